@@ -1,0 +1,1 @@
+"""Every use of Lightning's private API, each with its reason."""

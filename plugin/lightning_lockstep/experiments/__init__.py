@@ -1,0 +1,1 @@
+"""The `lockstep` command: models, data sets, measuring, reports and the benchmark."""

@@ -1,0 +1,1 @@
+"""Buckets, the reducer, communication hooks and the sharded update."""

@@ -1,0 +1,1 @@
+"""The process group's life cycle, the agreement, transports and the watchdog."""

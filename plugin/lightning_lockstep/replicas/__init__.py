@@ -1,0 +1,1 @@
+"""Scatter, replicate, run in threads, gather."""

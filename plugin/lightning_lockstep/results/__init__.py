@@ -1,0 +1,1 @@
+"""Merging logged values and predictions."""

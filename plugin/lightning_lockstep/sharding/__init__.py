@@ -1,0 +1,1 @@
+"""Which rank gets which samples, and where an epoch resumes."""

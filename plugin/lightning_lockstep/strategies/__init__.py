@@ -1,0 +1,1 @@
+"""The Strategy classes, which wire the other packages into Lightning."""
