@@ -1,0 +1,1 @@
+"""Tables, charts and a verdict from the results of a sweep."""
