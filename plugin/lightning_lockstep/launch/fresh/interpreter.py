@@ -1,0 +1,178 @@
+"""The clean interpreter: imports torch and Lightning, then forks a rank whenever its parent asks.
+
+It is run by path and imports nothing else ahead of time, not even this package, so no rank sees an old copy of an
+edited module. It starts no thread and computes nothing, which is what makes forking it safe.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import warnings
+from typing import Any
+
+CHECK, FORK = b"c", b"f"
+MAX_DESCRIPTORS = 250  # the kernel passes at most 253 in a message
+
+_NUMBER = struct.Struct("q")
+_PR_SET_PDEATHSIG = 1
+_PARENT_POLL_S = 0.25
+# torch imports `_dynamo` when the first optimizer is made, which takes seconds.
+_PRELOADED = ("torch", "torch._dynamo", "lightning.pytorch")
+
+
+def receive_number(line: socket.socket) -> int | None:
+    """The next number on a line, or None if its other end is gone."""
+    try:
+        data = line.recv(_NUMBER.size, socket.MSG_WAITALL)
+    except ConnectionError:
+        return None
+    return _NUMBER.unpack(data)[0] if len(data) == _NUMBER.size else None
+
+
+def _send_number(line: socket.socket, number: int) -> None:
+    with contextlib.suppress(OSError):  # the caller was interrupted and has hung up
+        line.sendall(_NUMBER.pack(number))
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, control: socket.socket, parent: int) -> None:
+        self.control: socket.socket | None = control
+        self.parent = parent
+        self.lines: dict[int, socket.socket] = {}
+        self.abandoned: set[int] = set()
+        self.stamps: dict[str, tuple[int, int] | None] = {}
+
+    def preload(self) -> None:
+        # A timer and not PR_SET_PDEATHSIG, which fires when the parent's *thread* ends.
+        signal.signal(signal.SIGALRM, self.check_parent)
+        signal.signal(signal.SIGTERM, self.exit)
+        signal.setitimer(signal.ITIMER_REAL, _PARENT_POLL_S, _PARENT_POLL_S)
+        gc.disable()
+        for name in _PRELOADED:
+            importlib.import_module(name)
+        gc.freeze()  # a rank's collector would otherwise copy every page that it shares with us
+        gc.enable()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        self.stamps = {file: _stamp(file) for file in files if isinstance(file, str) and os.path.isabs(file)}
+
+    def check_parent(self, *_: Any) -> None:
+        if os.getppid() != self.parent:
+            self.exit()
+
+    def exit(self, *_: Any) -> None:
+        for pid in self.lines:
+            _kill_group(pid)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        os._exit(0)
+
+    def serve(self) -> list[int]:
+        """Answer until told to end. Returns only in a forked rank, with the descriptors that were sent for it."""
+        wake, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while self.control is not None or self.lines:
+            watched = {line: pid for pid, line in self.lines.items() if pid not in self.abandoned}
+            ready, _, _ = select.select([wake, *watched, *filter(None, [self.control])], [], [], _PARENT_POLL_S)
+            self.check_parent()
+            if wake in ready:
+                wake.recv(4096)
+            for line in watched.keys() & ready:  # the caller never writes, so it has hung up
+                self.abandoned.add(watched[line])
+                _kill_group(watched[line])
+            self.reap()
+            if self.control in ready and (descriptors := self.answer()) is not None:
+                signal.set_wakeup_fd(-1)
+                for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM):
+                    signal.signal(number, signal.SIG_DFL)
+                for inherited in (wake, waker, self.control, *self.lines.values()):
+                    inherited.close()
+                return descriptors
+        os._exit(0)
+
+    def reap(self) -> None:
+        for pid in list(self.lines):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                _kill_group(pid)  # its DataLoader workers
+                self.abandoned.discard(pid)
+                with self.lines.pop(pid) as line:
+                    _send_number(line, os.waitstatus_to_exitcode(status))
+
+    def answer(self) -> list[int] | None:
+        assert self.control is not None
+        question, descriptors, _, _ = socket.recv_fds(self.control, 1, MAX_DESCRIPTORS)
+        if not question:
+            self.control = None
+            return None
+        line = socket.socket(fileno=descriptors.pop(0))
+        if question == CHECK:
+            with line:
+                _send_number(line, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
+            return None
+        server = os.getpid()
+        with warnings.catch_warnings(action="ignore"):  # about OpenBLAS's idle threads, which it stops at a fork
+            pid = os.fork()
+        if pid == 0:
+            line.close()
+            os.setpgid(0, 0)
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            if os.getppid() != server:
+                os._exit(1)
+            return descriptors
+        with contextlib.suppress(OSError):  # both sides set it, so that it is there before either goes on
+            os.setpgid(pid, pid)
+        self.lines[pid] = line
+        for descriptor in descriptors:
+            os.close(descriptor)
+        _send_number(line, pid)
+        return None
+
+
+def _become_rank(letter: int, stdout: int, stderr: int, *parcel: int) -> None:
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    request = pickle.loads(os.pread(letter, os.fstat(letter).st_size, 0))
+    os.close(letter)
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    os.chdir(request["cwd"])
+    sys.path[:], sys.argv[:] = request["path"], request["argv"]
+    sys.path_importer_cache.clear()
+    importlib.invalidate_caches()
+
+    from lightning_lockstep.launch.fresh.rank import run
+
+    run(request, list(parcel))
+
+
+if __name__ == "__main__":
+    _server = _Server(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    sys.path[:] = sys.argv[3:]
+    _server.preload()
+    _become_rank(*_server.serve())

@@ -1,0 +1,136 @@
+"""Handing large buffers to ranks without a copy for each.
+
+A buffer is written once to a file that has no name, and every rank maps that copy-on-write: reading costs nothing, and
+a page that a rank edits becomes its own. On Linux the file is a memfd, which does not count against /dev/shm. A buffer
+that is a map of a file already is not written at all.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from dataclasses import dataclass
+from typing import IO, Any, Self
+
+from lightning_lockstep.launch.fresh import pages
+
+# Above this, the caller gives up its own copy too. glibc gives any allocation this large a mapping of its own.
+ADOPTED_FROM_BYTES = 32 << 20
+_MAX_FILES = 200  # they all go to a rank in one message
+_ALIGNMENT = 64
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # or a private map of a file larger than memory is refused
+
+# The files that now back buffers of this process, by the buffer's address, for as long as the buffer lives.
+_adopted: dict[int, IO[bytes]] = {}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a rank finds a buffer. `file` is a path, or an index into the descriptors that it was sent."""
+
+    file: int | str
+    offset: int
+    size_bytes: int
+    write_through: bool = False
+
+
+def anonymous_file() -> IO[bytes]:
+    """A file that is gone once nothing has it open or mapped."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("lockstep"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _view(address: int, size_bytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * size_bytes).from_address(address))
+
+
+class BlockWriter:
+    """The caller's side: turns buffers into blocks."""
+
+    def __init__(self) -> None:
+        self._common = anonymous_file()
+        self.descriptors = [self._common.fileno()]
+        self._blocks: dict[tuple[int, int], tuple[Block, object]] = {}
+        self._map = pages.AddressSpace()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._common.close()
+        for descriptor in self.descriptors[1:]:
+            os.close(descriptor)
+
+    def read(self, address: int, size_bytes: int) -> bytes:
+        return ctypes.string_at(address, size_bytes)
+
+    def add(self, owner: object, address: int, size_bytes: int, *, will_change: bool = False) -> Block:
+        """The block for the memory that `owner` keeps alive. `will_change` says that training writes to it."""
+        key = address, size_bytes
+        if key not in self._blocks:
+            block = None
+            if not will_change:
+                block = self._in_named_file(address, size_bytes) or self._in_own_file(owner, address, size_bytes)
+            # The owner is kept so that no other buffer can take its address while we pickle.
+            self._blocks[key] = block or self._in_common_file(address, size_bytes), owner
+        return self._blocks[key][0]
+
+    def _in_named_file(self, address: int, size_bytes: int) -> Block | None:
+        region = self._map.find(address, size_bytes)
+        if region is None or not region.has_name() or not self._map.equals_file(region):
+            return None
+        return Block(region.path, region.offset + address - region.start, size_bytes, region.shared and region.writable)
+
+    def _in_own_file(self, owner: object, address: int, size_bytes: int) -> Block | None:
+        if size_bytes < ADOPTED_FROM_BYTES or len(self.descriptors) >= _MAX_FILES:
+            return None
+        # The file starts on a page boundary, so that the buffer's pages and the file's coincide.
+        offset = address % mmap.PAGESIZE
+        file = _adopted.get(address)
+        if file is None or not self._map.still_mirrors(file.fileno(), address, size_bytes):
+            if file is None and len(_adopted) >= _MAX_FILES:
+                return None
+            if not self._map.can_remap(address, size_bytes, file and file.fileno()):
+                return None
+            _release(address)
+            file = _adopted[address] = anonymous_file()
+            weakref.finalize(owner, _release, address, file).atexit = False
+            pages.move_to_file(file.fileno(), address, size_bytes)
+        self.descriptors.append(os.dup(file.fileno()))
+        return Block(len(self.descriptors) - 1, offset, size_bytes)
+
+    def _in_common_file(self, address: int, size_bytes: int) -> Block:
+        offset = self._common.tell()
+        offset += (address - offset) % _ALIGNMENT  # vectorised kernels may round differently at another alignment
+        self._common.seek(offset)
+        self._common.write(_view(address, size_bytes))
+        self._common.flush()
+        return Block(0, offset, size_bytes)
+
+
+def _release(address: int, only: IO[bytes] | None = None) -> None:
+    file = _adopted.get(address)
+    if file is not None and only in (None, file):
+        _adopted.pop(address).close()
+
+
+class BlockReader:
+    """A rank's side: maps each file once."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors = descriptors
+        self._maps: dict[tuple[int | str, bool], mmap.mmap] = {}
+
+    def map(self, file: int | str, offset: int, size_bytes: int, write_through: bool) -> memoryview:
+        key = file, write_through
+        if key not in self._maps:
+            flags = mmap.MAP_SHARED if write_through else mmap.MAP_PRIVATE | _MAP_NORESERVE
+            if isinstance(file, int):
+                self._maps[key] = mmap.mmap(self._descriptors[file], 0, flags)
+            else:
+                with open(file, "r+b" if write_through else "rb") as opened:
+                    self._maps[key] = mmap.mmap(opened.fileno(), 0, flags)
+        return memoryview(self._maps[key])[offset : offset + size_bytes]

@@ -1,0 +1,70 @@
+"""A fresh rank's life, from the fork to its exit."""
+
+import atexit
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_lockstep.launch.fresh.parcel import unpack
+
+_THREAD_GRACE_S = 2.0
+_EXIT_LIMIT_S = 10
+
+
+def run(request: dict[str, Any], descriptors: list[int]) -> NoReturn:
+    """Take on the caller's state, do the work and exit."""
+    code = 1
+    try:
+        _prepare(request)
+        unpack(descriptors, request["log"])()
+        code = 0
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            code = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+    except BaseException:
+        print(f"[rank {rank_zero_only.rank}] {traceback.format_exc()}", end="", file=sys.stderr)
+    finally:
+        _exit(code)
+
+
+def _prepare(request: dict[str, Any]) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Whole lines, so that two ranks' prints do not mix.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Lightning read the rank when it was imported, before this process had one.
+    rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+    if request["cores"]:
+        os.sched_setaffinity(0, request["cores"])
+    torch.set_num_threads(request["threads"])
+
+
+def _exit(code: int) -> NoReturn:
+    """Python's own exit without the teardown of modules, which takes a second with torch loaded."""
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_LIMIT_S)
+        deadline = time.monotonic() + (_THREAD_GRACE_S if code == 0 else 0)
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+        atexit._run_exitfuncs()
+        logging.shutdown()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(code)

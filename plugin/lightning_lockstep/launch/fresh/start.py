@@ -1,0 +1,128 @@
+"""Starting ranks, and keeping one interpreter warm between calls."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.launch.fresh.parcel import pack
+from lightning_lockstep.launch.fresh.process import RankProcess
+from lightning_lockstep.launch.fresh.template import Template
+
+WARM_VARIABLE = "LOCKSTEP_WARM"
+
+_lock = threading.RLock()
+_template: Template | None = None
+
+
+def start_ranks(
+    work: Callable[[], object],
+    environments: list[dict[str, str]],
+    *,
+    threads: int,
+    roots: dict[str, object],
+    log_dir: Path | None,
+) -> list[RankProcess]:
+    """Run `work()` once in a clean interpreter for each environment, whose variables are added to the caller's.
+
+    A rank exits with 0, or with 1 after printing its traceback, and dies with the calling process. What it prints goes
+    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. `roots` names the objects from which
+    the path to something unpicklable is spelled out.
+    """
+    if not environments:
+        return []
+    keep_warm = _keeps_warm()
+    ranks: list[RankProcess] = []
+    with _lock:
+        try:
+            _current_template()  # a cold one imports while we pickle
+            with pack(work, roots, log_dir) as parcel:
+                template = _ready_template()
+                for index, added in enumerate(environments):
+                    name = added.get("RANK", added.get("LOCAL_RANK", str(index + 1)))
+                    log = log_dir and Path(log_dir).absolute() / f"rank_{name}.log"
+                    request = {
+                        "environment": {**os.environ, **added},
+                        "cwd": os.getcwd(),
+                        "path": list(sys.path),
+                        "argv": list(sys.argv),
+                        "cores": os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
+                        "threads": threads,
+                        "log": log,
+                    }
+                    ranks.append(template.fork(request, parcel, log))
+        except BaseException:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+            if not keep_warm:
+                stop_warm_interpreter()
+            raise
+        if not keep_warm:
+            _retire()
+    return ranks
+
+
+def replenish() -> None:
+    """Between calls: replace a warm interpreter that has died or no longer fits. Returns without waiting for it."""
+    with _lock:
+        if not _keeps_warm():
+            _retire()
+        elif _template is not None:
+            _current_template()
+
+
+def stop_warm_interpreter() -> None:
+    """End the warm interpreter, and any ranks that it still runs. The next call starts cold."""
+    global _template
+    with _lock:
+        template, _template = _template, None
+    if template is not None:
+        template.stop()
+
+
+def _keeps_warm() -> bool:
+    value = os.environ.get(WARM_VARIABLE) or "1"
+    if value.lower() not in ("0", "1", "false", "true", "off", "on", "no", "yes"):
+        raise ConfigurationError(
+            f"{WARM_VARIABLE}={value!r} is neither on nor off. Set it to 1 to keep an interpreter warm, or to 0."
+        )
+    return value.lower() in ("1", "true", "on", "yes")
+
+
+def _current_template() -> Template:
+    global _template
+    if _template is not None and not _template.fits():
+        _retire()
+    if _template is None:
+        _template = Template()
+    return _template
+
+
+def _ready_template() -> Template:
+    if not _current_template().is_up_to_date():
+        _retire()
+        _current_template().is_up_to_date()
+    return _current_template()
+
+
+def _retire() -> None:
+    global _template
+    template, _template = _template, None
+    if template is not None:
+        template.retire()
+
+
+def _disown() -> None:
+    """A forked child, such as a DataLoader worker, must neither use nor stop its parent's interpreter."""
+    global _lock, _template
+    if _template is not None:
+        _template.disown()
+    _lock, _template = threading.RLock(), None
+
+
+atexit.register(stop_warm_interpreter)
+os.register_at_fork(after_in_child=_disown)
