@@ -21,7 +21,7 @@ class _Sink(io.RawIOBase):
 
 
 def explain(error: Exception, roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Exception:
-    """The error to raise for a failed pickle: it gives the path from one of `roots` to the innermost thing that fails."""
+    """The error to raise for a failed pickle, with the path from one of `roots` to the innermost thing that fails."""
     trail: list[object] = []
 
     def failure(value: object) -> Exception | None:

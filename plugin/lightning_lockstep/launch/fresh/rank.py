@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import io
 import logging
 import os
 import signal
@@ -40,10 +39,11 @@ def run(request: dict[str, Any], descriptors: list[int]) -> NoReturn:
 
 
 def _prepare(request: dict[str, Any]) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # Whole lines, so that two ranks' prints do not mix.
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
+    # Whole lines, so that two ranks' prints do not mix.
+    sys.stdout, sys.stderr = (
+        open(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for descriptor in (1, 2)
+    )
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Lightning read the rank when it was imported, before this process had one.
     rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
@@ -63,7 +63,7 @@ def _exit(code: int) -> NoReturn:
                 thread.join(max(0, deadline - time.monotonic()))
         atexit._run_exitfuncs()
         logging.shutdown()
-        for stream in (sys.stdout, sys.stderr):
+        for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
     finally:

@@ -29,8 +29,8 @@ def start_ranks(
     """Run `work()` once in a clean interpreter for each environment, whose variables are added to the caller's.
 
     A rank exits with 0, or with 1 after printing its traceback, and dies with the calling process. What it prints goes
-    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. `roots` names the objects from which
-    the path to something unpicklable is spelled out.
+    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. The path to something unpicklable is
+    spelled out from one of the named `roots`.
     """
     if not environments:
         return []
