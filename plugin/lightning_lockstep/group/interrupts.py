@@ -1,0 +1,66 @@
+"""Raising in the main thread from outside it, and holding that back where it would do harm."""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+# Ignored by default, so one that arrives after the handler is gone does nothing.
+_WAKE = signal.SIGURG
+
+
+class Interrupts:
+    """As a context manager, defers Ctrl-C and `interrupt` until the outermost block ends. For the main thread."""
+
+    def __init__(self, raise_failure: Callable[[], None], on_deferred_ctrl_c: Callable[[], None]) -> None:
+        self.depth = 0
+        self.ctrl_c_deferred = False
+        self._woken = False
+        self._raise_failure = raise_failure
+        self._on_deferred_ctrl_c = on_deferred_ctrl_c
+        self._previous: dict[int, Any] = {}
+
+    def install(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._previous[_WAKE] = signal.signal(_WAKE, self._handle)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, self._handle)
+
+    def uninstall(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        while self._previous:
+            number, previous = self._previous.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+    def interrupt(self) -> None:
+        """Have the main thread call `raise_failure`. A real signal, since it must also end a sleep or a read."""
+        if _WAKE in self._previous:
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.depth -= 1
+        if (self.ctrl_c_deferred or self._woken) and not self.depth:
+            ctrl_c, self.ctrl_c_deferred, self._woken = self.ctrl_c_deferred, False, False
+            if ctrl_c and kind is not KeyboardInterrupt:
+                raise KeyboardInterrupt
+            if kind is None:
+                self._raise_failure()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == _WAKE:
+            if self.depth:
+                self._woken = True
+            else:
+                self._raise_failure()
+        elif self.depth:
+            self.ctrl_c_deferred = True
+            self._on_deferred_ctrl_c()
+        else:
+            raise KeyboardInterrupt

@@ -1,0 +1,112 @@
+"""Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed."""
+
+import itertools
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+import torch.distributed as dist
+
+_LIBRARIES = {"torch", "torchmetrics", "lightning", "lightning_utilities", "lightning_lockstep", "typing_extensions"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_C10D = "torch.distributed.distributed_c10d"
+_BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_", "recv", "reduce", "scatter", "send")
+
+Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost first
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A call into torch.distributed. `members` is None for all ranks."""
+
+    operation: str
+    name: str
+    members: list[int] | None
+    serial: int
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    return list(traceback.walk_stack(frame)) if frame else []
+
+
+def stack_of_error(error: BaseException) -> Stack:
+    inner = list(traceback.walk_tb(error.__traceback__))[::-1]
+    return inner + (stack_of(inner[-1][0].f_back) if inner else [])
+
+
+def user_location(stack: Stack) -> str:
+    """The innermost line that belongs neither to Python nor to the training libraries."""
+    for frame, line in [entry for entry in stack if _is_users(entry[0])] or stack:
+        return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    return "an unknown place"
+
+
+def call_name(stack: Stack) -> str | None:
+    """The torch.distributed function on the stack, with the library call that led the user's code to it."""
+    library = _library_part(stack)
+    if (entry := _c10d_entry(library)) is None:
+        return None
+    name = f"torch.distributed.{entry.f_code.co_name}"
+    metrics = [frame for frame in library if _module(frame).startswith("torchmetrics.")]
+    if metrics and (metric := metrics[-1].f_locals.get("self")) is not None:
+        return f"{type(metric).__name__}.compute() ({name})"
+    return name
+
+
+class CollectiveSampler:
+    """Tells from samples of one thread's stack whether it is still in the same collective. The thread pays nothing."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count()
+        self._serial = -1
+
+    def sample(self, stack: Stack) -> Collective | None:
+        entry = _c10d_entry(_library_part(stack))
+        if entry is None:
+            return _awaited_work(*stack[0]) if stack else None
+        # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
+        if entry.f_trace_lines:
+            entry.f_trace_lines = False
+            self._serial = next(self._serials)
+        group = entry.f_locals.get("group")
+        try:
+            members = dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
+        except (KeyError, ValueError):  # the group was destroyed meanwhile
+            return None
+        label = (group if isinstance(group, dist.ProcessGroup) else dist.group.WORLD) or None
+        operation = f"{getattr(label, 'group_name', '')}:{entry.f_code.co_name}"
+        return Collective(operation, call_name(stack) or operation, members, self._serial)
+
+
+def _awaited_work(frame: FrameType, line: int) -> Collective | None:
+    """`work.wait()` after `async_op=True` has no Python frame of its own."""
+    if not _is_users(frame) or "wait" not in frame.f_code.co_names:
+        return None
+    source = linecache.getline(frame.f_code.co_filename, line)
+    for name, value in list(frame.f_locals.items()):
+        if issubclass(type(value), dist.Work) and f"{name}.wait(" in source:
+            return Collective(":wait", "the wait() of an asynchronous collective", None, id(value))
+    return None
+
+
+def _library_part(stack: Stack) -> list[FrameType]:
+    return list(itertools.takewhile(lambda frame: not _is_users(frame), (frame for frame, _ in stack)))
+
+
+def _c10d_entry(frames: Iterable[FrameType]) -> FrameType | None:
+    found = [frame for frame in frames if _module(frame) == _C10D and frame.f_code.co_name.startswith(_BLOCKING)]
+    return found[-1] if found else None
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    standard = path.startswith("<frozen") or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+    return not standard and _module(frame).partition(".")[0] not in _LIBRARIES
