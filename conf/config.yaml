@@ -1,0 +1,31 @@
+defaults:
+  - _self_
+  - strategy: ddp
+  - model: mlp
+  - data: digits
+  - hardware: auto
+  - trainer: default
+  - comm_hook: none
+  - experiment: null
+
+replicas: 2 # devices that compute; dp_output takes one more
+batch_size: 64 # of all replicas together
+seed: 0
+ckpt_path: null # resume from this checkpoint, or just test it if its run had ended
+warmup_steps: 10 # left out of the timing
+memory_budget: null # for one device, as in 256MB: find the largest batch that fits
+simulate_memory: true # in a sweep on CPUs, take memory per device from simulated devices
+
+hydra:
+  job:
+    name: lockstep
+  callbacks:
+    report:
+      _target_: lightning_lockstep.experiments.sweep.ReportCallback
+  help:
+    app_name: lockstep
+    header: |
+      Train one model under several strategies, and see which to use.
+
+        lockstep strategy=ddp                   one job
+        lockstep -m strategy=ddp,dp,dp_output   a comparison, with a report

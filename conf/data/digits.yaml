@@ -1,0 +1,1 @@
+_target_: lightning_lockstep.experiments.data.Digits

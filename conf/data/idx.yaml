@@ -1,0 +1,2 @@
+_target_: lightning_lockstep.experiments.data.Idx
+path: null # a folder with the four files of MNIST or Fashion-MNIST

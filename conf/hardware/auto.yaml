@@ -1,0 +1,2 @@
+# CUDA if there is a GPU for every replica, and otherwise the CPU.
+accelerator: auto

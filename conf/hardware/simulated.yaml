@@ -1,0 +1,2 @@
+# Memory per device on any machine, and no timing.
+accelerator: simulated

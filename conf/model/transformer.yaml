@@ -1,0 +1,8 @@
+_target_: lightning_lockstep.experiments.models.Classifier
+lr: 0.003
+weight_decay: 0.01
+network:
+  _target_: lightning_lockstep.experiments.models.Transformer
+  width: 64
+  layers: 2
+  heads: 4

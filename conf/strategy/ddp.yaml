@@ -1,0 +1,9 @@
+_target_: lightning_lockstep.LockstepStrategy
+split_batches: true
+transport: auto
+start_method: auto
+shard_optimizer: auto
+unused_parameters: report
+on_nonfinite: raise
+ddp_comm_hook: ${oc.select:comm_hook.hook,null}
+ddp_comm_state: ${oc.select:comm_hook.state,null}

@@ -1,0 +1,2 @@
+_target_: lightning_lockstep.DataParallelStrategy
+output_device: -1

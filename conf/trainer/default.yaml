@@ -1,0 +1,21 @@
+# Any other argument of the Trainer takes a plus: +trainer.profiler=simple
+_target_: lightning.pytorch.Trainer
+max_epochs: 6
+max_steps: -1
+max_time: null
+precision: 32-true
+accumulate_grad_batches: 1
+gradient_clip_val: null
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+val_check_interval: null
+num_sanity_val_steps: 0
+fast_dev_run: false
+deterministic: null
+sync_batchnorm: false
+logger: false
+log_every_n_steps: 50
+enable_checkpointing: true
+enable_progress_bar: true
+enable_model_summary: false

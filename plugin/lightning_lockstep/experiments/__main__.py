@@ -1,0 +1,4 @@
+from lightning_lockstep.experiments.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""From a job's config to its DataModule, LightningModule and Trainer."""
+
+import inspect
+from itertools import islice
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from torch import Tensor
+
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.experiments.job import Job, locate
+
+# What a model may learn from the data, and the kind of data that knows it.
+_FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
+_ADVICE = {"images": "data=digits or data=idx", "text": "data=text"}
+_BATCHES_TO_INSPECT = 1000
+
+
+def takes_batch_size(job: Job) -> bool:
+    return "batch_size" in inspect.signature(job.target("data")).parameters
+
+
+def build_data(job: Job, batch_size: int) -> LightningDataModule:
+    """The job's data, with `batch_size` and `seed` passed to a class that takes them."""
+    node = dict(job.config["data"])
+    if node.get("batch_size") not in (None, job.config["batch_size"]):
+        raise ConfigurationError(
+            f"data.batch_size={node['batch_size']} contradicts batch_size={job.config['batch_size']}. "
+            f"Leave it out and set batch_size={node['batch_size']}."
+        )
+    if takes_batch_size(job):
+        node["batch_size"] = batch_size
+    if "seed" in inspect.signature(job.target("data")).parameters:
+        node.setdefault("seed", job.config["seed"])
+    seed_everything(job.config["seed"], workers=True, verbose=False)
+    return _expect(build(node, "data"), LightningDataModule, "data")
+
+
+def build_model(job: Job, data: LightningDataModule) -> LightningModule:
+    """The job's model, sized for `data`, with initial weights that depend on the seed alone."""
+    node = _fit_to_data(job.config["model"], "model", job, data)
+    seed_everything(job.config["seed"], workers=True, verbose=False)
+    return _expect(build(node, "model"), LightningModule, "model")
+
+
+def build_trainer(job: Job, callback: Callback, **options: Any) -> Trainer:
+    """A Trainer with the arguments in the config's `trainer`, then `options`, and one more callback."""
+    arguments = {"default_root_dir": job.folder, **job.config["trainer"], **options}
+    trainer_class = locate(arguments.pop("_target_"), "trainer")
+    arguments = {key: value if key in options else build(value, f"trainer.{key}") for key, value in arguments.items()}
+    callbacks = arguments.pop("callbacks", None) or []
+    if isinstance(callbacks, dict):
+        callbacks = list(callbacks.values())
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    try:
+        return trainer_class(callbacks=[callback, *callbacks], **arguments)
+    except LockstepError:
+        raise
+    except Exception as error:
+        raise ConfigurationError(f"The Trainer refuses its arguments: {error}") from error
+
+
+def build(node: Any, key: str) -> Any:
+    """Instantiate the config node at `key`. A value with no `_target_` in it is returned as it is."""
+    if not isinstance(node, dict | list):
+        return node
+    try:
+        return instantiate(node, _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, LockstepError):
+            raise cause from None
+        raise ConfigurationError(f"{key} cannot be built from its config: {type(cause).__name__}: {cause}") from cause
+
+
+def _expect(built: Any, kind: type, key: str) -> Any:
+    if not isinstance(built, kind):
+        raise ConfigurationError(
+            f"{key}._target_ gives a {type(built).__name__}. Name a subclass of lightning.pytorch.{kind.__name__}."
+        )
+    return built
+
+
+def _fit_to_data(node: Any, key: str, job: Job, data: LightningDataModule) -> Any:
+    """A copy of `node` in which each class that takes one of the data's facts gets it."""
+    if not isinstance(node, dict):
+        return node
+    node = {name: _fit_to_data(value, f"{key}.{name}", job, data) for name, value in node.items()}
+    if "_target_" not in node:
+        return node
+    target = locate(node["_target_"], key)
+    wanted = [name for name in inspect.signature(target).parameters if name in _FACTS]
+    facts = {name: getattr(data, name) for name in wanted if hasattr(data, name)}
+    unknown = [name for name in wanted if name not in facts and node.get(name) is None]
+    if unknown and _is_ours(target):
+        kind = _FACTS[unknown[0]]
+        if _is_ours(type(data)):
+            raise ConfigurationError(
+                f"model={job.names['model']} takes {kind}, which data={job.names['data']} does not give. "
+                f"Use {_ADVICE[kind]}, or another model."
+            )
+        facts = _inspect(job, key, unknown) | facts
+    for name, fact in facts.items():
+        given = node.get(name)
+        if given is None:
+            node[name] = fact
+        elif isinstance(given, int) and isinstance(fact, int) and given < fact:
+            raise ConfigurationError(f"{key}.{name} is {given}, and the data needs {fact}. Raise it or leave it out.")
+    return node
+
+
+def _is_ours(target: Any) -> bool:
+    return getattr(target, "__module__", "").startswith("lightning_lockstep.")
+
+
+def _inspect(job: Job, key: str, names: list[str]) -> dict[str, Any]:
+    """Read the facts off the batches of a user's DataModule: a spare one, as setting it up may change it."""
+    data = build_data(job, job.config["batch_size"])
+    data.prepare_data()
+    data.setup("fit")
+    facts: dict[str, Any] = {}
+    for batch in islice(data.train_dataloader(), _BATCHES_TO_INSPECT):
+        pair = isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(x, Tensor) for x in batch)
+        if not pair or batch[1].is_floating_point():
+            break
+        inputs, labels = batch
+        if inputs.is_floating_point():
+            facts.update(
+                input_shape=list(inputs.shape[1:]), classes=max(facts.get("classes", 0), int(labels.max()) + 1)
+            )
+        else:
+            highest = int(max(inputs.max(), labels.max()))
+            facts["vocabulary"] = max(facts.get("vocabulary", 0), highest + 1)
+            facts["context"] = max(facts.get("context", 0), inputs.shape[-1])
+    for name in names:
+        if name not in facts:
+            raise ConfigurationError(
+                f"model={job.names['model']} takes batches of ({_FACTS[name]}, whole-number labels), and its "
+                f"{key}.{name} cannot be read off those of {job.names['data']}. Name a model that fits the data."
+            )
+    return {name: facts[name] for name in names}

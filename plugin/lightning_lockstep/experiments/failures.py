@@ -1,0 +1,25 @@
+"""What a failed job leaves in its folder: a short reason in the result, and the traceback in `error.log`."""
+
+import traceback
+from pathlib import Path
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.experiments.result import Result
+
+
+def reason(error: BaseException) -> str:
+    """The error in a line. Another rank's failure comes with a traceback, whose frames are left out."""
+    lines = str(error).strip().splitlines()
+    if any(line.startswith("Traceback ") for line in lines):
+        lines = [line for line in lines if not line.startswith((" ", "Traceback "))]
+    message = " ".join(" ".join(lines).split())
+    return message if isinstance(error, LockstepError) else f"{type(error).__name__}: {message}"
+
+
+@rank_zero_only
+def record_failure(result: Result, folder: Path, error: BaseException) -> None:
+    (folder / "error.log").write_text("".join(traceback.format_exception(error)), encoding="utf-8")
+    result.error = reason(error)
+    result.write(folder)

@@ -1,0 +1,158 @@
+"""One job of the command: its config, cut loose from Hydra so that another process can run it."""
+
+import json
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.sizes import parse_bytes
+
+FILE = "job.json"
+_GROUPS = ("strategy", "model", "data")
+_SET_ELSEWHERE = {"devices": "replicas", "accelerator": "hardware", "strategy": "strategy"}
+
+
+@dataclass
+class Job:
+    """`names` says what to call the strategy, the model and the data. `overrides` are those of the command line."""
+
+    config: dict[str, Any]
+    names: dict[str, str]
+    overrides: dict[str, str]
+    folder: Path
+
+    @classmethod
+    def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
+        """`hydra` is the config's `hydra` node. Raises ConfigurationError for a value that no job can run with."""
+        try:
+            plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        except OmegaConfBaseException as error:
+            raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
+        job = cls(plain, {}, task_overrides(hydra), folder)
+        for group in _GROUPS:
+            job._adopt(group, hydra.runtime.choices.get(group))
+        if (start := Path(hydra.runtime.cwd)) != Path.cwd():  # under hydra.job.chdir
+            for node, key in ((plain["data"], "path"), (plain, "ckpt_path")):
+                if node.get(key):
+                    node[key] = str(start / Path(str(node[key])).expanduser())
+        job._check()
+        return job
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
+
+    def write(self) -> None:
+        content = {"config": self.config, "names": self.names, "overrides": self.overrides}
+        (self.folder / FILE).write_text(json.dumps(content, indent=2, default=str), encoding="utf-8")
+
+    def target(self, group: str) -> Any:
+        return locate(self.config[group]["_target_"], group)
+
+    @property
+    def hardware(self) -> str:
+        """One of "cpu", "cuda" and "simulated". It ignores the strategy, so that compared jobs get the same."""
+        chosen = self.config["hardware"]["accelerator"]
+        if chosen == "auto":
+            return "cuda" if torch.cuda.device_count() >= self.config["replicas"] // self.nodes else "cpu"
+        return chosen
+
+    @property
+    def nodes(self) -> int:
+        return self.config["trainer"].get("num_nodes", 1)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.config["strategy"]["_target_"].endswith(".SingleDeviceStrategy") else self.config["replicas"]
+
+    @property
+    def devices(self) -> int:
+        return self.replicas + (self.config["strategy"].get("output_device") is not None)
+
+    @property
+    def memory_budget_bytes(self) -> int | None:
+        budget = self.config["memory_budget"]
+        return None if budget is None else parse_bytes(budget)
+
+    @property
+    def needs_memory(self) -> bool:
+        """Whether memory figures are what the job was run for, so that it has failed without them."""
+        return self.hardware == "simulated" or self.config["memory_budget"] is not None
+
+    def blank_result(self) -> Result:
+        output_device = self.config["strategy"].get("output_device")
+        return Result(
+            strategy=self.names["strategy"],
+            model=self.names["model"],
+            data=self.names["data"],
+            replicas=self.replicas,
+            hardware=self.hardware,
+            overrides=self.overrides,
+            seed=self.config["seed"],
+            output_device=output_device % self.devices if isinstance(output_device, int) else None,
+            memory_budget_bytes=self.memory_budget_bytes,
+        )
+
+    def _adopt(self, group: str, choice: str | None) -> None:
+        """Name the group's choice. If `_target_` was replaced, take out the arguments meant for our own class."""
+        node = self.config.get(group)
+        if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+            raise ConfigurationError(f"{group} is {node!r}, which has no _target_. Name its class in {group}._target_.")
+        self.names[group] = choice or node["_target_"].rpartition(".")[2]
+        shipped_file = files("lightning_lockstep.conf") / group / f"{choice}.yaml"
+        if not shipped_file.is_file():
+            return
+        shipped = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(shipped_file.read_text("utf-8"))))
+        if shipped.get("_target_", node["_target_"]) == node["_target_"]:
+            return
+        self.names[group] = node["_target_"].rpartition(".")[2]
+        for key, value in shipped.items():
+            untouched = node.get(key) == value or (str(value).startswith("${") and node.get(key) is None)
+            if untouched and f"{group}.{key}" not in self.overrides:
+                node.pop(key, None)
+
+    def _check(self) -> None:
+        for key, least in (("replicas", 1), ("batch_size", 1), ("seed", 0), ("warmup_steps", 1)):
+            value = self.config[key]
+            if type(value) is not int or not least <= value < 2**32:
+                raise ConfigurationError(f"{key}={value} cannot be used. Give a whole number from {least} up.")
+        for key, instead in _SET_ELSEWHERE.items():
+            if key in self.config["trainer"]:
+                raise ConfigurationError(f"trainer.{key} follows from `{instead}`. Set that in its place.")
+        if self.replicas % self.nodes:
+            raise ConfigurationError(f"replicas={self.replicas} counts all nodes. Give a multiple of {self.nodes}.")
+        if self.hardware not in ("cpu", "cuda", "simulated"):
+            raise ConfigurationError(f"hardware.accelerator={self.hardware} is unknown. Use cpu, cuda or simulated.")
+        if self.hardware == "cuda" and (needed := self.devices // self.nodes) > torch.cuda.device_count():
+            raise ConfigurationError(
+                f"strategy={self.names['strategy']} replicas={self.replicas} needs {needed} GPUs, and there are "
+                f"{torch.cuda.device_count()}. Lower replicas, or use hardware=cpu or hardware=simulated."
+            )
+        if self.config["ckpt_path"] and not Path(str(self.config["ckpt_path"])).is_file():
+            raise ConfigurationError(f"ckpt_path={self.config['ckpt_path']} is not a file. Give a .ckpt file.")
+        if self.config["memory_budget"] is not None:
+            parse_bytes(self.config["memory_budget"])
+
+
+def task_overrides(hydra: Any) -> dict[str, str]:
+    pairs = (override.lstrip("+").partition("=") for override in hydra.overrides.task)
+    return {key: value for key, _, value in pairs}
+
+
+def locate(path: str, key: str) -> Any:
+    """The class or function that the config's `key` names."""
+    try:
+        return get_object(path)
+    except (ImportError, ValueError) as error:
+        raise ConfigurationError(
+            f"{key}._target_={path} cannot be imported: {error.__cause__ or error}. "
+            "Name a class as module.Class, in a module that is installed or in the current folder."
+        ) from None

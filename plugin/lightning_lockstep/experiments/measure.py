@@ -1,0 +1,209 @@
+"""Measuring a fit from inside: loss curve, throughput, and each device's busy share and memory."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from typing_extensions import override
+
+from lightning_lockstep.experiments.result import Result
+
+_STRETCHES = 10
+_LOSSES_ON_DEVICE = 1000
+
+
+@dataclass
+class Step:
+    """One rank's part of a training batch. `seconds` is None during the warm-up."""
+
+    epoch: int
+    index: int
+    samples: int
+    weight: Any
+    loss: Any
+    seconds: float | None
+
+    def fetch(self) -> None:
+        self.weight, self.loss = float(self.weight), None if self.loss is None else float(self.loss)
+
+
+@dataclass
+class Record:
+    """What one rank saw. Its lists by device have one entry, except under DataParallel."""
+
+    steps: list[Step] = field(default_factory=list)
+    timed_s: float = 0.0
+    busy_s: list[float] = field(default_factory=list)
+    peak_bytes: list[int] = field(default_factory=list)
+
+
+class Meter(Callback):
+    """Records every rank's steps, and gathers them when training ends.
+
+    The clock stops for the warm-up, for validation and between epochs, where checkpoints are written.
+    """
+
+    def __init__(self, warmup_steps: int):
+        self.warmup_steps = warmup_steps
+        self.own = Record()
+        self.records: list[Record] = []
+        self.first_batch: str | None = None
+        self.logged_loss: float | None = None
+        self._started: tuple[float, list[float]] | None = None
+        self._last_s = 0.0
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        planned = trainer.estimated_stepping_batches
+        if 0 < planned < 2 * self.warmup_steps:
+            self.warmup_steps = max(1, int(planned) // 2)
+        for device in _gpus(trainer):
+            torch.cuda.reset_peak_memory_stats(device)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.first_batch is None:
+            self.first_batch = _describe(batch)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        now_s = time.perf_counter()
+        seconds = now_s - self._last_s if self._started else None
+        self._last_s = now_s
+        samples = count_samples(batch)
+        outputs = outputs if isinstance(outputs, Mapping) else {"loss": outputs}
+        loss = outputs.get("loss")
+        if loss is not None:  # Lightning has divided it for accumulation
+            loss = loss.detach().mean() * trainer.accumulate_grad_batches
+        steps = self.own.steps
+        steps.append(Step(trainer.current_epoch, batch_idx, samples, outputs.get("weight", samples), loss, seconds))
+        if len(steps) % _LOSSES_ON_DEVICE == 0:  # seldom, since reading a loss makes the host wait for the GPU
+            self._fetch()
+        self._resume(trainer)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._resume(trainer)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause(trainer)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause(trainer)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fetch()
+        if (logged := trainer.callback_metrics.get("train_loss")) is not None:
+            self.logged_loss = float(logged)
+        self.own.peak_bytes = [torch.cuda.max_memory_allocated(device) for device in _gpus(trainer)]
+        # Every strategy can broadcast, whatever else it offers.
+        self.records = [trainer.strategy.broadcast(self.own, src=rank) for rank in range(trainer.world_size)]
+
+    def _fetch(self) -> None:
+        for step in self.own.steps[-_LOSSES_ON_DEVICE:]:
+            step.fetch()
+
+    def _resume(self, trainer: Trainer) -> None:
+        if self._started is None and len(self.own.steps) >= self.warmup_steps:
+            self._started = _read_clocks(trainer)
+            self._last_s = self._started[0]
+
+    def _pause(self, trainer: Trainer) -> None:
+        if self._started is None:
+            return
+        (start_s, busy_before), (end_s, busy_after) = self._started, _read_clocks(trainer)
+        so_far = self.own.busy_s or [0.0] * len(busy_after)
+        self.own.busy_s = [s + after - before for s, before, after in zip(so_far, busy_before, busy_after, strict=True)]
+        self.own.timed_s += end_s - start_s
+        self._started = None
+
+
+def fill_in(result: Result, records: list[Record], timed: bool) -> None:
+    """Turn all ranks' records into the figures of `result`."""
+    batches: dict[tuple[int, int], list[Step]] = defaultdict(list)
+    for record in records:
+        for step in record.steps:
+            batches[step.epoch, step.index].append(step)
+    if not batches:
+        return
+    ordered = [batches[key] for key in sorted(batches)]
+    result.batch_size = max(sum(step.samples for step in parts) for parts in ordered) or None
+    result.loss_curve = [_mean_loss(parts) for parts in ordered]
+    last_epoch = ordered[-1][0].epoch
+    result.train_loss = _mean_loss([step for parts in ordered for step in parts if step.epoch == last_epoch])
+    if peaks := [peak for record in records for peak in record.peak_bytes]:
+        result.peak_bytes, result.memory_source = peaks, "cuda"
+    if not timed:
+        return
+    rates = _rates([(sum(s.samples for s in parts), parts[0].seconds) for parts in ordered if parts[0].seconds])
+    if not any(rates):
+        return
+    result.samples_per_second = statistics.median(rates)
+    if len(rates) > 1:
+        result.samples_per_second_quartiles = statistics.quantiles(rates, method="inclusive")[::2]
+    if all(record.timed_s and record.busy_s for record in records):
+        result.busy_share = [min(1.0, max(0.0, s / record.timed_s)) for record in records for s in record.busy_s]
+
+
+def count_samples(batch: Any) -> int:
+    """The batch's size as Lightning's logging reads it, or 0 for a batch that holds no tensor."""
+    try:
+        return extract_batch_size(batch)
+    except MisconfigurationException:
+        return 0
+
+
+def _mean_loss(steps: list[Step]) -> float | None:
+    weighted = [(step.loss, step.weight) for step in steps if step.loss is not None and step.weight]
+    total = sum(weight for _, weight in weighted)
+    return sum(loss * weight for loss, weight in weighted) / total if total else None
+
+
+def _rates(steps: list[tuple[int, float]]) -> list[float]:
+    """Samples a second in each of a few equal stretches of the run. One step alone is too noisy to tell a spread."""
+    count = min(_STRETCHES, len(steps))
+    edges = [math.ceil(len(steps) * i / count) for i in range(count + 1)] if count else []
+    return [sum(n for n, _ in steps[a:b]) / sum(s for _, s in steps[a:b]) for a, b in pairwise(edges)]
+
+
+def _read_clocks(trainer: Trainer) -> tuple[float, list[float]]:
+    """The time, and each local device's busy seconds since some fixed moment, if the strategy can tell."""
+    for device in _gpus(trainer):
+        torch.cuda.synchronize(device)
+    strategy, now_s = trainer.strategy, time.perf_counter()
+    if hasattr(strategy, "busy_seconds"):
+        return now_s, list(strategy.busy_seconds)
+    if hasattr(strategy, "waited_s"):
+        return now_s, [now_s - strategy.waited_s]
+    return now_s, [now_s] if isinstance(strategy, SingleDeviceStrategy) else []
+
+
+def _gpus(trainer: Trainer) -> list[torch.device]:
+    strategy = trainer.strategy
+    devices = getattr(strategy, "parallel_devices", None) if trainer.world_size == 1 else None
+    return [device for device in devices or [strategy.root_device] if device.type == "cuda"]
+
+
+def _describe(batch: Any) -> str:
+    if isinstance(batch, torch.Tensor):
+        return f"{str(batch.dtype).removeprefix('torch.')}{list(batch.shape)}"
+    if isinstance(batch, Mapping):
+        return "{" + ", ".join(f"{key}: {_describe(value)}" for key, value in batch.items()) + "}"
+    if isinstance(batch, list | tuple) and len(batch) <= 8:
+        return "(" + ", ".join(map(_describe, batch)) + ")"
+    return type(batch).__name__

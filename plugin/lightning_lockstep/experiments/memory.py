@@ -1,0 +1,130 @@
+"""Peak memory per device from a job's first steps, and the largest batch that fits a budget.
+
+Simulated devices change a process for good, so this runs in a worker.
+"""
+
+import gc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+import lightning_lockstep
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.build import build_data, build_model, build_trainer, takes_batch_size
+from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.measure import Meter
+from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.sizes import format_bytes
+from lightning_lockstep.experiments.train import build_strategy, quiet_lightning
+
+_TWO_STEPS = {
+    # The optimizer's state exists from the second step on. Taking each from a new epoch keeps both batches full.
+    "max_epochs": 2,
+    "min_epochs": None,
+    "max_steps": -1,
+    "min_steps": None,
+    "max_time": None,
+    "fast_dev_run": False,
+    "limit_val_batches": 0,
+    "val_check_interval": None,
+    "num_nodes": 1,
+    "sync_batchnorm": False,
+    "callbacks": None,
+    "logger": False,
+    "profiler": None,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+class Probe:
+    """Runs two steps of a job at any batch size. Where each device has a process, one of them stands for all."""
+
+    def __init__(self, job: Job):
+        self.job = job
+        self.simulated = job.hardware != "cuda"
+        target = job.target("strategy")
+        self.by_rank = target in (DDPStrategy, lightning_lockstep.LockstepStrategy)
+        self.devices = 1 if self.by_rank else job.devices
+        if not self.by_rank and target not in (SingleDeviceStrategy, lightning_lockstep.DataParallelStrategy):
+            raise ConfigurationError(f"strategy={job.names['strategy']} cannot be simulated. Use hardware=cuda.")
+        if job.config["strategy"].get("shard_optimizer") is True:
+            raise ConfigurationError("A sharded optimizer cannot be simulated with one rank. Use hardware=cuda.")
+        precision = str(job.config["trainer"].get("precision"))
+        if self.simulated and (precision.endswith("mixed") or precision in ("16", "bf16")):
+            raise ConfigurationError(f"Simulated devices cannot autocast, as {precision} needs. Use hardware=cuda.")
+        if not takes_batch_size(job) and (self.by_rank or job.memory_budget_bytes):
+            raise ConfigurationError(f"The batch size must be varied. Give {job.names['data']} a batch_size argument.")
+
+    def __call__(self, batch_size: int) -> tuple[list[int], bool]:
+        """Each device's peak in bytes, and whether the data was enough to fill the batch."""
+        loader_batch = math.ceil(batch_size / self.job.replicas) if self.by_rank else batch_size
+        gc.collect()  # Trainers hold their models in reference cycles
+        if self.simulated:
+            from lightning_lockstep.experiments import simulated
+
+            simulated.reset_peaks()
+            meter = self._fit(loader_batch, simulated.SimulatedAccelerator())
+            peaks = list(simulated.peak_bytes())[: self.devices]
+        else:
+            meter = self._fit(loader_batch, "cuda")
+            peaks = meter.own.peak_bytes
+        filled = any(step.samples >= loader_batch for step in meter.own.steps)
+        return peaks * self.job.replicas if self.by_rank else peaks, filled
+
+    def _fit(self, loader_batch: int, accelerator: Any) -> Meter:
+        job = self.job
+        data = build_data(job, loader_batch)
+        model = build_model(job, data)
+        first = torch.device("sim:0" if self.simulated else "cuda:0")
+        strategy = SingleDeviceStrategy(first) if self.by_rank else build_strategy(job, first)
+        # A rank also keeps buckets, which hold one more copy of the gradients.
+        trained = [p for p in model.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+        buckets = [torch.empty_like(parameter, device=first) for parameter in trained if self.by_rank]
+        meter = Meter(warmup_steps=1)
+        batches = job.config["trainer"].get("accumulate_grad_batches", 1)
+        options = {"strategy": strategy, "accelerator": accelerator, "devices": self.devices, **_TWO_STEPS}
+        with quiet_lightning():
+            build_trainer(job, meter, limit_train_batches=batches, **options).fit(model, datamodule=data)
+        del buckets
+        return meter
+
+
+def measure_memory(job: Job, result: Result) -> None:
+    """Fill in the result's simulated peaks and its largest batch, whichever apply."""
+    probe = Probe(job)
+    if probe.simulated:
+        result.peak_bytes, result.memory_source = probe(job.config["batch_size"])[0], "simulated"
+    if (budget := job.memory_budget_bytes) is None:
+        return
+    too_few_samples = set()
+
+    def fits(batch_size: int) -> bool:
+        try:
+            peaks, filled = probe(batch_size)
+        except torch.OutOfMemoryError:
+            return False
+        if not filled and max(peaks) <= budget:
+            too_few_samples.add(batch_size)
+        return filled and max(peaks) <= budget
+
+    result.largest_batch = largest(fits, start=job.config["batch_size"])
+    if result.largest_batch + 1 in too_few_samples:
+        result.notes.append(f"The whole training set fits in {format_bytes(budget)}, so it sets the largest batch.")
+    elif result.largest_batch == 0:
+        result.notes.append(f"Not even one sample fits in {format_bytes(budget)}.")
+
+
+def largest(fits: Callable[[int], bool], start: int) -> int:
+    """The largest number that `fits`, given that all below it do too, or 0."""
+    low, high = 0, start
+    while fits(high):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

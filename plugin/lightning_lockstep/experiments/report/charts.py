@@ -1,0 +1,181 @@
+"""The charts. They never touch pyplot, so they need no display and leave a notebook's settings alone."""
+
+import io
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import cycle
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
+from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
+
+_STYLE = {
+    "text.parse_math": False,  # labels come from configs, and may hold dollar signs
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
+_DASHES = ("-", (0, (4, 2)), (0, (1, 2)), "-.")
+_CURVE_POINTS = 300
+_PANEL_INCHES = (6.0, 3.6)
+
+
+class Chart(Figure):
+    """A matplotlib figure that a notebook shows without pyplot."""
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        with matplotlib.rc_context(_STYLE):
+            self.savefig(buffer, format="png", dpi=130, facecolor="white")
+        return buffer.getvalue()
+
+    _repr_png_ = png
+
+
+def figures(comparison: Comparison) -> dict[str, Chart]:
+    """The charts for which there are figures, of those in NAMES. "comparison" has all the others side by side."""
+    drawings = {name: draw for name, (applies, draw) in _CHARTS.items() if applies(comparison)}
+    charts = {name: _chart(comparison, [draw]) for name, draw in drawings.items()}
+    if drawings:
+        charts["comparison"] = _chart(comparison, list(drawings.values()))
+    return charts
+
+
+def _chart(comparison: Comparison, drawings: list[Callable[[Axes, Comparison], None]]) -> Chart:
+    columns = min(2, len(drawings))
+    lines = math.ceil(len(drawings) / columns)
+    jobs = len(comparison.finished)
+    width, height = max(_PANEL_INCHES[0], min(jobs, 30) * 1.1), max(_PANEL_INCHES[1], min(jobs, 60) * 0.4)
+    with matplotlib.rc_context(_STYLE):
+        chart = Chart(figsize=(width * columns, height * lines), layout="constrained")
+        for place, draw in enumerate(drawings, start=1):
+            draw(chart.add_subplot(lines, columns, place), comparison)
+    return chart
+
+
+def _colour(comparison: Comparison, row: Row) -> str:
+    return _COLOURS[comparison.rows.index(row) % len(_COLOURS)]
+
+
+def _short(label: str, width: int) -> str:
+    return textwrap.fill(label, width, max_lines=4, placeholder="…")
+
+
+def _throughput(axes: Axes, comparison: Comparison) -> None:
+    rows = comparison.having("samples_per_second")
+    for place, row in enumerate(rows):
+        rate = row.result.samples_per_second or 0.0
+        spread = row.result.samples_per_second_quartiles or [rate]
+        axes.barh(place, rate, height=0.6, color=_colour(comparison, row))
+        axes.plot([min(spread), max(spread)], [place, place], color="black", marker="|", linewidth=1)
+        axes.annotate(f"{rate:,.0f}", (max(spread), place), xytext=(5, 0), textcoords="offset points", va="center")
+    axes.set_yticks(range(len(rows)), [_short(row.label, 30) for row in rows])
+    axes.set(title="Throughput", xlabel="samples a second: median and quartiles")
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    axes.grid(axis="x")
+
+
+def _by_device(axes: Axes, comparison: Comparison, figure: str, scale: float, text: str) -> None:
+    """A cluster of bars for each job, a bar for each of its devices."""
+    rows = comparison.having(figure)
+    most = max(len(getattr(row.result, figure)) for row in rows)
+    width = 0.85 / max(most, 2)
+    for place, row in enumerate(rows):
+        values, colour = np.array(getattr(row.result, figure)) * scale, _colour(comparison, row)
+        offsets = (np.arange(len(values)) - (len(values) - 1) / 2) * width
+        bars = axes.bar(place + offsets, values, width * 0.9, color=colour, edgecolor=colour)
+        for index, bar in enumerate(bars):
+            if index == row.result.output_device:
+                bar.set(facecolor="white", hatch="////")
+        if most * len(rows) <= 30:
+            axes.bar_label(bars, fmt=text, fontsize=8 if most * len(rows) <= 12 else 7, padding=1)
+    axes.set_xticks(range(len(rows)), [_short(row.label, 16) for row in rows], fontsize=10 if len(rows) < 5 else 8)
+    axes.set_xlabel("one bar for each device")
+    if any(row.result.output_device is not None for row in rows):
+        sample = Patch(facecolor="white", edgecolor="#555555", hatch="////")
+        axes.legend([sample], ["output device"], loc="upper right", borderaxespad=0)
+    axes.margins(y=0.22)
+    axes.grid(axis="y")
+
+
+def _memory(axes: Axes, comparison: Comparison) -> None:
+    _by_device(axes, comparison, "peak_bytes", 1e-6, "{:,.1f}")
+    rows = comparison.having("peak_bytes")
+    simulated = [row for row in rows if row.result.memory_source == "simulated"]
+    axes.set(title="Peak memory per device" + (" (simulated)" if len(simulated) == len(rows) else ""), ylabel="MB")
+    if 0 < len(simulated) < len(rows):
+        labels = [_short(row.label, 16) + ("\n(simulated)" if row in simulated else "") for row in rows]
+        axes.set_xticklabels(labels)
+
+
+def _busy_share(axes: Axes, comparison: Comparison) -> None:
+    _by_device(axes, comparison, "busy_share", 1, "{:.0%}")
+    axes.set(title="Busy share per device", ylabel="of training time", ylim=(0, 1.2), yticks=np.linspace(0, 1, 5))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _loss(axes: Axes, comparison: Comparison) -> None:
+    rows = comparison.having("loss_curve")
+    window = math.ceil(max(len(row.result.loss_curve) for row in rows) / _CURVE_POINTS)
+    lines = []
+    # Curves that coincide would hide each other, so each is thinner than the one before and dashed differently.
+    for row, dashes, width in zip(rows, cycle(_DASHES), np.linspace(3.5, 1.5, len(rows))):
+        losses = np.array(row.result.loss_curve, dtype=float)
+        starts = np.arange(0, len(losses), window)
+        means = np.add.reduceat(losses, starts) / np.diff([*starts, len(losses)])
+        lines += axes.plot(starts + 1, means, color=_colour(comparison, row), linestyle=dashes, linewidth=width)
+    axes.legend(lines, [_short(row.label, 50) for row in rows], loc="upper right")
+    axes.set(title="Training loss", xlabel="batch" if window == 1 else f"batch (means of {window})")
+    axes.grid()
+
+
+def _series(comparison: Comparison) -> dict[str, dict[int, float]]:
+    """Throughput by number of replicas, for each set of jobs that differ in nothing else."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in comparison.finished:
+        if "replicas" in row.swept and row.result.replicas and row.result.samples_per_second:
+            name = describe(row.result.strategy, {k: v for k, v in row.swept.items() if k != "replicas"})
+            series[name][row.result.replicas] = row.result.samples_per_second
+    return series
+
+
+def _scaling(axes: Axes, comparison: Comparison) -> None:
+    series = _series(comparison)
+    lines = []
+    for points, colour in zip(series.values(), cycle(_COLOURS)):
+        lines += axes.plot(sorted(points), [points[replicas] for replicas in sorted(points)], "o-", color=colour)
+    axes.legend(lines, [_short(name, 50) for name in series])
+    axes.set(title="Scaling", xlabel="replicas", ylabel="samples a second")
+    axes.set_xticks(sorted({replicas for points in series.values() for replicas in points}))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    axes.set_ylim(bottom=0)
+    axes.grid()
+
+
+_CHARTS: dict[str, tuple[Callable[[Comparison], object], Callable[[Axes, Comparison], None]]] = {
+    "throughput": (lambda comparison: comparison.having("samples_per_second"), _throughput),
+    "memory": (lambda comparison: comparison.having("peak_bytes"), _memory),
+    "busy_share": (lambda comparison: comparison.having("busy_share"), _busy_share),
+    "loss": (lambda comparison: comparison.having("loss_curve"), _loss),
+    "scaling": (_series, _scaling),
+}
+NAMES = (*_CHARTS, "comparison")

@@ -1,0 +1,71 @@
+"""The results of a sweep, each with a label that says how its job differs from the others."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.result import FILE, Result
+
+
+@dataclass
+class Row:
+    """`swept` has this job's value for each key, the strategy aside, in which the jobs differ."""
+
+    label: str
+    folder: str
+    swept: dict[str, str]
+    result: Result
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+
+    @property
+    def finished(self) -> list[Row]:
+        return [row for row in self.rows if row.result.error is None]
+
+    def having(self, figure: str) -> list[Row]:
+        """The finished jobs for which that field of the result was measured."""
+        return [row for row in self.finished if getattr(row.result, figure) not in (None, [])]
+
+
+def load(folder: str | Path, jobs: list[Path] | None = None) -> Comparison:
+    """Read the results under `folder`, or only those of `jobs`. One that cannot be read becomes a failed row."""
+    folder = Path(folder)
+    jobs = job_folders(folder) if jobs is None else jobs
+    results: list[Result] = []
+    readable = []
+    for job in jobs:
+        try:
+            readable.append(Result.read(job))
+            results.append(readable[-1])
+        except ConfigurationError as error:
+            results.append(Result(strategy="unreadable", error=str(error)))
+    keys = dict.fromkeys(key for result in readable for key in result.overrides if key != "strategy")
+    varying = [key for key in keys if len({result.overrides.get(key) for result in readable}) > 1]
+    rows = []
+    for job, result in zip(jobs, results, strict=True):
+        swept = {key: result.overrides[key] for key in varying if key in result.overrides}
+        rows.append(Row(describe(result.strategy, swept), job.relative_to(folder).as_posix(), swept, result))
+    uses = Counter(row.label for row in rows)
+    for row in rows:
+        if uses[row.label] > 1:
+            row.label += f" ({row.folder})"
+    return Comparison(rows)
+
+
+def job_folders(folder: Path) -> list[Path]:
+    """The folders under `folder` that hold a result, with 2 before 10."""
+    if not folder.is_dir():
+        raise ConfigurationError(f"{folder} is not a folder. Give the folder of a sweep, as in multirun/DATE/TIME.")
+    found = [file.parent for file in folder.rglob(FILE)]
+    if not found:
+        raise ConfigurationError(f"There is no {FILE} under {folder}. Give the folder of a `lockstep -m` sweep.")
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
+
+
+def describe(strategy: str, settings: dict[str, str]) -> str:
+    return " ".join([strategy, *(f"{key}={value}" for key, value in settings.items())])

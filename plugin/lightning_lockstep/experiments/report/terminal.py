@@ -1,0 +1,59 @@
+"""Printing a job's summary and a sweep's comparison."""
+
+import os
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+
+from lightning_lockstep.experiments.report.comparison import Comparison
+from lightning_lockstep.experiments.report.files import write
+from lightning_lockstep.experiments.report.tables import cells, table
+from lightning_lockstep.experiments.report.verdicts import verdict
+from lightning_lockstep.experiments.result import FILE, Result
+
+
+def publish(comparison: Comparison, folder: Path) -> None:
+    """Write the report's files, and print the table, where they are, and the verdict."""
+    page = write(comparison, folder)
+    console = _console()
+    text = table(comparison)
+    grid = RichTable(*(Column(name, overflow="fold") for name in text.header), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row, line in zip(comparison.rows, text.rows, strict=True):
+        grid.add_row(*([row.label, "failed"] if row.result.error else line))
+    console.print(grid)
+    for row in comparison.rows:
+        if row.result.error:  # too long for a cell
+            console.print(f"{row.label} failed: {row.result.error}", style="red", soft_wrap=True)
+    console.print(f"Report: {_near(page)}\n", soft_wrap=True)
+    *findings, advice = verdict(comparison)
+    for finding in findings:
+        console.print(finding, soft_wrap=True)
+    console.print(advice, style="bold", soft_wrap=True)
+
+
+def print_summary(result: Result, folder: Path) -> None:
+    grid = RichTable.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    grid.add_row("job", f"strategy={result.strategy} model={result.model} data={result.data}")
+    for name, text in cells(result).items():
+        grid.add_row(name, text)
+    console = _console()
+    console.line()
+    console.print(grid)
+    for line in [*result.notes, f"Result: {_near(folder / FILE)}"]:
+        console.print(line, soft_wrap=True)
+
+
+def _console() -> Console:
+    # Labels come from configs, where square brackets are lists and not markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:  # a log file has no edge to wrap at
+        console.width = 200
+    return console
+
+
+def _near(path: Path) -> Path:
+    path = path.absolute()
+    return path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path

@@ -1,0 +1,155 @@
+"""What the figures say, in sentences."""
+
+from collections import defaultdict
+from itertools import zip_longest
+
+from lightning_lockstep.experiments.report.comparison import Comparison, Row
+from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.sizes import format_bytes
+
+CURVE_TOLERANCE = 1e-3
+# Peaks nearer to each other than this ratio are no reason to choose.
+_MEMORY_MARGIN = 1.05
+
+
+def verdict(comparison: Comparison) -> list[str]:
+    """Paragraphs on failures, loss curves, speed and memory, and last the advice that follows from them."""
+    failed = [row.label for row in comparison.rows if row.result.error]
+    paragraphs = [
+        f"{len(failed)} of {len(comparison.rows)} jobs failed: {', '.join(failed)}." if failed else "",
+        *(f"{row.label}: {note}" for row in comparison.finished for note in row.result.notes),
+        _curves(comparison),
+        _speed(comparison),
+        _memory(comparison),
+        *map(_output_device, comparison.having("output_device")),
+        _largest_batch(comparison),
+        f"Verdict: {_advice(comparison)}",
+    ]
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _curves(comparison: Comparison) -> str:
+    rows = _with_curves(comparison)
+    if len(rows) < 2:
+        return ""
+    groups = _alike(rows)
+    if not groups:
+        return "The loss curves are not expected to coincide: the jobs differ in seed, initial weights or global batch."
+    first, other = max(((group[0], row) for group in groups for row in group[1:]), key=lambda pair: _gap(*pair))
+    gap = _gap(first, other)
+    among = "" if len(groups[0]) == len(rows) else " of jobs with the same seed, initial weights and global batch"
+    if gap <= CURVE_TOLERANCE:
+        return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
+    amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
+    return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}."
+
+
+def _with_curves(comparison: Comparison) -> list[Row]:
+    return [row for row in comparison.finished if any(loss is not None for loss in row.result.loss_curve)]
+
+
+def _alike(rows: list[Row]) -> list[list[Row]]:
+    """Groups of two or more jobs that started alike."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.result.seed, row.result.initial_weights, row.result.batch_size, row.result.data].append(row)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _gap(first: Row, other: Row) -> float:
+    pairs = zip_longest(first.result.loss_curve, other.result.loss_curve)
+    return max(0.0 if a == b else float("inf") if a is None or b is None else abs(a - b) for a, b in pairs)
+
+
+def _by_speed(comparison: Comparison) -> list[Row]:
+    return sorted((row for row in comparison.finished if _rate(row)), key=_rate, reverse=True)
+
+
+def _rate(row: Row) -> float:
+    return row.result.samples_per_second or 0.0
+
+
+def _too_close(faster: Row, slower: Row) -> bool:
+    lowest = min(faster.result.samples_per_second_quartiles or [_rate(faster)])
+    return lowest <= max(slower.result.samples_per_second_quartiles or [_rate(slower)])
+
+
+def _speed(comparison: Comparison) -> str:
+    rows = _by_speed(comparison)
+    if len(rows) < 2:
+        return ""
+    best, *others = rows
+    shown = others if len(others) <= 4 else [others[0], others[-1]]
+    ratios = ", ".join(f"{_rate(best) / _rate(row):.2f} times {row.label}" for row in shown)
+    caveat = f" Its spread overlaps that of {others[0].label}." if _too_close(best, others[0]) else ""
+    return f"{best.label} was fastest, at {_rate(best):,.0f} samples a second: {ratios}.{caveat}"
+
+
+def _peak(row: Row) -> int:
+    return max(row.result.peak_bytes or [0])
+
+
+def _label_simulated(results: list[Result]) -> str:
+    return " (simulated)" if any(result.memory_source == "simulated" for result in results) else ""
+
+
+def _memory(comparison: Comparison) -> str:
+    rows = sorted(comparison.having("peak_bytes"), key=_peak)
+    if len(rows) < 2:
+        return ""
+    shown = rows if len(rows) <= 5 else [rows[0], rows[-1]]
+    peaks = ", ".join(f"{format_bytes(_peak(row))} under {row.label}" for row in shown)
+    return f"The fullest device peaked{_label_simulated([row.result for row in rows])} at {peaks}."
+
+
+def _output_device(row: Row) -> str:
+    """Both sides of giving a device to the outputs."""
+    result, index = row.result, row.result.output_device
+    parts = []
+    if computing := [peak for i, peak in enumerate(result.peak_bytes or []) if i != index]:
+        parts.append(f"the computing devices peaked{_label_simulated([result])} at {format_bytes(max(computing))}")
+    for share in (share for i, share in enumerate(result.busy_share or []) if i == index):
+        parts.append(f"the extra device was idle {1 - share:.0%} of the time")
+    return f"Under {row.label}, {', and '.join(parts)}." if parts else ""
+
+
+def _largest_batch(comparison: Comparison) -> str:
+    rows = sorted(comparison.having("largest_batch"), key=lambda row: -(row.result.largest_batch or 0))
+    if not rows:
+        return ""
+    batches = ", ".join(f"{row.result.largest_batch:,} under {row.label}" for row in rows)
+    return f"The largest global batch within the budget{_label_simulated([r.result for r in rows])} is {batches}."
+
+
+def _advice(comparison: Comparison) -> str:
+    if len(comparison.finished) < 2:
+        return "there is nothing to choose, as fewer than two jobs finished."
+    advice = []
+    chosen = None
+    if len(timed := _by_speed(comparison)) > 1:
+        if _too_close(timed[0], timed[1]):
+            advice.append(f"use {timed[0].label} or {timed[1].label} for speed, as this run cannot tell them apart")
+        else:
+            chosen = timed[0]
+            advice.append(f"use {chosen.label} for speed")
+    if roomiest := _roomiest(comparison):
+        if roomiest is chosen:
+            advice[0] += " and for memory"
+        else:
+            advice.append(f"use {roomiest.label} if memory is short")
+    if not advice:
+        return "these figures favour none of the jobs."
+    rows = _with_curves(comparison)
+    same = all(_gap(rows[0], row) <= CURVE_TOLERANCE for row in rows[1:])
+    return "; ".join(advice) + ("." if same else ". The jobs did not train alike, so weigh their losses too.")
+
+
+def _roomiest(comparison: Comparison) -> Row | None:
+    """The job that fits the largest batch or, without one budget for all, whose fullest device holds least."""
+    rows = comparison.having("largest_batch")
+    if len(rows) > 1 and len({row.result.memory_budget_bytes for row in rows}) == 1:
+        room = [(float(row.result.largest_batch or 0), row) for row in rows]
+    else:
+        room = [(1 / _peak(row), row) for row in comparison.having("peak_bytes") if _peak(row)]
+    room.sort(key=lambda pair: pair[0])
+    return room[-1][1] if len(room) > 1 and room[-1][0] > _MEMORY_MARGIN * room[0][0] else None

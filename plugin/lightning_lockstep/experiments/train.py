@@ -1,0 +1,137 @@
+"""Training and testing one job's model, in this process."""
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
+from lightning_lockstep.experiments.build import build, build_data, build_model, build_trainer, takes_batch_size
+from lightning_lockstep.experiments.failures import reason
+from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.measure import Meter, fill_in
+from lightning_lockstep.experiments.result import Result
+
+_ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
+_CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
+_NEEDLESS_WARNINGS = (".*does not have many workers", ".*LeafSpec", "GPU available but not used")
+
+
+def train(job: Job) -> Result:
+    """Fit, then test if there is something to test with. Every rank runs this, and rank 0's result counts."""
+    result = job.blank_result()
+    data = build_data(job, _loader_batch_size(job))
+    model = build_model(job, data)
+    result.initial_weights = _fingerprint(model)
+    result.notes = _unused_settings(job)
+    for note in result.notes:
+        warnings.warn(note, LockstepWarning, stacklevel=1)
+
+    meter = Meter(job.config["warmup_steps"])
+    accelerator = "cuda" if job.hardware == "cuda" else "cpu"
+    with quiet_lightning():
+        strategy = build_strategy(job, torch.device("cuda:0" if accelerator == "cuda" else "cpu"))
+        trainer = build_trainer(
+            job, meter, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
+        )
+        with _explaining_misfit(job, meter):
+            trainer.fit(model, datamodule=data, ckpt_path=job.config["ckpt_path"])
+        result.test_metrics = _test(trainer, model, data)
+    fill_in(result, meter.records, timed=job.hardware != "simulated")
+    result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)
+    if result.train_loss is None:  # under manual optimization a step need not return its loss
+        result.train_loss = meter.logged_loss
+    return result
+
+
+def build_strategy(job: Job, first_device: torch.device) -> Any:
+    node = job.config["strategy"]
+    if job.target("strategy") is SingleDeviceStrategy:  # the one strategy that Lightning does not give its devices
+        node = {"device": str(first_device), **node}
+    return build(node, "strategy")
+
+
+def is_lightning_ddp(job: Job) -> bool:
+    return job.target("strategy") is DDPStrategy
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide advice that does not apply here, and lines that a sweep would repeat for every job."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(_CHATTER)
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            for message in _NEEDLESS_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _loader_batch_size(job: Job) -> int:
+    """`batch_size` is global, and a rank's loader is to give only its part unless the strategy splits batches."""
+    batch_size, target = job.config["batch_size"], job.target("strategy")
+    splits = job.config["strategy"].get(
+        "split_batches", not (isinstance(target, type) and issubclass(target, DDPStrategy))
+    )
+    if splits:
+        return batch_size
+    if batch_size % job.replicas:
+        raise ConfigurationError(
+            f"strategy={job.names['strategy']} gives each rank an equal batch, and batch_size={batch_size} is not a "
+            f"multiple of replicas={job.replicas}. Change either, or use strategy=ddp."
+        )
+    return batch_size // job.replicas
+
+
+def _unused_settings(job: Job) -> list[str]:
+    notes = []
+    if "batch_size" in job.overrides and not takes_batch_size(job):
+        notes.append(f"batch_size has no effect, since {job.names['data']} takes no argument of that name.")
+    hook_applies = job.config["strategy"].get("ddp_comm_hook") and (job.hardware == "cuda" or not is_lightning_ddp(job))
+    if job.config["comm_hook"]["hook"] and not hook_applies:
+        notes.append(f"comm_hook has no effect under strategy={job.names['strategy']} on this hardware.")
+    return notes
+
+
+@contextmanager
+def _explaining_misfit(job: Job, meter: Meter) -> Iterator[None]:
+    """A model that raises on its very first batch most likely does not fit the data, so show that batch."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, KeyError, TypeError) as error:
+        is_ours = isinstance(error, LockstepError) and not isinstance(error, RankFailedError)
+        if is_ours or meter.first_batch is None or meter.own.steps or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise ConfigurationError(
+            f"model={job.names['model']} failed on its first batch of data={job.names['data']}, {meter.first_batch}, "
+            f"with {reason(error).rstrip('.')}. Check that the model fits the data. "
+            f"The details are in {job.folder / 'error.log'}."
+        ) from error
+
+
+def _test(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float | None]:
+    if not (is_overridden("test_step", model) and is_overridden("test_dataloader", data)):
+        return {}
+    by_loader = trainer.test(model, datamodule=data, verbose=False)
+    return {name: value for metrics in by_loader for name, value in metrics.items()}
+
+
+def _fingerprint(model: LightningModule) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        if not torch.nn.parameter.is_lazy(parameter) and not parameter.is_meta:
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

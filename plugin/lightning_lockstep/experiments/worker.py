@@ -1,0 +1,85 @@
+"""Work that spoils its process gets a process of its own: `python -m ...worker train|memory FOLDER...`.
+
+Lightning's `ddp` runs the whole command again for each rank and never lets go of the process group, and simulated
+devices cannot be unregistered. Jobs come in, and results go out, as files in the jobs' folders.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_lockstep.experiments.failures import reason, record_failure
+from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.memory import measure_memory
+from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.train import train
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "SLURM_NTASKS")
+
+
+def in_worker(task: str, jobs: list[Job]) -> int:
+    """Have a new interpreter do `task` for each job, and return its exit code."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+    if task == "memory":  # it runs alone, even when this process is a rank
+        environment = {name: value for name, value in environment.items() if name not in _RANK_VARIABLES}
+    command = [sys.executable, "-P", "-m", __name__, task, *(str(job.folder) for job in jobs)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as worker:
+        return worker.wait()
+
+
+def _exit_with_caller() -> None:
+    """The caller holds our standard input open until it ends. Lightning's ranks inherit the pipe, so they end too."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _train(job: Job) -> None:
+    try:
+        result = train(job)
+    except Exception as error:
+        record_failure(job.blank_result(), job.folder, error)
+        if rank_zero_only.rank != 0:
+            raise
+        os._exit(1)  # an orderly exit would wait for the other ranks
+    if rank_zero_only.rank == 0:
+        result.write(job.folder)
+
+
+def _memory(jobs: list[Job]) -> None:
+    # The jobs have said all this already, and the search would repeat it for every batch size.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    if simulated_jobs := [job for job in jobs if job.hardware != "cuda"]:
+        from lightning_lockstep.experiments import simulated
+
+        simulated.enable(max(job.devices for job in simulated_jobs))
+    for job in jobs:
+        result = Result.read(job.folder)
+        try:
+            measure_memory(job, result)
+        except Exception as error:
+            if job.needs_memory:
+                record_failure(result, job.folder, error)
+                continue
+            result.notes.append(f"Memory was not simulated. {reason(error)}")
+        result.write(job.folder)
+
+
+def main() -> None:
+    threading.Thread(target=_exit_with_caller, daemon=True).start()
+    task, *folders = sys.argv[1:]
+    jobs = [Job.read(Path(folder)) for folder in folders]
+    if task == "train":
+        _train(*jobs)
+    else:
+        _memory(jobs)
+
+
+if __name__ == "__main__":
+    main()
