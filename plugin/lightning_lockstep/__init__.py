@@ -1,5 +1,10 @@
 """Data-parallel strategies for PyTorch Lightning. Importing the package registers their names."""
 
-from lightning_lockstep.errors import LockstepError, LockstepWarning
+from lightning.pytorch.strategies import StrategyRegistry
 
-__all__ = ["LockstepError", "LockstepWarning"]
+from lightning_lockstep.errors import LockstepError, LockstepWarning
+from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
+
+__all__ = ["DataParallelStrategy", "LockstepError", "LockstepWarning"]
+
+DataParallelStrategy.register_strategies(StrategyRegistry)

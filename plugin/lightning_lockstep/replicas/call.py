@@ -1,0 +1,150 @@
+"""One forward call, split over the devices."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.replicas import layers
+from lightning_lockstep.replicas.busy import Meter
+from lightning_lockstep.replicas.gather import Gather
+from lightning_lockstep.replicas.layout import Layout
+from lightning_lockstep.replicas.notices import Notices
+from lightning_lockstep.replicas.randomness import Seeds, replica_rng_state, separate_cuda_seeds
+from lightning_lockstep.replicas.replicate import Adapt, Replica
+from lightning_lockstep.replicas.scatter import Scatter
+from lightning_lockstep.replicas.structures import move
+from lightning_lockstep.replicas.threads import Request, Workers, first_failure
+
+_thread = threading.local()
+
+
+def running_replica() -> Replica | None:
+    """The replica that this thread is running, if any."""
+    return getattr(_thread, "replica", None)
+
+
+class Crew:
+    """The devices that compute, their threads, and the root device that their results go to."""
+
+    def __init__(
+        self, devices: Sequence[torch.device], output_index: int | None, meter: Meter, notices: Notices, adapt: Adapt
+    ) -> None:
+        self.root = devices[output_index or 0]
+        self.has_output_device = output_index is not None
+        self._indices = [index for index in range(len(devices)) if index != output_index]
+        self.devices = [devices[index] for index in self._indices]
+        self.meter, self.notices, self._adapt = meter, notices, adapt
+        self._workers: Workers | None = None
+        self._compared_buffers: set[str] = set()
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+    def call(self, layout: Layout, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
+        """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
+        devices = self.devices[: len(sizes)]
+        self.meter.claim_graph(arguments)
+        scatter = Scatter(arguments, layout, sizes, self.root, devices, self.notices)
+        replicas = [
+            Replica(layout.name, layout.module, self.root, device, first=index == 0, adapt=self._adapt)
+            for index, device in enumerate(devices)
+        ]
+        seeds = None if self.root.type == "cuda" else Seeds()
+        if seeds is None:
+            separate_cuda_seeds(self.devices)
+        jobs = [
+            functools.partial(self._run, index, replica, chunk, positional, seeds)
+            for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))
+        ]
+        self._workers = self._workers or Workers(self.devices)
+        with self.meter.root(working=False), replica_rng_state() if seeds else nullcontext():
+            outcomes = self._workers.run(jobs, functools.partial(self._serve, layout, sizes, replicas))
+
+        layers.refuse_cut_along_time(layout.name, sizes, [replica.extents for replica in replicas])
+        if (failed := first_failure(outcomes)) is not None:
+            where = f"replica {failed} of '{layout.name}' on {devices[failed]}"
+            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.cuts)}."
+            raise _named(outcomes[failed].error, where, detail)
+        self._keep_state(replicas)
+        for index, outcome in zip(self._indices, outcomes, strict=False):
+            self.meter.claim_graph(outcome.value, index)
+        shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
+        gather = Gather(layout, sizes, self.root, devices, self.notices, shared)
+        return gather([outcome.value for outcome in outcomes])
+
+    def _run(self, index: int, replica: Replica, chunk: dict[str, Any], positional: int, seeds: Seeds | None) -> Any:
+        items = list(chunk.items())
+        _thread.replica = replica
+        try:
+            with self.meter.span(self._indices[index]), seeds.used_by(index) if seeds else nullcontext():
+                # Not `__call__`: the module's own hooks have run already, on the whole batch.
+                return replica.module.forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
+        finally:
+            _thread.replica = None
+
+    def _serve(self, layout: Layout, sizes: list[int], replicas: list[Replica], asked: dict[int, Request]) -> list:
+        """Make a metric's or a logger's call once, with the replicas' arguments joined."""
+        devices = [replicas[index].device for index in asked]
+        gather = Gather(layout, [sizes[index] for index in asked], self.root, devices, self.notices)
+        requests = list(asked.values())
+        function = requests[0].function
+        calls = [
+            _with_originals({**dict(enumerate(request.args)), **request.kwargs}, replicas[index])
+            for index, request in asked.items()
+        ]
+        owner = getattr(function, "__self__", None) or getattr(function, "__wrapped__", function)
+        joined = gather(calls, (f"{getattr(function, '__name__', 'call')}@{id(owner):x}",))
+        args = [joined.pop(position) for position in range(len(requests[0].args))]
+        result = function(*args, **joined)
+        return [move(result, self.root, device) for device in devices]
+
+    def _keep_state(self, replicas: list[Replica]) -> None:
+        first = replicas[0]
+        for replica in replicas:
+            for name in replica.lost_attributes():
+                self.notices.warn(
+                    ("lost", name),
+                    f"A replica set '{name}'. Replicas are copies that last for one call, so the value is lost. "
+                    "Return it from forward, or set it in the step.",
+                )
+            replica.release()
+        for name, owner, buffer in first.buffers():
+            if name not in self._compared_buffers and not isinstance(owner, _NormBase) and first.wrote(buffer):
+                self._compared_buffers.add(name)  # once only, since comparing makes the host wait for a GPU
+                kept = first.tensors[id(buffer)]
+                if not all(torch.equal(kept, other.tensors[id(buffer)].to(kept.device)) for other in replicas[1:]):
+                    self.notices.warn(
+                        ("lost", name),
+                        f"The replicas wrote different values to the buffer '{name}'. The first replica's is kept "
+                        "and the others are lost. Update it in the step to count the whole batch.",
+                    )
+        first.write_buffers_back()
+
+
+def _with_originals(value: Any, replica: Replica) -> Any:
+    """Put the original in place of each copied module, as for `self.log("accuracy", self.accuracy)`."""
+    if isinstance(value, nn.Module):
+        return replica.originals.get(id(value), value)
+    if type(value) is dict:
+        return {key: _with_originals(item, replica) for key, item in value.items()}
+    return value
+
+
+def _named(error: Any, where: str, detail: str) -> BaseException:
+    """The replica's own exception, so that handlers for its type still work, saying where it was raised."""
+    if isinstance(error, StopIteration):  # a training loop would take it for the end of the data
+        cause, error = error, LockstepError(f"StopIteration was raised in {where}.")
+        error.__cause__ = cause
+    elif len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError | SystemExit):
+        error.args = (f"In {where}: {error.args[0]}",)
+    error.add_note(f"Raised in {where}. {detail}")
+    return error

@@ -1,0 +1,204 @@
+"""Shallow copies of a module tree whose weights are on another device, and whose gradients reach the original."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.replicas import layers
+from lightning_lockstep.replicas.structures import map_tensors
+from lightning_lockstep.replicas.threads import call_on_root
+
+Adapt = Callable[[nn.Module, nn.Module, torch.device], None]
+"""Called with an original, its copy and the copy's device, for what only the training framework knows."""
+
+METRICS = (Metric, MetricCollection)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+class Interception:
+    """The base of what stands in for a module's `forward` during a step. A copy must not inherit it."""
+
+    own_forward: Callable[..., Any] | None
+
+
+class Replica:
+    """A module tree on one device, for one call.
+
+    On the original's device it uses the very same parameters. Buffers are written to, so only the first replica, whose
+    updates are the ones kept, may use the original's.
+    """
+
+    def __init__(
+        self, name: str, module: nn.Module, root: torch.device, device: torch.device, *, first: bool, adapt: Adapt
+    ) -> None:
+        self.device = device
+        self.twins: dict[int, nn.Module] = {}
+        self.originals: dict[int, nn.Module] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.extents: dict[str, tuple[int, int]] = {}
+        self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
+        self._watching: list[tuple[nn.Module, Any]] = []
+        self._root, self._first = root, first
+        self.module = self._copy(name, module)
+        for path, original, twin in self.pairs:
+            self._carry_attributes(path, original, twin)
+            adapt(original, twin, device)
+        self._before = [_contents(twin) for _, _, twin in self.pairs]
+        self._versions = {key: _version(tensor) for key, tensor in self.tensors.items()}
+
+    def lost_attributes(self) -> Iterator[str]:
+        """The attributes that the call set, deleted or, for a copied parameter, changed in place."""
+        for (path, original, twin), before in zip(self.pairs, self._before, strict=True):
+            after = _contents(twin)
+            changed = [name for name in before | after if before.get(name, before) is not after.get(name, after)]
+            if changed:
+                # The hooks of weight_norm, spectral_norm and pruning compute their attribute anew at every call.
+                hooks = twin._forward_pre_hooks.values()
+                derived = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in hooks}
+                yield from (f"{path}.{name}" for name in changed if name not in derived)
+            for name, parameter in original._parameters.items():
+                if parameter is not None and self.tensors[id(parameter)] is not parameter and self.wrote(parameter):
+                    yield f"{path}.{name}"
+
+    def wrote(self, original: torch.Tensor) -> bool:
+        return _version(self.tensors[id(original)]) != self._versions[id(original)]
+
+    def buffers(self) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
+        """The original's buffers, each with its name and its module."""
+        for path, original, _ in self.pairs:
+            for name, buffer in original._buffers.items():
+                if buffer is not None and id(buffer) in self.tensors:
+                    yield f"{path}.{name}", original, buffer
+
+    def write_buffers_back(self) -> None:
+        for _, owner, buffer in self.buffers():
+            # BatchNorm's kernel updates its statistics without counting a version.
+            if self.tensors[id(buffer)] is not buffer and (owner.training or self.wrote(buffer)):
+                buffer.data.copy_(self.tensors[id(buffer)].detach())
+
+    def release(self) -> None:
+        """Break the reference cycles that watching made, so that the weights go when the graph does."""
+        for twin, own_forward in self._watching:
+            del vars(twin)["forward"]
+            if own_forward is not None:
+                vars(twin)["forward"] = own_forward
+
+    def _copy(self, path: str, module: Any) -> Any:
+        if module is None or id(module) in self.twins:
+            return self.twins.get(id(module))
+        if reason := why_not_replicable(module):
+            self.twins[id(module)] = _Refusal(path, reason)
+            return self.twins[id(module)]
+        if isinstance(module, torch.jit.ScriptModule):
+            return module
+        twin = self.twins[id(module)] = object.__new__(type(module))
+        self.originals[id(twin)] = module
+        state = vars(twin)
+        state.update(vars(module))
+        if isinstance(stand_in := state.get("forward"), Interception):
+            del state["forward"]
+            if stand_in.own_forward is not None:
+                state["forward"] = stand_in.own_forward
+        if isinstance(module, METRICS):
+            for method in ("forward", "update", "compute", "reset"):
+                state[method] = functools.partial(call_on_root, getattr(module, method))
+            if isinstance(module, MetricCollection):
+                state["_modules"] = {name: self._copy(name, item) for name, item in module._modules.items()}
+            return twin
+        self.pairs.append((path, module, twin))
+        state["_parameters"] = {name: self._tensor(tensor) for name, tensor in module._parameters.items()}
+        state["_buffers"] = {name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()}
+        state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
+        state["_modules"] = {name: self._copy(f"{path}.{name}", child) for name, child in module._modules.items()}
+        return twin
+
+    def _tensor(self, tensor: Any, private: bool = False) -> Any:
+        if tensor is not None and id(tensor) not in self.tensors:
+            device = self.device if tensor.device == self._root else tensor.device
+            # An inference tensor counts no versions, and they are how a write is noticed.
+            tracked = torch.is_grad_enabled()
+            with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(tracked):
+                self.tensors[id(tensor)] = tensor.to(device, copy=private)
+        return self.tensors.get(id(tensor))
+
+    def _carry_attributes(self, path: str, original: nn.Module, twin: nn.Module) -> None:
+        state = vars(twin)
+        for name in state.keys() - _MODULE_INTERNALS:
+            state[name] = self._carry(state[name])
+        if isinstance(twin, nn.RNNBase) and self.device != self._root:
+            twin._init_flat_weights()
+        if layers.sequence_batch_dim(original) is not None and twin is not self.module:
+            # Not a hook: a transformer layer leaves its fast path when it finds one.
+            self._watching.append((twin, state.get("forward")))
+            state["forward"] = _watched(twin, path, self.extents)
+
+    def _carry(self, value: Any) -> Any:
+        """A plain attribute as the copy should see it: tensors on its device, methods bound to it."""
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, types.MethodType) and id(value.__self__) in self.twins:
+            return types.MethodType(value.__func__, self.twins[id(value.__self__)])
+        if type(value) is functools.partial:
+            keywords = {name: self._carry(item) for name, item in value.keywords.items()}
+            return functools.partial(self._carry(value.func), *map(self._carry, value.args), **keywords)
+        if isinstance(value, nn.Module):
+            return self.twins.get(id(value), value)
+        if type(value) in (list, tuple, dict) and self.device != self._root:
+            # Only references to the module's own weights: a list that collects results must stay the shared one.
+            return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value) if len(value) < 64 else value
+        return value
+
+
+def why_not_replicable(module: nn.Module) -> str | None:
+    compiled = vars(module).get("_compiled_call_impl") is not None or "dynamo_ctx" in vars(module)
+    forward = getattr(type(module), "forward", None) if not isinstance(module, torch.jit.ScriptModule) else None
+    if compiled or hasattr(forward, "get_compiler_config"):
+        return "it is compiled, and torch.compile binds its code to one module and cannot trace on several threads"
+    if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
+        return "it is a TorchScript module, whose weights cannot be swapped for a replica's"
+    return None
+
+
+def refusal(path: str, reason: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"Cannot replicate '{path}': {reason}. Use the plain module, leave it out with parallelize=[...], or use "
+        "strategy='lockstep'."
+    )
+
+
+class _Refusal(nn.Module):
+    """Stands in for a module that cannot be copied, which does no harm unless the call reaches it."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__()
+        self.why = (path, reason)
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        raise refusal(*self.why)
+
+
+def _watched(layer: nn.Module, path: str, extents: dict[str, tuple[int, int]]) -> Callable[..., Any]:
+    """The layer's `forward`, which also notes the extent of its first sequence."""
+    forward = layer.forward
+
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if extent := layers.sequence_extent(layer, next(iter((*args, *kwargs.values())), None)):
+            extents.setdefault(path, extent)
+        return forward(*args, **kwargs)
+
+    return watched
+
+
+def _contents(module: nn.Module) -> dict[str, Any]:
+    return {**vars(module), **module._parameters, **module._buffers, **module._modules}
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

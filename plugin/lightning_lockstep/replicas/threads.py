@@ -1,0 +1,161 @@
+"""A thread a device, and the caller's thread-local torch settings carried over to them."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+_thread = threading.local()
+
+
+@dataclass
+class Request:
+    """A call that a replica wants made on the caller's thread, once for all replicas that ask."""
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict[str, Any]
+    reply: Future = field(default_factory=Future)
+
+
+@dataclass
+class Outcome:
+    value: Any = None
+    error: BaseException | None = None
+
+
+Serve = Callable[[dict[int, Request]], Sequence[Any]]
+
+
+def call_on_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """From a replica: wait for the others to get here or finish, and have `function` called with the whole batch."""
+    if getattr(_thread, "post", None) is None:  # activation checkpointing repeats a replica's work during backward
+        return None
+    request = Request(function, args, kwargs)
+    _thread.post(request)
+    return request.reply.result()
+
+
+class Workers:
+    """Long-lived threads, since a new thread would also have to start a new OpenMP team at every call."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._inboxes: list[SimpleQueue] = [SimpleQueue() for _ in devices]
+        cores = torch.get_num_threads()
+        started = threading.Semaphore(0)
+        self._threads = []
+        for index, inbox in enumerate(self._inboxes):
+            share = max(1, cores // len(devices) + (index < cores % len(devices)))
+            thread = threading.Thread(
+                target=_work, args=(inbox, share, started), name=f"lockstep-replica-{index}", daemon=True
+            )
+            thread.start()
+            started.acquire()
+            self._threads.append(thread)
+        torch.set_num_threads(cores)  # setting a thread's count also set the default for threads yet to start
+
+    def run(self, jobs: Sequence[Callable[[], Any]], serve: Serve) -> list[Outcome]:
+        """Run `jobs[i]` on thread i and wait for all. `serve` answers the requests that name one function."""
+        mail: SimpleQueue = SimpleQueue()
+        settings = _Settings(self._devices)
+        outcomes: dict[int, Outcome] = {}
+        waiting: dict[int, Request] = {}
+        for index, job in enumerate(jobs):
+            self._inboxes[index].put((job, settings.applied(index), index, mail))
+        try:
+            while len(outcomes) < len(jobs):
+                index, message = mail.get()
+                (waiting if isinstance(message, Request) else outcomes)[index] = message
+                if waiting and len(waiting) + len(outcomes) == len(jobs):
+                    _answer(waiting, serve, failed=any(outcome.error for outcome in outcomes.values()))
+        except BaseException:
+            # Nothing may still run once the caller unwinds, and no replica may wait for an answer for ever.
+            for request in waiting.values():
+                request.reply.cancel()
+            while len(outcomes) < len(jobs):
+                index, message = mail.get()
+                if isinstance(message, Request):
+                    message.reply.cancel()
+                else:
+                    outcomes[index] = message
+            raise
+        return [outcomes[index] for index in range(len(jobs))]
+
+    def close(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+        for thread in self._threads:
+            thread.join(timeout=1)  # only a replica that outlasted a second Ctrl-C is still at work
+
+
+def _answer(waiting: dict[int, Request], serve: Serve, *, failed: bool) -> None:
+    function = waiting[min(waiting)].function
+    group = {index: waiting[index] for index in sorted(waiting) if failed or waiting[index].function == function}
+    replies = [None] * len(group) if failed else serve(group)
+    for (index, request), reply in zip(group.items(), replies, strict=True):
+        request.reply.cancel() if failed else request.reply.set_result(reply)
+        del waiting[index]
+
+
+def first_failure(outcomes: Sequence[Outcome]) -> int | None:
+    """The first replica that failed by itself, and not because another one had."""
+    failed = [index for index, outcome in enumerate(outcomes) if outcome.error is not None]
+    return min(failed, key=lambda index: isinstance(outcomes[index].error, CancelledError), default=None)
+
+
+def _work(inbox: SimpleQueue, cores: int, started: threading.Semaphore) -> None:
+    torch.get_num_threads()  # torch sets up a thread at its first such call, which would undo the next line
+    torch.set_num_threads(cores)
+    started.release()
+    while _do_next(inbox):
+        pass
+
+
+def _do_next(inbox: SimpleQueue) -> bool:
+    task = inbox.get()
+    if task is None:
+        return False
+    job, settings, index, mail = task
+    _thread.post = lambda request: mail.put((index, request))
+    outcome = [Outcome()]
+    try:
+        with settings:
+            outcome[0].value = job()
+    except BaseException as error:
+        outcome[0].error = error
+    _thread.post = None
+    del task, job  # when tensors are freed must not depend on when this thread next runs
+    mail.put((index, outcome.pop()))
+    return True
+
+
+class _Settings:
+    """What torch keeps by thread, as the calling thread has it."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._cache = torch.is_autocast_cache_enabled()
+        self._autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in {"cpu", devices[0].type} if torch.is_autocast_enabled(kind)
+        }
+        self._streams = [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
+
+    @contextmanager
+    def applied(self, index: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._cache))
+            if self._streams:
+                stack.enter_context(torch.cuda.device(self._devices[index]))
+                stack.enter_context(torch.cuda.stream(self._streams[index]))
+            yield

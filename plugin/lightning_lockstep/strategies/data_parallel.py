@@ -1,0 +1,230 @@
+"""One process, a thread a device: `lockstep_dp` and `lockstep_dp_output`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from typing_extensions import override
+
+from lightning_lockstep.bridge.replicas import adapt_replica, asked_for_sync_batchnorm
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.replicas.busy import Meter
+from lightning_lockstep.replicas.call import Crew
+from lightning_lockstep.replicas.layout import Choices, list_of_names
+from lightning_lockstep.replicas.notices import Notices
+from lightning_lockstep.replicas.splitter import Splitter
+
+
+class DataParallelStrategy(ParallelStrategy):
+    """Runs each step once, on the root device, and splits the forward calls inside it over the devices.
+
+    Args:
+        output_device: The position, among the Trainer's devices, of one that runs no forward call and holds the batch,
+            outputs, loss, weights and optimizer state. Negative counts from the end. By default all devices compute,
+            and the first holds those too.
+        parallelize: The submodules whose calls are split, with `"self"` for the LightningModule's own `forward`. By
+            default that `forward` and every submodule with parameters. The outermost call wins.
+        batch_dim: The dimension that holds the samples, or a dict that gives it for named arguments, outputs or
+            modules. Torch's recurrent and attention layers need no entry when the step calls them itself.
+        unbatched: Arguments that go whole to every replica, and outputs that are taken from the first.
+        measure_busy: Fill `busy_seconds`, at the cost of two hooks on every node of the backward graph.
+    """
+
+    strategy_name = "lockstep_dp"
+
+    def __init__(
+        self,
+        output_device: int | None = None,
+        parallelize: Sequence[str] | None = None,
+        *,
+        batch_dim: int | Mapping[str, int] = 0,
+        unbatched: Sequence[str] = (),
+        measure_busy: bool = False,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, None, checkpoint_io, precision_plugin)
+        if output_device is not None and type(output_device) is not int:
+            raise ConfigurationError(
+                f"output_device={output_device!r} is not a position among the Trainer's devices. "
+                "Give an integer, such as -1 for the last."
+            )
+        self.output_device = output_device
+        self.parallelize = None if parallelize is None else list_of_names("parallelize", parallelize)
+        if self.parallelize == []:
+            raise ConfigurationError("parallelize=[] would split nothing. Name a module, or leave the option out.")
+        self.measure_busy = measure_busy
+        self.num_nodes = 1
+        self._choices = Choices(batch_dim, unbatched)
+        self._notices = Notices()
+        self._meter: Meter | None = None
+        self._splitter: Splitter | None = None
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register("lockstep_dp", cls, description="A thread a device", override=True)
+        strategy_registry.register(
+            "lockstep_dp_output", cls, description="The same, with an output device", override=True, output_device=-1
+        )
+
+    @property
+    def busy_seconds(self) -> list[float]:
+        """How long each of `parallel_devices` has computed: forward, backward and, on the root, loss and update."""
+        if not self.measure_busy:
+            raise ConfigurationError("busy_seconds was not measured. Pass DataParallelStrategy(measure_busy=True).")
+        return self._busy.seconds()
+
+    def reset_busy(self) -> None:
+        self._busy.reset()
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return self._devices[self._output_index or 0]
+
+    # A cluster's variables describe processes, and this strategy is one process whatever they say.
+    global_rank = local_rank = node_rank = property(lambda self: 0)  # type: ignore[assignment]
+    world_size = property(lambda self: 1)  # type: ignore[assignment]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": 1, "rank": 0}
+
+    @override
+    def setup_environment(self) -> None:
+        launched = self.cluster_environment
+        processes = launched.world_size() if launched and launched.creates_processes_externally else 1
+        if self.num_nodes > 1 or processes > 1:
+            raise ConfigurationError(
+                f"DataParallelStrategy is one process, but this job has num_nodes={self.num_nodes} and {processes} "
+                "processes, which would each train alone. Start one process, or use strategy='lockstep'."
+            )
+        if asked_for_sync_batchnorm(self):
+            raise ConfigurationError(
+                "sync_batchnorm=True needs ranks, and DataParallelStrategy normalises each chunk by itself. "
+                "Remove the option, or use strategy='lockstep'."
+            )
+        super().setup_environment()
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        super().setup(trainer)
+        assert self.lightning_module is not None
+        self._stop_splitting()
+        crew = Crew(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
+        self._splitter = Splitter(self.lightning_module, crew, self._choices, self.parallelize)
+
+    @override
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step("training_step", args):
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step("validation_step", args):
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step("test_step", args):
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step("predict_step", args):
+            return super().predict_step(*args, **kwargs)
+
+    @override
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._busy.claim_graph(closure_loss)
+        # Activation checkpointing repeats a step's calls here, and they must be split as they were.
+        with self._splitter.intercepting() if self._splitter else nullcontext(), self._busy.root(working=False):
+            return super().backward(closure_loss, *args, **kwargs)
+
+    @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._busy.root(working=True):
+            return super().optimizer_step(*args, **kwargs)
+
+    @override
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor
+
+    @override
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        """There is no other process to wait for."""
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._stop_splitting()
+
+    @override
+    def teardown(self) -> None:
+        self._stop_splitting()
+        Strategy.teardown(self)
+
+    def __getstate__(self) -> dict:
+        return {**super().__getstate__(), "_meter": None, "_splitter": None}
+
+    def _step(self, name: str, args: tuple) -> AbstractContextManager:
+        return self._splitter.step(name, args[0] if args else None) if self._splitter else nullcontext()
+
+    def _stop_splitting(self) -> None:
+        splitter, self._splitter = self._splitter, None
+        if splitter is not None:
+            splitter.close()
+
+    @property
+    def _busy(self) -> Meter:
+        if self._meter is None:
+            self._meter = Meter(self._devices, self._output_index or 0, enabled=self.measure_busy)
+        return self._meter
+
+    @property
+    def _devices(self) -> list[torch.device]:
+        if not self.parallel_devices:
+            raise ConfigurationError("DataParallelStrategy has no devices yet. Pass it to a Trainer first.")
+        return [torch.device("cpu") if device.type == "cpu" else device for device in self.parallel_devices]
+
+    @property
+    def _output_index(self) -> int | None:
+        if self.output_device is None:
+            return None
+        count = len(self._devices)
+        if count < 2:
+            raise ConfigurationError(
+                f"output_device={self.output_device} needs at least 2 devices, one for outputs and one to compute, "
+                f"but the Trainer has {count}. Raise devices, or use strategy='lockstep_dp'."
+            )
+        if not -count <= self.output_device < count:
+            raise ConfigurationError(
+                f"output_device={self.output_device} is out of range for {count} devices. "
+                f"Give a position from {-count} to {count - 1}."
+            )
+        return self.output_device % count
