@@ -28,7 +28,9 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
     if not dist.is_available():
         raise ConfigurationError("This torch was built without torch.distributed. Install a build that has it.")
     backend = (backend or dist.Backend.default_device_backend_map.get(device.type, "gloo")).lower()
-    available = [n for n in dist.Backend.backend_list if n not in ("undefined", "fake") and dist.is_backend_available(n)]
+    available = [
+        n for n in dist.Backend.backend_list if n not in ("undefined", "fake") and dist.is_backend_available(n)
+    ]
     for name in (part.rpartition(":")[2] for part in backend.split(",")):
         if name not in available:
             why = "is not in this build of torch"

@@ -64,3 +64,9 @@ class Interrupts:
             self._on_deferred_ctrl_c()
         else:
             raise KeyboardInterrupt
+
+
+def users_ctrl_c_handler() -> Any:
+    """The handler of SIGINT as it is without a world."""
+    handler = signal.getsignal(signal.SIGINT)
+    return signal.default_int_handler if isinstance(getattr(handler, "__self__", None), Interrupts) else handler

@@ -40,13 +40,13 @@ def parse_init_method(init_method: str | None, address: str, port: int, one_mach
     if init_method in (None, "env://"):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             return MeetingPoint(address, port, one_machine, hosted_by_launcher=True)
-        return MeetingPoint(_local(address) if one_machine else address, port, one_machine)
+        return MeetingPoint(local_address(address) if one_machine else address, port, one_machine)
     url = urlparse(str(init_method))
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
         return MeetingPoint(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
     with suppress(ValueError):
         if url.scheme == "tcp" and url.hostname and url.port:
-            host = _local(url.hostname) if one_machine else url.hostname
+            host = local_address(url.hostname) if one_machine else url.hostname
             return MeetingPoint(host, url.port, one_machine, setting=f"init_method={init_method!r}")
     raise ConfigurationError(
         f"init_method={init_method!r} is not understood. Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
@@ -57,7 +57,9 @@ def listen(address: str | None, port: int = 0) -> socket.socket:
     """Listen on one address, or on all of them for None."""
     both = address is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
-    return keep_from_forks(socket.create_server((address or "", port), family=family, backlog=4096, dualstack_ipv6=both))
+    return keep_from_forks(
+        socket.create_server((address or "", port), family=family, backlog=4096, dualstack_ipv6=both)
+    )
 
 
 def host_store(point: MeetingPoint, listener: socket.socket | None, timeout: timedelta) -> dist.Store:
@@ -142,7 +144,7 @@ def _stale(path: Path) -> ConfigurationError:
     )
 
 
-def _local(address: str) -> str:
+def local_address(address: str) -> str:
     with suppress(ValueError):
         if ipaddress.ip_address(address).is_loopback:
             return address

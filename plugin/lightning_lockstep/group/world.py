@@ -256,7 +256,9 @@ class World:
             # Rank 0 holds the store and passes on failures, so it leaves last.
             while self.rank == 0 and not self.failed and not self._watchdog.alone:
                 if time.monotonic() > deadline:
-                    summary = f"Timed out after {timeout_s:g} s: rank 0 has finished, and other ranks are still at work."
+                    summary = (
+                        f"Timed out after {timeout_s:g} s: rank 0 has finished, and other ranks are still at work."
+                    )
                     self.report(Cause("timeout", None, summary))
                 time.sleep(0.002)
         except KeyboardInterrupt:
@@ -339,7 +341,9 @@ def open_world(
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
         gathering = rendezvous.through_group(address, one_machine)
     else:
-        gathering = rendezvous.through_store(stores.parse_init_method(init_method, address, port, one_machine), listener)
+        gathering = rendezvous.through_store(
+            stores.parse_init_method(init_method, address, port, one_machine), listener
+        )
 
     _world = world = World(rank, gathering, device, backend, timeout, children)
     if _ending is not None:

@@ -1,0 +1,90 @@
+"""Ranks made by running the script again, as Lightning's `ddp` makes them."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from lightning_lockstep.group import processes
+from lightning_lockstep.group.world import current_world
+from lightning_lockstep.launch.situation import hydra_output_folder, main_module
+
+_LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
+_POLL_S = 0.25
+_ORPHAN_GRACE_S = 7
+
+_first_folder = "."
+with suppress(OSError):
+    _first_folder = os.getcwd()  # the script may change folder before it reaches the Trainer, and will do so again
+
+# The process that started this one as a rank. Removed, since our own children are not its ranks.
+leader_pid = int(os.environ.pop(_LEADER_VARIABLE, 0)) or None
+
+
+def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes]:
+    module = main_module()
+    target = ["-m", module] if module else [_script_path()]
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    arguments, folder = _arguments(), _first_folder
+    if hydra_output_folder():
+        arguments, folder = _with_hydra_overrides(sys.argv[1:], rank), HydraConfig.get().runtime.cwd
+    return subprocess.Popen(
+        [sys.executable, *flags, *target, *arguments],
+        env={**os.environ, **environment, _LEADER_VARIABLE: str(os.getpid())},
+        cwd=folder,
+    )
+
+
+def follow(pid: int) -> None:
+    """End this process when its parent `pid` is gone. Covers the times at which no lifeline exists."""
+
+    def watch() -> None:
+        while os.getppid() == pid:
+            time.sleep(_POLL_S)
+        deadline = time.monotonic() + _ORPHAN_GRACE_S
+        world = current_world()
+        while world and time.monotonic() < deadline:  # its watchdog ends it in good order
+            time.sleep(_POLL_S)
+        cause = world and world.cause
+        processes.exit_now(1, cause.summary if cause else f"Rank 0 of this machine (process {pid}) is gone.")
+
+    threading.Thread(target=watch, name="lockstep-follower", daemon=True).start()
+
+
+def _script_path() -> str:
+    main = sys.modules["__main__"]
+    path = os.path.join(_first_folder, main.__file__ or "")
+    return os.path.dirname(path) if main.__spec__ else path  # a folder or a zip file that holds __main__.py
+
+
+def _arguments() -> list[str]:
+    """The arguments as they were given, since the script will make its edits to `sys.argv` again."""
+    names = {sys.argv[0], main_module(), (main_module() or "").removesuffix(".__main__")}
+    for index, word in enumerate(sys.orig_argv[1:], 1):
+        if word in names:
+            return sys.orig_argv[index + 1 :]
+    return sys.argv[1:]
+
+
+def _with_hydra_overrides(arguments: list[str], rank: int) -> list[str]:
+    """Keep the copy in this job's folder, with a log of its own and without a second `.hydra`."""
+    config = HydraConfig.get()
+    folder = str(hydra_output_folder()).replace("'", r"\'")
+    added = [f"hydra.run.dir='{folder}'", "hydra.output_subdir=null"]
+    if OmegaConf.select(config, "job_logging.handlers.file.filename"):  # type: ignore[arg-type]
+        added.append(f"hydra.job_logging.handlers.file.filename='{folder}/rank_{rank}.log'")
+    # Hydra wants all overrides side by side, and the last one wins.
+    given = {*config.overrides.task, *config.overrides.hydra}
+    after = max((index + 1 for index, word in enumerate(arguments) if word in given), default=0)
+    return [*arguments[:after], *added, *arguments[after:]]
+
+
+if leader_pid:
+    follow(leader_pid)
