@@ -6,6 +6,6 @@ or CUDA use hangs.
 """
 
 from lightning_lockstep.launch.fresh.process import RankProcess
-from lightning_lockstep.launch.fresh.start import replenish, start_ranks, stop_warm_interpreter
+from lightning_lockstep.launch.fresh.start import replenish, start_ranks, stop_warm_interpreter, warm_up
 
-__all__ = ["RankProcess", "replenish", "start_ranks", "stop_warm_interpreter"]
+__all__ = ["RankProcess", "replenish", "start_ranks", "stop_warm_interpreter", "warm_up"]

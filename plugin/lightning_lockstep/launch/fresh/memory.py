@@ -75,7 +75,7 @@ class BlockWriter:
             if not will_change:
                 block = self._in_named_file(address, size_bytes) or self._in_own_file(owner, address, size_bytes)
             # The owner is kept so that no other buffer can take its address while we pickle.
-            self._blocks[key] = block or self._in_common_file(address, size_bytes), owner
+            self._blocks[key] = block or self._copied(address, size_bytes), owner
         return self._blocks[key][0]
 
     def _in_named_file(self, address: int, size_bytes: int) -> Block | None:
@@ -102,13 +102,22 @@ class BlockWriter:
         self.descriptors.append(os.dup(file.fileno()))
         return Block(len(self.descriptors) - 1, offset, size_bytes)
 
-    def _in_common_file(self, address: int, size_bytes: int) -> Block:
-        offset = self._common.tell()
-        offset += (address - offset) % _ALIGNMENT  # vectorised kernels may round differently at another alignment
-        self._common.seek(offset)
-        self._common.write(_view(address, size_bytes))
-        self._common.flush()
-        return Block(0, offset, size_bytes)
+    def _copied(self, address: int, size_bytes: int) -> Block:
+        """A large copy has a file to itself, so that its memory is freed when the ranks drop it."""
+        if size_bytes < ADOPTED_FROM_BYTES or len(self.descriptors) >= _MAX_FILES:
+            return Block(0, _append(self._common, address, size_bytes), size_bytes)
+        with anonymous_file() as file:
+            self.descriptors.append(os.dup(file.fileno()))
+            return Block(len(self.descriptors) - 1, _append(file, address, size_bytes), size_bytes)
+
+
+def _append(file: IO[bytes], address: int, size_bytes: int) -> int:
+    offset = file.tell()
+    offset += (address - offset) % _ALIGNMENT  # vectorised kernels may round differently at another alignment
+    file.seek(offset)
+    file.write(_view(address, size_bytes))
+    file.flush()
+    return offset
 
 
 def _release(address: int, only: IO[bytes] | None = None) -> None:

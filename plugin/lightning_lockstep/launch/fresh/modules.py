@@ -1,12 +1,21 @@
 """Making the caller's code findable in a rank: its `__main__`, its cells' source, and modules loaded by path."""
 
 import importlib.util
+import inspect
 import linecache
+import os
 import sys
 import types
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any, Self
+
+import psutil
+
+from lightning_lockstep.errors import LockstepWarning
 
 
 @dataclass
@@ -18,13 +27,7 @@ class Modules:
 
     @classmethod
     def capture(cls) -> Self:
-        installed = (sys.prefix, sys.base_prefix)
-        files = {}
-        for name, module in list(sys.modules.items()):
-            # Not getattr, which would wake lazy modules.
-            file = object.__getattribute__(module, "__dict__").get("__file__") if _is_module(module) else None
-            if isinstance(file, str) and file.endswith(".py") and not file.startswith(installed):
-                files[name] = file
+        files = {name: file for name, module in list(sys.modules.items()) if (file := _own_source(module))}
         main = sys.modules["__main__"]
         # Source without a file has no modification time.
         cells = {name: entry for name, entry in linecache.cache.copy().items() if len(entry) == 4 and entry[1] is None}
@@ -42,8 +45,57 @@ class Modules:
         sys.meta_path.append(_ByPath(self.files))
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)
+def _own_source(module: object) -> str | None:
+    """The file of a module that is the user's and not an installed library's."""
+    if not issubclass(type(module), types.ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")  # getattr would wake a lazy module
+    installed = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
+    return file if isinstance(file, str) and file.endswith(".py") and not file.startswith(installed) else None
+
+
+def warn_of_edits(definitions: list[Any]) -> None:
+    """Ranks import these definitions' modules from disk, so they run an edit that the caller has not loaded."""
+    classes = [base for item in definitions if isinstance(item, type) for base in item.__mro__]
+    for name in {item.__module__ for item in (*definitions, *classes)} - {"__main__"}:
+        module = sys.modules.get(name)
+        if (file := _own_source(module)) and (changed := _changed_function(module, file)):
+            warnings.warn(
+                f"`{changed}` in {file} has been edited since this process imported it, so rank 0 runs the old code "
+                f"and the other ranks the new. Call importlib.reload({name}) and build the objects again, or restart.",
+                LockstepWarning,
+                stacklevel=2,
+            )
+
+
+def _changed_function(module: Any, file: str) -> str | None:
+    if "@pytest_ar" in vars(module):  # pytest compiles test modules from a rewritten source
+        return None
+    try:
+        if os.stat(file).st_mtime < psutil.Process().create_time():
+            return None
+        on_disk = set(map(_meaning, _nested(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True))))
+    except (OSError, SyntaxError):  # the ranks' import will say so
+        return None
+    members = list(vars(module).values())
+    members += [member for item in members if issubclass(type(item), type) for member in vars(item).values()]
+    for member in members:
+        code = getattr(inspect.unwrap(member), "__code__", None) if type(member) is types.FunctionType else None
+        if code and code.co_filename == file and _meaning(code) not in on_disk:
+            return code.co_qualname
+    return None
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _nested(constant)
+
+
+def _meaning(code: types.CodeType) -> tuple[Any, ...]:
+    """What a function does, whatever line it is on."""
+    constants = tuple(_meaning(item) if inspect.iscode(item) else item for item in code.co_consts)
+    return code.co_name, code.co_code, code.co_names, constants
 
 
 class _ByPath:
@@ -63,7 +115,8 @@ class _ByPath:
 def in_main(definitions: list[Any]) -> list[tuple[str, Any]]:
     """The names under which the caller's `__main__` holds these classes and functions."""
     main = vars(sys.modules["__main__"])
-    return [(item.__qualname__, item) for item in definitions if _follow(main, item.__qualname__) is item]
+    own = [item for item in definitions if item.__module__ == "__main__"]
+    return [(item.__qualname__, item) for item in own if _follow(main, item.__qualname__) is item]
 
 
 def _follow(namespace: dict[str, Any], qualified_name: str) -> Any:

@@ -1,7 +1,9 @@
 """What a rank is sent: the work and the caller's state in one pickle, with large buffers in files beside it."""
 
 import copyreg
+import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -20,7 +22,7 @@ from lightning_lockstep.launch.fresh import arrays
 from lightning_lockstep.launch.fresh.culprit import explain
 from lightning_lockstep.launch.fresh.logs import LogSettings
 from lightning_lockstep.launch.fresh.memory import Block, BlockReader, BlockWriter, anonymous_file
-from lightning_lockstep.launch.fresh.modules import Modules, bind_to_main, in_main
+from lightning_lockstep.launch.fresh.modules import Modules, bind_to_main, in_main, warn_of_edits
 from lightning_lockstep.launch.fresh.state import ProcessState
 
 
@@ -46,7 +48,8 @@ def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | N
             if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
                 raise
             raise explain(error, {**roots, "work": work}, lambda sink: _Pickler(sink, None)) from error
-        pickler.dump(in_main(pickler.from_main))
+        warn_of_edits(pickler.definitions)
+        pickler.dump(in_main(pickler.definitions))
         file.flush()
         yield Parcel([file.fileno(), *blocks.descriptors])
 
@@ -80,13 +83,16 @@ class _Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: IO[bytes], blocks: BlockWriter | None) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
-        self.from_main: list[Any] = []
+        self.definitions: list[Any] = []
         self._arrays = arrays.Reducer(blocks)
 
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), (type, types.FunctionType)):
-            if getattr(obj, "__module__", None) == "__main__":
-                self.from_main.append(obj)
+            self.definitions.append(obj)
+        elif type(obj) is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file name, which tracebacks need
+        elif _is_module_with_own_class(obj):
+            return importlib.import_module, (obj.__name__,)
         elif type(obj) is Block:
             return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
         elif (reduced := self._arrays.reduce(obj)) is not None:
@@ -99,6 +105,12 @@ class _Pickler(cloudpickle.Pickler):
         elif obj is sys.stdout or obj is sys.stderr:
             return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
         return super().reducer_override(obj)
+
+
+def _is_module_with_own_class(obj: Any) -> bool:
+    """Such as `torch.backends.cudnn`, which cloudpickle takes for an ordinary object."""
+    kind = type(obj)
+    return kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj
 
 
 def _map_block(*_: Any) -> memoryview:

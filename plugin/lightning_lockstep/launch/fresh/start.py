@@ -29,8 +29,8 @@ def start_ranks(
     """Run `work()` once in a clean interpreter for each environment, whose variables are added to the caller's.
 
     A rank exits with 0, or with 1 after printing its traceback, and dies with the calling process. What it prints goes
-    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. The path to something unpicklable is
-    spelled out from one of the named `roots`.
+    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. The path to something unpicklable
+    is spelled out from one of the named `roots`.
     """
     if not environments:
         return []
@@ -64,6 +64,12 @@ def start_ranks(
         if not keep_warm:
             _retire()
     return ranks
+
+
+def warm_up() -> None:
+    """Have the interpreter begin its imports, for a `start_ranks` that is soon to come."""
+    with _lock:
+        _current_template()
 
 
 def replenish() -> None:

@@ -1,0 +1,106 @@
+import gc
+import os
+import platform
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+
+on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc")
+
+
+def _mapped_file(address):
+    for region in psutil.Process().memory_maps(grouped=False):
+        start, end = (int(bound, 16) for bound in region.addr.split("-"))
+        if start <= address < end:
+            return region.path
+
+
+@pytest.mark.parametrize("size", [12, 120_000])
+def test_views_and_ties_survive_and_edits_stay_private(in_rank, size):
+    whole, array = torch.arange(float(size)), np.arange(size).reshape(4, -1)
+    view, backwards = whole[3::2], array.T[::-1]
+    first, second = nn.Linear(size, 1), nn.Linear(size, 1)
+    second.weight = first.weight
+
+    def edit():
+        whole.add_(1)
+        array[0, -1] = -7
+        nn.init.zeros_(first.weight)
+        return view[0].item(), backwards[0, 0], second.weight.abs().sum().item(), second.weight.requires_grad
+
+    assert in_rank(edit) == (4.0, -7, 0.0, True)
+    assert (whole[3], array[0, -1]) == (3, size // 4 - 1)
+    assert first.weight.abs().sum() > 0
+
+
+def test_unusual_tensors_arrays_and_modules_arrive_whole(in_rank):
+    tensors = [torch.randn(70_000).bfloat16(), torch.empty(0, 3), torch.eye(3).to_sparse(), torch.rand(9) > 0.5]
+    arrays = [
+        np.array([{"a": 1}, None]),
+        np.asfortranarray(np.random.rand(300, 200)),
+        np.lib.stride_tricks.sliding_window_view(np.arange(50_000), 5),
+        np.frombuffer(os.urandom(100_000), np.uint8)[7:],
+        np.zeros(20_000, [("a", "i4"), ("b", "f8")])["b"],
+        np.broadcast_to(np.float32(3), (400, 400)),
+    ]
+    normed, x = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), torch.randn(3)
+    got_tensors, got_arrays, output = in_rank(lambda: (tensors, arrays, normed(x).detach()))
+    torch.testing.assert_close(got_tensors, tensors, rtol=0, atol=0)
+    for got, sent in zip(got_arrays, arrays, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+    assert torch.equal(output, normed(x))
+
+
+@on_glibc
+@pytest.mark.parametrize("make", [torch.ones, lambda n: torch.from_numpy(np.ones(n, "f4")), lambda n: np.ones(n, "f4")])
+def test_the_caller_and_its_ranks_hold_one_copy_of_a_large_buffer(in_rank, make):
+    def memory_files():
+        return sum("memfd:lockstep" in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+
+    def middle(data):
+        return torch.as_tensor(data)[5_000_000:].data_ptr()
+
+    in_rank(int)
+    gc.collect()
+    before = memory_files()
+    data = make(10_000_000)
+
+    def look(data=data):
+        return [float(data[i]) for i in (0, 5_000_000, -1)], _mapped_file(middle(data))
+
+    values, file = in_rank(look)
+    assert values == [1, 1, 1]
+    assert "memfd:lockstep" in file
+    assert "memfd:lockstep" in _mapped_file(middle(data))
+    # The next call must see an edit, whether to the ends, which are not on whole pages, or to the middle.
+    for index, expected in [(0, [2, 1, 1]), (5_000_000, [2, 2, 1]), (-1, [2, 2, 2])]:
+        data[index] = 2
+        assert in_rank(look)[0] == expected
+    assert float(data.sum()) == 10_000_003
+    del data, look
+    gc.collect()
+    assert memory_files() == before
+
+
+@on_glibc
+def test_memory_maps_are_opened_again_and_keep_their_mode(in_rank, tmp_path):
+    paths = [tmp_path / f"{name}.npy" for name in ("read", "write", "copy")]
+    for path in paths:
+        np.save(path, np.arange(100_000))
+    read, write, copy = (np.load(path, mmap_mode=mode) for path, mode in zip(paths, ("r", "r+", "c"), strict=True))
+    copy[5] = -1
+    read = read[10:]
+    torch.save(torch.arange(100_000), tmp_path / "saved.pt")
+    saved = torch.load(tmp_path / "saved.pt", mmap=True)
+
+    def look():
+        write[0] = 99
+        files = _mapped_file(read.ctypes.data), _mapped_file(saved.data_ptr())
+        return files, type(read), read.flags.writeable, read[0], copy[5], saved[-1].item()
+
+    assert in_rank(look) == ((str(paths[0]), str(tmp_path / "saved.pt")), np.memmap, False, 10, -1, 99_999)
+    assert write[0] == 99
