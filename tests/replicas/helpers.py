@@ -35,6 +35,7 @@ def splitting(model, devices=2, batch=None, **options):
 
 def assert_as_one_device(model, *args, devices=3, options=None, **kwargs):
     """A split call gives the outputs and gradients of a plain one."""
+    model.zero_grad()
     plain = copy.deepcopy(model)
     expected = plain(*args, **kwargs)
     with splitting(model, devices, **(options or {})):

@@ -1,4 +1,4 @@
-"""DataParallel on simulated devices, where a tensor on the wrong device fails. They are permanent, so each test forks."""
+"""DataParallel on simulated devices, where a tensor on the wrong device fails. Each test has its own process."""
 
 import copy
 import functools

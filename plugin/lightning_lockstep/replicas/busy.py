@@ -60,7 +60,7 @@ class Meter:
         """Time the unclaimed nodes behind the tensors in `value` for a device, by default the root."""
         if not self._enabled:
             return
-        nodes = [tensor.grad_fn for tensor in tensors_in(value)]
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(value)]
         while nodes:
             node = nodes.pop()
             # A node with no inputs accumulates into a parameter, and may outlive this graph.

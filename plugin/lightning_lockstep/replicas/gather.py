@@ -99,7 +99,12 @@ class Gather:
             if first.numel() == 1:
                 return self._scalars(values, path)
             if self._uneven or first.shape[dim] % self._sizes[0]:
-                raise self._refuse(path, f"its shape is {shapes[0]} for chunks of {self._sizes}, and its values differ")
+                self._notices.warn(
+                    ("joined", self._layout.name, path),
+                    f"'{dotted(path)}' of '{self._layout.name}' has shape {shapes[0]} for chunks of {self._sizes} "
+                    f"samples, and was joined along dimension {dim}. That is right for selected rows, and wrong for a "
+                    "statistic over the batch, which belongs in the step.",
+                )
         target = self._root if first.device == self._devices[0] else first.device
         if all(value.device == target for value in values):
             return torch.cat(list(values), dim)
@@ -123,14 +128,16 @@ class Gather:
         matching = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self._sizes]
         if len(varying) > 1 or (varying and varying[0] not in matching and usual in matching):
             raise self._refuse(path, f"its shapes are {shapes}, which differ in more than the batch dimension")
-        if varying or self._uneven:
-            layout.output_dims[path] = varying[0] if varying else None
-            return layout.output_dims[path]
-        if layout.is_certain(path):
+        if varying:
+            layout.output_dims[path] = varying[0]
+        elif self._uneven and not layout.is_named(path):
+            layout.output_dims.setdefault(path, None)
+        if not varying and layout.is_certain(path):
             return usual
-        known = layout.output_dims.get(path, usual)
-        if known is None or known in matching:
-            return known
+        if path in layout.output_dims and (layout.output_dims[path] or 0) < ndim:
+            return layout.output_dims[path]
+        if usual in matching:
+            return usual
         # Rows that are a multiple of the chunk's size are flattened samples, whatever else happens to match.
         return matching[0] if len(matching) == 1 and shapes[0][usual] % self._sizes[0] else None
 

@@ -19,6 +19,8 @@ Adapt = Callable[[nn.Module, nn.Module, torch.device], None]
 
 METRICS = (Metric, MetricCollection)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MODULE_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
+_LONGEST_SEARCHED = 256  # items of a plain list or dict; a vocabulary must not be walked at every call
 
 
 class Interception:
@@ -112,9 +114,10 @@ class Replica:
                 state["_modules"] = {name: self._copy(name, item) for name, item in module._modules.items()}
             return twin
         self.pairs.append((path, module, twin))
+        for table in _MODULE_TABLES:  # or a hook that a replica registers would pile up on the original
+            state[table] = state[table].copy()
         state["_parameters"] = {name: self._tensor(tensor) for name, tensor in module._parameters.items()}
         state["_buffers"] = {name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()}
-        state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
         state["_modules"] = {name: self._copy(f"{path}.{name}", child) for name, child in module._modules.items()}
         return twin
 
@@ -149,9 +152,9 @@ class Replica:
             return functools.partial(self._carry(value.func), *map(self._carry, value.args), **keywords)
         if isinstance(value, nn.Module):
             return self.twins.get(id(value), value)
-        if type(value) in (list, tuple, dict) and self.device != self._root:
+        if type(value) in (list, tuple, dict) and self.device != self._root and len(value) <= _LONGEST_SEARCHED:
             # Only references to the module's own weights: a list that collects results must stay the shared one.
-            return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value) if len(value) < 64 else value
+            return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value)
         return value
 
 

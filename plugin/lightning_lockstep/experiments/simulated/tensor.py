@@ -49,7 +49,7 @@ class SimulatedTensor(torch.Tensor):
         return _DATA.__get__(self)
 
     @data.setter
-    def data(self, value: "SimulatedTensor") -> None:
+    def data(self, value: Any) -> None:
         _DATA.__set__(self, value)
         self.host = value.host
 
