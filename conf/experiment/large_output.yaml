@@ -11,9 +11,9 @@ data:
 model:
   network:
     vocabulary: 8192
-    width: 32
-    layers: 1
+    width: 96
+    layers: 4
 trainer:
   max_epochs: 1
-  limit_train_batches: 20
+  limit_train_batches: 12
   limit_test_batches: 2

@@ -1,1 +1,2 @@
 _target_: lightning_lockstep.DataParallelStrategy
+measure_busy: true # costs a little speed

@@ -1,2 +1,3 @@
 _target_: lightning_lockstep.DataParallelStrategy
 output_device: -1
+measure_busy: true # costs a little speed

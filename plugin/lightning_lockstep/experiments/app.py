@@ -7,11 +7,11 @@ from pathlib import Path
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.extra import require_extra
+from lightning_lockstep.experiments.job import is_first_rank
 
 
 def main() -> None:
@@ -36,6 +36,6 @@ def task(config: DictConfig) -> float | None:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         sys.exit(f"Error: {error}")
-    if rank_zero_only.rank == 0:
+    if is_first_rank():
         print_summary(result, folder)
     return result.train_loss

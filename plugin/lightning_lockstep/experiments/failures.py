@@ -3,9 +3,8 @@
 import traceback
 from pathlib import Path
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.experiments.job import is_first_rank
 from lightning_lockstep.experiments.result import Result
 
 
@@ -18,8 +17,9 @@ def reason(error: BaseException) -> str:
     return message if isinstance(error, LockstepError) else f"{type(error).__name__}: {message}"
 
 
-@rank_zero_only
 def record_failure(result: Result, folder: Path, error: BaseException) -> None:
+    if not is_first_rank():
+        return
     (folder / "error.log").write_text("".join(traceback.format_exception(error)), encoding="utf-8")
     result.error = reason(error)
     result.write(folder)

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 import torch
 from hydra.utils import get_object
+from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -140,6 +141,11 @@ class Job:
             raise ConfigurationError(f"ckpt_path={self.config['ckpt_path']} is not a file. Give a .ckpt file.")
         if self.config["memory_budget"] is not None:
             parse_bytes(self.config["memory_budget"])
+
+
+def is_first_rank() -> bool:
+    """A single job's other ranks run the whole command too, and must leave the files and the summary to rank 0."""
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def task_overrides(hydra: Any) -> dict[str, str]:

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
 from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 
 _STRETCHES = 10
 _LOSSES_ON_DEVICE = 1000
@@ -186,8 +187,8 @@ def _read_clocks(trainer: Trainer) -> tuple[float, list[float]]:
     for device in _gpus(trainer):
         torch.cuda.synchronize(device)
     strategy, now_s = trainer.strategy, time.perf_counter()
-    if hasattr(strategy, "busy_seconds"):
-        return now_s, list(strategy.busy_seconds)
+    if isinstance(strategy, DataParallelStrategy) and strategy.measure_busy:
+        return now_s, strategy.busy_seconds
     if hasattr(strategy, "waited_s"):
         return now_s, [now_s - strategy.waited_s]
     return now_s, [now_s] if isinstance(strategy, SingleDeviceStrategy) else []

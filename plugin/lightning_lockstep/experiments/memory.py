@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-import lightning_lockstep
+from lightning_lockstep import DataParallelStrategy
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.build import build_data, build_model, build_trainer, takes_batch_size
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import Meter
@@ -48,9 +49,9 @@ class Probe:
         self.job = job
         self.simulated = job.hardware != "cuda"
         target = job.target("strategy")
-        self.by_rank = target in (DDPStrategy, lightning_lockstep.LockstepStrategy)
+        self.by_rank = target is DDPStrategy or getattr(target, "__name__", "") == "LockstepStrategy"
         self.devices = 1 if self.by_rank else job.devices
-        if not self.by_rank and target not in (SingleDeviceStrategy, lightning_lockstep.DataParallelStrategy):
+        if not self.by_rank and target not in (SingleDeviceStrategy, DataParallelStrategy):
             raise ConfigurationError(f"strategy={job.names['strategy']} cannot be simulated. Use hardware=cuda.")
         if job.config["strategy"].get("shard_optimizer") is True:
             raise ConfigurationError("A sharded optimizer cannot be simulated with one rank. Use hardware=cuda.")
@@ -63,14 +64,14 @@ class Probe:
     def __call__(self, batch_size: int) -> tuple[list[int], bool]:
         """Each device's peak in bytes, and whether the data was enough to fill the batch."""
         loader_batch = math.ceil(batch_size / self.job.replicas) if self.by_rank else batch_size
-        gc.collect()  # Trainers hold their models in reference cycles
         if self.simulated:
-            from lightning_lockstep.experiments import simulated
-
+            simulated.enable(self.devices)
             simulated.reset_peaks()
+            left_over = simulated.live_bytes()
             meter = self._fit(loader_batch, simulated.SimulatedAccelerator())
-            peaks = list(simulated.peak_bytes())[: self.devices]
+            peaks = [peak - before for peak, before in zip(simulated.peak_bytes(), left_over, strict=True)]
         else:
+            gc.collect()  # Trainers hold their models in reference cycles
             meter = self._fit(loader_batch, "cuda")
             peaks = meter.own.peak_bytes
         filled = any(step.samples >= loader_batch for step in meter.own.steps)

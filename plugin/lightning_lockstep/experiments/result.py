@@ -60,7 +60,7 @@ class Result:
         if found != FORMAT:
             raise ConfigurationError(f"{file} has format {found}, and this version reads {FORMAT}. Run the job again.")
         types = get_type_hints(cls)
-        known = {"strategy": None} | {key: value for key, value in content.items() if key in types}
+        known: dict[str, Any] = {"strategy": None} | {key: value for key, value in content.items() if key in types}
         for key, value in known.items():
             if not _is_a(value, types[key]):
                 raise ConfigurationError(f"In {file}, {key} cannot be {value!r:.60}. Run the job again.")

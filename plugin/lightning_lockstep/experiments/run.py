@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig
 
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.experiments.failures import record_failure
-from lightning_lockstep.experiments.job import Job, task_overrides
+from lightning_lockstep.experiments.job import Job, is_first_rank, task_overrides
 from lightning_lockstep.experiments.memory import Probe
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, train
@@ -37,11 +36,11 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
         result = job.blank_result()
         if job.needs_memory:
             Probe(job)  # refuses what it cannot measure, before the time is spent on training
-        if rank_zero_only.rank == 0:
+        if is_first_rank():
             job.write()
             replace(result, error=_UNFINISHED).write(folder)
         result = _from_worker("train", job) if in_sweep and is_lightning_ddp(job) else train(job)
-        if rank_zero_only.rank == 0:
+        if is_first_rank():
             result.write(folder)
             if job.needs_memory and (not in_sweep or job.hardware == "cuda"):
                 result = _from_worker("memory", job)

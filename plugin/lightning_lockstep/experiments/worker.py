@@ -12,10 +12,8 @@ import threading
 import warnings
 from pathlib import Path
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from lightning_lockstep.experiments.failures import reason, record_failure
-from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.job import Job, is_first_rank
 from lightning_lockstep.experiments.memory import measure_memory
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import train
@@ -44,10 +42,10 @@ def _train(job: Job) -> None:
         result = train(job)
     except Exception as error:
         record_failure(job.blank_result(), job.folder, error)
-        if rank_zero_only.rank != 0:
+        if not is_first_rank():
             raise
         os._exit(1)  # an orderly exit would wait for the other ranks
-    if rank_zero_only.rank == 0:
+    if is_first_rank():
         result.write(job.folder)
 
 
@@ -55,10 +53,6 @@ def _memory(jobs: list[Job]) -> None:
     # The jobs have said all this already, and the search would repeat it for every batch size.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    if simulated_jobs := [job for job in jobs if job.hardware != "cuda"]:
-        from lightning_lockstep.experiments import simulated
-
-        simulated.enable(max(job.devices for job in simulated_jobs))
     for job in jobs:
         result = Result.read(job.folder)
         try:

@@ -6,17 +6,19 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # labels come from configs, and may hold dollar signs
     "text.usetex": False,
     "font.size": 10,
@@ -64,7 +66,8 @@ def _chart(comparison: Comparison, drawings: list[Callable[[Axes, Comparison], N
     jobs = len(comparison.finished)
     width, height = max(_PANEL_INCHES[0], min(jobs, 30) * 1.1), max(_PANEL_INCHES[1], min(jobs, 60) * 0.4)
     with matplotlib.rc_context(_STYLE):
-        chart = Chart(figsize=(width * columns, height * lines), layout="constrained")
+        layout = ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1)
+        chart = Chart(figsize=(width * columns, height * lines), layout=layout)
         for place, draw in enumerate(drawings, start=1):
             draw(chart.add_subplot(lines, columns, place), comparison)
     return chart
@@ -145,6 +148,7 @@ def _loss(axes: Axes, comparison: Comparison) -> None:
         lines += axes.plot(starts + 1, means, color=_colour(comparison, row), linestyle=dashes, linewidth=width)
     axes.legend(lines, [_short(row.label, 50) for row in rows], loc="upper right")
     axes.set(title="Training loss", xlabel="batch" if window == 1 else f"batch (means of {window})")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid()
 
 

@@ -106,11 +106,13 @@ def _output_device(row: Row) -> str:
     """Both sides of giving a device to the outputs."""
     result, index = row.result, row.result.output_device
     parts = []
-    if computing := [peak for i, peak in enumerate(result.peak_bytes or []) if i != index]:
-        parts.append(f"the computing devices peaked{_label_simulated([result])} at {format_bytes(max(computing))}")
-    for share in (share for i, share in enumerate(result.busy_share or []) if i == index):
-        parts.append(f"the extra device was idle {1 - share:.0%} of the time")
-    return f"Under {row.label}, {', and '.join(parts)}." if parts else ""
+    peaks, shares = dict(enumerate(result.peak_bytes or [])), dict(enumerate(result.busy_share or []))
+    if index in peaks and len(peaks) > 1:
+        output, computing = format_bytes(peaks.pop(index)), format_bytes(max(peaks.values()))
+        parts.append(f"held {output}{_label_simulated([result])}, leaving {computing} on each computing device")
+    if index in shares:
+        parts.append(f"was idle {1 - shares[index]:.0%} of the time")
+    return f"Under {row.label}, the extra device {', and '.join(parts)}." if parts else ""
 
 
 def _largest_batch(comparison: Comparison) -> str:

@@ -1,0 +1,30 @@
+"""A user's own classes, for naming in `_target_`."""
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Regression(L.LightningModule):
+    def __init__(self, features=3, lr=0.1):
+        super().__init__()
+        self.layer = torch.nn.Linear(features, 1)
+        self.lr = lr
+
+    def training_step(self, batch, batch_idx):
+        return (self.layer(batch[0]).squeeze(1) - batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+class Points(L.LightningDataModule):
+    def __init__(self, batch_size=4):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def setup(self, stage):
+        self.points = TensorDataset(torch.linspace(-1, 1, 33).view(11, 3), torch.arange(11) // 4)
+
+    def train_dataloader(self):
+        return DataLoader(self.points, self.batch_size)

@@ -1,0 +1,137 @@
+import csv
+import json
+import sys
+from html.parser import HTMLParser
+
+import pytest
+
+from lightning_lockstep.experiments import extra, report, report_command
+from lightning_lockstep.experiments.result import Result
+
+ODD_TEXT = '=SUM(1) <b>"bold"</b> $\\oops{$ [/red]'
+
+
+def result(strategy, rate=100.0, **figures):
+    usual = {
+        "replicas": 2,
+        "samples_per_second": rate,
+        "samples_per_second_quartiles": rate and [rate - 5, rate + 5],
+        "loss_curve": [2.0, 1.0],
+        "train_loss": 1.0,
+    }
+    return Result(strategy=strategy, **usual | figures)
+
+
+def save(folder, *results):
+    for number, one in enumerate(results):
+        (folder / str(number)).mkdir()
+        one.write(folder / str(number))
+    return report.load(folder)
+
+
+def said(folder, *results):
+    return " ".join(report.verdict(save(folder, *results)))
+
+
+def simulated(*peaks):
+    return {"peak_bytes": [peak * 10**6 for peak in peaks], "memory_source": "simulated"}
+
+
+def test_the_verdict_follows_the_figures(tmp_path):
+    text = said(
+        tmp_path,
+        result("ddp", 100, **simulated(4, 4)),
+        result("dp", 200, **simulated(9, 2)),
+        result("dp_output", 50, **simulated(2, 2, 8), output_device=2, busy_share=[0.9, 0.9, 0.25]),
+    )
+    assert "The loss curves coincide" in text
+    assert "dp was fastest, at 200 samples a second: 2.00 times ddp, 4.00 times dp_output." in text
+    assert "held 8.0 MB (simulated), leaving 2.0 MB on each computing device, and was idle 75%" in text
+    assert text.endswith("Verdict: use dp for speed; use ddp if memory is short.")
+
+
+@pytest.mark.parametrize(
+    ("other", "sentence"),
+    [
+        ({"rate": 104}, "cannot tell them apart"),
+        ({"loss_curve": [2.0, 1.01]}, "do not coincide: a and b differ by up to 0.01"),
+        ({"loss_curve": [2.0, float("nan")]}, "do not coincide"),
+        ({"loss_curve": [2.0]}, "do not coincide"),
+        ({"seed": 1}, "not expected to coincide"),
+        ({"error": "No such file."}, "1 of 2 jobs failed: b. Verdict: there is nothing to choose"),
+        ({"rate": None}, "favour none"),
+    ],
+)
+def test_the_verdict_claims_no_more_than_it_knows(tmp_path, other, sentence):
+    assert sentence in said(tmp_path, result("a"), result("b", **other))
+
+
+def test_rows_are_in_job_order_and_named_by_what_differs(tmp_path):
+    sweep = [result("ddp", replicas=n, overrides={"replicas": str(n), "seed": "1"}) for n in range(1, 12)]
+    comparison = save(tmp_path, *sweep)
+    assert [row.label for row in comparison.rows] == [f"ddp replicas={n}" for n in range(1, 12)]
+    assert list(report.figures(comparison)) == ["throughput", "loss", "scaling", "comparison"]
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_command_rebuilds_a_report_in_which_text_stays_text(tmp_path, monkeypatch, capsys):
+    save(
+        tmp_path,
+        result(ODD_TEXT, overrides={"note": ODD_TEXT}, **simulated(3, 1), busy_share=[1.0, 0.5]),
+        result("dp", overrides={"note": "plain"}, error=ODD_TEXT),
+    )
+    (tmp_path / "scaling.png").write_bytes(b"from an earlier report")
+    monkeypatch.setattr(sys, "argv", ["lockstep-report", str(tmp_path)])
+    report_command.main()
+
+    assert f"failed: {ODD_TEXT}" in capsys.readouterr().out
+    charts = {file.stem for file in tmp_path.glob("*.png") if file.read_bytes().startswith(b"\x89PNG")}
+    assert charts == {"throughput", "memory", "busy_share", "loss", "comparison"}
+    assert not (tmp_path / "scaling.png").exists()
+    page = Page(tmp_path / "report.html")
+    assert "b" not in page.tags
+    assert f"failed: {ODD_TEXT}" in page.text
+    assert "peak MB (simulated)" in page.text
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 4
+    first, second = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8").splitlines())
+    assert first["strategy"] == first["note"] == second["error"] == f"'{ODD_TEXT}"
+    assert (first["peak_bytes"], first["memory_source"]) == ("3000000 1000000", "simulated")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1, "strat', "cannot be read"),
+        ("[]", "has format None"),
+        ('{"format": 2}', "has format 2"),
+        (json.dumps({"format": 1, "strategy": "dp", "peak_bytes": "many"}), "peak_bytes cannot be 'many'"),
+    ],
+)
+def test_a_damaged_result_is_a_failed_row(tmp_path, content, message):
+    save(tmp_path, result("ddp"), result("dp"))
+    (tmp_path / "1" / "result.json").write_text(content)
+    good, bad = report.table(report.load(tmp_path)).rows
+    assert good[0] == "ddp"
+    assert message in bad[1]
+
+
+def test_the_command_names_a_folder_without_results_and_a_missing_extra(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["lockstep-report", str(tmp_path)])
+    with pytest.raises(SystemExit, match=r"no result\.json under"):
+        report_command.main()
+    monkeypatch.setattr(extra, "find_spec", lambda module: None if module == "sklearn" else object())
+    with pytest.raises(SystemExit, match=r"\[experiments\].*pip install scikit-learn"):
+        report_command.main()
