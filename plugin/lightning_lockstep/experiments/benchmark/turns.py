@@ -1,0 +1,42 @@
+"""A rank's side of a race: work when told to, report the time, and otherwise sleep."""
+
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+WARM_UP_STEPS = 3  # DistributedDataParallel rebuilds its buckets in the second
+
+
+class Turns:
+    """Call `step_done` after every step of one series. It blocks between turns.
+
+    Args:
+        synchronize: waits for the device, so that a turn's time includes the work that it queued.
+        facts: returns what else is to be reported. It is called once, at the end.
+    """
+
+    def __init__(
+        self,
+        controller: Connection,
+        synchronize: Callable[[], object] = lambda: None,
+        facts: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        self._controller, self._synchronize, self._facts = controller, synchronize, facts
+        self._steps, self._done = 1, 1 - WARM_UP_STEPS
+        self._started = 0.0
+
+    def step_done(self) -> bool:
+        """Returns whether to go on."""
+        self._done += 1
+        if self._done == 1:  # a turn's first step is not timed: caches are cold, and the ranks wake at different times
+            self._synchronize()
+            self._started = time.perf_counter()
+        elif self._done > self._steps:
+            self._synchronize()
+            self._controller.send((time.perf_counter() - self._started) / self._steps)
+            self._steps, self._done = self._controller.recv(), 0
+            if not self._steps:
+                self._controller.send(self._facts())
+                return False
+        return True

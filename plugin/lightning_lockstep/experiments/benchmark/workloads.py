@@ -1,0 +1,81 @@
+"""The models that are timed, with random data of the right shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_lockstep.experiments.models import MLP, LeNet, Transformer
+
+
+class SmallLayers(nn.Module):
+    """Many parameters of few elements, so that the cost of each tensor is all that counts."""
+
+    def __init__(self, tensors: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(tensors // 2))
+
+    def forward(self, states: Tensor) -> Tensor:
+        for layer in self.layers:
+            states = states.add(layer(states), alpha=1 / len(self.layers))
+        return states
+
+
+def _mlp_with_unused_layer() -> nn.Module:
+    network = MLP((784,), hidden=(2048, 2048))
+    network.unused = nn.Linear(2048, 128)
+    return network
+
+
+@dataclass(frozen=True)
+class Workload:
+    network: Callable[[], nn.Module]
+    batch_per_rank: int
+    sample_shape: tuple[int, ...]
+    classes: int = 10
+    tokens: bool = False
+
+
+WORKLOADS = {
+    "mlp": Workload(partial(MLP, (784,), hidden=(2048, 2048)), 32, (784,)),
+    "lenet": Workload(LeNet, 32, (1, 28, 28)),
+    "transformer": Workload(partial(Transformer, 8192, 64, 256, 4), 4, (64,), classes=8192, tokens=True),
+    "mlp_unused": Workload(_mlp_with_unused_layer, 32, (784,)),
+    "mlp_10x": Workload(partial(MLP, (784,), hidden=(7240, 7240)), 32, (784,)),
+    "tensors_200": Workload(partial(SmallLayers, 200), 32, (16,)),
+    "tensors_2000": Workload(partial(SmallLayers, 2000), 32, (16,)),
+}
+MAIN_WORKLOADS = ("mlp", "lenet", "transformer")
+
+
+class _Repeated(Dataset):
+    """Long enough that no epoch ends during a race. Too varied to learn by heart, which would breed slow denormals."""
+
+    def __init__(self, workload: Workload, length: int) -> None:
+        shape = (2048, *workload.sample_shape)
+        self._inputs = torch.randint(workload.classes, shape) if workload.tokens else torch.randn(shape)
+        self._labels = torch.randint(workload.classes, shape if workload.tokens else shape[:1])
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        index %= len(self._inputs)
+        return self._inputs[index], self._labels[index]
+
+
+def dataset(workload: Workload, ranks: int) -> Dataset:
+    return _Repeated(workload, 4096 * ranks * workload.batch_per_rank)
+
+
+def loader(workload: Workload, ranks: int, processes: int) -> DataLoader:
+    """One process that stands in for several ranks takes all their samples."""
+    return DataLoader(dataset(workload, ranks), batch_size=workload.batch_per_rank * ranks // processes)
+
+
+def loss_of(network: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(network(inputs).flatten(0, -2), labels.flatten())
