@@ -19,17 +19,12 @@ _BATCHES_TO_INSPECT = 1000
 
 
 def takes_batch_size(job: Job) -> bool:
-    return "batch_size" in inspect.signature(job.target("data")).parameters
+    return "batch_size" in job.config["data"] or "batch_size" in inspect.signature(job.target("data")).parameters
 
 
 def build_data(job: Job, batch_size: int) -> LightningDataModule:
     """The job's data, with `batch_size` and `seed` passed to a class that takes them."""
     node = dict(job.config["data"])
-    if node.get("batch_size") not in (None, job.config["batch_size"]):
-        raise ConfigurationError(
-            f"data.batch_size={node['batch_size']} contradicts batch_size={job.config['batch_size']}. "
-            f"Leave it out and set batch_size={node['batch_size']}."
-        )
     if takes_batch_size(job):
         node["batch_size"] = batch_size
     if "seed" in inspect.signature(job.target("data")).parameters:

@@ -18,6 +18,8 @@ from lightning_lockstep.experiments.sizes import parse_bytes
 
 FILE = "job.json"
 _GROUPS = ("strategy", "model", "data")
+_COUNTS = {"replicas": 1, "batch_size": 1, "seed": 0, "warmup_steps": 1}
+_KEYS = (*_COUNTS, "hardware", "trainer", "comm_hook", "ckpt_path", "memory_budget", "simulate_memory")
 _SET_ELSEWHERE = {"devices": "replicas", "accelerator": "hardware", "strategy": "strategy"}
 
 
@@ -38,12 +40,15 @@ class Job:
         except OmegaConfBaseException as error:
             raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
         job = cls(plain, {}, task_overrides(hydra), folder)
+        if missing := [key for key in _KEYS if key not in plain]:
+            raise ConfigurationError(f"The config lacks {', '.join(missing)}. Start its defaults list with `config`.")
         for group in _GROUPS:
             job._adopt(group, hydra.runtime.choices.get(group))
         if (start := Path(hydra.runtime.cwd)) != Path.cwd():  # under hydra.job.chdir
             for node, key in ((plain["data"], "path"), (plain, "ckpt_path")):
                 if node.get(key):
                     node[key] = str(start / Path(str(node[key])).expanduser())
+        job._settle()
         job._check()
         return job
 
@@ -120,8 +125,22 @@ class Job:
             if untouched and f"{group}.{key}" not in self.overrides:
                 node.pop(key, None)
 
+    def _settle(self) -> None:
+        """Where two keys set one thing, a default gives way to what the user wrote."""
+        own_batch_size = self.config["data"].get("batch_size")
+        if own_batch_size is not None and "batch_size" not in self.overrides:
+            self.config["batch_size"] = own_batch_size
+        if "data.batch_size" in self.overrides and own_batch_size != self.config["batch_size"]:
+            raise ConfigurationError(
+                f"data.batch_size={own_batch_size} contradicts batch_size={self.config['batch_size']}. Give only one."
+            )
+        trainer = self.config["trainer"]
+        limits = [trainer.get(key) for key in ("max_steps", "max_time") if f"trainer.{key}" in self.overrides]
+        if any(limit not in (None, -1) for limit in limits) and "trainer.max_epochs" not in self.overrides:
+            trainer["max_epochs"] = -1
+
     def _check(self) -> None:
-        for key, least in (("replicas", 1), ("batch_size", 1), ("seed", 0), ("warmup_steps", 1)):
+        for key, least in _COUNTS.items():
             value = self.config[key]
             if type(value) is not int or not least <= value < 2**32:
                 raise ConfigurationError(f"{key}={value} cannot be used. Give a whole number from {least} up.")

@@ -58,7 +58,7 @@ class Result:
             raise ConfigurationError(f"{file} cannot be read: {error}. Run the job again.") from None
         found = content.get("format") if isinstance(content, dict) else None
         if found != FORMAT:
-            raise ConfigurationError(f"{file} has format {found}, and this version reads {FORMAT}. Run the job again.")
+            raise ConfigurationError(f"{file} has format {found!r}, not {FORMAT}. Run the job again.")
         types = get_type_hints(cls)
         known: dict[str, Any] = {"strategy": None} | {key: value for key, value in content.items() if key in types}
         for key, value in known.items():

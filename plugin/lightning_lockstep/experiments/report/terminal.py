@@ -1,6 +1,7 @@
 """Printing a job's summary and a sweep's comparison."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
@@ -19,11 +20,7 @@ def publish(comparison: Comparison, folder: Path) -> None:
     """Write the report's files, and print the table, where they are, and the verdict."""
     page = write(comparison, folder)
     console = _console()
-    text = table(comparison)
-    grid = RichTable(*(Column(name, overflow="fold") for name in text.header), box=box.SIMPLE_HEAD, pad_edge=False)
-    for row, line in zip(comparison.rows, text.rows, strict=True):
-        grid.add_row(*([row.label, "failed"] if row.result.error else line))
-    console.print(grid)
+    console.print(_grid(comparison, console.width))
     for row in comparison.rows:
         if row.result.error:  # too long for a cell
             console.print(f"{row.label} failed: {row.result.error}", style="red", soft_wrap=True)
@@ -44,6 +41,22 @@ def print_summary(result: Result, folder: Path) -> None:
     console.print(grid)
     for line in [*result.notes, f"Result: {_near(folder / FILE)}"]:
         console.print(line, soft_wrap=True)
+
+
+def _grid(comparison: Comparison, width: int) -> RichTable:
+    """A row for each job or, where that is too wide and the jobs are few, a column."""
+    text = table(comparison)
+    lines: list[Sequence[str]] = [text.header]
+    for row, line in zip(comparison.rows, text.rows, strict=True):
+        lines.append([row.label, "failed", *[""] * (len(text.header) - 2)] if row.result.error else line)
+    columns: list[Sequence[str]] = list(zip(*lines, strict=True))
+    if sum(max(map(len, column)) + 2 for column in columns) > width and len(lines) < len(columns):
+        lines = columns
+    headers = (Column(name, overflow="fold") for name in lines[0])
+    grid = RichTable(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for cells_of_line in lines[1:]:
+        grid.add_row(*cells_of_line)
+    return grid
 
 
 def _console() -> Console:

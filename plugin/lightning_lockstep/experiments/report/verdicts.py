@@ -129,8 +129,8 @@ def _advice(comparison: Comparison) -> str:
     advice = []
     chosen = None
     if len(timed := _by_speed(comparison)) > 1:
-        if _too_close(timed[0], timed[1]):
-            advice.append(f"use {timed[0].label} or {timed[1].label} for speed, as this run cannot tell them apart")
+        if len(level := [row.label for row in timed if _too_close(timed[0], row)]) > 1:
+            advice.append(f"use {' or '.join(level)} for speed, as this run cannot tell them apart")
         else:
             chosen = timed[0]
             advice.append(f"use {chosen.label} for speed")
