@@ -43,10 +43,10 @@ class FaultGuard:
             return
         self._catch(signal.SIGTERM, TERMINATE, patches)
         slurm = trainer._accelerator_connector.cluster_environment
-        if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue and slurm.requeue_signal:
-            # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
-            if signal.getsignal(slurm.requeue_signal) in (None, signal.SIG_DFL):
-                self._catch(slurm.requeue_signal, REQUEUE, patches)
+        number = slurm.requeue_signal if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue else None
+        # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
+        if number and signal.getsignal(number) in (None, signal.SIG_DFL):
+            self._catch(number, REQUEUE, patches)
 
     def act(self, flags: int) -> None:
         """All ranks call it at the same point, with the OR of their `pending`."""

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from lightning_lockstep.group.referee import Status
-from lightning_lockstep.group.stacks import CollectiveSampler, stack_of, user_location
+from lightning_lockstep.group.stacks import CollectiveSampler, awaits_our_thread, group_members, stack_of, user_location
 
 
 @dataclass(slots=True, eq=False)
@@ -40,11 +40,12 @@ class Activity:
             return status
         now = time.monotonic()
         waits = list(self.waits)
-        stack = stack_of(sys._current_frames().get(self.thread))
+        frames = sys._current_frames()
+        stack = stack_of(frames.get(self.thread))
         status.where = user_location(stack)
-        status.channels = {wait.channel: None for wait in waits}
+        status.channels = {wait.channel: group_members(stack_of(frames.get(wait.thread))) for wait in waits}
         status.progress = " ".join(str(wait.since) for wait in waits)
-        if own := [wait for wait in waits if wait.thread == self.thread]:
+        if own := [wait for wait in waits if wait.thread == self.thread or awaits_our_thread(stack)]:
             status.wait, status.waited_s = own[-1].name, now - own[-1].since
             status.where = own[-1].where or status.where
         elif collective := self._sampler.sample(stack):

@@ -1,11 +1,12 @@
 """Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed."""
 
+import dis
 import itertools
-import linecache
 import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 
@@ -57,6 +58,20 @@ def call_name(stack: Stack) -> str | None:
     return name
 
 
+def group_members(stack: Stack) -> list[int] | None:
+    """The ranks of the group in whose collective the stack is. None means all ranks."""
+    with suppress(KeyError, ValueError):  # the group was destroyed meanwhile
+        if group := _group(stack):
+            return dist.get_process_group_ranks(group)
+    return None
+
+
+def awaits_our_thread(stack: Stack) -> bool:
+    """Whether Lockstep's own code is blocked on the result of another thread."""
+    callers = (_module(frame) for frame, _ in stack if _module(frame) not in ("threading", "concurrent.futures._base"))
+    return bool(stack) and _module(stack[0][0]) == "threading" and next(callers, "").startswith("lightning_lockstep.")
+
+
 class CollectiveSampler:
     """Tells from samples of one thread's stack whether it is still in the same collective. The thread pays nothing."""
 
@@ -67,30 +82,33 @@ class CollectiveSampler:
     def sample(self, stack: Stack) -> Collective | None:
         entry = _c10d_entry(_library_part(stack))
         if entry is None:
-            return _awaited_work(*stack[0]) if stack else None
+            return _awaited_work(stack[0][0]) if stack else None
         # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
         if entry.f_trace_lines:
             entry.f_trace_lines = False
             self._serial = next(self._serials)
-        group = entry.f_locals.get("group")
-        try:
-            members = dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
-        except (KeyError, ValueError):  # the group was destroyed meanwhile
-            return None
-        label = (group if isinstance(group, dist.ProcessGroup) else dist.group.WORLD) or None
-        operation = f"{getattr(label, 'group_name', '')}:{entry.f_code.co_name}"
-        return Collective(operation, call_name(stack) or operation, members, self._serial)
+        operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"
+        return Collective(operation, call_name(stack) or operation, group_members(stack), self._serial)
 
 
-def _awaited_work(frame: FrameType, line: int) -> Collective | None:
-    """`work.wait()` after `async_op=True` has no Python frame of its own."""
-    if not _is_users(frame) or "wait" not in frame.f_code.co_names:
+def _group(stack: Stack) -> dist.ProcessGroup | None:
+    entry = _c10d_entry(_library_part(stack))
+    group = entry.f_locals.get("group") if entry else None
+    return group if isinstance(group, dist.ProcessGroup) else None
+
+
+def _awaited_work(frame: FrameType) -> Collective | None:
+    """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's bytecode has to tell."""
+    if "wait" not in frame.f_code.co_names or not _is_users(frame):
         return None
-    source = linecache.getline(frame.f_code.co_filename, line)
-    for name, value in list(frame.f_locals.items()):
-        if issubclass(type(value), dist.Work) and f"{name}.wait(" in source:
-            return Collective(":wait", "the wait() of an asynchronous collective", None, id(value))
-    return None
+    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    loads = [step.argval for step in done[-4:] if step.opname.startswith("LOAD_")]
+    if len(loads) < 2 or loads[-1] != "wait" or not isinstance(loads[-2], str):
+        return None
+    work = frame.f_locals.get(loads[-2])
+    if not isinstance(work, dist.Work):
+        return None
+    return Collective(":wait", "the wait() of an asynchronous collective", None, id(work))
 
 
 def _library_part(stack: Stack) -> list[FrameType]:

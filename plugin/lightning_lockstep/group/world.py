@@ -185,6 +185,8 @@ class World:
         return causes.from_exception(self.rank, KeyboardInterrupt())
 
     def _raise_once(self) -> None:
+        if (error := sys.exception()) and backends.is_lost_peer(error):
+            return  # a broken collective is on its way to `explain`, and a second error would land in its handler
         if self.cause and not (self.delivered or self._activity.finished or self._saves):
             raise self._deliver(self.cause)
 
