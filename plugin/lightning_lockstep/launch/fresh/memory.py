@@ -71,18 +71,25 @@ class BlockWriter:
         """The block for the memory that `owner` keeps alive. `will_change` says that training writes to it."""
         key = address, size_bytes
         if key not in self._blocks:
-            block = None
-            if not will_change:
-                block = self._in_named_file(address, size_bytes) or self._in_own_file(owner, address, size_bytes)
+            block = self._in_mapped_file(address, size_bytes, will_change)
+            if block is None and not will_change:
+                block = self._in_own_file(owner, address, size_bytes)
             # The owner is kept so that no other buffer can take its address while we pickle.
             self._blocks[key] = block or self._copied(address, size_bytes), owner
         return self._blocks[key][0]
 
-    def _in_named_file(self, address: int, size_bytes: int) -> Block | None:
+    def _in_mapped_file(self, address: int, size_bytes: int, will_change: bool) -> Block | None:
         region = self._map.find(address, size_bytes)
-        if region is None or not region.has_name() or not self._map.equals_file(region):
+        if region is None or not region.inode or (will_change and region.shared) or not self._map.equals_file(region):
             return None
-        return Block(region.path, region.offset + address - region.start, size_bytes, region.shared and region.writable)
+        offset = region.offset + address - region.start
+        if region.has_name():
+            return Block(region.path, offset, size_bytes, region.shared and region.writable)
+        # Shared memory without a name is some process's working state, so ranks get it as it is now.
+        if region.shared or len(self.descriptors) >= _MAX_FILES or (descriptor := region.descriptor()) is None:
+            return None
+        self.descriptors.append(os.dup(descriptor))
+        return Block(len(self.descriptors) - 1, offset, size_bytes)
 
     def _in_own_file(self, owner: object, address: int, size_bytes: int) -> Block | None:
         if size_bytes < ADOPTED_FROM_BYTES or len(self.descriptors) >= _MAX_FILES:

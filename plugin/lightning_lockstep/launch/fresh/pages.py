@@ -4,6 +4,7 @@ All of it rests on Linux's /proc. Elsewhere nothing is found, and buffers are co
 """
 
 import bisect
+import contextlib
 import ctypes
 import mmap
 import os
@@ -31,6 +32,14 @@ class Region:
     def has_name(self) -> bool:
         """Whether another process can open the mapped file by its path."""
         return self.inode != 0 and os.path.isfile(self.path) and os.stat(self.path).st_ino == self.inode
+
+    def descriptor(self) -> int | None:
+        """One that this process has open on the mapped file, which may have been deleted."""
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.fstat(int(name)).st_ino == self.inode and os.readlink(f"/proc/self/fd/{name}") == self.path:
+                    return int(name)
+        return None
 
 
 class AddressSpace:
