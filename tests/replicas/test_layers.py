@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_lockstep import LockstepError, LockstepWarning
-from tests.replicas.helpers import assert_as_one_device, splitter_for, splitting
+from tests.replicas.helpers import Calls, assert_as_one_device, splitter_for, splitting
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_lockstep.LockstepWarning", "ignore:enable_nested_tensor")
 
@@ -62,6 +62,12 @@ def test_a_call_that_transposes_is_split_and_its_last_state_is_found():
         with splitter.step("a step", x):
             torch.testing.assert_close(model(x), expected)
     splitter.close()
+
+
+def test_a_step_that_puts_time_first_for_a_module_of_its_own_is_warned():
+    model, batch = Calls(lambda _, x: x.cumsum(0)), torch.randn(4, 7, 3)
+    with pytest.warns(LockstepWarning, match="If that is time"), splitting(model, batch=batch):
+        model(batch.transpose(0, 1))
 
 
 def test_one_sequence_and_packed_sequences_run_whole():

@@ -61,11 +61,13 @@ def test_logging_inside_forward_and_the_transfer_hook_see_the_whole_batch():
         def forward(self, x):
             self.largest.update(x)
             self.log("largest", self.largest)
-            self.log_dict({"mean": x.mean(), "rows": 1.0}, sync_dist=True)
+            self.log_dict({"mean": x.mean(), "rows": 1.0}, sync_dist=True, batch_size=len(x))
             return super().forward(x)
 
     model = Logging()
-    torch.testing.assert_close(trainer("lockstep_dp", 3).test(model, loader()), trainer().test(Logging(), loader()))
+    with pytest.warns(LockstepWarning, match="gave a scalar"):
+        found = trainer("lockstep_dp", 3).test(model, loader())
+    torch.testing.assert_close(found, trainer().test(Logging(), loader()))
     assert model.moved == [7, 7, 7, 2]
 
 

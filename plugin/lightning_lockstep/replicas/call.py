@@ -14,7 +14,7 @@ from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.replicas import layers
 from lightning_lockstep.replicas.busy import Meter
 from lightning_lockstep.replicas.gather import Gather
-from lightning_lockstep.replicas.layout import Layout
+from lightning_lockstep.replicas.layout import Choices, Layout
 from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.randomness import Seeds, replica_rng_state, separate_cuda_seeds
 from lightning_lockstep.replicas.replicate import Adapt, Replica
@@ -94,15 +94,18 @@ class Crew:
     def _serve(self, layout: Layout, sizes: list[int], replicas: list[Replica], asked: dict[int, Request]) -> list:
         """Make a metric's or a logger's call once, with the replicas' arguments joined."""
         devices = [replicas[index].device for index in asked]
-        gather = Gather(layout, [sizes[index] for index in asked], self.root, devices, self.notices)
+        plain = Layout(layout.name, nn.Module(), Choices(layout.choices.default))
+        gather = Gather(plain, [sizes[index] for index in asked], self.root, devices, self.notices)
         requests = list(asked.values())
         function = requests[0].function
         calls = [
             _with_originals({**dict(enumerate(request.args)), **request.kwargs}, replicas[index])
             for index, request in asked.items()
         ]
-        owner = getattr(function, "__self__", None) or getattr(function, "__wrapped__", function)
-        joined = gather(calls, (f"{getattr(function, '__name__', 'call')}@{id(owner):x}",))
+        counted = [call.pop("batch_size") for call in calls if call.get("batch_size") is not None]
+        joined = gather(calls, ("argument",)) if calls[0] else {}
+        if counted:
+            joined["batch_size"] = sum(counted)
         args = [joined.pop(position) for position in range(len(requests[0].args))]
         result = function(*args, **joined)
         return [move(result, self.root, device) for device in devices]

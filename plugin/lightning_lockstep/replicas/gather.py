@@ -158,13 +158,15 @@ class Gather:
         return True
 
     def _scalars(self, values: Sequence[Any], path: Path) -> Any:
-        if path[0] == "output":
-            self._notices.warn(
-                "scalar",
-                f"Each replica of '{self._layout.name}' returned a scalar as '{dotted(path)}'. Such scalars become "
-                "their mean, weighted by chunk size: right for a mean over samples, wrong for a sum or a mean over "
-                "tokens. Return a value a sample and reduce it in the step to get exactly what one device would.",
-            )
+        what = (
+            f"returned a scalar as '{dotted(path)}'" if path[0] == "output" else "gave a scalar to a metric or to log"
+        )
+        self._notices.warn(
+            "scalar",
+            f"Each replica of '{self._layout.name}' {what}. Such scalars become their mean, weighted by chunk size: "
+            "right for a mean over samples, wrong for a sum or a mean over tokens. Return a value a sample and reduce "
+            "it in the step to get exactly what one device would.",
+        )
         moved = [move(value, device, self._root) for value, device in zip(values, self._devices, strict=True)]
         exact = isinstance(moved[0], torch.Tensor) and not (moved[0].is_floating_point() or moved[0].is_complex())
         if exact and all(value == moved[0] for value in moved):

@@ -109,6 +109,7 @@ class Splitter:
         except CannotSplit as reason:
             self._whole_calls[stand_in.name] = str(reason)
         else:
+            self._check_for_time_first(layout, arguments, samples)
             # Only chunks of different sizes show which dimension of an inner layer's tensors follows them.
             sizes = chunk_sizes(samples, len(self._crew.devices), uneven=layout.needs_uneven_chunks)
             output = self._crew.call(layout, arguments, len(args), sizes)
@@ -117,6 +118,20 @@ class Splitter:
                 self._seen_uneven.append(layout)
             return output
         return stand_in.plain(*args, **kwargs)
+
+    def _check_for_time_first(self, layout: Layout, arguments: dict[str, Any], samples: int) -> None:
+        """Warn if the step's samples seem to lie along the second dimension of what is cut along the first."""
+        expected, name = self._step_samples, next(iter(arguments))
+        first, torchs_own = arguments[name], type(layout.module).forward.__module__.startswith("torch.")
+        if not expected or samples % expected == 0 or torchs_own or layout.is_certain((name,)):
+            return
+        if isinstance(first, torch.Tensor) and first.dim() > 2 and first.shape[:2] == (samples, expected):
+            self._crew.notices.warn(
+                ("time first", layout.name),
+                f"'{name}' of '{layout.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
+                f"split along dimension 0. If that is time, pass batch_dim={{'{layout.name}': 1}}; if not, "
+                f"batch_dim={{'{layout.name}.{name}': 0}} confirms the split.",
+            )
 
     def _count_batch(self, batch: Any) -> int | None:
         items = parts(batch) if type(batch) in (list, tuple) else None

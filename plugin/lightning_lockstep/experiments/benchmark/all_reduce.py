@@ -82,7 +82,7 @@ def _time_sizes(
         if not tensor.eq(ranks * (ranks + 1) / 2).all():
             raise RuntimeError(f"The all-reduce of {size_bytes} bytes gave a wrong sum.")
         tensor.zero_()  # anything else would overflow
-        turns = Turns(controller, lambda: device.type == "cuda" and torch.cuda.synchronize(device))
+        turns = Turns(controller, device)
         all_reduce()
         while turns.step_done():
             all_reduce()

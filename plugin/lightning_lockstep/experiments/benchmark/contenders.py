@@ -136,7 +136,8 @@ def _rank_main(work: Work, controller: Connection, variables: dict[str, Any], th
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    rank_zero_only.rank = variables.get("RANK", 0)  # Lightning read it when the server imported it
+    # Lightning read the rank when the server imported it.
+    rank_zero_only.rank = variables.get("RANK", 0)  # type: ignore[attr-defined]
     torch.set_num_threads(threads)
     work(controller)
     close_world()  # multiprocessing skips atexit

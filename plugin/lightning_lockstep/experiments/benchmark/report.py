@@ -21,9 +21,9 @@ def hardware(suite: Suite) -> str:
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     devices = f"{torch.cuda.get_device_name()} GPUs, with " if suite.device_type == "cuda" else ""
     return (
-        f"{suite.ranks} ranks on {devices}{suite.cores} cores of {cpu}, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"{platform.system()}, Python {platform.python_version()}, torch {torch.__version__}, "
-        f"Lightning {lightning.__version__}."
+        f"{suite.ranks} ranks on {devices}{suite.cores} cores of {cpu}, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, Lightning {lightning.__version__}."
     )
 
 

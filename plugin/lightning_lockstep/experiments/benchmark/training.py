@@ -69,7 +69,7 @@ class Training:
             held = None if now is None or before is None else now - before
             return {"memory_bytes": held, "optimizer_state_bytes": _state_bytes(task.optimizer)}
 
-        task.turns = Turns(controller, lambda: device.type == "cuda" and torch.cuda.synchronize(device), facts)
+        task.turns = Turns(controller, device, facts)
         loader = workloads.loader(workloads.WORKLOADS[self.workload], self.ranks, self.processes)
         if self.peer == "bare":
             self._bare_loop(task, loader, device)

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 WARM_UP_STEPS = 3  # DistributedDataParallel rebuilds its buckets in the second
 
 
 class Turns:
     """Call `step_done` after every step of one series. It blocks between turns.
 
-    Args:
-        synchronize: waits for the device, so that a turn's time includes the work that it queued.
-        facts: returns what else is to be reported. It is called once, at the end.
+    `facts` returns what else is to be reported. It is called once, at the end.
     """
 
     def __init__(
         self,
         controller: Connection,
-        synchronize: Callable[[], object] = lambda: None,
+        device: torch.device,
         facts: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        self._controller, self._synchronize, self._facts = controller, synchronize, facts
+        self._controller, self._device, self._facts = controller, device, facts
         self._steps, self._done = 1, 1 - WARM_UP_STEPS
         self._started = 0.0
 
@@ -40,3 +40,7 @@ class Turns:
                 self._controller.send(self._facts())
                 return False
         return True
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
