@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from typing_extensions import override
 
+from lightning_lockstep.bridge.compatibility import check_lightning_version
 from lightning_lockstep.bridge.replicas import adapt_replica, asked_for_sync_batchnorm
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.replicas.busy import Meter
@@ -50,6 +51,7 @@ class DataParallelStrategy(ParallelStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
+        check_lightning_version()
         super().__init__(accelerator, parallel_devices, None, checkpoint_io, precision_plugin)
         if output_device is not None and type(output_device) is not int:
             raise ConfigurationError(
