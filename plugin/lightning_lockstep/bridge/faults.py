@@ -4,19 +4,25 @@ Lightning's handlers communicate, and save, at whatever point the signal finds e
 """
 
 import logging
+import multiprocessing
 import os
 import signal
 import subprocess
 import threading
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
 
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.group.causes import Cause
+from lightning_lockstep.group.processes import guard_spawned_worker
 from lightning_lockstep.group.world import World
 
 log = logging.getLogger(__name__)
@@ -39,6 +45,7 @@ class FaultGuard:
 
         trainer._signal_connector.received_sigterm = False
         patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        patches.wrap(trainer.strategy, "process_dataloader", partial(self._guard_workers, patches))
         if threading.current_thread() is not threading.main_thread():
             return
         self._catch(signal.SIGTERM, TERMINATE, patches)
@@ -81,6 +88,16 @@ class FaultGuard:
             rank = self._world.rank
             self._world.report(Cause("terminated", rank, f"Rank {rank} received SIGTERM as its Trainer call ended."))
             raise SIGTERMException
+
+    def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
+        """Forked workers are guarded as they fork. The others need a `worker_init_fn`."""
+        if isinstance(loader, DataLoader) and loader.num_workers:
+            context = loader.multiprocessing_context or multiprocessing
+            guarded = getattr(loader.worker_init_fn, "func", None) is guard_spawned_worker
+            if context.get_start_method() != "fork" and not guarded:
+                _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
+                patches.set(loader, "worker_init_fn", partial(guard_spawned_worker, os.getpid(), loader.worker_init_fn))
+        return process(loader)
 
     def _catch(self, number: int, flag: int, patches: Patches) -> None:
         previous: Any = signal.getsignal(number)

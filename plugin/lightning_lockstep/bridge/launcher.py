@@ -19,7 +19,7 @@ from typing_extensions import override
 
 from lightning_lockstep.bridge.faults import FaultGuard, current_guard
 from lightning_lockstep.bridge.patches import Patches
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.group import causes, processes
 from lightning_lockstep.group.interrupts import users_ctrl_c_handler
 from lightning_lockstep.group.world import World, close_world, current_world, open_world
@@ -149,7 +149,10 @@ class _Call:
         except _TunerExitException:
             raise
         except BaseException as error:
-            shown = self._announce(error)
+            try:
+                shown = self._announce(error)
+            except BaseException:  # from a signal's handler: torch reports a dead worker both there and in the loader
+                shown = self._announce(error)
             # Lightning's teardown would wait 5 s for each busy worker. They exit quietly when their parent asks.
             for worker in processes.loader_workers() - self._older_workers:
                 worker.terminate()
@@ -171,8 +174,11 @@ class _Call:
         return error
 
     def _after_error(self, error: BaseException) -> None:
-        if self.world and not isinstance(error, SystemExit):
-            self.world.fail(error)  # it may come from a callback, or from teardown
+        if (world := self.world) and not isinstance(error, SystemExit):
+            world.fail(error)  # it may come from a callback, or from teardown
+            # A process that ends with its job prints the first cause as it exits. Here the error must carry it.
+            if world.cause and world.size > 1 and not (self.crew.lasts_for_job or isinstance(error, LockstepError)):
+                error.add_note(world.cause.summary)
         if not self._handled:  # an `on_exception` callback raised, so Lightning skipped its teardown
             with suppress(Exception):
                 self.trainer._teardown()
@@ -187,6 +193,11 @@ class _Call:
                 close_world(world.timeout_s)
         finally:
             crew.disband(joined=world is not None, failed=world is None or world.failed)
+
+
+def ranks_end_with_call() -> bool:
+    """Whether the other ranks began as copies of the caller, and end when this Trainer call does."""
+    return _call is not None and not _call.crew.lasts_for_job
 
 
 def join_world(strategy: DDPStrategy, init_method: str | None) -> World:

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import NoReturn, Protocol
@@ -81,6 +81,21 @@ def guard_forked_worker() -> None:
     if frame.f_back and hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_follow_rank, args=(_forking_pid,), name="lockstep-worker", daemon=True).start()
+
+
+def guard_spawned_worker(rank_pid: int, worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """A `worker_init_fn` for workers that are not forks: end with the rank, even in the middle of long work."""
+
+    def follow() -> None:
+        with suppress(psutil.Error):
+            rank = psutil.Process(rank_pid)
+            while rank.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_WORKER_POLL_S)
+        os._exit(0)
+
+    threading.Thread(target=follow, name="lockstep-worker", daemon=True).start()
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
 
 
 def _follow_rank(rank_pid: int) -> None:

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -31,6 +32,8 @@ _BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so i
 
 _world: "World | None" = None
 _ending: Ending | None = None
+_groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+_inherited: list[object] = []
 
 
 class World:
@@ -97,6 +100,7 @@ class World:
             group = dist.new_group(None if ranks is None else list(ranks), timeout=timeout, backend=backend)
         if isinstance(group, dist.ProcessGroup):
             self._groups.append(group)
+            _groups_alive.add(group)
         return group
 
     def on_close(self, callback: Callable[[], object]) -> None:
@@ -250,6 +254,7 @@ class World:
                 )
         if owns_default_group and dist.group.WORLD is not None:
             self._groups.append(dist.group.WORLD)
+            _groups_alive.add(dist.group.WORLD)
 
     def _close(self, timeout_s: float) -> None:
         self._activity.finished = True
@@ -426,9 +431,8 @@ def _after_fork() -> None:
         processes.guard_forked_worker()
     if _ending is not None:
         _ending.uninstall()
-    _inherited.append((_world, _ending))  # a group's destructor would wait for threads that the child lacks
+    _inherited.extend((_world, _ending, *_groups_alive))  # a group's destructor joins threads that the child lacks
     _world = _ending = None
 
 
-_inherited: list[object] = []
 os.register_at_fork(after_in_child=_after_fork)

@@ -39,6 +39,6 @@ def main_module() -> str | None:
 
 
 def hydra_output_folder() -> Path | None:
-    if HydraConfig.initialized() and (folder := HydraConfig.get().runtime.get("output_dir")):
+    if HydraConfig.initialized() and (folder := getattr(HydraConfig.get().runtime, "output_dir", None)):
         return Path(folder)
     return None
