@@ -2,9 +2,13 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_lockstep.bridge.compatibility import explain_other_namespace
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
+from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
-__all__ = ["DataParallelStrategy", "LockstepError", "LockstepWarning"]
+__all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "LockstepWarning"]
 
 DataParallelStrategy.register_strategies(StrategyRegistry)
+LockstepStrategy.register_strategies(StrategyRegistry)
+explain_other_namespace()

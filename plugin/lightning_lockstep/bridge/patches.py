@@ -1,11 +1,24 @@
 """Replacing attributes on Lightning's objects, and putting them back."""
 
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 _ABSENT = object()
+
+
+class _Wrapped:
+    """A patched method. It pickles and copies as the original, so a copy of a model made mid-run is a plain one."""
+
+    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__, self._wrapper = original, wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 class Patches:
@@ -27,7 +40,7 @@ class Patches:
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a method to `wrapper`, which gets the original method as its first argument."""
-        self.set(target, name, partial(wrapper, getattr(target, name)))
+        self.set(target, name, _Wrapped(getattr(target, name), wrapper))
 
     def defer(self, undo: Callable[..., Any], *args: Any) -> None:
         """Have `undo(*args)` called along with the other reversals."""

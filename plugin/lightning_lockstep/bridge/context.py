@@ -1,0 +1,20 @@
+"""What the parts of the bridge share during one Trainer call."""
+
+from dataclasses import dataclass
+
+import lightning.pytorch as pl
+
+from lightning_lockstep.bridge.options import Options
+from lightning_lockstep.bridge.patches import Patches
+from lightning_lockstep.group.agreement import Agreement
+from lightning_lockstep.group.notices import Notices
+
+
+@dataclass(frozen=True)
+class Context:
+    trainer: pl.Trainer
+    module: pl.LightningModule
+    options: Options
+    agreement: Agreement
+    patches: Patches
+    notices: Notices

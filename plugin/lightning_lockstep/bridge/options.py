@@ -1,0 +1,92 @@
+"""LockstepStrategy's options, and what becomes of DistributedDataParallel's."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "transport": ("auto", "shared_memory", "distributed"),
+    "unused_parameters": ("report", "ignore", "raise"),
+    "split_batches": (False, True),
+    "shard_iterables": (False, True),
+    "gather_predictions": (True, False),
+    "on_nonfinite": ("raise", "skip", "ignore"),
+    "shard_optimizer": ("auto", True, False),
+}
+_HONOURED = ("bucket_cap_mb", "bucket_cap_mb_list", "broadcast_buffers", "forward_sync_buffers", "init_sync")
+# These ask DistributedDataParallel for speed or leniency that the reducer has anyway.
+_NEEDLESS = (
+    *("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction"),
+    *("skip_all_reduce_unused_params", "batched_grad_copy"),
+)
+_DEVICES = "each rank computes on the one device that the Trainer gives it, so choose devices with Trainer(devices=...)"
+_DELAY = "buckets are launched in the order in which gradients arrive, so use bucket_cap_mb to group them"
+_SUBGROUP = "gradients are always averaged over all ranks of the Trainer"
+_REFUSED = {
+    "module": "the model is the one passed to the Trainer",
+    "device_ids": _DEVICES,
+    "output_device": _DEVICES,
+    "dim": "a rank does not scatter its batch",
+    "process_group": _SUBGROUP,
+    "device_mesh": _SUBGROUP,
+    "delay_all_reduce_named_params": _DELAY,
+    "param_to_hook_all_reduce": _DELAY,
+    "mixed_precision": "it needs a wrapper around the model, so use Trainer(precision=...) and ddp_comm_hook",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    init_method: str | None
+    transport: str
+    unused_parameters: str
+    split_batches: bool
+    shard_iterables: bool
+    gather_predictions: bool
+    on_nonfinite: str
+    shard_optimizer: bool | str
+    caps_bytes: tuple[int, ...]
+    sync_at_start: bool
+    sync_buffers_at_start: bool
+    sync_buffers: bool
+
+    @classmethod
+    def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":
+        for name, choices in _CHOICES.items():
+            if not any(type(own[name]) is type(choice) and own[name] == choice for choice in choices):
+                listed = ", ".join(map(repr, choices))
+                raise ConfigurationError(f"{name}={own[name]!r} is not valid: use one of {listed}.")
+        method = own["init_method"]
+        if method is not None and not (isinstance(method, str) and method.startswith(("env://", "tcp://", "file://"))):
+            raise ConfigurationError(
+                f"init_method={method!r} is not valid: use 'env://', 'tcp://host:port' or 'file://path'."
+            )
+        for name, value in ddp.items():
+            if name in _REFUSED and value is not None and (name, value) != ("dim", 0):
+                raise ConfigurationError(f"LockstepStrategy cannot honour `{name}`: {_REFUSED[name]}.")
+            if name not in (known := (*_HONOURED, *_NEEDLESS, *_REFUSED, *own)):
+                guess = "".join(f"; did you mean `{close}`?" for close in difflib.get_close_matches(name, known, 1))
+                raise ConfigurationError(f"LockstepStrategy has no option `{name}`{guess or '.'}")
+        buffers = ddp.get("broadcast_buffers") in (None, True)
+        forward = ddp.get("forward_sync_buffers")
+        return cls(
+            **own,
+            caps_bytes=_caps_bytes(ddp),
+            sync_at_start=bool(ddp.get("init_sync", True)),
+            sync_buffers_at_start=buffers or forward is not None,
+            sync_buffers=buffers if forward is None else bool(forward),
+        )
+
+
+def _caps_bytes(ddp: Mapping[str, Any]) -> tuple[int, ...]:
+    caps = ddp.get("bucket_cap_mb_list") or [ddp.get("bucket_cap_mb")]
+    if list(caps) == [None]:
+        return DEFAULT_CAPS_BYTES
+    if not all(isinstance(cap, int | float) and cap >= 0 for cap in caps):
+        shown = ", ".join(map(repr, caps))
+        raise ConfigurationError(f"bucket_cap_mb={shown} is not valid: use a number of MiB from 0 up.")
+    return tuple(int(cap * 2**20) for cap in caps)

@@ -1,0 +1,67 @@
+"""Noticing which parameters have received a gradient."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+
+class Arrivals:
+    """The parameters that are kept equal across ranks, each with a hook that reports its gradient's arrival.
+
+    Frozen parameters are hooked too, since `requires_grad` can change at any step. Flags about all parameters are
+    bytes with one entry each, which are cheap to send and to compare.
+    """
+
+    def __init__(self, listener: Callable[[int], None]) -> None:
+        self.names: list[str] = []
+        self.parameters: list[torch.Tensor] = []
+        self.index_of: dict[int, int] = {}
+        self.unreduced = bytearray()
+        self._listener = listener
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        for name, parameter in parameters.items():
+            if id(parameter) not in self.index_of and (parameter.is_floating_point() or parameter.is_complex()):
+                self.index_of[id(parameter)] = len(self.parameters)
+                self.names.append(name)
+                self.parameters.append(parameter)
+                self.unreduced.append(0)
+                self._handles.append(self._hook(len(self.parameters) - 1))
+
+    def trainable(self) -> bytes:
+        return bytes([parameter.requires_grad for parameter in self.parameters])
+
+    def keep_hooks_last(self) -> None:
+        """A user's hook may edit `.grad`, and under DDP the edit is averaged whenever the hook was registered."""
+        for index, parameter in enumerate(self.parameters):
+            hooks = parameter._post_accumulate_grad_hooks
+            if hooks and len(hooks) > 1 and next(reversed(hooks)) != self._handles[index].id:
+                self._handles[index].remove()
+                self._handles[index] = self._hook(index)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
+    def arrived(self, index: int, _: torch.Tensor | None = None) -> None:
+        self.unreduced[index] = 1
+        self._listener(index)
+
+    def _hook(self, index: int) -> RemovableHandle:
+        parameter = self.parameters[index]
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        handle = parameter.register_post_accumulate_grad_hook(partial(self.arrived, index))
+        parameter.requires_grad_(trainable)
+        return handle
+
+
+def union(flags: list[bytes]) -> bytes:
+    """The flags that are set in any of the lists."""
+    if flags.count(flags[0]) == len(flags):
+        return flags[0]
+    return bytes(map(any, zip(*flags, strict=True)))

@@ -1,0 +1,78 @@
+"""BatchNorm over the samples of all ranks, on any device and with batches of any sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.group.agreement import Agreement
+
+_NAME = "sync BatchNorm"
+
+
+def _stack_ranks(agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type == "cpu":
+        return torch.stack(agreement.gather_objects(_NAME, tensor))
+    rows = [torch.empty_like(tensor) for _ in range(agreement.size)]
+    with agreement.world.waiting("batch norm", _NAME):
+        dist.all_gather(rows, tensor.contiguous(), group=agreement.group("batch norm"))
+    return torch.stack(rows)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
+        context.agreement = agreement
+        return _stack_ranks(agreement, tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, _stack_ranks(context.agreement, gradient)[:, context.agreement.rank].sum(0)
+
+
+def normalise(
+    layer: _BatchNorm, x: torch.Tensor, agreement: Agreement, counted: bool, crossed: Callable[[torch.Tensor], None]
+) -> torch.Tensor:
+    """`layer`'s forward in training, with the statistics of all ranks, which all call this.
+
+    A rank whose samples are not `counted` takes part without moving them. `crossed` receives the tensor through
+    which gradients pass between ranks.
+    """
+    layer._check_input_dim(x)
+    values = x.to(torch.promote_types(x.dtype, torch.float32))
+    dimensions = [0, *range(2, x.dim())]
+    count = x.numel() // x.shape[1]
+    if count:
+        variance, mean = torch.var_mean(values, dimensions, correction=0)
+    else:
+        variance = mean = values.sum(dimensions)
+    everyone = _Gather.apply(agreement, torch.stack([mean, variance, torch.full_like(mean, count if counted else 0)]))
+    crossed(everyone)
+
+    means, variances, counts = everyone[:, 0], everyone[:, 1], everyone[:, 2].detach()
+    total = counts.sum(0)
+    if x.device.type == "cpu" and total[0] <= 1:
+        raise LockstepError(
+            f"BatchNorm needs more than 1 value per channel in training, and all ranks have {total[0]:g}."
+        )
+    mean = (means * counts).sum(0) / total
+    variance = ((variances + (means - mean).square()) * counts).sum(0) / total
+    if layer.track_running_stats and layer.running_mean is not None:
+        _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1))
+
+    shape = [1, -1] + [1] * (x.dim() - 2)
+    gain = torch.rsqrt(variance + layer.eps)
+    if layer.weight is not None:
+        gain = gain * layer.weight
+    result = (values - mean.view(shape)) * gain.view(shape)
+    return (result if layer.bias is None else result + layer.bias.view(shape)).to(x.dtype)
+
+
+def _update_running_statistics(layer: Any, mean: torch.Tensor, variance: torch.Tensor) -> None:
+    layer.num_batches_tracked.add_(1)
+    momentum = layer.momentum if layer.momentum is not None else 1 / layer.num_batches_tracked
+    for running, new in ((layer.running_mean, mean), (layer.running_var, variance)):
+        running.add_((new.to(running.dtype) - running) * momentum)

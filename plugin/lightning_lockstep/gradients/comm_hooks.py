@@ -1,0 +1,100 @@
+"""Running DistributedDataParallel's communication hooks on our buckets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.group.agreement import Agreement, Scalar
+from lightning_lockstep.group.layout import Layout, all_finite
+from lightning_lockstep.group.transport import DistributedSum, Sum, Tensors
+
+CommHook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
+
+
+def keeps_replicas_equal(hook: CommHook) -> bool:
+    """Whether this is one of torch's hooks that give every rank the same average. Of any other we cannot know."""
+    package, _, module = getattr(hook, "__module__", "").rpartition(".")
+    return package == default_hooks.__package__ and module in ("default_hooks", "powerSGD_hook")
+
+
+class GradBucket:
+    """What a hook receives. It has the methods of `torch.distributed.GradBucket`, which Python cannot construct."""
+
+    def __init__(self, index: int, is_last: bool, flat: torch.Tensor, layout: Layout) -> None:
+        self._index, self._is_last, self._flat, self._layout = index, is_last, flat, layout
+
+    def index(self) -> int:
+        return self._index
+
+    def is_last(self) -> bool:
+        return self._is_last
+
+    def buffer(self) -> torch.Tensor:
+        return self._flat
+
+    def set_buffer(self, buffer: torch.Tensor) -> None:
+        self._flat = buffer
+
+    def gradients(self) -> list[torch.Tensor]:
+        parts = self._flat.split(self._layout.counts)
+        return [part.view(shape) for part, shape in zip(parts, self._layout.shapes, strict=True)]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return list(self._layout.tensors)
+
+
+class HookTransport:
+    """Hands each bucket to the hook, which does the communicating and the dividing by the rank count."""
+
+    communicates_during_backward = True
+
+    def __init__(self, agreement: Agreement, hook: CommHook, state: object) -> None:
+        self.name = f"{agreement.world.backend} through {getattr(hook, '__name__', 'a communication hook')}"
+        self._agreement, self._hook, self._state = agreement, hook, state
+        self._in_flight: torch.futures.Future[torch.Tensor] | None = None
+
+    def new_sum(self, layout: Layout) -> Sum:
+        return HookedSum(self._agreement, layout, self)
+
+    def run(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        # PowerSGD starts further collectives from callbacks. On gloo these run on worker threads, so two buckets in
+        # flight would start theirs in an order that differs by rank.
+        if self._in_flight is not None and self._agreement.world.backend != "nccl":
+            self.wait(self._in_flight)
+        future = self._hook(self._state, bucket)
+        if not hasattr(future, "wait"):
+            raise ConfigurationError(
+                f"ddp_comm_hook returned {type(future).__name__}. It must return a Future of the bucket's tensor."
+            )
+        self._in_flight = future
+        return future
+
+    def wait(self, future: torch.futures.Future[torch.Tensor]) -> torch.Tensor:
+        with self._agreement.world.waiting("gradients", "backward"):
+            result: Any = future.wait()
+        return result[0] if isinstance(result, list) else result
+
+    def close(self) -> None:
+        self._in_flight = None
+
+
+class HookedSum(DistributedSum):
+    """The reducer sets `index` and `is_last` before each start."""
+
+    def __init__(self, agreement: Agreement, layout: Layout, transport: HookTransport) -> None:
+        super().__init__(agreement, layout)
+        self.index, self.is_last = 0, False
+        self._transport = transport
+
+    def start(self, tensors: Tensors, scale: Scalar) -> None:
+        self.fill(tensors, scale * self._world.size)
+        self._future = self._transport.run(GradBucket(self.index, self.is_last, self.flat, self._layout))
+
+    def complete(self, wanted: bool, check: bool) -> bool:
+        result = self._transport.wait(self._future)
+        if result is not self.flat:
+            self.flat.copy_(result.view(-1))
+        return all_finite(self.flat) if wanted and check else True

@@ -1,0 +1,138 @@
+"""Making the replicas equal at the start, and keeping their buffers so."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
+from lightning_lockstep.group.agreement import Agreement
+from lightning_lockstep.group.layout import is_dense
+
+_BROADCAST_BYTES = 1 << 27
+_ADVICE = "Build the same model on every rank."
+
+
+def ignored_names(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def replicated_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters that are meant to be equal on all ranks. A tied one is left out if any of its names is."""
+    names = ignored_names(module)
+    ignored = {id(p) for name, p in module.named_parameters(remove_duplicate=False) if name in names}
+    return {name: p for name, p in module.named_parameters() if id(p) not in ignored}
+
+
+def start_equal(agreement: Agreement, tensors: Mapping[str, torch.Tensor], kind: str, copy: bool = True) -> None:
+    """All ranks call this. It refuses tensors whose names, shapes or dtypes differ, then gives all rank 0's values."""
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise ConfigurationError(
+                f"{kind} '{name}' is lazy and has no shape yet. Run one batch through the model before the Trainer."
+            )
+    mine = {name: (tuple(t.shape), t.dtype, _memory_order(t)) for name, t in tensors.items()}
+    first, *others = agreement.exchange("comparing the models", mine)
+    for rank, theirs in enumerate(others, start=1):
+        for name in chain(first, theirs):
+            if name not in first or name not in theirs:
+                has, lacks = (0, rank) if name in first else (rank, 0)
+                shape = (first.get(name) or theirs[name])[0]
+                raise ReplicaMismatchError(
+                    f"{kind} '{name}' has shape {shape} on rank {has} and is missing on rank {lacks}. {_ADVICE}"
+                )
+            for what, here, there in zip(("shape", "dtype", "memory order"), first[name], theirs[name], strict=True):
+                if here != there:
+                    raise ReplicaMismatchError(
+                        f"{kind} '{name}' has {what} {here} on rank 0 and {there} on rank {rank}. {_ADVICE}"
+                    )
+        for here_name, there_name in zip(first, theirs, strict=True):
+            if here_name != there_name:
+                raise ReplicaMismatchError(
+                    f"{kind} '{here_name}' comes on rank 0 where '{there_name}' comes on rank {rank}. {_ADVICE} "
+                    "A set of strings has another order in each process."
+                )
+    if copy:
+        broadcast(agreement, list(tensors.values()), 0, "copying the model")
+
+
+@torch.no_grad()
+def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int, name: str) -> None:
+    """All ranks call this with tensors of equal shapes, which then hold `source`'s values."""
+    runs: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+    filled: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            if filled.get(tensor.dtype, _BROADCAST_BYTES) >= _BROADCAST_BYTES:
+                runs.setdefault(tensor.dtype, []).append([])
+                filled[tensor.dtype] = 0
+            runs[tensor.dtype][-1].append(tensor)
+            filled[tensor.dtype] += tensor.numel() * tensor.element_size()
+    for run in chain.from_iterable(runs.values()):
+        flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in run])
+        group = agreement.group("weights")
+        with agreement.world.waiting("weights", name):
+            dist.broadcast(flat.view(torch.uint8), source, group=group)
+        if agreement.rank != source:
+            for tensor, values in zip(run, flat.split([tensor.numel() for tensor in run]), strict=True):
+                _overwrite(tensor, values.view(tensor.shape))
+
+
+class BufferSync:
+    """Gives all ranks one rank's buffers before each forward, as DDP does."""
+
+    def __init__(self, agreement: Agreement, module: nn.Module) -> None:
+        self._agreement = agreement
+        ignored = ignored_names(module)
+        # Looked up anew each time, since modules assign new tensors to their buffers.
+        self._places = {
+            name: (owner._buffers, key)
+            for prefix, owner in module.named_modules()
+            for key in owner._buffers
+            if (name := f"{prefix}.{key}" if prefix else key) not in ignored
+        }
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {name: buffer for name, (table, key) in self._places.items() if (buffer := table.get(key)) is not None}
+
+    @torch.no_grad()
+    def sync(self, source: int) -> None:
+        """All ranks call this. A buffer whose shape differs by rank is a cache that grew, and is left alone."""
+        if not self._places:
+            return
+        agreement, name = self._agreement, "syncing buffers"
+        buffers = {key: buffer for key, buffer in self.buffers().items() if buffer.layout == torch.strided}
+        shapes = {key: (tuple(buffer.shape), buffer.dtype) for key, buffer in buffers.items()}
+        # Small buffers on the CPU ride along in the exchange.
+        inline = agreement.in_shared_memory and agreement.world.device.type == "cpu"
+        data = None
+        if inline and agreement.rank == source:
+            data = {key: _as_bytes(buffer) for key, buffer in buffers.items()}
+        everyone = agreement.exchange(name, (shapes, data))
+        common = [key for key in everyone[0][0] if all(s.get(key) == everyone[0][0][key] for s, _ in everyone)]
+        data = everyone[source][1]
+        if data is None:
+            broadcast(agreement, [buffers[key] for key in common], source, name)
+        elif agreement.rank != source:
+            for key in common:
+                if data[key]:
+                    _overwrite(buffers[key], torch.frombuffer(data[key], dtype=shapes[key][1]).view(shapes[key][0]))
+
+
+def _as_bytes(tensor: torch.Tensor) -> bytearray:
+    flat = tensor.detach().contiguous()
+    return bytearray(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data)
+
+
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if is_dense(tensor) and not tensor.is_inference():
+        tensor.data.copy_(values)  # past the version counter: a graph that is kept may have saved this tensor
+    else:
+        tensor.data = values.to(tensor.device, copy=True)
+
+
+def _memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    dimensions = [d for d in range(tensor.dim()) if tensor.size(d) > 1]
+    return tuple(sorted(dimensions, key=tensor.stride, reverse=True) if is_dense(tensor) else dimensions)

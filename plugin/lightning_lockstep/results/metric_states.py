@@ -1,0 +1,55 @@
+"""Merging the states of a torchmetrics Metric, whatever each rank has seen."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
+
+MetricState = dict[str, Any]
+_ABSENT = object()
+
+
+def snapshot(metric: Metric) -> MetricState:
+    return {name: value.copy() if isinstance(value, list) else value.clone() for name, value in _values(metric).items()}
+
+
+def contribution(metric: Metric) -> MetricState | None:
+    """This rank's state, or None if it has seen nothing and so must not count in a mean or a stack."""
+    state = _values(metric)
+    # A MetricCollection shares states among its members without counting their updates.
+    if metric._update_count or any(not _is_default(state[name], metric._defaults[name]) for name in state):
+        return state
+    return None
+
+
+def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
+    """Set the metric's state to that of all ranks, in the form that torchmetrics' own sync leaves it in.
+
+    That sync needs equal dtypes, dimensions and list lengths on all ranks, which a rank without samples breaks.
+    """
+    present = [state for state in states if state is not None]
+    for name, reduce in metric._reductions.items() if present else ():
+        parts = [state[name] for state in present]
+        merged: Any
+        if isinstance(parts[0], list):
+            # One entry from each rank in turn is the order of the steps, and so of the data set.
+            merged = [item for turn in zip_longest(*parts, fillvalue=_ABSENT) for item in turn if item is not _ABSENT]
+            merged = [item.to(metric.device) if isinstance(item, torch.Tensor) else item for item in merged]
+        else:
+            merged = [part.to(metric.device) for part in parts]
+            if reduce is not dim_zero_cat:
+                merged = torch.stack(merged)
+        setattr(metric, name, reduce(merged) if callable(reduce) and len(merged) else merged)
+
+
+def _values(metric: Metric) -> MetricState:
+    return {name: getattr(metric, name) for name in metric._defaults}
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if isinstance(value, list):
+        return not value
+    return isinstance(default, torch.Tensor) and value.shape == default.shape and bool((value == default).all())

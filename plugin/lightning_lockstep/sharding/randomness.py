@@ -1,0 +1,119 @@
+"""Random state: taking it, putting it back, and making it differ by rank.
+
+A state holds only tensors and plain containers, so a checkpoint with one in it loads with `weights_only=True`.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+RandomState = dict[str, Any]
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def generators_of(loader: object) -> list[Any]:
+    """The generators that a loader, its samplers and its data set keep as attributes."""
+    found: dict[int, Any] = {}
+    seen: set[int] = set()
+
+    def visit(owner: object) -> None:
+        if id(owner) not in seen:
+            seen.add(id(owner))
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                    found[id(value)] = value
+                elif "sampler" in name or name in ("dataset", "source", "loader"):
+                    visit(value)
+
+    visit(loader)
+    return list(found.values())
+
+
+def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState:
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": _read(random),
+        "numpy": _read(np.random),
+        "generators": [_read(generator) for generator in generators],
+    }
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def restore(state: RandomState, device: torch.device, generators: Sequence[Any] = ()) -> None:
+    torch.set_rng_state(state["torch"])
+    _write(random, state["python"])
+    _write(np.random, state["numpy"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+    for generator, (kind, value) in zip(generators, state["generators"], strict=False):
+        if kind == _read(generator)[0]:
+            _write(generator, (kind, value))
+
+
+def digest(*values: Any) -> int:
+    """A 63-bit number that depends on all of `values`, which may be states, and is the same in every process."""
+    hasher = hashlib.blake2b(digest_size=8)
+
+    def add(value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            hasher.update(value.numpy().tobytes())
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                add(item)
+        else:
+            hasher.update(f"{value!r},".encode())
+
+    add(values)
+    return int.from_bytes(hasher.digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def diverge(rank: int, device: torch.device) -> None:
+    """Give this rank a stream of its own, which follows from its present state. Rank 0 keeps one process's."""
+    if rank:
+        seed = digest(torch.get_rng_state(), rank)
+        seed_host(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def _read(generator: Any) -> tuple[str, Any]:
+    if isinstance(generator, torch.Generator):
+        return "torch", generator.get_state()
+    if generator is random or isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return "python", (version, torch.tensor(words), gauss)
+    if isinstance(generator, np.random.Generator):
+        return "numpy", _convert(generator.bit_generator.state, to_numpy=False)
+    return "numpy legacy", _convert(generator.get_state(legacy=False), to_numpy=False)
+
+
+def _write(generator: Any, state: tuple[str, Any]) -> None:
+    kind, value = state
+    if kind == "torch":
+        generator.set_state(value)
+    elif kind == "python":
+        generator.setstate((value[0], tuple(value[1].tolist()), value[2]))
+    elif kind == "numpy":
+        generator.bit_generator.state = _convert(value, to_numpy=True)
+    else:
+        generator.set_state(_convert(value, to_numpy=True))
+
+
+def _convert(value: Any, to_numpy: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _convert(item, to_numpy) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return (value.dtype.name, torch.from_numpy(value.view(np.uint8).copy()))
+    return value[1].numpy().view(value[0]) if to_numpy and isinstance(value, tuple) else value

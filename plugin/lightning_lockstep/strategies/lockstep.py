@@ -1,0 +1,291 @@
+"""A process per device, with gradients all-reduced."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.constants import default_pg_timeout
+from typing_extensions import override
+
+from lightning_lockstep.bridge import batch_norm, resume
+from lightning_lockstep.bridge.checkpoint_io import save_whole
+from lightning_lockstep.bridge.compatibility import check_lightning_version
+from lightning_lockstep.bridge.launcher import LockstepLauncher, join_world
+from lightning_lockstep.bridge.options import Options
+from lightning_lockstep.bridge.run import Fit, Run
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.gradients.reducer import Reducer
+from lightning_lockstep.group.agreement import Agreement
+
+T = TypeVar("T")
+
+
+class LockstepStrategy(DDPStrategy):
+    """N ranks at batch size B compute what one process computes at batch size N times B.
+
+    It takes the arguments of `DDPStrategy` and `DistributedDataParallel`, and these of its own.
+
+    Args:
+        start_method: "auto" runs a script again, and elsewhere sends the work to clean interpreters.
+        init_method: "env://", "tcp://host:port" or "file://path".
+        transport: "shared_memory" for CPU ranks, or "distributed" for torch.distributed's own collectives.
+        unused_parameters: what to do about trainable parameters that get no gradient on any rank.
+        split_batches: take the loader's batch as the global one, so that `devices` does not change the result.
+        shard_iterables: have rank 0 read a stream and deal out its batches.
+        gather_predictions: have `predict` return all ranks' predictions, in order.
+        on_nonfinite: what to do about a gradient that holds NaN or infinity.
+        shard_optimizer: have each rank update 1/N of the weights. "auto" does so where it makes no visible difference.
+    """
+
+    strategy_name = "lockstep"
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        ddp_comm_state: object | None = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
+        *,
+        init_method: str | None = None,
+        transport: Literal["auto", "shared_memory", "distributed"] = "auto",
+        unused_parameters: Literal["report", "ignore", "raise"] = "report",
+        split_batches: bool = False,
+        shard_iterables: bool = False,
+        gather_predictions: bool = True,
+        on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
+        shard_optimizer: bool | Literal["auto"] = "auto",
+        **kwargs: Any,
+    ) -> None:
+        check_lightning_version()
+        self.options = Options.checked(
+            kwargs,
+            init_method=init_method,
+            transport=transport,
+            unused_parameters=unused_parameters,
+            split_batches=split_batches,
+            shard_iterables=shard_iterables,
+            gather_predictions=gather_predictions,
+            on_nonfinite=on_nonfinite,
+            shard_optimizer=shard_optimizer,
+        )
+        if ddp_comm_hook is None and (ddp_comm_state is not None or ddp_comm_wrapper is not None):
+            raise ConfigurationError("ddp_comm_state and ddp_comm_wrapper have no effect without a ddp_comm_hook.")
+        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise ConfigurationError(f"timeout={timeout!r} is not valid: use a positive datetime.timedelta.")
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            ddp_comm_state,
+            ddp_comm_hook,
+            ddp_comm_wrapper,
+            model_averaging_period,
+            process_group_backend,
+            timeout,
+            start_method,  # type: ignore[arg-type]
+            **kwargs,
+        )
+        self._launcher: LockstepLauncher = LockstepLauncher(self, start_method)
+        self._run: Run | None = None
+        self._agreement: Agreement | None = None
+        self._has_had_ranks = False
+        self._unused_names: list[str] = []
+        self._state_after_fit: dict[str, Any] | None = None
+
+    @property
+    def unused_parameter_names(self) -> list[str]:
+        """The trainable parameters that, in some step of the latest fit, no rank had a gradient for."""
+        return list(self._unused_names)
+
+    @property
+    def waited_s(self) -> float:
+        """The time that this rank has spent waiting for the others."""
+        return self._agreement.waited_s if self._agreement else 0.0
+
+    @property
+    def reducer(self) -> Reducer:
+        return self._fit.averaging.reducer
+
+    def gather_objects(self, value: T) -> list[T]:
+        """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
+        agreement = self._collective("gather_objects")
+        return agreement.gather_objects("gather_objects", value) if agreement else [value]
+
+    def close(self) -> None:
+        """All ranks call this to end the process group now, rather than at exit."""
+        self._launcher.close()
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        if cls.strategy_name not in strategy_registry:
+            strategy_registry.register(cls.strategy_name, cls, description="A process per device, in lockstep")
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = LockstepLauncher(self, self._start_method)
+
+    @override
+    def setup_distributed(self) -> None:
+        assert self.lightning_module is not None
+        self.set_world_ranks()
+        world = join_world(self, self.options.init_method)
+        self._process_group_backend, self._has_had_ranks = world.backend, True
+        self._agreement = Agreement.of(world, self.options.transport)
+        self._run = Run(self.lightning_module, self.options, self._agreement)
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self._run is not None
+        layer_sync = self._layer_sync
+        syncs_batch_norm = batch_norm.is_ours(layer_sync)
+        self._layer_sync = None if syncs_batch_norm else layer_sync
+        try:
+            super().setup(trainer)
+        finally:
+            self._layer_sync = layer_sync
+        self._run.begin(syncs_batch_norm)
+        if self._run.fit is not None:
+            self._unused_names, self._state_after_fit = self.reducer.unused.names, None
+
+    @override
+    def model_to_device(self) -> None:
+        super().model_to_device()
+        if self._run is not None and self._run.fit is None:
+            self._run.start_equal()
+
+    @override
+    def configure_ddp(self) -> None:
+        """There is no wrapper around the model."""
+
+    @override
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # The base class's, but that gradients are averaged before the plugin calls `on_after_backward`.
+        assert self.lightning_module is not None
+        self.pre_backward(closure_loss)
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        self._fit.backward(closure_loss, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
+        closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    def _run_backward(self, loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        assert self.lightning_module is not None
+        self.precision_plugin.backward(loss, self.lightning_module, optimizer, *args, **kwargs)
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        backwards = self._fit.backwards
+        before, backwards.blocked = backwards.blocked, True
+        try:
+            yield
+        finally:
+            backwards.blocked = before
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        step = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        return self._run.fit.update(optimizer, closure, step) if self._run and self._run.fit else step(closure)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        # With nobody left to wait for there is nothing to get wrong, and Lightning ends each save with one.
+        if self._ranks_can_answer() and (agreement := self._collective("barrier")):
+            agreement.exchange("barrier")
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if src == self.global_rank and not self._ranks_can_answer():
+            return obj  # which is the right answer, and lets `trainer.log_dir` be read after a fit
+        agreement = self._collective("broadcast")
+        return agreement.broadcast_as_is("broadcast", obj, src) if agreement else obj
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        agreement = self._collective("reduce_boolean_decision")
+        votes = agreement.exchange("reduce_boolean_decision", bool(decision)) if agreement else [bool(decision)]
+        return False not in votes if all else True in votes
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        self._require_ranks("reduce")
+        return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        self._require_ranks("all_gather")
+        gather = partial(super().all_gather, group=group, sync_grads=sync_grads)
+        return self._run.gathering.gather(gather, tensor, group) if self._run else gather(tensor)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self._state_after_fit is not None and "optimizer_states" in checkpoint:
+            checkpoint.setdefault(resume.KEY, self._state_after_fit)
+        save_whole(self, checkpoint, filepath, storage_options)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._launcher.on_exception(exception)
+
+    @override
+    def teardown(self) -> None:
+        run, self._run = self._run, None
+        layer_sync = self._layer_sync
+        self._layer_sync = None if batch_norm.is_ours(layer_sync) else layer_sync
+        try:
+            if run is not None:
+                self._state_after_fit = run.end() or self._state_after_fit
+        finally:
+            super().teardown()
+            self._layer_sync = layer_sync
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None, "_agreement": None}
+
+    @property
+    def _fit(self) -> Fit:
+        if self._run is None or self._run.fit is None:
+            raise LockstepError("Gradients are averaged only during `trainer.fit`, and no fit is running.")
+        return self._run.fit
+
+    def _ranks_can_answer(self) -> bool:
+        return self._agreement is not None and not (self._agreement.world.closed or self._agreement.world.failed)
+
+    def _require_ranks(self, name: str) -> None:
+        if self._has_had_ranks and self.world_size > 1 and not self._ranks_can_answer():
+            if self._agreement is not None and self._agreement.world.failed and self._run is not None:
+                self._agreement.world.check()
+            raise LockstepError(
+                f"`{name}` needs all {self.world_size} ranks, but the others are gone: here they exist only during a "
+                "Trainer call. Call it from a hook, such as on_fit_end."
+            )
+
+    def _collective(self, name: str) -> Agreement | None:
+        """The agreement for a collective that the user's code asks for, or None if there is only this rank."""
+        self._require_ranks(name)
+        if not self._ranks_can_answer():
+            return None
+        if self._run is not None:
+            self._run.collectives.announce(name)
+        return self._agreement
