@@ -50,6 +50,11 @@ def test_the_verdict_follows_the_figures(tmp_path):
     assert text.endswith("Verdict: use dp for speed; use ddp if memory is short.")
 
 
+def test_an_extra_device_is_not_advised_for_a_sliver_of_memory(tmp_path):
+    jobs = result("ddp", **simulated(200, 200)), result("dp", **simulated(101, 9)), result("x", **simulated(9, 9, 100))
+    assert said(tmp_path, *jobs).endswith("use dp if memory is short.")
+
+
 @pytest.mark.parametrize(
     ("other", "sentence"),
     [

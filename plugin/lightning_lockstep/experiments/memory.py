@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_lockstep import DataParallelStrategy
+from lightning_lockstep import DataParallelStrategy, LockstepStrategy
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.build import build_data, build_model, build_trainer, takes_batch_size
@@ -49,7 +49,7 @@ class Probe:
         self.job = job
         self.simulated = job.hardware != "cuda"
         target = job.target("strategy")
-        self.by_rank = target is DDPStrategy or getattr(target, "__name__", "") == "LockstepStrategy"
+        self.by_rank = target in (DDPStrategy, LockstepStrategy)
         self.devices = 1 if self.by_rank else job.devices
         if not self.by_rank and target not in (SingleDeviceStrategy, DataParallelStrategy):
             raise ConfigurationError(f"strategy={job.names['strategy']} cannot be simulated. Use hardware=cuda.")

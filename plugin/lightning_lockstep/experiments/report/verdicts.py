@@ -147,11 +147,17 @@ def _advice(comparison: Comparison) -> str:
 
 
 def _roomiest(comparison: Comparison) -> Row | None:
-    """The job that fits the largest batch or, without one budget for all, whose fullest device holds least."""
+    """The job that fits the largest batch or, without one budget for all, whose fullest device holds least.
+
+    Among jobs that are about level, it is the one that takes the fewest devices, and then the fastest.
+    """
     rows = comparison.having("largest_batch")
     if len(rows) > 1 and len({row.result.memory_budget_bytes for row in rows}) == 1:
         room = [(float(row.result.largest_batch or 0), row) for row in rows]
     else:
         room = [(1 / _peak(row), row) for row in comparison.having("peak_bytes") if _peak(row)]
-    room.sort(key=lambda pair: pair[0])
-    return room[-1][1] if len(room) > 1 and room[-1][0] > _MEMORY_MARGIN * room[0][0] else None
+    most = max((amount for amount, _ in room), default=0.0)
+    level = [row for amount, row in room if amount * _MEMORY_MARGIN >= most]
+    if len(level) == len(room):
+        return None
+    return min(level, key=lambda row: (len(row.result.peak_bytes or []), -_rate(row)))

@@ -1,0 +1,181 @@
+"""Single jobs, run in this process."""
+
+import json
+from importlib.resources import files
+
+import lightning as L
+import pytest
+import torch
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.utils import instantiate
+from omegaconf import open_dict
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.build import build, build_data, build_model
+from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.measure import Record, Step, fill_in
+from lightning_lockstep.experiments.memory import largest
+from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.run import run_job
+from lightning_lockstep.experiments.sizes import parse_bytes
+from tests.experiments import own
+from tests.ranks import run_ranks
+
+QUICK = ("strategy=single", "hardware=cpu", "trainer.max_epochs=1", "trainer.enable_progress_bar=false")
+OWN_MODEL, OWN_DATA = f"model._target_={own.__name__}.Regression", f"data._target_={own.__name__}.Points"
+
+
+@pytest.fixture(autouse=True)
+def one_thread_and_no_seed_left(monkeypatch):
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def configure(*overrides):
+    with initialize_config_module("lightning_lockstep.conf", version_base="1.3"):
+        config = compose("config", list(overrides), return_hydra_config=True)
+    with open_dict(config):
+        return config, config.pop("hydra")
+
+
+def run(folder, *overrides):
+    return run_job(*configure(*QUICK, *overrides), folder, in_sweep=False)
+
+
+def options(group):
+    return sorted(f"{group}={file.name[:-5]}" for file in (files("lightning_lockstep.conf") / group).iterdir())
+
+
+@pytest.mark.parametrize("choice", options("strategy") + options("experiment") + options("comm_hook"))
+def test_every_config_builds(tmp_path, choice):
+    job = Job.from_hydra(*configure(choice, "hardware=cpu"), tmp_path)
+    assert isinstance(build(job.config["strategy"], "strategy"), L.pytorch.strategies.Strategy)
+    assert isinstance(build_model(job, build_data(job, 8)), L.LightningModule)
+
+
+@pytest.mark.parametrize("choice", ["model=mlp", "model=lenet", "model=resnet", "model=transformer data=text"])
+def test_every_model_learns(tmp_path, choice):
+    result = run(tmp_path, *choice.split(), "trainer.limit_train_batches=15", "trainer.limit_test_batches=1")
+    assert len(result.loss_curve) == 15
+    assert result.loss_curve[-1] < 0.95 * result.loss_curve[0]
+    assert 0 < result.test_accuracy <= 1
+
+
+def test_the_default_job_learns_digits_and_its_checkpoint_tests_the_same(tmp_path):
+    run(tmp_path, "trainer.max_epochs=6")
+    written = json.loads((tmp_path / "result.json").read_text())
+    assert written["test_accuracy"] > 0.95
+    assert (written["format"], written["strategy"], written["replicas"], written["batch_size"]) == (1, "single", 1, 64)
+    assert written["samples_per_second"] > 0
+    assert written["peak_bytes"] is None
+
+    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
+    again = run(tmp_path / "again", "trainer.max_epochs=6", f"ckpt_path='{checkpoint}'")
+    assert (again.test_accuracy, again.samples_per_second) == (written["test_accuracy"], None)
+
+
+@pytest.mark.parametrize("job", ["model=mlp", f"{OWN_MODEL} {OWN_DATA} batch_size=5"])
+def test_three_ranks_report_what_one_process_does(tmp_path, job):
+    overrides = [*job.split(), "trainer.max_epochs=2"]
+    alone = run(tmp_path / "alone", *overrides)
+    run_ranks(lambda: run(tmp_path / "ranks", *overrides, "strategy=ddp", "replicas=3"), size=3)
+    ranks = Result.read(tmp_path / "ranks")
+    assert (ranks.batch_size, ranks.test_accuracy) == (alone.batch_size, alone.test_accuracy)
+    assert ranks.loss_curve == pytest.approx(alone.loss_curve, abs=1e-4)
+    assert len(ranks.busy_share) == 3
+
+
+def test_own_classes_get_only_the_arguments_meant_for_them(tmp_path):
+    job = Job.from_hydra(*configure(OWN_MODEL, OWN_DATA, "+model.features=3"), tmp_path)
+    assert build_model(job, build_data(job, 4)).lr == 0.1
+    job = Job.from_hydra(*configure(OWN_MODEL, OWN_DATA, "model.lr=0.001"), tmp_path)
+    assert build_model(job, build_data(job, 4)).lr == 0.001
+
+    result = run(tmp_path, OWN_MODEL, OWN_DATA, "batch_size=4", "trainer.accumulate_grad_batches=2")
+    plain = run(tmp_path, OWN_MODEL, OWN_DATA, "batch_size=4")
+    assert (result.model, result.data, result.batch_size, result.test_accuracy) == ("Regression", "Points", 4, None)
+    assert result.loss_curve[0] == pytest.approx(plain.loss_curve[0])
+
+
+def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
+    config = Job.from_hydra(*configure("+data.batch_size=7", "trainer.max_steps=900"), tmp_path).config
+    assert (config["batch_size"], config["trainer"]["max_epochs"]) == (7, -1)
+
+
+def test_a_built_in_model_is_sized_for_own_data(tmp_path):
+    job = Job.from_hydra(*configure(OWN_DATA), tmp_path)
+    assert build_model(job, build_data(job, 4))(torch.zeros(2, 3)).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=transformer", "takes text, which data=digits does not give"),
+        ("model=lenet data=text", "takes images, which data=text does not give"),
+        (f"model=lenet {OWN_DATA}", r"a sample has shape \(3,\)"),
+        (
+            OWN_MODEL,
+            r"first batch of data=digits, \(float32\[64, 1, 8, 8\], int64\[64\]\), with .*cannot be multiplied",
+        ),
+        ("+model.network.classes=3", "classes is 3, and the data needs 10"),
+        ("model._target_=absent.Model", "absent.Model cannot be imported"),
+        ("model._target_=torch.nn.Identity", "gives a Identity"),
+        ("+model.colour=red", "unexpected keyword argument 'colour'"),
+        ("data=text data.path=absent.txt", "absent.txt does not exist"),
+        ("+data.batch_size=3 batch_size=4", "contradicts batch_size=4"),
+        ("replicas=0", "replicas=0 cannot be used"),
+        ("batch_size=1.5", "batch_size=1.5 cannot be used"),
+        ("+trainer.devices=3", "follows from `replicas`"),
+        ("trainer.precision=12", "Precision 12 is invalid"),
+        ("strategy=lightning_ddp replicas=3", "64 is not a multiple of replicas=3"),
+        ("hardware=cuda strategy=dp_output replicas=99", "needs 100 GPUs"),
+        ("hardware=simulated trainer.precision=bf16-mixed", "cannot autocast"),
+        ("memory_budget=plenty", "memory_budget=plenty is not a size"),
+        ("ckpt_path=absent.ckpt", "absent.ckpt is not a file"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why_and_records_it(tmp_path, overrides, message):
+    with pytest.raises(ConfigurationError, match=message) as caught:
+        run(tmp_path, *overrides.split())
+    assert Result.read(tmp_path).error == str(caught.value)
+
+
+def test_another_app_can_use_the_config_groups(tmp_path):
+    (tmp_path / "app.yaml").write_text(
+        "defaults: [{strategy: ddp}, {model: mlp}, {data: digits}, _self_]\n"
+        "hydra: {searchpath: ['pkg://lightning_lockstep.conf']}\n"
+    )
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert instantiate(compose("app").strategy).options.split_batches
+        config = compose("app", ["strategy=dp"])
+    trainer = L.Trainer(strategy=instantiate(config.strategy), accelerator="cpu", devices=2, fast_dev_run=True)
+    trainer.fit(instantiate(config.model), instantiate(config.data))
+    assert trainer.global_step == 1
+
+
+def test_figures_weigh_ranks_by_their_samples_and_leave_out_the_warm_up():
+    first = [Step(0, 0, 2, 2, 9.0, None), Step(1, 0, 2, 2, 1.0, 0.5), Step(1, 1, 1, 1, 6.0, 0.25)]
+    second = [Step(0, 0, 1, 1, 3.0, None), Step(1, 0, 1, 1, 4.0, 0.5)]
+    result = Result(strategy="ddp")
+    fill_in(result, [Record(first, 2.0, [1.0]), Record(second, 2.0, [0.5])], timed=True)
+    assert (result.loss_curve, result.train_loss, result.batch_size) == ([7.0, 2.0, 6.0], 3.0, 3)
+    assert (result.samples_per_second, result.samples_per_second_quartiles) == (5.0, [4.5, 5.5])
+    assert result.busy_share == [0.5, 0.25]
+
+
+def test_sizes_and_the_search_for_the_largest_batch():
+    assert [parse_bytes(size) for size in (1000, 2e8, "64MB", "1.5 GiB", "2k")] == [1000, 2e8, 64e6, 1.5 * 2**30, 2000]
+    for limit in (0, 1, 7, 8, 9, 100):
+        assert largest(limit.__ge__, start=8) == limit
+
+
+@pytest.mark.gpu
+def test_on_cuda_the_allocator_gives_the_peak(tmp_path):
+    result = run(tmp_path, "hardware=cuda", "memory_budget=1GB")
+    assert result.memory_source == "cuda"
+    assert result.peak_bytes[0] > 1e6
+    assert result.largest_batch == 1440
