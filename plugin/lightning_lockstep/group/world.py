@@ -181,6 +181,8 @@ class World:
             self.delivered = True
         if cause == self._ctrl_c():
             return KeyboardInterrupt()
+        if cause.kind == "terminated" and self._ending:
+            return SystemExit(cause.exit_code)
         error = cause.error()
         error.__suppress_context__ = True
         return error

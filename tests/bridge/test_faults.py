@@ -1,0 +1,106 @@
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch.utils.data import DataLoader
+
+from tests.launch.jobs import Model, at, loader, trainer, unbroken_weights, wait_until
+from tests.ranks import run_ranks, try_ranks
+
+
+def exit_code(call, *args):
+    with pytest.raises(SystemExit) as stop:
+        call(*args)
+    return stop.value.code
+
+
+def terminate_with_workers(model):
+    for pid in [child.pid for child in multiprocessing.active_children()]:
+        os.system(f"kill -TERM {pid}")  # from another process, as a scheduler's comes
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("step", [2, 5, 6], ids=["mid-epoch", "last batch", "first batch"])
+def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
+    def work():
+        heard = []
+        signal.signal(signal.SIGTERM, own_handler := lambda *_: heard.append(True))
+        first = trainer(callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path)
+        code = exit_code(first.fit, Model(at(step, 1, terminate_with_workers)), loader(num_workers=1))
+        assert signal.getsignal(signal.SIGTERM) is own_handler and len(heard) == first.global_rank
+        trainer().fit(model := Model(), loader(), ckpt_path=tmp_path / "on_exception.ckpt")
+        return code, first.global_step, model.weight.detach()
+
+    for code, stopped_at, weight in run_ranks(work):
+        assert (code, stopped_at) == (143, step + 1)
+        torch.testing.assert_close(weight, unbroken_weights())
+
+
+@pytest.mark.parametrize("hook", ["test_step", "predict_step", "on_test_epoch_end"])
+def test_sigterm_ends_evaluation_too(hook):
+    def signalled(self, *args):
+        if self.global_rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        model = type("Signalled", (Model,), {hook: signalled})()
+        call = getattr(trainer(), "predict" if "predict" in hook else "test")
+        return exit_code(lambda: (call(model, loader()), time.sleep(30)))
+
+    assert run_ranks(work) == [143, 143]
+
+
+def test_slurms_signal_saves_then_requeues_once_and_the_next_run_resumes(tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" $(cd {tmp_path}; ls *.ckpt) >> {tmp_path}/calls\n')
+    scontrol.chmod(0o755)
+
+    def work():
+        rank = os.environ.pop("RANK")
+        os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_JOB_NAME="train")
+        os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_ID="4711")
+        os.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        signalled = Model(at(3, 1, lambda _: signal.raise_signal(signal.SIGUSR1)))
+        code = exit_code(trainer(default_root_dir=tmp_path).fit, signalled, loader())
+        steps = []
+        model = Model(lambda model: steps.append(model.global_step))
+        trainer(default_root_dir=tmp_path).fit(model, loader())
+        return code, steps[0], model.weight.detach()
+
+    for code, resumed_at, weight in run_ranks(work):
+        assert (code, resumed_at) == (143, 4)
+        torch.testing.assert_close(weight, unbroken_weights())
+    assert (tmp_path / "calls").read_text() == "requeue 4711 hpc_ckpt_1.ckpt\n"
+
+
+class Endless(torch.utils.data.Dataset):
+    """Its worker never comes back from the third sample."""
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        time.sleep(0 if index < 2 else 100)
+        return torch.tensor(1.0)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_busy_workers_end_with_a_killed_rank(tmp_path, context):
+    def die(model):
+        (tmp_path / "worker").write_text(str(multiprocessing.active_children()[0].pid))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def work():
+        data = DataLoader(Endless(), num_workers=1, multiprocessing_context=context)
+        trainer(1).fit(Model(die), data)
+
+    try_ranks(work, 1, timeout_s=60)
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(int((tmp_path / "worker").read_text()))
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, 10)

@@ -1,0 +1,97 @@
+"""Programs that are run again to make their ranks. Each test pays for new interpreters, so each checks much."""
+
+import sys
+
+import pytest
+from hydra import compose, initialize
+from hydra.core.hydra_config import HydraConfig
+
+from lightning_lockstep.launch import script
+from tests.launch.jobs import run_python, write_script
+
+
+def test_one_script_with_several_trainers_and_a_late_failure(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    write_script(
+        tmp_path / "train.py",
+        """
+        import pytest, torch.distributed as dist
+
+        assert sys.argv.pop() == "an argument" and sys.flags.dont_write_bytecode
+        os.chdir("elsewhere")
+        first, model = trainer(), Model()
+        first.fit(model, loader())
+        dist.barrier()
+        first.test(model, loader(), verbose=False)
+        with pytest.raises(ValueError, match="already runs as 2 ranks"):
+            trainer(devices=3).fit(Model(), loader())
+        first.strategy.close()
+        assert not dist.is_initialized()
+
+        trainer().fit(model := Model(), loader())
+        torch.testing.assert_close(model.weight, unbroken_weights())
+        Path(f"done{os.environ['LOCAL_RANK']}").touch()
+        if dist.get_rank() == 1:
+            time.sleep(1)
+            raise KeyError("after fit")
+        """,
+    )
+    code, output = run_python(tmp_path, "-B", "-m", "train", "an argument")
+    assert {path.name for path in (tmp_path / "elsewhere").iterdir()} == {"done0", "done1"}, output
+    assert code == 1 and output.splitlines()[-1] == "Rank 1 raised KeyError: 'after fit'"
+
+
+def test_a_single_hydra_run_stays_in_one_folder(tmp_path):
+    path = write_script(
+        tmp_path / "app.py",
+        """
+        import hydra, logging
+
+        @hydra.main(version_base=None)
+        def main(config):
+            (fitted := trainer(config.devices)).fit(Model(), loader())
+            logging.info("rank %d in %s", fitted.global_rank, os.getcwd())
+
+        main()
+        """,
+    )
+    code, output = run_python(tmp_path, path, "+devices=2", "hydra.job.chdir=true", "--config-dir", ".")
+    assert code == 0, output
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert f"rank 0 in {folder}" in (folder / "app.log").read_text()
+    assert f"rank 1 in {folder}" in (folder / "rank_1.log").read_text()
+
+
+def test_a_copy_that_dies_before_joining_is_named(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(
+        "import os\n"
+        "assert 'LOCAL_RANK' not in os.environ\n"
+        "from tests.launch.jobs import *\n"
+        "trainer().fit(Model(), loader())\n"
+    )
+    code, output = run_python(tmp_path, str(path))
+    assert code == 1 and "Rank 1 exited with code 1 before it joined" in output.splitlines()[-1]
+
+
+def test_code_without_a_file_gets_fresh_ranks(tmp_path):
+    program = (
+        "from tests.launch.jobs import *; trainer().fit(model := Model(), loader());"
+        "torch.testing.assert_close(model.weight, unbroken_weights()); print('once')"
+    )
+    code, output = run_python(tmp_path, "-c", program)
+    assert (code, output.splitlines().count("once")) == (0, 1), output
+
+
+@pytest.mark.parametrize(("arguments", "position"), [(["-cn", "other", "+a=1", "--cfg", "job"], 3), (["-cn", "x"], 0)])
+def test_hydras_overrides_stay_side_by_side(monkeypatch, arguments, position):
+    with initialize(version_base=None):
+        config = compose(overrides=["+a=1", "hydra.runtime.output_dir=/runs/one"], return_hydra_config=True)
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", config)
+    assert script._with_hydra_overrides(arguments, 1)[position] == "hydra.run.dir='/runs/one'"
+
+
+def test_arguments_are_taken_from_before_the_script_edited_them(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-u", "train.py", "--mine", "--theirs"])
+    monkeypatch.setattr(sys, "argv", ["train.py", "--theirs"])
+    assert script._arguments() == ["--mine", "--theirs"]
