@@ -247,7 +247,10 @@ def _serve(trainer: pl.Trainer, work: Callable[[], Any], origin: Origin) -> None
     except Exception:
         if call.world is None:
             raise
-        raise SystemExit(1) from None  # the caller shows the cause, traceback included
+        # The caller shows the cause, traceback included, unless its own death is the cause.
+        cause = call.world.cause
+        orphaned = cause and cause.kind == "died" and cause.rank == call.world.rank - trainer.local_rank
+        raise SystemExit(str(cause) if orphaned else 1) from None
 
 
 def _skip_second_handling(trainer: pl.Trainer, on_ctrl_c: Any, ctrl_c: bool) -> None:
