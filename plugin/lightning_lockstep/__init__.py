@@ -6,8 +6,9 @@ from lightning_lockstep.bridge.compatibility import explain_other_namespace
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
+from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
-__all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "LockstepWarning"]
+__all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "LockstepWarning", "ParameterServerStrategy"]
 
 DataParallelStrategy.register_strategies(StrategyRegistry)
 LockstepStrategy.register_strategies(StrategyRegistry)

@@ -100,7 +100,7 @@ class BlockWriter:
         if file is None or not self._map.still_mirrors(file.fileno(), address, size_bytes):
             if file is None and len(_adopted) >= _MAX_FILES:
                 return None
-            if not self._map.can_remap(address, size_bytes, file and file.fileno()):
+            if not self._map.can_remap(address, size_bytes, file.fileno() if file else None):
                 return None
             _release(address)
             file = _adopted[address] = anonymous_file()

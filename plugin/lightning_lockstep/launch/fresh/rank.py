@@ -33,9 +33,13 @@ def run(request: dict[str, Any], descriptors: list[int]) -> NoReturn:
         else:
             print(stop.code, file=sys.stderr)
     except BaseException:
-        print(f"[rank {rank_zero_only.rank}] {traceback.format_exc()}", end="", file=sys.stderr)
+        print(f"[rank {_rank()}] {traceback.format_exc()}", end="", file=sys.stderr)
     finally:
         _exit(code)
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
 
 
 def _prepare(request: dict[str, Any]) -> None:
@@ -46,7 +50,7 @@ def _prepare(request: dict[str, Any]) -> None:
     )
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Lightning read the rank when it was imported, before this process had one.
-    rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+    rank_zero_only.rank = _rank()  # type: ignore[attr-defined]
     if request["cores"]:
         os.sched_setaffinity(0, request["cores"])
     torch.set_num_threads(request["threads"])

@@ -1,0 +1,173 @@
+"""How the parameter server comes to exist, and how one Trainer call with it begins and ends."""
+
+import atexit
+import json
+import os
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.errors import RankFailedError
+from lightning_lockstep.group import processes, stores
+from lightning_lockstep.group.agreement import Agreement
+from lightning_lockstep.group.world import World
+from lightning_lockstep.launch import fresh, situation
+from lightning_lockstep.remote import wire
+from lightning_lockstep.remote.line import Line
+from lightning_lockstep.remote.server import serve
+
+_EXIT_GRACE_S = 3
+_STORE_TIMEOUT = timedelta(seconds=10)
+
+# Rank 0's line to a server that the job's launcher started. It lasts as long as the job.
+_lasting_line: Line | None = None
+_announced = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """`point` is where the trainers meet. `extra_rank` says that the launcher started one process more."""
+
+    point: stores.MeetingPoint
+    extra_rank: bool
+    one_machine: bool
+
+
+class Session:
+    """RPC among the trainers and the server, for one Trainer call. All trainers make it and close it."""
+
+    def __init__(self, agreement: Agreement, site: Site) -> None:
+        self._agreement, self._world = agreement, agreement.world
+        self._line: Line | None = None
+        self._store: dist.Store | None = None
+        wire.require_rpc()
+        try:
+            meeting = agreement.exchange("starting the parameter server", self._open(site) if self._leads else None)[0]
+            assert meeting is not None
+            self.server = meeting.server
+            wire.join(meeting, self._world.rank)
+        except BaseException:
+            self.close(sound=False)
+            raise
+
+    @property
+    def _leads(self) -> bool:
+        return self._world.rank == 0
+
+    def salvageable(self) -> bool:
+        """After a failure: whether this trainer can still ask the server for its weights."""
+        if self._line is None or self._line.ended:
+            return False
+        self._line.release()
+        return True
+
+    def close(self, *, sound: bool) -> None:
+        """If `sound`, all trainers are here, and RPC is shut down by agreement."""
+        line, self._line = self._line, None
+        with ExitStack() as stack:
+            if line is not None:
+                if line.child is not None:
+                    stack.callback(processes.end_children, [line.child], _EXIT_GRACE_S)
+                if line.child is not None or not sound:
+                    stack.callback(line.close)
+                line.end(sound=sound)
+            stack.callback(setattr, self, "_store", None)
+            wire.leave(together=sound)
+            if sound:  # the others need rank 0's store to the very end
+                self._agreement.exchange("leaving the parameter server")
+                if line is not None:
+                    line.wait_until_left()
+
+    def _open(self, site: Site) -> wire.Meeting:
+        global _lasting_line
+        if site.extra_rank:
+            line = _lasting_line = _lasting_line or _call_extra_rank(site, self._world)
+        else:
+            line = _start_server(self._world)
+        self._line = line
+        address = stores.LOOPBACK if site.one_machine else line.own_address
+        if not site.one_machine and wire.is_loopback(address):
+            address = site.point.address
+        listener = stores.listen(address if site.one_machine else None)
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            stores.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        meeting = wire.Meeting(address, port, self._world.size, site.one_machine, self._world.timeout_s)
+        line.begin(meeting, self._world)
+        return meeting
+
+
+def prepare(site: Site) -> None:
+    """On rank 0, before the other trainers are started."""
+    if site.extra_rank:
+        atexit.unregister(_dismiss)
+        atexit.register(_dismiss, site)
+    else:
+        fresh.warm_up()  # its imports then overlap with theirs
+
+
+def serve_as_extra_rank(site: Site, timeout: timedelta) -> None:
+    """Serve every Trainer call of this job. Returns when the trainers have ended."""
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (found := stores.find_store(site.point, timeout)) is None or not _appears(found[0], deadline):
+        if time.monotonic() > deadline:
+            raise RankFailedError(f"This rank is the parameter server, and rank 0 has not called it within {timeout}.")
+        time.sleep(0.05)
+    port = json.loads(found[0].get(_key()))
+    del found
+    if port is not None:
+        serve(stores.LOOPBACK if site.one_machine else site.point.address, port)
+
+
+def _appears(store: dist.Store, deadline: float) -> bool:
+    while not store.check([_key()]):  # the store's own wait cannot be interrupted
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _start_server(world: World) -> Line:
+    with stores.listen(stores.LOOPBACK) as listener:
+        (child,) = fresh.start_ranks(
+            partial(serve, *listener.getsockname()),
+            [{"RANK": str(world.size), "LOCAL_RANK": str(world.size)}],
+            threads=torch.get_num_threads(),  # it mostly works while the trainers wait
+            roots={},
+            log_dir=situation.hydra_output_folder(),
+        )
+        try:
+            return Line(listener, world, child)
+        except BaseException:
+            processes.end_children([child], 0)
+            raise
+
+
+def _call_extra_rank(site: Site, world: World) -> Line:
+    with stores.listen(stores.LOOPBACK if site.one_machine else None) as listener:
+        _announce(site, listener.getsockname()[1])
+        return Line(listener, world, None)
+
+
+def _announce(site: Site, port: int | None) -> None:
+    global _announced
+    _announced = True
+    if (found := stores.find_store(site.point, _STORE_TIMEOUT)) is not None:
+        found[0].set(_key(), json.dumps(port))
+
+
+def _dismiss(site: Site) -> None:
+    """A job that ends without ever needing its server must not leave it waiting."""
+    if not _announced:
+        with suppress(RuntimeError):
+            _announce(site, None)
+
+
+def _key() -> str:
+    return f"lockstep/parameter server/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

@@ -1,0 +1,120 @@
+"""Values on their way between a trainer and the server, in a graph that Distributed Autograd can always finish.
+
+Distributed Autograd expects a gradient for every tensor that was sent, and waits out its timeout for one that the loss
+does not use: an LSTM's last state, say. So each message's tensors are tied to an anchor, and backward starts from all
+anchors as well as from the loss. What is unused would then get zeros, which weight decay and momentum would act on.
+So a vector of marks travels with the tensors, and its gradient tells the sender which of theirs are real.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+
+class Message(NamedTuple):
+    """`skeleton` is the value without its tensors. Those at the positions in `tracked` need gradients."""
+
+    skeleton: bytes
+    tensors: list[Tensor]
+    tracked: list[int]
+    marks: Tensor | None
+
+
+def seal(value: Any, *, graph: bool, after: Tensor | None = None, name_of: Callable[[Tensor], str | None]) -> Message:
+    """Without `graph`, no gradient comes back. `after` is an anchor that backward must reach by way of this message.
+
+    A tensor for which `name_of` gives a name is sent as that name.
+    """
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, name_of)
+    pickler.dump(value)
+    tensors = [tensor.cpu() for tensor in pickler.tensors]
+    tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
+    sent, marks = [tensor.detach() for tensor in tensors], None
+    if graph and (tracked or after is not None):
+        marks, *sealed = _Seal.apply(after, *(tensors[index] for index in tracked))
+        for index, tensor in zip(tracked, sealed, strict=True):
+            sent[index] = tensor
+    return Message(buffer.getvalue(), sent, tracked, marks)
+
+
+def unseal(
+    message: Message,
+    device: torch.device,
+    named: Callable[[str], Tensor] | None,
+    on_backward: Callable[[], None] | None = None,
+) -> tuple[Any, Tensor | None]:
+    """The value, and the anchor from which backward must start if the message is part of a distributed graph."""
+    tensors, marks, anchor = list(message.tensors), message.marks, None
+    if marks is None and message.tracked:  # they require gradients as they would in one process, but lead nowhere
+        marks = torch.zeros(len(message.tracked) + 1, requires_grad=True)
+    if marks is not None:
+        anchor, *opened = _Unseal.apply(on_backward, marks, *(tensors[index] for index in message.tracked))
+        for index, tensor in zip(message.tracked, opened, strict=True):
+            tensors[index] = tensor
+    value = _Unpickler(message.skeleton, [tensor.to(device) for tensor in tensors], named).load()
+    return value, None if message.marks is None else anchor
+
+
+class _Seal(Function):
+    @staticmethod
+    def forward(ctx: Any, after: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return torch.zeros(len(tensors) + 1), *(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, marks: Tensor, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *(gradient if real else None for gradient, real in zip(gradients, marks.tolist(), strict=False))
+
+
+class _Unseal(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, on_backward: Callable[[], None] | None, marks: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.on_backward, ctx.marks_dtype = on_backward, marks.dtype
+        return torch.zeros(()), *(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.on_backward is not None:
+            ctx.on_backward()
+        real = [gradient is not None for gradient in gradients]
+        return None, torch.tensor([*real, False], dtype=ctx.marks_dtype), *gradients
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, name_of: Callable[[Tensor], str | None]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[Tensor] = []
+        self._name_of = name_of
+        self._index_of: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if not isinstance(value, Tensor):
+            return None
+        if (name := self._name_of(value)) is not None:
+            return name
+        if id(value) not in self._index_of:  # attention checks whether its query *is* its key
+            self._index_of[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._index_of[id(value)]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[Tensor], named: Callable[[str], Tensor] | None) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors, self._named = tensors, named
+
+    def persistent_load(self, key: int | str) -> Tensor:
+        if isinstance(key, int):
+            return self._tensors[key]
+        assert self._named is not None
+        return self._named(key)

@@ -1,0 +1,234 @@
+"""A trainer's requests to the server, and its backward through Distributed Autograd."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed.autograd as dist_autograd
+from torch import Tensor, nn
+from torch.distributed import rpc
+
+from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFailedError
+from lightning_lockstep.group.notices import Notices
+from lightning_lockstep.group.world import World
+from lightning_lockstep.remote import boundary, bulk, host, stand_in
+from lightning_lockstep.remote.update import Step
+
+_VERDICT_S = 3.0
+_PLAIN = (bool, int, float, str, type(None))
+_LARGE_BYTES = 1 << 20
+_TRANSPORT_FAULTS = ("RPCErr", "pipe", "eof", "EOF", "ECONN", "RPC ran for more", "RPC is not currently running")
+
+
+class _Graph:
+    """One batch's distributed graph. Its context is opened by the first remote call."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.context: int | None = None
+        self.anchors: list[Tensor] = []
+        self.broken = False
+        self.in_backward = False
+
+
+class Client:
+    def __init__(self, world: World, server: str) -> None:
+        self.device = world.device
+        self.gradients_are_ready = False
+        self._world, self._server = world, server
+        self._notices = Notices(world.rank)
+        self._steps = 0
+        self._graph: _Graph | None = None
+        self._context = ExitStack()
+        self._collecting: Any = None
+        self._afresh = self._server_has_gradients = False
+        self._spoiled: str | None = None
+        self._copies: list[tuple[str, Tensor, int]] = []
+        self._attributes: dict[str, dict[str, Any]] = {}
+
+    def ask(self, request: str, *arguments: Any) -> Any:
+        with self.explained():
+            return _checked(rpc.rpc_sync(self._server, host.answer, (request, self._steps, *arguments)))
+
+    def fetch(self, request: str, *arguments: Any) -> Any:
+        """For requests that are answered with whole tables. Large ones arrive as maps of temporary files."""
+        with self.explained():
+            return bulk.take(self.ask(request, *arguments), in_files=True)
+
+    def note_attributes(self, modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
+        """The plain attributes that have changed since last time, such as a dropout rate that a callback anneals."""
+        changes = {}
+        for name, module in modules.items():
+            now = {key: value for key, value in vars(module).items() if type(value) in _PLAIN}
+            before = self._attributes.get(name, now)
+            if now != before:
+                changes[name] = {key: value for key, value in now.items() if before.get(key, ...) != value}
+            self._attributes[name] = now
+        return changes
+
+    def call(self, name: str, members: dict[str, nn.Module], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the module `name` on the server. `members` are it and its descendants."""
+        graph, autocast = self._recording(), self.device.type
+        with torch._C.DisableTorchFunctionSubclass():
+            trainable = bytes([parameter.requires_grad for parameter in members[name].parameters()])
+        circumstances = host.Circumstances(
+            grad_enabled=torch.is_grad_enabled(),
+            in_graph=graph is not None,
+            autocast=torch.get_autocast_dtype(autocast) if torch.is_autocast_enabled(autocast) else None,
+            dtype=torch.get_default_dtype(),
+            training=bytes([module.training for module in members.values()]),
+            trainable=trainable,
+            attributes=self.note_attributes(members),
+            generator=host.generator_state(),
+        )
+        message = boundary.seal((args, kwargs), graph=graph is not None, name_of=stand_in.name_of)
+        try:
+            reply, generator = self.ask("forward", name, message, circumstances)
+        except BaseException:
+            if graph is not None and message.marks is not None:
+                graph.broken = True
+            raise
+        if generator is not None:
+            host.set_generator(generator)  # so dropout draws what it would in one process, wherever it runs
+        return self._open(name, reply, graph)
+
+    def read(self, name: str, differentiable: bool) -> Tensor:
+        """A copy of a remote weight. Its gradient goes back to the server."""
+        differentiable = differentiable and torch.is_grad_enabled()
+        graph = self._recording() if differentiable else None
+        copy = self._open(name, self.ask("read", name, differentiable, graph is not None), graph)
+        if copy.nbytes > _LARGE_BYTES:
+            self._notices.once(
+                name,
+                f"'{name}' is used outside its module, which copies its {copy.nbytes >> 20} MiB from the parameter "
+                "server every time. Move that code into the `forward` of a remote module.",
+            )
+        self._copies.append((name, copy, copy._version))
+        return copy
+
+    def write(self, name: str, value: Tensor) -> None:
+        self.ask("write", name, bulk.offer(value.detach()))
+
+    def gradient_was_read(self, name: str) -> None:
+        if self.gradients_are_ready:
+            self._notices.once(
+                "gradients",
+                f"The gradient of '{name}' stays on the parameter server, so code that reads or clips `.grad` covers "
+                "only the trainers' parameters. Trainer(gradient_clip_val=...) and `self.clip_gradients` cover all.",
+            )
+
+    def begin_batch(self) -> None:
+        """From here to `backward`, this thread's remote calls join one distributed graph."""
+        self.end_batch()
+        self._graph = _Graph()
+
+    def backward(self, loss: Tensor) -> dict[Tensor, Tensor]:
+        """Differentiate on both sides. Returns the local leaves' gradients, unless they are in `.grad` as usual."""
+        graph, self._graph = self._graph, None
+        if graph is not None and graph.broken:
+            raise LockstepError("A remote module raised during this batch, so its loss cannot be differentiated.")
+        if graph is None or graph.context is None or not graph.anchors:
+            loss.backward()
+            return {}
+        graph.in_backward = True
+        try:
+            with self.explained():
+                dist_autograd.backward(graph.context, [loss, *graph.anchors])
+        finally:
+            graph.in_backward, graph.anchors = False, []
+        self._collecting = self._send("collect", self._world.rank, graph.context, self._afresh)
+        self._afresh, self._server_has_gradients = False, True
+        return dist_autograd.get_gradients(graph.context)
+
+    def end_batch(self) -> None:
+        """Wait until the server has this trainer's gradients, and release the graph."""
+        collecting, self._collecting, self._graph = self._collecting, None, None
+        try:
+            if collecting is not None:
+                with self.explained():
+                    spoiled = _checked(collecting.wait())
+                self._spoiled = self._spoiled or spoiled
+        finally:
+            self._context.close()
+        copies, self._copies = self._copies, []
+        for name, copy, version in copies:
+            if copy._version != version:
+                raise stand_in.edit_refused(name)
+
+    def zero_grad(self) -> None:
+        """An update leaves the server no gradients, so there is something to forget only if one was left out."""
+        self.gradients_are_ready = False
+        if self._server_has_gradients:
+            self._afresh, self._spoiled = True, None
+
+    def settle(self) -> str | None:
+        """After an update's last backward. Returns the name of a remote gradient of this trainer that is not finite."""
+        self.end_batch()
+        if self._afresh:
+            self._afresh = False
+            self.ask("collect", self._world.rank, None, True)
+        spoiled, self._spoiled = self._spoiled, None
+        return spoiled
+
+    def step(self, step: Step) -> None:
+        """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
+        self._send("step", self._world.rank, step)
+        self._steps += 1
+        self._server_has_gradients = False
+
+    def abandon(self) -> None:
+        self._collecting = self._graph = None
+        self._copies.clear()
+        self._context.close()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """RPC reports a dead server as a closed pipe, and rank 0 soon knows better."""
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, LockstepError) or not any(word in str(error) for word in _TRANSPORT_FAULTS):
+                raise
+            deadline = time.monotonic() + _VERDICT_S
+            while not self._world.failed and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._world.check()
+            raise RankFailedError(f"The parameter server does not answer: {error}") from None
+
+    def _send(self, request: str, *arguments: Any) -> Any:
+        with self.explained():
+            return rpc.rpc_async(self._server, host.answer, (request, self._steps, *arguments))
+
+    def _recording(self) -> _Graph | None:
+        graph = self._graph
+        if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
+            return None
+        if graph.context is None:
+            graph.context = self._context.enter_context(dist_autograd.context())
+        return graph
+
+    def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:
+        value, anchor = boundary.unseal(reply, self.device, None, partial(_require_backward, name, graph))
+        if graph is not None and anchor is not None:
+            graph.anchors.append(anchor)
+        return value
+
+
+def _require_backward(name: str, graph: _Graph | None) -> None:
+    if graph is None or not graph.in_backward:
+        raise ConfigurationError(
+            f"Gradients can pass through '{name}', which is on the parameter server, only from the loss that "
+            "`training_step` returns, and only if it was called in that step. Detach its output, or keep it local."
+        )
+
+
+def _checked(answer: Any) -> Any:
+    if not isinstance(answer, host.Failure):
+        return answer
+    if answer.is_refusal:
+        raise ConfigurationError(answer.text)
+    raise RankFailedError(f"The parameter server raised {answer.text}")

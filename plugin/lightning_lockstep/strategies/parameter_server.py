@@ -1,0 +1,138 @@
+"""Named submodules on a server process, and the rest in lockstep on the trainers."""
+
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from typing_extensions import override
+
+from lightning_lockstep.bridge.remote_run import RemoteRun
+from lightning_lockstep.bridge.server_rank import ServerLauncher
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.remote import bulk
+from lightning_lockstep.remote.placement import adopt_saved
+from lightning_lockstep.remote.selection import check_names
+from lightning_lockstep.strategies.lockstep import LockstepStrategy
+
+
+class ParameterServerStrategy(LockstepStrategy):
+    """The submodules named in `remote` live on a server, which runs and updates them for all trainers.
+
+    The Trainer's `devices` are the trainers. The other arguments are those of `LockstepStrategy`.
+
+    Args:
+        remote: names as in `model.named_modules()`, such as `["embedding", "decoder"]`.
+    """
+
+    strategy_name = "parameter_server"
+
+    def __init__(self, remote: Sequence[str] | str, **options: Any) -> None:
+        self.remote = check_names(remote)
+        if options.get("shard_optimizer") is True:
+            raise ConfigurationError(
+                "shard_optimizer=True cannot be combined with a parameter server, which already holds a part of the "
+                "optimizer. Leave it out."
+            )
+        if options.get("shard_optimizer", "auto") == "auto":
+            options["shard_optimizer"] = False
+        super().__init__(**options)
+        self._remote_run: RemoteRun | None = None
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        """It has no string, since it cannot do without `remote`."""
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = ServerLauncher(self, self._start_method)
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self._run is not None and isinstance(self._launcher, ServerLauncher)
+        self._remote_run = remote = RemoteRun(self._run.context, self.remote)
+        self.precision_plugin.convert_module(self._run.context.module)  # the server gets its dtype, but not the device
+        remote.open(self._launcher.site())
+        super().setup(trainer)
+        if self._run.fit is not None:
+            remote.begin_fit(self._run)
+
+    @override
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        if self._remote_run is not None:
+            self._remote_run.adopt(self.optimizers)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._remote.follow_optimizer()
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._remote.client.begin_batch()
+        return super().training_step(*args, **kwargs)
+
+    @override
+    def _run_backward(self, loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._remote.backward(loss)
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with self._checkpointing():
+            return super().lightning_module_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        with self._checkpointing():
+            return super().optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        with bulk.not_resident():
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        """A local file is mapped, so that no trainer needs room for the remote weights in it."""
+        plain = type(self.checkpoint_io) is TorchCheckpointIO
+        if plain and os.path.isfile(checkpoint_path) and zipfile.is_zipfile(checkpoint_path):
+            return torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        if self._remote_run is None:
+            adopt_saved(self.lightning_module, self.remote, checkpoint["state_dict"])
+        with warnings.catch_warnings():
+            if self._remote_run is not None:  # a stand-in passes the values on, though torch takes that for a no-op
+                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def teardown(self) -> None:
+        remote, self._remote_run = self._remote_run, None
+        try:
+            if remote is not None:
+                remote.close()
+        finally:
+            super().teardown()
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_remote_run": None}
+
+    @property
+    def _remote(self) -> RemoteRun:
+        assert self._remote_run is not None
+        return self._remote_run
+
+    def _checkpointing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._remote_run is None else self._remote_run.fetching_for_checkpoint()
