@@ -58,7 +58,9 @@ def test_the_caller_keeps_the_run_and_can_go_on(method, devices, tmp_path):
 
 
 def test_a_collective_after_the_call_raises():
+    sockets = set(psutil.Process().net_connections("tcp"))
     (fitted := trainer()).fit(model := Model(), loader())
+    assert set(psutil.Process().net_connections("tcp")) <= sockets
     torch.testing.assert_close(model.weight, unbroken_weights())
     with pytest.raises(LockstepError):
         model.all_gather(torch.ones(1))

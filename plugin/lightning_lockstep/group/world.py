@@ -1,6 +1,7 @@
 """The ranks of a job as one of them sees them: their process groups, and whether all is still well."""
 
 import atexit
+import gc
 import os
 import socket
 import sys
@@ -391,6 +392,13 @@ def current_world() -> World | None:
 
 def close_world(timeout_s: float = float("inf")) -> None:
     """Leave the world, if one is open. Rank 0 returns once the others have left, or the world has failed."""
+    if _world is not None:
+        _leave_world(timeout_s)
+        if _groups_alive:
+            gc.collect()  # a group's threads and sockets go with its last reference, which is often in a cycle
+
+
+def _leave_world(timeout_s: float) -> None:
     global _world
     if (world := _world) is None:
         return
@@ -420,7 +428,7 @@ def _require_place(subject: str, actual_rank: int, actual_size: int, rank: int, 
 
 @atexit.register
 def _at_exit() -> None:
-    close_world()
+    _leave_world(float("inf"))
     if _ending is not None:
         _ending.at_exit()
 

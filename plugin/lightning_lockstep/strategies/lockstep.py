@@ -1,5 +1,6 @@
 """A process per device, with gradients all-reduced."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -108,6 +109,7 @@ class LockstepStrategy(DDPStrategy):
         self._run: Run | None = None
         self._agreement: Agreement | None = None
         self._has_had_ranks = False
+        self._waited_s = 0.0
         self._unused_names: list[str] = []
         self._state_after_fit: dict[str, Any] | None = None
 
@@ -119,7 +121,7 @@ class LockstepStrategy(DDPStrategy):
     @property
     def waited_s(self) -> float:
         """The time that this rank has spent waiting for the others."""
-        return self._agreement.waited_s if self._agreement else 0.0
+        return self._agreement.waited_s if self._agreement else self._waited_s
 
     @property
     def reducer(self) -> Reducer:
@@ -152,6 +154,12 @@ class LockstepStrategy(DDPStrategy):
         self._process_group_backend, self._has_had_ranks = world.backend, True
         self._agreement = Agreement.of(world, self.options.transport)
         self._run = Run(self.lightning_module, self.options, self._agreement)
+        release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
+        world.on_close(lambda: (method := release()) and method())
+
+    def _release_groups(self) -> None:
+        """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
+        self._waited_s, self._agreement = self.waited_s, None
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
