@@ -53,7 +53,11 @@ def require_rpc() -> None:
 def join(meeting: Meeting, rank: int) -> None:
     """All trainers call it, and the server as the rank after them."""
     global _joined
-    store = dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
+    # A client does one thing at a time, and RPC needs its own to greet a newcomer while we wait at a barrier.
+    store, rpc_store = (
+        dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
+        for _ in range(2)
+    )
     options = rpc.TensorPipeRpcBackendOptions(
         # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
         num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
@@ -66,7 +70,7 @@ def join(meeting: Meeting, rank: int) -> None:
     # through, and a kernel has been through more than its new server.
     with _listening_on(meeting):
         dist_autograd._init(rank)
-        rpc._init_rpc_backend(store=store, name=meeting.name(rank), rank=rank, rpc_backend_options=options)
+        rpc._init_rpc_backend(store=rpc_store, name=meeting.name(rank), rank=rank, rpc_backend_options=options)
     _joined = store, meeting.trainers + 1
     _barrier("joined")
     store.set_timeout(timedelta(seconds=_SHUTDOWN_S))
