@@ -5,6 +5,7 @@ defaults:
   - data: digits
   - hardware: auto
   - trainer: default
+  - optional epochs@trainer: ${data}
   - comm_hook: none
   - experiment: null
 

@@ -106,6 +106,11 @@ def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
     assert (config["batch_size"], config["trainer"]["max_epochs"]) == (7, -1)
 
 
+def test_the_default_length_follows_the_data():
+    lengths = [configure(choice)[0].trainer.max_epochs for choice in ("data=digits", "data=idx", "experiment=memory")]
+    assert lengths == [12, 6, 1]
+
+
 def test_a_built_in_model_is_sized_for_own_data(tmp_path):
     job = Job.from_hydra(*configure(OWN_DATA), tmp_path)
     assert build_model(job, build_data(job, 4))(torch.zeros(2, 3)).shape == (2, 3)

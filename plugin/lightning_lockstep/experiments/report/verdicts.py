@@ -1,7 +1,8 @@
 """What the figures say, in sentences."""
 
 from collections import defaultdict
-from itertools import zip_longest
+from functools import partial
+from itertools import takewhile, zip_longest
 
 from lightning_lockstep.experiments.report.comparison import Comparison, Row
 from lightning_lockstep.experiments.result import Result
@@ -129,7 +130,7 @@ def _advice(comparison: Comparison) -> str:
     advice = []
     chosen = None
     if len(timed := _by_speed(comparison)) > 1:
-        if len(level := [row.label for row in timed if _too_close(timed[0], row)]) > 1:
+        if len(level := [row.label for row in takewhile(partial(_too_close, timed[0]), timed)]) > 1:
             advice.append(f"use {' or '.join(level)} for speed, as this run cannot tell them apart")
         else:
             chosen = timed[0]
