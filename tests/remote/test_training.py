@@ -140,6 +140,16 @@ def test_ties_direct_use_and_recomputation():
     assert model.decoder.weight is model.embedding.weight
 
 
+def test_an_optimizer_that_outlives_the_call_keeps_its_state():
+    models = Rnn(), Rnn()
+    for model, new_trainer in zip(models, (alone, served), strict=True):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+        model.configure_optimizers = lambda optimizer=optimizer: optimizer
+        for _ in range(2):
+            new_trainer(max_epochs=1).fit(model, loader())
+    assert_close(*(model.state_dict() for model in models), **EXACT)
+
+
 class Sparse(Rnn):
     def __init__(self):
         super().__init__(sparse=True)
@@ -201,7 +211,7 @@ def test_a_trainer_holds_neither_the_table_nor_its_optimizer_state(device):
     model = Deferred(device)
     model.older = {id(t) for t in older}
     served(max_steps=2).fit(model, loader())
-    assert model.largest < 1000
+    assert model.largest < 10_000  # a random generator's state is the largest
     assert model.embedding.weight.std().item() == pytest.approx(1, abs=0.05)
 
 

@@ -21,7 +21,7 @@ from lightning_lockstep.gradients import replication
 from lightning_lockstep.launch.server import Session, Site
 from lightning_lockstep.remote import bulk
 from lightning_lockstep.remote.client import Client
-from lightning_lockstep.remote.optimizer import SplitOptimizer
+from lightning_lockstep.remote.optimizer import SplitOptimizer, take_remote_state
 from lightning_lockstep.remote.placement import Placement
 from lightning_lockstep.remote.selection import select
 
@@ -39,6 +39,7 @@ class RemoteRun:
         self._patches = Patches()
         self._session: Session | None = None
         self._placement: Placement | None = None
+        self._early_state: dict[str, Any] = {}
         self._split: SplitOptimizer | None = None
 
     def open(self, site: Site) -> None:
@@ -58,11 +59,14 @@ class RemoteRun:
         self._patches.set(module, _IGNORED, [*getattr(module, _IGNORED), *placement.tensor_names])
 
     def adopt(self, optimizers: list[Any]) -> None:
-        """Point optimizers that were made before this Trainer call at the stand-ins."""
+        """Point optimizers that were made before this Trainer call at the stand-ins, and set aside their state."""
         assert self._placement is not None
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["params"] = [self._placement.stand_in_for(parameter) for parameter in group["params"]]
+            for parameter in list(optimizer.state):
+                optimizer.state[self._placement.stand_in_for(parameter)] = optimizer.state.pop(parameter)
+            self._early_state = take_remote_state(optimizer)
 
     def begin_fit(self, run: Run) -> None:
         assert run.fit is not None and run.resuming is not None
@@ -85,8 +89,8 @@ class RemoteRun:
             raise ConfigurationError("configure_optimizers returned no optimizer, so the server has none to run.")
         if self._split is not None:
             self._split.unhook()
-        mode = self._context.options.on_nonfinite
-        self._split = SplitOptimizer(optimizer, self.client, self._agreement, self._reducer.guard, mode)
+        mode, state, self._early_state = self._context.options.on_nonfinite, self._early_state, {}
+        self._split = SplitOptimizer(optimizer, self.client, self._agreement, self._reducer.guard, mode, state)
         self._patches.wrap(optimizer, "zero_grad", self._zero_grad)
 
     def backward(self, loss: torch.Tensor) -> None:

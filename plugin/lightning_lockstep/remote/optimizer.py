@@ -19,6 +19,16 @@ from lightning_lockstep.remote.update import Clip, Group, Recipe, Step
 _PLAIN = (bool, int, float, str, tuple, type(None))
 
 
+def take_remote_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Remove the stand-ins' state. Returns what has values: the server makes anew what was made like a stand-in."""
+    taken = {p.remote_name: optimizer.state.pop(p) for p in list(optimizer.state) if isinstance(p, StandIn)}
+    return {
+        name: entry
+        for name, entry in taken.items()
+        if entry and not any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
+    }
+
+
 class SplitOptimizer:
     """Hooks into the user's optimizer, whose groups keep the stand-ins. They never have a gradient, so it skips them.
 
@@ -32,6 +42,7 @@ class SplitOptimizer:
         agreement: Agreement,
         guard: NonFiniteGuard,
         on_nonfinite: str,
+        early_state: Mapping[str, Any],
     ) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ConfigurationError(
@@ -46,11 +57,13 @@ class SplitOptimizer:
         self._clips: list[Clip] = []
         self._skip: bool | None = None
         self._skipped_locally = guard.skipped_steps
-        self._drop_remote_state()
+        state = {**early_state, **take_remote_state(optimizer)}
         if agreement.rank == 0:
             attributes = {k: v for k, v in vars(optimizer).items() if type(v) in _PLAIN}
             recipe = Recipe(type(optimizer), optimizer.defaults, attributes, self._groups())
             client.ask("build_optimizer", bulk.offer(recipe))
+            if state:
+                client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
         agreement.exchange("building the server's optimizer")
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -102,10 +115,6 @@ class SplitOptimizer:
     def _local_parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if not isinstance(p, StandIn)]
 
-    def _drop_remote_state(self) -> None:
-        for parameter in [p for p in self.optimizer.state if isinstance(p, StandIn)]:
-            del self.optimizer.state[parameter]
-
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         positional = len(args) > 1 and callable(args[1])
         closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
@@ -156,7 +165,7 @@ class SplitOptimizer:
     def _step_remote(self) -> None:
         self._client.gradients_are_ready = False
         skip = self._settle()
-        self._client.step(Step(self._groups(), float(self.scale), self._clips, skip))
+        self._client.step(Step(self._groups(), float(self.scale), self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None
         for parameter in self._local_parameters() if skip else ():
             parameter.grad = None

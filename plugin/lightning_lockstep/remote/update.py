@@ -31,6 +31,7 @@ class Step(NamedTuple):
     scale: float
     clips: list[Clip]
     skip: bool
+    default_dtype: torch.dtype  # optimizers count their steps in it
 
 
 class Updater:
@@ -94,6 +95,7 @@ class Updater:
                     if (gradient := parameter.grad) is not None:
                         parameter.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
                         _clipped(sparse.values_of(gradient), step.clips)
+                torch.set_default_dtype(step.default_dtype)
                 self.optimizer.step()
         finally:
             self._pending.clear()
