@@ -95,3 +95,17 @@ def test_arguments_are_taken_from_before_the_script_edited_them(monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["python", "-u", "train.py", "--mine", "--theirs"])
     monkeypatch.setattr(sys, "argv", ["train.py", "--theirs"])
     assert script._arguments() == ["--mine", "--theirs"]
+
+
+def test_a_rank_zero_that_holds_the_gil_is_ended_by_the_rank_that_failed(tmp_path):
+    body = """
+        def mischief(model):
+            if model.global_rank:
+                time.sleep(0.5)
+                raise ValueError("bad sample")
+            sum(range(10**12))
+
+        trainer().fit(Model(mischief), loader())
+        """
+    code, output = run_python(tmp_path, write_script(tmp_path / "train.py", body))
+    assert code != 0 and output.splitlines()[-1] == "Rank 1 raised ValueError: bad sample"

@@ -260,7 +260,7 @@ def _skip_second_handling(trainer: pl.Trainer, on_ctrl_c: Any, ctrl_c: bool) -> 
     def last_step() -> None:
         patches.undo()
         # Lightning leaves Ctrl-C ignored for good.
-        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and on_ctrl_c is not None:
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and on_ctrl_c not in (None, signal.SIG_IGN):
             signal.signal(signal.SIGINT, on_ctrl_c)
         if ctrl_c:
             trainer.state.stage = None

@@ -2,10 +2,11 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -40,6 +41,7 @@ class Ending:
         self._children = children
         self._leader_pid = leader_pid
         self._previous_hook = sys.excepthook
+        self._late_cause: Cause | None = None  # an error after the world closed
 
     def install(self) -> None:
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_uncaught
@@ -50,7 +52,7 @@ class Ending:
 
     def at_exit(self) -> None:
         """Call it after the world has closed."""
-        cause, known = self._world.cause, self._world.delivered
+        cause, known = self._world.cause or self._late_cause, self._world.delivered
         if cause is None:
             cause, known = self._wait_for_children(), False
         processes.end_children(self._children.values(), _CHILD_GRACE_S)
@@ -63,6 +65,15 @@ class Ending:
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
                 print(f"\n{cause.summary}", file=sys.stderr, flush=True)
+
+    def end_silent_leader(self, has_answered: Callable[[], bool], deadline: float) -> None:
+        """A rank 0 that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it."""
+        if self._leader_pid is None:
+            return
+        while not has_answered() and os.getppid() == self._leader_pid:
+            if time.monotonic() > deadline:
+                os.kill(self._leader_pid, signal.SIGKILL)
+            time.sleep(0.01)
 
     def abort(self, cause: Cause) -> NoReturn:
         _tell_torchrun(cause)
@@ -87,6 +98,8 @@ class Ending:
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         shown = self._world.fail(error)
         cause = self._world.cause
+        if cause is None:
+            self._late_cause = causes.from_exception(self._world.rank, shown)
         if cause is None or self._speaks():
             self._previous_hook(type(shown), shown, trace)
         if cause and self._world.size > 1 and not sys.flags.inspect:

@@ -45,6 +45,7 @@ class Watchdog:
     ) -> None:
         self.cause: Cause | None = None
         self.failed_at = 0.0
+        self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
         self.meetings_held = 0
         self._rank = rank
         self._members = gathering.members
@@ -142,7 +143,7 @@ class Watchdog:
         if subject == "failed":
             self.fail(Cause(**body))
             if self._rank:  # rank 0 heard of every failure, so it knows which came first
-                self.cause, self._told = Cause(**body), True
+                self.cause, self._told, self.confirmed = Cause(**body), True, True
         elif subject == "ask":
             self.report()
         elif subject == "status":
@@ -206,6 +207,7 @@ class Watchdog:
     def _mourn(self, peer: int, line: Lifeline) -> None:
         cause = causes.from_silence(peer, self._members[peer].process, line.error)
         if self._rank:
+            self.confirmed = True
             self.fail(cause)
         else:
             self._lost = self._lost or (cause, time.monotonic() + _OBITUARY_S)

@@ -32,6 +32,7 @@ _VERDICT_S = 4.0
 _BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
 
 _world: "World | None" = None
+_latest: "World | None" = None
 _ending: Ending | None = None
 _groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 _inherited: list[object] = []
@@ -271,6 +272,8 @@ class World:
                     )
                     self.report(Cause("timeout", None, summary))
                 time.sleep(0.002)
+            if self.failed and self._ending and self.rank in self.machines[0]:
+                self._ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + _GRACE_S)
         except KeyboardInterrupt:
             self.report(self._ctrl_c())
         finally:
@@ -331,7 +334,7 @@ def open_world(
         leader_pid: the rank that started this process.
         lasts_for_job: whether the process ends with the job. Only then may a failure force it to exit.
     """
-    global _world, _ending
+    global _world, _latest, _ending
     if _world is not None and not _world.failed and not dist.is_initialized():
         close_world()  # the user has destroyed the group
     if _world is not None:
@@ -355,7 +358,7 @@ def open_world(
             stores.parse_init_method(init_method, address, port, one_machine), listener
         )
 
-    _world = world = World(rank, gathering, device, backend, timeout, children)
+    _world = _latest = world = World(rank, gathering, device, backend, timeout, children)
     if _ending is not None:
         _ending.uninstall()
     _ending = world._ending = Ending(world, children, leader_pid) if lasts_for_job else None
@@ -390,6 +393,11 @@ def current_world() -> World | None:
     return _world
 
 
+def latest_world() -> World | None:
+    """The world that is open, or else the last one that was."""
+    return _latest
+
+
 def close_world(timeout_s: float = float("inf")) -> None:
     """Leave the world, if one is open. Rank 0 returns once the others have left, or the world has failed."""
     if _world is not None:
@@ -406,7 +414,7 @@ def _leave_world(timeout_s: float) -> None:
         world._close(timeout_s)
     finally:
         _world = None
-        if _ending is not None and not world.failed:
+        if _ending is not None and not world.failed and not world._children:
             _ending.uninstall()
 
 
@@ -435,14 +443,14 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     """The child has no watchdog and no lifelines, so the world is not its to use or to close."""
-    global _world, _ending
+    global _world, _latest, _ending
     if _world is not None:
         _world._interrupts.uninstall()
         processes.guard_forked_worker()
     if _ending is not None:
         _ending.uninstall()
     _inherited.extend((_world, _ending, *_groups_alive))  # a group's destructor joins threads that the child lacks
-    _world = _ending = None
+    _world = _latest = _ending = None
 
 
 os.register_at_fork(after_in_child=_after_fork)

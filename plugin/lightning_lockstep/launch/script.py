@@ -11,12 +11,13 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from lightning_lockstep.group import processes
-from lightning_lockstep.group.world import current_world
+from lightning_lockstep.group.world import latest_world
 from lightning_lockstep.launch.situation import hydra_output_folder, main_module
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
 _POLL_S = 0.25
 _ORPHAN_GRACE_S = 7
+_EXIT_GRACE_S = 2
 
 _first_folder = "."
 with suppress(OSError):
@@ -48,10 +49,11 @@ def follow(pid: int) -> None:
     def watch() -> None:
         while os.getppid() == pid:
             time.sleep(_POLL_S)
-        deadline = time.monotonic() + _ORPHAN_GRACE_S
-        world = current_world()
-        while world and time.monotonic() < deadline:  # its watchdog ends it in good order
-            time.sleep(_POLL_S)
+        world = latest_world()
+        if world and not world.closed:
+            time.sleep(_ORPHAN_GRACE_S)  # its watchdog ends it in good order
+        elif world and world.failed:
+            time.sleep(_EXIT_GRACE_S)  # it is on its way out, and has the cause to print
         cause = world and world.cause
         processes.exit_now(1, cause.summary if cause else f"Rank 0 of this machine (process {pid}) is gone.")
 
