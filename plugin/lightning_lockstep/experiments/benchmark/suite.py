@@ -18,7 +18,6 @@ from lightning_lockstep.experiments.benchmark.training import PEERS, Training
 SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
 GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors": ("tensors_200", "tensors_2000")}
 ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi")
-_CLOSE_RACE = 4  # times the rounds, where the target is a few percent
 
 Races = Iterator[tuple[str, Race]]
 
@@ -48,14 +47,14 @@ class Suite:
             "all used": self._training("lockstep", "mlp"),
             "with an unused layer": self._training("lockstep", "mlp_unused"),
         }
-        yield "unused parameters", self._race(entries, self.rounds * _CLOSE_RACE)
+        yield "unused parameters", self._close_race(entries)
 
     def guards(self) -> Races:
         entries = {
             "guards off": self._training("lockstep", "lenet", guarded=False),
             "guards on": self._training("lockstep", "lenet"),
         }
-        yield "guards", self._race(entries, self.rounds * _CLOSE_RACE)
+        yield "guards", self._close_race(entries)
 
     def growth(self) -> Races:
         for title, pair in GROWTH.items():
@@ -90,6 +89,19 @@ class Suite:
     def _race(self, entries: Mapping[str, Training], rounds: int | None = None) -> Race:
         starters = {name: self._forked(training, training.processes) for name, training in entries.items()}
         return run_races(starters, rounds or self.rounds, self.turn_s)[0]
+
+    def _close_race(self, entries: Mapping[str, Training]) -> Race:
+        """For a target of a few percent. Equal processes can differ by that much, so several sets of them run."""
+        starters = {name: self._forked(training, training.processes) for name, training in entries.items()}
+        pooled = Race()
+        for _ in range((self.rounds + 1) // 2):
+            (race,) = run_races(starters, 2 * self.rounds, self.turn_s / 2)
+            if race.failed:
+                return race
+            pooled.facts = race.facts
+            for name, seconds in race.seconds.items():
+                pooled.seconds.setdefault(name, []).extend(seconds)
+        return pooled
 
 
 PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce")

@@ -1,0 +1,90 @@
+"""The benchmark runs and judges correctly. Nothing here depends on a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lightning_lockstep.experiments.benchmark import report
+from lightning_lockstep.experiments.benchmark.command import main
+from lightning_lockstep.experiments.benchmark.contenders import ContenderFailed
+from lightning_lockstep.experiments.benchmark.race import Race, run_races
+from lightning_lockstep.experiments.benchmark.targets import judge
+
+
+def test_a_short_run_reports_every_contender(tmp_path):
+    options = "--only steps,guards,all_reduce --workloads lenet --optimizers fused --peers tuned,bare,lockstep_dp,gloo"
+    command = [sys.executable, "-m", "lightning_lockstep.experiments.benchmark", *options.split()]
+    command += ["--device", "cpu", "--rounds", "2", "--turn-s", "0.01", "--out", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    races = json.loads((tmp_path / "benchmark.json").read_text())["races"]
+    rounds = {title: {name: len(times) for name, times in race["seconds"].items()} for title, race in races.items()}
+    assert rounds["lenet, fused AdamW"] == {"lockstep": 2, "tuned": 2, "bare": 2, "lockstep_dp": 2}
+    assert rounds["guards"] == {"guards off": 4, "guards on": 4}
+    assert rounds["all-reduce, 16 MiB"] == {"lockstep": 2, "gloo": 2}
+    assert "| all-reduce, 16 MiB | ahead of MPI |  | not run |" in (tmp_path / "benchmark.md").read_text()
+
+
+class Scripted:
+    def __init__(self, name, log, fails_at=None):
+        self.name, self.log, self.fails_at = name, log, fails_at
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def close(self, patient):
+        pass
+
+    def replies(self):
+        return [1.0, 1.0]
+
+    def turn(self, steps):
+        if self.log.count(self.name) == self.fails_at:
+            raise ContenderFailed("gone")
+        self.log.append(self.name)
+        return [1.0, 2.0] if steps else [{}, {}]
+
+
+def test_rounds_interleave_and_a_failed_contender_is_dropped():
+    log = []
+    starters = {"a": lambda: Scripted("a", log), "b": lambda: Scripted("b", log), "c": lambda: Scripted("c", [], 0)}
+    (race,) = run_races(starters, rounds=3, turn_s=1)
+    assert [sorted(log[start : start + 2]) for start in (0, 2, 4)] == [["a", "b"]] * 3
+    assert race.seconds == {"a": [2.0] * 3, "b": [2.0] * 3}
+    assert "| c | failed |" in report.race_table("title", race)
+
+
+def test_verdicts():
+    state = {"lockstep": [{"optimizer_state_bytes": 60}] * 2, "ddp": [{"optimizer_state_bytes": 100}] * 2}
+    seconds = {"lockstep": [1, 2, 4], "ddp": [2.1, 4.2, 8.4], "tuned": [1.5, 3.5, 8]}
+    growth = {"lockstep on mlp": [1], "lockstep on mlp_10x": [9], "ddp on mlp": [3], "ddp on mlp_10x": [20]}
+    races = {
+        "mlp, plain AdamW": Race(seconds, state),
+        "guards": Race({"guards off": [100], "guards on": [104]}),
+        "ten times the parameters": Race(growth),
+    }
+    assert {verdict.target: (verdict.met, verdict.narrowly) for verdict in judge(races)} == {
+        "2.0x Lightning `ddp`": (True, False),
+        "1.8x tuned `ddp`": (False, True),
+        "ahead of bare DDP loop": (None, False),
+        "ahead of Accelerate": (None, False),
+        "under 3% of a step": (False, False),
+        "1/2, within 5%": (False, False),
+        "time grows no faster than under `ddp`": (True, False),
+        "memory grows no faster than under `ddp`": (None, False),
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--only speed", "'speed' is not one of steps"), ("--rounds 0", "not a positive"), ("--ranks 1", "2 or more")],
+)
+def test_bad_options_are_refused(options, message, capsys):
+    with pytest.raises(SystemExit):
+        main(options.split())
+    assert message in capsys.readouterr().err
