@@ -1,5 +1,6 @@
 """What this rank is doing, as its watchdog tells it to rank 0."""
 
+import gc
 import sys
 import threading
 import time
@@ -34,6 +35,17 @@ class Activity:
         self._collective = (-1, 0.0)
 
     def status(self) -> Status:
+        # In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and
+        # pop that very frame.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return self._status()
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
         if self.finished:
             status.where = self.last_call
