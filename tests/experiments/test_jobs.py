@@ -1,6 +1,7 @@
 """Single jobs, run in this process."""
 
 import json
+import pickle
 from importlib.resources import files
 
 import lightning as L
@@ -53,7 +54,8 @@ def options(group):
 @pytest.mark.parametrize("choice", options("strategy") + options("experiment") + options("comm_hook"))
 def test_every_config_builds(tmp_path, choice):
     job = Job.from_hydra(*configure(choice, "hardware=cpu"), tmp_path)
-    assert isinstance(build(job.config["strategy"], "strategy"), L.pytorch.strategies.Strategy)
+    strategy = build(job.config["strategy"], "strategy")
+    assert isinstance(pickle.loads(pickle.dumps(strategy)), L.pytorch.strategies.Strategy)  # as in a sweep
     assert isinstance(build_model(job, build_data(job, 8)), L.LightningModule)
 
 

@@ -39,6 +39,8 @@ def _curves(comparison: Comparison) -> str:
     first, other = max(((group[0], row) for group in groups for row in group[1:]), key=lambda pair: _gap(*pair))
     gap = _gap(first, other)
     among = "" if len(groups[0]) == len(rows) else " of jobs with the same seed, initial weights and global batch"
+    if gap == 0:
+        return f"The loss curves{among} coincide exactly."
     if gap <= CURVE_TOLERANCE:
         return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
     amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
