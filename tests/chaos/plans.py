@@ -19,7 +19,7 @@ INNER_FAULTS = {
 # The supervisor sends these at an arbitrary moment.
 OUTER_FAULTS = {
     "sigkill": r"Rank {rank} .*(SIGKILL|died|gone)",
-    "sigkill_worker": r"Rank {rank} raised RuntimeError: DataLoader worker",
+    "sigkill_worker": r"Rank {rank} raised .*DataLoader worker",
     "sigterm": None,
     "sigterm_all": None,
     "ctrl_c": r"interrupt",

@@ -44,6 +44,10 @@ def from_exception(rank: int, error: BaseException) -> Cause:
     name = type(error).__name__
     if isinstance(error, SystemExit):
         return Cause("raised", rank, f"Rank {rank} called sys.exit({error.code!r}).", trace)
+    if isinstance(error, ConnectionError | EOFError | FileNotFoundError) and "in rebuild_storage_fd" in trace:
+        return Cause(
+            "raised", rank, f"Rank {rank} raised {name}: a DataLoader worker died while sending a batch.", trace
+        )
     # Our own errors keep their class, so that one `except` clause works on every rank.
     ours = getattr(errors, name, None) is type(error)
     return Cause("raised", rank, f"Rank {rank} raised {name}: {error}", trace, name if ours else "RankFailedError")
