@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
     file = io.BytesIO(_read_whole(descriptors[0]))
     pickle.load(file).restore()
     unpickler = _Unpickler(file, BlockReader(descriptors[1:]))
-    work, state, logs = unpickler.load()
+    with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
+        work, state, logs = unpickler.load()
     bind_to_main(unpickler.load())
     for descriptor in descriptors:
         os.close(descriptor)
