@@ -53,7 +53,7 @@ def _rank_main(work, environment, stem):
     try:
         result = (pickle.loads(work)(), None)
     except BaseException:
-        result = (None, traceback.format_exc())
+        result = (None, traceback.format_exc(limit=-12))
     stem.with_suffix(".pickle").write_bytes(cloudpickle.dumps(result))
 
     from lightning_lockstep.group.world import close_world

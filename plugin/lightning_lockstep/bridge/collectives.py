@@ -54,7 +54,7 @@ class Collectives:
         self._padded = False
         self._announced = self._calls_set_aside = 0
         self._calls_when_committed: int | None = None
-        self._groups: list[dist.ProcessGroup] = []
+        self._groups: list[Any] = []
         self._groups_known = -1
         self._marks = (0, 0)
 
@@ -74,8 +74,7 @@ class Collectives:
         self.watching = ragged and self.may_communicate(kind)
         self._padded, self._calls_when_committed = padded, None
         announced, calls = self._marks = self._announced, self.torch_calls()
-        # Torch's own calls can be seen only from a dispatch mode, which is slow and bypasses torch.compile.
-        spy = _Spy(self) if self.watching and (habits.calls_torch or not habits.seen) else nullcontext()
+        spy = self._spying() if self.watching and (habits.calls_torch or not habits.seen) else nullcontext()
         try:
             with spy:
                 yield
@@ -92,6 +91,14 @@ class Collectives:
             self.learn(
                 kind, [Habits(True, calls_now != calls or self._announced != announced, calls_now != calls, too_late)]
             )
+
+    @contextmanager
+    def _spying(self) -> Iterator[None]:
+        """Torch's own calls can be seen only from a dispatch mode. Code that Dynamo meets under one is never compiled
+        afterwards, so it must not look.
+        """
+        with torch.compiler.set_stance("force_eager"), _Spy(self):
+            yield
 
     def sit_out(self, kind: str) -> bool:
         """For a rank with no samples. True means that the others are at a collective, and it must run the step."""
@@ -185,4 +192,5 @@ def _group_among(args: Any) -> dist.ProcessGroup | None:
     for argument in args:
         if isinstance(argument, torch.ScriptObject):
             return dist.ProcessGroup.unbox(argument)  # the first such argument; a ReduceOp may follow
-    return _resolve_process_group(args[-1]) if isinstance(args[-1], str) else None
+    name = args[-1]  # a functional collective's last argument
+    return _resolve_process_group(name) if type(name) is str else None  # type: ignore[arg-type]

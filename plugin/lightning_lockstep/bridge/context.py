@@ -1,6 +1,7 @@
 """What the parts of the bridge share during one Trainer call."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import lightning.pytorch as pl
 
@@ -12,7 +13,7 @@ from lightning_lockstep.group.notices import Notices
 
 @dataclass(frozen=True)
 class Context:
-    trainer: pl.Trainer
+    trainer: Any  # a pl.Trainer, much of which the bridge reaches by names that Lightning does not declare
     module: pl.LightningModule
     options: Options
     agreement: Agreement

@@ -113,7 +113,7 @@ class Data:
                 "It needs a DataLoader that batches, with no DistributedSampler. A stream needs shard_iterables=True.",
             )
         if not self._announced and (training or context.trainer.state.fn != "fit"):
-            self._announce(getattr(loader, "batch_size", None), rule)
+            self._announce(getattr(loader if shard is None else shard.source, "batch_size", None), rule)
         return feed
 
     def _announce(self, batch_size: int | None, rule: Rule) -> None:

@@ -26,6 +26,7 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.group import objects
 from lightning_lockstep.group.agreement import Scalar
 from lightning_lockstep.results.values import combine
+from lightning_lockstep.sharding.rows import leaves
 
 _NAME = "merging logged values"
 _COPIED = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
@@ -63,7 +64,7 @@ class Logs:
 
     def merge(self) -> None:
         """All ranks call this. Within the batch loop it merges the step's values, and outside it the epoch's."""
-        if self._context.trainer._results is None or self._agreement.size == 1:
+        if self._context.trainer._results is None:
             return
         if self._context.trainer._logger_connector._first_loop_iter is None:
             self._merge_epoch()
@@ -98,6 +99,30 @@ class Logs:
                 merged = combine(key.reduction, values, [records[rank][name][1] for rank in ranks])
                 result._forward_cache = self._tensor(merged, key, result._forward_cache)
 
+    def totals(self, results: _ResultCollection) -> dict[str, Any]:
+        """What this rank has accumulated towards the epoch's values, as tensors and plain containers."""
+        totals = {}
+        for name, key in self._for_epoch[id(results)].items():
+            result = results[name]
+            if not result.has_reset and (total := self._total(result)) is not None and _is_plain(total):
+                totals[name] = (tuple(key), total)
+        return totals
+
+    def restore_totals(self, everyone: list[dict[str, Any]]) -> None:
+        """Rank 0 takes over the totals of all ranks, however many there were."""
+        trainer: Any = self._context.trainer
+        trainer._logger_connector._first_loop_iter = False  # at an epoch's first batch Lightning resets all totals
+        keys = {name: _Key(*key) for totals in everyone for name, (key, _) in totals.items()}
+        for name, key in keys.items() if self._agreement.rank == 0 else ():
+            result, parts = self._result(name, key), [totals[name][1] for totals in everyone if name in totals]
+            if result.is_tensor:
+                total, count = _pooled(key, parts)
+                result.value, result._update_count = self._tensor(total, key, None), 1
+                result.cumulated_batch_size = torch.tensor(int(count), device=result.value.device)
+            else:
+                self._metrics.absorb(result.value, parts)
+            self._for_epoch[id(trainer._results)][name] = key
+
     def undoer(self) -> Callable[[], None]:
         results: Any = self._context.trainer._results
         if results is None:
@@ -131,7 +156,7 @@ class Logs:
         meta = result.meta
         reduction = meta.reduce_fx.__name__
         may_be_reduced_already = reduction == "sum" and result.is_tensor and not synced and fx.endswith("epoch_end")
-        if meta.sync.rank_zero_only or may_be_reduced_already or self._agreement.size == 1:
+        if meta.sync.rank_zero_only or may_be_reduced_already:
             return
         if not result.is_tensor and not value.sync_on_compute:
             return
@@ -143,7 +168,7 @@ class Logs:
             result.is_tensor and value.dtype == torch.float64,
             None if group is None or not synced else tuple(dist.get_process_group_ranks(group)),
         )
-        if meta.on_step:
+        if meta.on_step and self._agreement.size > 1:
             self._for_step[name] = (key, float(how.get("batch_size") or self.count))
         if meta.on_epoch:
             self._for_epoch[id(results)][name] = key
@@ -166,26 +191,27 @@ class Logs:
         if not any(everyone):
             return
         keys = {name: key for name, (key, _) in self._by_name(everyone).items()}
-        mine: dict[str, Any] = {}
-        for name, key in keys.items():
-            result = self._result(name, key)
-            if not result.is_tensor:
-                mine[name] = self._metrics.states(result.value)
-            elif result._update_count:
-                mine[name] = (result.value, getattr(result, "cumulated_batch_size", 1))
+        mine = {n: total for n, key in keys.items() if (total := self._total(self._result(n, key))) is not None}
         contributions = self._agreement.gather_objects(_NAME, mine)
         for name, key in keys.items():
             result = results[name]
             parts = [theirs[name] for rank, theirs in enumerate(contributions) if name in theirs and _among(rank, key)]
             if result.is_tensor:
-                totals, counts = [float(total) for total, _ in parts], [float(count) for _, count in parts]
-                is_mean = key.reduction == "mean"
-                merged = combine("sum" if is_mean else key.reduction, totals, counts)
-                if is_mean:
-                    merged = torch.tensor(merged, dtype=torch.float64) / sum(counts)
+                merged, count = _pooled(key, parts)
+                if key.reduction == "mean":
+                    merged = torch.tensor(merged, dtype=torch.float64) / count
                 result._computed = self._tensor(merged, key, result.value)
             else:
                 result._computed = self._metrics.compute(result.value, parts)
+
+    def _total(self, result: Any) -> Any:
+        if not result.is_tensor:
+            return self._metrics.states(result.value)
+        return (
+            (float(result.value.detach()), float(getattr(result, "cumulated_batch_size", 1)))
+            if result._update_count
+            else None
+        )
 
     def _by_name(self, everyone: list[dict[str, _Key]]) -> dict[str, tuple[_Key, list[int]]]:
         """Each name with the ranks that logged it, in an order that is the same on all ranks."""
@@ -232,6 +258,16 @@ class Logs:
         dtype = torch.float64 if key.is_double else _get_default_dtype()
         merged = torch.as_tensor(value, dtype=dtype, device=self._agreement.world.device)
         return merged + (own - own.detach()) if own is not None and own.requires_grad else merged
+
+
+def _pooled(key: _Key, totals: list[tuple[float, float]]) -> tuple[Scalar, float]:
+    """Lightning keeps a mean as a weighted sum and a count."""
+    values, counts = zip(*totals, strict=True)
+    return combine("sum" if key.reduction == "mean" else key.reduction, values, counts), sum(counts)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(leaf, torch.Tensor | float | int | None) for leaf in leaves(value))
 
 
 def _among(rank: int, key: _Key) -> bool:

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.results.metric_states import MetricState, contribution, merge_into, snapshot
+from lightning_lockstep.results.metric_states import MetricState, absorb, contribution, merge_into, snapshot
 
 _NAME = "a metric's compute()"
 States = list[MetricState | None]
@@ -26,7 +26,7 @@ class Metrics:
         self._fetched: dict[int, States] = {}
 
     def discover(self) -> None:
-        owners = [self._context.module]
+        owners: list[nn.Module] = [self._context.module]
         for callback in self._context.trainer.callbacks:
             owners += [value for value in vars(callback).values() if isinstance(value, nn.Module)]
         for owner in owners:
@@ -92,11 +92,12 @@ class Metrics:
         everyone = self._context.agreement.gather_objects("collecting metrics", [contribution(m) for m in metrics])
         for metric, states in zip(metrics, zip(*everyone, strict=False), strict=False):
             if any(state is not None for state in states[1:]) and metric.sync_on_compute:
-                merge_into(metric, states)
-                for name, default in metric._defaults.items():
-                    if isinstance(default, list) and isinstance(value := getattr(metric, name), torch.Tensor):
-                        setattr(metric, name, [value])
-                metric._computed, metric._update_count = None, max(1, metric._update_count)
+                absorb(metric, states)
+
+    def absorb(self, metric: Metric, everyone: Sequence[States]) -> None:
+        """Make these ranks' `states` this rank's own."""
+        for part, states in zip(_metrics_in(metric), zip(*everyone, strict=True), strict=True):
+            absorb(part, states)
 
     @torch.compiler.disable
     def _sync(self, metric: Metric, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

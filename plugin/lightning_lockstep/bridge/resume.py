@@ -1,107 +1,25 @@
-"""What a checkpoint needs, beyond Lightning's own, for a resumed run to end where an unbroken one does."""
+"""Resuming a fit at the very batch where a checkpoint left it."""
 
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.loops.evaluation_loop import RestartStage
+from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
+from lightning_lockstep.bridge.bookmarks import describe, feeds_of, read_state
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.bridge.training import AutomaticSteps, Batches
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.bridge.logs import Logs
+from lightning_lockstep.bridge.patches import Patches
+from lightning_lockstep.bridge.training import AutomaticSteps
+from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.weighting import Window
 from lightning_lockstep.sharding import randomness
-from lightning_lockstep.sharding.feeds import Feed
-from lightning_lockstep.sharding.sampled_feed import SampledFeed
-
-KEY = "lockstep"
-FORMAT = 1
-
-
-def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    state = checkpoint.get(KEY)
-    if state is not None and (not isinstance(state, dict) or state.get("format") != FORMAT):
-        found = state.get("format") if isinstance(state, dict) else state
-        raise ConfigurationError(
-            f"The checkpoint's '{KEY}' entry has format {found!r}, and this version reads format {FORMAT}. Upgrade "
-            "lightning-lockstep, or delete the entry to resume as from any Lightning checkpoint."
-        )
-    return state
-
-
-class Bookmarks:
-    """Takes down where a fit is. docs/checkpoints.md lists the fields."""
-
-    def __init__(self, context: Context, batches: Batches, steps: AutomaticSteps, reducer: Reducer) -> None:
-        self._context, self._batches, self._steps, self._reducer = context, batches, steps, reducer
-        self._fit = fit = context.trainer.fit_loop
-        self._before_validation: dict[str, Any] | None = None
-        # Unwrapped, since asking must not communicate.
-        self._validation_is_due = type(fit.epoch_loop)._should_check_val_fx
-        context.patches.wrap(fit.epoch_loop.val_loop, "run", self._validate)
-        context.patches.wrap(fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._finish_validation)
-
-    def state(self, together: bool) -> dict[str, Any]:
-        """With `together`, all ranks call this. Without, it lacks what only the other ranks know."""
-        context, fit = self._context, self._fit
-        agreement, progress = context.agreement, fit.epoch_loop.batch_progress
-        mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._bookmarks()}
-        just_trained = progress.current.processed > progress.current.completed
-        state = {
-            "format": FORMAT,
-            "world_size": agreement.size,
-            "ranks": agreement.gather_objects("save_checkpoint", mine) if together else [mine],
-            "batches_done": progress.current.processed,
-            "loaders": [_describe(feed) for feed in _feeds(fit)],
-            "validation_due": self._before_validation is not None
-            or (just_trained and self._validation_is_due(fit.epoch_loop, fit._data_fetcher)),  # type: ignore[arg-type]
-            "callback_metrics": {
-                k: v.detach().cpu()
-                for k, v in context.trainer._logger_connector._callback_metrics.items()
-                if hasattr(v, "detach")
-            },
-            "window": None,
-        }
-        mid_window = context.module.automatic_optimization and progress.current.processed and fit._should_accumulate()
-        if together and mid_window:
-            state["window"] = self._window()
-        return state
-
-    def _bookmarks(self) -> list[Any] | None:
-        done, step = self._fit.epoch_loop.batch_progress.current.processed, self._batches.step
-        if not step.items or self._batches.number not in (done - 1, done):
-            return None
-        if self._batches.number == done and self._fit.epoch_loop.batch_progress.current.ready == done:
-            return None  # that step was an earlier epoch's
-        return [item and (item.before if self._batches.number == done else item.after) for item in step.items]
-
-    def _window(self) -> dict[str, Any]:
-        """Gradients accumulated so far. Their mean on every rank is as good as each rank's own."""
-        arrivals, window, agreement = self._reducer.arrivals, self._steps.window, self._context.agreement
-        pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
-        gradients: dict[str, Any] = {}
-        for theirs in agreement.gather_objects("save_checkpoint", {n: p.grad for n, p, new in pairs if new}):
-            for name, gradient in theirs.items():
-                if gradient is not None:
-                    part = gradient / agreement.size
-                    gradients[name] = part if name not in gradients else gradients[name] + part
-        totals = {"by_weight": window.by_weight, "first": float(window.first), "total": float(window.total)}
-        return {**totals, "gradients": gradients}
-
-    def _validate(self, run: Callable[[], Any]) -> Any:
-        if not self._context.trainer.sanity_checking:
-            self._before_validation = _random_states(self._context)
-        result = run()
-        self._before_validation = None
-        return result
-
-    def _finish_validation(self, original: Callable[[], None]) -> None:
-        original()
-        self._before_validation = None
 
 
 class Resuming:
@@ -111,8 +29,8 @@ class Resuming:
     that epoch's ReduceLROnPlateau step.
     """
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._fit = context, context.trainer.fit_loop
+    def __init__(self, context: Context, logs: Logs) -> None:
+        self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.steps: AutomaticSteps | None = None
         self.reducer: Reducer | None = None
         self._saved: dict[str, Any] | None = None
@@ -143,12 +61,21 @@ class Resuming:
         trainer, epoch_loop = self._context.trainer, self._fit.epoch_loop
         trainer._logger_connector._callback_metrics.update(self._saved["callback_metrics"])
         batches, epochs = epoch_loop.batch_progress, self._fit.epoch_progress
-        if self._saved["validation_due"] and batches.total.processed > batches.total.completed:
-            batches.increment_completed()
-        # Checkpoints are written just before the epoch's ReduceLROnPlateau step.
-        at_epoch_end = epochs.total.processed > epochs.total.completed and batches.is_last_batch
-        if at_epoch_end and self._plateau_can_step():
-            epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        if epochs.total.started > epochs.total.processed:
+            # Left to itself, Lightning would skip what follows this batch, and the start of the next epoch.
+            if batches.total.processed > batches.total.completed and (
+                self._saved["validation_due"] or batches.is_last_batch
+            ):
+                batches.increment_completed()
+        elif batches.is_last_batch:
+            # Checkpoints are written just before the epoch's ReduceLROnPlateau step.
+            if epochs.total.processed > epochs.total.completed and self._plateau_can_step():
+                epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            _Loop.restarting.fset(self._fit, False)  # type: ignore[attr-defined]
+        elif batches.current.completed:  # `max_steps` or `should_stop` cut the epoch short, and it was counted as done
+            for tracker in (epochs.total, epochs.current):
+                tracker.processed = tracker.completed = tracker.started - 1
+            self._fit.restarting = True
 
     def _start_fit(self, start: Callable[[], None]) -> None:
         start()
@@ -173,9 +100,37 @@ class Resuming:
         if done > 0:
             self._restore_random_states(saved)
             self._restore_window(saved["window"])
+            self._logs.restore_totals([rank["logged"] for rank in saved["ranks"]])
+        if over:
+            self._forgive_epoch_end_hooks()
         if done > 0 and saved["validation_due"]:
             epoch_loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
             epoch_loop.val_loop.batch_progress.reset_on_run()
+
+    def _forgive_epoch_end_hooks(self) -> None:
+        """They run with no batch before them, and may count on a list that the batches would have filled."""
+        context, patches = self._context, Patches()
+
+        def forgiving(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            try:
+                hook(*args, **kwargs)
+            except (LockstepError, OSError):
+                raise
+            except Exception as error:
+                context.notices.once(
+                    name,
+                    f"The run resumed after the last batch of an epoch, so {name}.on_train_epoch_end ran without that "
+                    f"epoch's batches and raised {error!r}. The run goes on without the rest of that hook.",
+                )
+
+        def end_epoch(original: Callable[[], None]) -> None:
+            original()
+            patches.undo()
+
+        for owner in (context.module, *context.trainer.callbacks):
+            patches.wrap(owner, "on_train_epoch_end", partial(forgiving, type(owner).__name__))
+        patches.wrap(self._fit, "on_advance_end", end_epoch)
+        context.patches.defer(patches.undo)
 
     def _reset_quietly(self, reset: Callable[[], None]) -> None:
         with warnings.catch_warnings() if self._saved is not None else nullcontext():
@@ -192,7 +147,7 @@ class Resuming:
     def _usable_bookmarks(self, saved: dict[str, Any], mine: dict[str, Any], loader: FedLoader) -> list[Any] | None:
         if mine["bookmarks"] is None:
             return None
-        now = [_describe(feed) for feed in loader.feeds]
+        now = [describe(feed) for feed in loader.feeds]
         if now == saved["loaders"]:
             return list(mine["bookmarks"])
         self._context.notices.once(
@@ -216,7 +171,7 @@ class Resuming:
     def _restore_random_states(self, saved: dict[str, Any]) -> None:
         agreement, mine = self._context.agreement, self._mine(saved)
         device = agreement.world.device
-        for feed, (state, has_run) in zip(_feeds(self._fit), mine["train"], strict=False):
+        for feed, (state, has_run) in zip(feeds_of(self._fit), mine["train"], strict=False):
             feed.restore(state)
             feed.ran_before_resume = has_run and not feed.has_run
         self._validation_states = mine["validation"]
@@ -254,27 +209,6 @@ class Resuming:
         trainer = self._context.trainer
         known = trainer._logger_connector._callback_metrics
         return all(config.monitor in known for config in trainer.lr_scheduler_configs if config.reduce_on_plateau)
-
-
-def _feeds(loop: Any) -> list[Feed]:
-    loader = loop._combined_loader
-    return loader._feeds or [] if isinstance(loader, FedLoader) else []
-
-
-def _random_states(context: Context) -> dict[str, Any]:
-    fit = context.trainer.fit_loop
-    return {
-        "random": randomness.capture(context.agreement.world.device),
-        "train": [(feed.capture(), feed.has_run) for feed in _feeds(fit)],
-        "validation": [(feed.capture(), feed.has_run) for feed in _feeds(fit.epoch_loop.val_loop)],
-    }
-
-
-def _describe(feed: Feed) -> dict[str, Any]:
-    """What must be the same for a bookmark to mean the same samples."""
-    split = feed.rule.kind == "split"
-    batch_size = feed.global_batch_size() if isinstance(feed, SampledFeed) else None
-    return {"steps": feed.steps, "global_batch_size": batch_size, "ranks": None if split else feed.rule.size}
 
 
 def _show(loaders: list[dict[str, Any]]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from lightning_lockstep.bridge import batch_norm, resume
+from lightning_lockstep.bridge import batch_norm, bookmarks
 from lightning_lockstep.bridge.averaging import Averaging
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.combined import FedLoader, Step
@@ -24,6 +24,7 @@ from lightning_lockstep.bridge.metrics import Metrics
 from lightning_lockstep.bridge.options import Options
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.bridge.ragged import RaggedSteps
+from lightning_lockstep.bridge.resume import Resuming
 from lightning_lockstep.bridge.training import AutomaticSteps, Backward, Batches
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.group.agreement import Agreement
@@ -50,7 +51,7 @@ class Run:
         )
         self.ragged = RaggedSteps(context, self.collectives, self.logs, self.metrics)
         self.data = Data(context, self._describe_transport, self._watch_loader)
-        self.resuming = resume.Resuming(context) if trainer.state.fn == "fit" else None
+        self.resuming = Resuming(context, self.logs) if trainer.state.fn == "fit" else None
         Evaluation(context, self.logs, self.control, self.ragged)
         Predicting(context, self.control, self.ragged)
         context.patches.wrap(trainer._data_connector, "prepare_data", self._prepare_data)
@@ -138,7 +139,7 @@ class Fit:
         self.batches = Batches(context, run.logs, run.control, run.ragged, buffers)
         parts = (context, self.batches, self.backwards, self.averaging, run.collectives, run.logs)
         self.automatic, self.manual = AutomaticSteps(*parts), ManualSteps(*parts)
-        self.bookmarks = resume.Bookmarks(context, self.batches, self.automatic, self.averaging.reducer)
+        self.bookmarks = bookmarks.Bookmarks(context, self.batches, self.automatic, self.averaging.reducer, run.logs)
         assert run.resuming is not None
         run.resuming.steps, run.resuming.reducer = self.automatic, self.averaging.reducer
 
@@ -184,5 +185,5 @@ class Fit:
     def _dump(self, dump: Callable[..., dict[str, Any]], weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = dump(weights_only)
         if not weights_only:
-            checkpoint[resume.KEY] = self.bookmarks.state(together=not self._context.agreement.world.failed)
+            checkpoint[bookmarks.KEY] = self.bookmarks.state(together=not self._context.agreement.world.failed)
         return checkpoint

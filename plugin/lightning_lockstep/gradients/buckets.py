@@ -30,7 +30,7 @@ def assign(parameters: Sequence[torch.Tensor], order: Iterable[int], caps_bytes:
     """
     open_buckets: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
     closed: list[list[int]] = []
-    arrival = {}
+    arrival: dict[int, int] = {}
     for index in order:
         arrival[index] = len(arrival)
         parameter = parameters[index]

@@ -45,7 +45,7 @@ def share_memory(exchange: Exchange, rank: int, machine: Sequence[int], size_byt
         offer = exchange("sharing memory", offer)[machine[0]]
         if offer is not None:
             try:
-                memory = _attach(*offer, size_bytes)
+                memory = _attach(offer[0], offer[1], size_bytes)
             except OSError as error:
                 problem = f"rank {rank} cannot open the memory of rank {machine[0]} ({error.strerror})"
         problems = [found for found in exchange("sharing memory", problem) if found]

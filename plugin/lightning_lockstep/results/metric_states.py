@@ -45,6 +45,16 @@ def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
         setattr(metric, name, reduce(merged) if callable(reduce) and len(merged) else merged)
 
 
+def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
+    """As `merge_into`, but so that the metric can go on being updated."""
+    if any(state is not None for state in states):
+        merge_into(metric, states)
+        for name, default in metric._defaults.items():
+            if isinstance(default, list) and isinstance(value := getattr(metric, name), torch.Tensor):
+                setattr(metric, name, [value])
+        metric._computed, metric._update_count = None, max(1, metric._update_count)
+
+
 def _values(metric: Metric) -> MetricState:
     return {name: getattr(metric, name) for name in metric._defaults}
 

@@ -16,8 +16,8 @@ def split(count: int, size: int, ranks_used: int) -> list[range]:
     return [range(edges[rank], edges[rank + 1]) for rank in range(size)]
 
 
-def ranks_to_train(count: int, size: int, most_per_rank: int) -> int:
-    """All ranks, or fewer if that spares one a batch of a single sample, which BatchNorm refuses to train on."""
+def ranks_to_use(count: int, size: int, most_per_rank: int) -> int:
+    """All ranks, or fewer if that spares one a batch of a single sample, which BatchNorm and some metrics refuse."""
     fewer = max(1, count // 2)
     return fewer if fewer < size and math.ceil(count / fewer) <= most_per_rank else size
 
@@ -40,7 +40,7 @@ class Rule:
     kind: Literal["split", "whole", "own"]
     rank: int
     size: int
-    # Set for training loaders whose ranks' usual batch size is known.
+    # A rank's usual batch size, where that is known.
     most_per_rank: int | None = None
 
     def groups(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
@@ -59,6 +59,6 @@ class Rule:
             position = self.rank if self.kind == "whole" else 0
             return list(group[position : position + 1])
         if ranks_used is None:
-            ranks_used = ranks_to_train(len(group), self.size, self.most_per_rank) if self.most_per_rank else self.size
+            ranks_used = ranks_to_use(len(group), self.size, self.most_per_rank) if self.most_per_rank else self.size
         run = split(len(group), self.size, ranks_used)[self.rank]
         return [list(group[run.start : run.stop])] if run else []

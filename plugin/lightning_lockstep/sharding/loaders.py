@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_lockstep.group.agreement import Agreement
-from lightning_lockstep.sharding.deal import Rule
+from lightning_lockstep.sharding.deal import Rule, split
 from lightning_lockstep.sharding.splits import check_same_data
 
 
@@ -118,7 +118,7 @@ def shard_loader(
     elif loader.batch_size is not None and type(source) is BatchSampler:
         global_size = source.batch_size * (1 if split_batches else size)
         batches = BatchSampler(source.sampler, global_size, source.drop_last)
-        rule = Rule("split", rank, size, -(-global_size // size) if stage == "train" else None)
+        rule = Rule("split", rank, size, -(-global_size // size))
     else:
         rule = Rule("split" if split_batches and loader._auto_collation else "whole", rank, size)
     steps = _longest(agreement, length_of(batches))
@@ -129,7 +129,8 @@ def shard_loader(
     vars(sharded).update({"batch_sampler" if loader._auto_collation else "sampler": shard})
     vars(sharded).update(_iterator=None, _unsharded=loader)
     if type(loader).__iter__ is not DataLoader.__iter__ and batches is not source:
-        vars(sharded)["sampler"] = _Indices(loader.sampler, shard)
+        own_size = len(split(batches.batch_size, size, size)[rank])
+        vars(sharded).update(sampler=_Indices(loader.sampler, shard), batch_size=max(1, own_size))
     return sharded
 
 

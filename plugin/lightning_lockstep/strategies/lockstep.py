@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
-from lightning_lockstep.bridge import batch_norm, resume
+from lightning_lockstep.bridge import batch_norm, bookmarks
 from lightning_lockstep.bridge.checkpoint_io import save_whole
 from lightning_lockstep.bridge.compatibility import check_lightning_version
 from lightning_lockstep.bridge.launcher import LockstepLauncher, join_world
@@ -212,7 +212,7 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        step = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        step: Callable[..., Any] = partial(super().optimizer_step, optimizer, model=model, **kwargs)
         return self._run.fit.update(optimizer, closure, step) if self._run and self._run.fit else step(closure)
 
     @override
@@ -248,7 +248,7 @@ class LockstepStrategy(DDPStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self._state_after_fit is not None and "optimizer_states" in checkpoint:
-            checkpoint.setdefault(resume.KEY, self._state_after_fit)
+            checkpoint.setdefault(bookmarks.KEY, self._state_after_fit)
         save_whole(self, checkpoint, filepath, storage_options)
 
     @override

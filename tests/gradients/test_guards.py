@@ -1,0 +1,115 @@
+"""Non-finite gradients, and replicas that drift."""
+
+import pytest
+import torch
+
+from lightning_lockstep.group.agreement import Agreement
+from lightning_lockstep.group.world import open_world_from_env
+from tests.ranks import run_ranks, try_ranks
+from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
+
+
+class Poisoned(Toy):
+    fused = None
+
+    def loss(self, ids):
+        return super().loss(ids) * (float("nan") if 6 in ids else 1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.1, fused=self.fused)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_raise_names_rank_and_step_before_any_weight_is_spoiled(transport):
+    def train():
+        model = Poisoned()
+        with pytest.raises(RuntimeError, match=r"not finite .* in step 1, on rank 1 \(first in 'body.weight'\)"):
+            fitted(model, loader(), {"transport": transport})
+        return weights(model)
+
+    assert_all_equal(run_ranks(train), plain(Poisoned(), [range(4)]))
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_skip_leaves_the_step_out_and_says_so_once(transport):
+    def train():
+        with notices() as texts:
+            return fitted(Poisoned(), loader(), {"transport": transport, "on_nonfinite": "skip"}, max_epochs=2), texts
+
+    results = run_ranks(train)
+    assert_all_equal([result[0] for result in results], plain(Poisoned(), [range(4), range(8, 11)] * 2))
+    assert ["rank 1" in text for text in results[0][1]] == [True]
+
+
+def test_ignore_lets_it_through():
+    assert run_ranks(lambda: fitted(Poisoned(), loader(), {"on_nonfinite": "ignore"}))[0].isnan().all()
+
+
+def test_large_finite_gradients_are_no_error():
+    class Steep(Toy):
+        def loss(self, ids):
+            return self.body.weight.sum() * 1e308
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    assert run_ranks(lambda: fitted(Steep(), loader(8)))[0].isfinite().all()
+
+
+@pytest.mark.parametrize("fused", [True, None])
+@pytest.mark.parametrize("mode", ["raise", "skip"])
+def test_the_path_for_verdicts_that_stay_on_the_device(mode, fused):
+    def train():
+        Agreement.of(open_world_from_env(), "distributed").scalars_stay_on_device = True
+        model, error = Poisoned(), None
+        model.fused = fused
+        try:
+            fitted(model, loader(), {"transport": "distributed", "on_nonfinite": mode})
+        except RuntimeError as raised:
+            error = str(raised)
+        return weights(model), error
+
+    results = run_ranks(train)
+    if mode == "skip":
+        assert_all_equal([result[0] for result in results], plain(Poisoned(), [range(4), range(8, 11)]))
+        return
+    assert all("in step 1, on rank 1" in result[1] for result in results)
+    if fused:
+        assert_all_equal([result[0] for result in results], plain(Poisoned(), [range(4)]))
+
+
+class RankDependentRate(Toy):
+    def configure_optimizers(self):
+        return torch.optim.Adam(
+            [{"params": self.body.parameters()}, {"params": [self.head.weight], "lr": 0.1 + rank()}]
+        )
+
+
+class EditsOneWeight(Toy):
+    def on_train_batch_end(self, outputs, batch, index):
+        if (self.global_rank, index) == (1, 0):
+            self.head.weight.data[0, 3] += 1e-9
+        if index == 1 and hasattr(self, "path"):
+            self.trainer.save_checkpoint(self.path)
+
+
+@pytest.mark.parametrize("shard", ["auto", False])
+@pytest.mark.parametrize("model", [RankDependentRate, EditsOneWeight])
+def test_drift_is_caught_at_the_end_of_the_epoch(model, shard):
+    def train():
+        built = model()
+        built.body.requires_grad_(False)
+        fitted(built, loader(), {"shard_optimizer": shard})
+
+    for outcome in try_ranks(train):
+        assert "the end of epoch 0: parameter 'head.weight'" in outcome.error
+
+
+def test_drift_is_caught_before_a_checkpoint(tmp_path):
+    def train():
+        model = EditsOneWeight()
+        model.path = tmp_path / "drifted.ckpt"
+        trainer().fit(model, loader())
+
+    assert all("drifted apart, as found at save_checkpoint" in outcome.error for outcome in try_ranks(train))
+    assert not list(tmp_path.iterdir())
