@@ -116,7 +116,8 @@ class RemoteRun:
         if self._session is None:
             return
         world, sound = self._agreement.world, False
-        weights, state = None, {}
+        weights = None
+        state: dict[str, Any] = {}
         try:
             self.client.abandon()
             if self._placement is not None and not world.failed:
