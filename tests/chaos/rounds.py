@@ -25,6 +25,7 @@ from tests.ranks import free_port
 BOUND_S = 10
 _START_LIMIT_S = 90
 _ORPHAN_S = 2
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _ROOT = Path(__file__).parents[2]
 
@@ -82,6 +83,7 @@ def _fork(plan, folder, environment):
     code = 1
     try:
         os.setsid()
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # a job never ends by itself
         log = os.open(folder / "log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
