@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients import replication, sparse
+from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
 from lightning_lockstep.gradients.drift import check_replicas
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
@@ -100,7 +101,8 @@ class Averaging:
         """A compiled graph yields all its gradients at once, unless Dynamo believes that it runs under DDP."""
         before = DistributedDataParallel._active_ddp_module
         if self.reducer.transport.communicates_during_backward and self._agreement.size > 1:
-            pretence: Any = SimpleNamespace(bucket_bytes_cap=max(1, self._context.options.caps_bytes[-1]))
+            cap_bytes = max(self._context.options.caps_bytes[-1], DEFAULT_CAPS_BYTES[0])  # Dynamo takes no less
+            pretence: Any = SimpleNamespace(bucket_bytes_cap=cap_bytes)
             DistributedDataParallel._active_ddp_module = pretence
         try:
             yield

@@ -21,6 +21,10 @@ class Bucket:
     launched: bool = False
     changed_since_launch: bool = False
 
+    def positions(self, flags: bytes) -> list[int]:
+        """Where in the bucket the parameters with these flags are."""
+        return [position for position, index in enumerate(self.members) if flags[index]]
+
 
 def assign(parameters: Sequence[torch.Tensor], order: Iterable[int], caps_bytes: Sequence[int]) -> list[list[int]]:
     """Cut `order`, the order in which gradients arrive, into buckets of one dtype and device.

@@ -93,7 +93,7 @@ class HookedSum(DistributedSum):
         self.fill(tensors, scale * self._world.size)
         self._future = self._transport.run(GradBucket(self.index, self.is_last, self.flat, self._layout))
 
-    def complete(self, wanted: bool, check: bool) -> bool:
+    def complete(self, wanted: list[int], check: bool) -> bool:
         result = self._transport.wait(self._future)
         if result is not self.flat:
             self.flat.copy_(result.view(-1))

@@ -167,10 +167,10 @@ class Reducer:
             self._add_buckets(index for index in reversed(range(len(dense))) if dense[index])
         finite, again = True, []
         for position, bucket in enumerate(self.buckets):
-            wanted = any(dense[index] for index in bucket.members)
+            wanted = bucket.positions(dense)
             if wanted and (position in changed or not bucket.launched):
                 again.append(bucket)
-                wanted = False
+                wanted = []
             if bucket.launched:
                 finite &= bucket.sum.complete(wanted, self.guard.checks_sums)
         if again:
@@ -179,19 +179,17 @@ class Reducer:
             self._launch(lambda _: True)
             self._agreement.exchange("backward")
             for bucket in again:
-                finite &= bucket.sum.complete(True, self.guard.checks_sums)
+                finite &= bucket.sum.complete(bucket.positions(dense), self.guard.checks_sums)
         return finite
 
     def _deliver(self, bucket: Bucket, dense: bytes) -> None:
-        positions, targets = [], []
-        for position, index in enumerate(bucket.members):
-            if dense[index]:
-                parameter = self.arrivals.parameters[index]
-                gradient = parameter.grad
-                if gradient is None or gradient.is_sparse or gradient.stride() != parameter.stride():
-                    gradient = parameter.grad = torch.zeros_like(parameter)
-                positions.append(position)
-                targets.append(gradient)
+        positions, targets = bucket.positions(dense), []
+        for position in positions:
+            parameter = self.arrivals.parameters[bucket.members[position]]
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse or gradient.stride() != parameter.stride():
+                gradient = parameter.grad = torch.zeros_like(parameter)
+            targets.append(gradient)
         bucket.sum.deliver(positions, targets)
 
     def _learn(self, dense: bytes, reports: list[_Report]) -> None:

@@ -25,7 +25,7 @@ ELEMENT_WISE = (
 )
 _NAME = "the optimizer step"
 # An unfused optimizer makes ten passes over a piece, its state and its temporaries, all of which should stay in cache.
-_PIECE_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS = 1 << 18
 
 
 def obstacle(optimizer: Any, replicated: Collection[int]) -> str | None:
@@ -65,10 +65,7 @@ class _Plan:
         self.parameters = [parameter for _, parameter in members]
         self.ids = {id(parameter) for parameter in self.parameters}
         self.addresses = _addresses(optimizer)
-        most = [
-            p.numel() if optimizer.param_groups[number].get("fused") or not p.is_cpu else _PIECE_ELEMENTS
-            for number, p in members
-        ]
+        most = [_PIECE_ELEMENTS if parameter.is_cpu else parameter.numel() for parameter in self.parameters]
         pieces = cut(self.parameters, agreement, not shared, most)
         self.theirs = [piece for piece in pieces if piece.owner != agreement.rank]
         self.rounds: list[list[Piece]] = []

@@ -1,6 +1,7 @@
 """Summing across ranks in shared memory, and from there across machines."""
 
 import os
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -126,19 +127,27 @@ class SharedSum:
         if self._transport.thread is not None:
             self._future = self._transport.thread.submit(self._sum_in_background)
 
-    def complete(self, wanted: bool, check: bool) -> bool:
+    def complete(self, wanted: list[int], check: bool) -> bool:
         future, self._future = self._future, None
-        try:
-            if future is None:
-                return self._add_slice(check) if wanted else True
-            return future.result() or not (wanted and check)
-        finally:
-            self._in_place.clear()
+        # This rank's slice goes back into its tensors while it is in cache, and `deliver` fetches only the rest.
+        returned = set() if future else self._in_place.keys() & wanted
+        finite = future.result() if future else not wanted or self._add_slice(check, returned)
+        self._in_place = {index: self._in_place[index] for index in returned if finite}
+        return finite or not (wanted and check)
 
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
-        copy_all(targets, [self._totals[position] for position in positions])
+        places, sources = [], []
+        for position, target in zip(positions, targets, strict=True):
+            if self._in_place.pop(position, None) is target:
+                for _, start, stop in self._for_others[position]:
+                    places.append(span(target, start, stop))
+                    sources.append(span(self._totals[position], start, stop))
+            else:
+                places.append(target)
+                sources.append(self._totals[position])
+        copy_all(places, sources)
 
-    def _add_slice(self, check: bool) -> bool:
+    def _add_slice(self, check: bool, returned: Collection[int] = ()) -> bool:
         finite, scale = True, self._scale
         for total, terms, tensor, start, stop in self._pieces:
             if tensor is not None:
@@ -147,8 +156,9 @@ class SharedSum:
             torch.mul(terms[0], scale, out=total)
             for term in terms[1:]:
                 total.add_(term, alpha=scale)
-            if check and finite:
-                finite = all_finite(total)
+            finite = finite and (not check or all_finite(total))
+            if finite and tensor in returned:
+                terms[self._me].copy_(total)
         return finite
 
     @torch.no_grad()

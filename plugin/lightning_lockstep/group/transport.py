@@ -20,10 +20,13 @@ class Sum(Protocol):
     """
 
     def start(self, tensors: Tensors, scale: Scalar) -> None:
-        """Begin to sum `scale` times the tensors, None counting as zeros. The tensors themselves are not changed."""
+        """Begin to sum `scale` times the tensors, None counting as zeros."""
 
-    def complete(self, wanted: bool, check: bool) -> bool:
-        """Finish this rank's part. If the sum is `wanted`, and `check` asks, say whether that part is finite."""
+    def complete(self, wanted: list[int], check: bool) -> bool:
+        """Finish this rank's part, and if `check` asks, say whether it is finite.
+
+        The tensors at the `wanted` positions may be overwritten with their sums already, wherever those are finite.
+        """
 
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
         """Write the sums at these positions of the layout into `targets`."""
@@ -98,7 +101,7 @@ class DistributedSum(_AsyncSum):
         self.fill(tensors, scale)
         self._work = dist.all_reduce(self.flat, group=self._group, async_op=True)
 
-    def complete(self, wanted: bool, check: bool) -> bool:
+    def complete(self, wanted: list[int], check: bool) -> bool:
         self._wait()
         return all_finite(self.flat) if wanted and check else True
 
@@ -131,7 +134,7 @@ class ScatteredSum(_AsyncSum):
         rows = list(self._flat.view(len(self._shares), -1))
         self._work = dist.reduce_scatter(self._mine, rows, group=self._group, async_op=True)
 
-    def complete(self, wanted: bool, check: bool) -> bool:
+    def complete(self, wanted: list[int], check: bool) -> bool:
         self._wait()
         return all_finite(self._mine) if wanted and check else True
 

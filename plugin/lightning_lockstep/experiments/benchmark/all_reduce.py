@@ -63,7 +63,7 @@ def _lockstep(rank: int, ranks: int, device: torch.device) -> Prepare:
         def all_reduce() -> None:
             total.start([tensor], 1.0)
             agreement.exchange("all-reduce")
-            total.complete(True, False)
+            total.complete([0], False)
             agreement.exchange("all-reduce")
             total.deliver([0], [tensor])
 
