@@ -63,7 +63,7 @@ class Control:
             self._collectives.learn(kind, list(all_habits))
         if trainer.training:
             self._stragglers.note(all_waited_s)
-        self._logs.count = 1
+        self._logs.end_batch()
         if can_stop and any(signals):
             self._act(signals)
 

@@ -5,6 +5,7 @@ whenever someone reads. At fixed points the ranks exchange what they have logged
 are written over Lightning's caches.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class _Key(NamedTuple):
     metric_attribute: str | None
     is_double: bool
     ranks: tuple[int, ...] | None
+    by_samples: bool = False
 
 
 # For each key: its description, its weight, and for a Metric the packed state of the batch.
@@ -55,12 +57,18 @@ class Logs:
         self.count = 1
         self._for_step: dict[str, tuple[_Key, float]] = {}
         self._for_epoch: dict[int, dict[str, _Key]] = {}
+        self._samples: Counter[int] = Counter()
         trainer = context.trainer
         epoch_loop = trainer.fit_loop.epoch_loop
         for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             self._for_epoch[id(loop._results)] = {}
             context.patches.wrap(loop._results, "log", partial(self._log, loop._results))
             context.patches.wrap(loop._results, "_get_cache", self._read)
+            context.patches.wrap(loop, "on_run_start", partial(self._start_epoch, loop._results))
+
+    def end_batch(self) -> None:
+        self._samples[id(self._context.trainer._results)] += self.count
+        self.count = 1
 
     def merge(self) -> None:
         """All ranks call this. Within the batch loop it merges the step's values, and outside it the epoch's."""
@@ -140,6 +148,10 @@ class Logs:
 
         return undo
 
+    def _start_epoch(self, results: _ResultCollection, start: Callable[..., None], *args: Any) -> None:
+        self._samples[id(results)] = 0
+        start(*args)
+
     @torch.compiler.disable
     def _log(
         self, results: _ResultCollection, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any
@@ -155,7 +167,8 @@ class Logs:
         result = results[name]
         meta = result.meta
         reduction = meta.reduce_fx.__name__
-        may_be_reduced_already = reduction == "sum" and result.is_tensor and not synced and fx.endswith("epoch_end")
+        sums_up_epoch = result.is_tensor and fx.endswith("epoch_end")
+        may_be_reduced_already = sums_up_epoch and reduction == "sum" and not synced
         if meta.sync.rank_zero_only or may_be_reduced_already:
             return
         if not result.is_tensor and not value.sync_on_compute:
@@ -167,6 +180,7 @@ class Logs:
             None if result.is_tensor else meta.metric_attribute,
             result.is_tensor and value.dtype == torch.float64,
             None if group is None or not synced else tuple(dist.get_process_group_ranks(group)),
+            sums_up_epoch and reduction == "mean" and how.get("batch_size") is None,
         )
         if meta.on_step and self._agreement.size > 1:
             self._for_step[name] = (key, float(how.get("batch_size") or self.count))
@@ -192,10 +206,11 @@ class Logs:
             return
         keys = {name: key for name, (key, _) in self._by_name(everyone).items()}
         mine = {n: total for n, key in keys.items() if (total := self._total(self._result(n, key))) is not None}
-        contributions = self._agreement.gather_objects(_NAME, mine)
+        contributions = self._agreement.gather_objects(_NAME, (mine, self._samples[id(results)]))
         for name, key in keys.items():
             result = results[name]
-            parts = [theirs[name] for rank, theirs in enumerate(contributions) if name in theirs and _among(rank, key)]
+            given = [(t[name], n) for rank, (t, n) in enumerate(contributions) if name in t and _among(rank, key)]
+            parts = _by_samples(given) if key.by_samples else [part for part, _ in given]
             if result.is_tensor:
                 merged, count = _pooled(key, parts)
                 if key.reduction == "mean":
@@ -264,6 +279,13 @@ def _pooled(key: _Key, totals: list[tuple[float, float]]) -> tuple[Scalar, float
     """Lightning keeps a mean as a weighted sum and a count."""
     values, counts = zip(*totals, strict=True)
     return combine("sum" if key.reduction == "mean" else key.reduction, values, counts), sum(counts)
+
+
+def _by_samples(given: list[tuple[tuple[float, float], int]]) -> list[tuple[float, float]]:
+    """A mean that a rank worked out from the outputs that it collected stands for as many samples as the rank had."""
+    if len({samples for _, samples in given}) == 1:
+        return [total for total, _ in given]
+    return [(value * samples, count * samples) for (value, count), samples in given if samples]
 
 
 def _is_plain(value: Any) -> bool:
