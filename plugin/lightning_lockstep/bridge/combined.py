@@ -80,9 +80,7 @@ class FedLoader(CombinedLoader):
         if self._ended or self.on_hold():
             raise StopIteration
         assert self._iterator is not None
-        if not self._started:
-            self._prepare()
-            iter(self._iterator)
+        self.start()
         items, batch_idx, dataloader_idx = next(self._iterator)
         agreement = self._context.agreement
         step = Step.of([items] if self._mode == "sequential" else items, agreement.rank, agreement.size)
@@ -94,6 +92,12 @@ class FedLoader(CombinedLoader):
         batches = [item and item.batch for item in step.items]
         batch = batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
         return batch, batch_idx, dataloader_idx
+
+    def start(self) -> None:
+        """All ranks call this, to do what `iter` has put off."""
+        if self._iterator is not None and not (self._started or self._ended or self.on_hold()):
+            self._prepare()
+            iter(self._iterator)
 
     def take(self, fetcher: Any) -> list[Step]:
         """The steps that the loop has received since the last call, without any that its fetcher read ahead."""

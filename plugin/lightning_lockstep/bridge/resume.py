@@ -1,8 +1,8 @@
 """Resuming a fit at the very batch where a checkpoint left it."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ class Resuming:
         self.steps: AutomaticSteps | None = None
         self.reducer: Reducer | None = None
         self._saved: dict[str, Any] | None = None
-        self._mid_epoch = False
+        self._mid_epoch = self._left_to_lightning = False
         self._validation_states: list[Any] | None = None
         patches, connector = context.patches, context.trainer._checkpoint_connector
         patches.wrap(connector, "restore_model", self._read)
@@ -50,8 +50,18 @@ class Resuming:
         else:
             loader.on_feeds = lambda: self._restore_validation(loader)
 
+    @contextmanager
+    def left_to_lightning(self) -> Iterator[None]:
+        """A checkpoint that is restored in here undoes a trial. It does not resume a run."""
+        self._left_to_lightning = True
+        try:
+            yield
+        finally:
+            self._left_to_lightning = False
+
     def _read(self, restore: Callable[[], None]) -> None:
-        self._saved = read_state(self._context.trainer._checkpoint_connector._loaded_checkpoint)
+        checkpoint = self._context.trainer._checkpoint_connector._loaded_checkpoint
+        self._saved = None if self._left_to_lightning else read_state(checkpoint)
         restore()
 
     def _mend_progress(self, restore: Callable[[], None]) -> None:

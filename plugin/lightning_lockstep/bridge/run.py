@@ -26,6 +26,7 @@ from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.bridge.ragged import RaggedSteps
 from lightning_lockstep.bridge.resume import Resuming
 from lightning_lockstep.bridge.training import AutomaticSteps, Backward, Batches
+from lightning_lockstep.bridge.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.group.agreement import Agreement
 from lightning_lockstep.group.notices import Notices
@@ -52,6 +53,8 @@ class Run:
         self.ragged = RaggedSteps(context, self.collectives, self.logs, self.metrics)
         self.data = Data(context, self._describe_transport, self._watch_loader)
         self.resuming = Resuming(context, self.logs) if trainer.state.fn == "fit" else None
+        if self.resuming is not None:
+            Tuning(context, self.resuming)
         Evaluation(context, self.logs, self.control, self.ragged)
         Predicting(context, self.control, self.ragged)
         context.patches.wrap(trainer._data_connector, "prepare_data", self._prepare_data)
@@ -80,9 +83,9 @@ class Run:
     def end(self) -> dict[str, Any] | None:
         """Undo every patch. After a fit, returns what a checkpoint that is saved later needs."""
         try:
-            if not self._finished or self.context.agreement.world.failed:
+            if not (self._finished or tuner_is_leaving()) or self.context.agreement.world.failed:
                 return None
-            state = self.fit.bookmarks.state(together=True) if self.fit else None
+            state = self.fit.bookmarks.state(together=True) if self.fit and self._finished else None
             if self._short_lived:
                 self.metrics.hand_to_first_rank()
             self.data.rejoin()
