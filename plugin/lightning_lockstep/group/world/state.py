@@ -1,9 +1,6 @@
 """The ranks of a job as one of them sees them: their process groups, and whether all is still well."""
 
-import atexit
-import gc
 import os
-import socket
 import sys
 import threading
 import time
@@ -16,26 +13,22 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError
-from lightning_lockstep.group import backends, causes, processes, stacks, stores
+from lightning_lockstep.errors import LockstepError, PartedWaysError
+from lightning_lockstep.group import backends, causes, processes, stacks
 from lightning_lockstep.group.activity import Activity, Wait
 from lightning_lockstep.group.causes import Cause
 from lightning_lockstep.group.endings import Ending
 from lightning_lockstep.group.interrupts import Interrupts
 from lightning_lockstep.group.referee import LOST, PARTED
-from lightning_lockstep.group.rendezvous import Gathering, Member, Rendezvous
+from lightning_lockstep.group.rendezvous import Gathering
 from lightning_lockstep.group.watchdog import Watchdog
 
 _PATIENCE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
 _GRACE_S = 6.0  # after a failure: to leave the Trainer call
 _VERDICT_S = 4.0
-_BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
+BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
 
-_world: "World | None" = None
-_latest: "World | None" = None
-_ending: Ending | None = None
-_groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-_inherited: list[object] = []
+groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 class World:
@@ -63,8 +56,8 @@ class World:
         self.preempted = False
         self.delivered = False  # whether the failure has been raised in the main thread
 
-        self._children = children
-        self._ending: Ending | None = None
+        self.children = children
+        self.ending: Ending | None = None
         self._groups: list[dist.ProcessGroup] = []
         self._cleanup = ExitStack()
         self._meetings = 0
@@ -97,12 +90,12 @@ class World:
         self._meet("new_group")  # torch's own wait for a missing rank cannot be broken
         if self.backend == "mpi":  # it has no store for gloo to meet in, and carries CPU tensors itself
             backend = None
-        timeout = timedelta(seconds=self.timeout_s) + _BACKEND_MARGIN
+        timeout = timedelta(seconds=self.timeout_s) + BACKEND_MARGIN
         with self.waiting("new_group", "new_group"), self._connections.recording():
             group = dist.new_group(None if ranks is None else list(ranks), timeout=timeout, backend=backend)
         if isinstance(group, dist.ProcessGroup):
             self._groups.append(group)
-            _groups_alive.add(group)
+            groups_alive.add(group)
         return group
 
     def on_close(self, callback: Callable[[], object]) -> None:
@@ -183,7 +176,7 @@ class World:
             self.delivered = True
         if cause == self._ctrl_c():
             return KeyboardInterrupt()
-        if cause.kind == "terminated" and self._ending:
+        if cause.kind == "terminated" and self.ending:
             return SystemExit(cause.exit_code)
         error = cause.error()
         error.__suppress_context__ = True
@@ -225,9 +218,9 @@ class World:
         in_call = self._activity.calls_begun > self._activity.calls_ended
         overdue = not self._saves and now - max(failed_at, self._spared_at) > _GRACE_S
         if overdue and (in_call or not self.delivered) and self.cause:
-            if self._ending and self.size > 1:
-                self._ending.abort(self.cause)
-            processes.end_children(self._children.values(), 0)
+            if self.ending and self.size > 1:
+                self.ending.abort(self.cause)
+            processes.end_children(self.children.values(), 0)
 
     def _break_waits(self) -> None:
         if not self._waits_broken:
@@ -238,7 +231,8 @@ class World:
                     if "nccl" in dist.get_backend(group):
                         group.abort()
 
-    def _start(self, gathering: Gathering, one_machine: bool, owns_default_group: bool) -> None:
+    def start(self, gathering: Gathering, one_machine: bool, owns_default_group: bool) -> None:
+        """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
         self._watchdog.start()
         self._interrupts.install()
         addresses = (line.connection.getsockname()[0] for line in reversed(gathering.lifelines.values()))
@@ -248,19 +242,24 @@ class World:
                 self._cleanup.callback(os.environ.pop, name, None)
         if gathering.store is not None:
             with self.waiting("new_group", "init_process_group"), self._connections.recording():
-                _init_default_group(
+                init_default_group(
                     self.backend,
                     store=gathering.store,
                     rank=self.rank,
                     world_size=self.size,
-                    timeout=timedelta(seconds=self.timeout_s) + _BACKEND_MARGIN,
+                    timeout=timedelta(seconds=self.timeout_s) + BACKEND_MARGIN,
                     device_id=self.device if "nccl" in self.backend and self.device.type == "cuda" else None,
                 )
         if owns_default_group and dist.group.WORLD is not None:
             self._groups.append(dist.group.WORLD)
-            _groups_alive.add(dist.group.WORLD)
+            groups_alive.add(dist.group.WORLD)
 
-    def _close(self, timeout_s: float) -> None:
+    def disown(self) -> None:
+        """In a forked child: give the signals back."""
+        self._interrupts.uninstall()
+
+    def leave(self, timeout_s: float) -> None:
+        """For `close_world`: stop watching, and destroy the groups."""
         self._activity.finished = True
         deadline = time.monotonic() + timeout_s
         try:
@@ -272,8 +271,8 @@ class World:
                     )
                     self.report(Cause("timeout", None, summary))
                 time.sleep(0.002)
-            if self.failed and self._ending and self.rank in self.machines[0]:
-                self._ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + _GRACE_S)
+            if self.failed and self.ending and self.rank in self.machines[0]:
+                self.ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + _GRACE_S)
         except KeyboardInterrupt:
             self.report(self._ctrl_c())
         finally:
@@ -307,150 +306,9 @@ class _Waiting:
             raise shown from None
 
 
-def open_world(
-    *,
-    rank: int,
-    size: int,
-    device: torch.device,
-    backend: str | None,
-    init_method: str | None,
-    timeout: timedelta,
-    address: str,
-    port: int,
-    one_machine: bool,
-    node_rank: int = 0,
-    listener: socket.socket | None = None,
-    children: Mapping[int, processes.Child] | None = None,
-    leader_pid: int | None = None,
-    lasts_for_job: bool = True,
-) -> World:
-    """Join the other ranks, which all call this. While a world is open, it is returned again.
-
-    A default process group that exists already is used, and never destroyed.
-
-    Args:
-        listener: a socket that rank 0 has reserved for `port`.
-        children: the ranks that this process started.
-        leader_pid: the rank that started this process.
-        lasts_for_job: whether the process ends with the job. Only then may a failure force it to exit.
-    """
-    global _world, _latest, _ending
-    if _world is not None and not _world.failed and not dist.is_initialized():
-        close_world()  # the user has destroyed the group
-    if _world is not None:
-        _world.check()
-        _require_place("The ranks already running have", _world.rank, _world.size, rank, size)
-        return _world
-
-    children = children or {}
-    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    adopted = dist.is_available() and dist.is_initialized()
-    backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
-    if backend == "mpi" and not adopted:
-        _init_default_group("mpi", timeout=timeout + _BACKEND_MARGIN)
-    if dist.is_initialized():
-        _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        gathering = rendezvous.through_group(address, one_machine)
-    else:
-        gathering = rendezvous.through_store(
-            stores.parse_init_method(init_method, address, port, one_machine), listener
-        )
-
-    _world = _latest = world = World(rank, gathering, device, backend, timeout, children)
-    if _ending is not None:
-        _ending.uninstall()
-    _ending = world._ending = Ending(world, children, leader_pid) if lasts_for_job else None
-    if _ending is not None:
-        _ending.install()
-    try:
-        world._start(gathering, one_machine, owns_default_group=not adopted)
-    except BaseException as error:
-        world.fail(error)
-        close_world()
-        raise
-    return world
-
-
-def open_world_from_env(*, backend: str | None = None, init_method: str | None = None, timeout_s: float = 120) -> World:
-    """`open_world` for CPU ranks of one machine that were started with torchrun's variables."""
-    return open_world(
-        rank=int(os.environ.get("RANK", 0)),
-        size=int(os.environ.get("WORLD_SIZE", 1)),
-        device=torch.device("cpu"),
-        backend=backend,
-        init_method=init_method,
-        timeout=timedelta(seconds=timeout_s),
-        address=os.environ.get("MASTER_ADDR", stores.LOOPBACK),
-        port=int(os.environ.get("MASTER_PORT", 0)),
-        one_machine=True,
-        node_rank=int(os.environ.get("NODE_RANK", 0)),
-    )
-
-
-def current_world() -> World | None:
-    return _world
-
-
-def latest_world() -> World | None:
-    """The world that is open, or else the last one that was."""
-    return _latest
-
-
-def close_world(timeout_s: float = float("inf")) -> None:
-    """Leave the world, if one is open. Rank 0 returns once the others have left, or the world has failed."""
-    if _world is not None:
-        _leave_world(timeout_s)
-        if _groups_alive:
-            gc.collect()  # a group's threads and sockets go with its last reference, which is often in a cycle
-
-
-def _leave_world(timeout_s: float) -> None:
-    global _world
-    if (world := _world) is None:
-        return
-    try:
-        world._close(timeout_s)
-    finally:
-        _world = None
-        if _ending is not None and not world.failed and not world._children:
-            _ending.uninstall()
-
-
-def _init_default_group(backend: str, **options: object) -> None:
+def init_default_group(backend: str, **options: object) -> None:
     hook = sys.excepthook  # torch wraps it anew for every group, and never unwraps it
     try:
         dist.init_process_group(backend, **options)  # type: ignore[arg-type]
     finally:
         sys.excepthook = hook
-
-
-def _require_place(subject: str, actual_rank: int, actual_size: int, rank: int, size: int) -> None:
-    if (actual_rank, actual_size) != (rank, size):
-        raise ConfigurationError(
-            f"{subject} this process as rank {actual_rank} of {actual_size}, but this Trainer needs it as rank {rank} "
-            f"of {size}. Make `devices` times `num_nodes` equal {actual_size}, and set LOCAL_RANK on every rank."
-        )
-
-
-@atexit.register
-def _at_exit() -> None:
-    _leave_world(float("inf"))
-    if _ending is not None:
-        _ending.at_exit()
-
-
-def _after_fork() -> None:
-    """The child has no watchdog and no lifelines, so the world is not its to use or to close."""
-    global _world, _latest, _ending
-    if _world is not None:
-        _world._interrupts.uninstall()
-        processes.guard_forked_worker()
-    if _ending is not None:
-        _ending.uninstall()
-    _inherited.extend((_world, _ending, *_groups_alive))  # a group's destructor joins threads that the child lacks
-    _world = _latest = _ending = None
-
-
-os.register_at_fork(after_in_child=_after_fork)
