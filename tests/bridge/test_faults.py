@@ -42,6 +42,29 @@ def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
         torch.testing.assert_close(weight, unbroken_weights())
 
 
+def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
+    def mischief(model):
+        if model.global_step == 1:
+            (worker,) = multiprocessing.active_children()
+            terminate_with_workers(model)
+            worker.join(1)
+            assert worker.is_alive()
+
+    def work():
+        data = loader(num_workers=1, multiprocessing_context="spawn")
+        context = data.multiprocessing_context
+        stopped = trainer(
+            1, callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path
+        )
+        code = exit_code(stopped.fit, Model(mischief), data)
+        assert data.multiprocessing_context is context
+        wait_until(lambda: not multiprocessing.active_children(), 10)
+        return code
+
+    assert run_ranks(work, 1, timeout_s=60) == [143]
+    assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 2
+
+
 @pytest.mark.parametrize("hook", ["test_step", "predict_step", "on_test_epoch_end"])
 def test_sigterm_ends_evaluation_too(hook):
     def signalled(self, *args):

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.group.causes import Cause
-from lightning_lockstep.group.processes import guard_spawned_worker
+from lightning_lockstep.group.processes import GuardedSpawnContext, guard_spawned_worker
 from lightning_lockstep.group.world import World
 
 log = logging.getLogger(__name__)
@@ -90,11 +90,17 @@ class FaultGuard:
             raise SIGTERMException
 
     def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
-        """Forked workers are guarded as they fork. The others need a `worker_init_fn`."""
+        """Forked workers are guarded as they fork, spawned ones by their context, and others by `worker_init_fn`."""
         if isinstance(loader, DataLoader) and loader.num_workers:
             context = loader.multiprocessing_context or multiprocessing
             guarded = getattr(loader.worker_init_fn, "func", None) is guard_spawned_worker
-            if context.get_start_method() != "fork" and not guarded:
+            guarded |= isinstance(context, GuardedSpawnContext)
+            if context.get_start_method() == "fork" or guarded:
+                return process(loader)
+            if context.get_start_method() == "spawn" and hasattr(signal, "sigtimedwait"):
+                patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+                loader.multiprocessing_context = GuardedSpawnContext()
+            else:
                 _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
                 patches.set(loader, "worker_init_fn", partial(guard_spawned_worker, os.getpid(), loader.worker_init_fn))
         return process(loader)

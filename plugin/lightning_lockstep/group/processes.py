@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from multiprocessing import context, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import NoReturn, Protocol
 
@@ -83,8 +84,32 @@ def guard_forked_worker() -> None:
         threading.Thread(target=_follow_rank, args=(_forking_pid,), name="lockstep-worker", daemon=True).start()
 
 
+class SpawnProcess(context.SpawnProcess):
+    """A spawned DataLoader worker with a forked one's guard. `loader_workers` knows it by its class's name."""
+
+    def start(self) -> None:
+        """The signal is blocked from birth, which covers the worker's imports and every thread that they start."""
+        self._rank_pid = os.getpid()
+        resource_tracker.ensure_running()  # starting it unblocks the signal
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def run(self) -> None:
+        threading.Thread(target=_follow_rank, args=(self._rank_pid,), name="lockstep-worker", daemon=True).start()
+        super().run()
+
+
+class GuardedSpawnContext(context.SpawnContext):
+    """Needs `signal.sigtimedwait`, which macOS lacks."""
+
+    Process = SpawnProcess
+
+
 def guard_spawned_worker(rank_pid: int, worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """A `worker_init_fn` for workers that are not forks: end with the rank, even in the middle of long work."""
+    """A `worker_init_fn` for workers that have neither guard: end with the rank, even in the middle of long work."""
 
     def follow() -> None:
         with suppress(psutil.Error):
