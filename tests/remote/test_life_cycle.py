@@ -14,7 +14,11 @@ from torch.distributed import rpc
 from torch.testing import assert_close
 
 from lightning_lockstep.errors import LockstepWarning, RankFailedError
-from tests.ranks import try_ranks
+from lightning_lockstep.group.causes import Cause
+from lightning_lockstep.group.world import current_world
+from lightning_lockstep.launch.server import Session
+from lightning_lockstep.remote import wire
+from tests.ranks import run_ranks, try_ranks
 from tests.remote.models import Rnn, alone, loader, served
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -125,3 +129,25 @@ def test_a_death_ends_all_ranks_of_a_launched_job(victim):
         assert all("The parameter server" in outcome.error for outcome in outcomes[:2])
     else:
         assert "rank 0 is gone" in outcomes[2].output
+
+
+def test_a_failure_that_arrives_during_a_failed_join_does_not_stop_the_clean_up():
+    def job():
+        join, close = wire.join, Session.close
+
+        def join_and_fail(*args):
+            join(*args)
+            raise TimeoutError("joining")
+
+        def close_interrupted(session, *, sound):
+            Session.close = close
+            current_world().report(Cause("died", None, "The parameter server is gone."))
+            signal.raise_signal(signal.SIGURG)
+            close(session, sound=sound)
+
+        wire.join, Session.close = join_and_fail, close_interrupted
+        with pytest.raises((TimeoutError, RankFailedError)):
+            served().fit(Rnn(), loader())
+        return rpc.api._is_current_rpc_agent_set()
+
+    assert run_ranks(job, 1, timeout_s=60) == [False]

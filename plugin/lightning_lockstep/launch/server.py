@@ -4,7 +4,8 @@ import atexit
 import json
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -46,14 +47,12 @@ class Session:
         self._line: Line | None = None
         self._store: dist.Store | None = None
         wire.require_rpc()
-        try:
+        # The world's error can be raised at any line. It must neither cut the clean-up short nor slip past it.
+        with self._closed_on_error(), self._world.uninterrupted(), self._closed_on_error():
             meeting = agreement.exchange("starting the parameter server", self._open(site) if self._leads else None)[0]
             assert meeting is not None
             self.server = meeting.server
-            wire.join(meeting, self._world.rank)
-        except BaseException:
-            self.close(sound=False)
-            raise
+            wire.join(meeting, self._world.rank, self._world.check)
 
     @property
     def _leads(self) -> bool:
@@ -68,8 +67,8 @@ class Session:
 
     def close(self, *, sound: bool) -> None:
         """If `sound`, all trainers are here, and RPC is shut down by agreement."""
-        line, self._line = self._line, None
-        with ExitStack() as stack:
+        with self._world.uninterrupted(), ExitStack() as stack:
+            line, self._line = self._line, None
             if line is not None:
                 if line.child is not None:
                     stack.callback(processes.end_children, [line.child], _EXIT_GRACE_S)
@@ -82,6 +81,14 @@ class Session:
                 self._agreement.exchange("leaving the parameter server")
                 if line is not None:
                     line.wait_until_left()
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close(sound=False)
+            raise
 
     def _open(self, site: Site) -> wire.Meeting:
         global _lasting_line

@@ -3,21 +3,23 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.errors import ConfigurationError, RankFailedError
 from lightning_lockstep.remote import bulk
 
 _SHUTDOWN_S = 8
 _JOIN_S = 60
+_POLL_S = 0.005
 _INTERFACE = "TP_SOCKET_IFNAME"
 
 _joined: tuple[dist.Store, int] | None = None
@@ -50,29 +52,31 @@ def require_rpc() -> None:
         )
 
 
-def join(meeting: Meeting, rank: int) -> None:
-    """All trainers call it, and the server as the rank after them."""
+def join(meeting: Meeting, rank: int, check: Callable[[], None] = lambda: None) -> None:
+    """All trainers call it, and the server as the rank after them. If it raises, RPC is not running.
+
+    `check` is called during every wait, and raises if the others will not come.
+    """
     global _joined
-    # A client does one thing at a time, and RPC needs its own to greet a newcomer while we wait at a barrier.
-    store, rpc_store = (
-        dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
-        for _ in range(2)
-    )
-    options = rpc.TensorPipeRpcBackendOptions(
-        # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
-        num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
-        rpc_timeout=meeting.timeout_s,
-        # The defaults add 16 listening sockets, and a shared-memory transport that spins on a core while it is idle.
-        _transports=["uv"],
-        _channels=["cma", "basic"],
-    )
+    store = dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
+    size = meeting.trainers + 1
     # Neither `init_rpc` nor a group of fixed size will do. Their barriers are numbered by how many the process has been
-    # through, and a kernel has been through more than its new server.
-    with _listening_on(meeting):
-        dist_autograd._init(rank)
-        rpc._init_rpc_backend(store=rpc_store, name=meeting.name(rank), rank=rank, rpc_backend_options=options)
-    _joined = store, meeting.trainers + 1
-    _barrier("joined")
+    # through, and a kernel has been through more than its new server. Nor will torch's way into a group of open size:
+    # its greetings change the agents' unlocked tables while messages use them, and a greeting that fails keeps the
+    # group's token for good. So agents start in rank order and learn of each other before any message is sent.
+    try:
+        if rank > 0:
+            _await_start(store, meeting, rank - 1, check)
+        agent = _start_agent(store, meeting, rank)
+        store.set(f"started {rank}", "")
+        for later in range(rank + 1, size):  # it has read the earlier ones from the store
+            _await_start(store, meeting, later, check)
+            agent._update_group_membership(rpc.WorkerInfo(meeting.name(later), later), [], {}, True)
+        _await(store, _arrive(store, "joined", size), "Not every process has joined RPC", check)
+    except BaseException:
+        leave(together=False)
+        raise
+    _joined = store, size
     store.set_timeout(timedelta(seconds=_SHUTDOWN_S))
 
 
@@ -86,17 +90,55 @@ def leave(*, together: bool) -> None:
             _barrier("idle")
     finally:
         _joined = None
-        if rpc.api._is_current_rpc_agent_set():
-            rpc.shutdown(graceful=False)
         bulk.withdraw_offers()
+        try:
+            if rpc.api._is_current_rpc_agent_set():
+                rpc.shutdown(graceful=False)
+        finally:
+            if rpc.api._is_current_rpc_agent_set():  # torch skips this if the agent's shutdown raises
+                rpc.api._reset_current_rpc_agent()
+
+
+def _start_agent(store: dist.Store, meeting: Meeting, rank: int) -> Any:
+    options = rpc.TensorPipeRpcBackendOptions(
+        # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
+        num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
+        rpc_timeout=meeting.timeout_s,
+        # The defaults add 16 listening sockets, and a shared-memory transport that spins on a core while it is idle.
+        _transports=["uv"],
+        _channels=["cma", "basic"],
+    )
+    with _listening_on(meeting):
+        dist_autograd._init(rank)
+        agent = rpc.TensorPipeAgent(store, meeting.name(rank), rank, None, options, {}, [])
+        rpc.api._init_rpc_states(agent)
+    return agent
+
+
+def _await_start(store: dist.Store, meeting: Meeting, rank: int, check: Callable[[], None]) -> None:
+    _await(store, f"started {rank}", f"'{meeting.name(rank)}' has not joined RPC", check)
+
+
+def _await(store: dist.Store, key: str, complaint: str, check: Callable[[], None]) -> None:
+    deadline = time.monotonic() + _JOIN_S
+    while not store.check([key]):  # the store's own wait cannot be interrupted
+        check()
+        if time.monotonic() > deadline:
+            raise RankFailedError(f"{complaint} within {_JOIN_S} s. Look for an error in the other processes' output.")
+        time.sleep(_POLL_S)
+
+
+def _arrive(store: dist.Store, name: str, size: int) -> str:
+    """Returns the key that is set once all have arrived."""
+    if store.add(name, 1) == size:
+        store.set(f"all {name}", "")
+    return f"all {name}"
 
 
 def _barrier(name: str) -> None:
     assert _joined is not None
     store, size = _joined
-    if store.add(name, 1) == size:
-        store.set(f"all {name}", "")
-    store.wait([f"all {name}"])
+    store.wait([_arrive(store, name, size)])
 
 
 @contextmanager
