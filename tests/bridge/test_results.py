@@ -55,7 +55,9 @@ class Logs(Toy):
                 metric.update(*self.scores(ids))
             self.pearson.update(self.scores(ids)[0], ids.double())
             self.order.update(ids)
-            self.log_dict({"area": self.area, "pearson": self.pearson})
+            self.log("area", self.area)
+            if len(self.trainer.val_dataloaders[0].dataset) > 2:  # torchmetrics gives NaN if no rank has two samples
+                self.log("pearson", self.pearson)
             self.log_dict(self.several)
 
     def on_validation_epoch_end(self):

@@ -208,18 +208,22 @@ def test_the_epoch_s_hooks_and_logged_values_are_those_of_an_unbroken_run(tmp_pa
     class Model(Toy):
         def build(self):
             self.mean, self.losses, self.events = torchmetrics.MeanMetric(), [], []
+            self.pearson = torchmetrics.PearsonCorrCoef()
 
         def training_step(self, ids, index):
             self.losses.append(loss := self.loss(ids))
             self.mean.update(ids)
-            self.log_dict({"loss": loss, "mean": self.mean}, on_step=False, on_epoch=True)
+            self.pearson.update(ids.double(), ids.double().sin())
+            self.log_dict({"loss": loss, "mean": self.mean, "pearson": self.pearson}, on_step=False, on_epoch=True)
             return loss
 
         def on_train_epoch_start(self):
             self.events.append(("start", self.current_epoch))
 
         def on_train_epoch_end(self):
-            self.events.append(("end", *(round(float(self.trainer.callback_metrics[k]), 6) for k in ("loss", "mean"))))
+            self.events.append(
+                ("end", *(round(float(self.trainer.callback_metrics[k]), 4) for k in ("loss", "mean", "pearson")))
+            )
             torch.stack(self.losses)
 
     def events(path, callbacks=None):

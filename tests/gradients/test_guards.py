@@ -41,6 +41,24 @@ def test_skip_leaves_the_step_out_and_says_so_once(transport):
     assert ["rank 1" in text for text in results[0][1]] == [True]
 
 
+def test_skip_reaches_every_optimizer_that_one_backward_served():
+    class Model(Poisoned):
+        def build(self):
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters(), lr=0.1) for part in (self.body, self.head)]
+
+        def training_step(self, ids, index):
+            self.zero_grad()
+            self.manual_backward(self.loss(ids))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    results = run_ranks(lambda: fitted(Model(), loader(), {"on_nonfinite": "skip"}))
+    assert_all_equal(results, plain(Poisoned(), [range(4), range(8, 11)]))
+
+
 def test_ignore_lets_it_through():
     assert run_ranks(lambda: fitted(Poisoned(), loader(), {"on_nonfinite": "ignore"}))[0].isnan().all()
 

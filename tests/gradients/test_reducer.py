@@ -86,6 +86,11 @@ class Sparse(Toy):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+class SparseButTied(Sparse):
+    def hidden(self, ids):
+        return super().hidden(ids) + self.table.weight.mean(0)
+
+
 class ChannelsLast(Toy):
     def build(self):
         self.convolution = nn.Conv2d(2, 4, 2).to(memory_format=torch.channels_last)
@@ -117,7 +122,19 @@ class MixedDtypes(Toy):
         return super().hidden(ids) * self.single * self.complex.abs() + self.nothing.sum()
 
 
-MODELS = [Toy, Tied, NeverUsed, Routed, Reentrant, NonReentrant, Sparse, ChannelsLast, Large, MixedDtypes]
+MODELS = [
+    Toy,
+    Tied,
+    NeverUsed,
+    Routed,
+    Reentrant,
+    NonReentrant,
+    Sparse,
+    SparseButTied,
+    ChannelsLast,
+    Large,
+    MixedDtypes,
+]
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
@@ -244,6 +261,14 @@ class Growing(Toy):
             optimizer.add_param_group({"params": self.added.parameters()})
 
 
+class SwapsHead(Toy):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            torch.manual_seed(self.global_rank)
+            self.head = nn.Linear(4, 1).double()
+            self.trainer.optimizers[0].param_groups[0]["params"] = list(self.parameters())
+
+
 class Quasi(Toy):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), max_iter=4, line_search_fn="strong_wolfe")
@@ -256,7 +281,8 @@ class EditsGradients(Toy):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    ("model", "options"), [(Growing, {}), (Quasi, {}), (Toy, {"gradient_clip_val": 0.1}), (EditsGradients, {})]
+    ("model", "options"),
+    [(Growing, {}), (SwapsHead, {}), (Quasi, {}), (Toy, {"gradient_clip_val": 0.1}), (EditsGradients, {})],
 )
 def test_as_one_trainer(model, options, transport):
     results = run_ranks(lambda: fitted(model(), loader(), {"transport": transport}, max_epochs=3, **options), 3)

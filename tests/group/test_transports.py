@@ -61,7 +61,9 @@ def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind
     def add():
         agreement = Agreement.of(open_world_from_env())
         shared = kind != "distributed"
-        transport = SharedMemoryTransport(agreement, kind == "background") if shared else DistributedTransport(agreement)
+        transport = (
+            SharedMemoryTransport(agreement, kind == "background") if shared else DistributedTransport(agreement)
+        )
         total, wanted = transport.new_sum(Layout(tensors_of(0))), [0, 1, 2, 3, 4]
         for _ in range(3):
             tensors = tensors_of(agreement.rank)

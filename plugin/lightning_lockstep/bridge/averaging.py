@@ -40,8 +40,8 @@ class Averaging:
         self.has_comm_hook = hook is not None
         self.replicas_must_be_equal = hook is None or keeps_replicas_equal(hook)
         self.updates: list[UpdateHooks] = []
-        self._seen: list[tuple[int, int]] = []
-        self._tracked: set[int] = set()
+        self._seen: list[tuple[int, list[list[int]]]] = []
+        self._tracked: dict[int, torch.Tensor] = {}  # the values keep the ids from being used again
 
         options, rank = context.options, context.agreement.rank
         # The fp16 scaler finds its own overflows, and leaves those steps out.
@@ -51,13 +51,13 @@ class Averaging:
         self.reducer = Reducer(self._agreement, self._transport(strategy), guard, unused, options.caps_bytes)
         context.patches.defer(self.reducer.close)
         context.patches.defer(self._drop_update_hooks)
-        self._tracked.update(id(parameter) for parameter in context.module.parameters())
+        self._tracked.update((id(parameter), parameter) for parameter in context.module.parameters())
         self.refresh()
 
     def refresh(self) -> None:
         """All ranks call this before each step. Optimizers can be replaced, or gain new layers' parameters."""
         optimizers = [_unwrapped(optimizer) for optimizer in self._context.trainer.optimizers]
-        seen = [(id(o), sum([len(group["params"]) for group in o.param_groups])) for o in optimizers]
+        seen = [(id(o), [list(map(id, group["params"])) for group in o.param_groups]) for o in optimizers]
         if seen == self._seen and self.reducer.arrivals.parameters:
             return
         module = self._context.module
@@ -68,7 +68,7 @@ class Averaging:
             parameters |= {f"optimizers[{number}][{i}]": p for i, p in enumerate(held) if id(p) not in owned}
         new = {name: parameter for name, parameter in parameters.items() if id(parameter) not in self._tracked}
         replication.start_equal(self._agreement, new, "Parameter", copy=self._context.options.sync_at_start)
-        self._tracked.update(id(parameter) for parameter in new.values())
+        self._tracked.update((id(parameter), parameter) for parameter in new.values())
         self.reducer.track(parameters, sparse.known_sparse(module))
         if [identity for identity, _ in seen] != [identity for identity, _ in self._seen]:
             self._drop_update_hooks()

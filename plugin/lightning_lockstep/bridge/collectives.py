@@ -67,11 +67,11 @@ class Collectives:
         return sum([group._get_sequence_number_for_group() for group in self._groups]) - self._calls_set_aside
 
     @contextmanager
-    def attempt(self, kind: str, ragged: bool, padded: bool) -> Iterator[None]:
+    def attempt(self, kind: str, watched: bool, padded: bool) -> Iterator[None]:
         """All ranks that run the step do so inside this. Raises ShapesDiffer on all of them, or on none."""
         habits = self.habits.get(kind, Habits())
         self.crossings.clear()
-        self.watching = ragged and self.may_communicate(kind)
+        self.watching = watched
         self._padded, self._calls_when_committed = padded, None
         announced, calls = self._marks = self._announced, self.torch_calls()
         spy = self._spying() if self.watching and (habits.calls_torch or not habits.seen) else nullcontext()
@@ -100,10 +100,8 @@ class Collectives:
         with torch.compiler.set_stance("force_eager"), _Spy(self):
             yield
 
-    def sit_out(self, kind: str) -> bool:
+    def sit_out(self) -> bool:
         """For a rank with no samples. True means that the others are at a collective, and it must run the step."""
-        if not self.may_communicate(kind):
-            return False
         replies = self._agreement.exchange(_NAME, _SITTING_OUT)
         if any(isinstance(reply, tuple) for reply in replies) and _DONE in replies:
             self._agreement.world.part_ways(_NAME)

@@ -85,12 +85,15 @@ class Logs:
             return {}, {}
         logged, self._for_step = self._for_step, {}
         results: Any = self._context.trainer._results
+        # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
+        connector = self._context.trainer._logger_connector
+        with_states = not self._agreement.scalars_stay_on_device or connector.should_update_logs
         record: StepRecord = {}
         scalars: dict[str, Scalar] = {}
         for name, (key, weight) in logged.items():
             result = results.get(name)
             if result is not None and isinstance(result._forward_cache, torch.Tensor):
-                state = None if result.is_tensor else self._metrics.batch_state(result.value)
+                state = self._metrics.batch_state(result.value) if with_states and not result.is_tensor else None
                 record[name] = (key, weight, None if state is None else objects.pack(state))
                 if result._forward_cache.numel() == 1:
                     scalars[name] = result._forward_cache
@@ -117,11 +120,12 @@ class Logs:
         return totals
 
     def restore_totals(self, everyone: list[dict[str, Any]]) -> None:
-        """Rank 0 takes over the totals of all ranks, however many there were."""
+        """Each rank takes back its own totals, and a share of those of any ranks that are no longer there."""
+        everyone = everyone[self._agreement.rank :: self._agreement.size]
         trainer: Any = self._context.trainer
         trainer._logger_connector._first_loop_iter = False  # at an epoch's first batch Lightning resets all totals
         keys = {name: _Key(*key) for totals in everyone for name, (key, _) in totals.items()}
-        for name, key in keys.items() if self._agreement.rank == 0 else ():
+        for name, key in keys.items():
             result, parts = self._result(name, key), [totals[name][1] for totals in everyone if name in totals]
             if result.is_tensor:
                 total, count = _pooled(key, parts)
@@ -210,7 +214,7 @@ class Logs:
         for name, key in keys.items():
             result = results[name]
             given = [(t[name], n) for rank, (t, n) in enumerate(contributions) if name in t and _among(rank, key)]
-            parts = _by_samples(given) if key.by_samples else [part for part, _ in given]
+            parts: list[Any] = _by_samples(given) if key.by_samples else [part for part, _ in given]
             if result.is_tensor:
                 merged, count = _pooled(key, parts)
                 if key.reduction == "mean":

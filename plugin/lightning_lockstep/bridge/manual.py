@@ -10,6 +10,7 @@ from lightning_lockstep.bridge.averaging import Averaging
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.logs import Logs
+from lightning_lockstep.bridge.ragged import emptied
 from lightning_lockstep.bridge.training import Backward, Batches
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
@@ -111,7 +112,10 @@ class ManualSteps:
                 self._follow()
 
         self._batches.run_step(kwargs, run_and_follow, must_run=True)
+        if not self._batches.step.count:
+            self._loop._output = emptied(self._loop._output, self._batches.step)
         if self._leader is not None:
+            self._batches.forget_computed_metrics()
             self._copy_from(self._leader)
         self._reducer.unused.end_step()
         self._logs.merge()
@@ -156,7 +160,10 @@ class ManualSteps:
 
     def _run(self, differentiate: Callable[[], None], events: list[_Event], active: list[int]) -> None:
         kind = events[active[0]].kind
-        sync = kind == _BACKWARD or (kind == _UPDATE and any(events[rank].has_unaveraged for rank in active))
+        if kind == _UPDATE:
+            sync = any(events[rank].has_unaveraged for rank in active)
+        else:  # a follower will copy the gradients, so they must be the average
+            sync = kind == _BACKWARD or len(active) < len(events)
         used = self._backward.run(differentiate, [events[rank].trainable for rank in active], 1 / len(active), sync)
         if sync:
             self._weighted.clear()

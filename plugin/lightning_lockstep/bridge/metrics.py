@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.results.metric_states import MetricState, absorb, contribution, merge_into, snapshot
+from lightning_lockstep.results.metric_states import MetricState, absorb, can_pool, contribution, merge_into, snapshot
 
 _NAME = "a metric's compute()"
 States = list[MetricState | None]
@@ -95,9 +95,15 @@ class Metrics:
                 absorb(metric, states)
 
     def absorb(self, metric: Metric, everyone: Sequence[States]) -> None:
-        """Make these ranks' `states` this rank's own."""
+        """Make these ranks' `states` this rank's own, to go on updating."""
         for part, states in zip(_metrics_in(metric), zip(*everyone, strict=True), strict=True):
-            absorb(part, states)
+            if len(states) > 1 and not can_pool(part):
+                self._context.notices.once(
+                    "pooling",
+                    f"{type(part).__name__} cannot pool the states of more ranks than are running now, so its value "
+                    "for this epoch leaves some samples out.",
+                )
+            absorb(part, states if can_pool(part) else states[:1])
 
     @torch.compiler.disable
     def _sync(self, metric: Metric, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

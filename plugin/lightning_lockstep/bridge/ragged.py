@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 class RaggedSteps:
     def __init__(self, context: Context, collectives: Collectives, logs: Logs, metrics: Metrics) -> None:
-        self._context, self._collectives, self._logs, self._metrics = context, collectives, logs, metrics
-        self.was_padded = False
+        self._context, self._collectives, self._logs, self.metrics = context, collectives, logs, metrics
+        self.was_padded = self.sat_out = False
 
     def run(self, kind: str, step: Step, batch: Any, work: Callable[[Any], T], must_run: bool = False) -> T | None:
         """All ranks call this. It returns `work(batch)`, or None on a rank that has no samples and could sit out.
@@ -27,20 +27,21 @@ class RaggedSteps:
         With `must_run` such a rank always runs `work` on its borrowed batch. What that does to metrics is undone.
         """
         collectives = self._collectives
-        self.was_padded = False
+        self.was_padded = self.sat_out = False
         if not step.is_ragged:
-            with collectives.attempt(kind, ragged=False, padded=False):
+            with collectives.attempt(kind, watched=False, padded=False):
                 return work(batch)
         if 0 in step.counts:
-            self._metrics.forget_computed()
+            self.metrics.forget_computed()
         pad = collectives.habits.get(kind, Habits()).needs_padding
-        if not step.count and not (must_run or pad or collectives.sit_out(kind)):
+        if not step.count and not (must_run or pad or collectives.sit_out()):
+            self.sat_out = True
             return None
         with self._standing_in(not step.count):
             if not pad:
-                undo = self._undoer() if collectives.may_communicate(kind) else None
+                undo = self._undoer() if 0 in step.counts or collectives.may_communicate(kind) else None
                 try:
-                    with collectives.attempt(kind, ragged=True, padded=False):
+                    with collectives.attempt(kind, watched=undo is not None, padded=False):
                         result = work(rows.shallow_copy(batch) if undo else batch)
                 except ShapesDiffer:
                     assert undo is not None
@@ -54,8 +55,11 @@ class RaggedSteps:
                 f"{kind} makes collectives that need equal shapes on all ranks, so a ragged batch is padded with "
                 "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it.",
             )
-            with collectives.attempt(kind, ragged=True, padded=True):
+            with collectives.attempt(kind, watched=True, padded=True):
                 return work(_padded(batch, step))
+
+    def communicates(self, kind: str) -> bool:
+        return self._collectives.habits.get(kind, Habits()).communicates
 
     def _mention_stand_ins(self, kind: str, step: Step) -> None:
         if 0 in step.counts and self._collectives.habits[kind].calls_torch:
@@ -67,7 +71,7 @@ class RaggedSteps:
 
     @contextmanager
     def _standing_in(self, active: bool) -> Iterator[None]:
-        restore = self._metrics.undoer() if active else None
+        restore = self.metrics.undoer() if active else None
         self._collectives.standing_in = active
         try:
             yield
@@ -77,7 +81,7 @@ class RaggedSteps:
                 restore()
 
     def _undoer(self) -> Callable[[], None]:
-        undo_logs, undo_metrics = self._logs.undoer(), self._metrics.undoer()
+        undo_logs, undo_metrics = self._logs.undoer(), self.metrics.undoer()
         buffers = [(buffer, buffer.clone()) for buffer in self._context.module.buffers() if buffer.numel() < 1 << 20]
 
         @torch.no_grad()

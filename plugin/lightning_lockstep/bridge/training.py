@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer.call import _call_strategy_hook
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_lockstep.bridge.averaging import Averaging
 from lightning_lockstep.bridge.collectives import Collectives
@@ -16,6 +18,7 @@ from lightning_lockstep.bridge.control import Control
 from lightning_lockstep.bridge.logs import Logs, StepRecord
 from lightning_lockstep.bridge.ragged import RaggedSteps, emptied
 from lightning_lockstep.gradients.replication import BufferSync
+from lightning_lockstep.gradients.side_effects import SideEffects
 from lightning_lockstep.gradients.weighting import Window, read_weight, weighted_mean
 from lightning_lockstep.group import objects
 from lightning_lockstep.group.agreement import Scalar
@@ -53,6 +56,13 @@ class Batches:
         batch = kwargs["batch"] if self.step.count else self._borrowed
         return self._ragged.run(KIND, self.step, batch, lambda batch: work({**kwargs, "batch": batch}), must_run)
 
+    @property
+    def sat_out(self) -> bool:
+        return self._ragged.sat_out
+
+    def forget_computed_metrics(self) -> None:
+        self._ragged.metrics.forget_computed()
+
     def sync_buffers(self) -> None:
         """From rank 0, as under DDP, unless it had no samples in the last step."""
         if self._buffers is not None:
@@ -79,8 +89,16 @@ class Batches:
             self._awaiting_batch = False
             self.take()
             if not self.step.count:
-                self._borrowed, batch = batch, emptied(batch, self.step)
+                self._borrowed = batch
+                if not self._start_hook_prepares_batch():
+                    batch = emptied(batch, self.step)
         return batch
+
+    def _start_hook_prepares_batch(self) -> bool:
+        """Whether the step is sure to run on the borrowed batch, and may need what that hook adds to it."""
+        module = self._context.module
+        runs = not module.automatic_optimization or self._ragged.communicates(KIND)
+        return runs and is_overridden("on_train_batch_start", module)
 
     def _end(self, on_batch_end: Callable[[], None]) -> None:
         trainer = self._context.trainer
@@ -150,6 +168,7 @@ class AutomaticSteps:
         self._averaging, self._collectives, self._logs = averaging, collectives, logs
         self._agreement, self._trainer = context.agreement, context.trainer
         self.window = Window()
+        self._side_effects = SideEffects(context.agreement, context.module)
         self._prepared: tuple[Scalar, list[bytes]] | None = None
         loop = self._trainer.fit_loop.epoch_loop.automatic_optimization
         context.patches.set(loop, "_training_step", self._training_step)
@@ -167,7 +186,9 @@ class AutomaticSteps:
 
     def _finish(self, differentiate: Callable[[], None], trainable: list[bytes]) -> None:
         scale = self.window.correction(self._trainer.accumulate_grad_batches) / self._agreement.size
+        self._collectives.standing_in = not self._batches.step.count  # activation checkpointing runs forward again
         self._backward.run(differentiate, trainable, scale, sync=not self._backward.blocked)
+        self._collectives.standing_in = False
         self._collectives.crossings.clear()
         self._backward.reducer.unused.end_step()
 
@@ -178,7 +199,10 @@ class AutomaticSteps:
             self.window = Window()
         self._averaging.refresh()
         self._collectives.crossings.clear()
+        counts, parameters = self._batches.step.counts, self._backward.reducer.arrivals.parameters
+        self._side_effects.before_step(counts, parameters)
         output = self._batches.run_step(kwargs, self._call_step, must_run=False)
+        self._side_effects.after_step(counts, parameters, self._batches.sat_out)
         trainer.strategy.post_training_step()
         result = ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
 
@@ -199,6 +223,8 @@ class AutomaticSteps:
 
         givers = [rank for rank, offer in enumerate(offers) if offer.dtype is not None]
         trainable = [offer.trainable for offer in offers]
+        if len(givers) < agreement.size:
+            self._batches.forget_computed_metrics()
         if not givers:
             if self.window.by_weight is not None and not self._backward.blocked:
                 self._finish(lambda: None, trainable)  # the window's earlier batches still need averaging
@@ -206,13 +232,13 @@ class AutomaticSteps:
         weights = [scalars.get("weight", 0.0) for scalars in everyone]
         share = self.window.share(weights, agreement.rank, [offers[rank].by_weight for rank in givers])
         self._prepared = (share, trainable)
-        if not gives:
+        if not gives and (step.count or result.closure_loss is None):  # a borrowed batch's loss has a share of 0
             result.closure_loss = self._nothing()
         # The optimizer's closure returns this, so LBFGS takes the same path on all ranks. Hooks see it too.
         mean = weighted_mean([everyone[rank]["loss"] for rank in givers], [weights[rank] for rank in givers])
         loss = torch.as_tensor(mean, dtype=offers[givers[0]].dtype, device=agreement.world.device)
         result.loss = loss if result.loss is None or result.loss.numel() != 1 else loss.reshape(result.loss.shape)
-        if 0 in step.counts and offers[givers[0]].has_extras:
+        if len(givers) < agreement.size and offers[givers[0]].has_extras:
             self._lend_extras(result, givers[0])
         return result
 
@@ -226,7 +252,7 @@ class AutomaticSteps:
         return sum((crossing.sum() * 0 for crossing in self._collectives.crossings), zero)
 
     def _lend_extras(self, result: ClosureResult, lender: int) -> None:
-        """The hooks of a rank without samples get the keys that they expect in `outputs`, with no samples in them."""
+        """The hooks of a rank that gave nothing get the keys that they expect in `outputs`, with no samples in them."""
         step, extras = self._batches.step, {}
         for key, value in result.extra.items() if self._agreement.rank == lender else ():
             try:
@@ -234,5 +260,6 @@ class AutomaticSteps:
             except Exception:  # whatever cannot be pickled is None on that rank
                 extras[key] = objects.pack(None)
         extras = self._agreement.exchange("the end of training_step", extras)[lender]
-        if not step.count:
-            result.extra = {key: objects.unpack(value) for key, value in extras.items()}
+        if not step.count or not result.extra:
+            unpacked = {key: objects.unpack(value) for key, value in extras.items()}
+            result.extra = move_data_to_device(unpacked, self._agreement.world.device)

@@ -1,5 +1,7 @@
 """Catching NaN and infinity in gradients before they reach the weights."""
 
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -34,13 +36,15 @@ class NonFiniteGuard:
         self.checks_sums = mode != "ignore" and not self._on_device
         self._step = 0
         self._own: Scalar = 0.0
-        self._bad: bool | torch.Tensor = False
+        self._sum_is_bad = False
+        # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
+        self._bad: dict[int, bool | torch.Tensor] = {}
         self._unguarded = False
         self._pending: list[_Verdict] = []
 
     def judge(self, arrivals: Arrivals, step: int, finite: bool) -> None:
         """All ranks call this while `.grad` is still their own. It is also the barrier before sums are read."""
-        self._step = step
+        self._step, self._sum_is_bad = step, False
         if self._on_device:
             self.settle()
             self._own = _flag(arrivals)
@@ -49,26 +53,33 @@ class NonFiniteGuard:
         pairs = zip(arrivals.names, arrivals.parameters, strict=True)
         mine = next((name for name, p in pairs if p.grad is not None and not sparse.is_finite(p.grad)), None)
         names = self._agreement.exchange("backward", mine)
-        self._bad = True
+        self._sum_is_bad = True
         self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(names) if name])
 
-    def after_delivery(self, arrivals: Arrivals) -> None:
-        if not self._on_device:
-            return
+    def after_delivery(self, arrivals: Arrivals, used: bytearray) -> None:
+        bad = self._device_verdict(arrivals) if self._on_device else self._sum_is_bad
+        if self._bad or bad is not False:
+            self._bad.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)
+
+    def _device_verdict(self, arrivals: Arrivals) -> torch.Tensor:
         # An average of finite numbers is finite, unless a communication hook narrowed them.
         scalars = {"own": self._own, "sum": _flag(arrivals) if self._lossy else self._own}
         _, everyone = self._agreement.exchange_with_scalars("backward", None, scalars)
         device = self._agreement.world.device
         flags = torch.stack([torch.as_tensor(rank[key], device=device) for rank in everyone for key in ("own", "sum")])
-        self._bad = flags.any() | self._bad
         arrived = torch.cuda.Event() if flags.is_cuda else None
         self._pending.append(_Verdict(self._step, flags.to("cpu", non_blocking=True).view(-1, 2), arrived))
         if arrived is not None:
             arrived.record()
+        return flags.any()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Make the optimizer leave out this step, if a gradient since its last one was bad."""
-        bad, self._bad = self._bad, False
+        if not self._bad:
+            return
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        verdicts = {id(verdict): verdict for verdict in (self._bad.pop(id(p), False) for p in parameters)}
+        bad = reduce(operator.or_, verdicts.values(), False)
         if isinstance(bad, torch.Tensor):
             if all(group.get("fused") for group in optimizer.param_groups):
                 optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
@@ -76,8 +87,7 @@ class NonFiniteGuard:
             if self._mode == "raise":
                 self._unguarded = True
                 return
-        gradients = [p for group in optimizer.param_groups for p in group["params"]] if bad else []
-        for parameter in gradients:
+        for parameter in parameters if bad else ():
             parameter.grad = None
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:

@@ -101,7 +101,10 @@ class Reducer:
         reports = self._agreement.exchange("backward", self._report(arrived))
         dense = union([report.dense for report in reports])
         only_sparse = sorted({index for report in reports for index in report.sparse if not dense[index]})
-        self._sparse = {index for index in self._sparse.union(only_sparse) if not dense[index]}
+        turned_dense = {index for index in self._sparse if dense[index]}
+        self._sparse = self._sparse.union(only_sparse) - turned_dense
+        if turned_dense or dense != self._expected:
+            self._add_buckets(index for index in reversed(range(len(dense))) if dense[index])
 
         finite = self._complete(dense, {index for report in reports for index in report.changed_buckets})
         sums = sparse.sum_gradients(self._agreement, [self.arrivals.parameters[i] for i in only_sparse], self._scale)
@@ -110,11 +113,11 @@ class Reducer:
             self._deliver(bucket, dense)
         for index, total in zip(only_sparse, sums, strict=True):
             self.arrivals.parameters[index].grad = total
-        self.guard.after_delivery(self.arrivals)
 
         used = bytearray(dense)
         for index in only_sparse:
             used[index] = 1
+        self.guard.after_delivery(self.arrivals, used)
         self.unused.note(self.arrivals.names, self._trainable, used, step)
         self._learn(dense, reports)
         return bytes(used)
@@ -163,8 +166,6 @@ class Reducer:
 
     def _complete(self, dense: bytes, changed: set[int]) -> bool:
         """Finish the launched buckets, and run a second round for those that turn out to need one."""
-        if dense != self._expected:
-            self._add_buckets(index for index in reversed(range(len(dense))) if dense[index])
         finite, again = True, []
         for position, bucket in enumerate(self.buckets):
             wanted = bucket.positions(dense)

@@ -85,23 +85,21 @@ class BufferSync:
 
     def __init__(self, agreement: Agreement, module: nn.Module) -> None:
         self._agreement = agreement
-        ignored = ignored_names(module)
-        # Looked up anew each time, since modules assign new tensors to their buffers.
-        self._places = {
-            name: (owner._buffers, key)
-            for prefix, owner in module.named_modules()
-            for key in owner._buffers
-            if (name := f"{prefix}.{key}" if prefix else key) not in ignored
-        }
+        self._ignored = ignored_names(module)
+        # The tables are read anew each time, since modules add buffers and assign new tensors to them.
+        self._tables = [(f"{prefix}." if prefix else "", owner._buffers) for prefix, owner in module.named_modules()]
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return {name: buffer for name, (table, key) in self._places.items() if (buffer := table.get(key)) is not None}
+        return {
+            name: buffer
+            for prefix, table in self._tables
+            for key, buffer in table.items()
+            if buffer is not None and (name := prefix + key) not in self._ignored
+        }
 
     @torch.no_grad()
     def sync(self, source: int) -> None:
         """All ranks call this. A buffer whose shape differs by rank is a cache that grew, and is left alone."""
-        if not self._places:
-            return
         agreement, name = self._agreement, "syncing buffers"
         buffers = {key: buffer for key, buffer in self.buffers().items() if buffer.layout == torch.strided}
         shapes = {key: (tuple(buffer.shape), buffer.dtype) for key, buffer in buffers.items()}
@@ -110,7 +108,7 @@ class BufferSync:
         data = None
         if inline and agreement.rank == source:
             data = {key: _as_bytes(buffer) for key, buffer in buffers.items()}
-        everyone = agreement.exchange(name, (shapes, data))
+        everyone = agreement.exchange(name, (shapes, data))  # even of nothing: a buffer may appear on one rank first
         common = [key for key in everyone[0][0] if all(s.get(key) == everyone[0][0][key] for s, _ in everyone)]
         data = everyone[source][1]
         if data is None:

@@ -26,7 +26,12 @@ def read_weight(value: Any, stays_on_device: bool) -> Scalar:
 
 
 def weighted_mean(values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
-    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / _nonzero(sum(weights))
+    """A value whose weight is 0 is left out, since a mean over nothing is NaN."""
+    terms = (
+        torch.where(weight > 0, value * weight, 0.0) if isinstance(weight, torch.Tensor) else value * weight
+        for value, weight in zip(values, weights, strict=True)
+    )
+    return sum(terms) / _nonzero(sum(weights))
 
 
 class Window:

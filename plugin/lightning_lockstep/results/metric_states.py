@@ -45,13 +45,21 @@ def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
         setattr(metric, name, reduce(merged) if callable(reduce) and len(merged) else merged)
 
 
+def can_pool(metric: Metric) -> bool:
+    """False if ranks' states only stack, as PearsonCorrCoef's do: the stack can be computed, but not updated."""
+    return all(reduce or isinstance(metric._defaults[name], list) for name, reduce in metric._reductions.items())
+
+
 def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     """As `merge_into`, but so that the metric can go on being updated."""
-    if any(state is not None for state in states):
-        merge_into(metric, states)
+    if present := [state for state in states if state is not None]:
+        merge_into(metric, present)
         for name, default in metric._defaults.items():
-            if isinstance(default, list) and isinstance(value := getattr(metric, name), torch.Tensor):
+            value = getattr(metric, name)
+            if isinstance(default, list) and isinstance(value, torch.Tensor):
                 setattr(metric, name, [value])
+            elif len(present) == 1 and metric._reductions[name] is None and isinstance(value, torch.Tensor):
+                setattr(metric, name, value[0])
         metric._computed, metric._update_count = None, max(1, metric._update_count)
 
 

@@ -118,7 +118,8 @@ def shard_loader(
     elif loader.batch_size is not None and type(source) is BatchSampler:
         global_size = source.batch_size * (1 if split_batches else size)
         batches = BatchSampler(source.sampler, global_size, source.drop_last)
-        rule = Rule("split", rank, size, -(-global_size // size))
+        # With a single step, a rank that sat it out would reach its epoch-end hooks with nothing at all.
+        rule = Rule("split", rank, size, None if length_of(batches) == 1 else -(-global_size // size))
     else:
         rule = Rule("split" if split_batches and loader._auto_collation else "whole", rank, size)
     steps = _longest(agreement, length_of(batches))
