@@ -119,3 +119,21 @@ def test_warning_filters_apply_without_importing_their_categories(in_rank):
     warnings.filterwarnings("error", category=Local)
     warnings.filterwarnings("ignore", category=ConvergenceWarning)
     assert in_rank(look) == ([("loud", "UserWarning"), ("calm", "Local")], imported_anyway)
+
+
+def test_a_warning_that_the_caller_has_shown_is_not_shown_again(in_rank):
+    def warn(text):
+        warnings.warn(text, FutureWarning, stacklevel=1)
+
+    def look():
+        with warnings.catch_warnings(record=True) as shown:
+            warn("old (1)")
+            warn("old (1) and new")
+        return [str(warning.message) for warning in shown]
+
+    with warnings.catch_warnings(record=True):
+        warnings.resetwarnings()
+        warn("old (1)")
+        assert in_rank(look) == ["old (1) and new"]
+        warnings.simplefilter("always")
+        assert in_rank(look) == ["old (1)", "old (1) and new"]

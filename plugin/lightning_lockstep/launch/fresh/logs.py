@@ -3,10 +3,13 @@
 import io
 import logging
 import os
+import re
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import cloudpickle
@@ -63,6 +66,7 @@ class LogSettings:
     @classmethod
     def capture(cls, log_dir: Path | None) -> Self:
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
+        filters = [*warnings.filters, *_filters_for_shown_warnings()]
         return cls(
             {
                 name: _describe(logger, log_dir)
@@ -72,7 +76,7 @@ class LogSettings:
             logging.getLevelNamesMapping(),
             logging.root.manager.disable,
             getattr(warnings.showwarning, "__module__", None) == "logging",
-            [(action, text, _name(category), *rest) for action, text, category, *rest in warnings.filters],
+            [(action, text, _name(category), *rest) for action, text, category, *rest in filters],
         )
 
     def restore(self, log: Path | None) -> None:
@@ -90,6 +94,15 @@ class LogSettings:
         warnings.resetwarnings()
         filters: Any = warnings.filters
         filters.extend((action, text, _category(name), *rest) for action, text, name, *rest in self.warning_filters)
+
+
+def _filters_for_shown_warnings() -> Iterator[tuple[Any, ...]]:
+    """Python shows a warning once for each place, and new ranks would show it again in every call."""
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            shown = object.__getattribute__(module, "__dict__").get("__warningregistry__", ())  # lazy modules stay so
+            for text, category, line in [key for key in list(shown) if isinstance(key, tuple) and len(key) == 3]:
+                yield "ignore", re.compile(re.escape(text) + r"\Z"), category, name, line
 
 
 def _describe(logger: logging.Logger, log_dir: Path | None) -> _Logger:
