@@ -24,6 +24,7 @@ from lightning_lockstep.group import causes, processes
 from lightning_lockstep.group.interrupts import users_ctrl_c_handler
 from lightning_lockstep.group.world import World, close_world, current_world, open_world
 from lightning_lockstep.launch import crew as crews
+from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.cores import share_cores
 from lightning_lockstep.launch.crew import Crew, Layout, Origin
 
@@ -188,6 +189,9 @@ class _Call:
         sound = completed if world is None else not (world.failed or world.preempted)
         if crew.lasts_for_job and sound:
             return
+        if not crew.lasts_for_job and isinstance(strategy := self.trainer.strategy, DDPStrategy):
+            hook_states.forget_ranks(strategy._ddp_comm_state)
+            strategy._model_averager = None  # it holds the process group, and each fit makes its own
         try:
             if world is not None:
                 close_world(world.timeout_s)

@@ -19,6 +19,7 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
+from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.fresh import arrays
 from lightning_lockstep.launch.fresh.culprit import explain
 from lightning_lockstep.launch.fresh.logs import LogSettings
@@ -97,7 +98,7 @@ class _Pickler(cloudpickle.Pickler):
             return importlib.import_module, (obj.__name__,)
         elif type(obj) is Block:
             return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
-        elif (reduced := self._arrays.reduce(obj)) is not None:
+        elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj)) is not None:
             return reduced
         elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
             return _load_script, (obj.save_to_buffer(),)
