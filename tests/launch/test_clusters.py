@@ -43,6 +43,19 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
         torch.testing.assert_close(weight, unbroken_weights())
 
 
+def test_torchs_older_launcher_which_passes_the_local_rank_as_an_argument(tmp_path):
+    body = """
+        trainer().fit(model := Model(), loader())
+        assert sys.argv[1:] == [f"--local-rank={model.local_rank}"]
+        torch.save(model.weight.detach(), f"result{model.global_rank}.pt")
+        """
+    launcher = ["-m", "torch.distributed.launch", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    code, output = run_python(tmp_path, *launcher, write_script(tmp_path / "train.py", body))
+    assert code == 0, output
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"result{rank}.pt"), unbroken_weights())
+
+
 def ip(*words):
     subprocess.run(["ip", *words], check=True, capture_output=True)
 
