@@ -4,6 +4,7 @@ A trainer does not even need room for one: it writes the pieces to a temporary f
 """
 
 import copyreg
+import ctypes
 import io
 import itertools
 import math
@@ -26,7 +27,9 @@ from torch.nn.utils import parametrize
 PIECE_BYTES = 4 << 20
 _MADV_PAGEOUT = 21
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # or a private map larger than memory is refused
-_RELEASE_EVERY_S = 0.01
+_RELEASE_EVERY_S = 0.002
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 _offered: dict[int, Tensor] = {}
 _tickets = itertools.count()
@@ -135,6 +138,8 @@ def _piece(ticket: int, start: int) -> Tensor:
 def _pieces(owner: str, entry: _Entry) -> Iterator[Tensor]:
     for start in range(0, math.prod(entry.shape) * entry.dtype.itemsize, PIECE_BYTES):
         yield rpc.rpc_sync(owner, _piece, (entry.content, start))
+        if _malloc_trim is not None:  # glibc does not reuse freed aligned blocks well, and would keep dozens of pieces
+            _malloc_trim(0)
 
 
 def _read_to_memory(owner: str, entry: _Entry) -> Tensor:
