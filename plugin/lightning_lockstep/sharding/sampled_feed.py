@@ -4,6 +4,7 @@ import json
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -114,6 +115,7 @@ class _Lap:
         self.position: int = bookmark["position"] if bookmark else 0
         self.origin: Bookmark = {}
         self._source: Iterator[list[Any]] | None = None
+        self._undealt: deque[tuple[int, list[Any]]] = deque()
         self._steps: deque[list[Any]] = deque()
         self._loads: deque[Any] = deque()
         self._drawn, self._exhausted, self._seed = 0, False, 0
@@ -126,8 +128,11 @@ class _Lap:
     def loads(self) -> Iterator[Any]:
         """For the loader, which reads ahead: this rank's batches without the steps in which it has none."""
         self.begin()
-        while self._loads:
-            yield self._loads.popleft()
+        while self._loads or self._undealt:
+            if self._loads:
+                yield self._loads.popleft()
+            else:
+                self._deal(*self._undealt.popleft())
 
     def begin(self) -> None:
         if self._source is None:
@@ -142,20 +147,20 @@ class _Lap:
     def next_step(self) -> list[Any] | None:
         self._top_up()
         self.position += 1
+        if self._undealt and not self._steps:
+            self._deal(*self._undealt.popleft())
         return self._steps.popleft() if self._steps else None
 
     def _top_up(self) -> None:
         most = self._feed.most_steps
-        while not self._exhausted and len(self._steps) < _STEPS_AHEAD:
-            if most is not None and self._drawn >= most and self._steps:
+        while not self._exhausted and (ahead := len(self._steps) + len(self._undealt)) < _STEPS_AHEAD:
+            if most is not None and self._drawn >= most and ahead:
                 return
             groups, self._exhausted = self._draw() if self._draws_here else ([], False)
             if self._rule.kind != "own":
                 groups, self._exhausted = self._feed.agreement.broadcast_object(FETCH, (groups, self._exhausted))
-            for group in groups:
-                if self._drawn >= self.position:
-                    self._deal(group)
-                self._drawn += 1
+            self._undealt.extend(islice(enumerate(groups, self._drawn), max(0, self.position - self._drawn), None))
+            self._drawn += len(groups)
 
     def _draw(self) -> tuple[list[list[Any]], bool]:
         assert self._source is not None
@@ -201,14 +206,13 @@ class _Lap:
                 self.origin["order"] = None  # indices of the user's own type: only the checksum is kept
         return groups
 
-    def _deal(self, group: list[Any]) -> None:
+    def _deal(self, number: int, group: list[Any]) -> None:
         feed = self._feed
-        step = feed.lap * (feed.steps or 0) + self._drawn
-        mine = self._rule.mine(group, feed.ranks_used(step) if feed.ranks_used else None)
+        mine = self._rule.mine(group, feed.ranks_used(feed.lap * len(feed) + number) if feed.ranks_used else None)
         mine = [batch for batch in mine if _size(batch)]
         self._steps.append(mine)
         for batch in mine:
-            self._loads.append(_Seeded(self._seed + self._drawn, batch) if feed.seeds_workers else batch)
+            self._loads.append(_Seeded(self._seed + number, batch) if feed.seeds_workers else batch)
 
 
 def _size(batch: Any) -> int:
