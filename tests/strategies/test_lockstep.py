@@ -108,6 +108,23 @@ def test_buffer_sync_can_be_turned_off(given, same):
     assert run_ranks(fit) == [10, 10 if same else 18]
 
 
+def test_a_compiled_module_with_logs_metrics_and_sync_batch_norm():
+    class Model(Complete):
+        def training_step(self, ids, index):
+            self.total(ids.double())
+            self.log_dict({"total": self.total, "loss": (loss := self.loss(ids))})
+            return loss
+
+        def hidden(self, ids):
+            return self.norm(super().hidden(ids))
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    results = run_ranks(lambda: fitted(torch.compile(Model(), backend="aot_eager"), loader(), sync_batchnorm=True))
+    assert_all_equal(results, fitted(Model(), loader(11, 4), "auto"), 1e-8)
+
+
 def test_rank_0_s_weights_are_everyone_s():
     def fit():
         model = Toy()
@@ -157,8 +174,10 @@ def test_fit_test_and_fit_again_leave_nothing_behind():
         assert set(threading.enumerate()) == threads
         with open("/proc/self/maps") as maps:
             assert [line for line in maps if "/dev/shm/#" in line] == []
-        with pytest.raises(LockstepError, match="the others are gone"):
-            run.strategy.reduce(torch.ones(()))
+        for collective in (run.strategy.reduce, run.strategy.broadcast, run.strategy.barrier, model.all_gather):
+            with pytest.raises(LockstepError, match="the others are gone"):
+                collective(torch.ones(()))
+        assert run.log_dir == run.default_root_dir
         return weights(model), tested
 
     oracle, run = Complete(), trainer("auto")

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from lightning_lockstep.bridge.automatic import AutomaticSteps
+from lightning_lockstep.bridge.batches import Batches
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.logs import Logs
-from lightning_lockstep.bridge.training import AutomaticSteps, Batches
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.sharding import randomness

@@ -1,7 +1,8 @@
-"""Refusing a Lightning that the bridge was not written for."""
+"""Telling which Lightning is at work, and refusing one that the bridge was not written for."""
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -28,6 +29,12 @@ def check_lightning_version() -> None:
             f"Lockstep relies on Lightning's internals and was not tested with lightning {lightning.__version__}: "
             f"run `pip install 'lightning{TESTED_LIGHTNING}'`."
         )
+
+
+def called_by_lightning() -> bool:
+    """Whether the nearest caller outside this package is Lightning, rather than the user's code."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((name for name in names if not name.startswith("lightning_lockstep.")), "").startswith("lightning.")
 
 
 def explain_other_namespace() -> None:

@@ -7,11 +7,12 @@ import torch
 from lightning.pytorch.core.optimizer import do_nothing_closure
 
 from lightning_lockstep.bridge.averaging import Averaging
+from lightning_lockstep.bridge.backward import Backward
+from lightning_lockstep.bridge.batches import Batches
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.logs import Logs
 from lightning_lockstep.bridge.ragged import emptied
-from lightning_lockstep.bridge.training import Backward, Batches
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.gradients.weighting import weighted_mean

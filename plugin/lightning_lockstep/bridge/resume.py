@@ -10,12 +10,12 @@ from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
+from lightning_lockstep.bridge.automatic import AutomaticSteps
 from lightning_lockstep.bridge.bookmarks import describe, feeds_of, read_state
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.logs import Logs
 from lightning_lockstep.bridge.patches import Patches
-from lightning_lockstep.bridge.training import AutomaticSteps
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.weighting import Window

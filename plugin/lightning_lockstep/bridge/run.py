@@ -8,7 +8,10 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_lockstep.bridge import batch_norm, bookmarks
+from lightning_lockstep.bridge.automatic import AutomaticSteps
 from lightning_lockstep.bridge.averaging import Averaging
+from lightning_lockstep.bridge.backward import Backward
+from lightning_lockstep.bridge.batches import Batches
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.combined import FedLoader, Step
 from lightning_lockstep.bridge.context import Context
@@ -25,7 +28,6 @@ from lightning_lockstep.bridge.options import Options
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.bridge.ragged import RaggedSteps
 from lightning_lockstep.bridge.resume import Resuming
-from lightning_lockstep.bridge.training import AutomaticSteps, Backward, Batches
 from lightning_lockstep.bridge.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.group.agreement import Agreement

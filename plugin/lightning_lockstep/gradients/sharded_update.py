@@ -34,11 +34,14 @@ def obstacle(optimizer: Any, replicated: Collection[int]) -> str | None:
         return f"{type(optimizer).__name__} is not one of the element-wise optimizers of torch.optim"
     if any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups):
         return "the optimizer is differentiable or capturable"
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    for parameter in parameters:
         if id(parameter) not in replicated and parameter.requires_grad:
             return "it holds a parameter that is not kept equal across ranks"
         if not is_dense(parameter):
             return "it holds a parameter that is sparse or has gaps in memory"
+    if len({parameter.data_ptr() for parameter in parameters if parameter.is_cpu}) < sum(p.is_cpu for p in parameters):
+        return "two of its parameters share their memory"
     return None
 
 

@@ -19,7 +19,7 @@ from typing_extensions import override
 
 from lightning_lockstep.bridge import batch_norm, bookmarks
 from lightning_lockstep.bridge.checkpoint_io import save_whole
-from lightning_lockstep.bridge.compatibility import check_lightning_version
+from lightning_lockstep.bridge.compatibility import called_by_lightning, check_lightning_version
 from lightning_lockstep.bridge.launcher import LockstepLauncher, join_world
 from lightning_lockstep.bridge.options import Options
 from lightning_lockstep.bridge.run import Fit, Run
@@ -217,14 +217,13 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        # With nobody left to wait for there is nothing to get wrong, and Lightning ends each save with one.
-        if self._ranks_can_answer() and (agreement := self._collective("barrier")):
+        if not self._lightning_carries_on_alone() and (agreement := self._collective("barrier")):
             agreement.exchange("barrier")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if src == self.global_rank and not self._ranks_can_answer():
-            return obj  # which is the right answer, and lets `trainer.log_dir` be read after a fit
+        if self._lightning_carries_on_alone():
+            return obj
         agreement = self._collective("broadcast")
         return agreement.broadcast_as_is("broadcast", obj, src) if agreement else obj
 
@@ -279,6 +278,10 @@ class LockstepStrategy(DDPStrategy):
 
     def _ranks_can_answer(self) -> bool:
         return self._agreement is not None and not (self._agreement.world.closed or self._agreement.world.failed)
+
+    def _lightning_carries_on_alone(self) -> bool:
+        """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
+        return not self._ranks_can_answer() and called_by_lightning()
 
     def _require_ranks(self, name: str) -> None:
         if self._has_had_ranks and self.world_size > 1 and not self._ranks_can_answer():
