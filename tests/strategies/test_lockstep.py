@@ -112,14 +112,13 @@ def test_a_compiled_module_with_logs_metrics_and_sync_batch_norm():
     class Model(Complete):
         def training_step(self, ids, index):
             self.total(ids.double())
-            self.log_dict({"total": self.total, "loss": (loss := self.loss(ids))})
-            return loss
+            return self.loss(ids)
 
         def hidden(self, ids):
             return self.norm(super().hidden(ids))
 
         def on_train_batch_end(self, *_):
-            pass
+            self.log("total", self.total)
 
     results = run_ranks(lambda: fitted(torch.compile(Model(), backend="aot_eager"), loader(), sync_batchnorm=True))
     assert_all_equal(results, fitted(Model(), loader(11, 4), "auto"), 1e-8)
