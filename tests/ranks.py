@@ -18,7 +18,7 @@ from pathlib import Path
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "lightning_lockstep", "tests.ranks"])
+_context.set_forkserver_preload(["lightning_lockstep", "tests.preload"])
 
 
 @dataclass
