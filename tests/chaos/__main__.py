@@ -1,6 +1,7 @@
 """Inject faults at random ranks and moments. Exits with 1 if any round went wrong. Needs Linux."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import pickle
@@ -51,6 +52,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method("fork")
+    gc.freeze()  # a forked rank's first collection would otherwise copy every page of the imports
 
     plans = enumerate(draw_plans(options.rounds, options.seed, options.starts))
     times_s, failures = defaultdict(list), 0
