@@ -32,7 +32,7 @@ class Piece:
 
 def partition(counts: Sequence[int], size: int, split_all: bool) -> list[list[tuple[int, int, int]]]:
     """For each tensor, its (owner, start, stop) runs. Large ones are split evenly, and small ones dealt out whole."""
-    threshold = 0 if split_all else min(LARGE_ELEMENTS, sum(counts) // (24 * size))
+    threshold = 0 if split_all else min(LARGE_ELEMENTS, max(sum(counts) // (24 * size), size * _VECTOR_ELEMENTS))
     multiple = 1 if split_all else _VECTOR_ELEMENTS
     runs: list[list[tuple[int, int, int]]] = [[] for _ in counts]
     loads = [0] * size
