@@ -21,18 +21,19 @@ def install(session: nox.Session, *more: str, group: str | None = None, torch: s
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Ruff on all code, mypy on the source, and the direction of imports."""
-    install(session, group="lint")
+    """Ruff on all code, and the direction of imports."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
     session.run("lint-imports", env={"PYTHONPATH": "plugin"})
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The tests, with the notebooks in a real kernel. Arguments after `--` go to pytest."""
+    """Mypy on the source, then the tests and notebooks. With arguments after `--`, only pytest, which gets them."""
     install(session, group="test")
+    if not session.posargs:
+        session.run("mypy")  # here, since it needs torch, which takes minutes to install
     session.run("pytest", *session.posargs)
 
 
