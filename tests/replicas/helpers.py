@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lockstep.bridge.replicas import adapt_replica
+from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.busy import Meter
 from lightning_lockstep.replicas.call import Crew
 from lightning_lockstep.replicas.layout import Choices
-from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.splitter import Splitter
 
 

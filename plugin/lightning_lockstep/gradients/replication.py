@@ -10,6 +10,7 @@ from torch import nn
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.group.agreement import Agreement
 from lightning_lockstep.group.layout import is_dense
+from lightning_lockstep.group.objects import tensor_bytes
 
 _BROADCAST_BYTES = 1 << 27
 _ADVICE = "Build the same model on every rank."
@@ -103,11 +104,11 @@ class BufferSync:
         agreement, name = self._agreement, "syncing buffers"
         buffers = {key: buffer for key, buffer in self.buffers().items() if buffer.layout == torch.strided}
         shapes = {key: (tuple(buffer.shape), buffer.dtype) for key, buffer in buffers.items()}
-        # Small buffers on the CPU ride along in the exchange.
+        # In shared memory, buffers on the CPU ride along in the exchange.
         inline = agreement.in_shared_memory and agreement.world.device.type == "cpu"
         data = None
         if inline and agreement.rank == source:
-            data = {key: _as_bytes(buffer) for key, buffer in buffers.items()}
+            data = {key: tensor_bytes(buffer) for key, buffer in buffers.items()}
         everyone = agreement.exchange(name, (shapes, data))  # even of nothing: a buffer may appear on one rank first
         common = [key for key in everyone[0][0] if all(s.get(key) == everyone[0][0][key] for s, _ in everyone)]
         data = everyone[source][1]
@@ -117,11 +118,6 @@ class BufferSync:
             for key in common:
                 if data[key]:
                     _overwrite(buffers[key], torch.frombuffer(data[key], dtype=shapes[key][1]).view(shapes[key][0]))
-
-
-def _as_bytes(tensor: torch.Tensor) -> bytearray:
-    flat = tensor.detach().contiguous()
-    return bytearray(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data)
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -14,11 +14,11 @@ def warn(rank: int, message: str) -> None:
 class Notices:
     """Warns once for each subject during one Trainer call."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int = 0) -> None:
         self._rank = rank
-        self._told: set[str] = set()
+        self._told: set[object] = set()
 
-    def once(self, subject: str, message: str) -> None:
+    def once(self, subject: object, message: str) -> None:
         if subject not in self._told:
             self._told.add(subject)
             warn(self._rank, message)

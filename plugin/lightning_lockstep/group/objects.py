@@ -18,6 +18,12 @@ def pack(value: Any) -> bytes:
 unpack = pickle.loads
 
 
+def tensor_bytes(tensor: torch.Tensor) -> bytearray:
+    """A copy of a CPU tensor's elements, in row-major order."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return bytearray(flat.view(torch.uint8).numpy().data)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -25,8 +31,7 @@ class _Pickler(cloudpickle.Pickler):
         host = value.detach().cpu()
         if type(host) is not torch.Tensor or host.layout != torch.strided or host.is_quantized or host.is_nested:
             return host.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        flat = host.resolve_conj().resolve_neg().contiguous().as_strided((host.numel(),), (1,))
-        return _rebuild, (bytearray(flat.view(torch.uint8).numpy().data), host.dtype, tuple(host.shape))
+        return _rebuild, (tensor_bytes(host), host.dtype, tuple(host.shape))
 
 
 def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas import layers
 from lightning_lockstep.replicas.busy import Meter
 from lightning_lockstep.replicas.gather import Gather
 from lightning_lockstep.replicas.layout import Choices, Layout
-from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.randomness import Seeds, replica_rng_state, separate_cuda_seeds
 from lightning_lockstep.replicas.replicate import Adapt, Replica
 from lightning_lockstep.replicas.scatter import Scatter
@@ -37,7 +37,6 @@ class Crew:
         self, devices: Sequence[torch.device], output_index: int | None, meter: Meter, notices: Notices, adapt: Adapt
     ) -> None:
         self.root = devices[output_index or 0]
-        self.has_output_device = output_index is not None
         self._indices = [index for index in range(len(devices)) if index != output_index]
         self.devices = [devices[index] for index in self._indices]
         self.meter, self.notices, self._adapt = meter, notices, adapt
@@ -114,7 +113,7 @@ class Crew:
         first = replicas[0]
         for replica in replicas:
             for name in replica.lost_attributes():
-                self.notices.warn(
+                self.notices.once(
                     ("lost", name),
                     f"A replica set '{name}'. Replicas are copies that last for one call, so the value is lost. "
                     "Return it from forward, or set it in the step.",
@@ -125,7 +124,7 @@ class Crew:
                 self._compared_buffers.add(name)  # once only, since comparing makes the host wait for a GPU
                 kept = first.tensors[id(buffer)]
                 if not all(torch.equal(kept, other.tensors[id(buffer)].to(kept.device)) for other in replicas[1:]):
-                    self.notices.warn(
+                    self.notices.once(
                         ("lost", name),
                         f"The replicas wrote different values to the buffer '{name}'. The first replica's is kept "
                         "and the others are lost. Update it in the step to count the whole batch.",

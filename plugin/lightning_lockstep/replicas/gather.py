@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.layout import Layout
-from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.scatter import could_be_samples, holds_batches
 from lightning_lockstep.replicas.structures import (
     Path,
@@ -99,7 +99,7 @@ class Gather:
             if first.numel() == 1:
                 return self._scalars(values, path)
             if self._uneven or first.shape[dim] % self._sizes[0]:
-                self._notices.warn(
+                self._notices.once(
                     ("joined", self._layout.name, path),
                     f"'{dotted(path)}' of '{self._layout.name}' has shape {shapes[0]} for chunks of {self._sizes} "
                     f"samples, and was joined along dimension {dim}. That is right for selected rows, and wrong for a "
@@ -150,7 +150,7 @@ class Gather:
             return True
         if first.numel() == 0 or torch.equal(first, first.narrow(dim, 0, 1).expand_as(first)):
             return False  # flattened samples can be all alike, as after a layer that starts at zero
-        self._notices.warn(
+        self._notices.once(
             ("common", self._layout.name, path),
             f"Every replica of '{self._layout.name}' returned the same '{dotted(path)}', so it was kept once. Confirm "
             f"that with unbatched=['{dotted(path)}'], or have it joined with batch_dim={{'{dotted(path)}': {dim}}}.",
@@ -161,7 +161,7 @@ class Gather:
         what = (
             f"returned a scalar as '{dotted(path)}'" if path[0] == "output" else "gave a scalar to a metric or to log"
         )
-        self._notices.warn(
+        self._notices.once(
             "scalar",
             f"Each replica of '{self._layout.name}' {what}. Such scalars become their mean, weighted by chunk size: "
             "right for a mean over samples, wrong for a sum or a mean over tokens. Return a value a sample and reduce "

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.layout import Layout
-from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.structures import (
     Path,
     dotted,
@@ -168,7 +168,7 @@ class Scatter:
             if self._is_fixed(path, shape, shape[dim]):
                 return self._copy(value)
             if self.cuts and len(self._sizes) > 1 and shape == (self._samples,) * 2 and "mask" in path[-1]:
-                self._notices.warn(
+                self._notices.once(
                     ("square", layout.name, path),
                     f"The argument '{dotted(path)}' of '{layout.name}' has shape {shape} in a batch of "
                     f"{self._samples}, so it was split by sample. If all samples share it, pass "

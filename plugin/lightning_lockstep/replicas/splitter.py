@@ -46,7 +46,7 @@ class Splitter:
         before = self._split_calls
         with self.intercepting(), self._crew.meter.root(working=True):
             yield
-        root, warn = self._crew.root, self._crew.notices.warn
+        root, warn = self._crew.root, self._crew.notices.once
         if self._split_calls == before:
             warn(("unsplit", name), f"Nothing was split in {name}, so it all ran on {root}: {self._why_unsplit()}.")
         else:
@@ -72,7 +72,7 @@ class Splitter:
     def close(self) -> None:
         self._crew.close()
         if self._split_calls and (unused := sorted(self._choices.unused)):
-            self._crew.notices.warn(
+            self._crew.notices.once(
                 "unused",
                 f"{unused} in batch_dim or unbatched matched no argument, output or module of a split call. "
                 "Check the spelling against forward's parameters.",
@@ -126,7 +126,7 @@ class Splitter:
         if not expected or samples % expected == 0 or torchs_own or layout.is_certain((name,)):
             return
         if isinstance(first, torch.Tensor) and first.dim() > 2 and first.shape[:2] == (samples, expected):
-            self._crew.notices.warn(
+            self._crew.notices.once(
                 ("time first", layout.name),
                 f"'{name}' of '{layout.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
                 f"split along dimension 0. If that is time, pass batch_dim={{'{layout.name}': 1}}; if not, "

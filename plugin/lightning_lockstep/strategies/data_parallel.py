@@ -14,10 +14,10 @@ from typing_extensions import override
 from lightning_lockstep.bridge.compatibility import check_lightning_version
 from lightning_lockstep.bridge.replicas import adapt_replica, asked_for_sync_batchnorm
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.busy import Meter
 from lightning_lockstep.replicas.call import Crew
 from lightning_lockstep.replicas.layout import Choices, list_of_names
-from lightning_lockstep.replicas.notices import Notices
 from lightning_lockstep.replicas.splitter import Splitter
 
 
