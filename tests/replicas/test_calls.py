@@ -106,6 +106,41 @@ def test_a_lost_attribute_is_named_once():
     assert not hasattr(model[0], "last_input")
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda self, x: self.calls.add_(1), r"changed 'self\.calls' in place"),
+        (lambda self, x: self.weight.detach().mul_(0.5), r"changed 'self\.weight' in place"),
+        (lambda self, x: x.unsqueeze_(1), "changed the argument '0' of 'self' in place"),
+        (lambda self, x: self.features.append({"x": x}), r"added tensors to the list 'self\.features'"),
+    ],
+)
+def test_a_change_in_place_that_one_device_would_make_differently_is_named(change, message):
+    model = Calls(lambda self, x: (change(self, x), x)[1])
+    model.calls, model.features = torch.zeros(()), []
+    with pytest.warns(LockstepWarning, match=message) as caught, splitting(model, 3):
+        model(model(torch.ones(7)))
+    assert len(caught) == 1
+
+
+def test_the_step_sees_what_replicas_did_to_its_tensor_in_place():
+    block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3))
+    model = Calls(lambda self, x: (hidden := self.first(x), self.block(hidden) + hidden)[1])
+    model.first, model.block, x = nn.Linear(3, 3), block, torch.randn(7, 3)
+    assert_as_one_device(model, x, options={"parallelize": ["first", "block"]})
+    with torch.inference_mode():
+        expected = model(x)
+        with splitting(model, 3, parallelize=["block"]):
+            torch.testing.assert_close(model(x), expected)
+
+
+def test_bags_with_offsets_run_whole():
+    model, words, offsets = nn.EmbeddingBag(10, 2), torch.arange(8), torch.tensor([0, 0, 0, 6])
+    expected = model(words, offsets)
+    with pytest.warns(LockstepWarning, match="offsets point into"), splitting(model, batch=offsets):
+        torch.testing.assert_close(model(words, offsets), expected)
+
+
 def test_buffers_keep_the_first_replicas_update():
     model, x = (
         nn.Sequential(nn.BatchNorm1d(3, momentum=1.0), nn.utils.spectral_norm(nn.Linear(3, 3))),

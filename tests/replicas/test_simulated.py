@@ -174,6 +174,11 @@ def test_layers_with_derived_weights_and_state_follow_their_replica():
     plain(x, lengths).sum().backward()
     torch.testing.assert_close([p.grad.cpu() for p in model.parameters()], [p.grad for p in plain.parameters()])
 
+    clipping, rows = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 1)).to(devices[3]), x.to(devices[3])
+    with splitting(clipping, devices, output=3):
+        clipping(rows)
+    torch.testing.assert_close(rows.cpu(), x.relu())
+
     norm = nn.Sequential(nn.BatchNorm1d(4, momentum=1.0), nn.Dropout()).to(devices[3])
     with splitting(norm, devices, output=3):
         norm(x[:6, 0].to(devices[3]))

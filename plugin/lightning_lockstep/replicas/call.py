@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas import layers
 from lightning_lockstep.replicas.busy import Meter
+from lightning_lockstep.replicas.changes import Changes, Keeper
 from lightning_lockstep.replicas.gather import Gather
 from lightning_lockstep.replicas.layout import Choices, Layout
 from lightning_lockstep.replicas.randomness import Seeds, replica_rng_state, separate_cuda_seeds
@@ -30,18 +30,35 @@ def running_replica() -> Replica | None:
     return getattr(_thread, "replica", None)
 
 
+def output_index(output_device: int | None, count: int) -> int | None:
+    """The place of the output device among `count` devices, from 0."""
+    if output_device is None:
+        return None
+    if count < 2:
+        raise ConfigurationError(
+            f"output_device={output_device} needs at least 2 devices, one for outputs and one to compute, "
+            f"but the Trainer has {count}. Raise devices, or use strategy='lockstep_dp'."
+        )
+    if not -count <= output_device < count:
+        raise ConfigurationError(
+            f"output_device={output_device} is out of range for {count} devices. "
+            f"Give a position from {-count} to {count - 1}."
+        )
+    return output_device % count
+
+
 class Crew:
     """The devices that compute, their threads, and the root device that their results go to."""
 
     def __init__(
-        self, devices: Sequence[torch.device], output_index: int | None, meter: Meter, notices: Notices, adapt: Adapt
+        self, devices: Sequence[torch.device], output: int | None, meter: Meter, notices: Notices, adapt: Adapt
     ) -> None:
-        self.root = devices[output_index or 0]
-        self._indices = [index for index in range(len(devices)) if index != output_index]
+        self.root = devices[output or 0]
+        self._indices = [index for index in range(len(devices)) if index != output]
         self.devices = [devices[index] for index in self._indices]
         self.meter, self.notices, self._adapt = meter, notices, adapt
         self._workers: Workers | None = None
-        self._compared_buffers: set[str] = set()
+        self._keeper = Keeper(notices)
 
     def close(self) -> None:
         if self._workers is not None:
@@ -57,6 +74,7 @@ class Crew:
             Replica(layout.name, layout.module, self.root, device, first=index == 0, adapt=self._adapt)
             for index, device in enumerate(devices)
         ]
+        changes = [Changes(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
         seeds = None if self.root.type == "cuda" else Seeds()
         if seeds is None:
             separate_cuda_seeds(self.devices)
@@ -73,7 +91,9 @@ class Crew:
             where = f"replica {failed} of '{layout.name}' on {devices[failed]}"
             detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.cuts)}."
             raise _named(outcomes[failed].error, where, detail)
-        self._keep_state(replicas)
+        self._keeper.settle(layout.name, changes, scatter.cut_tensors)
+        for replica in replicas:
+            replica.release()
         for index, outcome in zip(self._indices, outcomes, strict=False):
             self.meter.claim_graph(outcome.value, index)
         shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
@@ -108,28 +128,6 @@ class Crew:
         args = [joined.pop(position) for position in range(len(requests[0].args))]
         result = function(*args, **joined)
         return [move(result, self.root, device) for device in devices]
-
-    def _keep_state(self, replicas: list[Replica]) -> None:
-        first = replicas[0]
-        for replica in replicas:
-            for name in replica.lost_attributes():
-                self.notices.once(
-                    ("lost", name),
-                    f"A replica set '{name}'. Replicas are copies that last for one call, so the value is lost. "
-                    "Return it from forward, or set it in the step.",
-                )
-            replica.release()
-        for name, owner, buffer in first.buffers():
-            if name not in self._compared_buffers and not isinstance(owner, _NormBase) and first.wrote(buffer):
-                self._compared_buffers.add(name)  # once only, since comparing makes the host wait for a GPU
-                kept = first.tensors[id(buffer)]
-                if not all(torch.equal(kept, other.tensors[id(buffer)].to(kept.device)) for other in replicas[1:]):
-                    self.notices.once(
-                        ("lost", name),
-                        f"The replicas wrote different values to the buffer '{name}'. The first replica's is kept "
-                        "and the others are lost. Update it in the step to count the whole batch.",
-                    )
-        first.write_buffers_back()
 
 
 def _with_originals(value: Any, replica: Replica) -> Any:

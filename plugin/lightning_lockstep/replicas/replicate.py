@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.replicas import layers
-from lightning_lockstep.replicas.structures import map_tensors
+from lightning_lockstep.replicas.structures import counting_versions, map_tensors
 from lightning_lockstep.replicas.threads import call_on_root
 
 Adapt = Callable[[nn.Module, nn.Module, torch.device], None]
@@ -34,6 +34,8 @@ class Replica:
 
     On the original's device it uses the very same parameters. Buffers are written to, so only the first replica, whose
     updates are the ones kept, may use the original's.
+
+    `twins` and `tensors` give the copies by their originals' ids, and `originals` the reverse for modules.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class Replica:
         self.twins: dict[int, nn.Module] = {}
         self.originals: dict[int, nn.Module] = {}
         self.tensors: dict[int, torch.Tensor] = {}
+        self.plain_tensors: dict[str, torch.Tensor] = {}
+        self.plain_lists: dict[str, list] = {}
         self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
         self._watching: list[tuple[nn.Module, Any]] = []
@@ -51,38 +55,6 @@ class Replica:
         for path, original, twin in self.pairs:
             self._carry_attributes(path, original, twin)
             adapt(original, twin, device)
-        self._before = [_contents(twin) for _, _, twin in self.pairs]
-        self._versions = {key: _version(tensor) for key, tensor in self.tensors.items()}
-
-    def lost_attributes(self) -> Iterator[str]:
-        """The attributes that the call set, deleted or, for a copied parameter, changed in place."""
-        for (path, original, twin), before in zip(self.pairs, self._before, strict=True):
-            after = _contents(twin)
-            changed = [name for name in before | after if before.get(name, before) is not after.get(name, after)]
-            if changed:
-                # The hooks of weight_norm, spectral_norm and pruning compute their attribute anew at every call.
-                hooks = twin._forward_pre_hooks.values()
-                derived = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in hooks}
-                yield from (f"{path}.{name}" for name in changed if name not in derived)
-            for name, parameter in original._parameters.items():
-                if parameter is not None and self.tensors[id(parameter)] is not parameter and self.wrote(parameter):
-                    yield f"{path}.{name}"
-
-    def wrote(self, original: torch.Tensor) -> bool:
-        return _version(self.tensors[id(original)]) != self._versions[id(original)]
-
-    def buffers(self) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-        """The original's buffers, each with its name and its module."""
-        for path, original, _ in self.pairs:
-            for name, buffer in original._buffers.items():
-                if buffer is not None and id(buffer) in self.tensors:
-                    yield f"{path}.{name}", original, buffer
-
-    def write_buffers_back(self) -> None:
-        for _, owner, buffer in self.buffers():
-            # BatchNorm's kernel updates its statistics without counting a version.
-            if self.tensors[id(buffer)] is not buffer and (owner.training or self.wrote(buffer)):
-                buffer.data.copy_(self.tensors[id(buffer)].detach())
 
     def release(self) -> None:
         """Break the reference cycles that watching made, so that the weights go when the graph does."""
@@ -124,16 +96,18 @@ class Replica:
     def _tensor(self, tensor: Any, private: bool = False) -> Any:
         if tensor is not None and id(tensor) not in self.tensors:
             device = self.device if tensor.device == self._root else tensor.device
-            # An inference tensor counts no versions, and they are how a write is noticed.
-            tracked = torch.is_grad_enabled()
-            with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(tracked):
+            with counting_versions():
                 self.tensors[id(tensor)] = tensor.to(device, copy=private)
         return self.tensors.get(id(tensor))
 
     def _carry_attributes(self, path: str, original: nn.Module, twin: nn.Module) -> None:
         state = vars(twin)
         for name in state.keys() - _MODULE_INTERNALS:
-            state[name] = self._carry(state[name])
+            value = state[name] = self._carry(state[name])
+            if isinstance(value, torch.Tensor):
+                self.plain_tensors[f"{path}.{name}"] = value
+            elif isinstance(value, list):
+                self.plain_lists[f"{path}.{name}"] = value
         if isinstance(twin, nn.RNNBase) and self.device != self._root:
             twin._init_flat_weights()
         if layers.sequence_batch_dim(original) is not None and twin is not self.module:
@@ -197,11 +171,3 @@ def _watched(layer: nn.Module, path: str, extents: dict[str, tuple[int, int]]) -
         return forward(*args, **kwargs)
 
     return watched
-
-
-def _contents(module: nn.Module) -> dict[str, Any]:
-    return {**vars(module), **module._parameters, **module._buffers, **module._modules}
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.layout import Layout
 from lightning_lockstep.replicas.structures import (
     Path,
+    counting_versions,
     dotted,
     hides_tensors,
     is_cache,
@@ -30,6 +31,14 @@ class CannotSplit(Exception):
     """This call has to run whole. The message says why."""
 
 
+class Cut(NamedTuple):
+    """A tensor among a call's arguments, and each replica's copy of its part."""
+
+    tensor: torch.Tensor
+    dim: int
+    pieces: list[torch.Tensor]
+
+
 def chunk_sizes(samples: int, devices: int, *, uneven: bool = False) -> list[int]:
     """Sizes as equal as can be, the larger first and none empty. With `uneven`, never several that are all equal."""
     count = min(samples, devices)
@@ -42,6 +51,8 @@ def chunk_sizes(samples: int, devices: int, *, uneven: bool = False) -> list[int
 
 def count_samples(arguments: dict[str, Any], layout: Layout, expected: int | None = None) -> int:
     """The batch size of a call: `expected` if an argument has it, or else that of the first batched argument."""
+    if isinstance(layout.module, torch.nn.EmbeddingBag) and arguments.get("offsets") is not None:
+        raise CannotSplit("its offsets point into the whole batch's input")
     found = [entry for name, value in arguments.items() for entry in _sizes(value, (name,), layout)]
     if layout.sequence_dim is not None:
         sequence = next(iter(arguments.values()), None)
@@ -119,6 +130,7 @@ class Scatter:
         self._samples = sum(sizes)
         self._done: dict[tuple[int, int], list] = {}
         self.cuts: list[str] = []
+        self.cut_tensors: list[Cut] = []
         self.whole: list[torch.Tensor] = []
         columns = {name: self._split(value, (name,)) for name, value in arguments.items()}
         if not self.cuts:  # what used to be fixed is all that there is, so the module is now called in another way
@@ -189,12 +201,15 @@ class Scatter:
     def _cut(self, value: Array, dim: int, rows_per_sample: int) -> list:
         if isinstance(value, np.ndarray):
             return np.split(value, [end * rows_per_sample for _, end in self._bounds()][:-1], dim)
-        pieces = value.split([size * rows_per_sample for size in self._sizes], dim)
+        views = value.split([size * rows_per_sample for size in self._sizes], dim)
         # Views share a version counter, so one replica's in-place operation would spoil the others' graphs.
-        return [
-            piece.to(device if value.device == self._root else value.device, copy=True)
-            for piece, device in zip(pieces, self._devices, strict=True)
-        ]
+        with counting_versions():
+            pieces = [
+                view.to(device if value.device == self._root else value.device, copy=True)
+                for view, device in zip(views, self._devices, strict=True)
+            ]
+        self.cut_tensors.append(Cut(value, dim, pieces))
+        return pieces
 
     def _copy(self, value: Any) -> list:
         copies = [move(value, self._root, device) for device in self._devices]

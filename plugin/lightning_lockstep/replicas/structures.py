@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -74,6 +75,14 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
 def move(value: Any, source: torch.device, target: torch.device) -> Any:
     """Move the tensors that are on `source`. Others, such as lengths kept on the CPU, are where they are on purpose."""
     return map_tensors(lambda tensor: tensor.to(target) if tensor.device == source else tensor, value)
+
+
+@contextmanager
+def counting_versions() -> Iterator[None]:
+    """Copies made here are ordinary tensors. An inference tensor counts no versions, which are how a write is seen."""
+    tracked = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+        yield
 
 
 def hides_tensors(value: Any) -> bool:

@@ -71,13 +71,18 @@ class Workers:
         try:
             while len(outcomes) < len(jobs):
                 index, message = mail.get()
-                (waiting if isinstance(message, Request) else outcomes)[index] = message
+                if isinstance(message, Request):
+                    waiting[index] = message
+                else:
+                    outcomes[index] = message
                 if waiting and len(waiting) + len(outcomes) == len(jobs):
-                    _answer(waiting, serve, failed=any(outcome.error for outcome in outcomes.values()))
+                    if any(outcome.error is not None for outcome in outcomes.values()):
+                        _cancel(waiting)
+                    else:
+                        _answer(waiting, serve)
         except BaseException:
             # Nothing may still run once the caller unwinds, and no replica may wait for an answer for ever.
-            for request in waiting.values():
-                request.reply.cancel()
+            _cancel(waiting)
             while len(outcomes) < len(jobs):
                 index, message = mail.get()
                 if isinstance(message, Request):
@@ -94,13 +99,17 @@ class Workers:
             thread.join(timeout=1)  # only a replica that outlasted a second Ctrl-C is still at work
 
 
-def _answer(waiting: dict[int, Request], serve: Serve, *, failed: bool) -> None:
+def _answer(waiting: dict[int, Request], serve: Serve) -> None:
+    """Serve the first replica that waits, and with it those that ask for the same function."""
     function = waiting[min(waiting)].function
-    group = {index: waiting[index] for index in sorted(waiting) if failed or waiting[index].function == function}
-    replies = [None] * len(group) if failed else serve(group)
-    for (index, request), reply in zip(group.items(), replies, strict=True):
-        request.reply.cancel() if failed else request.reply.set_result(reply)
-        del waiting[index]
+    group = {index: waiting[index] for index in sorted(waiting) if waiting[index].function == function}
+    for index, reply in zip(group, serve(group), strict=True):
+        waiting.pop(index).reply.set_result(reply)
+
+
+def _cancel(waiting: dict[int, Request]) -> None:
+    while waiting:
+        waiting.popitem()[1].reply.cancel()
 
 
 def first_failure(outcomes: Sequence[Outcome]) -> int | None:

@@ -12,11 +12,11 @@ from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from typing_extensions import override
 
 from lightning_lockstep.bridge.compatibility import check_lightning_version
-from lightning_lockstep.bridge.replicas import adapt_replica, asked_for_sync_batchnorm
+from lightning_lockstep.bridge.replicas import adapt_replica, refuse_several_processes
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.replicas.busy import Meter
-from lightning_lockstep.replicas.call import Crew
+from lightning_lockstep.replicas.call import Crew, output_index
 from lightning_lockstep.replicas.layout import Choices, list_of_names
 from lightning_lockstep.replicas.splitter import Splitter
 
@@ -103,18 +103,7 @@ class DataParallelStrategy(ParallelStrategy):
 
     @override
     def setup_environment(self) -> None:
-        launched = self.cluster_environment
-        processes = launched.world_size() if launched and launched.creates_processes_externally else 1
-        if self.num_nodes > 1 or processes > 1:
-            raise ConfigurationError(
-                f"DataParallelStrategy is one process, but this job has num_nodes={self.num_nodes} and {processes} "
-                "processes, which would each train alone. Start one process, or use strategy='lockstep'."
-            )
-        if asked_for_sync_batchnorm(self):
-            raise ConfigurationError(
-                "sync_batchnorm=True needs ranks, and DataParallelStrategy normalises each chunk by itself. "
-                "Remove the option, or use strategy='lockstep'."
-            )
+        refuse_several_processes(self, self.num_nodes)
         super().setup_environment()
 
     @override
@@ -189,7 +178,7 @@ class DataParallelStrategy(ParallelStrategy):
     @override
     def teardown(self) -> None:
         self._stop_splitting()
-        Strategy.teardown(self)
+        Strategy.teardown(self)  # ParallelStrategy's would also clear the variables of a cluster that we do not use
 
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_meter": None, "_splitter": None}
@@ -216,17 +205,4 @@ class DataParallelStrategy(ParallelStrategy):
 
     @property
     def _output_index(self) -> int | None:
-        if self.output_device is None:
-            return None
-        count = len(self._devices)
-        if count < 2:
-            raise ConfigurationError(
-                f"output_device={self.output_device} needs at least 2 devices, one for outputs and one to compute, "
-                f"but the Trainer has {count}. Raise devices, or use strategy='lockstep_dp'."
-            )
-        if not -count <= self.output_device < count:
-            raise ConfigurationError(
-                f"output_device={self.output_device} is out of range for {count} devices. "
-                f"Give a position from {-count} to {count - 1}."
-            )
-        return self.output_device % count
+        return output_index(self.output_device, len(self._devices))
