@@ -138,10 +138,11 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(victim):
     def work():
         world = open_world_from_env()
         if world.rank == victim:
+            dist.barrier()  # the other rank has then opened its world too
             multiprocessing.get_context("fork").Process(target=time.sleep, args=(4,)).start()
             os.kill(os.getpid(), signal.SIGKILL)
         began = time.monotonic()
-        return str(outcome_of(world, dist.barrier)), time.monotonic() - began < 4
+        return str(outcome_of(world, lambda: (dist.barrier(), dist.barrier()))), time.monotonic() - began < 4
 
     text, before_the_child_ended = try_ranks(work)[1 - victim].value
     assert text.startswith(f"Rank {victim} (process") and "SIGKILL" in text and before_the_child_ended

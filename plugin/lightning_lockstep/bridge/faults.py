@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.group.causes import Cause
-from lightning_lockstep.group.processes import GuardedSpawnContext, guard_spawned_worker
+from lightning_lockstep.group.workers import GuardedSpawnContext, guard_spawned_worker
 from lightning_lockstep.group.world import World
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from lightning.fabric.plugins.environments import ClusterEnvironment, LightningE
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
-from lightning_lockstep.bridge.launcher import LockstepLauncher, _port
+from lightning_lockstep.bridge.joining import chosen_port
+from lightning_lockstep.bridge.launcher import LockstepLauncher
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.group import stores
 from lightning_lockstep.launch import server
@@ -40,7 +41,9 @@ class ServerLauncher(LockstepLauncher):
         if self._extra_rank:  # the server may have a machine to itself
             alone = os.environ.get("GROUP_WORLD_SIZE", os.environ.get("SLURM_NNODES", "1")) == "1"
             one_machine = one_machine and alone
-        point = stores.parse_init_method(self._init_method, environment.main_address, _port(environment), one_machine)
+        point = stores.parse_init_method(
+            self._init_method, environment.main_address, chosen_port(environment), one_machine
+        )
         if self._extra_rank and strategy.num_nodes == 1 and not one_machine and not point.hosted_by_launcher:
             raise ConfigurationError(
                 "The trainers of one machine meet on loopback, where a server on another machine cannot find them. "

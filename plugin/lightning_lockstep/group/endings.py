@@ -24,8 +24,10 @@ class _World(Protocol):
 
     rank: int
     size: int
-    delivered: bool
     preempted: bool
+
+    @property
+    def delivered(self) -> bool: ...
 
     @property
     def cause(self) -> Cause | None: ...

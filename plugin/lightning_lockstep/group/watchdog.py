@@ -27,10 +27,7 @@ _RANK_ZERO_SILENCE_S = 3
 
 
 class Watchdog:
-    """Only its own thread touches the sockets, so the public methods are safe anywhere, signal handlers included.
-
-    `after_failure` is called in that thread, many times a second, once there is a cause.
-    """
+    """Only its own thread touches the sockets, so the public methods are safe anywhere, signal handlers included."""
 
     def __init__(
         self,
@@ -41,7 +38,6 @@ class Watchdog:
         activity: Activity,
         connections: Connections,
         children: Mapping[int, Child],
-        after_failure: Callable[[], None],
     ) -> None:
         self.cause: Cause | None = None
         self.failed_at = 0.0
@@ -54,7 +50,6 @@ class Watchdog:
         self._activity = activity
         self._connections = connections
         self._children = children
-        self._after_failure = after_failure
 
         self._referee = Referee(len(self._members), timeout_s)
         self._asked: set[int] = set()
@@ -80,7 +75,9 @@ class Watchdog:
         """Whether every lifeline has ended with a goodbye."""
         return not self._lifelines and not self._lost
 
-    def start(self) -> None:
+    def start(self, after_failure: Callable[[Cause], None]) -> None:
+        """`after_failure` is called in the thread, many times a second, once there is a cause."""
+        self._after_failure = after_failure
         self._thread.start()
 
     def fail(self, cause: Cause) -> None:
@@ -171,7 +168,7 @@ class Watchdog:
         if self._lost and now > self._lost[1]:
             self._fail_for(self._lost[0])
         if self.cause:
-            self._after_failure()
+            self._after_failure(self.cause)
             return True
         if self._lost:
             return True

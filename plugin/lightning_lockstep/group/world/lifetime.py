@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.group import backends, processes, stores
+from lightning_lockstep.group import backends, processes, stores, workers
 from lightning_lockstep.group.endings import Ending
 from lightning_lockstep.group.rendezvous import Member, Rendezvous
-from lightning_lockstep.group.world.state import BACKEND_MARGIN, World, groups_alive, init_default_group
+from lightning_lockstep.group.world.groups import groups_alive, init_default_group
+from lightning_lockstep.group.world.state import World
 
 _world: World | None = None
 _latest: World | None = None
@@ -64,7 +65,7 @@ def open_world(
     adopted = dist.is_available() and dist.is_initialized()
     backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
     if backend == "mpi" and not adopted:
-        init_default_group("mpi", timeout=timeout + BACKEND_MARGIN)
+        init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
         gathering = rendezvous.through_group(address, one_machine)
@@ -76,11 +77,11 @@ def open_world(
     _world = _latest = world = World(rank, gathering, device, backend, timeout, children)
     if _ending is not None:
         _ending.uninstall()
-    _ending = world.ending = Ending(world, children, leader_pid) if lasts_for_job else None
+    _ending = Ending(world, children, leader_pid) if lasts_for_job else None
     if _ending is not None:
         _ending.install()
     try:
-        world.start(gathering, one_machine, owns_default_group=not adopted)
+        world.start(gathering, one_machine, owns_default_group=not adopted, ending=_ending)
     except BaseException as error:
         world.fail(error)
         close_world()
@@ -153,7 +154,7 @@ def _after_fork() -> None:
     global _world, _latest, _ending
     if _world is not None:
         _world.disown()
-        processes.guard_forked_worker()
+        workers.guard_forked_worker()
     if _ending is not None:
         _ending.uninstall()
     _inherited.extend((_world, _ending, *groups_alive))  # a group's destructor joins threads that the child lacks
