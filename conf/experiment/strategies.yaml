@@ -1,7 +1,7 @@
 # @package _global_
-# Every data-parallel strategy, beside one device.
+# Every strategy, beside one device.
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      strategy: single,lightning_ddp,ddp,dp,dp_output
+      strategy: single,lightning_ddp,ddp,dp,dp_output,parameter_server

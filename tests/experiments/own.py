@@ -18,6 +18,13 @@ class Regression(L.LightningModule):
         return torch.optim.SGD(self.parameters(), self.lr)
 
 
+class FailsOnRank1(Regression):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == batch_idx == 1:
+            raise ValueError("bad sample")
+        return super().training_step(batch, batch_idx)
+
+
 class Points(L.LightningDataModule):
     def __init__(self, batch_size=4):
         super().__init__()

@@ -20,7 +20,7 @@ def lockstep(folder, arguments):
 def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):
     (tmp_path / "own/strategy").mkdir(parents=True)
     (tmp_path / "own/strategy/broken.yaml").write_text("_target_: absent.Strategy\n")
-    strategies = ["single", "broken", "lightning_ddp", "ddp", "dp", "dp_output"]
+    strategies = ["single", "broken", "lightning_ddp", "ddp", "dp", "dp_output", "parameter_server"]
     done = lockstep(
         tmp_path,
         f"-m --config-dir own strategy={','.join(strategies)} hardware=cpu trainer.max_epochs=2 hydra.sweep.dir=out",
@@ -28,14 +28,15 @@ def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):
     assert done.returncode == 1, done.stderr
     assert "broken failed: strategy._target_=absent.Strategy cannot be imported" in done.stdout
     assert "The loss curves coincide" in done.stdout
+    assert "It held network.head: 20.5 kB of weights" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Verdict: use ")
     assert (tmp_path / "out/report.html").is_file()
 
     comparison = report.load(tmp_path / "out")
     assert [row.label for row in comparison.rows] == strategies
     results = [row.result for row in comparison.finished]
-    assert [len(result.peak_bytes) for result in results] == [1, 2, 2, 2, 3]
-    assert [len(result.busy_share or []) for result in results] == [1, 0, 2, 2, 3]
+    assert [len(result.peak_bytes) for result in results] == [1, 2, 2, 2, 3, 2]
+    assert [len(result.busy_share or []) for result in results] == [1, 0, 2, 2, 3, 0]
     for result in results:
         assert result.train_loss == pytest.approx(results[0].train_loss, abs=1e-4)
         assert (result.batch_size, result.memory_source) == (64, "simulated")

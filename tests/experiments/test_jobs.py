@@ -11,11 +11,11 @@ from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.utils import instantiate
 from omegaconf import open_dict
 
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.errors import ConfigurationError, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import Record, Step, fill_in
-from lightning_lockstep.experiments.memory import largest
+from lightning_lockstep.experiments.memory import Probe, largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.run import run_job
 from lightning_lockstep.experiments.sizes import parse_bytes
@@ -153,6 +153,15 @@ def test_a_job_that_cannot_run_says_why_and_records_it(tmp_path, overrides, mess
     assert Result.read(tmp_path).error == str(caught.value)
 
 
+def test_another_ranks_failure_is_given_once(tmp_path):
+    def job():
+        with pytest.raises((RankFailedError, ValueError)):
+            run(tmp_path, f"model._target_={own.__name__}.FailsOnRank1", OWN_DATA, "strategy=ddp", "batch_size=4")
+
+    run_ranks(job)
+    assert Result.read(tmp_path).error.count("bad sample") == 1
+
+
 def test_another_app_can_use_the_config_groups(tmp_path):
     (tmp_path / "app.yaml").write_text(
         "defaults: [{strategy: ddp}, {model: mlp}, {data: digits}, _self_]\n"
@@ -180,6 +189,22 @@ def test_sizes_and_the_search_for_the_largest_batch():
     assert [parse_bytes(size) for size in (1000, 2e8, "64MB", "1.5 GiB", "2k")] == [1000, 2e8, 64e6, 1.5 * 2**30, 2000]
     for limit in (0, 1, 7, 8, 9, 100):
         assert largest(limit.__ge__, start=8) == limit
+
+
+def test_a_trainers_simulated_memory_leaves_out_what_the_server_holds(tmp_path):
+    def peaks(strategy, vocabulary):
+        overrides = f"strategy={strategy} model.vocabulary={vocabulary} model.width=8 data.context=4 batch_size=5"
+        job = Job.from_hydra(
+            *configure("experiment=rnn_parameter_server", "hardware=cpu", *overrides.split()), tmp_path
+        )
+        return Probe(job)(5)[0]
+
+    def measure():
+        return [peaks("parameter_server", 500), peaks("parameter_server", 5000), peaks("ddp", 5000)]
+
+    ((small, large, whole),) = run_ranks(measure, 1)
+    assert small == large == [small[0]] * 2
+    assert 0 < large[0] < whole[0] - 2 * 5000 * 8 * 4
 
 
 @pytest.mark.gpu

@@ -3,14 +3,17 @@
 import traceback
 from pathlib import Path
 
-from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.errors import LockstepError, RankFailedError
 from lightning_lockstep.experiments.job import is_first_rank
 from lightning_lockstep.experiments.result import Result
 
 
 def reason(error: BaseException) -> str:
-    """The error in a line. Another rank's failure comes with a traceback, whose frames are left out."""
-    lines = str(error).strip().splitlines()
+    """The error in a line, without the frames of a traceback from another process."""
+    text = str(error).strip()
+    if isinstance(error, RankFailedError):  # the rest is that rank's traceback, which says the same again
+        text = text.partition("\n\nOn rank ")[0]
+    lines = text.splitlines()
     if any(line.startswith("Traceback ") for line in lines):
         lines = [line for line in lines if not line.startswith((" ", "Traceback "))]
     message = " ".join(" ".join(lines).split())

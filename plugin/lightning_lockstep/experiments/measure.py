@@ -18,6 +18,7 @@ from typing_extensions import override
 
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
+from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _STRETCHES = 10
 _LOSSES_ON_DEVICE = 1000
@@ -189,6 +190,8 @@ def _read_clocks(trainer: Trainer) -> tuple[float, list[float]]:
     strategy, now_s = trainer.strategy, time.perf_counter()
     if isinstance(strategy, DataParallelStrategy) and strategy.measure_busy:
         return now_s, strategy.busy_seconds
+    if isinstance(strategy, ParameterServerStrategy):  # Distributed Autograd hides its waits for the server
+        return now_s, []
     if hasattr(strategy, "waited_s"):
         return now_s, [now_s - strategy.waited_s]
     return now_s, [now_s] if isinstance(strategy, SingleDeviceStrategy) else []

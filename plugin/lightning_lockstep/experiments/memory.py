@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_lockstep import DataParallelStrategy, LockstepStrategy
+from lightning_lockstep import DataParallelStrategy, LockstepStrategy, ParameterServerStrategy
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.build import build_data, build_model, build_trainer, takes_batch_size
 from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.lone_rank import LoneRank
 from lightning_lockstep.experiments.measure import Meter
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
@@ -49,7 +50,7 @@ class Probe:
         self.job = job
         self.simulated = job.hardware != "cuda"
         target = job.target("strategy")
-        self.by_rank = target in (DDPStrategy, LockstepStrategy)
+        self.by_rank = target in (DDPStrategy, LockstepStrategy, ParameterServerStrategy)
         self.devices = 1 if self.by_rank else job.devices
         if not self.by_rank and target not in (SingleDeviceStrategy, DataParallelStrategy):
             raise ConfigurationError(f"strategy={job.names['strategy']} cannot be simulated. Use hardware=cuda.")
@@ -82,16 +83,14 @@ class Probe:
         data = build_data(job, loader_batch)
         model = build_model(job, data)
         first = torch.device("sim:0" if self.simulated else "cuda:0")
-        strategy = SingleDeviceStrategy(first) if self.by_rank else build_strategy(job, first)
-        # A rank also keeps buckets, which hold one more copy of the gradients.
-        trained = [p for p in model.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
-        buckets = [torch.empty_like(parameter, device=first) for parameter in trained if self.by_rank]
+        strategy = build_strategy(job, first)
+        if self.by_rank:
+            strategy = LoneRank(first, getattr(strategy, "remote", ()))
         meter = Meter(warmup_steps=1)
         batches = job.config["trainer"].get("accumulate_grad_batches", 1)
         options = {"strategy": strategy, "accelerator": accelerator, "devices": self.devices, **_TWO_STEPS}
         with quiet_lightning():
             build_trainer(job, meter, limit_train_batches=batches, **options).fit(model, datamodule=data)
-        del buckets
         return meter
 
 

@@ -18,6 +18,8 @@ from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import Meter, fill_in
 from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.experiments.sizes import format_bytes
+from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
 _CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
@@ -48,6 +50,8 @@ def train(job: Job) -> Result:
     result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)
     if result.train_loss is None:  # under manual optimization a step need not return its loss
         result.train_loss = meter.logged_loss
+    if isinstance(strategy, ParameterServerStrategy):
+        result.notes.append(_server_note(model, strategy.remote))
     return result
 
 
@@ -104,6 +108,15 @@ def _unused_settings(job: Job) -> list[str]:
     if job.config["comm_hook"]["hook"] and not hook_applies:
         notes.append(f"comm_hook has no effect under strategy={job.names['strategy']} on this hardware.")
     return notes
+
+
+def _server_note(model: LightningModule, remote: list[str]) -> str:
+    parameters = {parameter for name in remote for parameter in model.get_submodule(name).parameters()}
+    size = format_bytes(sum(parameter.nbytes for parameter in parameters))
+    return (
+        f"The figures by device leave out the server, a process on the CPU. It held {' and '.join(remote)}: "
+        f"{size} of weights, with their gradients and optimizer state."
+    )
 
 
 @contextmanager

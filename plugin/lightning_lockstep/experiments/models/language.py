@@ -30,13 +30,18 @@ class LanguageModel(LightningModule):
         if unknown := set(tables) - {"embedding", "decoder"}:
             raise ConfigurationError(f"model.tables names {sorted(unknown)}. The tables are embedding and decoder.")
         self.lr = lr
+        self._remote: Sequence[str] = ()
         self.embedding = _Embedding(vocabulary, width)
         self.lstm = nn.LSTM(width, width, layers, batch_first=True)
         self.decoder = _Decoder(vocabulary, width)
         self._fill_tables(but=tables)
 
+    def setup(self, stage: str) -> None:
+        self._remote = getattr(self.trainer.strategy, "remote", ())
+
     def configure_model(self) -> None:
-        self._fill_tables(but=getattr(self._trainer and self._trainer.strategy, "remote", ()))
+        """`load_from_checkpoint` calls this too, without a Trainer."""
+        self._fill_tables(but=self._remote)
 
     def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and the guess at the token after it."""

@@ -1,0 +1,59 @@
+"""One process that holds what a rank would, so that a rank's memory can be measured without the others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import nn
+from typing_extensions import override
+
+from lightning_lockstep.remote.selection import select
+from lightning_lockstep.replicas.structures import move
+
+_CPU = torch.device("cpu")
+
+
+class LoneRank(SingleDeviceStrategy):
+    """The submodules named in `remote` stay on the CPU, as on a parameter server. The model is changed for good."""
+
+    def __init__(self, device: torch.device, remote: Sequence[str] = ()) -> None:
+        super().__init__(device)
+        self.remote = list(remote)
+        self._buckets: list[torch.Tensor] = []
+        self._remote_depth = 0
+
+    @override
+    def model_to_device(self) -> None:
+        model = self.model
+        assert model is not None
+        roots = select(model, self.remote) if self.remote else {}
+        for name in roots:
+            model.set_submodule(name, nn.Identity())
+        model.to(self.root_device)
+        # Buckets hold one more copy of the gradients.
+        trained = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        self._buckets = [torch.empty_like(parameter) for parameter in trained]
+        for name, root in roots.items():
+            model.set_submodule(name, root)
+        for module in nn.ModuleList(roots.values()).modules():
+            self._keep_on_cpu(module)
+
+    @override
+    def teardown(self) -> None:
+        self._buckets = []
+        super().teardown()
+
+    def _keep_on_cpu(self, module: Any) -> None:
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            module.to_empty(device=_CPU, recurse=False).reset_parameters()
+        module.register_forward_pre_hook(self._send, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._receive)
+
+    def _send(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        self._remote_depth += 1
+        return move((args, kwargs), self.root_device, _CPU)
+
+    def _receive(self, module: nn.Module, args: tuple, output: Any) -> Any:
+        self._remote_depth -= 1
+        return output if self._remote_depth else move(output, _CPU, self.root_device)
