@@ -71,6 +71,25 @@ def test_the_verdict_claims_no_more_than_it_knows(tmp_path, other, sentence):
     assert sentence in said(tmp_path, result("a"), result("b", **other))
 
 
+@pytest.mark.parametrize(
+    ("hardware", "sentence"),
+    [("cpu", "divide the same cores"), ("cuda", "different hardware: ddp replicas=4 ran on the CPU")],
+)
+def test_the_verdict_says_when_scaling_is_not_what_it_seems(tmp_path, hardware, sentence):
+    jobs = [result("ddp", hardware=kind, overrides={"replicas": n}) for kind, n in ((hardware, "1"), ("cpu", "4"))]
+    assert sentence in said(tmp_path, *jobs)
+
+
+def test_charts_keep_words_whole_and_line_up_losses_by_samples(tmp_path):
+    jobs = [
+        result("ddp", batch_size=size, overrides={"trainer.precision": precision}, **simulated(1))
+        for size, precision in ((8, "32-true"), (32, "bf16-mixed"))
+    ]
+    charts = report.figures(save(tmp_path, *jobs))
+    assert charts["memory"].axes[0].get_xticklabels()[1].get_text() == "ddp trainer.\nprecision=\nbf16-mixed"
+    assert [list(line.get_xdata()) for line in charts["loss"].axes[0].lines] == [[8, 16], [32, 64]]
+
+
 def test_rows_are_in_job_order_and_named_by_what_differs(tmp_path):
     sweep = [result("ddp", replicas=n, overrides={"replicas": str(n), "seed": "1"}) for n in range(1, 12)]
     comparison = save(tmp_path, *sweep)

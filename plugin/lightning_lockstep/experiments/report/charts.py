@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
@@ -78,7 +79,11 @@ def _colour(comparison: Comparison, row: Row) -> str:
 
 
 def _short(label: str, width: int) -> str:
-    return textwrap.fill(label, width, max_lines=4, placeholder="…")
+    """The label on a few lines. A setting that is too long for one is broken after its equals sign or a dot."""
+    words = [re.sub(r"(=|\.(?=[a-z]))", r"\1 ", word) if len(word) > width else word for word in label.split()]
+    return re.sub(
+        r"([=.]) ", r"\1", textwrap.fill(" ".join(words), width, max_lines=4, placeholder="…", break_on_hyphens=False)
+    )
 
 
 def _throughput(axes: Axes, comparison: Comparison) -> None:
@@ -139,15 +144,19 @@ def _busy_share(axes: Axes, comparison: Comparison) -> None:
 def _loss(axes: Axes, comparison: Comparison) -> None:
     rows = comparison.having("loss_curve")
     window = math.ceil(max(len(row.result.loss_curve) for row in rows) / _CURVE_POINTS)
+    sizes = {row.result.batch_size for row in rows}
+    by_samples = len(sizes) > 1 and all(sizes)
     lines = []
     # Curves that coincide would hide each other, so each is thinner than the one before and dashed differently.
     for row, dashes, width in zip(rows, cycle(_DASHES), np.linspace(3.5, 1.5, len(rows))):
         losses = np.array(row.result.loss_curve, dtype=float)
         starts = np.arange(0, len(losses), window)
         means = np.add.reduceat(losses, starts) / np.diff([*starts, len(losses)])
-        lines += axes.plot(starts + 1, means, color=_colour(comparison, row), linestyle=dashes, linewidth=width)
+        seen = (starts + 1) * (row.result.batch_size or 1) if by_samples else starts + 1
+        lines += axes.plot(seen, means, color=_colour(comparison, row), linestyle=dashes, linewidth=width)
     axes.legend(lines, [_short(row.label, 50) for row in rows], loc="upper right")
-    axes.set(title="Training loss", xlabel="batch" if window == 1 else f"batch (means of {window})")
+    unit = "batches times batch size" if by_samples else "batch"
+    axes.set(title="Training loss", xlabel=unit if window == 1 else f"{unit} (means of {window})")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid()
 

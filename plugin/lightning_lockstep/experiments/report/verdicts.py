@@ -11,6 +11,7 @@ from lightning_lockstep.experiments.sizes import format_bytes
 CURVE_TOLERANCE = 1e-3
 # Peaks nearer to each other than this ratio are no reason to choose.
 _MEMORY_MARGIN = 1.05
+_MOST_LISTED = 6
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -21,6 +22,7 @@ def verdict(comparison: Comparison) -> list[str]:
         *(f"{row.label}: {note}" for row in comparison.finished for note in row.result.notes),
         _curves(comparison),
         _speed(comparison),
+        _hardware(comparison),
         _memory(comparison),
         *map(_output_device, comparison.having("output_device")),
         _largest_batch(comparison),
@@ -82,10 +84,28 @@ def _speed(comparison: Comparison) -> str:
     if len(rows) < 2:
         return ""
     best, *others = rows
-    shown = others if len(others) <= 4 else [others[0], others[-1]]
-    ratios = ", ".join(f"{_rate(best) / _rate(row):.2f} times {row.label}" for row in shown)
+    ratios = [f"{_rate(best) / _rate(row):.2f} times {row.label}" for row in others]
+    span = ", ".join(ratios) if len(ratios) < _MOST_LISTED else f"from {ratios[0]} to {ratios[-1]}"
     caveat = f" Its spread overlaps that of {others[0].label}." if _too_close(best, others[0]) else ""
-    return f"{best.label} was fastest, at {_rate(best):,.0f} samples a second: {ratios}.{caveat}"
+    return f"{best.label} was fastest, at {_rate(best):,.0f} samples a second: {span}.{caveat}"
+
+
+def _hardware(comparison: Comparison) -> str:
+    """Why the speeds may not say what they seem to."""
+    rows = _by_speed(comparison)
+    on_cpu = [row for row in rows if row.result.hardware == "cpu"]
+    if on_cpu and any(row.result.hardware == "cuda" for row in rows):
+        return f"The jobs had different hardware: {_listed(on_cpu, 'and')} ran on the CPU, and the others on GPUs."
+    if len({row.swept.get("replicas") for row in on_cpu}) > 1:
+        return (
+            "On a CPU the replicas divide the same cores among them, so this shows their cost, and not GPUs' scaling."
+        )
+    return ""
+
+
+def _listed(rows: list[Row], word: str) -> str:
+    *others, last = (row.label for row in rows)
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def _peak(row: Row) -> int:
@@ -100,9 +120,9 @@ def _memory(comparison: Comparison) -> str:
     rows = sorted(comparison.having("peak_bytes"), key=_peak)
     if len(rows) < 2:
         return ""
-    shown = rows if len(rows) <= 5 else [rows[0], rows[-1]]
-    peaks = ", ".join(f"{format_bytes(_peak(row))} under {row.label}" for row in shown)
-    return f"The fullest device peaked{_label_simulated([row.result for row in rows])} at {peaks}."
+    peaks = [f"{format_bytes(_peak(row))} under {row.label}" for row in rows]
+    span = ", ".join(peaks) if len(peaks) <= _MOST_LISTED else f"between {peaks[0]} and {peaks[-1]}"
+    return f"The fullest device peaked{_label_simulated([row.result for row in rows])} at {span}."
 
 
 def _output_device(row: Row) -> str:
@@ -132,8 +152,8 @@ def _advice(comparison: Comparison) -> str:
     advice = []
     chosen = None
     if len(timed := _by_speed(comparison)) > 1:
-        if len(level := [row.label for row in takewhile(partial(_too_close, timed[0]), timed)]) > 1:
-            advice.append(f"use {' or '.join(level)} for speed, as this run cannot tell them apart")
+        if len(level := list(takewhile(partial(_too_close, timed[0]), timed))) > 1:
+            advice.append(f"use {_listed(level, 'or')} for speed, as this run cannot tell them apart")
         else:
             chosen = timed[0]
             advice.append(f"use {chosen.label} for speed")
