@@ -16,7 +16,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -26,6 +26,7 @@ from lightning_lockstep.experiments.benchmark.turns import Turns
 from lightning_lockstep.gradients import drift, sharded_update
 from lightning_lockstep.gradients.sharded_state import ShardedState
 from lightning_lockstep.group.watchdog import Watchdog
+from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
 PEERS = {
     "lockstep": "Lockstep",
@@ -94,7 +95,7 @@ class Training:
 
     def _strategy(self) -> Any:
         if not self.guarded:
-            return StrategyRegistry["lockstep"]["strategy"](on_nonfinite="ignore")
+            return LockstepStrategy(on_nonfinite="ignore")
         if self.peer == "tuned":
             known = inspect.signature(DistributedDataParallel).parameters
             newer: dict[str, Any] = {"batched_grad_copy": True} if "batched_grad_copy" in known else {}

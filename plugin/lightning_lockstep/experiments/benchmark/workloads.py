@@ -68,13 +68,10 @@ class _Repeated(Dataset):
         return self._inputs[index], self._labels[index]
 
 
-def dataset(workload: Workload, ranks: int) -> Dataset:
-    return _Repeated(workload, 4096 * ranks * workload.batch_per_rank)
-
-
 def loader(workload: Workload, ranks: int, processes: int) -> DataLoader:
     """One process that stands in for several ranks takes all their samples."""
-    return DataLoader(dataset(workload, ranks), batch_size=workload.batch_per_rank * ranks // processes)
+    global_batch = workload.batch_per_rank * ranks
+    return DataLoader(_Repeated(workload, 4096 * global_batch), batch_size=global_batch // processes)
 
 
 def loss_of(network: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
