@@ -112,12 +112,13 @@ def test_a_lost_attribute_is_named_once():
         (lambda self, x: self.calls.add_(1), r"changed 'self\.calls' in place"),
         (lambda self, x: self.weight.detach().mul_(0.5), r"changed 'self\.weight' in place"),
         (lambda self, x: x.unsqueeze_(1), "changed the argument '0' of 'self' in place"),
-        (lambda self, x: self.features.append({"x": x}), r"added tensors to the list 'self\.features'"),
+        (lambda self, x: self.features.append({"x": x}), r"put tensors in 'self\.features'"),
+        (lambda self, x: self.latest.update(x=x), r"put tensors in 'self\.latest'"),
     ],
 )
 def test_a_change_in_place_that_one_device_would_make_differently_is_named(change, message):
     model = Calls(lambda self, x: (change(self, x), x)[1])
-    model.calls, model.features = torch.zeros(()), []
+    model.calls, model.features, model.latest = torch.zeros(()), [], {}
     with pytest.warns(LockstepWarning, match=message) as caught, splitting(model, 3):
         model(model(torch.ones(7)))
     assert len(caught) == 1

@@ -147,6 +147,14 @@ def test_a_replica_may_change_its_chunk_in_place():
     torch.testing.assert_close(x.grad, (x > 0) * model[1].weight.sum(0))
 
 
+def test_a_returned_batch_size_is_the_whole_batchs_or_is_named():
+    model = Calls(lambda _, x: (x, len(x), 4))
+    with splitting(model):
+        assert [model(torch.ones(samples))[1:] for samples in (7, 8)] == [(7, 4), (8, 4)]
+    with pytest.warns(LockstepWarning, match=r"'output\.1' is 3 in every replica"), splitting(model):
+        model(torch.ones(6))
+
+
 def test_scalars_become_a_weighted_mean_with_one_warning():
     model, x = Calls(lambda self, x: {"loss": (x * self.weight).mean(), "plain": x.mean().item()}), torch.randn(7, 3)
     expected = model(x)

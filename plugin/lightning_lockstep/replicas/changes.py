@@ -23,7 +23,7 @@ class Changes:
         self._versions = {id(tensor): _version(tensor) for tensor in watched}
         self._shapes = {id(tensor): tensor.shape for _, tensor in self._arguments if not tensor.is_nested}
         self._contents = [_contents(twin) for _, _, twin in replica.pairs]
-        self._lengths = {name: len(items) for name, items in replica.plain_lists.items()}
+        self._items = {name: _items(container) for name, container in replica.plain_containers.items()}
 
     def wrote(self, tensor: torch.Tensor) -> bool:
         """Whether one of the replica's own tensors was changed in place."""
@@ -55,10 +55,11 @@ class Changes:
     def written_arguments(self, but: set[int]) -> Iterator[str]:
         return (name for name, tensor in self._arguments if self.wrote(tensor) and id(tensor) not in but)
 
-    def grown_lists(self) -> Iterator[str]:
-        """The lists, which all replicas share, that have gained tensors."""
-        for name, items in self.replica.plain_lists.items():
-            if next(tensors_in(items[self._lengths[name] :]), None) is not None:
+    def filled_containers(self) -> Iterator[str]:
+        """The lists and dicts, which all replicas share, that have gained tensors."""
+        for name, container in self.replica.plain_containers.items():
+            gained = [item for key, item in _items(container).items() if key not in self._items[name]]
+            if next(tensors_in(gained), None) is not None:
                 yield name
 
 
@@ -95,11 +96,11 @@ class Keeper:
                 f"A replica changed the argument '{name}' of '{module_name}' in place, so after the call the step's "
                 "tensor may not hold what it would on one device. Return the new value, and leave the argument alone.",
             )
-        for name in changes.grown_lists():
+        for name in changes.filled_containers():
             once(
                 ("lost", name),
-                f"A replica added tensors to the list '{name}'. Every replica adds its own chunk's, in no fixed order. "
-                "Return them from forward, and add them in the step.",
+                f"A replica put tensors in '{name}'. Every replica puts its own chunk's there, in no fixed order. "
+                "Return them from forward, and store them in the step.",
             )
 
     def _keep_buffers(self, first: Changes, others: list[Replica]) -> None:
@@ -140,6 +141,10 @@ def _buffers(replica: Replica) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
 
 def _contents(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._parameters, **module._buffers, **module._modules}
+
+
+def _items(container: list | dict) -> dict[int, Any]:
+    return {id(item): item for item in (container.values() if isinstance(container, dict) else container)}
 
 
 def _version(tensor: torch.Tensor) -> int:

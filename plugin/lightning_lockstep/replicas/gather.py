@@ -57,6 +57,8 @@ class Gather:
             return self._constant(values, path) if dim is None else np.concatenate(values, dim)
         if isinstance(first, torch.Size) and [list(value[:1]) for value in values] == [[n] for n in self._sizes]:
             return torch.Size([sum(self._sizes), *first[1:]])
+        if type(first) is int:
+            return self._integers(values, path)
         if parts(first) is None:
             return self._constant(values, path)
         if self._are_sample_lists(values, path):
@@ -172,6 +174,22 @@ class Gather:
         if exact and all(value == moved[0] for value in moved):
             return moved[0]
         return sum(value * (size / sum(self._sizes)) for value, size in zip(moved, self._sizes, strict=True))
+
+    def _integers(self, values: Sequence[Any], path: Path) -> Any:
+        """Each chunk's size, as from `len(x)`, becomes the batch's. Equal chunks cannot tell it from a constant."""
+        follows = self._layout.counts_samples
+        if list(values) != self._sizes:
+            follows[path] = False
+        elif self._uneven:
+            follows[path] = True
+        elif path not in follows and path[0] == "output":
+            self._notices.once(
+                ("count", self._layout.name, path),
+                f"'{dotted(path)}' is {values[0]} in every replica of '{self._layout.name}', as is the size of their "
+                f"chunks, and was kept as it is. If it counts samples, take it in the step; if not, "
+                f"unbatched=['{dotted(path)}'] confirms that.",
+            )
+        return sum(values) if follows.get(path) else self._constant(values, path)
 
     def _constant(self, values: Sequence[Any], path: Path) -> Any:
         first = values[0]

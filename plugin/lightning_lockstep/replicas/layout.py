@@ -58,6 +58,7 @@ class Layout:
         self.fixed_shapes: dict[Path, tuple[int, ...]] = {}
         self.sample_lists: set[Path] = set()
         self.output_dims: dict[Path, int | None] = {}
+        self.counts_samples: dict[Path, bool] = {}
         self.needs_uneven_chunks = layers.hides_batch_dim(module)
 
     def name_arguments(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

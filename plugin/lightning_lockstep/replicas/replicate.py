@@ -46,7 +46,7 @@ class Replica:
         self.originals: dict[int, nn.Module] = {}
         self.tensors: dict[int, torch.Tensor] = {}
         self.plain_tensors: dict[str, torch.Tensor] = {}
-        self.plain_lists: dict[str, list] = {}
+        self.plain_containers: dict[str, list | dict] = {}
         self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
         self._watching: list[tuple[nn.Module, Any]] = []
@@ -106,8 +106,8 @@ class Replica:
             value = state[name] = self._carry(state[name])
             if isinstance(value, torch.Tensor):
                 self.plain_tensors[f"{path}.{name}"] = value
-            elif isinstance(value, list):
-                self.plain_lists[f"{path}.{name}"] = value
+            elif isinstance(value, list | dict) and len(value) <= _LONGEST_SEARCHED:
+                self.plain_containers[f"{path}.{name}"] = value
         if isinstance(twin, nn.RNNBase) and self.device != self._root:
             twin._init_flat_weights()
         if layers.sequence_batch_dim(original) is not None and twin is not self.module:
