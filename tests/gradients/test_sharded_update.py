@@ -209,3 +209,23 @@ def test_a_full_shared_memory_folder_means_a_fallback_with_a_message(room):
         return result
 
     assert_all_equal(run_ranks(train), fitted(Adam(), loader(11, 4), "auto"), 1e-8)
+
+
+def test_resetting_the_state_again_and_again_takes_no_more_shared_memory():
+    class Resets(Adam):
+        def on_train_epoch_start(self):
+            self.trainer.optimizers[0].state.clear()
+
+        def on_train_epoch_end(self):
+            with open("/proc/self/maps") as maps:
+                self.segments.append(sum("/dev/shm/#" in line for line in maps))
+
+    def train():
+        model = Resets()
+        model.segments = []
+        return fitted(model, loader(), max_epochs=4), model.segments
+
+    results, oracle = run_ranks(train), Resets()
+    oracle.segments = []
+    assert [len(set(segments)) for _, segments in results] == [1, 1]
+    assert_all_equal([result for result, _ in results], fitted(oracle, loader(11, 4), "auto", max_epochs=4), 1e-8)

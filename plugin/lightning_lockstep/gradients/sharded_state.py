@@ -80,7 +80,8 @@ class ShardedState:
         self._agreement, self._parameters = agreement, parameters
         self._mine = [piece for piece in pieces if piece.owner == agreement.rank]
         self._published: dict[tuple[int, str], torch.Tensor] = {}
-        self._segments: list[mmap.mmap] = []
+        # By entry, so that a segment is freed once all that lay in it has been dropped or replaced.
+        self._segments: dict[tuple[int, str], mmap.mmap] = {}
         self._bound: dict[Piece, dict[str, torch.Tensor]] = {piece: {} for piece in self._mine}
         self._entries = 0
         self._unsharded: State = {}
@@ -129,6 +130,7 @@ class ShardedState:
         for changes in everyone:
             for entry in changes.lost:
                 self._published.pop(entry, None)
+                self._segments.pop(entry, None)
         gained = {entry: dtype for changes in everyone for entry, dtype in changes.gained.items()}
         if not gained:
             return
@@ -136,7 +138,7 @@ class ShardedState:
         size_bytes = sum(aligned(counts[entry] * dtype.itemsize) for entry, dtype in gained.items())
         agreement, offset = self._agreement, 0
         memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, size_bytes)
-        self._segments.append(memory)
+        self._segments.update(dict.fromkeys(gained, memory))
         for entry, dtype in gained.items():
             self._published[entry] = tensor_at(memory, offset, counts[entry], dtype)
             offset += aligned(counts[entry] * dtype.itemsize)
@@ -151,7 +153,7 @@ class ShardedState:
     def read_published(self) -> State:
         """A copy of the whole state, which any rank can make alone between two updates."""
         whole = self._assemble([(index, key, 0, flat) for (index, key), flat in self._published.items()])
-        for memory in self._segments:
+        for memory in set(self._segments.values()):
             memory.madvise(mmap.MADV_DONTNEED)  # others' pages would otherwise stay in this rank's resident size
         return whole
 

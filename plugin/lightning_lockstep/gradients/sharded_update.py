@@ -24,6 +24,7 @@ ELEMENT_WISE = (
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
 _NAME = "the optimizer step"
+_PLAIN_SETTINGS = (int, float, tuple, np.number)
 # An unfused optimizer makes ten passes over a piece, its state and its temporaries, all of which should stay in cache.
 _PIECE_ELEMENTS = 1 << 18
 
@@ -186,7 +187,7 @@ class ShardedUpdate:
             value.tolist() if isinstance(value, torch.Tensor) else value
             for group in self._optimizer.param_groups
             for value in group.values()
-            if isinstance(value, int | float | tuple) or (isinstance(value, torch.Tensor) and value.is_cpu)
+            if isinstance(value, _PLAIN_SETTINGS) or (isinstance(value, torch.Tensor) and value.is_cpu)
         ]
         problem = obstacle(self._optimizer, self._replicated) if plan is None else None
         if any(p.grad.is_sparse or p.grad.stride() != p.stride() for p in with_gradient):
