@@ -7,6 +7,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import (
     BatchSampler,
@@ -114,17 +115,83 @@ def test_batches_of_a_batch_sampler_stay_whole(make):
     assert_all_equal([first[0], second[0]], plain(Toy(), [range(4), range(4, 10), [10]]))
 
 
+@pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
+def test_samples_are_counted_by_their_indices_whatever_holds_them(kind):
+    class TimeMajor(Toy):
+        def training_step(self, steps, index):
+            return self.loss(steps[0])
+
+    def collate(samples):
+        return torch.stack(samples).expand(7, -1)
+
+    data = DataLoader(torch.arange(11), batch_sampler=[kind(batch) for batch in BUCKETS], collate_fn=collate)
+    assert_all_equal(run_ranks(lambda: fitted(TimeMajor(), data)), plain(Toy(), [range(4), range(4, 10), [10]]))
+
+
+def test_an_own_generator_is_reported_exactly_where_one_lightning_process_shuffles_otherwise():
+    class BreaksOff(Toy):
+        def on_train_batch_start(self, batch, index):
+            return -1 if index == 1 else None
+
+    cases = [
+        (11, {}, {}),
+        (12, {}, {}),
+        (11, {"drop_last": True}, {}),
+        (12, {"num_workers": 1}, {}),
+        (12, {}, {"limit_train_batches": 2}),
+        (12, {}, {"max_epochs": 1}),
+        (11, {}, {"model": BreaksOff}),
+    ]
+
+    def train(strategy, size):
+        results = []
+        for count, settings, options in cases:
+            with notices() as texts:
+                data = loader(count, size, shuffle=True, generator=seeded(5), **settings)
+                result = seen_and_weights(lambda data=data: data, strategy, **options)[0]
+            results.append((result, any("generator of its own" in text for text in texts)))
+        return results
+
+    ours, alone = run_ranks(lambda: train(None, 2))[0], train("auto", 4)
+    differs = [not torch.allclose(mine, theirs) for (mine, _), (theirs, _) in zip(ours, alone, strict=True)]
+    assert [told for _, told in ours] == differs == [False, True, True, False, False, False, True]
+
+
+def test_an_own_generator_is_reported_after_a_learning_rate_search(tmp_path):
+    def train():
+        model, finder = Toy(), LearningRateFinder(num_training_steps=2, update_attr=False)
+        with notices() as texts:
+            fitted(model, loader(shuffle=True, generator=seeded(5)), callbacks=[finder], default_root_dir=tmp_path)
+        return texts
+
+    assert any("generator of its own" in text for text in run_ranks(train)[0])
+
+
+def test_a_reloaded_loader_shuffles_as_in_a_plain_loop_and_says_so():
+    def train(shuffle):
+        with notices() as texts:
+            result = seen_and_weights(lambda: loader(shuffle=shuffle), reload_dataloaders_every_n_epochs=1)[0]
+        return result, any("A reloaded training loader" in text for text in texts)
+
+    shuffled, in_order = zip(*run_ranks(lambda: (train(True), train(False))), strict=True)
+    oracle = Toy()
+    torch.manual_seed(3)
+    batches = [batch for _ in range(2) for batch in loader(11, 4, shuffle=True)]
+    assert_all_equal([result for result, _ in shuffled], plain(oracle, batches))
+    assert (shuffled[0][1], in_order[0][1]) == (True, False)
+
+
 def test_an_endless_sampler_is_drawn_in_parts():
     class Endless:
         def __iter__(self):
             return itertools.cycle(range(11))
 
     def train(strategy, size):
-        from lightning_lockstep.sharding import sampled_feed
+        from lightning_lockstep.sharding import lap
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sampled_feed, "_STEPS_PER_UNSIZED_DRAW", 2)
-            patch.setattr(sampled_feed, "_STEPS_AHEAD", 1)
+            patch.setattr(lap, "_STEPS_PER_UNSIZED_DRAW", 2)
+            patch.setattr(lap, "_STEPS_AHEAD", 1)
             return fitted(Toy(), loader(11, size, sampler=Endless(), num_workers=1), strategy, max_steps=9)
 
     assert_all_equal(run_ranks(lambda: train(None, 2)), train("auto", 4))
@@ -207,6 +274,22 @@ def test_shard_iterables_deals_out_rank_0_s_stream(split):
 
     strategy = {"shard_iterables": True, "split_batches": split}
     assert_all_equal(run_ranks(lambda: train(strategy, 6 if split else 2), 3), train("auto", 6))
+
+
+def test_a_stream_whose_batches_cannot_be_split_is_refused():
+    class Opaque:
+        def __init__(self, samples):
+            self.ids = torch.stack(samples)
+
+    class Model(Toy):
+        def training_step(self, batch, index):
+            return self.loss(batch.ids)
+
+    def train():
+        data = DataLoader(Unsharded(), batch_size=4, collate_fn=Opaque)
+        fitted(Model(), data, {"shard_iterables": True, "split_batches": True})
+
+    assert all("cannot split a stream's batch of type Opaque" in outcome.error for outcome in try_ranks(train))
 
 
 def test_a_stream_that_all_ranks_receive_is_reported_even_if_augmented():

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
@@ -112,6 +113,13 @@ class Data:
                 f"split_batches=True cannot split this loader's batches, so the global batch is {rule.size} of them. "
                 "It needs a DataLoader that batches, with no DistributedSampler. A stream needs shard_iterables=True.",
             )
+        if training and self._announced and context.trainer.reload_dataloaders_every_n_epochs and _shuffles(feed):
+            context.notices.once(
+                "reloading",
+                "A reloaded training loader is started once an epoch, as by a plain `for` loop. One Lightning process "
+                "starts it twice, which draws another seed, so from now on it would shuffle differently. For the same "
+                "order in both, use a sampler that seeds itself from the epoch.",
+            )
         if not self._announced and (training or context.trainer.state.fn != "fit"):
             self._announce(getattr(loader if shard is None else shard.source, "batch_size", None), rule)
         return feed
@@ -127,6 +135,11 @@ class Data:
         if rule.rank == 0:
             ranks = f"{rule.size} rank{'s' * (rule.size > 1)}"
             log.info("Lockstep: %s, transport %s, global batch size %s.", ranks, self._describe_transport(), batch)
+
+
+def _shuffles(feed: Feed) -> bool:
+    sampler = getattr(feed.loader, "sampler", None)
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
 def _make_plain(loop: Any) -> None:

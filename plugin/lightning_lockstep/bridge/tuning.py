@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.resume import Resuming
+from lightning_lockstep.sharding.sampled_feed import SampledFeed
 
 
 def tuner_is_leaving() -> bool:
@@ -27,6 +28,7 @@ class Tuning:
     def __init__(self, context: Context, resuming: Resuming) -> None:
         self._fit, self._resuming = context.trainer.fit_loop, resuming
         self._searching = False
+        self._started: list[FedLoader] = []
         for callback in context.trainer.callbacks:
             if isinstance(callback, LearningRateFinder):
                 context.patches.wrap(callback, "lr_find", self._search)
@@ -40,6 +42,10 @@ class Tuning:
                 lr_find(*args, **kwargs)
         finally:
             self._searching = False
+            loaders, self._started = self._started, []
+        for feed in (feed for loader in loaders for feed in loader.feeds):
+            if isinstance(feed, SampledFeed):
+                feed.mention_extra_draws()
 
     def _setup_data(self, setup_data: Callable[[], None]) -> None:
         before = self._fit._combined_loader
@@ -51,3 +57,4 @@ class Tuning:
     def _start_loader(self) -> None:
         if isinstance(loader := self._fit._combined_loader, FedLoader):
             loader.start()
+            self._started.append(loader)

@@ -33,12 +33,16 @@ def generators_of(loader: object) -> list[Any]:
     return list(found.values())
 
 
+def states_of(generators: Iterable[Any]) -> list[tuple[str, Any]]:
+    return [_read(generator) for generator in generators]
+
+
 def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState:
     state = {
         "torch": torch.get_rng_state(),
         "python": _read(random),
         "numpy": _read(np.random),
-        "generators": [_read(generator) for generator in generators],
+        "generators": states_of(generators),
     }
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)

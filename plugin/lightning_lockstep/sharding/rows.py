@@ -1,13 +1,13 @@
 """Counting and picking the samples in a batch that is already collated."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_lockstep.replicas import structures
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -48,6 +48,11 @@ def take_rows(batch: Any, rows: int, picks: Sequence[int]) -> Any:
     return take(batch)
 
 
+def has_rows(batch: Any, rows: int) -> bool:
+    """Whether `take_rows` finds any part with one entry for each of `rows` samples."""
+    return list(map(id, leaves(take_rows(batch, rows, [])))) != list(map(id, leaves(batch)))
+
+
 def padded(batch: Any, rows: int, wanted: int) -> Any:
     """The batch with its own samples repeated until there are `wanted`."""
     return take_rows(batch, rows, [row % rows for row in range(wanted)]) if rows < wanted else batch
@@ -86,30 +91,10 @@ def _holds_columns(parts: Sequence[Any], rows: int) -> bool:
 
 
 def _children(part: Any) -> list[Any] | None:
-    if isinstance(part, Mapping):
-        return list(part.values())
-    if isinstance(part, list | tuple):
-        return list(part)
-    if dataclasses.is_dataclass(part) and not isinstance(part, type):
-        return [getattr(part, field.name) for field in dataclasses.fields(part)]
-    return None
+    items = structures.parts(part)
+    return None if items is None else list(items.values())
 
 
 def _rebuilt(part: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(part, Mapping):
-        changed = {key: change(value) for key, value in part.items()}
-        if not isinstance(part, MutableMapping):
-            return changed
-        result = copy.copy(part)
-        for key, value in changed.items():
-            result[key] = value
-        return result
-    if isinstance(part, list | tuple):
-        items = [change(item) for item in part]
-        return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
-    if dataclasses.is_dataclass(part) and not isinstance(part, type):
-        record = copy.copy(part)
-        for field in dataclasses.fields(part):
-            object.__setattr__(record, field.name, change(getattr(part, field.name)))
-        return record
-    return part
+    items = structures.parts(part)
+    return part if items is None else structures.rebuild(part, {key: change(item) for key, item in items.items()})

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.group import objects
 from lightning_lockstep.group.agreement import Agreement
 from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.sharding.deal import Rule, split
 from lightning_lockstep.sharding.feeds import FETCH, Bookmark, Feed, Item
 from lightning_lockstep.sharding.loaders import Stream
-from lightning_lockstep.sharding.rows import count_rows, leaves, take_rows
+from lightning_lockstep.sharding.rows import count_rows, has_rows, leaves, take_rows
 
 _BATCHES_COMPARED = 2
 
@@ -47,6 +48,7 @@ class StreamFeed(Feed):
             self._source = copy.copy(self._source)
             self._source.collate_fn = partial(_collate_and_count, self._source.collate_fn)
             self._source._iterator = None
+        self._can_split = False
         self._prints: list[list[int]] | None = [] if expect_shards and rule.kind == "own" and rule.size > 1 else None
 
     def close(self) -> None:
@@ -96,6 +98,14 @@ class StreamFeed(Feed):
         if rule.kind != "split":
             return next(iter(rule.mine(group)), _Counted(None, 0))
         batch, rows = group[0]
+        if rows > 1 and not self._can_split:
+            if not has_rows(batch, rows):
+                raise ConfigurationError(
+                    f"split_batches=True cannot split a stream's batch of type {type(batch).__name__}, since no part "
+                    f"of it has an entry for each of its {rows} samples. Pass split_batches=False to deal out whole "
+                    "batches, or collate into tensors, lists, dicts or dataclasses."
+                )
+            self._can_split = True
         run = split(rows, rule.size, rule.size)[rule.rank]
         return _Counted(take_rows(batch, rows, run) if run else None, len(run))
 
