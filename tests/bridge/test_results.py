@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import classification
 
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Toy, loader, rank, trainer
+from tests.toys import TRANSPORTS, Toy, loader, notices, rank, trainer
 
 
 class Recorder(Logger):
@@ -108,7 +108,7 @@ def test_merging_takes_no_more_exchanges_for_more_keys():
     def exchanges(keys):
         class Model(Toy):
             def on_fit_start(self):
-                link = self.trainer.strategy._agreement._link
+                link = self.trainer.strategy._peers.agreement._link
                 link.all_gather = lambda *args: self.seen.append(0) or type(link).all_gather(link, *args)
 
             def training_step(self, ids, index):
@@ -130,6 +130,42 @@ def test_one_name_with_two_reductions_is_refused():
 
     for outcome in try_ranks(lambda: trainer().validate(Model(), loader())):
         assert "self.log('value', ...) has other arguments on rank 1" in outcome.error
+
+
+def test_a_rank_may_log_a_name_later_than_the_others_with_a_built_in_reduction():
+    class Model(Toy):
+        def training_step(self, ids, index):
+            if index >= self.global_rank:
+                self.log("samples", float(len(ids)), reduce_fx=sum, on_epoch=True)
+            return self.loss(ids)
+
+    def fit():
+        run = trainer()
+        run.fit(Model(), loader(8))
+        return run.callback_metrics["samples_epoch"].item()
+
+    assert run_ranks(fit) == [6, 6]
+
+
+def test_a_constant_batch_size_is_reported_where_it_changes_a_mean():
+    def told(count, size_of, guessed_from=lambda ids: ids):
+        class Model(Toy):
+            def on_after_batch_transfer(self, ids, index):
+                return guessed_from(ids)
+
+            def validation_step(self, batch, index):
+                self.log("val", 1.0, batch_size=size_of(batch))
+
+        with notices() as texts:
+            trainer().validate(Model(), loader(count, 3), verbose=False)
+        return ["'validation_step.val' was logged with a batch size of 3" in text for text in texts]
+
+    def work():
+        constant, time_major = lambda _: 3, lambda ids: ids.expand(3, -1)
+        wrong = [told(11, constant), told(8, constant), told(11, lambda _: None, time_major)]
+        return wrong, [told(10, constant), told(11, len), told(11, lambda _: None)]
+
+    assert run_ranks(work)[0] == ([[True]] * 3, [[]] * 3)
 
 
 def test_callbacks_and_schedulers_decide_as_one_process(tmp_path):

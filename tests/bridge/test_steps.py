@@ -69,6 +69,11 @@ def test_weight_gives_the_mean_over_the_whole_window(transport, accumulate):
     assert_all_equal(results, plain(Tokens(), loader(15, 2 * accumulate)))
 
 
+def test_a_single_rank_gets_the_mean_over_the_window_too():
+    results = run_ranks(lambda: fitted(Tokens(), loader(15, 2), accumulate_grad_batches=3), 1)
+    assert_all_equal(results, plain(Tokens(), loader(15, 6)))
+
+
 @pytest.mark.parametrize(
     ("weight", "message"),
     [

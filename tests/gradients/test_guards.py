@@ -30,6 +30,11 @@ def test_raise_names_rank_and_step_before_any_weight_is_spoiled(transport):
     assert_all_equal(run_ranks(train), plain(Poisoned(), [range(4)]))
 
 
+def test_a_single_rank_is_guarded_too():
+    (outcome,) = try_ranks(lambda: fitted(Poisoned(), loader()), 1)
+    assert "in step 3, on rank 0 (first in 'body.weight')" in outcome.error
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_skip_leaves_the_step_out_and_says_so_once(transport):
     def train():

@@ -139,8 +139,7 @@ MODELS = [
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
 @pytest.mark.parametrize("buckets", [{}, ONE_PARAMETER_A_BUCKET], ids=["one bucket", "many buckets"])
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), *((n, each) for n in (2, 3) for each in TRANSPORTS)])
 def test_weights_are_one_process_s(size, transport, buckets):
     def train():
         strategy = {"transport": transport, **buckets}

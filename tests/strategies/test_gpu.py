@@ -78,7 +78,10 @@ def assert_equals_one_process(layout, build, count, strategy=None, tolerance=1e-
     assert [theirs for _, theirs in by_rank] == [pytest.approx(logged, abs=max(tolerance, 1e-6))] * len(cards)
 
 
-@pytest.mark.parametrize("strategy", [{}, ONE_PARAMETER_A_BUCKET], ids=["one bucket", "many buckets"])
+# A single rank sends its gradients through NCCL only if it is asked to.
+@pytest.mark.parametrize(
+    "strategy", [{}, {**ONE_PARAMETER_A_BUCKET, "transport": "distributed"}], ids=["one bucket", "many buckets"]
+)
 def test_a_last_step_in_which_one_rank_has_no_samples(layout, strategy):
     assert_equals_one_process(layout, Logged, 9, strategy)
 

@@ -13,7 +13,7 @@ import torchmetrics
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lockstep import LockstepError, LockstepStrategy
+from lightning_lockstep import LockstepError, LockstepStrategy, LockstepWarning
 from lightning_lockstep.bridge import compatibility, options
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, plain, rank, trainer, weights
@@ -52,6 +52,11 @@ def test_a_bad_option_gets_one_sentence(given, message):
     with pytest.raises(LockstepError) as raised:
         LockstepStrategy(**given)
     assert message in str(raised.value)
+
+
+def test_an_averaging_period_without_local_sgd_is_not_dropped_in_silence():
+    with pytest.warns(LockstepWarning, match="model_averaging_period=4 has no effect"):
+        LockstepStrategy(model_averaging_period=4)
 
 
 def test_an_untested_lightning_is_refused(monkeypatch):
@@ -106,6 +111,34 @@ def test_buffer_sync_can_be_turned_off(given, same):
         return model.total.item()
 
     assert run_ranks(fit) == [10, 10 if same else 18]
+
+
+def test_buffers_that_appear_during_the_fit_are_synced_and_none_cost_no_exchange():
+    class Late(Toy):
+        def on_fit_start(self):
+            link, self.exchanges = self.trainer.strategy._peers.agreement._link, []
+            link.all_gather = lambda *args: self.exchanges.append(args[0]) or type(link).all_gather(link, *args)
+
+        def on_train_batch_start(self, ids, index):
+            self.exchanges.clear()
+
+        def training_step(self, ids, index):
+            self.seen.append(("syncing buffers" in self.exchanges, [int(buffer) for buffer in self.buffers()]))
+            if self.global_step == 1:
+                self.register_buffer("late", torch.tensor(rank()))
+            return self.loss(ids)
+
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.added = torch.nn.Module()
+                self.added.register_buffer("later", torch.tensor(7 + rank()))
+
+    def fit():
+        model = Late()
+        fitted(model, loader(12), max_epochs=2)
+        return model.seen[1:]
+
+    assert run_ranks(fit) == [[(False, []), (True, [0]), *[(True, [0, 7])] * 3]] * 2
 
 
 def test_a_compiled_module_with_logs_metrics_and_sync_batch_norm():

@@ -8,12 +8,10 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_lockstep.bridge.averaging import Averaging
 from lightning_lockstep.bridge.backward import Backward
 from lightning_lockstep.bridge.batches import KIND, Batches
-from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.bridge.logs import Logs, StepRecord
+from lightning_lockstep.bridge.logs import StepRecord
 from lightning_lockstep.gradients.side_effects import SideEffects
 from lightning_lockstep.gradients.weighting import Window, read_weight, weighted_mean
 from lightning_lockstep.group import objects
@@ -34,17 +32,9 @@ class _Offer(NamedTuple):
 class AutomaticSteps:
     """Takes the place of Lightning's `_training_step`, which refuses None when there are several ranks."""
 
-    def __init__(
-        self,
-        context: Context,
-        batches: Batches,
-        backward: Backward,
-        averaging: Averaging,
-        collectives: Collectives,
-        logs: Logs,
-    ) -> None:
-        self._context, self._batches, self._backward = context, batches, backward
-        self._averaging, self._collectives, self._logs = averaging, collectives, logs
+    def __init__(self, context: Context, batches: Batches, backward: Backward) -> None:
+        self._batches, self._backward = batches, backward
+        self._averaging, self._collectives, self._logs = backward.averaging, backward.collectives, batches.logs
         self._agreement, self._trainer = context.agreement, context.trainer
         self.window = Window()
         self._side_effects = SideEffects(context.agreement, context.module)

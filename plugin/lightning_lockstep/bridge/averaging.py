@@ -17,6 +17,7 @@ from lightning_lockstep.gradients import replication, sparse
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
 from lightning_lockstep.gradients.drift import check_replicas
+from lightning_lockstep.gradients.lone import LoneTransport
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.sharded_update import ShardedUpdate, obstacle
@@ -53,6 +54,10 @@ class Averaging:
         context.patches.defer(self._drop_update_hooks)
         self._tracked.update((id(parameter), parameter) for parameter in context.module.parameters())
         self.refresh()
+
+    @property
+    def sharded_updates(self) -> list[ShardedUpdate]:
+        return [update.sharded for update in self.updates if update.sharded is not None]
 
     def refresh(self) -> None:
         """All ranks call this before each step. Optimizers can be replaced, or gain new layers' parameters."""
@@ -92,7 +97,7 @@ class Averaging:
         self.show_groups()
         if self.reducer.guard.weights_may_be_spoiled:
             return "a gradient that was not finite has already reached the weights"
-        if not all(update.sharded.is_whole() for update in self.updates if update.sharded):
+        if not all(update.is_whole() for update in self.sharded_updates):
             return "the optimizer is sharded, and a rank failed with its part of the update"
         return None
 
@@ -119,6 +124,8 @@ class Averaging:
             raise ConfigurationError(
                 f"transport='shared_memory' is for CPU ranks, not {agreement.world.device.type}: use 'auto'."
             )
+        if agreement.size == 1 and options.transport != "distributed":
+            return LoneTransport(agreement)
         scatter = (
             options.shard_optimizer is True
             and not self._state_can_be_shared()

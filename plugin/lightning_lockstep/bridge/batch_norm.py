@@ -1,7 +1,9 @@
 """`sync_batchnorm=True`, without replacing the user's layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +16,19 @@ from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.gradients.batch_norm import normalise
 
 
-def is_ours(layer_sync: object) -> bool:
-    """Torch's SyncBatchNorm needs a GPU, and cannot leave a rank's samples out. Any other plugin is the user's."""
-    return type(layer_sync) is TorchSyncBatchNorm
+@contextmanager
+def kept_from_lightning(strategy: Any) -> Iterator[bool]:
+    """Hide the plugin that `sync_batchnorm=True` stands for, and say whether it was there.
+
+    Torch's SyncBatchNorm needs a GPU, and cannot leave a rank's samples out. Any other plugin is the user's.
+    """
+    plugin = strategy._layer_sync
+    is_ours = type(plugin) is TorchSyncBatchNorm
+    strategy._layer_sync = None if is_ours else plugin
+    try:
+        yield is_ours
+    finally:
+        strategy._layer_sync = plugin
 
 
 def sync_batch_norm(context: Context, collectives: Collectives, all_layers: bool) -> None:

@@ -19,11 +19,11 @@ KIND = "training_step"
 class Batches:
     """Tells which step the loop is on, and prepares each rank for it."""
 
-    def __init__(
-        self, context: Context, logs: Logs, control: Control, ragged: RaggedSteps, buffers: BufferSync | None
-    ) -> None:
-        self._context, self._logs, self._control, self._ragged, self._buffers = context, logs, control, ragged, buffers
+    def __init__(self, context: Context, logs: Logs, control: Control, ragged: RaggedSteps) -> None:
+        self._context, self.logs, self._control, self._ragged = context, logs, control, ragged
         agreement = context.agreement
+        syncs_buffers = context.options.sync_buffers and agreement.size > 1
+        self._buffers = BufferSync(agreement, context.module) if syncs_buffers else None
         self.step = Step([1] * agreement.size, agreement.rank, [])
         self.number = -1
         self._borrowed: Any = None
@@ -36,7 +36,8 @@ class Batches:
 
     def run_step(self, kwargs: dict[str, Any], work: Callable[[dict[str, Any]], Any], must_run: bool) -> Any:
         """Call `work(kwargs)` with the batch that this rank should use, unless the rank can sit the step out."""
-        self.sync_buffers()
+        if self._buffers is not None:
+            self._buffers.before_step(self._buffer_source)
         if "batch" not in kwargs:  # the step takes `dataloader_iter`, and fetches for itself
             result = self._ragged.run(KIND, Step(self.step.counts, self.step.rank, []), None, lambda _: work(kwargs))
             self.take()
@@ -55,7 +56,7 @@ class Batches:
     def sync_buffers(self) -> None:
         """From rank 0, as under DDP, unless it had no samples in the last step."""
         if self._buffers is not None:
-            self._buffers.sync(self._buffer_source)
+            self._buffers.between_steps(self._buffer_source)
 
     def take(self) -> None:
         loader: Any = self._fit._combined_loader
@@ -63,7 +64,7 @@ class Batches:
             counts = [sum(column) for column in zip(*(step.counts for step in steps), strict=True)]
             self.step = Step(counts, steps[-1].rank, steps[-1].items)
             self.number = self._fit.epoch_loop.batch_progress.current.processed
-            self._logs.count = self.step.count
+            self.logs.enter_batch(counts)
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._awaiting_batch = not isinstance(fetcher, _DataLoaderIterDataFetcher)
@@ -90,8 +91,7 @@ class Batches:
         return runs and is_overridden("on_train_batch_start", module)
 
     def _end(self, on_batch_end: Callable[[], None]) -> None:
-        trainer = self._context.trainer
-        if trainer.training:
+        if self._context.trainer.training:
             # A signal waits for the end of the accumulation window, so that the step is finished.
-            self._control.end_batch(KIND, can_stop=not self._fit._should_accumulate())
+            self._control.end_batch(KIND, can_stop=not self._fit._should_accumulate(), buffers=self._buffers)
         on_batch_end()

@@ -7,7 +7,6 @@ from lightning_lockstep.bridge.automatic import AutomaticSteps
 from lightning_lockstep.bridge.batches import Batches
 from lightning_lockstep.bridge.combined import FedLoader
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.bridge.logs import Logs
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.sharding import randomness
@@ -32,9 +31,8 @@ def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
 class Bookmarks:
     """Takes down where a fit is. docs/checkpoints.md lists the fields."""
 
-    def __init__(self, context: Context, batches: Batches, steps: AutomaticSteps, reducer: Reducer, logs: Logs) -> None:
+    def __init__(self, context: Context, batches: Batches, steps: AutomaticSteps, reducer: Reducer) -> None:
         self._context, self._batches, self._steps, self._reducer = context, batches, steps, reducer
-        self._logs = logs
         self._fit = fit = context.trainer.fit_loop
         self._before_validation: dict[str, Any] | None = None
         # Unwrapped, since asking must not communicate.
@@ -47,7 +45,7 @@ class Bookmarks:
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
         mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._bookmarks()}
-        mine["logged"] = self._logs.totals(fit.epoch_loop._results)
+        mine["logged"] = self._batches.logs.epoch_of(fit.epoch_loop._results).totals()
         just_trained = progress.current.processed > progress.current.completed
         state = {
             "format": FORMAT,

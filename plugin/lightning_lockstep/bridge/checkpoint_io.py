@@ -7,6 +7,7 @@ previous checkpoint, which a kill or a full disk leaves in ruins.
 import errno
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -21,13 +22,19 @@ from typing_extensions import override
 
 from lightning_lockstep.group.world import current_world
 
+Save = Callable[[dict[str, Any], IO[bytes]], None]
+
 
 class WholeCheckpointIO(TorchCheckpointIO):
+    def __init__(self, save: Save | None = None) -> None:
+        """`save` takes the place of `torch.save` for local files."""
+        self._save = save
+
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         filesystem, local_path = fsspec.core.url_to_fs(str(path))
         if storage_options is None and isinstance(filesystem, LocalFileSystem):
-            write_whole(checkpoint, Path(local_path))
+            write_whole(checkpoint, Path(local_path), self._save)
         else:  # object stores replace whole objects by themselves
             super().save_checkpoint(checkpoint, path, storage_options)
 
@@ -46,14 +53,14 @@ def save_whole(strategy: Strategy, checkpoint: dict[str, Any], path: str | Path,
         writer.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
 
-def write_whole(checkpoint: dict[str, Any], path: Path) -> None:
+def write_whole(checkpoint: dict[str, Any], path: Path, save: Save | None = None) -> None:
     """Write beside `path`, sync, and rename. Where Linux allows it the draft has no name, so a kill leaves nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.partial")
     nameless = _open_nameless(path.parent)
     try:
-        with nameless or open(draft, "xb") as file:
-            _serialize(checkpoint, file)
+        with nameless or open(draft, "x+b") as file:
+            _serialize(save or torch.save, checkpoint, file)
             os.fsync(file.fileno())
             if nameless:
                 # Any `src_dir_fd` makes Python call linkat, which can follow the link in /proc.
@@ -68,9 +75,9 @@ def write_whole(checkpoint: dict[str, Any], path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _serialize(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+def _serialize(save: Save, checkpoint: dict[str, Any], file: IO[bytes]) -> None:
     try:
-        torch.save(checkpoint, file)
+        save(checkpoint, file)
     except RuntimeError as error:
         # Torch's writer fails again as it closes the archive, and hides what stopped the write.
         if isinstance(error.__context__, OSError | KeyboardInterrupt):
@@ -82,5 +89,5 @@ def _serialize(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
 def _open_nameless(folder: Path) -> IO[bytes] | None:
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):  # NFS and some others lack it
-            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
     return None

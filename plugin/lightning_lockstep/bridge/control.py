@@ -1,7 +1,9 @@
 """The fixed points at which the ranks agree on logged values, on stopping and on validating."""
 
+import operator
 import time
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,6 +13,7 @@ from lightning_lockstep.bridge.collectives import Collectives, Habits
 from lightning_lockstep.bridge.context import Context
 from lightning_lockstep.bridge.faults import FaultGuard
 from lightning_lockstep.bridge.logs import Logs
+from lightning_lockstep.gradients.replication import BufferSync
 from lightning_lockstep.group.notices import warn
 from lightning_lockstep.group.stragglers import Stragglers
 
@@ -47,16 +50,19 @@ class Control:
             if isinstance(callback, ModelCheckpoint):  # it may monitor what another callback logs in the same hook
                 patches.wrap(callback, "_monitor_candidates", self._first(self._merge_unless_failed))
 
-    def end_batch(self, kind: str, can_stop: bool = True) -> None:
+    def end_batch(self, kind: str, can_stop: bool = True, buffers: BufferSync | None = None) -> None:
         """All ranks call this after every batch's hooks, in any stage."""
         agreement, trainer = self._agreement, self._trainer
         logged, scalars = self._logs.outgoing()
         habits = self._collectives.habits.get(kind, Habits())
         waited_s, self._waited_s = agreement.waited_s - self._waited_s, agreement.waited_s
-        record = (trainer.should_stop, self._faults.pending, tuple(habits), waited_s, logged)
+        has_buffers = buffers is not None and buffers.has_buffers
+        record = (trainer.should_stop, self._faults.pending, tuple(habits), waited_s, has_buffers, logged)
         records, everyones_scalars = agreement.exchange_with_scalars("the end of a batch", record, scalars)
-        stops, signals, all_habits, all_waited_s, all_logged = zip(*records, strict=True)
+        stops, signals, all_habits, all_waited_s, have_buffers, all_logged = zip(*records, strict=True)
         trainer.should_stop = any(stops)
+        if buffers is not None:
+            buffers.any_rank_has_buffers = any(have_buffers)
         if any(all_logged):
             self._logs.merge_step(list(all_logged), everyones_scalars)
         if all_habits.count(habits) != agreement.size:
@@ -68,14 +74,11 @@ class Control:
             self._act(signals)
 
     def _act(self, signals: tuple[int, ...]) -> None:
-        flags = 0
-        for signal in signals:
-            flags |= signal
-        self._faults.act(flags)
+        self._faults.act(reduce(operator.or_, signals))
 
     def _pool(self) -> None:
         trainer = self._trainer
-        self._logs.count = 1
+        self._logs.leave_batch()
         record = (trainer.should_stop, self._faults.pending)
         stops, signals = zip(*self._agreement.exchange("deciding whether to stop", record), strict=True)
         trainer.should_stop = any(stops)
@@ -99,7 +102,7 @@ class Control:
     def _skip_rest_of_epoch_together(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         response = hook(*args, **kwargs)
         if any(self._agreement.exchange("on_train_batch_start", response == -1)):
-            self._logs.count = 1
+            self._logs.leave_batch()
             return -1
         return response
 

@@ -48,7 +48,7 @@ class Evaluation:
         if trainer.received_sigterm:
             raise SIGTERMException
         step = _current_step(loop, self._context, iterator is not None)
-        self._logs.count = step.count
+        self._logs.enter_batch(step.counts)
         seen, first_iteration = loop._seen_batches_per_dataloader[loader], connector._first_loop_iter
 
         def work(batch: Any) -> None:

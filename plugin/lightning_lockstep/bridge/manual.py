@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.core.optimizer import do_nothing_closure
 
-from lightning_lockstep.bridge.averaging import Averaging
 from lightning_lockstep.bridge.backward import Backward
 from lightning_lockstep.bridge.batches import Batches
-from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.context import Context
-from lightning_lockstep.bridge.logs import Logs
 from lightning_lockstep.bridge.ragged import emptied
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
@@ -38,18 +35,10 @@ class ManualSteps:
     zeros to the others' backwards, and then copies their weights and optimizer state.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        batches: Batches,
-        backward: Backward,
-        averaging: Averaging,
-        collectives: Collectives,
-        logs: Logs,
-    ) -> None:
+    def __init__(self, context: Context, batches: Batches, backward: Backward) -> None:
         self._context, self._batches, self._backward = context, batches, backward
-        self._averaging, self._collectives, self._logs = averaging, collectives, logs
-        self._agreement, self._reducer = context.agreement, averaging.reducer
+        self._averaging, self._collectives, self._logs = backward.averaging, backward.collectives, batches.logs
+        self._agreement, self._reducer = context.agreement, backward.reducer
         # By parameter index: whose gradient carries this rank's share already, and whose is the ranks' average.
         self._weighted: set[int] = set()
         self._averaged: set[int] = set()
@@ -149,9 +138,8 @@ class ManualSteps:
                     "the others went on. Call manual_backward on all ranks, with `loss * 0` to leave a batch out."
                 )
             self._leader = active[0]
-            for update in self._averaging.updates:
-                if update.sharded is not None:
-                    update.sharded.pause()
+            for update in self._averaging.sharded_updates:
+                update.pause()
         return events, active
 
     def _share(self, active: list[int]) -> float:
@@ -185,6 +173,5 @@ class ManualSteps:
             for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
                 if not self._reducer.arrivals.unreduced[index]:
                     parameter.grad = None if gradient is None else gradient.to(parameter.device)
-        for update in self._averaging.updates:
-            if update.sharded is not None:
-                update.sharded.paused = False
+        for update in self._averaging.sharded_updates:
+            update.paused = False

@@ -1,11 +1,15 @@
 """LockstepStrategy's options, and what becomes of DistributedDataParallel's."""
 
 import difflib
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
-from lightning_lockstep.errors import ConfigurationError
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
+from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -79,6 +83,21 @@ class Options:
             sync_at_start=bool(ddp.get("init_sync", True)),
             sync_buffers_at_start=buffers or forward is not None,
             sync_buffers=buffers if forward is None else bool(forward),
+        )
+
+
+def check_ddp_strategy_arguments(
+    state: object, hook: object, wrapper: object, averaging_period: int | None, timeout: object
+) -> None:
+    if hook is None and (state is not None or wrapper is not None):
+        raise ConfigurationError("ddp_comm_state and ddp_comm_wrapper have no effect without a ddp_comm_hook.")
+    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+        raise ConfigurationError(f"timeout={timeout!r} is not valid: use a positive datetime.timedelta.")
+    if averaging_period is not None and not isinstance(state, PostLocalSGDState):
+        warnings.warn(
+            f"model_averaging_period={averaging_period} has no effect unless ddp_comm_state is a PostLocalSGDState.",
+            LockstepWarning,
+            stacklevel=3,
         )
 
 

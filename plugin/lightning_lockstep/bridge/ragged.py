@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class RaggedSteps:
+    """`was_padded` and `sat_out` are of this rank's latest step. collectives.py describes the watch over it."""
+
     def __init__(self, context: Context, collectives: Collectives, logs: Logs, metrics: Metrics) -> None:
         self._context, self._collectives, self._logs, self.metrics = context, collectives, logs, metrics
         self.was_padded = self.sat_out = False
@@ -50,6 +52,7 @@ class RaggedSteps:
                     self._mention_stand_ins(kind, step)
                     return result
             self.was_padded = True
+            self._logs.pad_batch()
             self._context.notices.once(
                 "padding",
                 f"{kind} makes collectives that need equal shapes on all ranks, so a ragged batch is padded with "

@@ -110,7 +110,7 @@ class Resuming:
         if done > 0:
             self._restore_random_states(saved)
             self._restore_window(saved["window"])
-            self._logs.restore_totals([rank["logged"] for rank in saved["ranks"]])
+            self._logs.epoch_of(epoch_loop._results).restore([rank["logged"] for rank in saved["ranks"]])
         if over:
             self._forgive_epoch_end_hooks()
         if done > 0 and saved["validation_due"]:

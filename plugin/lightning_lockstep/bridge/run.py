@@ -1,16 +1,11 @@
 """One Trainer call on one rank: it puts the parts of the bridge together, and takes them down again."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 
-from lightning_lockstep.bridge import batch_norm, bookmarks
-from lightning_lockstep.bridge.automatic import AutomaticSteps
-from lightning_lockstep.bridge.averaging import Averaging
-from lightning_lockstep.bridge.backward import Backward
+from lightning_lockstep.bridge import batch_norm
 from lightning_lockstep.bridge.batches import Batches
 from lightning_lockstep.bridge.collectives import Collectives
 from lightning_lockstep.bridge.combined import FedLoader, Step
@@ -19,21 +14,21 @@ from lightning_lockstep.bridge.control import Control
 from lightning_lockstep.bridge.data import Data
 from lightning_lockstep.bridge.evaluation import Evaluation, Predicting
 from lightning_lockstep.bridge.faults import FaultGuard
+from lightning_lockstep.bridge.fit import Fit
 from lightning_lockstep.bridge.gathering import Gathering
-from lightning_lockstep.bridge.launcher import ranks_end_with_call
 from lightning_lockstep.bridge.logs import Logs
-from lightning_lockstep.bridge.manual import ManualSteps
 from lightning_lockstep.bridge.metrics import Metrics
 from lightning_lockstep.bridge.options import Options
 from lightning_lockstep.bridge.patches import Patches
 from lightning_lockstep.bridge.ragged import RaggedSteps
 from lightning_lockstep.bridge.resume import Resuming
+from lightning_lockstep.bridge.trainer_call import ranks_end_with_call
 from lightning_lockstep.bridge.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.group.agreement import Agreement
 from lightning_lockstep.group.notices import Notices
 
-log = logging.getLogger("lightning.pytorch.lockstep")
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class Run:
@@ -77,9 +72,11 @@ class Run:
         self.metrics.discover()
         if self._short_lived:
             self.metrics.drop_copies()
-        if self.context.trainer.state.fn == "fit":
+        if self.resuming is not None:
             batch_norm.sync_batch_norm(self.context, self.collectives, syncs_batch_norm)
-            self.fit = Fit(self)
+            batches = Batches(self.context, self.logs, self.control, self.ragged)
+            self.fit = Fit(self.context, batches, self.collectives)
+            self.resuming.steps, self.resuming.reducer = self.fit.automatic, self.fit.averaging.reducer
         self.data.diverge()
 
     def end(self) -> dict[str, Any] | None:
@@ -113,7 +110,7 @@ class Run:
     def _on_fetch(self, step: Step) -> None:
         """A step that takes `dataloader_iter` has begun before anyone knows that its rank has nothing."""
         if 0 in step.counts and self.context.module._current_fx_name in _STEPS:
-            self.logs.count = step.count
+            self.logs.enter_batch(step.counts)
             self.context.notices.once(
                 "dataloader_iter",
                 "A step that takes `dataloader_iter` cannot be sat out, so a rank that has run out of samples is "
@@ -126,69 +123,3 @@ class Run:
         agreement = self.context.agreement
         on_cpu = agreement.world.device.type == "cpu"
         return "shared memory" if agreement.in_shared_memory and on_cpu else agreement.world.backend
-
-
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
-
-
-class Fit:
-    """The parts that only training needs."""
-
-    def __init__(self, run: Run) -> None:
-        self._context = context = run.context
-        trainer = context.trainer
-        syncs_buffers = context.options.sync_buffers and context.agreement.size > 1
-        buffers = replication.BufferSync(context.agreement, context.module) if syncs_buffers else None
-        self.averaging = Averaging(context)
-        self.backwards = Backward(context, self.averaging, run.collectives)
-        self.batches = Batches(context, run.logs, run.control, run.ragged, buffers)
-        parts = (context, self.batches, self.backwards, self.averaging, run.collectives, run.logs)
-        self.automatic, self.manual = AutomaticSteps(*parts), ManualSteps(*parts)
-        self.bookmarks = bookmarks.Bookmarks(context, self.batches, self.automatic, self.averaging.reducer, run.logs)
-        assert run.resuming is not None
-        run.resuming.steps, run.resuming.reducer = self.automatic, self.averaging.reducer
-
-        context.patches.wrap(trainer.fit_loop, "on_advance_end", self._end_epoch)
-        context.patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
-        context.patches.wrap(trainer, "save_checkpoint", self._save)
-        context.patches.wrap(trainer._checkpoint_connector, "dump_checkpoint", self._dump)
-
-    def backward(self, loss: torch.Tensor, differentiate: Callable[[torch.Tensor], None]) -> None:
-        (self.automatic if self.automatic.is_prepared else self.manual).backward(loss, differentiate)
-
-    def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
-        try:
-            if self._context.module.automatic_optimization:
-                return step(closure)
-            return self.manual.update(optimizer, closure, step)
-        finally:
-            self.averaging.show_groups()
-
-    def _end_epoch(self, original: Callable[[], None]) -> None:
-        self.batches.sync_buffers()
-        self.averaging.check_replicas(f"the end of epoch {self._context.trainer.current_epoch}")
-        original()
-
-    def _validate(self, run: Callable[[], Any]) -> Any:
-        self.batches.sync_buffers()
-        return run()
-
-    def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        world = self._context.agreement.world
-        if not world.failed:
-            self._context.agreement.exchange("save_checkpoint")
-            self.batches.sync_buffers()
-            self.averaging.check_replicas("save_checkpoint")
-        elif world.rank:
-            return
-        elif reason := self.averaging.why_not_whole():
-            # Raising here would hide the failure that Lightning is handling.
-            log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", filepath, reason)
-            return
-        save(filepath, *args, **kwargs)
-
-    def _dump(self, dump: Callable[..., dict[str, Any]], weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = dump(weights_only)
-        if not weights_only:
-            checkpoint[bookmarks.KEY] = self.bookmarks.state(together=not self._context.agreement.world.failed)
-        return checkpoint

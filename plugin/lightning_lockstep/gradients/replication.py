@@ -82,13 +82,36 @@ def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int
 
 
 class BufferSync:
-    """Gives all ranks one rank's buffers before each forward, as DDP does."""
+    """Gives all ranks one rank's buffers before each forward, as DDP does.
+
+    The caller pools `has_buffers` into `any_rank_has_buffers` after each batch, so that a model without any costs no
+    exchange, and one that appears on a single rank is still seen by all.
+    """
 
     def __init__(self, agreement: Agreement, module: nn.Module) -> None:
-        self._agreement = agreement
+        self.any_rank_has_buffers = True
+        self._agreement, self._module = agreement, module
         self._ignored = ignored_names(module)
-        # The tables are read anew each time, since modules add buffers and assign new tensors to them.
-        self._tables = [(f"{prefix}." if prefix else "", owner._buffers) for prefix, owner in module.named_modules()]
+        self._may_have_new_layers = True
+        self._find_tables()
+
+    @property
+    def has_buffers(self) -> bool:
+        return any(table for _, table in self._tables)
+
+    def before_step(self, source: int) -> None:
+        """All ranks call this."""
+        if self._may_have_new_layers:
+            self._find_tables()
+        if self._may_have_new_layers or self.any_rank_has_buffers:
+            self._sync(source)
+        self._may_have_new_layers = False
+
+    def between_steps(self, source: int) -> None:
+        """All ranks call this where the loop leaves its batches for hooks, which may add layers."""
+        self._find_tables()
+        self._sync(source)
+        self._may_have_new_layers = True
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -98,9 +121,13 @@ class BufferSync:
             if buffer is not None and (name := prefix + key) not in self._ignored
         }
 
+    def _find_tables(self) -> None:
+        """The tables are read anew at each sync, since modules add buffers and assign new tensors to them."""
+        self._tables = [(f"{path}." if path else "", owner._buffers) for path, owner in self._module.named_modules()]
+
     @torch.no_grad()
-    def sync(self, source: int) -> None:
-        """All ranks call this. A buffer whose shape differs by rank is a cache that grew, and is left alone."""
+    def _sync(self, source: int) -> None:
+        """A buffer whose shape differs by rank is a cache that grew, and is left alone."""
         agreement, name = self._agreement, "syncing buffers"
         buffers = {key: buffer for key, buffer in self.buffers().items() if buffer.layout == torch.strided}
         shapes = {key: (tuple(buffer.shape), buffer.dtype) for key, buffer in buffers.items()}
@@ -109,7 +136,7 @@ class BufferSync:
         data = None
         if inline and agreement.rank == source:
             data = {key: tensor_bytes(buffer) for key, buffer in buffers.items()}
-        everyone = agreement.exchange(name, (shapes, data))  # even of nothing: a buffer may appear on one rank first
+        everyone = agreement.exchange(name, (shapes, data))
         common = [key for key in everyone[0][0] if all(s.get(key) == everyone[0][0][key] for s, _ in everyone)]
         data = everyone[source][1]
         if data is None:

@@ -1,6 +1,5 @@
 """A process per device, with gradients all-reduced."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,11 +18,14 @@ from typing_extensions import override
 
 from lightning_lockstep.bridge import batch_norm, bookmarks
 from lightning_lockstep.bridge.checkpoint_io import save_whole
-from lightning_lockstep.bridge.compatibility import called_by_lightning, check_lightning_version
-from lightning_lockstep.bridge.launcher import LockstepLauncher, join_world
-from lightning_lockstep.bridge.options import Options
-from lightning_lockstep.bridge.run import Fit, Run
-from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.bridge.compatibility import check_lightning_version
+from lightning_lockstep.bridge.fit import Fit
+from lightning_lockstep.bridge.joining import join_world
+from lightning_lockstep.bridge.launcher import LockstepLauncher
+from lightning_lockstep.bridge.options import Options, check_ddp_strategy_arguments
+from lightning_lockstep.bridge.peers import Peers
+from lightning_lockstep.bridge.run import Run
+from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.group.agreement import Agreement
 
@@ -86,10 +88,7 @@ class LockstepStrategy(DDPStrategy):
             on_nonfinite=on_nonfinite,
             shard_optimizer=shard_optimizer,
         )
-        if ddp_comm_hook is None and (ddp_comm_state is not None or ddp_comm_wrapper is not None):
-            raise ConfigurationError("ddp_comm_state and ddp_comm_wrapper have no effect without a ddp_comm_hook.")
-        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-            raise ConfigurationError(f"timeout={timeout!r} is not valid: use a positive datetime.timedelta.")
+        check_ddp_strategy_arguments(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period, timeout)
         super().__init__(
             accelerator,
             parallel_devices,
@@ -107,9 +106,7 @@ class LockstepStrategy(DDPStrategy):
         )
         self._launcher: LockstepLauncher = LockstepLauncher(self, start_method)
         self._run: Run | None = None
-        self._agreement: Agreement | None = None
-        self._has_had_ranks = False
-        self._waited_s = 0.0
+        self._peers = Peers()
         self._unused_names: list[str] = []
         self._state_after_fit: dict[str, Any] | None = None
 
@@ -121,7 +118,7 @@ class LockstepStrategy(DDPStrategy):
     @property
     def waited_s(self) -> float:
         """The time that this rank has spent waiting for the others."""
-        return self._agreement.waited_s if self._agreement else self._waited_s
+        return self._peers.waited_s
 
     @property
     def reducer(self) -> Reducer:
@@ -129,7 +126,7 @@ class LockstepStrategy(DDPStrategy):
 
     def gather_objects(self, value: T) -> list[T]:
         """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
-        agreement = self._collective("gather_objects")
+        agreement = self._peers.agreement_for("gather_objects")
         return agreement.gather_objects("gather_objects", value) if agreement else [value]
 
     def close(self) -> None:
@@ -151,26 +148,17 @@ class LockstepStrategy(DDPStrategy):
         assert self.lightning_module is not None
         self.set_world_ranks()
         world = join_world(self, self.options.init_method)
-        self._process_group_backend, self._has_had_ranks = world.backend, True
-        self._agreement = Agreement.of(world, self.options.transport)
-        self._run = Run(self.lightning_module, self.options, self._agreement)
-        release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
-        world.on_close(lambda: (method := release()) and method())
-
-    def _release_groups(self) -> None:
-        """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
-        self._waited_s, self._agreement = self.waited_s, None
+        self._process_group_backend = world.backend
+        agreement = Agreement.of(world, self.options.transport)
+        self._peers.meet(agreement)
+        self._run = Run(self.lightning_module, self.options, agreement)
+        self._peers.collectives = self._run.collectives
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
         assert self._run is not None
-        layer_sync = self._layer_sync
-        syncs_batch_norm = batch_norm.is_ours(layer_sync)
-        self._layer_sync = None if syncs_batch_norm else layer_sync
-        try:
+        with batch_norm.kept_from_lightning(self) as syncs_batch_norm:
             super().setup(trainer)
-        finally:
-            self._layer_sync = layer_sync
         self._run.begin(syncs_batch_norm)
         if self._run.fit is not None:
             self._unused_names, self._state_after_fit = self.reducer.unused.names, None
@@ -217,30 +205,30 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._lightning_carries_on_alone() and (agreement := self._collective("barrier")):
+        if not self._peers.lightning_carries_on_alone() and (agreement := self._peers.agreement_for("barrier")):
             agreement.exchange("barrier")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if self._lightning_carries_on_alone():
+        if self._peers.lightning_carries_on_alone():
             return obj
-        agreement = self._collective("broadcast")
+        agreement = self._peers.agreement_for("broadcast")
         return agreement.broadcast_as_is("broadcast", obj, src) if agreement else obj
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        agreement = self._collective("reduce_boolean_decision")
+        agreement = self._peers.agreement_for("reduce_boolean_decision")
         votes = agreement.exchange("reduce_boolean_decision", bool(decision)) if agreement else [bool(decision)]
         return False not in votes if all else True in votes
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        self._require_ranks("reduce")
+        self._peers.require("reduce")
         return super().reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        self._require_ranks("all_gather")
+        self._peers.require("all_gather")
         gather = partial(super().all_gather, group=group, sync_grads=sync_grads)
         return self._run.gathering.gather(gather, tensor, group) if self._run else gather(tensor)
 
@@ -256,47 +244,20 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        run, self._run = self._run, None
-        layer_sync = self._layer_sync
-        self._layer_sync = None if batch_norm.is_ours(layer_sync) else layer_sync
+        run, self._run, self._peers.collectives = self._run, None, None
         try:
             if run is not None:
                 self._state_after_fit = run.end() or self._state_after_fit
         finally:
-            super().teardown()
-            self._layer_sync = layer_sync
+            with batch_norm.kept_from_lightning(self):
+                super().teardown()
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None, "_agreement": None}
+        return {**super().__getstate__(), "_run": None}
 
     @property
     def _fit(self) -> Fit:
         if self._run is None or self._run.fit is None:
             raise LockstepError("Gradients are averaged only during `trainer.fit`, and no fit is running.")
         return self._run.fit
-
-    def _ranks_can_answer(self) -> bool:
-        return self._agreement is not None and not (self._agreement.world.closed or self._agreement.world.failed)
-
-    def _lightning_carries_on_alone(self) -> bool:
-        """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
-        return not self._ranks_can_answer() and called_by_lightning()
-
-    def _require_ranks(self, name: str) -> None:
-        if self._has_had_ranks and self.world_size > 1 and not self._ranks_can_answer():
-            if self._agreement is not None and self._agreement.world.failed and self._run is not None:
-                self._agreement.world.check()
-            raise LockstepError(
-                f"`{name}` needs all {self.world_size} ranks, but the others are gone: here they exist only during a "
-                "Trainer call. Call it from a hook, such as on_fit_end."
-            )
-
-    def _collective(self, name: str) -> Agreement | None:
-        """The agreement for a collective that the user's code asks for, or None if there is only this rank."""
-        self._require_ranks(name)
-        if not self._ranks_can_answer():
-            return None
-        if self._run is not None:
-            self._run.collectives.announce(name)
-        return self._agreement
