@@ -1,13 +1,19 @@
 """What this rank is doing, as its watchdog tells it to rank 0."""
 
-import gc
 import sys
 import threading
 import time
 from dataclasses import dataclass
 
 from lightning_lockstep.group.referee import Status
-from lightning_lockstep.group.stacks import CollectiveSampler, awaits_our_thread, group_members, stack_of, user_location
+from lightning_lockstep.group.stacks import (
+    CollectiveSampler,
+    awaits_our_thread,
+    collector_paused,
+    group_members,
+    stack_of,
+    user_location,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -34,18 +40,8 @@ class Activity:
         self._sampler = CollectiveSampler()
         self._collective = (-1, 0.0)
 
+    @collector_paused()
     def status(self) -> Status:
-        # In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and
-        # pop that very frame.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return self._status()
-        finally:
-            if collecting:
-                gc.enable()
-
-    def _status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
         if self.finished:
             status.where = self.last_call

@@ -1,12 +1,13 @@
 """Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed."""
 
 import dis
+import gc
 import itertools
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
@@ -14,8 +15,10 @@ import torch.distributed as dist
 
 _LIBRARIES = {"torch", "torchmetrics", "lightning", "lightning_utilities", "lightning_lockstep", "typing_extensions"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # a fresh rank runs one of its files as `__main__`
 _C10D = "torch.distributed.distributed_c10d"
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_", "recv", "reduce", "scatter", "send")
+_PICKLING = ("_object_to_tensor", "_tensor_to_object")
 
 Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost first
 
@@ -28,6 +31,22 @@ class Collective:
     name: str
     members: list[int] | None
     serial: int
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For reading another thread's stack.
+
+    In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and pop that
+    very frame.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def stack_of(frame: FrameType | None) -> Stack:
@@ -80,9 +99,12 @@ class CollectiveSampler:
         self._serial = -1
 
     def sample(self, stack: Stack) -> Collective | None:
-        entry = _c10d_entry(_library_part(stack))
+        library = _library_part(stack)
+        entry = _c10d_entry(library)
         if entry is None:
             return _awaited_work(stack[0][0]) if stack else None
+        if any(frame.f_code.co_name in _PICKLING for frame in library):
+            return None  # work, which can go on for long after the other ranks have left `gather_object` and its like
         # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
         if entry.f_trace_lines:
             entry.f_trace_lines = False
@@ -127,4 +149,4 @@ def _module(frame: FrameType) -> str:
 def _is_users(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
     standard = path.startswith("<frozen") or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
-    return not standard and _module(frame).partition(".")[0] not in _LIBRARIES
+    return not (standard or path.startswith(_PACKAGE)) and _module(frame).partition(".")[0] not in _LIBRARIES

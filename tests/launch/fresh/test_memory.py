@@ -1,6 +1,7 @@
 import gc
 import os
 import platform
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import psutil
 import pytest
 import torch
 from torch import nn
+
+from lightning_lockstep.launch.fresh import memory, pages
 
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc")
 
@@ -104,3 +107,46 @@ def test_memory_maps_are_opened_again_and_keep_their_mode(in_rank, tmp_path):
 
     assert in_rank(look) == ((str(paths[0]), str(tmp_path / "saved.pt")), np.memmap, False, 10, -1, 99_999)
     assert write[0] == 99
+
+
+def _add(blocks, array):
+    return blocks.add(array, array.ctypes.data, array.nbytes)
+
+
+@on_glibc
+def test_a_buffer_that_another_thread_fills_loses_no_write():
+    data, done, writes = np.zeros(1 << 23), threading.Event(), []
+
+    def fill():
+        while not done.is_set():
+            data[len(writes) * 1_000_003 % len(data)] += 1
+            writes.append(None)
+
+    (thread := threading.Thread(target=fill)).start()
+    try:
+        with memory.BlockWriter() as blocks:
+            _add(blocks, data)
+    finally:
+        done.set()
+        thread.join()
+    assert data.sum() == len(writes)
+    assert "memfd" not in _mapped_file(data[1 << 22 :].ctypes.data)
+
+
+@on_glibc
+def test_a_buffer_that_cuda_has_pinned_is_not_moved(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
+    with memory.BlockWriter() as blocks:
+        _add(blocks, data := np.ones(1 << 23))
+    assert "memfd" not in _mapped_file(data[1 << 22 :].ctypes.data)
+
+
+@on_glibc
+def test_a_map_that_was_closed_is_not_taken_for_the_data_in_its_place(tmp_path):
+    np.save(path := tmp_path / "old.npy", np.ones(100_000))
+    old, space = np.load(path, mmap_mode="r"), pages.AddressSpace()
+    place = old.ctypes.data, old.nbytes
+    assert space.find_file(*place).path == str(path)
+    del old
+    assert space.find_file(*place) is None

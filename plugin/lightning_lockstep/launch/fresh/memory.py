@@ -9,11 +9,17 @@ import ctypes
 import mmap
 import os
 import sys
+import sysconfig
 import tempfile
+import threading
 import weakref
 from dataclasses import dataclass
+from types import FrameType
 from typing import IO, Any, Self
 
+import torch
+
+from lightning_lockstep.group import stacks
 from lightning_lockstep.launch.fresh import pages
 
 # Above this, the caller gives up its own copy too. glibc gives any allocation this large a mapping of its own.
@@ -79,8 +85,8 @@ class BlockWriter:
         return self._blocks[key][0]
 
     def _in_mapped_file(self, address: int, size_bytes: int, will_change: bool) -> Block | None:
-        region = self._map.find(address, size_bytes)
-        if region is None or not region.inode or (will_change and region.shared) or not self._map.equals_file(region):
+        region = self._map.find_file(address, size_bytes)
+        if region is None or (will_change and region.shared) or not self._map.equals_file(region):
             return None
         offset = region.offset + address - region.start
         if region.has_name():
@@ -100,7 +106,9 @@ class BlockWriter:
         if file is None or not self._map.still_mirrors(file.fileno(), address, size_bytes):
             if file is None and len(_adopted) >= _MAX_FILES:
                 return None
-            if not self._map.can_remap(address, size_bytes, file.fileno() if file else None):
+            if _other_threads_may_write() or _is_pinned(address, size_bytes):
+                return None
+            if not pages.AddressSpace().can_remap(address, size_bytes, file.fileno() if file else None):
                 return None
             _release(address)
             file = _adopted[address] = anonymous_file()
@@ -116,6 +124,25 @@ class BlockWriter:
         with anonymous_file() as file:
             self.descriptors.append(os.dup(file.fileno()))
             return Block(len(self.descriptors) - 1, _append(file, address, size_bytes), size_bytes)
+
+
+def _other_threads_may_write() -> bool:
+    """Whether another thread runs the user's code or a pool's task. Those of a kernel or a progress bar do neither."""
+    with stacks.collector_paused():
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        return any(_is_users_work(frame) for top in frames.values() for frame, _ in stacks.stack_of(top))
+
+
+def _is_users_work(frame: FrameType) -> bool:
+    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    installed = "-packages" in path or path.startswith(("<frozen", sysconfig.get_path("stdlib")))
+    return frame.f_code.co_qualname == "_WorkItem.run" or not (installed or module.startswith("lightning_lockstep."))
+
+
+def _is_pinned(address: int, size_bytes: int) -> bool:
+    """After `cudaHostRegister`, the GPU would go on using the old pages."""
+    return torch.cuda.is_initialized() and torch.frombuffer(_view(address, size_bytes), dtype=torch.uint8).is_pinned()
 
 
 def _append(file: IO[bytes], address: int, size_bytes: int) -> int:

@@ -33,6 +33,12 @@ class Region:
         """Whether another process can open the mapped file by its path."""
         return self.inode != 0 and os.path.isfile(self.path) and os.stat(self.path).st_ino == self.inode
 
+    def is_still_mapped(self) -> bool:
+        """For the map of a file. False also where the kernel does not say."""
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/self/map_files/{self.start:x}-{self.end:x}") == self.path
+        return False
+
     def descriptor(self) -> int | None:
         """One that this process has open on the mapped file, which may have been deleted."""
         for name in os.listdir("/proc/self/fd"):
@@ -43,7 +49,7 @@ class Region:
 
 
 class AddressSpace:
-    """This process's mappings. Memory that is allocated later may be missing from it, and is then not found."""
+    """This process's mappings, as they were when first asked for."""
 
     @cached_property
     def _regions(self) -> list[Region]:
@@ -72,6 +78,17 @@ class AddressSpace:
         index = bisect.bisect_right(self._regions, address, key=lambda region: region.start) - 1
         return self._regions[index] if index >= 0 and address + size_bytes <= self._regions[index].end else None
 
+    def find_file(self, address: int, size_bytes: int) -> Region | None:
+        """The map of a file that holds all of the buffer.
+
+        A map may have been closed since the list was read, and its addresses given to other data.
+        """
+        region = self.find(address, size_bytes)
+        if region is not None and region.inode and not region.is_still_mapped():
+            vars(self).clear()
+            region = self.find(address, size_bytes)
+        return region if region is not None and region.inode else None
+
     def equals_file(self, region: Region) -> bool:
         """Whether a region reads as its file does. A private map stops doing so when it is written to."""
         return region.shared or not self._edited.get(region.start, True)
@@ -79,7 +96,7 @@ class AddressSpace:
     def still_mirrors(self, descriptor: int, address: int, size_bytes: int) -> bool:
         """Whether a buffer is as `move_to_file` left it."""
         first, last = _whole_pages(address, size_bytes)
-        region, status = self.find(first, last - first), os.fstat(descriptor)
+        region, status = self.find_file(first, last - first), os.fstat(descriptor)
         origin, end = address - address % mmap.PAGESIZE, address + size_bytes
         return (
             region is not None
@@ -92,7 +109,7 @@ class AddressSpace:
     def can_remap(self, address: int, size_bytes: int, moved_to: int | None) -> bool:
         """Whether the buffer is private memory that glibc mapped for it alone, and will unmap when it is freed.
 
-        An allocator that reuses pages, or a driver that has pinned them, would be misled by a change of their backing.
+        An allocator that reuses pages would be misled by a change of their backing.
         """
         first, last = _whole_pages(address, size_bytes)
         region = self.find(first, last - first)
@@ -115,7 +132,8 @@ class AddressSpace:
 def move_to_file(descriptor: int, address: int, size_bytes: int) -> None:
     """Write a buffer to a file and map that copy-on-write in its place, piece by piece so that it is never held twice.
 
-    The address and the contents stay, so every tensor and array that views the buffer is unaffected.
+    The address and the contents stay, so every tensor and array that views the buffer is unaffected. Nothing may
+    write to it meanwhile, since a write between a piece's copy and its mapping is lost.
     """
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
