@@ -21,7 +21,7 @@ def exit_code(call, *args):
 
 
 def terminate_with_workers(model):
-    for pid in [child.pid for child in multiprocessing.active_children()]:
+    for pid in [child.pid for child in psutil.Process().children(recursive=True)]:
         os.system(f"kill -TERM {pid}")  # from another process, as a scheduler's comes
     signal.raise_signal(signal.SIGTERM)
 
@@ -42,7 +42,8 @@ def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
         torch.testing.assert_close(weight, unbroken_weights())
 
 
-def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method):
     def mischief(model):
         if model.global_step == 1:
             (worker,) = multiprocessing.active_children()
@@ -51,7 +52,7 @@ def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
             assert worker.is_alive()
 
     def work():
-        data = loader(num_workers=1, multiprocessing_context="spawn")
+        data = loader(num_workers=1, multiprocessing_context=method)
         context = data.multiprocessing_context
         stopped = trainer(
             1, callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path
@@ -102,6 +103,19 @@ def test_slurms_signal_saves_then_requeues_once_and_the_next_run_resumes(tmp_pat
     assert (tmp_path / "calls").read_text() == "requeue 4711 hpc_ckpt_1.ckpt\n"
 
 
+def test_a_process_forked_in_a_hook_can_still_be_terminated():
+    def mischief(model):
+        context = multiprocessing.get_context("fork")
+        running = context.Event()
+        (child := context.Process(target=lambda: (running.set(), time.sleep(20)))).start()
+        running.wait()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    run_ranks(lambda: trainer(1, max_steps=1).fit(Model(mischief), loader()), 1)
+
+
 class Endless(torch.utils.data.Dataset):
     """Its worker never comes back from the third sample."""
 
@@ -113,7 +127,7 @@ class Endless(torch.utils.data.Dataset):
         return torch.tensor(1.0)
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 def test_busy_workers_end_with_a_killed_rank(tmp_path, context):
     def die(model):
         (tmp_path / "worker").write_text(str(multiprocessing.active_children()[0].pid))

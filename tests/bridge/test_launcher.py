@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
 import psutil
@@ -16,6 +17,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_lockstep import LockstepError, LockstepStrategy
 from lightning_lockstep.errors import ConfigurationError, PartedWaysError, RankFailedError
+from lightning_lockstep.launch import crew
 from tests.launch.jobs import Model, at, loader, trainer, unbroken_weights
 
 
@@ -111,6 +113,31 @@ def test_ctrl_c_ends_a_busy_rank_and_not_the_caller():
 
     with pytest.raises(KeyboardInterrupt):
         trainer().fit(Model(mischief), loader())
+
+
+def test_a_sigterm_to_every_process_of_the_job_ends_in_a_checkpoint(tmp_path):
+    def preempt(model):
+        (rank,) = ranks_alive()
+        for process in (rank.parent(), rank, psutil.Process()):
+            process.terminate()
+
+    stopped = trainer(callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        stopped.fit(Model(at(1, 0, preempt)), loader())
+    assert stop.value.code == 143 and torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 2
+
+
+def test_a_second_thread_is_refused_while_the_first_starts_its_ranks():
+    def start_with_a_rival(*args, start=crew.start_crew):
+        monkeypatch.undo()
+        with ThreadPoolExecutor() as pool, pytest.raises(ConfigurationError, match="Another thread"):
+            pool.submit(trainer().fit, Model(), loader()).result()
+        return start(*args)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(crew, "start_crew", start_with_a_rival)
+        trainer().fit(model := Model(), loader())
+    torch.testing.assert_close(model.weight, unbroken_weights())
 
 
 def test_a_save_on_rank_zero_alone_is_reported(tmp_path):

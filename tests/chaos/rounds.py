@@ -132,8 +132,9 @@ def _send(plan, ready, leaders):
         for leader in leaders:
             os.killpg(leader, signal.SIGINT)
     elif plan.fault == "sigterm_all":  # as a scheduler does it
-        for pid in [pid for rank in ready for pid in (rank["pid"], *rank["workers"])]:
-            os.kill(pid, signal.SIGTERM)
+        for process in _survivors():
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
     else:
         os.kill(target["pid"], signal.SIGKILL if plan.fault == "sigkill" else signal.SIGTERM)
 

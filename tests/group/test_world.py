@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ import torchmetrics
 from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError, RankFailedError
 from lightning_lockstep.group.backends import choose_backend
 from lightning_lockstep.group.stores import parse_init_method
-from lightning_lockstep.group.world import close_world, current_world, open_world_from_env
+from lightning_lockstep.group.world import close_world, current_world, open_world, open_world_from_env
 from tests.ranks import free_port, run_ranks, try_ranks
 
 
@@ -202,3 +203,32 @@ def test_ctrl_c_waits_for_the_end_of_an_uninterrupted_block():
         return steps
 
     assert run_ranks(work, 1) == [["whole"]]
+
+
+def test_a_rank_that_cannot_make_its_group_frees_rank_zero_and_spoils_no_later_world():
+    def work():
+        if rank := int(os.environ["RANK"]):
+            os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+        place = {"rank": rank, "size": 2, "address": "127.0.0.1", "port": int(os.environ["MASTER_PORT"])}
+        defaults = {"device": torch.device("cpu"), "backend": None, "init_method": None, "one_machine": True}
+        with pytest.raises(RuntimeError, match="absent0"):
+            open_world(**place, **defaults, timeout=timedelta(minutes=30), lasts_for_job=False)  # as in a notebook
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
+        open_world_from_env(init_method=f"tcp://localhost:{port}")
+        return total(), dist.group.WORLD.group_name
+
+    port = free_port()
+    assert run_ranks(work, timeout_s=25) == [(2, "0")] * 2  # the name that a new process would give it
+
+
+def test_unpickling_what_was_gathered_counts_as_work():
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (4,)
+
+    def work():
+        rank = open_world_from_env().rank
+        dist.gather_object(Slow() if rank else None, None if rank else [None, None])
+        return total()
+
+    assert run_ranks(work) == [2, 2]

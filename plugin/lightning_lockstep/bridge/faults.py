@@ -21,8 +21,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from lightning_lockstep.bridge.patches import Patches
+from lightning_lockstep.group import workers
 from lightning_lockstep.group.causes import Cause
-from lightning_lockstep.group.workers import GuardedSpawnContext, guard_spawned_worker
 from lightning_lockstep.group.world import World
 
 log = logging.getLogger(__name__)
@@ -90,31 +90,32 @@ class FaultGuard:
             raise SIGTERMException
 
     def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
-        """Forked workers are guarded as they fork, spawned ones by their context, and others by `worker_init_fn`."""
-        if isinstance(loader, DataLoader) and loader.num_workers:
-            context = loader.multiprocessing_context or multiprocessing
-            guarded = getattr(loader.worker_init_fn, "func", None) is guard_spawned_worker
-            guarded |= isinstance(context, GuardedSpawnContext)
-            if context.get_start_method() == "fork" or guarded:
-                return process(loader)
-            if context.get_start_method() == "spawn" and hasattr(signal, "sigtimedwait"):
-                patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
-                loader.multiprocessing_context = GuardedSpawnContext()
-            else:
-                _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
-                patches.set(loader, "worker_init_fn", partial(guard_spawned_worker, os.getpid(), loader.worker_init_fn))
+        """Forked workers are guarded as they fork, and others by their context, or failing that `worker_init_fn`."""
+        if not (isinstance(loader, DataLoader) and loader.num_workers):
+            return process(loader)
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        if method in workers.GUARDED_CONTEXTS and workers.CAN_IGNORE_SIGTERM:
+            patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+            loader.multiprocessing_context = workers.GUARDED_CONTEXTS[method]
+        elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
+            _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
+            patches.set(loader, "worker_init_fn", partial(workers.follow_rank, os.getpid(), loader.worker_init_fn))
         return process(loader)
 
     def _catch(self, number: int, flag: int, patches: Patches) -> None:
-        previous: Any = signal.getsignal(number)
+        previous: Any = signal.getsignal(number) or signal.SIG_DFL
+        rank_pid = os.getpid()
 
         def note(number: int, frame: FrameType | None) -> None:
             self.pending |= flag
             if callable(previous):
                 previous(number, frame)
+            elif os.getpid() != rank_pid:  # a fork, such as a Pool's process, must still die of `terminate()`
+                signal.signal(number, previous)
+                signal.raise_signal(number)
 
         signal.signal(number, note)
-        patches.defer(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+        patches.defer(signal.signal, number, previous)
 
 
 def current_guard(world: World) -> FaultGuard | None:

@@ -64,7 +64,7 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 class Connections:
-    """The TCP connections that our groups opened.
+    """The TCP connections that our groups, or their store, opened.
 
     Gloo cannot abort a collective, but shutting its sockets down makes one raise, here and on the peers.
     """

@@ -45,8 +45,7 @@ def end_children(children: Iterable[Child], grace_s: float) -> None:
 
 def exit_now(code: int, last_words: str = "") -> NoReturn:
     """End this process and its descendants, from any thread and whatever the main thread is doing."""
-    # The resource tracker removes named semaphores and segments once we are gone, and then exits.
-    _kill(process for process in psutil.Process().children(recursive=True) if not _is_resource_tracker(process))
+    _kill(psutil.Process().children(recursive=True))
     # A blocked main thread may hold the streams' locks.
     flusher = threading.Thread(target=_flush, daemon=True)
     with suppress(RuntimeError):
@@ -59,14 +58,18 @@ def exit_now(code: int, last_words: str = "") -> NoReturn:
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
-    for process in list(processes):
-        with suppress(psutil.Error):
-            process.kill()
+    """A resource tracker is spared: it removes the named semaphores and segments of the dead, and then exits."""
+    for process in processes:
+        if not _is_resource_tracker(process):
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return any("resource_tracker" in word or "torch_shm_manager" in word for word in process.cmdline())
+        return any(
+            "multiprocessing.resource_tracker" in word or "torch_shm_manager" in word for word in process.cmdline()
+        )
     return False
 
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.errors import RankFailedError
 from lightning_lockstep.group import causes, referee, stores
+from lightning_lockstep.group.backends import Connections
 from lightning_lockstep.group.causes import Cause
 from lightning_lockstep.group.lifeline import Lifeline, Message
 from lightning_lockstep.group.processes import Child
@@ -59,6 +60,7 @@ class Gathering:
     members: list[Member]
     lifelines: dict[int, Lifeline]
     store: dist.Store | None = None
+    store_connections: Connections = field(default_factory=Connections)
     early_messages: list[Message] = field(default_factory=list)
 
 
@@ -74,12 +76,14 @@ class Rendezvous:
 
     def through_store(self, point: stores.MeetingPoint, listener: socket.socket | None) -> Gathering:
         if self._me.rank == 0:
-            store = stores.host_store(point, listener, self._timeout)
+            with (connections := Connections()).recording():
+                store = stores.host_store(point, listener, self._timeout)
             try:
                 gathering, token = self._receive(point.one_machine, lambda text: store.set(_INVITATION_KEY, text))
             finally:
                 if point.path:
                     point.path.unlink(missing_ok=True)
+            gathering.store_connections = connections
         else:
             store, gathering, token = self._look_for_rank_zero(point)
         # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.

@@ -15,6 +15,7 @@ from lightning_lockstep.group import processes, stores
 from lightning_lockstep.group.world import close_world, current_world
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
+from lightning_lockstep.launch.sentry import post_sentry
 
 START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
 
@@ -53,6 +54,7 @@ class Crew:
     variables: dict[str, str] = field(default_factory=dict)
     listener: socket.socket | None = None
     leader_pid: int | None = None
+    sentry: processes.Child | None = None
     _replaced: dict[str, str | None] = field(default_factory=dict)
 
     @property
@@ -85,10 +87,11 @@ class Crew:
         self.restore_variables()
         if listener := self.take_listener():
             listener.close()
+        started = [*self.children.values(), *filter(None, [self.sentry])]
         if not joined:
-            processes.end_children(self.children.values(), 0)
+            processes.end_children(started, 0)
         elif not self.lasts_for_job:
-            processes.end_children(self.children.values(), _EXIT_GRACE_AFTER_FAILURE_S if failed else _EXIT_GRACE_S)
+            processes.end_children(started, _EXIT_GRACE_AFTER_FAILURE_S if failed else _EXIT_GRACE_S)
         if self.origin == "fresh" and self.children:
             fresh.replenish()
 
@@ -162,12 +165,13 @@ def start_crew(start_method: str, layout: Layout, work: Callable[[Origin], objec
                 log_dir=situation.hydra_output_folder(),
             )
             crew.children.update(zip(others, started, strict=True))
-        else:
+        elif others:
             for rank, variables in others.items():
                 if origin == "fork":
                     crew.children[rank] = ForkedRank(partial(work, origin), variables)
                 else:
                     crew.children[rank] = script.start_copy(variables, rank)
+            crew.sentry = post_sentry(child.pid for child in crew.children.values())
     except BaseException:
         crew.disband(joined=False, failed=True)
         raise

@@ -1,16 +1,20 @@
 import importlib
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.launch.fresh import start_ranks
+from tests.launch.jobs import wait_until
 
 
 def _start(work, count=1):
@@ -64,6 +68,26 @@ def test_a_rank_outlives_the_thread_that_started_it_and_takes_its_workers_along(
     ranks[0].kill()
     assert ranks[0].wait(10) == -signal.SIGKILL
     assert _gone(worker)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks in /dev/shm")
+def test_a_killed_ranks_named_semaphores_are_removed(tmp_path):
+    def work():
+        lock = multiprocessing.get_context("spawn").Lock()
+        (tmp_path / "name").write_text(lock._semlock.name.lstrip("/"))
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,)).start()  # keeps the tracker waiting
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert _start(work)[0].wait(60) == -signal.SIGKILL
+    wait_until(lambda: not Path("/dev/shm", f"sem.{(tmp_path / 'name').read_text()}").exists(), 10)
+
+
+def test_the_callers_default_socket_timeout_does_not_cut_the_start_short(in_rank):
+    socket.setdefaulttimeout(1e-6)
+    try:
+        assert in_rank(int) == 0
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_calls_share_the_interpreter_and_nothing_else(in_rank):

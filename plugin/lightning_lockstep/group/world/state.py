@@ -54,7 +54,7 @@ class World:
         self._cleanup = ExitStack()
         self._meetings = 0
         self._activity = Activity()
-        self._groups = Groups(backend, timeout)
+        self._groups = Groups(backend, timeout, gathering.store_connections)
         self._watchdog = Watchdog(
             rank,
             gathering,
@@ -159,11 +159,13 @@ class World:
             for name, value in backends.interface_settings(one_machine, next(addresses, None)).items():
                 os.environ[name] = value
                 self._cleanup.callback(os.environ.pop, name, None)
-        if gathering.store is not None:
-            with self.waiting("new_group", "init_process_group"):
-                self._groups.make_default(gathering.store, self.rank, self.size, self.device)
-        if owns_default_group:
-            self._groups.own(dist.group.WORLD)
+        try:
+            if gathering.store is not None:
+                with self.waiting("new_group", "init_process_group"):
+                    self._groups.make_default(gathering.store, self.rank, self.size, self.device)
+        finally:  # a group that an interrupt left behind would pass for the user's in the next call
+            if owns_default_group:
+                self._groups.own(dist.group.WORLD)
 
     def disown(self) -> None:
         """In a forked child: give the signals back."""

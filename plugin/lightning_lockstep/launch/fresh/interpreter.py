@@ -16,9 +16,12 @@ import socket
 import struct
 import sys
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 CHECK, FORK = b"c", b"f"
+STOP = signal.SIGHUP  # SIGTERM is what a scheduler sends to every process of a job
 MAX_DESCRIPTORS = 250  # the kernel passes at most 253 in a message
 
 _NUMBER = struct.Struct("q")
@@ -51,8 +54,24 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _kill_group(pid: int) -> None:
+    """A resource tracker is spared: it removes the named semaphores and segments of the dead, and then exits."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, 0 if sys.platform == "linux" else signal.SIGKILL)
+        killed: set[int] = set()
+        while sys.platform == "linux" and (found := set(_group_but_trackers(pid)) - killed):
+            killed |= found
+            for member in found:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(member, signal.SIGKILL)
+
+
+def _group_but_trackers(group: int) -> Iterator[int]:
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group:
+                command = Path(f"/proc/{pid}/cmdline").read_bytes()
+                if b"multiprocessing.resource_tracker" not in command and b"torch_shm_manager" not in command:
+                    yield pid
 
 
 class _Server:
@@ -66,7 +85,8 @@ class _Server:
     def preload(self) -> None:
         # A timer and not PR_SET_PDEATHSIG, which fires when the parent's *thread* ends.
         signal.signal(signal.SIGALRM, self.check_parent)
-        signal.signal(signal.SIGTERM, self.exit)
+        signal.signal(STOP, self.exit)
+        signal.signal(signal.SIGTERM, self.exit_if_idle)
         signal.setitimer(signal.ITIMER_REAL, _PARENT_POLL_S, _PARENT_POLL_S)
         gc.disable()
         for name in _PRELOADED:
@@ -79,6 +99,11 @@ class _Server:
 
     def check_parent(self, *_: Any) -> None:
         if os.getppid() != self.parent:
+            self.exit()
+
+    def exit_if_idle(self, *_: Any) -> None:
+        """Ranks die with this process, and those of a pre-empted job have a step to finish and a checkpoint to save."""
+        if not self.lines:
             self.exit()
 
     def exit(self, *_: Any) -> None:
@@ -106,7 +131,7 @@ class _Server:
             self.reap()
             if self.control in ready and (descriptors := self.answer()) is not None:
                 signal.set_wakeup_fd(-1)
-                for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM):
+                for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, STOP):
                     signal.signal(number, signal.SIG_DFL)
                 for inherited in (wake, waker, self.control, *self.lines.values()):
                     inherited.close()

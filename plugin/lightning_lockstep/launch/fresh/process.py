@@ -1,4 +1,4 @@
-"""A running rank as its caller sees it: `subprocess.Popen`'s interface, and its output passed on."""
+"""A running rank as its caller sees it: part of `subprocess.Popen`'s interface, and its output passed on."""
 
 import codecs
 import contextlib
@@ -42,16 +42,10 @@ class RankProcess:
         assert self.returncode is not None
         return self.returncode
 
-    def send_signal(self, number: int) -> None:
+    def kill(self) -> None:
         if self.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-    def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+                os.kill(self.pid, signal.SIGKILL)
 
     def _follow(
         self, line: socket.socket, pipes: Sequence[int], log: BinaryIO | None, owned: contextlib.ExitStack

@@ -33,12 +33,20 @@ def _import_settings() -> dict[str, str]:
     }
 
 
+def _blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """The caller's `socket.setdefaulttimeout` may be shorter than a cold start."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.settimeout(None)
+    return pair
+
+
 class Template:
     """An interpreter that has imported torch and Lightning, never computes, and forks a child for each rank."""
 
     def __init__(self) -> None:
         self._settings = _import_settings()
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = _blocking_pair()
         self._output = anonymous_file()
         with theirs:
             self._process = subprocess.Popen(
@@ -85,7 +93,7 @@ class Template:
     def stop(self) -> None:
         """End it now, with its ranks."""
         self.disown()
-        self._process.terminate()
+        self._process.send_signal(interpreter.STOP)
         self._process.wait()
 
     def disown(self) -> None:
@@ -95,7 +103,7 @@ class Template:
 
     def _ask(self, question: bytes, descriptors: list[int]) -> socket.socket:
         """Each question has a line of its own, so an interrupted one leaves no answer behind for the next."""
-        line, theirs = socket.socketpair()
+        line, theirs = _blocking_pair()
         with theirs:
             try:
                 socket.send_fds(self._control, [question], [theirs.fileno(), *descriptors])

@@ -1,0 +1,61 @@
+"""A small process that kills the ranks which outlive the rank that started them.
+
+A rank notices that death by itself, and prints the cause, but not while it is stopped or in native code that holds the
+GIL. The kernel's parent-death signal would leave the others no time to say anything. This file is also run by path, so
+it imports only the standard library.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+
+GRACE_S = 8.0  # a rank that can act has ended itself by then
+
+
+def post_sentry(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | None:
+    """It exits with the last of the ranks. None where there are no process descriptors, which came with Linux 5.3."""
+    with ExitStack() as stack:
+        descriptors = []
+        for pid in (os.getpid(), *rank_pids):
+            try:
+                descriptors.append(os.pidfd_open(pid))
+            except (AttributeError, OSError):
+                return None
+            stack.callback(os.close, descriptors[-1])
+        sentry = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, str(GRACE_S), str(os.getpid()), *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the ranks
+        )
+    threading.Thread(target=sentry.wait, name="lockstep-reaper", daemon=True).start()
+    return sentry
+
+
+def _watch(grace_s: float, leader_pid: int, leader: int, *ranks: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a scheduler signals every process of a job
+    poller = select.poll()
+    for descriptor in (leader, *ranks):
+        poller.register(descriptor, select.POLLIN)
+    alive, deadline = set(ranks), None
+    while alive and (ended := poller.poll(deadline and max(0, deadline - time.monotonic()) * 1000)):
+        for descriptor, _ in ended:
+            poller.unregister(descriptor)
+            alive.discard(descriptor)
+            if descriptor == leader:
+                deadline = time.monotonic() + grace_s
+    for descriptor in alive:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+    if alive:
+        print(f"\nRank 0 of this machine (process {leader_pid}) is gone.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    _watch(float(sys.argv[1]), *map(int, sys.argv[2:]))
