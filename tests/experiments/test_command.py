@@ -11,7 +11,11 @@ from lightning_lockstep.experiments.result import Result
 
 
 def lockstep(folder, arguments):
-    command = [sys.executable, "-P", "-m", "lightning_lockstep.experiments", *arguments.split()]
+    return python(folder, "-P", "-m", "lightning_lockstep.experiments", *arguments.split())
+
+
+def python(folder, *arguments):
+    command = [sys.executable, *arguments]
     # One thread each keeps the jobs quick on a busy machine.
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=170)
@@ -58,6 +62,18 @@ def test_large_outputs_fill_the_first_device_unless_they_have_their_own(tmp_path
     for result in (ddp, dp, dp_output):
         assert (result.samples_per_second, result.busy_share) == (None, None)
         assert (max(result.peak_bytes) <= 16e6) == (result.largest_batch >= 8)
+
+
+def test_a_script_that_compares_runs_once(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from lightning_lockstep.experiments.sweep import compare\n"
+        "print('the script starts', flush=True)\n"
+        "rows = compare('hardware=cpu', 'trainer.max_steps=2', 'simulate_memory=false', folder='out').finished\n"
+        "print([row.label for row in rows])\n"
+    )
+    done = python(tmp_path, "script.py")
+    assert done.stdout.splitlines()[-1] == "['ddp']", done.stderr
+    assert done.stdout.count("the script starts") == 1
 
 
 def test_bad_input_ends_in_one_line(tmp_path):

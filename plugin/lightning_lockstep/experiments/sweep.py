@@ -36,6 +36,7 @@ def compare(*overrides: str, folder: str | Path) -> report.Comparison:
     for config, job_folder in zip(configs, folders, strict=True):
         with open_dict(config):
             hydra = config.pop("hydra")
+        _use_fresh_ranks(config.strategy)
         run_in_sweep(config, hydra, job_folder)
     comparison = _compare(Path(folder), folders)
     report.write(comparison, folder)
@@ -68,6 +69,12 @@ class ReportCallback(Callback):
             sys.exit(f"The report could not be made: {error}")
         if any(row.result.error for row in comparison.rows):
             sys.exit(1)
+
+
+def _use_fresh_ranks(strategy: DictConfig) -> None:
+    """Outside Hydra's own sweep, "auto" would run a calling script, and so all its jobs, once a rank."""
+    if strategy.get("start_method") == "auto" and strategy.get("_target_", "").startswith("lightning_lockstep."):
+        strategy.start_method = "spawn"
 
 
 def _compare(folder: Path, job_folders: list[Path]) -> report.Comparison:
