@@ -90,6 +90,14 @@ def test_charts_keep_words_whole_and_line_up_losses_by_samples(tmp_path):
     assert [list(line.get_xdata()) for line in charts["loss"].axes[0].lines] == [[8, 16], [32, 64]]
 
 
+@pytest.mark.parametrize(("gaps", "rounding"), [([3e-5, 3e-4, 3e-3], True), ([3e-3, 3e-3, 3e-3], False)])
+def test_only_curves_that_part_gradually_are_put_down_to_rounding(tmp_path, gaps, rounding):
+    drifting = [1 + gap for gap in [1e-7] * 30 + gaps]
+    text = said(tmp_path, result("a", loss_curve=[1.0] * 33), result("b", loss_curve=drifting))
+    assert "do not coincide" in text
+    assert ("for 30 batches and part gradually" in text) == rounding
+
+
 def test_rows_are_in_job_order_and_named_by_what_differs(tmp_path):
     sweep = [result("ddp", replicas=n, overrides={"replicas": str(n), "seed": "1"}) for n in range(1, 12)]
     comparison = save(tmp_path, *sweep)

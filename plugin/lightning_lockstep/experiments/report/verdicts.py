@@ -9,6 +9,8 @@ from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 
 CURVE_TOLERANCE = 1e-3
+# Curves that stay this near for this many batches differ by rounding alone.
+_ROUNDING, _LONG_TOGETHER = 1e-5, 20
 # Peaks nearer to each other than this ratio are no reason to choose.
 _MEMORY_MARGIN = 1.05
 _MOST_LISTED = 6
@@ -46,7 +48,20 @@ def _curves(comparison: Comparison) -> str:
     if gap <= CURVE_TOLERANCE:
         return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
     amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
-    return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}."
+    drift = _drift(first, other)
+    return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}.{drift}"
+
+
+def _drift(first: Row, other: Row) -> str:
+    """Jobs that compute different things part at once. Sums in another order take many steps to matter."""
+    gaps = _gaps(first, other)
+    together = len(list(takewhile(lambda gap: gap <= _ROUNDING, gaps)))
+    if together < _LONG_TOGETHER or gaps[together] > 10 * _ROUNDING:
+        return ""
+    return (
+        f" They agree within {_ROUNDING:.0e} for {together} batches and part gradually, "
+        "as when training magnifies rounding errors."
+    )
 
 
 def _with_curves(comparison: Comparison) -> list[Row]:
@@ -62,8 +77,12 @@ def _alike(rows: list[Row]) -> list[list[Row]]:
 
 
 def _gap(first: Row, other: Row) -> float:
+    return max(_gaps(first, other))
+
+
+def _gaps(first: Row, other: Row) -> list[float]:
     pairs = zip_longest(first.result.loss_curve, other.result.loss_curve)
-    return max(0.0 if a == b else float("inf") if a is None or b is None else abs(a - b) for a, b in pairs)
+    return [0.0 if a == b else float("inf") if a is None or b is None else abs(a - b) for a, b in pairs]
 
 
 def _by_speed(comparison: Comparison) -> list[Row]:
