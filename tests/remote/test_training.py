@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, NonFiniteGradientError
-from lightning_lockstep.experiments.benchmark import parameter_server as benchmark
+from lightning_lockstep.experiments.benchmark import rpc_loop
 from tests.ranks import run_ranks
 from tests.remote.models import WORDS, Rnn, alone, loader, served
 
@@ -267,9 +267,9 @@ def test_a_checkpoint_between_the_batches_of_one_update_resumes(tmp_path):
 
 
 def test_one_trainer_equals_a_distributed_optimizer_loop():
-    size = benchmark.Size(rows=20, words=11, width=4, batch=3, context=5)
-    model = benchmark.Model(size)
-    expected, _ = run_ranks(lambda: benchmark.plain_loop(model, islice(size.loader(), 8), lambda: True))
+    size = rpc_loop.Size(rows=20, words=11, width=4, batch=3, context=5)
+    model = rpc_loop.Model(size)
+    expected, _ = run_ranks(lambda: rpc_loop.plain_loop(model, islice(size.loader(), 8), lambda: True))
     before = model.embedding.weight.clone()
     served(max_steps=8).fit(model, size.loader())
     assert not torch.equal(model.embedding.weight, before)

@@ -26,10 +26,17 @@ class Message(NamedTuple):
     marks: Tensor | None
 
 
-def seal(value: Any, *, graph: bool, after: Tensor | None = None, name_of: Callable[[Tensor], str | None]) -> Message:
+def seal(
+    value: Any,
+    *,
+    graph: bool,
+    after: Tensor | None = None,
+    name_of: Callable[[Tensor], str | None] = lambda _: None,
+    on_backward: Callable[[], None] | None = None,
+) -> Message:
     """Without `graph`, no gradient comes back. `after` is an anchor that backward must reach by way of this message.
 
-    A tensor for which `name_of` gives a name is sent as that name.
+    A tensor for which `name_of` gives a name is sent as that name. `on_backward` is called when gradients come back.
     """
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, name_of)
@@ -38,7 +45,7 @@ def seal(value: Any, *, graph: bool, after: Tensor | None = None, name_of: Calla
     tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
     sent, marks = [tensor.detach() for tensor in tensors], None
     if graph and (tracked or after is not None):
-        marks, *sealed = _Seal.apply(after, *(tensors[index] for index in tracked))
+        marks, *sealed = _Seal.apply(on_backward, after, *(tensors[index] for index in tracked))
         for index, tensor in zip(tracked, sealed, strict=True):
             sent[index] = tensor
     return Message(buffer.getvalue(), sent, tracked, marks)
@@ -64,13 +71,19 @@ def unseal(
 
 class _Seal(Function):
     @staticmethod
-    def forward(ctx: Any, after: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, on_backward: Callable[[], None] | None, after: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.on_backward = on_backward
         return torch.zeros(len(tensors) + 1), *(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, marks: Tensor, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *(gradient if real else None for gradient, real in zip(gradients, marks.tolist(), strict=False))
+        if ctx.on_backward is not None:
+            ctx.on_backward()
+        real = marks.tolist()
+        return None, None, *(gradient if real[index] else None for index, gradient in enumerate(gradients))
 
 
 class _Unseal(Function):

@@ -16,6 +16,7 @@ from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFai
 from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.group.world import World
 from lightning_lockstep.remote import boundary, bulk, host, stand_in
+from lightning_lockstep.remote.stream import BrokenStream
 from lightning_lockstep.remote.update import Step
 
 _VERDICT_S = 3.0
@@ -29,7 +30,7 @@ class _Graph:
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.context: int | None = None
+        self.origin: host.Origin | None = None
         self.anchors: list[Tensor] = []
         self.broken = False
         self.in_backward = False
@@ -44,11 +45,10 @@ class Client:
         self._steps = 0
         self._graph: _Graph | None = None
         self._context = ExitStack()
-        self._collecting: Any = None
-        self._afresh = self._server_has_gradients = False
-        self._spoiled: str | None = None
+        self._server_has_gradients = False
         self._copies: list[tuple[str, Tensor, int]] = []
         self._attributes: dict[str, dict[str, Any]] = {}
+        host.not_finite.clear()
 
     def ask(self, request: str, *arguments: Any) -> Any:
         with self.explained():
@@ -77,7 +77,7 @@ class Client:
             trainable = bytes([parameter.requires_grad for parameter in members[name].parameters()])
         circumstances = host.Circumstances(
             grad_enabled=torch.is_grad_enabled(),
-            in_graph=graph is not None,
+            origin=graph.origin if graph else None,
             autocast=torch.get_autocast_dtype(autocast) if torch.is_autocast_enabled(autocast) else None,
             dtype=torch.get_default_dtype(),
             training=bytes([module.training for module in members.values()]),
@@ -100,7 +100,7 @@ class Client:
         """A copy of a remote weight. Its gradient goes back to the server."""
         differentiable = differentiable and torch.is_grad_enabled()
         graph = self._recording() if differentiable else None
-        copy = self._open(name, self.ask("read", name, differentiable, graph is not None), graph)
+        copy = self._open(name, self.ask("read", name, differentiable, graph.origin if graph else None), graph)
         if copy.nbytes > _LARGE_BYTES:
             self._notices.once(
                 name,
@@ -131,29 +131,22 @@ class Client:
         graph, self._graph = self._graph, None
         if graph is not None and graph.broken:
             raise LockstepError("A remote module raised during this batch, so its loss cannot be differentiated.")
-        if graph is None or graph.context is None or not graph.anchors:
+        if graph is None or graph.origin is None or not graph.anchors:
             loss.backward()
             return {}
         graph.in_backward = True
         try:
             with self.explained():
-                dist_autograd.backward(graph.context, [loss, *graph.anchors])
+                dist_autograd.backward(graph.origin.context, [loss, *graph.anchors])
         finally:
             graph.in_backward, graph.anchors = False, []
-        self._collecting = self._send("collect", self._world.rank, graph.context, self._afresh)
-        self._afresh, self._server_has_gradients = False, True
-        return dist_autograd.get_gradients(graph.context)
+        self._server_has_gradients = True
+        return dist_autograd.get_gradients(graph.origin.context)
 
     def end_batch(self) -> None:
-        """Wait until the server has this trainer's gradients, and release the graph."""
-        collecting, self._collecting, self._graph = self._collecting, None, None
-        try:
-            if collecting is not None:
-                with self.explained():
-                    spoiled = _checked(collecting.wait())
-                self._spoiled = self._spoiled or spoiled
-        finally:
-            self._context.close()
+        """Release the graph."""
+        self._graph = None
+        self._context.close()
         copies, self._copies = self._copies, []
         for name, copy, version in copies:
             if copy._version != version:
@@ -163,25 +156,26 @@ class Client:
         """An update leaves the server no gradients, so there is something to forget only if one was left out."""
         self.gradients_are_ready = False
         if self._server_has_gradients:
-            self._afresh, self._spoiled = True, None
+            self._server_has_gradients = False
+            host.not_finite.clear()
+            self.ask("forget", self._world.rank)
 
     def settle(self) -> str | None:
         """After an update's last backward. Returns the name of a remote gradient of this trainer that is not finite."""
-        self.end_batch()
-        if self._afresh:
-            self._afresh = False
-            self.ask("collect", self._world.rank, None, True)
-        spoiled, self._spoiled = self._spoiled, None
+        spoiled = next(iter(host.not_finite), None)
+        host.not_finite.clear()
         return spoiled
 
     def step(self, step: Step) -> None:
         """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
-        self._send("step", self._world.rank, step)
+        self.end_batch()
+        with self.explained():
+            rpc.rpc_async(self._server, host.answer, ("step", self._steps, self._world.rank, step))
         self._steps += 1
         self._server_has_gradients = False
 
     def abandon(self) -> None:
-        self._collecting = self._graph = None
+        self._graph = None
         self._copies.clear()
         self._context.close()
 
@@ -191,7 +185,8 @@ class Client:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, LockstepError) or not any(word in str(error) for word in _TRANSPORT_FAULTS):
+            in_transport = isinstance(error, BrokenStream) or any(word in str(error) for word in _TRANSPORT_FAULTS)
+            if isinstance(error, LockstepError) or not in_transport:
                 raise
             deadline = time.monotonic() + _VERDICT_S
             while not self._world.failed and time.monotonic() < deadline:
@@ -199,16 +194,12 @@ class Client:
             self._world.check()
             raise RankFailedError(f"The parameter server does not answer: {error}") from None
 
-    def _send(self, request: str, *arguments: Any) -> Any:
-        with self.explained():
-            return rpc.rpc_async(self._server, host.answer, (request, self._steps, *arguments))
-
     def _recording(self) -> _Graph | None:
         graph = self._graph
         if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
             return None
-        if graph.context is None:
-            graph.context = self._context.enter_context(dist_autograd.context())
+        if graph.origin is None:
+            graph.origin = host.Origin(self._world.rank, self._context.enter_context(dist_autograd.context()))
         return graph
 
     def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:

@@ -8,11 +8,14 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.autograd as dist_autograd
 from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.remote import boundary, bulk
@@ -29,11 +32,18 @@ class Failure(NamedTuple):
     is_refusal: bool
 
 
+class Origin(NamedTuple):
+    """The trainer and the context of a distributed graph."""
+
+    rank: int
+    context: int
+
+
 class Circumstances(NamedTuple):
     """What a call would have seen in the trainer's process."""
 
     grad_enabled: bool
-    in_graph: bool
+    origin: Origin | None
     autocast: torch.dtype | None
     dtype: torch.dtype
     training: bytes
@@ -50,6 +60,7 @@ class Host:
         self._updater: Updater | None = None
         self._steps = 0
         self._asked: dict[int, Step] = {}
+        self._collected: dict[int, int] = {}
         self._failure: Failure | None = None
         self._released = False
         # One request at a time, since they share the modules' modes and the random generator.
@@ -101,16 +112,16 @@ class Host:
             (args, kwargs), anchor = boundary.unseal(message, _CPU, self._tensor)
             with torch.autocast("cpu", circumstances.autocast, enabled=circumstances.autocast is not None):
                 result = module(*args, **kwargs)
-            reply = boundary.seal(result, graph=circumstances.in_graph, after=anchor, name_of=lambda _: None)
+            reply = self._seal(result, circumstances.origin, anchor)
         generator = generator_state()
         return reply, None if generator == circumstances.generator else generator
 
-    def read(self, name: str, differentiable: bool, in_graph: bool) -> boundary.Message:
+    def read(self, name: str, differentiable: bool, origin: Origin | None) -> boundary.Message:
         tensor = self._tensor(name)
         if differentiable:
             tensor.requires_grad_(True)
         with torch.set_grad_enabled(differentiable):
-            return boundary.seal(tensor, graph=in_graph, name_of=lambda _: None)
+            return self._seal(tensor, origin, None)
 
     def write(self, name: str, offered: bulk.Offer) -> None:
         self._tensor(name).data.copy_(bulk.take(offered, in_files=False))
@@ -126,11 +137,8 @@ class Host:
                 parameters.setdefault(id(tensor), (name, tensor))
         self._updater = Updater(dict(parameters.values()), recipe)
 
-    def collect(self, rank: int, context: int | None, afresh: bool) -> str | None:
-        """Take a backward's gradients out of its context, before the trainer releases that."""
-        if afresh:
-            self._update.forget(rank)
-        return None if context is None else self._update.add(rank, dist_autograd.get_gradients(context))
+    def forget(self, rank: int) -> None:
+        self._update.forget(rank)
 
     def accumulated(self) -> bulk.Offer:
         return bulk.offer({name: total / self._trainers for name, total in self._update.accumulated().items()})
@@ -157,6 +165,26 @@ class Host:
     def load_optimizer_state(self, groups: list[Group], offered: bulk.Offer) -> None:
         self._update.load(groups, bulk.take(offered, in_files=False))
 
+    def _seal(self, value: Any, origin: Origin | None, after: Tensor | None) -> boundary.Message:
+        if origin is None:
+            return boundary.seal(value, graph=False)
+        collect_at_the_end = partial(Variable._execution_engine.queue_callback, partial(self._collect, origin))
+        return boundary.seal(value, graph=True, after=after, on_backward=collect_at_the_end)
+
+    def _collect(self, origin: Origin) -> None:
+        """Take the gradients out of their context, as the last act of the server's part of a backward.
+
+        The trainer's backward has not returned yet. So it needs no request to hand them over, and none to learn that
+        they are finite: it is told if they are not.
+        """
+        with self._turn:
+            if self._collected.get(origin.rank) == origin.context:  # each of the graph's messages leads here
+                return
+            self._collected[origin.rank] = origin.context
+            spoiled = self._update.add(origin.rank, dist_autograd.get_gradients(origin.context))
+        if spoiled is not None:
+            rpc.rpc_sync(origin.rank, _note_not_finite, (spoiled,))
+
     @property
     def _update(self) -> Updater:
         if self._updater is None:
@@ -168,6 +196,9 @@ class Host:
 
 
 _host: Host | None = None
+
+# In a trainer's process: the remote parameters for which its gradients are not finite.
+not_finite: list[str] = []
 
 
 @contextmanager
@@ -185,6 +216,10 @@ def answer(request: str, steps: int, *arguments: Any) -> Any:
     """What every RPC from a trainer calls."""
     assert _host is not None
     return _host.answer(request, steps, arguments)
+
+
+def _note_not_finite(name: str) -> None:
+    not_finite.append(name)
 
 
 def generator_state() -> bytes:

@@ -189,6 +189,5 @@ class SplitOptimizer:
         names = self._indices(saved)
         if self._agreement.rank == 0:
             state = {name: saved["state"][index] for index, name in names.items() if index in saved["state"]}
-            with bulk.not_resident():
-                self._client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
+            self._client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
         return {**saved, "state": {index: entry for index, entry in saved["state"].items() if index not in names}}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.remote import bulk, host
+from lightning_lockstep.remote import bulk, host, mapped
 from lightning_lockstep.remote.client import Client
 from lightning_lockstep.remote.selection import is_inside, own_tensors
 from lightning_lockstep.remote.stand_in import StandIn
@@ -58,8 +58,7 @@ class Placement:
                 f"The modules {list(self._roots)} cannot be pickled for the parameter server: {error}. "
                 "Keep locks, files and connections out of them and of their hooks."
             ) from error
-        with bulk.not_resident():
-            self._client.ask("install", offered, list(on_meta.values()), host.generator_state())
+        self._client.ask("install", offered, list(on_meta.values()), host.generator_state())
 
     def vacate(self) -> None:
         """Every trainer calls it once the server has the weights. It frees them here."""
@@ -159,4 +158,4 @@ def meta_left_alone(model: nn.Module | None) -> Iterator[None]:
 
 def _lost(stand_in: StandIn) -> Tensor:
     """Values that nobody can mistake for trained ones, and that `load_state_dict` can overwrite."""
-    return bulk.filled(tuple(stand_in.shape), stand_in.dtype, math.nan if stand_in.is_floating_point() else 0)
+    return mapped.filled(tuple(stand_in.shape), stand_in.dtype, math.nan if stand_in.is_floating_point() else 0)

@@ -15,7 +15,7 @@ import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
-from lightning_lockstep.remote import bulk
+from lightning_lockstep.remote import stream
 
 _SHUTDOWN_S = 8
 _JOIN_S = 60
@@ -90,7 +90,7 @@ def leave(*, together: bool) -> None:
             _barrier("idle")
     finally:
         _joined = None
-        bulk.withdraw_offers()
+        stream.end()
         try:
             if rpc.api._is_current_rpc_agent_set():
                 rpc.shutdown(graceful=False)
@@ -106,9 +106,10 @@ def _start_agent(store: dist.Store, meeting: Meeting, rank: int) -> Any:
         rpc_timeout=meeting.timeout_s,
         # The defaults add 16 listening sockets, and a shared-memory transport that spins on a core while it is idle.
         _transports=["uv"],
-        _channels=["cma", "basic"],
+        _channels=["basic"],
     )
-    with _listening_on(meeting):
+    with _listening_on(meeting) as interface:
+        stream.begin(_address_of(interface), meeting.timeout_s)
         dist_autograd._init(rank)
         agent = rpc.TensorPipeAgent(store, meeting.name(rank), rank, None, options, {}, [])
         rpc.api._init_rpc_states(agent)
@@ -142,14 +143,14 @@ def _barrier(name: str) -> None:
 
 
 @contextmanager
-def _listening_on(meeting: Meeting) -> Iterator[None]:
+def _listening_on(meeting: Meeting) -> Iterator[str]:
     """TensorPipe would listen wherever the host name resolves. On one machine that must be loopback."""
     loopback, before = _interface_towards("127.0.0.1"), os.environ.get(_INTERFACE)
     named = [os.environ.get(name, "").partition(",")[0] for name in (_INTERFACE, "GLOO_SOCKET_IFNAME")]
     chosen = next((interface for interface in named if interface not in ("", loopback)), None)
     os.environ[_INTERFACE] = loopback if meeting.one_machine else chosen or _interface_towards(meeting.address)
     try:
-        yield
+        yield os.environ[_INTERFACE]
     finally:
         if before is None:
             del os.environ[_INTERFACE]
@@ -163,6 +164,17 @@ def _interface_towards(address: str) -> str:
         probe.connect(target)  # this picks a route and sends nothing
         own = probe.getsockname()[0]
     return next(name for name, held in psutil.net_if_addrs().items() if own in (entry.address for entry in held))
+
+
+def _address_of(interface: str) -> str:
+    held = psutil.net_if_addrs().get(interface, [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        if addresses := [entry.address for entry in held if entry.family == family]:
+            return addresses[0]
+    raise ConfigurationError(
+        f"The network interface {interface!r} has no address on {socket.gethostname()}. Set {_INTERFACE} or "
+        f"GLOO_SOCKET_IFNAME to one of {sorted(psutil.net_if_addrs())}."
+    )
 
 
 def is_loopback(address: str) -> bool:

@@ -1,11 +1,8 @@
 """Named submodules on a server process, and the rest in lockstep on the trainers."""
 
-import os
 import warnings
-import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -13,10 +10,10 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
+from lightning_lockstep.bridge.mapped_io import MappedCheckpointIO
 from lightning_lockstep.bridge.remote_run import RemoteRun
 from lightning_lockstep.bridge.server_rank import ServerLauncher
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.remote import bulk
 from lightning_lockstep.remote.placement import adopt_saved, meta_left_alone
 from lightning_lockstep.remote.selection import check_names
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
@@ -53,6 +50,12 @@ class ParameterServerStrategy(LockstepStrategy):
     @override
     def _configure_launcher(self) -> None:
         self._launcher = ServerLauncher(self, self._start_method)
+
+    @override
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
+        if type(self.checkpoint_io) is TorchCheckpointIO:
+            self.checkpoint_io = MappedCheckpointIO()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -92,19 +95,6 @@ class ParameterServerStrategy(LockstepStrategy):
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         with self._checkpointing():
             return super().optimizer_state(optimizer)
-
-    @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        with bulk.not_resident():
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    @override
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        """A local file is mapped, so that no trainer needs room for the remote weights in it."""
-        plain = type(self.checkpoint_io) is TorchCheckpointIO
-        if plain and os.path.isfile(checkpoint_path) and zipfile.is_zipfile(checkpoint_path):
-            return torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
-        return super().load_checkpoint(checkpoint_path, weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
