@@ -220,3 +220,17 @@ def test_fit_test_and_fit_again_leave_nothing_behind():
     results = run_ranks(work)
     assert_all_equal([result[0] for result in results], weights(oracle))
     assert results[1][1] == pytest.approx(tested)
+
+
+@pytest.mark.parametrize("strategy", ["lockstep", "lockstep_dp"])
+def test_weights_left_on_the_meta_device_do_not_hide_an_early_error(strategy):
+    class Unfilled(Toy):
+        def setup(self, stage):
+            self.table = torch.nn.Embedding(3, 2, device="meta")
+            raise KeyError("no such data")
+
+    def work():
+        with pytest.raises(KeyError, match="no such data"):
+            L.Trainer(accelerator="cpu", devices=1, strategy=strategy, logger=False).fit(Unfilled(), loader(11, 4))
+
+    run_ranks(work, 1)

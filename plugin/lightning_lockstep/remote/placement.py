@@ -1,8 +1,8 @@
 """Sending submodules to the server for one Trainer call, and bringing them home."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -141,19 +141,6 @@ def adopt_saved(model: nn.Module, roots: list[str], saved: Mapping[str, Any]) ->
                 value = value.to(tensor.dtype)
                 value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
                 setattr(module, key, adopted.setdefault(id(tensor), (tensor, value))[1])
-
-
-@contextmanager
-def meta_left_alone(model: nn.Module | None) -> Iterator[None]:
-    """Moving a model fails on weights that no server has filled, which would hide the error that came first."""
-    unfilled = [m for m in model.modules() if any(t.is_meta for _, t in own_tensors(m))] if model else []
-    for module in unfilled:
-        vars(module)["_apply"] = lambda *_, module=module, **__: module
-    try:
-        yield
-    finally:
-        for module in unfilled:
-            del vars(module)["_apply"]
 
 
 def _lost(stand_in: StandIn) -> Tensor:

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from typing_extensions import override
 
 from lightning_lockstep.bridge.compatibility import check_lightning_version
+from lightning_lockstep.bridge.meta import meta_left_alone
 from lightning_lockstep.bridge.replicas import adapt_replica, refuse_several_processes
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.group.notices import Notices
@@ -178,7 +179,8 @@ class DataParallelStrategy(ParallelStrategy):
     @override
     def teardown(self) -> None:
         self._stop_splitting()
-        Strategy.teardown(self)  # ParallelStrategy's would also clear the variables of a cluster that we do not use
+        with meta_left_alone(self.lightning_module):
+            Strategy.teardown(self)  # ParallelStrategy's would also clear the variables of a cluster that we do not use
 
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_meter": None, "_splitter": None}

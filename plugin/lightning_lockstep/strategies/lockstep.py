@@ -22,6 +22,7 @@ from lightning_lockstep.bridge.compatibility import check_lightning_version
 from lightning_lockstep.bridge.fit import Fit
 from lightning_lockstep.bridge.joining import join_world
 from lightning_lockstep.bridge.launcher import LockstepLauncher
+from lightning_lockstep.bridge.meta import meta_left_alone
 from lightning_lockstep.bridge.options import Options, check_ddp_strategy_arguments
 from lightning_lockstep.bridge.peers import Peers
 from lightning_lockstep.bridge.run import Run
@@ -249,7 +250,7 @@ class LockstepStrategy(DDPStrategy):
             if run is not None:
                 self._state_after_fit = run.end() or self._state_after_fit
         finally:
-            with batch_norm.kept_from_lightning(self):
+            with batch_norm.kept_from_lightning(self), meta_left_alone(self.lightning_module):
                 super().teardown()
 
     @override

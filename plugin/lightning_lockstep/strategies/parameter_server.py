@@ -14,7 +14,7 @@ from lightning_lockstep.bridge.mapped_io import MappedCheckpointIO
 from lightning_lockstep.bridge.remote_run import RemoteRun
 from lightning_lockstep.bridge.server_rank import ServerLauncher
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.remote.placement import adopt_saved, meta_left_alone
+from lightning_lockstep.remote.placement import adopt_saved
 from lightning_lockstep.remote.selection import check_names
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
@@ -113,8 +113,7 @@ class ParameterServerStrategy(LockstepStrategy):
             if remote is not None:
                 remote.close()
         finally:
-            with meta_left_alone(self.lightning_module):
-                super().teardown()
+            super().teardown()
 
     @override
     def __getstate__(self) -> dict[str, Any]:
