@@ -5,10 +5,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lockstep.group.world import open_world_from_env
 from tests.gradients.test_reducer import Reentrant, Routed
 from tests.ranks import run_ranks
 from tests.toys import ONE_PARAMETER_A_BUCKET, Toy, assert_all_equal, fitted, loader, plain, rank, weights
+from tests.worlds import open_world_from_env
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from lightning_lockstep.group.agreement import Agreement
 from lightning_lockstep.group.layout import Layout
 from lightning_lockstep.group.shared_transport import SharedMemoryTransport
 from lightning_lockstep.group.transport import DistributedTransport
-from lightning_lockstep.group.world import open_world_from_env
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS
+from tests.worlds import open_world_from_env
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -16,8 +16,9 @@ import torchmetrics
 from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError, RankFailedError
 from lightning_lockstep.group.backends import choose_backend
 from lightning_lockstep.group.stores import parse_init_method
-from lightning_lockstep.group.world import close_world, current_world, open_world, open_world_from_env
+from lightning_lockstep.group.world import close_world, current_world, open_world
 from tests.ranks import free_port, run_ranks, try_ranks
+from tests.worlds import open_world_from_env
 
 
 def total(group=None):

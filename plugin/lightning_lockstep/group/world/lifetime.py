@@ -89,22 +89,6 @@ def open_world(
     return world
 
 
-def open_world_from_env(*, backend: str | None = None, init_method: str | None = None, timeout_s: float = 120) -> World:
-    """`open_world` for CPU ranks of one machine that were started with torchrun's variables."""
-    return open_world(
-        rank=int(os.environ.get("RANK", 0)),
-        size=int(os.environ.get("WORLD_SIZE", 1)),
-        device=torch.device("cpu"),
-        backend=backend,
-        init_method=init_method,
-        timeout=timedelta(seconds=timeout_s),
-        address=os.environ.get("MASTER_ADDR", stores.LOOPBACK),
-        port=int(os.environ.get("MASTER_PORT", 0)),
-        one_machine=True,
-        node_rank=int(os.environ.get("NODE_RANK", 0)),
-    )
-
-
 def current_world() -> World | None:
     return _world
 
