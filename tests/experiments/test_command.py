@@ -9,6 +9,8 @@ import pytest
 from lightning_lockstep.experiments import report
 from lightning_lockstep.experiments.result import Result
 
+pytestmark = pytest.mark.timeout(360)  # a sweep starts many interpreters
+
 
 def lockstep(folder, arguments):
     return python(folder, "-P", "-m", "lightning_lockstep.experiments", *arguments.split())
@@ -18,7 +20,7 @@ def python(folder, *arguments):
     command = [sys.executable, *arguments]
     # One thread each keeps the jobs quick on a busy machine.
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=170)
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=350)
 
 
 def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):

@@ -104,7 +104,8 @@ def _start_agent(store: dist.Store, meeting: Meeting, rank: int) -> Any:
         # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
         num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
         rpc_timeout=meeting.timeout_s,
-        # The defaults add 16 listening sockets, and a shared-memory transport that spins on a core while it is idle.
+        # The defaults add 16 listening sockets, a shared-memory transport that spins on a core while it is idle, and
+        # a channel that takes one more round trip for each tensor.
         _transports=["uv"],
         _channels=["basic"],
     )

@@ -31,6 +31,7 @@ from lightning_lockstep.strategies.parameter_server import ParameterServerStrate
 
 SIZES = {
     "LSTM, 1,000 words of width 32": Size(1000, 1000, 32, 8, 16),
+    "LSTM, 4,000 words of width 64": Size(4000, 4000, 64, 16, 32),
     "LSTM, 10,000 words of width 128": Size(10_000, 10_000, 128, 16, 32),
     "LSTM, 200,000 rows of width 64": Size(200_000, 1000, 64, 16, 32),
 }
@@ -59,7 +60,7 @@ def _race_rank(peer: str, size: Size, controller: Connection) -> None:
     if peer == "lockstep":
         _trainer(max_epochs=-1, enable_checkpointing=False).fit(model, size.loader())
     else:
-        options = {"_transports": ["uv"], "_channels": ["cma", "basic"]} if peer == "tuned" else {}
+        options = {"_transports": ["uv"], "_channels": ["basic"]} if peer == "tuned" else {}
         plain_loop(model, chain.from_iterable(repeat(size.loader())), model.step_done, **options)
 
 
