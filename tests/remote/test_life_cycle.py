@@ -151,3 +151,38 @@ def test_a_failure_that_arrives_during_a_failed_join_does_not_stop_the_clean_up(
         return rpc.api._is_current_rpc_agent_set()
 
     assert run_ranks(job, 1, timeout_s=60) == [False]
+
+
+def test_ctrl_c_that_reaches_the_server_too_leaves_rank_0_its_weights():
+    def interrupt(model):
+        os.kill(model.server, signal.SIGINT)
+        time.sleep(0.5)
+        raise KeyboardInterrupt
+
+    def job():
+        model = Watched()
+        with pytest.raises((SystemExit, KeyboardInterrupt)):
+            served(callbacks=[At(0, interrupt)]).fit(model, loader())
+        return model.embedding.weight.detach().clone()
+
+    expected = Watched()
+    alone(max_steps=2).fit(expected, loader())
+    assert_close(try_ranks(job, 2, timeout_s=60)[0].value, expected.embedding.weight)
+
+
+def test_a_server_that_does_not_answer_is_ended_after_a_trainers_death():
+    def stop_and_die(model):
+        os.kill(model.server, signal.SIGSTOP)
+        time.sleep(0.5)  # until rank 0 waits in RPC
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    class Asking(Watched):
+        def on_train_batch_start(self, batch, index):
+            if self.global_step == 2:
+                time.sleep(0.2)
+                self.embedding(batch[0])
+
+    model = Asking()
+    with pytest.warns(LockstepWarning, match="lost"), pytest.raises(RankFailedError, match="Rank 1"):
+        served(devices=2, max_epochs=-1, callbacks=[At(1, stop_and_die)]).fit(model, loader(2))
+    assert not psutil.pid_exists(model.server)

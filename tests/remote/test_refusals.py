@@ -30,6 +30,10 @@ def _tie_data(model):
     model.decoder.weight.data = model.embedding.weight.data
 
 
+def _hook(model):
+    model.embedding.weight.register_hook(lambda gradient: gradient * 0)
+
+
 def _alias(model):
     model.alias = model.embedding
 
@@ -57,6 +61,8 @@ def _lbfgs(model):
         ("decoder.weight", None, {}, "which is a parameter"),
         ("embedding", _tie, {}, "'embedding.weight'.*tied to 'decoder.weight'.*Add 'decoder' to remote"),
         ("embedding", _tie_data, {}, "tied to 'decoder.weight'"),
+        ("embedding decoder", _tie_data, {}, "share their memory.*assigning the Parameter itself"),
+        ("embedding", _hook, {}, "gradient hook on 'embedding.weight' would never run"),
         ("embedding", _alias, {}, "tied to 'alias.weight'"),
         ("embedding", _half_meta, {}, "cannot initialise"),
         ("embedding", _manual, {}, "manual optimization"),
@@ -71,7 +77,7 @@ def test_what_cannot_work_is_refused_before_the_first_step(remote, change, optio
     if change:
         change(model)
     before = model.embedding.weight.clone()
-    trainer = served([remote], **options)
+    trainer = served(remote.split(), **options)
     with pytest.raises(ConfigurationError, match=message):
         trainer.fit(model, loader())
     assert trainer.global_step == 0

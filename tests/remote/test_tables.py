@@ -1,8 +1,12 @@
 """Large tensors: as maps of files, in checkpoints, and on their way between processes."""
 
+import resource
+import signal
 import socket
 import zipfile
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,8 +14,10 @@ from torch.distributed import rpc
 from torch.testing import assert_close
 
 from lightning_lockstep.bridge.mapped_io import MappedCheckpointIO
+from lightning_lockstep.errors import LockstepWarning
 from lightning_lockstep.remote import bulk, mapped, stream, wire
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, try_ranks
+from tests.remote.models import Rnn, alone, loader, served
 from tests.remote.test_wire import meet
 
 ROWS = 3 * mapped.LARGE_BYTES // 28 + 1
@@ -22,7 +28,7 @@ def table(dtype=torch.float32):
 
 
 def in_a_file(tensor):
-    return mapped.from_pieces([mapped.bytes_of(tensor)], tensor.shape, tensor.dtype)
+    return mapped.from_pieces([mapped.bytes_of(tensor)], tensor.shape, tensor.dtype, in_file=True)
 
 
 @pytest.mark.parametrize("make", [torch.clone, in_a_file])
@@ -97,3 +103,47 @@ def test_a_reader_that_hangs_does_not_hold_up_the_owners_shutdown():
         return rpc.api._is_current_rpc_agent_set()
 
     assert run_ranks(job, 2, timeout_s=60) == [False, False]
+
+
+def test_a_table_holds_no_descriptor_and_its_map_ends_with_it():
+    process = psutil.Process()
+    before = process.num_fds()
+    tensor = in_a_file(table())
+    address = tensor.data_ptr()
+    assert process.num_fds() == before
+    assert mapped._file_map_around(address) is not None
+    del tensor
+    assert mapped._file_map_around(address) is None
+
+
+def test_without_room_for_a_file_the_weights_come_home_to_memory():
+    def job():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (mapped.LARGE_BYTES, mapped.LARGE_BYTES))
+        model, expected = Rnn(words=ROWS), Rnn(words=ROWS)
+        with pytest.warns(LockstepWarning, match="Set TMPDIR"):
+            served(max_steps=2).fit(model, loader())
+        alone(max_steps=2).fit(expected, loader())
+        assert_close(model.state_dict(), expected.state_dict())
+
+    assert try_ranks(job, 2, timeout_s=60)[0].error is None
+
+
+def test_nothing_stays_a_map_of_the_checkpoint_that_was_resumed():
+    class Keeping(Rnn):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["mine"] = torch.ones(3)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.mine = checkpoint["mine"]
+
+    def job():
+        first, second, model = served(max_epochs=1), served(), Keeping()
+        first.fit(Keeping(), loader())
+        first.save_checkpoint("x.ckpt")
+        second.fit(model, loader(), ckpt_path="x.ckpt")
+        Path("x.ckpt").write_bytes(b"")
+        state = second.optimizers[0].state.values()
+        return model.mine.sum().item(), all(entry["exp_avg"].isfinite().all() for entry in state)
+
+    assert try_ranks(job, 2, timeout_s=60)[0].value == (3, True)

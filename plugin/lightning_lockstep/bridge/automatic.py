@@ -37,6 +37,7 @@ class AutomaticSteps:
         self._averaging, self._collectives, self._logs = backward.averaging, backward.collectives, batches.logs
         self._agreement, self._trainer = context.agreement, context.trainer
         self.window = Window()
+        self.leaves_its_graph_out = False
         self._side_effects = SideEffects(context.agreement, context.module)
         self._prepared: tuple[Scalar, list[bytes]] | None = None
         loop = self._trainer.fit_loop.epoch_loop.automatic_optimization
@@ -101,7 +102,9 @@ class AutomaticSteps:
         weights = [scalars.get("weight", 0.0) for scalars in everyone]
         share = self.window.share(weights, agreement.rank, [offers[rank].by_weight for rank in givers])
         self._prepared = (share, trainable)
-        if not gives and (step.count or result.closure_loss is None):  # a borrowed batch's loss has a share of 0
+        has_no_loss = not gives and (step.count > 0 or result.closure_loss is None)  # a borrowed one has a share of 0
+        self.leaves_its_graph_out = has_no_loss and not self._collectives.crossings
+        if has_no_loss:
             result.closure_loss = self._nothing()
         # The optimizer's closure returns this, so LBFGS takes the same path on all ranks. Hooks see it too.
         mean = weighted_mean([everyone[rank]["loss"] for rank in givers], [weights[rank] for rank in givers])

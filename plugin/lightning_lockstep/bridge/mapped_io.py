@@ -1,5 +1,6 @@
 """Checkpoints whose tables do not fit in a trainer's memory."""
 
+import copy
 import os
 import zipfile
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from lightning_lockstep.bridge import bookmarks
 from lightning_lockstep.bridge.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.remote import archive
+
+_MAY_HOLD_TABLES = ("state_dict", "optimizer_states", bookmarks.KEY)
 
 
 class MappedCheckpointIO(WholeCheckpointIO):
@@ -22,6 +26,10 @@ class MappedCheckpointIO(WholeCheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if os.path.isfile(path) and zipfile.is_zipfile(path):
-            return torch.load(path, map_location=map_location, weights_only=weights_only, mmap=True)
-        return super().load_checkpoint(path, map_location, weights_only)
+        if not os.path.isfile(path) or not zipfile.is_zipfile(path):
+            return super().load_checkpoint(path, map_location, weights_only)
+        checkpoint = torch.load(path, map_location=map_location, weights_only=weights_only, mmap=True)
+        # Callbacks and hooks keep what they are given, and a map of a file that is written over ends in SIGBUS.
+        for key in checkpoint.keys() - _MAY_HOLD_TABLES:
+            checkpoint[key] = copy.deepcopy(checkpoint[key])
+        return checkpoint

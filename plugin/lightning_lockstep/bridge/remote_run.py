@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import lightning.pytorch as pl
@@ -45,7 +45,7 @@ class RemoteRun:
     def open(self, site: Site) -> None:
         agreement, module = self._agreement, self._context.module
         self._session = Session(agreement, site)
-        self.client = Client(agreement.world, self._session.server)
+        self.client = Client(agreement.world, self._session.server, self._context.trainer.strategy.barrier)
         placement = Placement(self._roots, self.client)
         replication.start_equal(agreement, placement.originals(), "Parameter", copy=False)
         if agreement.rank == 0:
@@ -74,7 +74,9 @@ class RemoteRun:
         self._patches.wrap(run.fit.bookmarks, "_window", self._save_window)
         self._patches.wrap(run.resuming, "_restore_window", self._restore_window)
         self._reducer, precision = reducer, self._context.trainer.precision_plugin
+        self._automatic = run.fit.automatic
         self._patches.wrap(reducer, "begin", self._note_scale)
+        self._patches.wrap(self._context.module, "zero_grad", self._zero_grad)
         self._patches.set(precision, "clip_grad_by_norm", lambda _, limit: self._optimizer.clip_by_norm(limit))
         self._patches.set(precision, "clip_grad_by_value", lambda _, limit: self._optimizer.clip_by_value(limit))
         self.follow_optimizer()
@@ -94,8 +96,14 @@ class RemoteRun:
         self._patches.wrap(optimizer, "zero_grad", self._zero_grad)
 
     def backward(self, loss: torch.Tensor) -> None:
+        self._optimizer.before_backward()
+        if self._automatic.leaves_its_graph_out:  # backward would still pass through it, from the anchors
+            self.client.end_batch()
         for leaf, gradient in self.client.backward(loss).items():
-            self._reducer.accumulate(leaf, gradient)
+            leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
+            with torch.no_grad():  # the reducer's is among them
+                for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
+                    hook(leaf)
         self.client.gradients_are_ready = True
 
     @contextmanager
@@ -126,13 +134,12 @@ class RemoteRun:
                 self._agreement.exchange("leaving the parameter server")
                 sound = True
         finally:
-            try:
+            with ExitStack() as always:
+                always.callback(lambda: self._restore(weights, state))
+                always.callback(self._session.close, sound=sound)
                 if self._placement is not None and weights is None and not sound and self._session.salvageable():
                     with suppress(RuntimeError):
                         weights, state = self._fetch()
-                self._session.close(sound=sound)
-            finally:
-                self._restore(weights, state)
 
     def _fetch(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         assert self._placement is not None
@@ -180,7 +187,7 @@ class RemoteRun:
             self._agreement.exchange("resuming")
 
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.client.zero_grad()
+        self._optimizer.zero_grad()
         zero_grad(*args, **kwargs)
 
 

@@ -60,10 +60,7 @@ class Session:
 
     def salvageable(self) -> bool:
         """After a failure: whether this trainer can still ask the server for its weights."""
-        if self._line is None or self._line.ended:
-            return False
-        self._line.release()
-        return True
+        return self._line is not None and self._line.answers()
 
     def close(self, *, sound: bool) -> None:
         """If `sound`, all trainers are here, and RPC is shut down by agreement."""

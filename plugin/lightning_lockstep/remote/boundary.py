@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+Named = Callable[[str], Tensor]
+
 
 class Message(NamedTuple):
     """`skeleton` is the value without its tensors. Those at the positions in `tracked` need gradients."""
@@ -54,7 +56,7 @@ def seal(
 def unseal(
     message: Message,
     device: torch.device,
-    named: Callable[[str], Tensor] | None,
+    named: Named | None,
     on_backward: Callable[[], None] | None = None,
 ) -> tuple[Any, Tensor | None]:
     """The value, and the anchor from which backward must start if the message is part of a distributed graph."""
@@ -122,7 +124,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Sequence[Tensor], named: Callable[[str], Tensor] | None) -> None:
+    def __init__(self, data: bytes, tensors: Sequence[Tensor], named: Named | None) -> None:
         super().__init__(io.BytesIO(data))
         self._tensors, self._named = tensors, named
 

@@ -47,7 +47,9 @@ def take(offered: Offer, *, in_files: bool) -> Any:
     with torch.inference_mode(False):  # weights that come back from `test` must still be trainable
         for entry in offered.entries:
             if isinstance(entry.content, int):
-                tensor = _read(offered.owner, entry.content, entry, in_files)
+                size_bytes = math.prod(entry.shape) * entry.dtype.itemsize
+                pieces = stream.current().read(offered.owner, entry.content, size_bytes)
+                tensor = mapped.from_pieces(pieces, entry.shape, entry.dtype, in_file=in_files)
             else:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype) if entry.content is None else entry.content
             tensors.append(tensor if entry.requires_grad is None else nn.Parameter(tensor, entry.requires_grad))
@@ -64,18 +66,6 @@ def _entry(tensor: Tensor) -> _Entry:
         content = stream.current().hold(content) if is_large else content.cpu()
     is_parameter = isinstance(tensor, nn.Parameter)
     return _Entry(content, tuple(tensor.shape), tensor.dtype, tensor.requires_grad if is_parameter else None)
-
-
-def _read(owner: str, ticket: int, entry: _Entry, in_file: bool) -> Tensor:
-    pieces = stream.current().read(owner, ticket, math.prod(entry.shape) * entry.dtype.itemsize)
-    if in_file:
-        return mapped.from_pieces(pieces, entry.shape, entry.dtype)
-    tensor = torch.empty(entry.shape, dtype=entry.dtype)
-    rest = mapped.bytes_of(tensor)
-    for piece in pieces:
-        rest[: len(piece)] = piece
-        rest = rest[len(piece) :]
-    return tensor
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,13 +16,13 @@ from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFai
 from lightning_lockstep.group.notices import Notices
 from lightning_lockstep.group.world import World
 from lightning_lockstep.remote import boundary, bulk, host, stand_in
+from lightning_lockstep.remote.circumstances import Observer, set_generator
 from lightning_lockstep.remote.stream import BrokenStream
 from lightning_lockstep.remote.update import Step
 
 _VERDICT_S = 3.0
-_PLAIN = (bool, int, float, str, type(None))
 _LARGE_BYTES = 1 << 20
-_TRANSPORT_FAULTS = ("RPCErr", "pipe", "eof", "EOF", "ECONN", "RPC ran for more", "RPC is not currently running")
+_TRANSPORT_FAULTS = ("RPCErr", "originated at tensorpipe", "RPC ran for more", "RPC is not currently running")
 
 
 class _Graph:
@@ -37,17 +37,16 @@ class _Graph:
 
 
 class Client:
-    def __init__(self, world: World, server: str) -> None:
-        self.device = world.device
+    def __init__(self, world: World, server: str, barrier: Callable[[], None]) -> None:
+        self.rank, self.device = world.rank, world.device
         self.gradients_are_ready = False
-        self._world, self._server = world, server
+        self._world, self._server, self._barrier = world, server, barrier
         self._notices = Notices(world.rank)
         self._steps = 0
         self._graph: _Graph | None = None
         self._context = ExitStack()
         self._server_has_gradients = False
         self._copies: list[tuple[str, Tensor, int]] = []
-        self._attributes: dict[str, dict[str, Any]] = {}
         host.not_finite.clear()
 
     def ask(self, request: str, *arguments: Any) -> Any:
@@ -59,47 +58,33 @@ class Client:
         with self.explained():
             return bulk.take(self.ask(request, *arguments), in_files=True)
 
-    def note_attributes(self, modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
-        """The plain attributes that have changed since last time, such as a dropout rate that a callback anneals."""
-        changes = {}
-        for name, module in modules.items():
-            now = {key: value for key, value in vars(module).items() if type(value) in _PLAIN}
-            before = self._attributes.get(name, now)
-            if now != before:
-                changes[name] = {key: value for key, value in now.items() if before.get(key, ...) != value}
-            self._attributes[name] = now
-        return changes
-
-    def call(self, name: str, members: dict[str, nn.Module], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, members: dict[str, nn.Module], observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
         """Run the module `name` on the server. `members` are it and its descendants."""
-        graph, autocast = self._recording(), self.device.type
-        with torch._C.DisableTorchFunctionSubclass():
-            trainable = bytes([parameter.requires_grad for parameter in members[name].parameters()])
-        circumstances = host.Circumstances(
-            grad_enabled=torch.is_grad_enabled(),
-            origin=graph.origin if graph else None,
-            autocast=torch.get_autocast_dtype(autocast) if torch.is_autocast_enabled(autocast) else None,
-            dtype=torch.get_default_dtype(),
-            training=bytes([module.training for module in members.values()]),
-            trainable=trainable,
-            attributes=self.note_attributes(members),
-            generator=host.generator_state(),
-        )
+        graph = self._recording()
+        circumstances = observer.describe(name, members, graph.origin.context if graph and graph.origin else None)
         message = boundary.seal((args, kwargs), graph=graph is not None, name_of=stand_in.name_of)
         try:
-            reply, generator = self.ask("forward", name, message, circumstances)
+            reply: host.Reply = self.ask("forward", name, message, circumstances)
         except BaseException:
             if graph is not None and message.marks is not None:
                 graph.broken = True
             raise
-        if generator is not None:
-            host.set_generator(generator)  # so dropout draws what it would in one process, wherever it runs
-        return self._open(name, reply, graph)
+        if reply.generator is not None:
+            set_generator(reply.generator)  # so dropout draws what it would in one process, wherever it runs
+        if reply.changed_its_input:
+            self._notices.once(
+                ("input", name),
+                f"'{name}' changes its input in place, but on the parameter server it has a copy. The trainer's tensor "
+                "stays as it was, which matters if it is used again. Use `inplace=False`, or return the new value.",
+            )
+        return self._open(name, reply.result, graph)
 
     def read(self, name: str, differentiable: bool) -> Tensor:
         """A copy of a remote weight. Its gradient goes back to the server."""
         differentiable = differentiable and torch.is_grad_enabled()
         graph = self._recording() if differentiable else None
+        if self._graph is None:  # an evaluation has no end of a batch that would let go of them
+            self._check_copies()
         copy = self._open(name, self.ask("read", name, differentiable, graph.origin if graph else None), graph)
         if copy.nbytes > _LARGE_BYTES:
             self._notices.once(
@@ -111,7 +96,13 @@ class Client:
         return copy
 
     def write(self, name: str, value: Tensor) -> None:
-        self.ask("write", name, bulk.offer(value.detach()))
+        """All trainers call it, and rank 0's value counts. Each may have computed its own from the old one."""
+        if value.is_meta:
+            raise ConfigurationError(f"A tensor on the meta device has no values to copy into '{name}'.")
+        self._barrier()
+        if self.rank == 0:
+            self.ask("write", name, bulk.offer(value.detach()))
+        self._barrier()
 
     def gradient_was_read(self, name: str) -> None:
         if self.gradients_are_ready:
@@ -138,6 +129,13 @@ class Client:
         try:
             with self.explained():
                 dist_autograd.backward(graph.origin.context, [loss, *graph.anchors])
+        except RuntimeError as error:
+            if not str(error).endswith("python_error"):
+                raise
+            raise LockstepError(
+                "Python code in backward, such as a hook or an autograd Function, has raised an error, and Distributed "
+                "Autograd keeps neither its text nor its traceback. Run with strategy='lockstep' to see them."
+            ) from None
         finally:
             graph.in_backward, graph.anchors = False, []
         self._server_has_gradients = True
@@ -147,10 +145,7 @@ class Client:
         """Release the graph."""
         self._graph = None
         self._context.close()
-        copies, self._copies = self._copies, []
-        for name, copy, version in copies:
-            if copy._version != version:
-                raise stand_in.edit_refused(name)
+        self._check_copies()
 
     def zero_grad(self) -> None:
         """An update leaves the server no gradients, so there is something to forget only if one was left out."""
@@ -158,7 +153,7 @@ class Client:
         if self._server_has_gradients:
             self._server_has_gradients = False
             host.not_finite.clear()
-            self.ask("forget", self._world.rank)
+            self.ask("forget", self.rank)
 
     def settle(self) -> str | None:
         """After an update's last backward. Returns the name of a remote gradient of this trainer that is not finite."""
@@ -170,7 +165,7 @@ class Client:
         """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
         self.end_batch()
         with self.explained():
-            rpc.rpc_async(self._server, host.answer, ("step", self._steps, self._world.rank, step))
+            rpc.rpc_async(self._server, host.answer, ("step", self._steps, self.rank, step))
         self._steps += 1
         self._server_has_gradients = False
 
@@ -194,12 +189,18 @@ class Client:
             self._world.check()
             raise RankFailedError(f"The parameter server does not answer: {error}") from None
 
+    def _check_copies(self) -> None:
+        copies, self._copies = self._copies, []
+        for name, copy, version in copies:
+            if copy._version != version:
+                raise stand_in.edit_refused(name)
+
     def _recording(self) -> _Graph | None:
         graph = self._graph
         if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
             return None
         if graph.origin is None:
-            graph.origin = host.Origin(self._world.rank, self._context.enter_context(dist_autograd.context()))
+            graph.origin = host.Origin(self.rank, self._context.enter_context(dist_autograd.context()))
         return graph
 
     def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:

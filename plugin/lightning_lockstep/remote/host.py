@@ -7,7 +7,7 @@ asked for k steps waits until k have been made. So every forward sees the weight
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,10 +19,12 @@ from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.remote import boundary, bulk
+from lightning_lockstep.remote.circumstances import Circumstances, Stage, generator_state, set_generator
 from lightning_lockstep.remote.selection import own_tensors
 from lightning_lockstep.remote.update import Clip, Group, Recipe, Step, Updater
 
 _CPU = torch.device("cpu")
+_POLL_S = 0.1
 
 
 class Failure(NamedTuple):
@@ -39,17 +41,12 @@ class Origin(NamedTuple):
     context: int
 
 
-class Circumstances(NamedTuple):
-    """What a call would have seen in the trainer's process."""
+class Reply(NamedTuple):
+    """`generator` is the random state, if the call has moved it."""
 
-    grad_enabled: bool
-    origin: Origin | None
-    autocast: torch.dtype | None
-    dtype: torch.dtype
-    training: bytes
-    trainable: bytes
-    attributes: dict[str, dict[str, Any]]
-    generator: bytes
+    result: boundary.Message
+    generator: bytes | None
+    changed_its_input: bool
 
 
 class Host:
@@ -57,12 +54,13 @@ class Host:
         self._trainers = trainers
         self._modules: dict[str, nn.Module] = {}
         self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._stage = Stage(self._modules)
         self._updater: Updater | None = None
         self._steps = 0
         self._asked: dict[int, Step] = {}
         self._collected: dict[int, int] = {}
         self._failure: Failure | None = None
-        self._released = False
+        self._released = self._updating = False
         # One request at a time, since they share the modules' modes and the random generator.
         self._turn = threading.Condition()
 
@@ -82,10 +80,21 @@ class Host:
                 return failure
 
     def release(self) -> None:
-        """A trainer has failed, so the step that requests wait for may never come."""
-        with self._turn:
-            self._released = True
-            self._turn.notify_all()
+        """A trainer has failed, so the step that requests wait for may never come.
+
+        It returns once requests are sure to be answered, which a module's endless `forward` prevents.
+        """
+        self._released = True
+        while not self._turn.acquire(timeout=_POLL_S):
+            if self._updating:  # however long that takes, it ends, and wakes the others
+                return
+        self._turn.notify_all()
+        self._turn.release()
+
+    @contextmanager
+    def alone(self, inner: AbstractContextManager[Any]) -> Iterator[None]:
+        with self._turn, inner:
+            yield
 
     def install(self, offered: bulk.Offer, uninitialised: list[str], generator: bytes) -> None:
         for root, module in bulk.take(offered, in_files=False).items():
@@ -96,25 +105,16 @@ class Host:
         for name in uninitialised:
             self._modules[name].reset_parameters()  # type: ignore[operator]
 
-    def forward(
-        self, name: str, message: boundary.Message, circumstances: Circumstances
-    ) -> tuple[boundary.Message, bytes | None]:
-        module = self._modules[name]
-        for member, training in zip(module.modules(), circumstances.training, strict=True):
-            member.training = bool(training)
-        for parameter, trainable in zip(module.parameters(), circumstances.trainable, strict=True):
-            parameter.requires_grad_(bool(trainable))
-        for member_name, attributes in circumstances.attributes.items():
-            vars(self._modules[member_name]).update(attributes)
-        set_generator(circumstances.generator)
-        torch.set_default_dtype(circumstances.dtype)
-        with torch.set_grad_enabled(circumstances.grad_enabled):
+    def forward(self, name: str, message: boundary.Message, circumstances: Circumstances) -> Reply:
+        rank, context = circumstances.rank, circumstances.context
+        versions = [tensor._version for tensor in message.tensors]
+        with self._stage.set_for(name, circumstances, self._tensor):
             (args, kwargs), anchor = boundary.unseal(message, _CPU, self._tensor)
-            with torch.autocast("cpu", circumstances.autocast, enabled=circumstances.autocast is not None):
-                result = module(*args, **kwargs)
-            reply = self._seal(result, circumstances.origin, anchor)
+            result = self._modules[name](*args, **kwargs)
+            sealed = self._seal(result, None if context is None else Origin(rank, context), anchor)
         generator = generator_state()
-        return reply, None if generator == circumstances.generator else generator
+        changed = versions != [tensor._version for tensor in message.tensors]
+        return Reply(sealed, None if generator == circumstances.generator else generator, changed)
 
     def read(self, name: str, differentiable: bool, origin: Origin | None) -> boundary.Message:
         tensor = self._tensor(name)
@@ -153,10 +153,13 @@ class Host:
         self._asked[rank] = step
         if len(self._asked) == self._trainers:
             step, self._asked = self._asked[0], {}
+            self._updating = True
             try:
                 self._update.step(step)
             finally:
+                self._updating = False
                 self._steps += 1
+                self._stage.end_update()
                 self._turn.notify_all()
 
     def optimizer_state(self) -> bulk.Offer:
@@ -205,11 +208,14 @@ not_finite: list[str] = []
 def hosting(trainers: int) -> Iterator[Callable[[], None]]:
     """Answer requests during the block. Yields the host's `release`."""
     global _host
-    _host = Host(trainers)
+    _host = host = Host(trainers)
+    # The trainers' backwards run side by side. Activation checkpointing replays dropout in them, under this function.
+    fork_rng = torch.random.fork_rng
+    torch.random.fork_rng = lambda *args, **kwargs: host.alone(fork_rng(*args, **kwargs))  # type: ignore[assignment]
     try:
-        yield _host.release
+        yield host.release
     finally:
-        _host = None
+        _host, torch.random.fork_rng = None, fork_rng
 
 
 def answer(request: str, steps: int, *arguments: Any) -> Any:
@@ -220,11 +226,3 @@ def answer(request: str, steps: int, *arguments: Any) -> Any:
 
 def _note_not_finite(name: str) -> None:
     not_finite.append(name)
-
-
-def generator_state() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
-
-
-def set_generator(state: bytes) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

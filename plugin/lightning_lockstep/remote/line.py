@@ -16,6 +16,7 @@ from lightning_lockstep.remote.wire import Meeting
 
 _POLL_S = 0.05
 _LEAVE_S = 8
+_RELEASE_S = 4.0
 # A scheduler's SIGTERM reaches every process within this time. Only one that came to the server alone is passed on.
 _SIGTERM_DELAY_S = 1.0
 
@@ -36,6 +37,8 @@ class Line:
         self._line = Lifeline(listener.accept()[0])
         self._who = ""
         self._in_rpc = False
+        self._release_by: float | None = None
+        self._released = threading.Event()
         self._stop = threading.Event()
         self._watcher: threading.Thread | None = None
 
@@ -60,8 +63,18 @@ class Line:
         self._watcher.start()
 
     def release(self) -> None:
-        """Have the server answer without waiting for updates that will not come."""
-        self._line.send(release=True)
+        """After a failure: have the server answer without waiting for updates that will not come, or end it."""
+        if self._release_by is None:
+            self._release_by = time.monotonic() + _RELEASE_S
+            self._line.send(release=True)
+
+    def answers(self) -> bool:
+        """After a failure: whether the server still takes requests."""
+        self.release()
+        while not self.ended and not self._release_is_overdue():
+            if self._released.wait(_POLL_S):
+                return not self.ended
+        return False
 
     def end(self, *, sound: bool) -> None:
         """The server then leaves RPC with the trainers, or else exits."""
@@ -86,24 +99,32 @@ class Line:
         for message in messages:
             if "left" in message:
                 self._in_rpc = False
+            elif "released" in message:
+                self._released.set()
             elif "pid" in message:
                 self._who = f" (pid {message['pid']} on {message['host']})"
         return any("terminated" in message for message in messages)
 
     def _watch(self, world: World) -> None:
-        released, pass_on_at = False, None
+        pass_on_at = None
         while not self._stop.is_set() and not self.ended:
             if select.select([self._line], [], [], _POLL_S)[0] and self._read():
                 pass_on_at = time.monotonic() + _SIGTERM_DELAY_S
-            if world.failed and not released:
-                released = True
+            if world.failed:
                 self.release()
+            if self._release_is_overdue():  # only its end can wake a trainer that waits in RPC's native code
+                self._line.send(quit=True)
+                processes.end_children([self.child] if self.child else [], 0)
+                return
             if pass_on_at is not None and time.monotonic() > pass_on_at:
                 pass_on_at = None
                 if not world.preempted and not world.failed:
                     os.kill(os.getpid(), signal.SIGTERM)
         if self.ended:
             world.report(Cause("died", None, self._obituary()))
+
+    def _release_is_overdue(self) -> bool:
+        return self._release_by is not None and not self._released.is_set() and time.monotonic() > self._release_by
 
     def _obituary(self) -> str:
         if self.child is not None and processes.wait_for([self.child], 0.5):

@@ -1,5 +1,6 @@
 """One optimizer in two places: the user's steps the local parameters, and its twin on the server the remote ones."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -89,6 +90,17 @@ class SplitOptimizer:
         self._clips.append(("clamp", limit))
         if local := [p for p in self._local_parameters() if p.grad is not None]:
             torch.nn.utils.clip_grad_value_(local, limit)
+
+    def before_backward(self) -> None:
+        if self._clips:
+            raise ConfigurationError(
+                "Gradients were clipped between the batches of one update, but the parameter server clips only their "
+                "sum. Clip in `configure_gradient_clipping`, or with Trainer(gradient_clip_val=...)."
+            )
+
+    def zero_grad(self) -> None:
+        self._clips, self._skip = [], None
+        self._client.zero_grad()
 
     def fetch_state(self) -> dict[str, Any]:
         return self._client.fetch("optimizer_state")
@@ -190,4 +202,5 @@ class SplitOptimizer:
         if self._agreement.rank == 0:
             state = {name: saved["state"][index] for index, name in names.items() if index in saved["state"]}
             self._client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
-        return {**saved, "state": {index: entry for index, entry in saved["state"].items() if index not in names}}
+        local = {index: entry for index, entry in saved["state"].items() if index not in names}
+        return {**saved, "state": copy.deepcopy(local)}  # or it would stay a map of a file that may be written over

@@ -1,7 +1,7 @@
 """Sending submodules to the server for one Trainer call, and bringing them home."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.remote import bulk, host, mapped
+from lightning_lockstep.remote import bulk, mapped
+from lightning_lockstep.remote.circumstances import Observer, generator_state
 from lightning_lockstep.remote.client import Client
 from lightning_lockstep.remote.selection import is_inside, own_tensors
 from lightning_lockstep.remote.stand_in import StandIn
@@ -36,6 +37,7 @@ class Placement:
                 self._places[f"{prefix}.{key}"] = module, key, name
                 self._originals[name] = tensor
         self._stand_ins: dict[str, StandIn] = {}
+        self._in_state_dict = False
 
     @property
     def tensor_names(self) -> list[str]:
@@ -58,11 +60,10 @@ class Placement:
                 f"The modules {list(self._roots)} cannot be pickled for the parameter server: {error}. "
                 "Keep locks, files and connections out of them and of their hooks."
             ) from error
-        self._client.ask("install", offered, list(on_meta.values()), host.generator_state())
+        self._client.ask("install", offered, list(on_meta.values()), generator_state())
 
     def vacate(self) -> None:
         """Every trainer calls it once the server has the weights. It frees them here."""
-        self._client.note_attributes(self._modules)
         with torch.inference_mode(False):
             self._stand_ins = {name: StandIn.of(t, name, self._client) for name, t in self._originals.items()}
             for module, key, name in self._places.values():
@@ -72,11 +73,9 @@ class Placement:
                     original.grad, original.data = None, original.new_empty(0)
         self._originals = {n: t if isinstance(t, nn.Parameter) else t.new_empty(0) for n, t in self._originals.items()}
         self._name_of = {id(t): name for name, t in self._originals.items()}
+        observer = Observer(self._modules, self._client.rank, self._client.device)
         for name, module in {id(m): (n, m) for n, m in reversed(self._modules.items())}.values():
-            self._redirect(name, module)
-        for module in self._roots.values():
-            # torch marks the hook with an attribute, which a bound method cannot take.
-            self._undo.callback(module.register_state_dict_post_hook(partial(self._fill_state_dict)).remove)
+            self._redirect(name, module, observer)
 
     def fetch(self) -> dict[str, Tensor]:
         return self._client.fetch("weights", list(self._originals))
@@ -96,14 +95,16 @@ class Placement:
                     tensor = original.requires_grad_(stand_in.requires_grad)
                 restored[name] = tensor
             for module, key, name in self._places.values() if restored else ():
-                setattr(module, key, restored[name])
+                if getattr(module, key, None) is self._stand_ins[name]:  # or the user has since put another there
+                    setattr(module, key, restored[name])
         self._stand_ins = {}
         return restored
 
-    def _redirect(self, name: str, module: nn.Module) -> None:
+    def _redirect(self, name: str, module: nn.Module, observer: Observer) -> None:
         members = dict(module.named_modules(prefix=name))
         replacements: dict[str, Any] = {
-            "forward": torch.compiler.disable(partial(self._client.call, name, members)),
+            "forward": torch.compiler.disable(partial(self._client.call, name, members, observer)),
+            "state_dict": partial(self._state_dict, module.state_dict),
             "_apply": lambda *_, **__: module,  # `.to(device)` is not meant for the server
         }
         # The server has these hooks and runs them. Weight normalisation and pruning rely on that.
@@ -117,13 +118,20 @@ class Placement:
                 self._undo.callback(own.pop, key)
             own[key] = value
 
-    def _fill_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        keys = {key: value.remote_name for key, value in state.items() if isinstance(value, StandIn)}
-        if self.fetches_for_state_dict:
+    def _state_dict(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A module calls its children's, and only the outermost call fetches, so that tied weights come once."""
+        outermost, self._in_state_dict = not self._in_state_dict, True
+        try:
+            state = original(*args, **kwargs)
+        finally:
+            self._in_state_dict = not outermost
+        keys = {key: value.remote_name for key, value in state.items() if outermost and isinstance(value, StandIn)}
+        if keys and self.fetches_for_state_dict:
             weights = self._client.fetch("weights", list(dict.fromkeys(keys.values())))
             state.update({key: weights[name] for key, name in keys.items()})
         else:
             state.update({key: torch.empty_like(state[key]) for key in keys})
+        return state
 
 
 def adopt_saved(model: nn.Module, roots: list[str], saved: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.remote.stand_in import hook_refused
 
 
 def check_names(remote: Any) -> list[str]:
@@ -54,6 +55,7 @@ def _not_a_module(model: nn.Module, name: str, known: list[str]) -> str:
 
 def _refuse_ties(model: nn.Module, roots: list[str]) -> None:
     sides: dict[object, dict[bool, str]] = {}
+    holders: dict[object, tuple[str, Tensor]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for key, tensor in own_tensors(module):
             name = f"{prefix}.{key}" if prefix else key
@@ -65,6 +67,12 @@ def _refuse_ties(model: nn.Module, roots: list[str]) -> None:
                 raise ConfigurationError(
                     f"'{users[True]}' would be on the parameter server, but it is tied to '{users[False]}', which "
                     f"stays on the trainers, so the two would drift apart. {fix}, or untie them."
+                )
+            first, twin = holders.setdefault(_memory_of(tensor), (name, tensor))
+            if True in users and twin is not tensor:
+                raise ConfigurationError(
+                    f"'{name}' and '{first}' share their memory, which would not survive the way to the parameter "
+                    "server. Tie them by assigning the Parameter itself, not its `.data`."
                 )
 
 
@@ -79,6 +87,9 @@ def _check_module(name: str, module: nn.Module) -> None:
     tensors = dict(own_tensors(module))
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise ConfigurationError(f"'{name}' is lazy and has no shape yet. Run one batch through it before the Trainer.")
+    for key, tensor in tensors.items():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise hook_refused(f"{name}.{key}")
     if isinstance(module, nn.SyncBatchNorm):
         raise ConfigurationError(
             f"'{name}' is a SyncBatchNorm, and the parameter server takes no part in the trainers' collectives. "

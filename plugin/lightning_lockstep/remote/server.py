@@ -31,6 +31,7 @@ class _Server:
     def run(self) -> None:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
         threading.Thread(target=self._listen, name="lockstep-server-line", daemon=True).start()
         self._line.send(pid=os.getpid(), host=socket.gethostname())
         while (order := self._orders.get()) is not None:
@@ -48,6 +49,15 @@ class _Server:
             processes.exit_now(causes.TERMINATED_EXIT_CODE)
         self._line.send(terminated=True)
 
+    def _on_ctrl_c(self, *_: object) -> None:
+        """A launcher passes it to every rank, and rank 0 will want its weights back."""
+        if not self._in_call:
+            raise KeyboardInterrupt
+
+    def _release_and_confirm(self, release: Callable[[], None]) -> None:
+        release()
+        self._line.send(released=True)
+
     def _listen(self) -> None:
         while not self._line.ended:
             with suppress(ValueError):
@@ -56,7 +66,7 @@ class _Server:
                 if "release" in order:
                     if self._release is not None:
                         # From a thread of its own, because a forward may hold the host for long.
-                        threading.Thread(target=self._release, daemon=True).start()
+                        threading.Thread(target=self._release_and_confirm, args=(self._release,), daemon=True).start()
                 elif "quit" in order:
                     processes.exit_now(1)  # the trainers say why
                 else:

@@ -15,6 +15,7 @@ _DESCRIBE = {
     *("get_device", "untyped_storage", "data_ptr", "requires_grad_"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),  # Adagrad makes its state in its constructor
 }
+_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 
 
@@ -61,8 +62,10 @@ class StandIn(Tensor):
                     empty = torch.empty(first.shape, dtype=first.dtype, device="meta")
                     return StandIn.of(empty, first.remote_name, first.source)
                 if (name, attribute) == ("__set__", "data") or name == "copy_":
-                    first.source.write(first.remote_name, args[1])
+                    first.source.write(first.remote_name, _values_of(args[1]))
                     return first
+                if name in _HOOKS:
+                    raise hook_refused(first.remote_name)
                 if name in _DESCRIBE and attribute not in _VIEWS:
                     return function(*args, **kwargs)
                 if name == "new" or name.startswith("new_"):
@@ -90,8 +93,19 @@ class StandIn(Tensor):
         )
 
 
+def _values_of(tensor: Tensor) -> Tensor:
+    return tensor.source.read(tensor.remote_name, False) if isinstance(tensor, StandIn) else tensor
+
+
 def name_of(tensor: Tensor) -> str | None:
     return tensor.remote_name if isinstance(tensor, StandIn) else None
+
+
+def hook_refused(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"A gradient hook on '{name}' would never run, since that weight's gradient stays on the parameter server. "
+        "Register it inside the remote module's `forward`, or keep the module on the trainers."
+    )
 
 
 def edit_refused(name: str) -> ConfigurationError:

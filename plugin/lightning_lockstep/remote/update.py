@@ -39,7 +39,6 @@ class Updater:
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._pending: dict[int, dict[str, Tensor]] = {}
-        self._summed = False
         accepted = inspect.signature(recipe.kind).parameters
         arguments = {key: value for key, value in recipe.defaults.items() if key in accepted}
         try:
@@ -57,6 +56,8 @@ class Updater:
         pending, spoiled = self._pending.setdefault(rank, {}), None
         for parameter, gradient in gradients.items():
             if (name := self._names.get(id(parameter))) is not None:
+                if gradient.is_sparse:  # its values may be another gradient's too, and are scaled in place later
+                    gradient = gradient.clone()
                 pending[name] = _add(pending.get(name), gradient)
                 if spoiled is None and not sparse.is_finite(gradient):
                     spoiled = name
@@ -75,6 +76,7 @@ class Updater:
 
     def forget(self, rank: int) -> None:
         self._pending.pop(rank, None)
+        self._drop_sums()
 
     def squared_norm(self, groups: list[Group], scale: float, clips: list[Clip]) -> float:
         """Of the averaged gradient, after `clips`. Every trainer's must have been added."""
@@ -99,9 +101,7 @@ class Updater:
                 self.optimizer.step()
         finally:
             self._pending.clear()
-            self._summed = False
-            for parameter in self._parameters.values():
-                parameter.grad = None
+            self._drop_sums()
 
     def state(self) -> dict[str, Any]:
         state = self.optimizer.state
@@ -124,15 +124,18 @@ class Updater:
 
     def _sum(self, scale: float) -> None:
         """In rank order, whatever order they came in, so that a run can be repeated bit for bit."""
-        if self._summed:
+        if not self._pending:  # they have been summed for a norm
             return
-        self._summed = True
         for rank in sorted(self._pending):
             for name, gradient in self._pending.pop(rank).items():
                 self._parameters[name].grad = _add(self._parameters[name].grad, gradient)
         for parameter in self._parameters.values() if scale != 1 else ():
             if parameter.grad is not None:
                 sparse.values_of(parameter.grad).mul_(scale)
+
+    def _drop_sums(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
 
 def _add(total: Tensor | None, gradient: Tensor) -> Tensor:
