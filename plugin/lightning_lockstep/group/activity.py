@@ -49,6 +49,8 @@ class Activity:
         now = time.monotonic()
         waits = list(self.waits)
         frames = sys._current_frames()
+        if threading.get_ident() != self.thread:
+            del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
         stack = stack_of(frames.get(self.thread))
         status.where = user_location(stack)
         status.channels = {wait.channel: group_members(stack_of(frames.get(wait.thread))) for wait in waits}
