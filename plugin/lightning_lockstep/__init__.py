@@ -2,7 +2,7 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_lockstep.bridge.compatibility import explain_other_namespace
+from lightning_lockstep.adapters.trainer.compatibility import explain_other_namespace
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_lockstep.group.agreement import Agreement
+from lightning_lockstep.comm.agreement import Agreement
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
 from tests.worlds import open_world_from_env

@@ -227,7 +227,7 @@ def test_buckets_start_during_backward_and_only_on_the_last_batch_of_a_window(tr
 
 def test_adding_on_a_background_thread_gives_the_same_weights():
     def train():
-        from lightning_lockstep.group.shared_transport import SharedMemoryTransport
+        from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
 
         SharedMemoryTransport.__init__.__defaults__ = (True,)
         return [fitted(model(), loader(), ONE_PARAMETER_A_BUCKET) for model in (Routed, Reentrant, Large)]

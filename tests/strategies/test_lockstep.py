@@ -14,7 +14,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_lockstep import LockstepError, LockstepStrategy, LockstepWarning
-from lightning_lockstep.bridge import compatibility, options
+from lightning_lockstep.adapters import options
+from lightning_lockstep.adapters.trainer import compatibility
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, plain, rank, trainer, weights
 
@@ -194,7 +195,7 @@ def test_fit_test_and_fit_again_leave_nothing_behind():
             n
             for o in owners(run, model)
             for n, v in vars(o).items()
-            if "lightning_lockstep.bridge.patches" in repr(type(v))
+            if "lightning_lockstep.adapters.patches" in repr(type(v))
         ]
         assert patched == []
         assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())

@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from typing_extensions import override
 
-from lightning_lockstep.remote.selection import select
-from lightning_lockstep.replicas.structures import move
+from lightning_lockstep.data.structures import move
+from lightning_lockstep.parameter_server.selection import select
 
 _CPU = torch.device("cpu")
 

@@ -1,1 +1,1 @@
-"""Buckets, the reducer, communication hooks and the sharded update."""
+"""Buckets, the reducer, weighting and communication hooks."""

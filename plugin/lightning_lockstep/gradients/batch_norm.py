@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.group.agreement import Agreement
 
 _NAME = "sync BatchNorm"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_lockstep.group.transport import Sum
+from lightning_lockstep.comm.transport import Sum
 
 # As in DistributedDataParallel: a small first bucket starts communication early.
 DEFAULT_CAPS_BYTES = (1 << 20, 25 << 20)

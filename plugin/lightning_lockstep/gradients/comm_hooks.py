@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.flat import FlatLayout, all_finite
+from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.group.agreement import Agreement, Scalar
-from lightning_lockstep.group.layout import Layout, all_finite
-from lightning_lockstep.group.transport import DistributedSum, Sum, Tensors
 
 CommHook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 
@@ -23,7 +23,7 @@ def keeps_replicas_equal(hook: CommHook) -> bool:
 class GradBucket:
     """What a hook receives. It has the methods of `torch.distributed.GradBucket`, which Python cannot construct."""
 
-    def __init__(self, index: int, is_last: bool, flat: torch.Tensor, layout: Layout) -> None:
+    def __init__(self, index: int, is_last: bool, flat: torch.Tensor, layout: FlatLayout) -> None:
         self._index, self._is_last, self._flat, self._layout = index, is_last, flat, layout
 
     def index(self) -> int:
@@ -56,7 +56,7 @@ class HookTransport:
         self._agreement, self._hook, self._state = agreement, hook, state
         self._in_flight: torch.futures.Future[torch.Tensor] | None = None
 
-    def new_sum(self, layout: Layout) -> Sum:
+    def new_sum(self, layout: FlatLayout) -> Sum:
         return HookedSum(self._agreement, layout, self)
 
     def run(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -84,7 +84,7 @@ class HookTransport:
 class HookedSum(DistributedSum):
     """The reducer sets `index` and `is_last` before each start."""
 
-    def __init__(self, agreement: Agreement, layout: Layout, transport: HookTransport) -> None:
+    def __init__(self, agreement: Agreement, layout: FlatLayout, transport: HookTransport) -> None:
         super().__init__(agreement, layout)
         self.index, self.is_last = 0, False
         self._transport = transport

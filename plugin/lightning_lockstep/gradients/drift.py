@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import is_dense, span
 from lightning_lockstep.errors import ReplicaMismatchError
-from lightning_lockstep.group.agreement import Agreement
-from lightning_lockstep.group.layout import is_dense, span
 
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
 

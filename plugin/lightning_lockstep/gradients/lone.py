@@ -2,9 +2,9 @@
 
 import torch
 
-from lightning_lockstep.group.agreement import Agreement, Scalar
-from lightning_lockstep.group.layout import Layout, all_finite
-from lightning_lockstep.group.transport import Sum, Tensors
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.flat import FlatLayout, all_finite
+from lightning_lockstep.comm.transport import Sum, Tensors
 
 
 class LoneTransport:
@@ -13,7 +13,7 @@ class LoneTransport:
     def __init__(self, agreement: Agreement) -> None:
         self.name = agreement.world.backend
 
-    def new_sum(self, layout: Layout) -> Sum:
+    def new_sum(self, layout: FlatLayout) -> Sum:
         return _LoneSum()
 
     def close(self) -> None:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.errors import NonFiniteGradientError
 from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals
-from lightning_lockstep.group.agreement import Agreement, Scalar
-from lightning_lockstep.group.notices import Notices
+from lightning_lockstep.health.notices import Notices
 
 
 class _Verdict(NamedTuple):

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.flat import FlatLayout
+from lightning_lockstep.comm.transport import Transport
 from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals, union
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES, Bucket, assign
 from lightning_lockstep.gradients.comm_hooks import HookedSum
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.unused import UnusedParameters
-from lightning_lockstep.group.agreement import Agreement, Scalar
-from lightning_lockstep.group.layout import Layout
-from lightning_lockstep.group.transport import Transport
 
 _REMEMBERED_PATTERNS = 16
 
@@ -213,6 +213,6 @@ class Reducer:
         parameters = self.arrivals.parameters
         new = [index for index in order if index not in self._bucket_of and index not in self._sparse]
         for members in assign(parameters, new, self._caps_bytes):
-            bucket = Bucket(members, self.transport.new_sum(Layout([parameters[index] for index in members])))
+            bucket = Bucket(members, self.transport.new_sum(FlatLayout([parameters[index] for index in members])))
             self.buckets.append(bucket)
             self._bucket_of.update(dict.fromkeys(members, bucket))

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import is_dense
+from lightning_lockstep.comm.objects import tensor_bytes
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
-from lightning_lockstep.group.agreement import Agreement
-from lightning_lockstep.group.layout import is_dense
-from lightning_lockstep.group.objects import tensor_bytes
 
 _BROADCAST_BYTES = 1 << 27
 _ADVICE = "Build the same model on every rank."

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.gradients.drift import checksums
-from lightning_lockstep.group.agreement import Agreement
 
 _NAME = "the end of training_step"
 Place = tuple[str, str]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from lightning_lockstep.group.agreement import Agreement, Scalar
-from lightning_lockstep.group.layout import all_finite
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.flat import all_finite
 
 
 def known_sparse(module: nn.Module) -> list[torch.Tensor]:

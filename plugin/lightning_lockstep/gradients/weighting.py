@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.group.agreement import Scalar
 
 _RESERVED = "The 'weight' key of training_step's result is the number of units (tokens, say) that the loss is a mean of"
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from lightning_lockstep.group import processes
-from lightning_lockstep.group.world import latest_world
+from lightning_lockstep.comm.world import latest_world
+from lightning_lockstep.health import processes
 from lightning_lockstep.launch.situation import hydra_output_folder, main_module
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
@@ -44,7 +44,7 @@ def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes
 
 
 def follow(pid: int) -> None:
-    """End this process when its parent `pid` is gone. Covers the times at which no lifeline exists."""
+    """End this process when its parent `pid` is gone. Covers the times at which no heartbeat exists."""
 
     def watch() -> None:
         while os.getppid() == pid:

@@ -13,14 +13,15 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep.comm import stores
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.group import processes, stores
-from lightning_lockstep.group.agreement import Agreement
-from lightning_lockstep.group.world import World
+from lightning_lockstep.health import processes
 from lightning_lockstep.launch import fresh, situation
-from lightning_lockstep.remote import wire
-from lightning_lockstep.remote.line import Line
-from lightning_lockstep.remote.server import serve
+from lightning_lockstep.parameter_server import wire
+from lightning_lockstep.parameter_server.control_connection import Line
+from lightning_lockstep.parameter_server.server import serve
 
 _EXIT_GRACE_S = 3
 _STORE_TIMEOUT = timedelta(seconds=10)

@@ -11,15 +11,15 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from typing_extensions import override
 
-from lightning_lockstep.bridge.compatibility import check_lightning_version
-from lightning_lockstep.bridge.meta import meta_left_alone
-from lightning_lockstep.bridge.replicas import adapt_replica, refuse_several_processes
+from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
+from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
+from lightning_lockstep.adapters.trainer.meta import meta_left_alone
+from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
+from lightning_lockstep.data_parallel.busy import Meter
+from lightning_lockstep.data_parallel.call import ReplicaRunner, output_index
+from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.group.notices import Notices
-from lightning_lockstep.replicas.busy import Meter
-from lightning_lockstep.replicas.call import Crew, output_index
-from lightning_lockstep.replicas.layout import Choices, list_of_names
-from lightning_lockstep.replicas.splitter import Splitter
+from lightning_lockstep.health.notices import Notices
 
 
 class DataParallelStrategy(ParallelStrategy):
@@ -112,7 +112,7 @@ class DataParallelStrategy(ParallelStrategy):
         super().setup(trainer)
         assert self.lightning_module is not None
         self._stop_splitting()
-        crew = Crew(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
+        crew = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
         self._splitter = Splitter(self.lightning_module, crew, self._choices, self.parallelize)
 
     @override

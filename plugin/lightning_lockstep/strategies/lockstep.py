@@ -16,19 +16,19 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
-from lightning_lockstep.bridge import batch_norm, bookmarks
-from lightning_lockstep.bridge.checkpoint_io import save_whole
-from lightning_lockstep.bridge.compatibility import check_lightning_version
-from lightning_lockstep.bridge.fit import Fit
-from lightning_lockstep.bridge.joining import join_world
-from lightning_lockstep.bridge.launcher import LockstepLauncher
-from lightning_lockstep.bridge.meta import meta_left_alone
-from lightning_lockstep.bridge.options import Options, check_ddp_strategy_arguments
-from lightning_lockstep.bridge.peers import Peers
-from lightning_lockstep.bridge.run import Run
+from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments
+from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry
+from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
+from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
+from lightning_lockstep.adapters.trainer.fit import Fit
+from lightning_lockstep.adapters.trainer.joining import join_world
+from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
+from lightning_lockstep.adapters.trainer.meta import meta_left_alone
+from lightning_lockstep.adapters.trainer.peers import Peers
+from lightning_lockstep.adapters.trainer.run import Run
+from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.reducer import Reducer
-from lightning_lockstep.group.agreement import Agreement
 
 T = TypeVar("T")
 
@@ -236,7 +236,7 @@ class LockstepStrategy(DDPStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self._state_after_fit is not None and "optimizer_states" in checkpoint:
-            checkpoint.setdefault(bookmarks.KEY, self._state_after_fit)
+            checkpoint.setdefault(checkpoint_entry.KEY, self._state_after_fit)
         save_whole(self, checkpoint, filepath, storage_options)
 
     @override

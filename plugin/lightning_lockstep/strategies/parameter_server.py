@@ -10,12 +10,12 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
-from lightning_lockstep.bridge.mapped_io import MappedCheckpointIO
-from lightning_lockstep.bridge.remote_run import RemoteRun
-from lightning_lockstep.bridge.server_rank import ServerLauncher
+from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
+from lightning_lockstep.adapters.trainer.parameter_server import RemoteRun
+from lightning_lockstep.adapters.trainer.server_rank import ServerLauncher
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.remote.placement import adopt_saved
-from lightning_lockstep.remote.selection import check_names
+from lightning_lockstep.parameter_server.placement import adopt_saved
+from lightning_lockstep.parameter_server.selection import check_names
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
 

@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import FlatLayout
+from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
+from lightning_lockstep.comm.transport import DistributedTransport, Transport
+from lightning_lockstep.comm.world import open_world
 from lightning_lockstep.experiments.benchmark.turns import Turns
-from lightning_lockstep.group.agreement import Agreement
-from lightning_lockstep.group.layout import Layout
-from lightning_lockstep.group.shared_transport import SharedMemoryTransport
-from lightning_lockstep.group.transport import DistributedTransport, Transport
-from lightning_lockstep.group.world import open_world
 
 Prepare = Callable[[torch.Tensor], Callable[[], object]]
 
@@ -58,7 +58,7 @@ def _lockstep(rank: int, ranks: int, device: torch.device) -> Prepare:
     )
 
     def prepare(tensor: torch.Tensor) -> Callable[[], None]:
-        total = transport.new_sum(Layout([tensor]))
+        total = transport.new_sum(FlatLayout([tensor]))
 
         def all_reduce() -> None:
             total.start([tensor], 1.0)

@@ -23,9 +23,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_lockstep.experiments.benchmark import workloads
 from lightning_lockstep.experiments.benchmark.turns import Turns
-from lightning_lockstep.gradients import drift, sharded_update
-from lightning_lockstep.gradients.sharded_state import ShardedState
-from lightning_lockstep.group.watchdog import Watchdog
+from lightning_lockstep.gradients import drift
+from lightning_lockstep.health.watchdog import Watchdog
+from lightning_lockstep.optim import sharded_update
+from lightning_lockstep.optim.sharded_state import ShardedState
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
 PEERS = {

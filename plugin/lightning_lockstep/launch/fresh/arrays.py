@@ -11,7 +11,7 @@ from lightning_lockstep.launch.fresh.memory import BlockWriter
 SHARED_FROM_BYTES = 1 << 16
 
 
-class Reducer:
+class ArrayPickler:
     """Reduces storages and arrays for one pickle. Without `blocks` it leaves their contents out."""
 
     def __init__(self, blocks: BlockWriter | None) -> None:

@@ -19,7 +19,7 @@ from typing import IO, Any, Self
 
 import torch
 
-from lightning_lockstep.group import stacks
+from lightning_lockstep.health import stacks
 from lightning_lockstep.launch.fresh import pages
 
 # Above this, the caller gives up its own copy too. glibc gives any allocation this large a mapping of its own.

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lockstep.launch.fresh.parcel import unpack
+from lightning_lockstep.launch.fresh.payload import unpack
 
 _THREAD_GRACE_S = 2.0
 _EXIT_LIMIT_S = 10

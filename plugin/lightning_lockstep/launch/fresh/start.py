@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.launch.fresh.parcel import pack
+from lightning_lockstep.launch.fresh.payload import pack
 from lightning_lockstep.launch.fresh.process import RankProcess
 from lightning_lockstep.launch.fresh.template import Template
 

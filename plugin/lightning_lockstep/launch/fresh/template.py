@@ -13,7 +13,7 @@ from typing import Any
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh import interpreter
 from lightning_lockstep.launch.fresh.memory import anonymous_file
-from lightning_lockstep.launch.fresh.parcel import Parcel
+from lightning_lockstep.launch.fresh.payload import Payload
 from lightning_lockstep.launch.fresh.process import RankProcess
 
 # Read once, when Python or a native library loads, so setting them in a forked rank would be too late.
@@ -67,7 +67,7 @@ class Template:
         with self._ask(interpreter.CHECK, []) as line:
             return bool(self._answer(line))
 
-    def fork(self, request: dict[str, Any], parcel: Parcel, log: Path | None) -> RankProcess:
+    def fork(self, request: dict[str, Any], parcel: Payload, log: Path | None) -> RankProcess:
         """Start one rank."""
         with ExitStack() as theirs, ExitStack() as ours:
             letter = theirs.enter_context(anonymous_file())

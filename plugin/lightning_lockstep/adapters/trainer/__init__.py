@@ -1,0 +1,1 @@
+"""The adapter for `Trainer`, with a file for each loop that it changes."""

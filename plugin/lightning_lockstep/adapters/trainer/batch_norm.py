@@ -1,0 +1,57 @@
+"""`sync_batchnorm=True`, without replacing the user's layers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import TorchSyncBatchNorm
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_lockstep.adapters.trainer.collectives import Collectives
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.gradients.batch_norm import normalise
+
+
+@contextmanager
+def kept_from_lightning(strategy: Any) -> Iterator[bool]:
+    """Hide the plugin that `sync_batchnorm=True` stands for, and say whether it was there.
+
+    Torch's SyncBatchNorm needs a GPU, and cannot leave a rank's samples out. Any other plugin is the user's.
+    """
+    plugin = strategy._layer_sync
+    is_ours = type(plugin) is TorchSyncBatchNorm
+    strategy._layer_sync = None if is_ours else plugin
+    try:
+        yield is_ours
+    finally:
+        strategy._layer_sync = plugin
+
+
+def sync_batch_norm(context: Context, collectives: Collectives, all_layers: bool) -> None:
+    """Sync every BatchNorm layer, or only those that the user has converted to SyncBatchNorm."""
+
+    @torch.compiler.disable
+    def forward(layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor) -> torch.Tensor:
+        if not layer.training:
+            return original(input)
+        collectives.announce("sync BatchNorm")
+        return normalise(layer, input, context.agreement, not collectives.standing_in, collectives.crossed)
+
+    for layer in context.module.modules() if context.agreement.size > 1 else ():
+        if isinstance(layer, nn.SyncBatchNorm):
+            wanted = layer.process_group in (None, dist.group.WORLD)
+        else:
+            wanted = all_layers and isinstance(layer, _BatchNorm)
+        if not wanted:
+            continue
+        if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+            context.patches.wrap(layer, "forward", partial(forward, layer))
+        else:
+            context.notices.once(
+                "batch norm",
+                f"{type(layer).__name__} has a forward of its own, so its statistics are not synced across ranks.",
+            )

@@ -1,0 +1,21 @@
+"""What the parts of the bridge share during one Trainer call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+
+from lightning_lockstep.adapters.options import Options
+from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.health.notices import Notices
+
+
+@dataclass(frozen=True)
+class Context:
+    trainer: Any  # a pl.Trainer, much of which the bridge reaches by names that Lightning does not declare
+    module: pl.LightningModule
+    options: Options
+    agreement: Agreement
+    patches: Patches
+    notices: Notices

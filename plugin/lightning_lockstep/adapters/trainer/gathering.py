@@ -1,0 +1,81 @@
+"""`all_gather` for ranks that hold unequal numbers of samples.
+
+Under ddp the sampler pads, so scripts gather their epoch's outputs and count on equal lengths.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.adapters.trainer.collectives import Collectives
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.data.rows import padded
+from lightning_lockstep.errors import LockstepError
+
+_NAME = "all_gather"
+
+
+class Gathering:
+    def __init__(self, context: Context, collectives: Collectives) -> None:
+        self._context, self._agreement, self._collectives = context, context.agreement, collectives
+        context.patches.wrap(context.module, "all_gather", self._gather_collection)
+
+    @torch.compiler.disable
+    def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        """All ranks of `group` call this. `gather` is the plain collective."""
+        if self._is_everyone(group):
+            self._collectives.announce(_NAME, tuple(tensor.shape), can_pad=True)
+            shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
+            if shapes.count(shapes[0]) != len(shapes):
+                tensor = self._pad(tensor, shapes)
+        result = gather(tensor)
+        self._collectives.crossed(result)
+        return result
+
+    def _pad(self, tensor: torch.Tensor, shapes: list[tuple[int, ...]]) -> torch.Tensor:
+        filled = [shape for shape in shapes if shape[:1] != (0,)]
+        if () in shapes or len({shape[1:] for shape in filled}) != 1:
+            found = ", ".join(f"{shape} on rank {rank}" for rank, shape in enumerate(shapes))
+            raise LockstepError(
+                f"all_gather needs shapes that differ at most in their first dimension, but got {found}."
+            )
+        lengths = [shape[0] for shape in shapes]
+        borrowed = self._borrow(tensor, lengths)
+        return padded(borrowed.to(tensor.device), len(borrowed), max(lengths))
+
+    @torch.compiler.disable
+    def _gather_collection(
+        self, original: Callable[..., Any], data: Any, group: Any = None, sync_grads: bool = False
+    ) -> Any:
+        return original(self._even_lists(data) if self._is_everyone(group) else data, group, sync_grads)
+
+    def _even_lists(self, data: Any) -> Any:
+        """Lightning gathers a list item by item, so all ranks need as many items."""
+        if type(data) is dict:
+            return {key: self._even_lists(value) for key, value in data.items()}
+        if type(data) is not list:
+            return data
+        self._collectives.announce(_NAME, len(data), can_pad=True)
+        lengths = self._agreement.exchange(_NAME, len(data))
+        if min(lengths) == max(lengths):
+            return data
+        data = self._borrow(data, lengths)
+        return [data[index % len(data)] for index in range(max(lengths))]
+
+    def _borrow(self, data: Any, lengths: list[int]) -> Any:
+        """`data`, or on a rank that has nothing to repeat, the longest rank's."""
+        self._context.notices.once(
+            _NAME,
+            f"all_gather got {lengths} entries on the ranks, so the shorter ones are padded with repeats, as ddp's "
+            "sampler would have padded them. For an exact result use `trainer.strategy.gather_objects(value)`, "
+            "`self.log` or a torchmetrics Metric.",
+        )
+        if 0 not in lengths:
+            return data
+        lent = self._agreement.broadcast_object(_NAME, data, lengths.index(max(lengths)))
+        return data if len(data) else lent
+
+    def _is_everyone(self, group: Any) -> bool:
+        return self._agreement.size > 1 and (group is None or group is dist.group.WORLD)

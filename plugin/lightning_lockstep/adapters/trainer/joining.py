@@ -1,0 +1,64 @@
+"""Opening the world from a strategy's settings and its cluster environment."""
+
+import os
+
+from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.constants import default_pg_timeout
+
+from lightning_lockstep.adapters.trainer.trainer_call import current_call
+from lightning_lockstep.comm.world import World, current_world, open_world
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.launch import worker_processes as crews
+from lightning_lockstep.launch.cores import share_cores
+from lightning_lockstep.launch.worker_processes import WorkerProcesses
+
+
+def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
+    """For `setup_distributed`, on all ranks, after `set_world_ranks`."""
+    environment = strategy.cluster_environment
+    assert environment is not None
+    call = current_call()
+    crew = call.crew if call else WorkerProcesses("external")
+    size, port = strategy.world_size, chosen_port(environment)
+    already_open = current_world()
+    if already_open is None and not port and size > 1 and init_method in (None, "env://") and not crews.has_group():
+        raise ConfigurationError(
+            f"The {size} ranks were not all started by this process, so they cannot agree on a free port. "
+            "Set MASTER_ADDR and MASTER_PORT to the same values for all of them, or pass `init_method`."
+        )
+    listener = crew.take_listener()
+    if listener and init_method not in (None, "env://"):
+        listener.close()
+        listener = None
+    world = open_world(
+        rank=strategy.global_rank,
+        size=size,
+        device=strategy.root_device,
+        backend=strategy.process_group_backend,
+        init_method=init_method,
+        timeout=strategy._timeout or default_pg_timeout,
+        address=environment.main_address,
+        port=port,
+        one_machine=strategy.num_nodes == 1,
+        node_rank=strategy.node_rank,
+        listener=listener,
+        children=crew.children,
+        leader_pid=crew.leader_pid,
+        lasts_for_job=crew.lasts_for_job,
+    )
+    if world is not already_open:
+        share_cores(world)
+    if call is not None:
+        call.enter(world)
+    return world
+
+
+def chosen_port(environment: ClusterEnvironment) -> int:
+    """0 if nobody chose one. Lightning's own choice is a port that was free a moment ago."""
+    if type(environment) is not LightningEnvironment:
+        return environment.main_port
+    text = os.environ.get("MASTER_PORT") or "0"
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise ConfigurationError(f"MASTER_PORT={text!r} is not a port. Use a number up to 65535, or leave it unset.")
+    return int(text)

@@ -1,0 +1,88 @@
+"""Lightning's entries for logged names, which a rank must also have for what only other ranks logged."""
+
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _get_default_dtype,
+    _Metadata,
+    _ResultMetric,
+    _Sync,
+)
+from torchmetrics import Metric
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.errors import ConfigurationError
+
+SETTINGS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+
+
+class Key(NamedTuple):
+    """Enough about a logged name for a rank that has not logged it. Checkpoints hold it as a tuple."""
+
+    settings: tuple[Any, ...]
+    dataloader_idx: int | None
+    reduction: str
+    metric_attribute: str | None
+    is_double: bool
+    ranks: tuple[int, ...] | None
+    by_samples: bool = False
+
+    def includes(self, rank: int) -> bool:
+        """Whether the rank is in the `sync_dist_group` that the name was logged with."""
+        return self.ranks is None or rank in self.ranks
+
+
+class Entries:
+    """Those of the loop that is running."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._rank, self._device = context, context.agreement.rank, context.agreement.world.device
+
+    def by_name(self, everyone: list[dict[str, Key]]) -> dict[str, tuple[Key, list[int]]]:
+        """Each name with the ranks that logged it, in an order that is the same on all ranks."""
+        names: dict[str, tuple[Key, list[int]]] = {}
+        for rank, keys in enumerate(everyone):
+            for name, key in keys.items():
+                if key.includes(self._rank):
+                    first, ranks = names.setdefault(name, (key, []))
+                    if first[:4] != key[:4]:
+                        raise ConfigurationError(
+                            f"self.log({key.settings[1]!r}, ...) has other arguments on rank {rank} than on rank "
+                            f"{ranks[0]}. Use the same on all ranks, or different names."
+                        )
+                    ranks.append(rank)
+        return names
+
+    def get(self, name: str, key: Key) -> Any:
+        """The entry for this name, which is made if this rank has not logged it."""
+        results = self._context.trainer._results
+        if name not in results:
+            meta = _Metadata(
+                **dict(zip(SETTINGS, key.settings, strict=True)),
+                reduce_fx=getattr(torch, key.reduction),
+                dataloader_idx=key.dataloader_idx,
+                metric_attribute=key.metric_attribute,
+            )
+            meta.sync = _Sync(fn=_Sync.no_op)
+            results[name] = _ResultMetric(meta, key.metric_attribute is None).to(self._device)
+            if key.metric_attribute is not None:
+                results[name].value = self._metric_named(key.metric_attribute)
+        results[name].has_reset = False
+        return results[name]
+
+    def tensor(self, value: Scalar, key: Key, own: torch.Tensor | None) -> torch.Tensor:
+        """A merged value as Lightning would hold it. With `enable_graph`, it keeps the graph of this rank's own."""
+        dtype = torch.float64 if key.is_double else _get_default_dtype()
+        merged = torch.as_tensor(value, dtype=dtype, device=self._device)
+        return merged + (own - own.detach()) if own is not None and own.requires_grad else merged
+
+    def _metric_named(self, attribute: str) -> Metric:
+        metric = dict(self._context.module.named_modules()).get(attribute)
+        if not isinstance(metric, Metric):
+            raise ConfigurationError(
+                f"Another rank logged the Metric '{attribute}', which is not a submodule on rank {self._rank}. "
+                "Make it an attribute of the LightningModule on every rank."
+            )
+        return metric

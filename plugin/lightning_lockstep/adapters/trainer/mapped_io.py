@@ -1,0 +1,35 @@
+"""Checkpoints whose tables do not fit in a trainer's memory."""
+
+import copy
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_lockstep.adapters.trainer import checkpoint_entry
+from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
+from lightning_lockstep.parameter_server import archive
+
+_MAY_HOLD_TABLES = ("state_dict", "optimizer_states", checkpoint_entry.KEY)
+
+
+class MappedCheckpointIO(WholeCheckpointIO):
+    """Writes local files in pieces, and maps them rather than reading them."""
+
+    def __init__(self) -> None:
+        super().__init__(archive.save)
+
+    @override
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if not os.path.isfile(path) or not zipfile.is_zipfile(path):
+            return super().load_checkpoint(path, map_location, weights_only)
+        checkpoint = torch.load(path, map_location=map_location, weights_only=weights_only, mmap=True)
+        # Callbacks and hooks keep what they are given, and a map of a file that is written over ends in SIGBUS.
+        for key in checkpoint.keys() - _MAY_HOLD_TABLES:
+            checkpoint[key] = copy.deepcopy(checkpoint[key])
+        return checkpoint

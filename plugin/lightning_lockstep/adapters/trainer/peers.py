@@ -1,0 +1,61 @@
+"""Whether the other ranks are there for a collective, which a script may also ask for between Trainer calls."""
+
+import weakref
+from typing import Any
+
+from lightning_lockstep.adapters.trainer.collectives import Collectives
+from lightning_lockstep.adapters.trainer.compatibility import called_by_lightning
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.errors import LockstepError
+
+
+class Peers:
+    """Lives as long as the strategy. `collectives` is set during a Trainer call."""
+
+    def __init__(self) -> None:
+        self.agreement: Agreement | None = None
+        self.collectives: Collectives | None = None
+        self._size = 1
+        self._waited_s = 0.0
+
+    @property
+    def waited_s(self) -> float:
+        return self.agreement.waited_s if self.agreement else self._waited_s
+
+    def meet(self, agreement: Agreement) -> None:
+        self.agreement, self._size = agreement, agreement.size
+        release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
+        agreement.world.on_close(lambda: (method := release()) and method())
+
+    def lightning_carries_on_alone(self) -> bool:
+        """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
+        return not self._can_answer() and called_by_lightning()
+
+    def require(self, name: str) -> None:
+        """Raise if the collective `name` would need ranks that are gone."""
+        if self._size > 1 and not self._can_answer():
+            if self.agreement is not None and self.agreement.world.failed and self.collectives is not None:
+                self.agreement.world.check()
+            raise LockstepError(
+                f"`{name}` needs all {self._size} ranks, but the others are gone: here they exist only during a "
+                "Trainer call. Call it from a hook, such as on_fit_end."
+            )
+
+    def agreement_for(self, name: str) -> Agreement | None:
+        """The agreement for a collective that the user's code asks for, or None if there is only this rank."""
+        self.require(name)
+        if not self._can_answer():
+            return None
+        if self.collectives is not None:
+            self.collectives.announce(name)
+        return self.agreement
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "agreement": None, "collectives": None}
+
+    def _can_answer(self) -> bool:
+        return self.agreement is not None and not (self.agreement.world.closed or self.agreement.world.failed)
+
+    def _release_groups(self) -> None:
+        """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
+        self._waited_s, self.agreement = self.waited_s, None

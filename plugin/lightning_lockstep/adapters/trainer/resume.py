@@ -1,0 +1,232 @@
+"""Resuming a fit at the very batch where a checkpoint left it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.loops.evaluation_loop import RestartStage
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
+
+from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.adapters.trainer.automatic import AutomaticSteps
+from lightning_lockstep.adapters.trainer.checkpoint_entry import describe, feeds_of, read_state
+from lightning_lockstep.adapters.trainer.combined import CombinedReader
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.logs import Logs
+from lightning_lockstep.data import randomness
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients.reducer import Reducer
+from lightning_lockstep.gradients.weighting import Window
+
+
+class Resuming:
+    """Puts a fit back where a checkpoint left it.
+
+    Lightning restores only its counters. It starts the sampler afresh, drops a validation that was due, and skips
+    that epoch's ReduceLROnPlateau step.
+    """
+
+    def __init__(self, context: Context, logs: Logs) -> None:
+        self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
+        self.steps: AutomaticSteps | None = None
+        self.reducer: Reducer | None = None
+        self._saved: dict[str, Any] | None = None
+        self._mid_epoch = self._left_to_lightning = False
+        self._validation_states: list[Any] | None = None
+        patches, connector = context.patches, context.trainer._checkpoint_connector
+        patches.wrap(connector, "restore_model", self._read)
+        patches.wrap(connector, "restore_training_state", self._mend_progress)
+        patches.wrap(self._fit, "on_run_start", self._start_fit)
+        patches.wrap(self._fit.epoch_loop, "on_run_start", self._start_epoch)
+        patches.wrap(self._fit.epoch_loop, "reset", self._reset_quietly)
+        patches.wrap(self._fit.epoch_loop, "run", self._run_epoch)
+
+    def watch(self, loader: CombinedReader, training: bool) -> None:
+        if training:
+            loader.on_hold = lambda: self._saved is not None
+        else:
+            loader.on_feeds = lambda: self._restore_validation(loader)
+
+    @contextmanager
+    def left_to_lightning(self) -> Iterator[None]:
+        """A checkpoint that is restored in here undoes a trial. It does not resume a run."""
+        self._left_to_lightning = True
+        try:
+            yield
+        finally:
+            self._left_to_lightning = False
+
+    def _read(self, restore: Callable[[], None]) -> None:
+        checkpoint = self._context.trainer._checkpoint_connector._loaded_checkpoint
+        self._saved = None if self._left_to_lightning else read_state(checkpoint)
+        restore()
+
+    def _mend_progress(self, restore: Callable[[], None]) -> None:
+        restore()
+        if self._saved is None:
+            return
+        trainer, epoch_loop = self._context.trainer, self._fit.epoch_loop
+        trainer._logger_connector._callback_metrics.update(self._saved["callback_metrics"])
+        batches, epochs = epoch_loop.batch_progress, self._fit.epoch_progress
+        if epochs.total.started > epochs.total.processed:
+            # Left to itself, Lightning would skip what follows this batch, and the start of the next epoch.
+            if batches.total.processed > batches.total.completed and (
+                self._saved["validation_due"] or batches.is_last_batch
+            ):
+                batches.increment_completed()
+        elif batches.is_last_batch:
+            # Checkpoints are written just before the epoch's ReduceLROnPlateau step.
+            if epochs.total.processed > epochs.total.completed and self._plateau_can_step():
+                epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            _Loop.restarting.fset(self._fit, False)  # type: ignore[attr-defined]
+        elif batches.current.completed:  # `max_steps` or `should_stop` cut the epoch short, and it was counted as done
+            for tracker in (epochs.total, epochs.current):
+                tracker.processed = tracker.completed = tracker.started - 1
+            self._fit.restarting = True
+
+    def _start_fit(self, start: Callable[[], None]) -> None:
+        start()
+        if self._saved is not None:
+            self._restore_random_states(self._saved)
+
+    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        start(fetcher)
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        epoch_loop, loader = self._fit.epoch_loop, fetcher.combined_loader
+        done, mine = epoch_loop.batch_progress.current.ready, self._mine(saved)
+        self._mid_epoch = done > 0
+        over = done > 0 and epoch_loop._num_ready_batches_reached()
+        bookmarks = self._usable_bookmarks(saved, mine, loader) if done == saved["batches_done"] and not over else None
+        if bookmarks is None:
+            CombinedLoader._load_state_dicts(loader, loader.held_states)
+        loader.start_next_at(bookmarks, over)
+        iter(fetcher)
+        fetcher.fetched += done
+        if done > 0:
+            self._restore_random_states(saved)
+            self._restore_window(saved["window"])
+            self._logs.epoch_of(epoch_loop._results).restore([rank["logged"] for rank in saved["ranks"]])
+        if over:
+            self._forgive_epoch_end_hooks()
+        if done > 0 and saved["validation_due"]:
+            epoch_loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
+            epoch_loop.val_loop.batch_progress.reset_on_run()
+
+    def _forgive_epoch_end_hooks(self) -> None:
+        """They run with no batch before them, and may count on a list that the batches would have filled."""
+        context, patches = self._context, Patches()
+
+        def forgiving(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            try:
+                hook(*args, **kwargs)
+            except (LockstepError, OSError):
+                raise
+            except Exception as error:
+                context.notices.once(
+                    name,
+                    f"The run resumed after the last batch of an epoch, so {name}.on_train_epoch_end ran without that "
+                    f"epoch's batches and raised {error!r}. The run goes on without the rest of that hook.",
+                )
+
+        def end_epoch(original: Callable[[], None]) -> None:
+            original()
+            patches.undo()
+
+        for owner in (context.module, *context.trainer.callbacks):
+            patches.wrap(owner, "on_train_epoch_end", partial(forgiving, type(owner).__name__))
+        patches.wrap(self._fit, "on_advance_end", end_epoch)
+        context.patches.defer(patches.undo)
+
+    def _reset_quietly(self, reset: Callable[[], None]) -> None:
+        with warnings.catch_warnings() if self._saved is not None else nullcontext():
+            if self._saved is not None:
+                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+            reset()
+
+    def _run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
+        run(fetcher)
+        if self._mid_epoch and self._plateau_can_step():
+            self._fit._restarting = False
+        self._mid_epoch = False
+
+    def _usable_bookmarks(
+        self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader
+    ) -> list[Any] | None:
+        if mine["bookmarks"] is None:
+            return None
+        now = [describe(feed) for feed in loader.feeds]
+        if now == saved["loaders"]:
+            return list(mine["bookmarks"])
+        self._context.notices.once(
+            "resume",
+            f"The checkpoint is from the middle of an epoch with other batches ({_show(saved['loaders'])}; now "
+            f"{_show(now)}), so the rest of this epoch may repeat or miss samples. To change the device count in "
+            "mid-epoch, keep the global batch size, as split_batches=True does.",
+        )
+        return None
+
+    def _mine(self, saved: dict[str, Any]) -> dict[str, Any]:
+        rank, ranks = self._context.agreement.rank, saved["ranks"]
+        if rank < len(ranks):
+            return dict(ranks[rank])
+        bookmarks = ranks[0]["bookmarks"]
+        return {
+            **ranks[0],
+            "bookmarks": bookmarks and [mark and {**mark, "loader": None, "checksum": None} for mark in bookmarks],
+        }
+
+    def _restore_random_states(self, saved: dict[str, Any]) -> None:
+        agreement, mine = self._context.agreement, self._mine(saved)
+        device = agreement.world.device
+        for feed, (state, has_run) in zip(feeds_of(self._fit), mine["train"], strict=False):
+            feed.restore(state)
+            feed.ran_before_resume = has_run and not feed.has_run
+        self._validation_states = mine["validation"]
+        if (
+            isinstance(validation := self._fit.epoch_loop.val_loop._combined_loader, CombinedReader)
+            and validation._feeds
+        ):
+            self._restore_validation(validation)
+        randomness.restore(mine["random"], device)
+        if agreement.rank >= len(saved["ranks"]):
+            randomness.diverge(agreement.rank, device)
+        if len(saved["ranks"]) < saved["world_size"]:
+            self._context.notices.once(
+                "resume alone",
+                "The checkpoint was written by rank 0 alone after a failure, so it lacks the other ranks' random "
+                "states and any half-accumulated gradients. The samples are the right ones, but dropout will differ.",
+            )
+
+    def _restore_validation(self, loader: CombinedReader) -> None:
+        states, self._validation_states = self._validation_states, None
+        device = self._context.agreement.world.device
+        now = randomness.capture(device)
+        for feed, (state, has_run) in zip(loader.feeds, states or (), strict=False):
+            feed.restore(state)
+            feed.ran_before_resume = has_run and not feed.has_run
+        randomness.restore(now, device)
+
+    def _restore_window(self, saved: dict[str, Any] | None) -> None:
+        if saved is None or self.steps is None or self.reducer is None:
+            return
+        self.steps.window = window = Window()
+        window.by_weight, window.first, window.total = saved["by_weight"], saved["first"], saved["total"]
+        for name, parameter in zip(self.reducer.arrivals.names, self.reducer.arrivals.parameters, strict=True):
+            if name in saved["gradients"]:
+                self.reducer.accumulate(parameter, saved["gradients"][name].to(parameter.device, copy=True))
+
+    def _plateau_can_step(self) -> bool:
+        trainer = self._context.trainer
+        known = trainer._logger_connector._callback_metrics
+        return all(config.monitor in known for config in trainer.lr_scheduler_configs if config.reduce_on_plateau)
+
+
+def _show(loaders: list[dict[str, Any]]) -> str:
+    return " and ".join(
+        ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in each.items() if v is not None) for each in loaders
+    )

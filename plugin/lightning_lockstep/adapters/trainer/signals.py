@@ -1,0 +1,135 @@
+"""Pre-emption: a signal only sets a flag, and all ranks act on it together at the end of a batch.
+
+Lightning's handlers communicate, and save, at whatever point the signal finds each rank.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
+
+from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.comm.world import World
+from lightning_lockstep.health import workers
+from lightning_lockstep.health.causes import Cause
+
+log = logging.getLogger(__name__)
+
+TERMINATE = 1
+REQUEUE = 2
+
+_RESOURCE = "fault guard"
+
+
+class FaultGuard:
+    """Lasts for one Trainer call. `pending` holds the flags of the signals that this rank has received."""
+
+    def __init__(self, trainer: pl.Trainer, world: World, patches: Patches) -> None:
+        self.pending = 0
+        self._agreed = 0
+        self._trainer = trainer
+        self._world = world
+        world.resources[_RESOURCE] = self
+
+        trainer._signal_connector.received_sigterm = False
+        patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        patches.wrap(trainer.strategy, "process_dataloader", partial(self._guard_workers, patches))
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._catch(signal.SIGTERM, TERMINATE, patches)
+        slurm = trainer._accelerator_connector.cluster_environment
+        number = slurm.requeue_signal if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue else None
+        # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
+        if number and signal.getsignal(number) in (None, signal.SIG_DFL):
+            self._catch(number, REQUEUE, patches)
+
+    def act(self, flags: int) -> None:
+        """All ranks call it at the same point, with the OR of their `pending`."""
+        if not flags:
+            return
+        if not self._agreed and self._world.rank == 0:
+            name = "SLURM's requeue signal" if flags & REQUEUE else "SIGTERM"
+            log.warning("Received %s. All ranks stop after step %d.", name, self._trainer.global_step)
+        self._agreed |= flags
+        self._world.preempted = True
+        self._trainer._signal_connector.received_sigterm = True
+        # The fit loop raises by itself, at points from which it can resume.
+        if self._trainer.state.fn != "fit":
+            raise SIGTERMException
+
+    def requeue_if_asked(self) -> None:
+        """All ranks call it after the callbacks have saved, since SLURM ends the job as soon as it is asked."""
+        if not self._agreed & REQUEUE:
+            return
+        trainer = self._trainer
+        for logger in trainer.loggers:
+            logger.finalize("finished")
+        if trainer.state.fn == "fit":
+            trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+        if trainer.is_global_zero:
+            _requeue()
+
+    def honour_late_signal(self) -> None:
+        """At the end of a call: a SIGTERM that came after the last batch must still end the job."""
+        self._world.resources.pop(_RESOURCE, None)
+        if (self.pending | self._agreed) & TERMINATE:
+            rank = self._world.rank
+            self._world.report(Cause("terminated", rank, f"Rank {rank} received SIGTERM as its Trainer call ended."))
+            raise SIGTERMException
+
+    def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
+        """Forked workers are guarded as they fork, and others by their context, or failing that `worker_init_fn`."""
+        if not (isinstance(loader, DataLoader) and loader.num_workers):
+            return process(loader)
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        if method in workers.GUARDED_CONTEXTS and workers.CAN_IGNORE_SIGTERM:
+            patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+            loader.multiprocessing_context = workers.GUARDED_CONTEXTS[method]
+        elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
+            _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
+            patches.set(loader, "worker_init_fn", partial(workers.follow_rank, os.getpid(), loader.worker_init_fn))
+        return process(loader)
+
+    def _catch(self, number: int, flag: int, patches: Patches) -> None:
+        previous: Any = signal.getsignal(number) or signal.SIG_DFL
+        rank_pid = os.getpid()
+
+        def note(number: int, frame: FrameType | None) -> None:
+            self.pending |= flag
+            if callable(previous):
+                previous(number, frame)
+            elif os.getpid() != rank_pid:  # a fork, such as a Pool's process, must still die of `terminate()`
+                signal.signal(number, previous)
+                signal.raise_signal(number)
+
+        signal.signal(number, note)
+        patches.defer(signal.signal, number, previous)
+
+
+def current_guard(world: World) -> FaultGuard | None:
+    guard = world.resources.get(_RESOURCE)
+    return guard if isinstance(guard, FaultGuard) else None
+
+
+def _requeue() -> None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.error("Could not requeue SLURM job %s: %s. Submit it again, and it resumes by itself.", job, error)
+    else:
+        log.warning("Requeued SLURM job %s.", job)

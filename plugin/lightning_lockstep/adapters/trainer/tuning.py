@@ -1,0 +1,60 @@
+"""The learning rate finder, which runs a fit within the fit and then rewinds it from a checkpoint."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+
+from lightning_lockstep.adapters.trainer.combined import CombinedReader
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.resume import Resuming
+from lightning_lockstep.data.sampler_reader import SamplerReader
+
+
+def tuner_is_leaving() -> bool:
+    """For teardown. `Tuner` ends its fit with an exception, which all ranks raise together."""
+    return isinstance(sys.exception(), _TunerExitException)
+
+
+class Tuning:
+    """Leaves the data after a search in the order that one process has.
+
+    The finder puts the global random state back when it is done. Lightning's loaders draw their seeds as they are set
+    up, and ours when they are first read, which here could be on the other side of that reset.
+    """
+
+    def __init__(self, context: Context, resuming: Resuming) -> None:
+        self._fit, self._resuming = context.trainer.fit_loop, resuming
+        self._searching = False
+        self._started: list[CombinedReader] = []
+        for callback in context.trainer.callbacks:
+            if isinstance(callback, LearningRateFinder):
+                context.patches.wrap(callback, "lr_find", self._search)
+        context.patches.wrap(self._fit, "setup_data", self._setup_data)
+
+    def _search(self, lr_find: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._start_loader()
+        self._searching = True
+        try:
+            with self._resuming.left_to_lightning():
+                lr_find(*args, **kwargs)
+        finally:
+            self._searching = False
+            loaders, self._started = self._started, []
+        for feed in (feed for loader in loaders for feed in loader.feeds):
+            if isinstance(feed, SamplerReader):
+                feed.mention_extra_draws()
+
+    def _setup_data(self, setup_data: Callable[[], None]) -> None:
+        before = self._fit._combined_loader
+        setup_data()
+        # The finder also sets the data up as an error passes through it, when the other ranks may be gone.
+        if self._searching and self._fit._combined_loader is not before and sys.exception() is None:
+            self._start_loader()
+
+    def _start_loader(self) -> None:
+        if isinstance(loader := self._fit._combined_loader, CombinedReader):
+            loader.start()
+            self._started.append(loader)

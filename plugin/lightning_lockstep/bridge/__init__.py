@@ -1,1 +1,0 @@
-"""Every use of Lightning's private API, each with its reason."""

@@ -1,0 +1,1 @@
+"""Rendezvous, process groups, the exchange of records, and the transports that sum gradients."""

@@ -1,0 +1,218 @@
+"""Bringing the ranks together: each ties a heartbeat to rank 0, and learns who the others are.
+
+Every wait here is a short poll, so that Ctrl-C and the death of a rank are noticed before a group exists.
+"""
+
+import json
+import logging
+import os
+import secrets
+import selectors
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from lightning_lockstep.comm import stores
+from lightning_lockstep.comm.backends import Connections
+from lightning_lockstep.errors import RankFailedError
+from lightning_lockstep.health import causes, deadlock_detector
+from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.health.heartbeat import Heartbeat, Message
+from lightning_lockstep.health.processes import Child
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+_INVITATION_KEY = "lockstep/invitation"
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank's process. Ranks with the same `machine` can share memory, and those with the same `kernel` cores."""
+
+    rank: int
+    size: int
+    process: str
+    kernel: str
+    machine: str
+    cores: list[int]
+
+    @classmethod
+    def this_process(cls, rank: int, size: int, node_rank: int) -> "Member":
+        kernel, network = socket.gethostname(), 0
+        with suppress(OSError):
+            kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            network = os.stat("/proc/self/ns/net").st_ino
+        cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+        process = f"process {os.getpid()} on {socket.gethostname()}"
+        return cls(rank, size, process, kernel, f"{kernel} {network} {node_rank}", cores)
+
+
+@dataclass
+class Gathering:
+    """The outcome. Rank 0 has a heartbeat to every other rank, and they have one to it."""
+
+    members: list[Member]
+    heartbeats: dict[int, Heartbeat]
+    store: dist.Store | None = None
+    store_connections: Connections = field(default_factory=Connections)
+    early_messages: list[Message] = field(default_factory=list)
+
+
+class Rendezvous:
+    """All ranks call the same one of the two `through_` methods."""
+
+    def __init__(self, me: Member, timeout: timedelta, children: Mapping[int, Child]) -> None:
+        self._me = me
+        self._timeout = timeout
+        self._children = children
+        self._began = time.monotonic()
+        self._noticed = False
+
+    def through_store(self, point: stores.MeetingPoint, listener: socket.socket | None) -> Gathering:
+        if self._me.rank == 0:
+            with (connections := Connections()).recording():
+                store = stores.host_store(point, listener, self._timeout)
+            try:
+                gathering, token = self._receive(point.one_machine, lambda text: store.set(_INVITATION_KEY, text))
+            finally:
+                if point.path:
+                    point.path.unlink(missing_ok=True)
+            gathering.store_connections = connections
+        else:
+            store, gathering, token = self._look_for_rank_zero(point)
+        # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.
+        gathering.store = dist.PrefixStore(f"lockstep/{token}", store)
+        return gathering
+
+    def through_group(self, address: str, one_machine: bool) -> Gathering:
+        """For a default group that exists already."""
+        if self._me.rank == 0:
+            return self._receive(one_machine, lambda text: dist.broadcast_object_list([text], src=0))[0]
+        invitation = [""]
+        dist.broadcast_object_list(invitation, src=0)
+        if (gathering := self._visit(address, invitation[0])) is None:
+            raise RankFailedError(f"Rank {self._me.rank} cannot reach rank 0 at {address}. Check MASTER_ADDR.")
+        return gathering
+
+    def _receive(self, one_machine: bool, invite: Callable[[str], object]) -> tuple[Gathering, str]:
+        token = secrets.token_hex(16)
+        members, heartbeats = {0: self._me}, dict[int, Heartbeat]()
+        with stores.listen(stores.LOOPBACK if one_machine else None) as door, selectors.DefaultSelector() as selector:
+            selector.register(door, selectors.EVENT_READ)
+            try:
+                invite(json.dumps({"port": door.getsockname()[1], "token": token, "loopback": one_machine}))
+                while missing := set(range(self._me.size)) - set(members):
+                    self._keep_waiting(causes.name_ranks(missing))
+                    for key, _ in selector.select(_POLL_S):
+                        if key.fileobj is door:
+                            line = Heartbeat(door.accept()[0])
+                            selector.register(line, selectors.EVENT_READ, line)
+                        elif not self._admit(key.data, token, members, heartbeats):
+                            selector.unregister(key.data)
+                            key.data.close()
+            except BaseException as error:
+                for line in heartbeats.values():
+                    line.send(failed=asdict(causes.from_exception(0, error)))
+                heartbeats = {}
+                raise
+            finally:
+                for key in selector.get_map().values():
+                    if key.data and key.data not in heartbeats.values():
+                        key.data.close()
+        everyone = [members[rank] for rank in sorted(members)]
+        for line in heartbeats.values():
+            line.send(members=[asdict(member) for member in everyone])
+        return Gathering(everyone, heartbeats), token
+
+    def _admit(self, line: Heartbeat, token: str, members: dict[int, Member], heartbeats: dict[int, Heartbeat]) -> bool:
+        """Read from a connection. False means that it is no rank of this job."""
+        try:
+            messages = line.receive()
+        except ValueError:
+            return False
+        for message in messages:
+            if not isinstance(message, dict) or message.get("token") != token:
+                return False
+            member = Member(**message["member"])
+            if member.size != self._me.size or member.rank in members:
+                error = RankFailedError(
+                    f"{member.process} came as rank {member.rank} of {member.size}, but rank 0 expects "
+                    f"{self._me.size} ranks and has {causes.name_ranks(members)}. Give every node the same `devices` "
+                    "and `num_nodes` and its own NODE_RANK, and every job its own port."
+                )
+                line.send(failed=asdict(causes.from_exception(0, error)))
+                raise error
+            members[member.rank], heartbeats[member.rank] = member, line
+        if line.ended and (rank := next((r for r, known in heartbeats.items() if known is line), None)) is not None:
+            time.sleep(0.2)  # a parent can then tell how its child ended
+            self._check_children()
+            raise causes.from_silence(rank, members[rank].process, line.error).error()
+        return not line.ended
+
+    def _look_for_rank_zero(self, point: stores.MeetingPoint) -> tuple[dist.Store, Gathering, str]:
+        found = None
+        while True:
+            self._keep_waiting(f"rank 0 at {point.path or f'{point.address}:{point.port}'}")
+            try:
+                if (found := found or stores.find_store(point, self._timeout)) and found[0].check([_INVITATION_KEY]):
+                    store, address = found
+                    # An invitation from before a restart leads nowhere, and rank 0 will soon replace it.
+                    invitation = store.get(_INVITATION_KEY).decode()
+                    if gathering := self._visit(address, invitation):
+                        return store, gathering, json.loads(invitation)["token"]
+            except dist.DistError as error:
+                if found is None and "timed out" in str(error).lower().replace("timeout", "timed out"):
+                    raise RankFailedError(
+                        f"Something listens on {point.address}:{point.port}, given by {point.setting}, but it is not "
+                        "rank 0. Choose another port."
+                    ) from None
+                found = None  # the store of the previous world has just closed
+            time.sleep(_POLL_S)
+
+    def _visit(self, address: str, invitation: str) -> Gathering | None:
+        details = json.loads(invitation)
+        try:
+            target = (stores.LOOPBACK if details["loopback"] else address, details["port"])
+            line = Heartbeat(socket.create_connection(target, timeout=5))
+        except OSError:
+            return None
+        with ExitStack() as on_failure, selectors.DefaultSelector() as selector:
+            on_failure.callback(line.close)
+            selector.register(line, selectors.EVENT_READ)
+            line.send(token=details["token"], member=asdict(self._me))
+            while not line.ended:
+                self._keep_waiting("the other ranks")
+                if selector.select(_POLL_S) and (messages := line.receive()):
+                    if "failed" in messages[0]:
+                        raise Cause(**messages[0]["failed"]).error()
+                    if "members" not in messages[0]:
+                        return None
+                    on_failure.pop_all()
+                    members = [Member(**member) for member in messages[0]["members"]]
+                    return Gathering(members, {0: line}, early_messages=messages[1:])
+        raise causes.from_silence(0, f"at {address}", line.error).error()
+
+    def _keep_waiting(self, whom: str) -> None:
+        self._check_children()
+        waited_s = time.monotonic() - self._began
+        # Start-up takes seconds however short a timeout the collectives were given.
+        if waited_s > max(self._timeout.total_seconds(), 30 if self._children else 0):
+            raise RankFailedError(
+                f"Rank {self._me.rank} waited {waited_s:.0f} s for {whom} to join. Check that all {self._me.size} "
+                "ranks were started, with the same MASTER_ADDR and MASTER_PORT, or pass a longer `timeout`."
+            )
+        if waited_s > deadlock_detector.NOTICE_AFTER_S and not self._noticed:
+            self._noticed = True
+            log.warning("Rank %d is still waiting for %s to join, after %.0f s.", self._me.rank, whom, waited_s)
+
+    def _check_children(self) -> None:
+        for rank, child in self._children.items():
+            if (code := child.poll()) is not None:
+                raise causes.from_exit(rank, code, joined=False).error()

@@ -1,0 +1,176 @@
+"""Summing across ranks in shared memory, and from there across machines."""
+
+import os
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.flat import LARGE_ELEMENTS, FlatLayout, all_finite, copy_all, share_of, span
+from lightning_lockstep.comm.segments import SharedMemoryError, aligned, share_memory, tensor_at
+from lightning_lockstep.comm.semaphores import SharedBarrier
+from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors
+
+# A piece is summed and checked while it is still in the core's cache.
+_PIECE_BYTES = 1 << 19
+
+
+class SharedMemoryTransport:
+    """Each rank writes its tensors to a slot of its own, and owns one slice of the sum, which it adds in rank order.
+
+    With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so
+    the traffic between machines does not depend on the ranks in each.
+
+    Slots are always filled during backward. The adding happens during backward too, on a thread, if a core is free
+    for it or a network's delay is to be hidden. On busy cores a thread would only take turns with backward.
+    """
+
+    def __init__(self, agreement: Agreement, background: bool | None = None) -> None:
+        world, machine = agreement.world, agreement.machine
+        self.agreement = agreement
+        self.across_machines = len(world.machines) > 1
+        if background is None:
+            spare = len(os.sched_getaffinity(0)) >= len(machine) * (torch.get_num_threads() + 1)
+            background = self.across_machines or all(agreement.exchange("choosing a transport", spare))
+        self.name = f"shared memory, then {world.backend}" if self.across_machines else "shared memory"
+        self.communicates_during_backward = background
+        self.barrier = SharedBarrier(world, agreement.exchange, machine, "gradients") if background else None
+        self.thread = ThreadPoolExecutor(1, "lockstep-reduce") if background else None
+        firsts = [ranks[0] for ranks in world.machines]
+        self.firsts_group = agreement.group("machines", firsts) if self.across_machines else None
+
+    def new_sum(self, layout: FlatLayout) -> Sum:
+        if self.agreement.shared_memory_works:
+            try:
+                return SharedSum(self, layout)
+            except SharedMemoryError as error:
+                self.agreement.give_up_shared_memory(error)
+                self.name = self.agreement.world.backend
+        return DistributedSum(self.agreement, layout)
+
+    def close(self) -> None:
+        if self.thread is not None:
+            self.thread.shutdown(cancel_futures=True)
+
+
+class _Piece(NamedTuple):
+    """Part of this rank's slice. Where `tensor` is set, this rank's term is read in place and never enters its slot."""
+
+    total: torch.Tensor
+    terms: list[torch.Tensor]
+    tensor: int | None
+    start: int
+    stop: int
+
+
+class SharedSum:
+    def __init__(self, transport: SharedMemoryTransport, layout: FlatLayout) -> None:
+        agreement = transport.agreement
+        machine = agreement.machine
+        self._transport, self._layout = transport, layout
+        self._me = machine.index(agreement.rank)
+        slot_bytes = aligned(layout.count * layout.dtype.itemsize)
+        memory = share_memory(agreement.exchange, agreement.rank, machine, (len(machine) + 1) * slot_bytes)
+        self._total, *slots = (
+            tensor_at(memory, index * slot_bytes, layout.count, layout.dtype) for index in range(len(machine) + 1)
+        )
+        self._totals = layout.views(self._total)
+        self._views = layout.views(slots[self._me])
+        self._pieces: list[_Piece] = []
+        self._for_others: dict[int, list[tuple[torch.Tensor, int, int]]] = {}
+        self._plan(slots, *share_of(layout.count, len(machine), self._me, multiple=16))
+        self._in_place: dict[int, torch.Tensor] = {}
+        self._scale = 1.0
+        self._future: Future[bool] | None = None
+
+    def _plan(self, slots: list[torch.Tensor], low: int, high: int) -> None:
+        step = _PIECE_BYTES // self._layout.dtype.itemsize
+
+        def add_pieces(start: int, stop: int, tensor: int | None = None, offset: int = 0) -> None:
+            for first in range(start, stop, step):
+                last = min(first + step, stop)
+                terms = [slot[first:last] for slot in slots]
+                self._pieces.append(_Piece(self._total[first:last], terms, tensor, first - offset, last - offset))
+
+        planned = low
+        for index, (offset, count) in enumerate(zip(self._layout.offsets, self._layout.counts, strict=True)):
+            start, stop = max(low, offset), min(high, offset + count)
+            if stop - start >= LARGE_ELEMENTS:
+                add_pieces(planned, start)
+                add_pieces(start, stop, index, offset)
+                planned = stop
+                self._for_others[index] = [
+                    (slots[self._me][first:last], first - offset, last - offset)
+                    for first, last in ((offset, start), (stop, offset + count))
+                    if first < last
+                ]
+        add_pieces(planned, high)
+
+    def start(self, tensors: Tensors, scale: Scalar) -> None:
+        places, sources = [], []
+        for index, (view, tensor) in enumerate(zip(self._views, tensors, strict=True)):
+            if index in self._for_others:
+                dense = self._in_place[index] = self._layout.conform(index, tensor)
+                for place, start, stop in self._for_others[index]:
+                    places.append(place)
+                    sources.append(span(dense, start, stop))
+            elif tensor is None:
+                view.zero_()
+            else:
+                places.append(view)
+                sources.append(tensor)
+        copy_all(places, sources)
+        self._scale = float(scale)
+        if self._transport.thread is not None:
+            self._future = self._transport.thread.submit(self._sum_in_background)
+
+    def complete(self, wanted: list[int], check: bool) -> bool:
+        future, self._future = self._future, None
+        # This rank's slice goes back into its tensors while it is in cache, and `deliver` fetches only the rest.
+        returned = set() if future else self._in_place.keys() & wanted
+        finite = future.result() if future else not wanted or self._add_slice(check, returned)
+        self._in_place = {index: self._in_place[index] for index in returned if finite}
+        return finite or not (wanted and check)
+
+    def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
+        places, sources = [], []
+        for position, target in zip(positions, targets, strict=True):
+            if self._in_place.pop(position, None) is target:
+                for _, start, stop in self._for_others[position]:
+                    places.append(span(target, start, stop))
+                    sources.append(span(self._totals[position], start, stop))
+            else:
+                places.append(target)
+                sources.append(self._totals[position])
+        copy_all(places, sources)
+
+    def _add_slice(self, check: bool, returned: Collection[int] = ()) -> bool:
+        finite, scale = True, self._scale
+        for total, terms, tensor, start, stop in self._pieces:
+            if tensor is not None:
+                terms = terms.copy()
+                terms[self._me] = span(self._in_place[tensor], start, stop)
+            torch.mul(terms[0], scale, out=total)
+            for term in terms[1:]:
+                total.add_(term, alpha=scale)
+            finite = finite and (not check or all_finite(total))
+            if finite and tensor in returned:
+                terms[self._me].copy_(total)
+        return finite
+
+    @torch.no_grad()
+    def _sum_in_background(self) -> bool:
+        transport = self._transport
+        assert transport.barrier is not None
+        transport.barrier.wait("backward")
+        finite = self._add_slice(check=True)
+        if transport.across_machines:
+            transport.barrier.wait("backward")
+            if self._me == 0:
+                with transport.agreement.world.waiting("machines", "backward"):
+                    dist.all_reduce(self._total, group=transport.firsts_group)
+                finite = all_finite(self._total)
+        return finite

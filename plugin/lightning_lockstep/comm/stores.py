@@ -1,0 +1,151 @@
+"""From an `init_method` to a key-value store that all ranks share."""
+
+import errno
+import ipaddress
+import json
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import psutil
+import torch.distributed as dist
+
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.health.heartbeat import keep_from_forks
+
+LOOPBACK = "127.0.0.1"
+_CONNECT_TIMEOUT_S = 8
+
+_hosted_ports: set[int] = set()
+_used_files: set[str] = set()
+
+
+@dataclass(frozen=True)
+class MeetingPoint:
+    """Either an address and a port (0 for any free one), or a file in which rank 0 writes them."""
+
+    address: str
+    port: int
+    one_machine: bool
+    path: Path | None = None
+    setting: str = "MASTER_PORT"
+    hosted_by_launcher: bool = False
+
+
+def parse_init_method(init_method: str | None, address: str, port: int, one_machine: bool) -> MeetingPoint:
+    if init_method in (None, "env://"):
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return MeetingPoint(address, port, one_machine, hosted_by_launcher=True)
+        return MeetingPoint(local_address(address) if one_machine else address, port, one_machine)
+    url = urlparse(str(init_method))
+    if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
+        return MeetingPoint(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
+    with suppress(ValueError):
+        if url.scheme == "tcp" and url.hostname and url.port:
+            host = local_address(url.hostname) if one_machine else url.hostname
+            return MeetingPoint(host, url.port, one_machine, setting=f"init_method={init_method!r}")
+    raise ConfigurationError(
+        f"init_method={init_method!r} is not understood. Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
+    )
+
+
+def listen(address: str | None, port: int = 0) -> socket.socket:
+    """Listen on one address, or on all of them for None."""
+    both = address is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
+    return keep_from_forks(
+        socket.create_server((address or "", port), family=family, backlog=4096, dualstack_ipv6=both)
+    )
+
+
+def host_store(point: MeetingPoint, listener: socket.socket | None, timeout: timedelta) -> dist.Store:
+    """Rank 0's side. `listener` is a socket reserved for the store, which takes it over."""
+    if point.hosted_by_launcher:
+        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout)
+    try:
+        listener = listener or listen(point.address if point.one_machine else None, point.port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and point.port in _hosted_ports:
+            # A group of an earlier world is still referenced, and keeps our own server alive.
+            return _serve(point, point.port, None, timeout)
+        raise ConfigurationError(
+            f"Rank 0 cannot listen on port {point.port}, given by {point.setting}: {os.strerror(error.errno or 0)}. "
+            "Choose another port. On one machine, leave it unset and a free one is chosen."
+        ) from None
+    port = listener.getsockname()[1]
+    _hosted_ports.add(port)
+    store = _serve(point, port, listener.detach(), timeout)
+    if point.path:
+        _write_file(point.path, point.address, port)
+    return store
+
+
+def find_store(point: MeetingPoint, timeout: timedelta) -> tuple[dist.Store, str] | None:
+    """Another rank's side: the store and its address, or None if rank 0 is not there yet."""
+    address, port, text = point.address, point.port, ""
+    if point.path:
+        with suppress(FileNotFoundError):
+            text = point.path.read_text(errors="replace")
+        if not text or text in _used_files:
+            return None
+        try:
+            address, port = json.loads(text)["lockstep"]
+        except (ValueError, LookupError, TypeError):
+            raise _stale(point.path) from None
+    try:
+        # TCPStore's own retries cannot be interrupted, and back off for many seconds.
+        socket.create_connection((address, port), timeout=2).close()
+    except OSError as error:
+        if point.path and isinstance(error, ConnectionRefusedError) and point.path.exists():
+            raise _stale(point.path) from None
+        return None
+    store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=_CONNECT_TIMEOUT_S))
+    store.set_timeout(timeout)
+    _used_files.add(text)
+    return store, address
+
+
+def own_address() -> str:
+    """This machine as the others would call it."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    addresses = [own.address for own in psutil.net_if_addrs().get(interface, []) if own.family == socket.AF_INET]
+    return addresses[0] if addresses else socket.gethostname()
+
+
+def _serve(point: MeetingPoint, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
+    address = point.address if point.one_machine else LOOPBACK
+    return dist.TCPStore(
+        address, port, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd
+    )
+
+
+def _write_file(path: Path, address: str, port: int) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        if path.is_dir() or (path.exists() and path.stat().st_size):
+            raise _stale(path)
+        draft.write_text(json.dumps({"lockstep": [address, port]}))
+        draft.replace(path)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Rank 0 cannot write the rendezvous file {path}: {error.strerror}. "
+            "Give init_method a path in a folder that exists and that all ranks share."
+        ) from None
+
+
+def _stale(path: Path) -> ConfigurationError:
+    return ConfigurationError(
+        f"The rendezvous file {path} already exists: it is stale, or another job is using it. "
+        "Delete it, or give init_method another path."
+    )
+
+
+def local_address(address: str) -> str:
+    with suppress(ValueError):
+        if ipaddress.ip_address(address).is_loopback:
+            return address
+    return LOOPBACK

@@ -1,0 +1,91 @@
+"""The process groups that a world has made: making them, breaking their waits and destroying them."""
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm.backends import Connections
+
+_BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
+
+groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
+
+class Groups:
+    def __init__(self, backend: str, timeout: timedelta, store_connections: Connections) -> None:
+        self.connections = Connections()
+        self._store_connections = store_connections
+        self._in_store = False
+        self._backend = backend
+        self._timeout = timeout
+        self._owned: list[dist.ProcessGroup] = []
+        self._waits_broken = False
+
+    def make_default(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+        """All ranks call it."""
+        device_id = device if "nccl" in self._backend and device.type == "cuda" else None
+        with self._making():
+            init_default_group(
+                self._backend, self._timeout, store=store, rank=rank, world_size=size, device_id=device_id
+            )
+
+    def make(self, backend: str | None, ranks: Sequence[int] | None) -> dist.ProcessGroup:
+        """All ranks call it, members or not."""
+        if self._backend == "mpi":  # it has no store for gloo to meet in, and carries CPU tensors itself
+            backend = None
+        members = None if ranks is None else list(ranks)
+        with self._making():
+            group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
+        self.own(group)
+        return group
+
+    def own(self, group: object) -> None:
+        """Have `group` end with the others. A rank that is no member holds only a placeholder."""
+        if isinstance(group, dist.ProcessGroup):
+            self._owned.append(group)
+            groups_alive.add(group)
+
+    def break_waits(self) -> None:
+        """Make every collective that is under way raise, here and on the peers."""
+        if not self._waits_broken:
+            self._waits_broken = True
+            self.connections.cut()
+            if self._in_store:
+                self._store_connections.cut()
+            for group in self._owned:
+                with suppress(RuntimeError, ValueError):
+                    if "nccl" in dist.get_backend(group):
+                        group.abort()
+
+    def destroy(self) -> None:
+        while self._owned:
+            with suppress(ValueError, AssertionError):  # the user has destroyed it already
+                dist.destroy_process_group(self._owned.pop())
+
+    @contextmanager
+    def _making(self) -> Iterator[None]:
+        """Torch waits in the store for every member's address, and no signal ends that wait."""
+        self._in_store = True
+        try:
+            with self.connections.recording():
+                yield
+        finally:
+            self._in_store = False
+
+
+def init_default_group(backend: str, timeout: timedelta, **options: object) -> None:
+    hook = sys.excepthook  # torch wraps it anew for every group, and never unwraps it
+    try:
+        dist.init_process_group(backend, timeout=timeout + _BACKEND_MARGIN, **options)  # type: ignore[arg-type]
+    except BaseException:
+        # Groups are named by this count, and only destroying the default group resets it. New ranks count from 0.
+        if not dist.is_initialized():
+            dist.distributed_c10d._world.group_count = 0
+        raise
+    finally:
+        sys.excepthook = hook

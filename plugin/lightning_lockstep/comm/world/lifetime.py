@@ -1,0 +1,149 @@
+"""Opening and closing the one world that a process can have, also at its exit and in its forks."""
+
+import atexit
+import gc
+import os
+import socket
+from collections.abc import Mapping
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm import backends, stores
+from lightning_lockstep.comm.rendezvous import Member, Rendezvous
+from lightning_lockstep.comm.world.groups import groups_alive, init_default_group
+from lightning_lockstep.comm.world.state import World
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.health import processes, workers
+from lightning_lockstep.health.endings import Ending
+
+_world: World | None = None
+_latest: World | None = None
+_ending: Ending | None = None
+_inherited: list[object] = []
+
+
+def open_world(
+    *,
+    rank: int,
+    size: int,
+    device: torch.device,
+    backend: str | None,
+    init_method: str | None,
+    timeout: timedelta,
+    address: str,
+    port: int,
+    one_machine: bool,
+    node_rank: int = 0,
+    listener: socket.socket | None = None,
+    children: Mapping[int, processes.Child] | None = None,
+    leader_pid: int | None = None,
+    lasts_for_job: bool = True,
+) -> World:
+    """Join the other ranks, which all call this. While a world is open, it is returned again.
+
+    A default process group that exists already is used, and never destroyed.
+
+    Args:
+        listener: a socket that rank 0 has reserved for `port`.
+        children: the ranks that this process started.
+        leader_pid: the rank that started this process.
+        lasts_for_job: whether the process ends with the job. Only then may a failure force it to exit.
+    """
+    global _world, _latest, _ending
+    if _world is not None and not _world.failed and not dist.is_initialized():
+        close_world()  # the user has destroyed the group
+    if _world is not None:
+        _world.check()
+        _require_place("The ranks already running have", _world.rank, _world.size, rank, size)
+        return _world
+
+    children = children or {}
+    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    adopted = dist.is_available() and dist.is_initialized()
+    backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
+    if backend == "mpi" and not adopted:
+        init_default_group("mpi", timeout)
+    if dist.is_initialized():
+        _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
+        gathering = rendezvous.through_group(address, one_machine)
+    else:
+        gathering = rendezvous.through_store(
+            stores.parse_init_method(init_method, address, port, one_machine), listener
+        )
+
+    _world = _latest = world = World(rank, gathering, device, backend, timeout, children)
+    if _ending is not None:
+        _ending.uninstall()
+    _ending = Ending(world, children, leader_pid) if lasts_for_job else None
+    if _ending is not None:
+        _ending.install()
+    try:
+        world.start(gathering, one_machine, owns_default_group=not adopted, ending=_ending)
+    except BaseException as error:
+        world.fail(error)
+        close_world()
+        raise
+    return world
+
+
+def current_world() -> World | None:
+    return _world
+
+
+def latest_world() -> World | None:
+    """The world that is open, or else the last one that was."""
+    return _latest
+
+
+def close_world(timeout_s: float = float("inf")) -> None:
+    """Leave the world, if one is open. Rank 0 returns once the others have left, or the world has failed."""
+    if _world is not None:
+        _leave_world(timeout_s)
+        if groups_alive:
+            gc.collect()  # a group's threads and sockets go with its last reference, which is often in a cycle
+
+
+def _leave_world(timeout_s: float) -> None:
+    global _world
+    if (world := _world) is None:
+        return
+    try:
+        world.leave(timeout_s)
+    finally:
+        _world = None
+        if _ending is not None and not world.failed and not world.children:
+            _ending.uninstall()
+
+
+def _require_place(subject: str, actual_rank: int, actual_size: int, rank: int, size: int) -> None:
+    if (actual_rank, actual_size) != (rank, size):
+        raise ConfigurationError(
+            f"{subject} this process as rank {actual_rank} of {actual_size}, but this Trainer needs it as rank {rank} "
+            f"of {size}. Make `devices` times `num_nodes` equal {actual_size}, and set LOCAL_RANK on every rank."
+        )
+
+
+@atexit.register
+def _at_exit() -> None:
+    _leave_world(float("inf"))
+    if _ending is not None:
+        _ending.at_exit()
+
+
+def _after_fork() -> None:
+    """The child has no watchdog and no heartbeats, so the world is not its to use or to close."""
+    global _world, _latest, _ending
+    if _world is not None:
+        _world.disown()
+        workers.guard_forked_worker()
+    if _ending is not None:
+        _ending.uninstall()
+    _inherited.extend((_world, _ending, *groups_alive))  # a group's destructor joins threads that the child lacks
+    _world = _latest = _ending = None
+
+
+os.register_at_fork(after_in_child=_after_fork)

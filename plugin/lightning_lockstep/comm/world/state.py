@@ -1,0 +1,234 @@
+"""The ranks of a job as one of them sees them: who they are, and whether all is still well."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm import backends
+from lightning_lockstep.comm.rendezvous import Gathering
+from lightning_lockstep.comm.world.delivery import GRACE_S, Delivery
+from lightning_lockstep.comm.world.groups import Groups
+from lightning_lockstep.errors import LockstepError, PartedWaysError
+from lightning_lockstep.health import causes, processes, stacks
+from lightning_lockstep.health.activity import Activity, Wait
+from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.health.deadlock_detector import LOST, PARTED
+from lightning_lockstep.health.endings import Ending
+from lightning_lockstep.health.watchdog import Watchdog
+
+_VERDICT_S = 4.0  # for rank 0 to say why a collective broke
+
+
+class World:
+    """Made by `open_world`."""
+
+    def __init__(
+        self,
+        rank: int,
+        gathering: Gathering,
+        device: torch.device,
+        backend: str,
+        timeout: timedelta,
+        children: Mapping[int, processes.Child],
+    ) -> None:
+        self.rank = rank
+        self.size = len(gathering.members)
+        self.device = device
+        self.backend = backend
+        self.timeout_s = timeout.total_seconds()
+        self.members = gathering.members
+        names = dict.fromkeys(member.machine for member in self.members)
+        self.machines = [[member.rank for member in self.members if member.machine == name] for name in names]
+        self.resources: dict[str, object] = {}
+        self.closed = False
+        self.preempted = False
+        self.children = children
+
+        self._cleanup = ExitStack()
+        self._meetings = 0
+        self._activity = Activity()
+        self._groups = Groups(backend, timeout, gathering.store_connections)
+        self._watchdog = Watchdog(
+            rank,
+            gathering,
+            timeout_s=self.timeout_s,
+            activity=self._activity,
+            connections=self._groups.connections,
+            children=children,
+        )
+        self._delivery = Delivery(rank, self.size, self._watchdog, self._activity, self._groups, children)
+
+    @property
+    def delivered(self) -> bool:
+        """Whether the failure has been raised in the main thread."""
+        return self._delivery.done
+
+    @property
+    def cause(self) -> Cause | None:
+        return self._watchdog.cause
+
+    @property
+    def failed(self) -> bool:
+        return self._watchdog.cause is not None
+
+    def new_group(self, backend: str | None = "gloo", ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
+        """All ranks call it, members or not. None means the world's backend. The group ends with the world."""
+        self._meet("new_group")  # torch's own wait for a missing rank cannot be broken
+        with self.waiting("new_group", "new_group"):
+            return self._groups.make(backend, ranks)
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Callbacks run last first, before the groups are destroyed. They must not communicate."""
+        self._cleanup.callback(callback)
+
+    def check(self) -> None:
+        """Raise the first cause if the world has failed, or an error if it has closed."""
+        cause = self._watchdog.cause
+        if cause is None:
+            if self.closed:
+                raise LockstepError("The other ranks are gone: collectives work only while their group exists.")
+        elif not self._delivery.held_back:
+            raise self._delivery.deliver(cause)
+
+    def waiting(self, channel: str, name: str) -> AbstractContextManager[None]:
+        """Mark this thread as blocked in the call `name`. Ranks that wait on the same `channel` can free each other."""
+        return _Waiting(self, channel, name)
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Defer Ctrl-C and other ranks' failures to the end of the block. For the main thread."""
+        return self._delivery.interrupts
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Let a checkpoint be written to its end, however long that takes and whatever happens to other ranks."""
+        return self._delivery.sparing()
+
+    @contextmanager
+    def trainer_call(self) -> Iterator[None]:
+        """A rank that has left the block counts as finished for ranks that still wait inside it."""
+        self._activity.thread = threading.get_ident()
+        self._activity.last_call = stacks.user_location(stacks.stack_of(sys._getframe()))
+        self._activity.calls_begun += 1
+        try:
+            yield
+        finally:
+            self._activity.calls_ended += 1
+
+    def part_ways(self, name: str) -> NoReturn:
+        """All ranks call it on learning that they came from different calls. It raises with each rank's place."""
+        self._await_verdict(PARTED, name, stacks.user_location(stacks.stack_of(sys._getframe())))
+        summary = f"The ranks parted ways: rank {self.rank} is in {name}, and rank 0 is not answering."
+        self.report(Cause("parted", None, summary, error_name=PartedWaysError.__name__))
+        assert self.cause is not None
+        raise self._delivery.deliver(self.cause)
+
+    def report(self, cause: Cause) -> None:
+        """End the world on all ranks, unless it has failed or closed already."""
+        if not self.closed:
+            self._watchdog.fail(cause)
+
+    def fail(self, error: BaseException) -> BaseException:
+        """End the world because this rank raised `error`. Returns the error to show, which may be an earlier one."""
+        self._delivery.done = True
+        shown = self.explain(error)
+        self.report(causes.from_exception(self.rank, shown))
+        return shown
+
+    def explain(self, error: BaseException, name: str | None = None) -> BaseException:
+        """The first cause if `error` only says that a peer hung up, or else `error`."""
+        if not backends.is_lost_peer(error):
+            return error
+        if not self.closed:
+            stack = stacks.stack_of_error(error)
+            self._await_verdict(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
+        return error if self.cause is None else self._delivery.deliver(self.cause)
+
+    def start(self, gathering: Gathering, one_machine: bool, owns_default_group: bool, ending: Ending | None) -> None:
+        """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
+        self._delivery.ending = ending
+        self._watchdog.start(after_failure=self._delivery.insist)
+        self._delivery.interrupts.install()
+        addresses = (line.connection.getsockname()[0] for line in reversed(gathering.heartbeats.values()))
+        with suppress(OSError):  # a heartbeat has ended already, which the watchdog reports
+            for name, value in backends.interface_settings(one_machine, next(addresses, None)).items():
+                os.environ[name] = value
+                self._cleanup.callback(os.environ.pop, name, None)
+        try:
+            if gathering.store is not None:
+                with self.waiting("new_group", "init_process_group"):
+                    self._groups.make_default(gathering.store, self.rank, self.size, self.device)
+        finally:  # a group that an interrupt left behind would pass for the user's in the next call
+            if owns_default_group:
+                self._groups.own(dist.group.WORLD)
+
+    def disown(self) -> None:
+        """In a forked child: give the signals back."""
+        self._delivery.interrupts.uninstall()
+
+    def leave(self, timeout_s: float) -> None:
+        """For `close_world`: stop watching, and destroy the groups."""
+        self._activity.finished = True
+        deadline = time.monotonic() + timeout_s
+        try:
+            # Rank 0 holds the store and passes on failures, so it leaves last.
+            while self.rank == 0 and not self.failed and not self._watchdog.alone:
+                if time.monotonic() > deadline:
+                    summary = (
+                        f"Timed out after {timeout_s:g} s: rank 0 has finished, and other ranks are still at work."
+                    )
+                    self.report(Cause("timeout", None, summary))
+                time.sleep(0.002)
+            if self.failed and (ending := self._delivery.ending) and self.rank in self.machines[0]:
+                ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + GRACE_S)
+        except KeyboardInterrupt:
+            self.report(self._delivery.ctrl_c)
+        finally:
+            self._watchdog.stop()
+            self.closed = True
+            self._delivery.interrupts.uninstall()
+            if self.failed:
+                self._groups.break_waits()
+            try:
+                self._cleanup.close()
+            finally:
+                self.resources.clear()
+                self._groups.destroy()
+
+    def _await_verdict(self, channel: str, name: str, where: str) -> None:
+        with _Waiting(self, channel, name, where):
+            self._watchdog.report()
+            deadline = time.monotonic() + _VERDICT_S
+            while not self.failed and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def _meet(self, name: str) -> None:
+        self.check()
+        self._meetings += 1
+        self._watchdog.arrive(self._meetings)
+        with self.waiting("meeting", name):
+            while self._watchdog.meetings_held < self._meetings:
+                time.sleep(0.001)
+                self.check()
+
+
+class _Waiting:
+    __slots__ = ("_wait", "_world")
+
+    def __init__(self, world: World, channel: str, name: str, where: str | None = None) -> None:
+        self._world = world
+        self._wait = Wait(channel, name, threading.get_ident(), time.monotonic(), where)
+
+    def __enter__(self) -> None:
+        self._world._activity.waits.append(self._wait)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._world._activity.waits.remove(self._wait)
+        if error is not None and (shown := self._world.explain(error, self._wait.name)) is not error:
+            raise shown from None

@@ -1,0 +1,100 @@
+"""Counting and picking the samples in a batch that is already collated."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lockstep.data import structures
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    children = _children(batch)
+    if children is None:
+        yield batch
+    else:
+        for child in children:
+            yield from leaves(child)
+
+
+def count_rows(batch: Any) -> int:
+    """A guess, for when no sampler tells: the most common leading dimension, or the length of a list of values."""
+    if batch is None:
+        return 0
+    lengths = Counter(len(leaf) for leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim)
+    if lengths:
+        return lengths.most_common(1)[0][0]
+    return len(batch) if isinstance(batch, list) else 1
+
+
+def take_rows(batch: Any, rows: int, picks: Sequence[int]) -> Any:
+    """Those of a batch's `rows` samples that `picks` lists. Parts without one entry a sample are kept as they are."""
+    arrays = [leaf for leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
+    time_major = not any(array.shape[:1] == (rows,) for array in arrays)
+
+    def take(part: Any) -> Any:
+        if isinstance(part, _ARRAYS):
+            if part.shape[:1] == (rows,):
+                return part[list(picks)]
+            return part[:, list(picks)] if time_major and part.shape[1:2] == (rows,) else part
+        if type(part) in (list, tuple) and len(part) == rows and not _holds_columns(part, rows):
+            return type(part)(part[pick] for pick in picks)
+        return _rebuilt(part, take)
+
+    return take(batch)
+
+
+def has_rows(batch: Any, rows: int) -> bool:
+    """Whether `take_rows` finds any part with one entry for each of `rows` samples."""
+    return list(map(id, leaves(take_rows(batch, rows, [])))) != list(map(id, leaves(batch)))
+
+
+def padded(batch: Any, rows: int, wanted: int) -> Any:
+    """The batch with its own samples repeated until there are `wanted`."""
+    return take_rows(batch, rows, [row % rows for row in range(wanted)]) if rows < wanted else batch
+
+
+def shallow_copy(batch: Any) -> Any:
+    """New containers around the same tensors, so that code which pops a key can run twice."""
+    return _rebuilt(batch, shallow_copy)
+
+
+def join_rows(parts: Sequence[Any]) -> Any:
+    """The reverse of `take_rows`, for parts of one structure. Raises TypeError where there is no way to join them."""
+    first = parts[0]
+    if isinstance(first, _ARRAYS) and first.ndim:
+        return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+    children = _children(first)
+    if children is None:
+        raise TypeError(f"{type(first).__name__} does not have one entry a sample")
+    if type(first) in (list, tuple) and not _holds_columns(first, count_rows(first)):
+        return type(first)(item for part in parts for item in part)
+    columns = iter(zip(*(_children(part) or () for part in parts), strict=True))
+    return _rebuilt(first, lambda _: join_rows(next(columns)))
+
+
+def _holds_columns(parts: Sequence[Any], rows: int) -> bool:
+    """Tells `[inputs, labels]` from a list with one item a sample, when there happen to be two samples."""
+
+    def is_column(part: Any) -> bool:
+        if isinstance(part, _ARRAYS):
+            return part.shape[:1] == (rows,)
+        if type(part) in (list, tuple) and len(part) == rows:
+            return True
+        return any(is_column(child) for child in _children(part) or ())
+
+    return all(is_column(part) for part in parts)
+
+
+def _children(part: Any) -> list[Any] | None:
+    items = structures.parts(part)
+    return None if items is None else list(items.values())
+
+
+def _rebuilt(part: Any, change: Callable[[Any], Any]) -> Any:
+    items = structures.parts(part)
+    return part if items is None else structures.rebuild(part, {key: change(item) for key, item in items.items()})

@@ -1,0 +1,150 @@
+"""One forward call, split over the devices."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lockstep.data.structures import move
+from lightning_lockstep.data_parallel import layers
+from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
+from lightning_lockstep.data_parallel.busy import Meter
+from lightning_lockstep.data_parallel.changes import Changes, Keeper
+from lightning_lockstep.data_parallel.gather import Gather
+from lightning_lockstep.data_parallel.randomness import Seeds, replica_rng_state, separate_cuda_seeds
+from lightning_lockstep.data_parallel.replicate import Adapt, Replica
+from lightning_lockstep.data_parallel.scatter import Scatter
+from lightning_lockstep.data_parallel.threads import Request, Workers, first_failure
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.health.notices import Notices
+
+_thread = threading.local()
+
+
+def running_replica() -> Replica | None:
+    """The replica that this thread is running, if any."""
+    return getattr(_thread, "replica", None)
+
+
+def output_index(output_device: int | None, count: int) -> int | None:
+    """The place of the output device among `count` devices, from 0."""
+    if output_device is None:
+        return None
+    if count < 2:
+        raise ConfigurationError(
+            f"output_device={output_device} needs at least 2 devices, one for outputs and one to compute, "
+            f"but the Trainer has {count}. Raise devices, or use strategy='lockstep_dp'."
+        )
+    if not -count <= output_device < count:
+        raise ConfigurationError(
+            f"output_device={output_device} is out of range for {count} devices. "
+            f"Give a position from {-count} to {count - 1}."
+        )
+    return output_device % count
+
+
+class ReplicaRunner:
+    """The devices that compute, their threads, and the root device that their results go to."""
+
+    def __init__(
+        self, devices: Sequence[torch.device], output: int | None, meter: Meter, notices: Notices, adapt: Adapt
+    ) -> None:
+        self.root = devices[output or 0]
+        self._indices = [index for index in range(len(devices)) if index != output]
+        self.devices = [devices[index] for index in self._indices]
+        self.meter, self.notices, self._adapt = meter, notices, adapt
+        self._workers: Workers | None = None
+        self._keeper = Keeper(notices)
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+    def call(self, layout: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
+        """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
+        devices = self.devices[: len(sizes)]
+        self.meter.claim_graph(arguments)
+        scatter = Scatter(arguments, layout, sizes, self.root, devices, self.notices)
+        replicas = [
+            Replica(layout.name, layout.module, self.root, device, first=index == 0, adapt=self._adapt)
+            for index, device in enumerate(devices)
+        ]
+        changes = [Changes(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
+        seeds = None if self.root.type == "cuda" else Seeds()
+        if seeds is None:
+            separate_cuda_seeds(self.devices)
+        jobs = [
+            functools.partial(self._run, index, replica, chunk, positional, seeds)
+            for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))
+        ]
+        self._workers = self._workers or Workers(self.devices)
+        with self.meter.root(working=False), replica_rng_state() if seeds else nullcontext():
+            outcomes = self._workers.run(jobs, functools.partial(self._serve, layout, sizes, replicas))
+
+        layers.refuse_cut_along_time(layout.name, sizes, [replica.extents for replica in replicas])
+        if (failed := first_failure(outcomes)) is not None:
+            where = f"replica {failed} of '{layout.name}' on {devices[failed]}"
+            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.cuts)}."
+            raise _named(outcomes[failed].error, where, detail)
+        self._keeper.settle(layout.name, changes, scatter.cut_tensors)
+        for replica in replicas:
+            replica.release()
+        for index, outcome in zip(self._indices, outcomes, strict=False):
+            self.meter.claim_graph(outcome.value, index)
+        shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
+        gather = Gather(layout, sizes, self.root, devices, self.notices, shared)
+        return gather([outcome.value for outcome in outcomes])
+
+    def _run(self, index: int, replica: Replica, chunk: dict[str, Any], positional: int, seeds: Seeds | None) -> Any:
+        items = list(chunk.items())
+        _thread.replica = replica
+        try:
+            with self.meter.span(self._indices[index]), seeds.used_by(index) if seeds else nullcontext():
+                # Not `__call__`: the module's own hooks have run already, on the whole batch.
+                return replica.module.forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
+        finally:
+            _thread.replica = None
+
+    def _serve(self, layout: BatchDims, sizes: list[int], replicas: list[Replica], asked: dict[int, Request]) -> list:
+        """Make a metric's or a logger's call once, with the replicas' arguments joined."""
+        devices = [replicas[index].device for index in asked]
+        plain = BatchDims(layout.name, nn.Module(), Choices(layout.choices.default))
+        gather = Gather(plain, [sizes[index] for index in asked], self.root, devices, self.notices)
+        requests = list(asked.values())
+        function = requests[0].function
+        calls = [
+            _with_originals({**dict(enumerate(request.args)), **request.kwargs}, replicas[index])
+            for index, request in asked.items()
+        ]
+        counted = [call.pop("batch_size") for call in calls if call.get("batch_size") is not None]
+        joined = gather(calls, ("argument",)) if calls[0] else {}
+        if counted:
+            joined["batch_size"] = sum(counted)
+        args = [joined.pop(position) for position in range(len(requests[0].args))]
+        result = function(*args, **joined)
+        return [move(result, self.root, device) for device in devices]
+
+
+def _with_originals(value: Any, replica: Replica) -> Any:
+    """Put the original in place of each copied module, as for `self.log("accuracy", self.accuracy)`."""
+    if isinstance(value, nn.Module):
+        return replica.originals.get(id(value), value)
+    if type(value) is dict:
+        return {key: _with_originals(item, replica) for key, item in value.items()}
+    return value
+
+
+def _named(error: Any, where: str, detail: str) -> BaseException:
+    """The replica's own exception, so that handlers for its type still work, saying where it was raised."""
+    if isinstance(error, StopIteration):  # a training loop would take it for the end of the data
+        cause, error = error, LockstepError(f"StopIteration was raised in {where}.")
+        error.__cause__ = cause
+    elif len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError | SystemExit):
+        error.args = (f"In {where}: {error.args[0]}",)
+    error.add_note(f"Raised in {where}. {detail}")
+    return error

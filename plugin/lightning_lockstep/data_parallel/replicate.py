@@ -1,0 +1,173 @@
+"""Shallow copies of a module tree whose weights are on another device, and whose gradients reach the original."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_lockstep.data.structures import counting_versions, map_tensors
+from lightning_lockstep.data_parallel import layers
+from lightning_lockstep.data_parallel.threads import call_on_root
+from lightning_lockstep.errors import ConfigurationError
+
+Adapt = Callable[[nn.Module, nn.Module, torch.device], None]
+"""Called with an original, its copy and the copy's device, for what only the training framework knows."""
+
+METRICS = (Metric, MetricCollection)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MODULE_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
+_LONGEST_SEARCHED = 256  # items of a plain list or dict; a vocabulary must not be walked at every call
+
+
+class Interception:
+    """The base of what stands in for a module's `forward` during a step. A copy must not inherit it."""
+
+    own_forward: Callable[..., Any] | None
+
+
+class Replica:
+    """A module tree on one device, for one call.
+
+    On the original's device it uses the very same parameters. Buffers are written to, so only the first replica, whose
+    updates are the ones kept, may use the original's.
+
+    `twins` and `tensors` give the copies by their originals' ids, and `originals` the reverse for modules.
+    """
+
+    def __init__(
+        self, name: str, module: nn.Module, root: torch.device, device: torch.device, *, first: bool, adapt: Adapt
+    ) -> None:
+        self.device = device
+        self.twins: dict[int, nn.Module] = {}
+        self.originals: dict[int, nn.Module] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.plain_tensors: dict[str, torch.Tensor] = {}
+        self.plain_containers: dict[str, list | dict] = {}
+        self.extents: dict[str, tuple[int, int]] = {}
+        self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
+        self._watching: list[tuple[nn.Module, Any]] = []
+        self._root, self._first = root, first
+        self.module = self._copy(name, module)
+        for path, original, twin in self.pairs:
+            self._carry_attributes(path, original, twin)
+            adapt(original, twin, device)
+
+    def release(self) -> None:
+        """Break the reference cycles that watching made, so that the weights go when the graph does."""
+        for twin, own_forward in self._watching:
+            del vars(twin)["forward"]
+            if own_forward is not None:
+                vars(twin)["forward"] = own_forward
+
+    def _copy(self, path: str, module: Any) -> Any:
+        if module is None or id(module) in self.twins:
+            return self.twins.get(id(module))
+        if reason := why_not_replicable(module):
+            self.twins[id(module)] = _Refusal(path, reason)
+            return self.twins[id(module)]
+        if isinstance(module, torch.jit.ScriptModule):
+            return module
+        twin = self.twins[id(module)] = object.__new__(type(module))
+        self.originals[id(twin)] = module
+        state = vars(twin)
+        state.update(vars(module))
+        if isinstance(stand_in := state.get("forward"), Interception):
+            del state["forward"]
+            if stand_in.own_forward is not None:
+                state["forward"] = stand_in.own_forward
+        if isinstance(module, METRICS):
+            for method in ("forward", "update", "compute", "reset"):
+                state[method] = functools.partial(call_on_root, getattr(module, method))
+            if isinstance(module, MetricCollection):
+                state["_modules"] = {name: self._copy(name, item) for name, item in module._modules.items()}
+            return twin
+        self.pairs.append((path, module, twin))
+        for table in _MODULE_TABLES:  # or a hook that a replica registers would pile up on the original
+            state[table] = state[table].copy()
+        state["_parameters"] = {name: self._tensor(tensor) for name, tensor in module._parameters.items()}
+        state["_buffers"] = {name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()}
+        state["_modules"] = {name: self._copy(f"{path}.{name}", child) for name, child in module._modules.items()}
+        return twin
+
+    def _tensor(self, tensor: Any, private: bool = False) -> Any:
+        if tensor is not None and id(tensor) not in self.tensors:
+            device = self.device if tensor.device == self._root else tensor.device
+            with counting_versions():
+                self.tensors[id(tensor)] = tensor.to(device, copy=private)
+        return self.tensors.get(id(tensor))
+
+    def _carry_attributes(self, path: str, original: nn.Module, twin: nn.Module) -> None:
+        state = vars(twin)
+        for name in state.keys() - _MODULE_INTERNALS:
+            value = state[name] = self._carry(state[name])
+            if isinstance(value, torch.Tensor):
+                self.plain_tensors[f"{path}.{name}"] = value
+            elif isinstance(value, list | dict) and len(value) <= _LONGEST_SEARCHED:
+                self.plain_containers[f"{path}.{name}"] = value
+        if isinstance(twin, nn.RNNBase) and self.device != self._root:
+            twin._init_flat_weights()
+        if layers.sequence_batch_dim(original) is not None and twin is not self.module:
+            # Not a hook: a transformer layer leaves its fast path when it finds one.
+            self._watching.append((twin, state.get("forward")))
+            state["forward"] = _watched(twin, path, self.extents)
+
+    def _carry(self, value: Any) -> Any:
+        """A plain attribute as the copy should see it: tensors on its device, methods bound to it."""
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, types.MethodType) and id(value.__self__) in self.twins:
+            return types.MethodType(value.__func__, self.twins[id(value.__self__)])
+        if type(value) is functools.partial:
+            keywords = {name: self._carry(item) for name, item in value.keywords.items()}
+            return functools.partial(self._carry(value.func), *map(self._carry, value.args), **keywords)
+        if isinstance(value, nn.Module):
+            return self.twins.get(id(value), value)
+        if type(value) in (list, tuple, dict) and self.device != self._root and len(value) <= _LONGEST_SEARCHED:
+            # Only references to the module's own weights: a list that collects results must stay the shared one.
+            return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value)
+        return value
+
+
+def why_not_replicable(module: nn.Module) -> str | None:
+    compiled = vars(module).get("_compiled_call_impl") is not None or "dynamo_ctx" in vars(module)
+    forward = getattr(type(module), "forward", None) if not isinstance(module, torch.jit.ScriptModule) else None
+    if compiled or hasattr(forward, "get_compiler_config"):
+        return "it is compiled, and torch.compile binds its code to one module and cannot trace on several threads"
+    if isinstance(module, torch.jit.ScriptModule) and module.state_dict():
+        return "it is a TorchScript module, whose weights cannot be swapped for a replica's"
+    return None
+
+
+def refusal(path: str, reason: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"Cannot replicate '{path}': {reason}. Use the plain module, leave it out with parallelize=[...], or use "
+        "strategy='lockstep'."
+    )
+
+
+class _Refusal(nn.Module):
+    """Stands in for a module that cannot be copied, which does no harm unless the call reaches it."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__()
+        self.why = (path, reason)
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        raise refusal(*self.why)
+
+
+def _watched(layer: nn.Module, path: str, extents: dict[str, tuple[int, int]]) -> Callable[..., Any]:
+    """The layer's `forward`, which also notes the extent of its first sequence."""
+    forward = layer.forward
+
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if extent := layers.sequence_extent(layer, next(iter((*args, *kwargs.values())), None)):
+            extents.setdefault(path, extent)
+        return forward(*args, **kwargs)
+
+    return watched

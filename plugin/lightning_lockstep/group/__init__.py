@@ -1,1 +1,0 @@
-"""The process group's life cycle, the agreement, transports and the watchdog."""

@@ -1,0 +1,1 @@
+"""The watchdog, signals and first causes."""

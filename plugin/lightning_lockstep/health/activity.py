@@ -1,0 +1,69 @@
+"""What this rank is doing, as its watchdog tells it to rank 0."""
+
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+from lightning_lockstep.health.deadlock_detector import Status
+from lightning_lockstep.health.stacks import (
+    CollectiveSampler,
+    awaits_our_thread,
+    collector_paused,
+    group_members,
+    stack_of,
+    user_location,
+)
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    """One of our own waits. `where` replaces the place read from the stack."""
+
+    channel: str
+    name: str
+    thread: int
+    since: float
+    where: str | None = None
+
+
+class Activity:
+    """The rank's own threads write the attributes, and the watchdog calls `status`."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.waits: list[Wait] = []
+        self.calls_begun = 0
+        self.calls_ended = 0
+        self.last_call = ""
+        self.finished = False
+        self._sampler = CollectiveSampler()
+        self._collective = (-1, 0.0)
+
+    @collector_paused()
+    def status(self) -> Status:
+        status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
+        if self.finished:
+            status.where = self.last_call
+            return status
+        now = time.monotonic()
+        waits = list(self.waits)
+        frames = sys._current_frames()
+        if threading.get_ident() != self.thread:
+            del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
+        stack = stack_of(frames.get(self.thread))
+        status.where = user_location(stack)
+        status.channels = {wait.channel: group_members(stack_of(frames.get(wait.thread))) for wait in waits}
+        status.progress = " ".join(str(wait.since) for wait in waits)
+        if own := [wait for wait in waits if wait.thread == self.thread or awaits_our_thread(stack)]:
+            status.wait, status.waited_s = own[-1].name, now - own[-1].since
+            status.where = own[-1].where or status.where
+        elif collective := self._sampler.sample(stack):
+            if self._collective[0] != collective.serial:
+                self._collective = (collective.serial, now)
+            status.wait, status.waited_s = collective.name, now - self._collective[1]
+            status.channels[collective.operation] = collective.members
+            status.progress += f" {self._collective}"
+        else:
+            self._collective = (-1, 0.0)
+        return status

@@ -1,0 +1,79 @@
+"""Why a job stopped, in a form that travels between ranks."""
+
+import signal
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_lockstep import errors
+
+TERMINATED_EXIT_CODE = 128 + signal.SIGTERM
+
+Kind = Literal["raised", "died", "interrupted", "terminated", "parted", "timeout"]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The first thing that went wrong. `rank` is the rank at fault, if there is just one."""
+
+    kind: Kind
+    rank: int | None
+    summary: str
+    traceback: str = ""
+    error_name: str = "RankFailedError"
+
+    def __str__(self) -> str:
+        if not self.traceback:
+            return self.summary
+        return f"{self.summary.splitlines()[0]}\n\nOn rank {self.rank}:\n{self.traceback}\n{self.summary}"
+
+    @property
+    def exit_code(self) -> int:
+        return TERMINATED_EXIT_CODE if self.kind == "terminated" else 1
+
+    def error(self) -> errors.LockstepError:
+        """What a rank raises on hearing of this."""
+        return getattr(errors, self.error_name, errors.RankFailedError)(str(self))
+
+
+def from_exception(rank: int, error: BaseException) -> Cause:
+    if isinstance(error, KeyboardInterrupt):
+        return Cause("interrupted", rank, f"Rank {rank} was interrupted (Ctrl-C).")
+    trace = "".join(traceback.format_exception(error))
+    name = type(error).__name__
+    if isinstance(error, SystemExit):
+        return Cause("raised", rank, f"Rank {rank} called sys.exit({error.code!r}).", trace)
+    if isinstance(error, ConnectionError | EOFError | FileNotFoundError) and "in rebuild_storage_fd" in trace:
+        return Cause(
+            "raised", rank, f"Rank {rank} raised {name}: a DataLoader worker died while sending a batch.", trace
+        )
+    # Our own errors keep their class, so that one `except` clause works on every rank.
+    ours = getattr(errors, name, None) is type(error)
+    return Cause("raised", rank, f"Rank {rank} raised {name}: {error}", trace, name if ours else "RankFailedError")
+
+
+def from_exit(rank: int, code: int, *, joined: bool = True) -> Cause:
+    """The end of a process that we started. `code` is negative for a signal, as in `subprocess`."""
+    when = "" if joined else " before it joined the other ranks"
+    if code >= 0:
+        hint = "Its own output says why." if code else "Every rank must reach the same Trainer calls."
+        return Cause("died", rank, f"Rank {rank} exited with code {code}{when}. {hint}")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = " If nobody sent it, the machine ran out of memory." if -code == signal.SIGKILL else ""
+    kind: Kind = "terminated" if -code == signal.SIGTERM else "died"
+    return Cause(kind, rank, f"Rank {rank} was killed by {name}{when}.{hint}")
+
+
+def from_silence(rank: int, process: str, error: OSError | None) -> Cause:
+    """The end of a heartbeat whose rank said no goodbye."""
+    if error is None or isinstance(error, ConnectionError):
+        what = "died without raising: it was killed (SIGKILL, out of memory) or crashed in native code"
+    else:
+        what = f"is unreachable ({error.strerror}): its machine or the network link to it is down"
+    return Cause("died", rank, f"Rank {rank} ({process}) {what}.")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"

@@ -1,0 +1,144 @@
+"""Rank 0's reading of what all ranks are doing: slow, timed out, or parted for good. It does no I/O."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from lightning_lockstep.health.causes import Cause, name_ranks
+
+log = logging.getLogger(__name__)
+
+NOTICE_AFTER_S = 60.0
+STABLE_S = 2.5
+FRESH_S = 1.5
+
+PARTED = "parted"  # the channel of a rank that knows that the ranks came from different calls
+LOST = "lost"  # the channel of a rank whose collective broke because a peer hung up
+
+
+@dataclass
+class Status:
+    """What one rank is doing.
+
+    `wait` names the call that blocks its main thread. `channels` holds what any of its threads waits on, each with the
+    ranks needed (None for all). `progress` changes whenever the rank gets anywhere.
+    """
+
+    where: str = "an unknown place"
+    wait: str | None = None
+    waited_s: float = 0.0
+    channels: dict[str, list[int] | None] = field(default_factory=dict)
+    progress: str = ""
+    calls_begun: int = 0
+    calls_ended: int = 0
+    finished: bool = False
+
+
+class DeadlockDetector:
+    def __init__(self, size: int, timeout_s: float) -> None:
+        self._size = size
+        self._timeout_s = timeout_s
+        self._statuses = {rank: Status() for rank in range(size)}
+        self._heard_at = dict.fromkeys(range(size), float("-inf"))
+        self._stuck: tuple[list[str], float] | None = None
+        self._noticed: set[tuple[object, ...]] = set()
+
+    @property
+    def anyone_waits(self) -> bool:
+        return any(status.wait for status in self._statuses.values())
+
+    def hear(self, rank: int, status: Status, now: float) -> None:
+        self._statuses[rank], self._heard_at[rank] = status, now
+
+    def judge(self, now: float) -> Cause | None:
+        # A rank that does not answer is stopped or holds the GIL. What it said earlier may no longer be true.
+        ranks = {r: s for r, s in self._statuses.items() if s.finished or now - self._heard_at[r] < FRESH_S}
+        waiting = {rank: status for rank, status in ranks.items() if status.wait}
+        if not waiting:
+            self._stuck = None
+            return None
+        done = {rank for rank, status in ranks.items() if _is_done(status, list(waiting.values()))}
+        working = set(range(self._size)) - done - set(waiting)
+        longest = max(waiting.values(), key=lambda status: status.waited_s)
+
+        certain = [s for s in waiting.values() if PARTED in s.channels or (LOST in s.channels and done)]
+        if certain and (not working or max(status.waited_s for status in certain) > FRESH_S):
+            return self._parted(ranks, done)
+        if working or _can_go_on(waiting, self._size):
+            self._stuck = None
+        else:
+            progress = [f"{rank} {status.progress}" for rank, status in waiting.items()]
+            if self._stuck is None or self._stuck[0] != progress:
+                self._stuck = (progress, now)
+            elif now - self._stuck[1] > STABLE_S:
+                return self._parted(ranks, done)
+
+        if longest.waited_s > self._timeout_s:
+            summary = (
+                f"Timed out after {self._timeout_s:g} s in {longest.wait}, waiting for "
+                f"{name_ranks(working or waiting)}.\n{self._table(ranks, done)}\n"
+                "If that work is meant to take so long, pass a longer `timeout` to the strategy."
+            )
+            return Cause("timeout", min(working) if len(working) == 1 else None, summary)
+        if longest.waited_s > NOTICE_AFTER_S and working:
+            self._notice(ranks, waiting, working, longest)
+        return None
+
+    def _notice(self, ranks: dict[int, Status], waiting: dict[int, Status], working: set[int], longest: Status) -> None:
+        if (key := (longest.wait, longest.where, *sorted(working))) in self._noticed:
+            return
+        self._noticed.add(key)
+        log.warning(
+            "Still waiting for %s after %.0f s (%s in %s). The run goes on until its timeout of %g s.\n%s",
+            name_ranks(working),
+            longest.waited_s,
+            name_ranks(waiting),
+            longest.wait,
+            self._timeout_s,
+            "\n".join(f"  rank {rank}: {_describe(ranks.get(rank), False)}" for rank in sorted(working)),
+        )
+
+    def _parted(self, ranks: dict[int, Status], done: set[int]) -> Cause:
+        summary = (
+            f"The ranks parted ways, so none of them can go on.\n{self._table(ranks, done)}\n"
+            "Every rank must make the same collective calls in the same order. Look for one under a condition "
+            "such as `is_global_zero`."
+        )
+        return Cause("parted", None, summary, error_name="PartedWaysError")
+
+    def _table(self, ranks: dict[int, Status], done: set[int]) -> str:
+        alike = defaultdict(list)
+        for rank in range(self._size):
+            alike[_describe(ranks.get(rank), rank in done)].append(rank)
+        return "\n".join(f"  {name_ranks(members)}: {text}" for text, members in alike.items())
+
+
+def _describe(status: Status | None, done: bool) -> str:
+    if status is None:
+        return "not answering (stopped, or in native code that holds the GIL)"
+    if status.finished:
+        return f"finished, after {status.where}" if status.calls_ended else "finished"
+    if status.wait:
+        return f"waiting in {status.wait}, at {status.where}"
+    return f"{'finished the Trainer call, now' if done else 'working'} at {status.where}"
+
+
+def _is_done(status: Status, waiting: list[Status]) -> bool:
+    """Whether the rank has left behind everything that the others wait in."""
+    return status.finished or all(other.calls_ended < other.calls_begun <= status.calls_ended for other in waiting)
+
+
+def _can_go_on(waiting: dict[int, Status], size: int) -> bool:
+    """Whether some wait has all the ranks that it needs, and so is merely slow."""
+    present = defaultdict(set)
+    for rank, status in waiting.items():
+        for channel in status.channels:
+            present[channel].add(rank)
+    if any(channel.replace(":send", ":recv") in present for channel in present if ":send" in channel):
+        return True
+    return any(
+        present[channel] >= set(members or range(size))
+        for status in waiting.values()
+        for channel, members in status.channels.items()
+        if ":send" not in channel and ":recv" not in channel
+    )

@@ -1,0 +1,119 @@
+"""How a process whose world lasts for the whole job ends: with the first cause printed last, and a true exit code."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn, Protocol
+
+from lightning_lockstep.health import causes, processes
+from lightning_lockstep.health.causes import Cause
+
+_CHILD_GRACE_S = 3
+_EXIT_GRACE_S = 5
+
+
+class _World(Protocol):
+    """The part of `World` that is needed here."""
+
+    rank: int
+    size: int
+    preempted: bool
+
+    @property
+    def delivered(self) -> bool: ...
+
+    @property
+    def cause(self) -> Cause | None: ...
+
+    def fail(self, error: BaseException) -> BaseException: ...
+
+
+class Ending:
+    """`leader_pid` is the rank that started this one. They share a terminal, so it does the talking while it lives."""
+
+    def __init__(self, world: _World, children: Mapping[int, processes.Child], leader_pid: int | None) -> None:
+        self._world = world
+        self._children = children
+        self._leader_pid = leader_pid
+        self._previous_hook = sys.excepthook
+        self._late_cause: Cause | None = None  # an error after the world closed
+
+    def install(self) -> None:
+        self._previous_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+
+    def uninstall(self) -> None:
+        if sys.excepthook == self._on_uncaught:
+            sys.excepthook = self._previous_hook
+
+    def at_exit(self) -> None:
+        """Call it after the world has closed."""
+        cause, known = self._world.cause or self._late_cause, self._world.delivered
+        if cause is None:
+            cause, known = self._wait_for_children(), False
+        processes.end_children(self._children.values(), _CHILD_GRACE_S)
+        if cause is None:
+            return
+        if not known or cause.kind == "terminated":
+            self.abort(cause)
+        _tell_torchrun(cause)
+        if self._world.size > 1 and self._speaks():
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                print(f"\n{cause.summary}", file=sys.stderr, flush=True)
+
+    def end_silent_leader(self, has_answered: Callable[[], bool], deadline: float) -> None:
+        """A rank 0 that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it."""
+        if self._leader_pid is None:
+            return
+        while not has_answered() and os.getppid() == self._leader_pid:
+            if time.monotonic() > deadline:
+                os.kill(self._leader_pid, signal.SIGKILL)
+            time.sleep(0.01)
+
+    def abort(self, cause: Cause) -> NoReturn:
+        _tell_torchrun(cause)
+        processes.exit_now(cause.exit_code, str(cause) if self._speaks() else "")
+
+    def _speaks(self) -> bool:
+        return self._leader_pid is None or os.getppid() != self._leader_pid
+
+    def _wait_for_children(self) -> Cause | None:
+        accepted = (None, 0, causes.TERMINATED_EXIT_CODE) if self._world.preempted else (None, 0)
+        try:
+            while True:
+                ended = processes.wait_for(self._children.values(), 0.1)
+                for rank, child in self._children.items():
+                    if (code := child.poll()) not in accepted:
+                        return causes.from_exit(rank, code or 0)
+                if ended:
+                    return None
+        except KeyboardInterrupt as interrupt:
+            return causes.from_exception(self._world.rank, interrupt)
+
+    def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        shown = self._world.fail(error)
+        cause = self._world.cause
+        if cause is None:
+            self._late_cause = causes.from_exception(self._world.rank, shown)
+        if cause is None or self._speaks():
+            self._previous_hook(type(shown), shown, trace)
+        if cause and self._world.size > 1 and not sys.flags.inspect:
+            # Python's exit joins threads and workers, which may never end.
+            timer = threading.Timer(_EXIT_GRACE_S, self.abort, [cause])
+            timer.daemon = True
+            timer.start()
+
+
+def _tell_torchrun(cause: Cause) -> None:
+    """torchrun has the last word, and quotes this file in it."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": str(cause), "timestamp": str(int(time.time()))}
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": {"message": cause.summary, "extraInfo": details}}))

@@ -1,0 +1,72 @@
+"""A connection between rank 0 and another rank, whose end means that the other side is gone."""
+
+import json
+import os
+import socket
+import weakref
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+
+# The kernel answers keepalives, so a rank that is busy or stopped in a debugger still counts as alive.
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 25_000}
+_SEND_TIMEOUT_S = 2
+
+_open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class Heartbeat:
+    """Carries JSON messages, one a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(_SEND_TIMEOUT_S)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _TCP_OPTIONS.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self.connection = keep_from_forks(connection)
+        self.ended = False
+        self.error: OSError | None = None
+        self._unread = b""
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, **message: Any) -> None:
+        """A failure shows in `receive`, after the other side's last words have been read."""
+        try:
+            self.connection.sendall(json.dumps(message).encode() + b"\n")
+        except OSError as error:
+            self.error = self.error or error
+
+    def receive(self) -> list[Message]:
+        """Read what has arrived. Call it when the socket is readable, then look at `ended`."""
+        try:
+            data = self.connection.recv(1 << 16)
+        except OSError as error:
+            data, self.error = b"", self.error or error
+        self.ended = not data
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def close(self) -> None:
+        # Closing with unread data resets the connection, which drops whatever we have yet to send.
+        with suppress(OSError):
+            self.connection.setblocking(False)
+            self.connection.recv(1 << 20)
+        self.connection.close()
+
+
+def keep_from_forks(connection: socket.socket) -> socket.socket:
+    """Close `connection` in forked children: a DataLoader worker's copy would hide its rank's death."""
+    _open.add(connection)
+    return connection
+
+
+def _close_inherited() -> None:
+    for connection in list(_open):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,236 @@
+"""The thread that listens to the heartbeats. Rank 0's also collects the ranks' statuses and picks the first cause."""
+
+import queue
+import selectors
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+
+from lightning_lockstep.comm.backends import Connections
+from lightning_lockstep.comm.rendezvous import Gathering
+from lightning_lockstep.health import causes
+from lightning_lockstep.health.activity import Activity
+from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.health.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
+from lightning_lockstep.health.heartbeat import Heartbeat, Message, keep_from_forks
+from lightning_lockstep.health.processes import Child
+
+_TICK_S = 0.25
+_HURRIED_TICK_S = 0.05
+_REPORT_WAIT_AFTER_S = 0.4
+_OBITUARY_S = 0.5  # how long a dead rank's parent gets to say how it died
+_RANK_ZERO_SILENCE_S = 3
+
+
+class Watchdog:
+    """Only its own thread touches the sockets, so the public methods are safe anywhere, signal handlers included."""
+
+    def __init__(
+        self,
+        rank: int,
+        gathering: Gathering,
+        *,
+        timeout_s: float,
+        activity: Activity,
+        connections: Connections,
+        children: Mapping[int, Child],
+    ) -> None:
+        self.cause: Cause | None = None
+        self.failed_at = 0.0
+        self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
+        self.meetings_held = 0
+        self._rank = rank
+        self._members = gathering.members
+        self._heartbeats = dict(gathering.heartbeats)
+        self._timeout_s = timeout_s
+        self._activity = activity
+        self._connections = connections
+        self._children = children
+
+        self._detector = DeadlockDetector(len(self._members), timeout_s)
+        self._asked: set[int] = set()
+        self._arrivals = Counter[int]()
+        self._lost: tuple[Cause, float] | None = None
+        self._reported = ""
+        self._told = False
+        self._stopping = False
+
+        self._tasks = queue.SimpleQueue[Callable[[], object]]()
+        self._bell, self._ringer = (keep_from_forks(end) for end in socket.socketpair())
+        self._ringer.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        for peer, line in self._heartbeats.items():
+            self._selector.register(line, selectors.EVENT_READ, peer)
+        for message in gathering.early_messages:
+            self._handle(0, message)
+        self._thread = threading.Thread(target=self._run, name="lockstep-watchdog", daemon=True)
+
+    @property
+    def alone(self) -> bool:
+        """Whether every heartbeat has ended with a goodbye."""
+        return not self._heartbeats and not self._lost
+
+    def start(self, after_failure: Callable[[Cause], None]) -> None:
+        """`after_failure` is called in the thread, many times a second, once there is a cause."""
+        self._after_failure = after_failure
+        self._thread.start()
+
+    def fail(self, cause: Cause) -> None:
+        """Record `cause` unless there is one already, and tell the other ranks."""
+        if self.cause is None:
+            self.failed_at, self.cause = time.monotonic(), cause
+            self._soon(self._tell)
+
+    def arrive(self, meeting: int) -> None:
+        """`meetings_held` reaches `meeting` once every rank has arrived."""
+        self._soon(lambda: self._send_to_rank_zero(arrived=meeting))
+
+    def report(self) -> None:
+        self._soon(lambda: self._send_to_rank_zero(status=asdict(self._status())))
+
+    def stop(self) -> None:
+        self._soon(lambda: setattr(self, "_stopping", True))
+        self._thread.join()
+
+    def _soon(self, task: Callable[[], object]) -> None:
+        self._tasks.put(task)
+        with suppress(OSError):
+            self._ringer.send(b"!")
+
+    def _run(self) -> None:
+        next_tick = time.monotonic() + _TICK_S
+        while not self._stopping:
+            try:
+                self._listen(max(0, next_tick - time.monotonic()))
+                if time.monotonic() >= next_tick:
+                    hurried = self._tick()
+                    next_tick = time.monotonic() + (_HURRIED_TICK_S if hurried else _TICK_S)
+            except Exception as error:  # an unwatched job could hang
+                self.fail(causes.from_exception(self._rank, error))
+                next_tick = time.monotonic() + _TICK_S
+        self._tell()
+        for line in self._heartbeats.values():
+            if self.cause is None:
+                line.send(goodbye=asdict(self._activity.status()))
+            line.close()
+        for resource in (self._selector, self._bell, self._ringer):
+            resource.close()
+
+    def _listen(self, timeout_s: float) -> None:
+        for key, _ in self._selector.select(timeout_s):
+            if key.fileobj is self._bell:
+                self._bell.recv(4096)
+                continue
+            peer, line = key.data, self._heartbeats[key.data]
+            for message in line.receive():
+                self._handle(peer, message)
+            if line.ended:
+                self._mourn(peer, line)
+                self._drop(peer)
+        while not self._tasks.empty():
+            self._tasks.get()()
+
+    def _handle(self, peer: int, message: Message) -> None:
+        ((subject, body),) = message.items()
+        if subject == "failed":
+            self.fail(Cause(**body))
+            if self._rank:  # rank 0 heard of every failure, so it knows which came first
+                self.cause, self._told, self.confirmed = Cause(**body), True, True
+        elif subject == "ask":
+            self.report()
+        elif subject == "status":
+            self._asked.discard(peer)
+            self._detector.hear(peer, Status(**body), time.monotonic())
+        elif subject == "goodbye":
+            self._detector.hear(peer, Status(**body), time.monotonic())
+            self._drop(peer)
+        elif subject == "arrived":
+            self._arrivals[body] += 1
+            if self._arrivals[body] == len(self._members):
+                self._send(held=body)
+                self.meetings_held = body
+        elif subject == "held":
+            self.meetings_held = body
+
+    def _tick(self) -> bool:
+        """Returns whether the next tick should come early."""
+        now = time.monotonic()
+        for rank, child in self._children.items():
+            # The other two codes are failures only without a goodbye, which the heartbeat shows.
+            if (code := child.poll()) and code != causes.TERMINATED_EXIT_CODE:
+                self._listen(0)  # its own account comes first
+                self.fail(causes.from_exit(rank, code))
+        if self._lost and now > self._lost[1]:
+            self._fail_for(self._lost[0])
+        if self.cause:
+            self._after_failure(self.cause)
+            return True
+        if self._lost:
+            return True
+        status = self._status()
+        certain = PARTED in status.channels or LOST in status.channels
+        if self._rank == 0:
+            self._judge(status, now)
+        elif status.waited_s > self._timeout_s + _RANK_ZERO_SILENCE_S:
+            summary = f"Timed out after {self._timeout_s:g} s in {status.wait}: rank 0 is not answering."
+            self.fail(Cause("timeout", 0, summary))
+        elif status.waited_s > _REPORT_WAIT_AFTER_S and status.progress != self._reported:
+            self._reported = status.progress
+            self.report()
+        return certain
+
+    def _judge(self, own: Status, now: float) -> None:
+        if own.waited_s < _REPORT_WAIT_AFTER_S and not {PARTED, LOST} & set(own.channels):
+            own.wait = None  # a healthy run sends no messages at all
+        self._detector.hear(0, own, now)
+        if self._detector.anyone_waits:
+            for peer in self._heartbeats.keys() - self._asked:
+                self._heartbeats[peer].send(ask=True)
+                self._asked.add(peer)
+        if cause := self._detector.judge(now):
+            self.fail(cause)
+
+    def _status(self) -> Status:
+        status = self._activity.status()
+        if status.waited_s > _REPORT_WAIT_AFTER_S:
+            status.progress += f" {self._connections.bytes_received()}"
+        return status
+
+    def _mourn(self, peer: int, line: Heartbeat) -> None:
+        cause = causes.from_silence(peer, self._members[peer].process, line.error)
+        if self._rank:
+            self.confirmed = True
+            self.fail(cause)
+        else:
+            self._lost = self._lost or (cause, time.monotonic() + _OBITUARY_S)
+
+    def _fail_for(self, silence: Cause) -> None:
+        rank = silence.rank or 0
+        code = self._children[rank].poll() if rank in self._children else None
+        self.fail(silence if code is None else causes.from_exit(rank, code))
+
+    def _drop(self, peer: int) -> None:
+        if line := self._heartbeats.get(peer):
+            self._selector.unregister(line)
+            line.close()
+            del self._heartbeats[peer]
+
+    def _tell(self) -> None:
+        if self.cause and not self._told:
+            self._told = True
+            self._send(failed=asdict(self.cause))
+
+    def _send(self, **message: object) -> None:
+        for line in self._heartbeats.values():
+            line.send(**message)
+
+    def _send_to_rank_zero(self, **message: object) -> None:
+        if self._rank:
+            self._send(**message)
+        else:
+            self._handle(0, message)

@@ -1,0 +1,134 @@
+"""What a rank is sent: the work and the caller's state in one pickle, with large buffers in files beside it."""
+
+import copyreg
+import importlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from torch.nn.utils import parametrize
+
+from lightning_lockstep.launch import hook_states
+from lightning_lockstep.launch.fresh import arrays
+from lightning_lockstep.launch.fresh.logs import LogSettings
+from lightning_lockstep.launch.fresh.memory import Block, BlockReader, BlockWriter, anonymous_file
+from lightning_lockstep.launch.fresh.modules import Modules, bind_to_main, in_main, warn_of_edits
+from lightning_lockstep.launch.fresh.state import ProcessState
+from lightning_lockstep.launch.fresh.unpicklable import explain
+
+
+@dataclass
+class Payload:
+    """Open files without names: first the pickle, then those that hold its blocks."""
+
+    descriptors: list[int]
+
+
+@contextmanager
+def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[Payload]:
+    """Pickle `work` once for all ranks. Raises ConfigurationError with the path to whatever cannot be pickled."""
+    with ExitStack() as stack:
+        file = stack.enter_context(anonymous_file())
+        blocks = stack.enter_context(BlockWriter())
+        pickle.dump(Modules.capture(), file)
+        pickler = _Pickler(file, blocks)
+        state = ProcessState.capture(), LogSettings.capture(log_dir)
+        try:
+            pickler.dump((work, *state))
+        except Exception as error:
+            if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+                raise
+            raise explain(error, {**roots, "work": work}, lambda sink: _Pickler(sink, None)) from error
+        warn_of_edits(pickler.definitions)
+        pickler.dump(in_main(pickler.definitions))
+        file.flush()
+        yield Payload([file.fileno(), *blocks.descriptors])
+
+
+def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
+    """In a rank: make this process like the caller, and return the work."""
+    # Every rank has the same open file, so none may move its position.
+    file = io.BytesIO(_read_whole(descriptors[0]))
+    pickle.load(file).restore()
+    unpickler = _Unpickler(file, BlockReader(descriptors[1:]))
+    with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
+        work, state, logs = unpickler.load()
+    bind_to_main(unpickler.load())
+    for descriptor in descriptors:
+        os.close(descriptor)
+    # Last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
+    logs.restore(log)
+    state.restore()
+    return work
+
+
+def _read_whole(descriptor: int) -> bytes:
+    parts, position = [], 0
+    while part := os.pread(descriptor, min(1 << 30, os.fstat(descriptor).st_size - position), position):
+        parts.append(part)
+        position += len(part)
+    return b"".join(parts)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Without `blocks` it is a dry run, which leaves the contents of buffers out."""
+
+    def __init__(self, file: IO[bytes], blocks: BlockWriter | None) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self.definitions: list[Any] = []
+        self._arrays = arrays.ArrayPickler(blocks)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), (type, types.FunctionType)):
+            self.definitions.append(obj)
+        elif type(obj) is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file name, which tracebacks need
+        elif _is_module_with_own_class(obj):
+            return importlib.import_module, (obj.__name__,)
+        elif type(obj) is Block:
+            return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
+        elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj)) is not None:
+            return reduced
+        elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
+            return _load_script, (obj.save_to_buffer(),)
+        elif issubclass(type(obj), torch.nn.Module) and parametrize.is_parametrized(obj):
+            # torch refuses these because their class is made on the fly, which is no obstacle to cloudpickle.
+            return copyreg.__newobj__, (type(obj),), super(type(obj), obj).__getstate__()  # type: ignore[attr-defined]
+        elif obj is sys.stdout or obj is sys.stderr:
+            return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
+        return super().reducer_override(obj)
+
+
+def _is_module_with_own_class(obj: Any) -> bool:
+    """Such as `torch.backends.cudnn`, which cloudpickle takes for an ordinary object."""
+    kind = type(obj)
+    return kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj
+
+
+def _map_block(*_: Any) -> memoryview:
+    raise pickle.UnpicklingError("A block can be mapped only by the rank that was sent its file.")
+
+
+def _load_script(data: bytes) -> torch.nn.Module:
+    return torch.jit.load(io.BytesIO(data))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], blocks: BlockReader) -> None:
+        super().__init__(file)
+        self._blocks = blocks
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._blocks.map if found is _map_block else found

@@ -1,0 +1,203 @@
+"""The processes that serve a Trainer call: how they come to exist, and how they end."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm import stores
+from lightning_lockstep.comm.world import close_world, current_world
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.health import processes
+from lightning_lockstep.launch import fresh, script, situation
+from lightning_lockstep.launch.forked import ForkedRank
+from lightning_lockstep.launch.orphan_killer import post_sentry
+
+START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
+
+_EXIT_GRACE_S = 12
+_EXIT_GRACE_AFTER_FAILURE_S = 3
+
+Origin = Literal["external", "script", "fresh", "fork"]
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where this machine's ranks stand in the job. A `port` of 0 asks for a free one."""
+
+    local_size: int
+    nodes: int
+    node_rank: int
+    address: str
+    port: int
+
+    def rank(self, local_rank: int) -> int:
+        return self.node_rank * self.local_size + local_rank
+
+    def variables(self, local_rank: int, port: int) -> dict[str, str]:
+        numbers = {"LOCAL_RANK": local_rank, "NODE_RANK": self.node_rank, "WORLD_SIZE": self.nodes * self.local_size}
+        meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": str(port)} if port else {}
+        return {name: str(number) for name, number in numbers.items()} | meeting
+
+
+@dataclass
+class WorkerProcesses:
+    """One rank's view. `children` are the ranks that it started, and `variables` what it sets while they work."""
+
+    origin: Origin
+    local_size: int = 0
+    children: dict[int, processes.Child] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+    listener: socket.socket | None = None
+    leader_pid: int | None = None
+    sentry: processes.Child | None = None
+    _replaced: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def lasts_for_job(self) -> bool:
+        return self.origin in ("external", "script")
+
+    def set_variables(self) -> None:
+        for name, value in self.variables.items():
+            self._replaced.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+    def restore_variables(self) -> None:
+        while self._replaced:
+            name, before = self._replaced.popitem()
+            if before is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = before
+
+    def take_listener(self) -> socket.socket | None:
+        listener, self.listener = self.listener, None
+        return listener
+
+    def disband(self, *, joined: bool, failed: bool) -> None:
+        """Call it once the world has closed. A script's copies that had joined are left to end their script."""
+        global _script_crew
+        if self is _script_crew:
+            _script_crew = None
+            _leftovers.extend(self.children.values())
+        self.restore_variables()
+        if listener := self.take_listener():
+            listener.close()
+        started = [*self.children.values(), *filter(None, [self.sentry])]
+        if not joined:
+            processes.end_children(started, 0)
+        elif not self.lasts_for_job:
+            processes.end_children(started, _EXIT_GRACE_AFTER_FAILURE_S if failed else _EXIT_GRACE_S)
+        if self.origin == "fresh" and self.children:
+            fresh.replenish()
+
+
+_script_crew: WorkerProcesses | None = None
+_leftovers: list[processes.Child] = []
+_first_call = True
+
+
+def check_start_method(start_method: str) -> None:
+    if start_method not in START_METHODS:
+        choices = ", ".join(map(repr, START_METHODS))
+        raise ConfigurationError(f"start_method={start_method!r} is unknown. Choose one of {choices}.")
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def existing_crew(local_size: int, started_externally: Callable[[], bool]) -> WorkerProcesses | None:
+    """The ranks that are there already, or None if this process has to start them."""
+    global _script_crew, _first_call
+    if (world := current_world()) and world.failed:
+        if not world.delivered:
+            world.check()
+        close_world()
+        if _script_crew:
+            _script_crew.disband(joined=True, failed=True)
+    if script.leader_pid and _script_crew is None:
+        if not _first_call:
+            raise SystemExit(1)  # the script goes on after a failure, and rank 0 will start new ranks
+        _script_crew, _first_call = WorkerProcesses("script", local_size, leader_pid=script.leader_pid), False
+    if (crew := _script_crew) and crew.local_size != local_size:
+        if crew.local_size > 1:
+            raise ConfigurationError(
+                f"This script already runs as {crew.local_size} ranks, so a later Trainer cannot have "
+                f"devices={local_size}. Keep the count, or give every Trainer LockstepStrategy(start_method='spawn'), "
+                "which starts ranks anew for each call."
+            )
+        close_world()
+        crew.disband(joined=True, failed=False)
+    if _script_crew:
+        return _script_crew
+    if started_externally() or has_group():
+        return WorkerProcesses("external")
+    return None
+
+
+def start_crew(
+    start_method: str, layout: Topology, work: Callable[[Origin], object], roots: dict[str, object]
+) -> WorkerProcesses:
+    """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
+    global _script_crew, _first_call
+    origin = _choose_origin(start_method)
+    _first_call = False
+    processes.end_children(_leftovers, 0)
+    _leftovers.clear()
+
+    crew, port = WorkerProcesses(origin, layout.local_size), layout.port
+    if not port and layout.nodes == 1:
+        # The socket stays open from here to the store, so no other job can be given the same port.
+        crew.listener = stores.listen(stores.local_address(layout.address))
+        port = crew.listener.getsockname()[1]
+    crew.variables = layout.variables(0, port)
+    others = {layout.rank(local): layout.variables(local, port) for local in range(1, layout.local_size)}
+    try:
+        if origin == "fresh":
+            started = fresh.start_ranks(
+                partial(work, origin),
+                [variables | {"RANK": str(rank)} for rank, variables in others.items()],
+                threads=torch.get_num_threads(),
+                roots=roots,
+                log_dir=situation.hydra_output_folder(),
+            )
+            crew.children.update(zip(others, started, strict=True))
+        elif others:
+            for rank, variables in others.items():
+                if origin == "fork":
+                    crew.children[rank] = ForkedRank(partial(work, origin), variables)
+                else:
+                    crew.children[rank] = script.start_copy(variables, rank)
+            crew.sentry = post_sentry(child.pid for child in crew.children.values())
+    except BaseException:
+        crew.disband(joined=False, failed=True)
+        raise
+    if origin == "script":
+        _script_crew = crew
+    return crew
+
+
+def release_crew() -> None:
+    """Close the world. A script's ranks stay, and a later Trainer call joins them again."""
+    close_world()
+    if _script_crew:
+        _script_crew.restore_variables()
+
+
+def _choose_origin(start_method: str) -> Origin:
+    if start_method == "fork":
+        return "fork"
+    # A copy started for a later call would run the script from its top, and take an earlier call for that one.
+    rerunnable = _first_call and situation.is_plain_script()
+    if start_method == "popen" and not rerunnable:
+        raise ConfigurationError(
+            "start_method='popen' runs the script again, which works only from the first Trainer call of a plain "
+            "script: not in a notebook, a test, a Hydra sweep or `python -c`. Use start_method='auto'."
+        )
+    return "script" if rerunnable and start_method in ("auto", "popen") else "fresh"

@@ -1,0 +1,1 @@
+"""The sharded update, and the hooks by which an optimizer runs it."""

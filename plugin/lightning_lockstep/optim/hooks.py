@@ -1,0 +1,59 @@
+"""Stepping in between an optimizer's closure and its update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
+from lightning_lockstep.optim.sharded_update import ShardedUpdate
+
+
+class UpdateHooks:
+    """Applies the non-finite guard and the sharded update through the optimizer's own step hooks.
+
+    The user's `optimizer.step()` stays a real call, so schedulers, the GradScaler and other hooks see it as always.
+    Once the sharded update has been made, that call finds no parameter groups and so has nothing left to do.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, guard: NonFiniteGuard, sharded: ShardedUpdate | None) -> None:
+        self.optimizer, self.sharded, self._guard = optimizer, sharded, guard
+        self._hidden_groups: list[dict[str, Any]] | None = None
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+        optimizer._optimizer_step_post_hooks.move_to_end(self._handles[1].id, last=False)  # type: ignore[attr-defined]
+
+    def show_groups(self) -> None:
+        if self._hidden_groups is not None:
+            self.optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
+
+    def close(self) -> None:
+        self.show_groups()
+        for handle in self._handles:
+            handle.remove()
+        if self.sharded is not None:
+            self.sharded.release()
+
+    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        positional = len(args) > 1 and callable(args[1])
+        closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
+        if closure is None and self.sharded is None:
+            self._guard.before_update(self.optimizer)
+            return None
+
+        def closure_then_update() -> Any:
+            loss = None if closure is None else closure()
+            self._guard.before_update(self.optimizer)
+            if self.sharded is not None and self.sharded.step():
+                self._hidden_groups, self.optimizer.param_groups = self.optimizer.param_groups, []
+            return loss
+
+        if positional or (self.sharded is not None and len(args) > 1):
+            return (args[0], closure_then_update, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_then_update}
+
+    def _after_step(self, *_: Any) -> None:
+        self.show_groups()
+        self._guard.after_update(self.optimizer)

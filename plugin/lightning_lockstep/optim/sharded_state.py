@@ -1,0 +1,196 @@
+"""An optimizer's state in pieces, and the way back to the whole of it."""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import FlatLayout, span
+from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
+from lightning_lockstep.optim.shards import Piece
+
+State = dict[torch.Tensor, dict[str, Any]]
+
+# One number a parameter. Their shape cannot tell them from the element-wise state of a parameter with no dimensions.
+_SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+class StateOnDemand(MutableMapping[torch.Tensor, dict[str, Any]]):
+    """Stands in for `optimizer.state`. Any use of it first puts the whole state back on the optimizer."""
+
+    def __init__(self, whole: Callable[[], State]) -> None:
+        self._whole = whole
+
+    def __getitem__(self, key: torch.Tensor) -> dict[str, Any]:
+        return self._whole()[key]
+
+    def __setitem__(self, key: torch.Tensor, value: dict[str, Any]) -> None:
+        self._whole()[key] = value
+
+    def __delitem__(self, key: torch.Tensor) -> None:
+        del self._whole()[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._whole()
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __repr__(self) -> str:
+        return repr(self._whole())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole().__reduce_ex__(protocol)
+
+    # A look-up in a defaultdict adds the key, so the mixins that build on one would too.
+    def get(self, key: torch.Tensor, default: Any = None) -> Any:
+        return self._whole().get(key, default)
+
+    def pop(self, key: torch.Tensor, *default: Any) -> Any:
+        return self._whole().pop(key, *default)
+
+    def setdefault(self, key: torch.Tensor, default: Any = None) -> Any:
+        return self._whole().setdefault(key, default)
+
+    def copy(self) -> State:
+        return self._whole().copy()
+
+
+class Changes(NamedTuple):
+    """State tensors that a rank's pieces have gained, with their dtypes, and lost. Both by (parameter, key)."""
+
+    gained: dict[tuple[int, str], torch.dtype]
+    lost: list[tuple[int, str]]
+
+
+class ShardedState:
+    """The state of this rank's pieces, which the optimizer creates and updates as it would any other.
+
+    `publish` moves it into shared memory, where only its owner writes it and any rank can read the whole unaided.
+    Without that, the whole has to be gathered by all ranks together.
+    """
+
+    def __init__(self, agreement: Agreement, parameters: Sequence[torch.Tensor], pieces: Sequence[Piece]) -> None:
+        self._agreement, self._parameters = agreement, parameters
+        self._mine = [piece for piece in pieces if piece.owner == agreement.rank]
+        self._published: dict[tuple[int, str], torch.Tensor] = {}
+        # By entry, so that a segment is freed once all that lay in it has been dropped or replaced.
+        self._segments: dict[tuple[int, str], mmap.mmap] = {}
+        self._bound: dict[Piece, dict[str, torch.Tensor]] = {piece: {} for piece in self._mine}
+        self._entries = 0
+        self._unsharded: State = {}
+
+    def size_bytes(self) -> int:
+        """What this rank holds."""
+        return sum(v.nbytes for piece in self._mine for v in piece.state.values() if isinstance(v, torch.Tensor))
+
+    def absorb(self, whole: State) -> None:
+        """Take this rank's part of a whole state, which the user may have edited or loaded."""
+        known = {id(parameter) for parameter in self._parameters}
+        self._unsharded = {
+            parameter: rest
+            for parameter, state in whole.items()
+            if (rest := {k: v for k, v in state.items() if id(parameter) not in known or not _is_ours(k, v, parameter)})
+        }
+        for piece in self._mine:
+            parameter = self._parameters[piece.parameter]
+            before = piece.state.copy()
+            piece.state.clear()
+            for key, value in whole.get(parameter, {}).items():
+                if _is_ours(key, value, parameter):
+                    if key not in _SCALAR_KEYS:
+                        value = span(FlatLayout([parameter]).conform(0, value), piece.start, piece.stop)
+                    place = before.get(key)
+                    fits = isinstance(place, torch.Tensor) and place.dtype == value.dtype
+                    value = before[key].copy_(value) if fits else value.clone()
+                piece.state[key] = value
+        self._entries = -1
+
+    def changes(self) -> Changes | None:
+        entries = sum(len(piece.state) for piece in self._mine)
+        if entries == self._entries:
+            return None
+        self._entries = entries
+        changes = Changes({}, [])
+        for piece, bound in self._bound.items():
+            ours = {k: v for k, v in piece.state.items() if self._is_sharded(piece, k, v)}
+            changes.gained.update({(piece.parameter, k): v.dtype for k, v in ours.items() if bound.get(k) is not v})
+            changes.lost.extend((piece.parameter, key) for key in bound.keys() - ours.keys())
+            self._bound[piece] = ours
+        return changes if changes.gained or changes.lost else None
+
+    def publish(self, everyone: Sequence[Changes]) -> None:
+        """All ranks call this with all ranks' changes."""
+        for changes in everyone:
+            for entry in changes.lost:
+                self._published.pop(entry, None)
+                self._segments.pop(entry, None)
+        gained = {entry: dtype for changes in everyone for entry, dtype in changes.gained.items()}
+        if not gained:
+            return
+        counts = {(i, key): 1 if key in _SCALAR_KEYS else self._parameters[i].numel() for i, key in gained}
+        size_bytes = sum(aligned(counts[entry] * dtype.itemsize) for entry, dtype in gained.items())
+        agreement, offset = self._agreement, 0
+        memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, size_bytes)
+        self._segments.update(dict.fromkeys(gained, memory))
+        for entry, dtype in gained.items():
+            self._published[entry] = tensor_at(memory, offset, counts[entry], dtype)
+            offset += aligned(counts[entry] * dtype.itemsize)
+        for piece, bound in self._bound.items():
+            for key, value in bound.items():
+                if (piece.parameter, key) in gained and (key not in _SCALAR_KEYS or piece.start == 0):
+                    flat = self._published[piece.parameter, key]
+                    place = flat[0] if key in _SCALAR_KEYS else flat[piece.start : piece.stop]
+                    bound[key] = piece.state[key] = place.copy_(value)
+        agreement.exchange("the optimizer step")
+
+    def read_published(self) -> State:
+        """A copy of the whole state, which any rank can make alone between two updates."""
+        whole = self._assemble([(index, key, 0, flat) for (index, key), flat in self._published.items()])
+        for memory in set(self._segments.values()):
+            memory.madvise(mmap.MADV_DONTNEED)  # others' pages would otherwise stay in this rank's resident size
+        return whole
+
+    def gather(self) -> State:
+        """A copy of the whole state, which all ranks make together."""
+        mine = [
+            (piece.parameter, key, piece.start, value)
+            for piece in self._mine
+            for key, value in piece.state.items()
+            if self._is_sharded(piece, key, value) and (key not in _SCALAR_KEYS or piece.start == 0)
+        ]
+        everyone = self._agreement.gather_objects("reading a sharded optimizer's state", mine)
+        return self._assemble([part for parts in everyone for part in parts])
+
+    def _assemble(self, parts: list[tuple[int, str, int, torch.Tensor]]) -> State:
+        whole: State = defaultdict(dict)
+        for index, key, start, values in sorted(parts, key=lambda part: part[0]):
+            parameter = self._parameters[index]
+            state = whole[parameter]
+            if key in _SCALAR_KEYS:
+                state[key] = values.reshape(()).to(self._scalar_device(key), copy=True)
+                continue
+            if key not in state:
+                state[key] = torch.empty_like(parameter, dtype=values.dtype, requires_grad=False)
+            span(state[key], start, start + len(values)).copy_(values)
+        for parameter, rest in self._unsharded.items():
+            whole[parameter].update({key: value for key, value in rest.items() if key not in whole[parameter]})
+        return whole
+
+    def _scalar_device(self, key: str) -> torch.device | str:
+        """Fused optimizers count steps on the accelerator, and the others on the host."""
+        return next((piece.state[key].device for piece in self._mine if key in piece.state), "cpu")
+
+    def _is_sharded(self, piece: Piece, key: str, value: Any) -> bool:
+        unsharded = self._unsharded.get(self._parameters[piece.parameter], {})
+        return isinstance(value, torch.Tensor) and unsharded.get(key) is not value
+
+
+def _is_ours(key: str, value: Any, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape == (() if key in _SCALAR_KEYS else parameter.shape)

@@ -1,0 +1,267 @@
+"""The optimizer step, with each rank doing 1/N of it."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import optim
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import copy_all, is_dense, span
+from lightning_lockstep.comm.segments import SharedMemoryError, share_memory
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients.drift import checksums, words
+from lightning_lockstep.health.notices import warn
+from lightning_lockstep.optim.sharded_state import ShardedState, State, StateOnDemand
+from lightning_lockstep.optim.shards import Courier, Piece, cut
+
+# These treat each element by itself, so updating a tensor in pieces gives the same result. A subclass may not.
+ELEMENT_WISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_NAME = "the optimizer step"
+_PLAIN_SETTINGS = (int, float, tuple, np.number)
+# An unfused optimizer makes ten passes over a piece, its state and its temporaries, all of which should stay in cache.
+_PIECE_ELEMENTS = 1 << 18
+
+
+def obstacle(optimizer: Any, replicated: Collection[int]) -> str | None:
+    """Why this optimizer cannot be sharded. `replicated` holds the ids of parameters that are equal on all ranks."""
+    if type(optimizer) not in ELEMENT_WISE:
+        return f"{type(optimizer).__name__} is not one of the element-wise optimizers of torch.optim"
+    if any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups):
+        return "the optimizer is differentiable or capturable"
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    for parameter in parameters:
+        if id(parameter) not in replicated and parameter.requires_grad:
+            return "it holds a parameter that is not kept equal across ranks"
+        if not is_dense(parameter):
+            return "it holds a parameter that is sparse or has gaps in memory"
+    if len({parameter.data_ptr() for parameter in parameters if parameter.is_cpu}) < sum(p.is_cpu for p in parameters):
+        return "two of its parameters share their memory"
+    return None
+
+
+class _Survey(NamedTuple):
+    """What must be equal on all ranks for a sharded update to be the update that each would have made alone."""
+
+    settings: list[Any]
+    has_gradient: bytes
+    checksums: list[int]
+    obstacle: str | None
+
+
+class _Plan:
+    """The pieces for one set of parameters. All ranks make one together."""
+
+    def __init__(self, agreement: Agreement, optimizer: optim.Optimizer, whole: State, shared: bool) -> None:
+        members = [
+            (number, parameter)
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+            if parameter.numel() and (parameter.requires_grad or parameter.grad is not None or whole.get(parameter))
+        ]
+        self.groups = [number for number, _ in members]
+        self.parameters = [parameter for _, parameter in members]
+        self.ids = {id(parameter) for parameter in self.parameters}
+        self.addresses = _addresses(optimizer)
+        most = [_PIECE_ELEMENTS if parameter.is_cpu else parameter.numel() for parameter in self.parameters]
+        pieces = cut(self.parameters, agreement, not shared, most)
+        self.theirs = [piece for piece in pieces if piece.owner != agreement.rank]
+        self.rounds: list[list[Piece]] = []
+        room = 0
+        for piece in (piece for piece in pieces if piece.owner == agreement.rank):
+            if room <= 0 or self.groups[piece.parameter] != self.groups[self.rounds[-1][0].parameter]:
+                self.rounds.append([])
+                room = _PIECE_ELEMENTS if piece.weights.is_cpu else 1 << 62
+            self.rounds[-1].append(piece)
+            room -= piece.stop - piece.start
+        self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
+        self.state = ShardedState(agreement, self.parameters, pieces)
+        self.courier = Courier(agreement, pieces, shared)
+        self.words = {id(p): words(p).numpy() for p in self.parameters if p.is_cpu}
+        # Each rank counts the updates that it has begun, so a reader can tell that the state changed under it.
+        self.begun = np.zeros(agreement.size, np.int64)
+        if shared:
+            memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, self.begun.nbytes)
+            self.begun = np.frombuffer(memory, np.int64, agreement.size)
+        self.finished = 0
+
+
+class ShardedUpdate:
+    """Runs the optimizer's own `step` on this rank's pieces of the weights, and fetches the other pieces.
+
+    Between updates `optimizer.state` is a stand-in. Using it swaps in a whole, private copy, and the next update takes
+    this rank's pieces from that copy. Reading, editing and loading state therefore work as they always do.
+
+    With `shared`, the state lives in shared memory and any rank can read it alone. Otherwise reading is collective.
+    With `required`, `.grad` may hold only this rank's part of the average, so there is no plain step to fall back on.
+    """
+
+    def __init__(
+        self,
+        agreement: Agreement,
+        optimizer: optim.Optimizer,
+        replicated: Collection[int],
+        *,
+        shared: bool,
+        required: bool,
+        gradients_may_be_edited: bool,
+    ) -> None:
+        self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
+        self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
+        self._plan: _Plan | None = None
+        self._stand_in = StateOnDemand(self._whole_state)
+        self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
+        self._out_of_memory = False
+        self.paused = False
+
+    @property
+    def state_bytes(self) -> int | None:
+        """The optimizer state that this rank holds, or None while the update is not sharded."""
+        return None if self._plan is None else self._plan.state.size_bytes()
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        """All ranks call this once the gradients are final. False means that the caller must make a plain step."""
+        if self._out_of_memory or self.paused:
+            return False
+        plan, optimizer = self._plan, self._optimizer
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        with_gradient = [p for p in parameters if p.grad is not None]
+        if plan is not None and (
+            plan.addresses != _addresses(optimizer) or any(id(p) not in plan.ids and p.numel() for p in with_gradient)
+        ):
+            plan = None
+        replies = self._agreement.exchange(_NAME, (plan is None, self._survey(plan, parameters, with_gradient)))
+        surveys = [survey for _, survey in replies]
+        if surveys[0].obstacle or surveys.count(surveys[0]) != len(surveys):
+            return self._decline(surveys)
+        try:
+            if plan is None or any(stale for stale, _ in replies):
+                self.release()
+                plan = self._plan = _Plan(self._agreement, optimizer, optimizer.state, self._shared)
+            with self._agreement.world.uninterrupted():
+                self._update(plan)
+        except SharedMemoryError as error:
+            self._run_out_of_memory(error)
+            return False
+        return True
+
+    def is_whole(self) -> bool:
+        """Whether weights and state belong to one step, and this rank can get at all of them."""
+        plan = self._plan
+        if plan is None:
+            return True
+        if plan.begun[self._agreement.rank] != plan.finished:
+            return False
+        if self._optimizer.state is not self._stand_in:
+            return True
+        return plan.begun.max() == plan.finished if self._shared else not self._agreement.world.failed
+
+    def pause(self) -> None:
+        """Make plain steps until `paused` is cleared, since not every rank is there to do its part."""
+        if self._required:
+            raise LockstepError(
+                "shard_optimizer=True needs every rank in every optimizer step, but a rank left training_step early. "
+                "Take the same path on all ranks, or pass shard_optimizer='auto'."
+            )
+        self.release()
+        self.paused = True
+
+    def release(self) -> None:
+        """Make the optimizer a plain one again. Without shared memory, all ranks call this."""
+        if self.is_whole():
+            self._whole_state()
+        else:
+            self._optimizer.state = defaultdict(dict)
+            warn(self._agreement.rank, "A rank failed and took its part of the optimizer state along, so it is reset.")
+        self._plan = None
+
+    def _survey(self, plan: _Plan | None, parameters: list[Any], with_gradient: list[Any]) -> _Survey:
+        settings = [
+            value.tolist() if isinstance(value, torch.Tensor) else value
+            for group in self._optimizer.param_groups
+            for value in group.values()
+            if isinstance(value, _PLAIN_SETTINGS) or (isinstance(value, torch.Tensor) and value.is_cpu)
+        ]
+        problem = obstacle(self._optimizer, self._replicated) if plan is None else None
+        if any(p.grad.is_sparse or p.grad.stride() != p.stride() for p in with_gradient):
+            problem = "a gradient is sparse, or laid out differently from its parameter"
+        # Pieces from other ranks would overwrite an edit made on one rank, and hide that the replicas had drifted.
+        on_host = [] if problem else [p for p in with_gradient if p.is_cpu and p.numel()]
+        sums = checksums(on_host) if plan is None else [int(np.add.reduce(plan.words[id(p)])) for p in on_host]
+        if self._check_gradients:
+            sums += checksums([p.grad for p in on_host])
+        return _Survey([repr(s) for s in settings], bytes([p.grad is not None for p in parameters]), sums, problem)
+
+    def _decline(self, surveys: list[_Survey]) -> bool:
+        if self._required:
+            reason = next((survey.obstacle for survey in surveys if survey.obstacle), None)
+            raise LockstepError(
+                f"shard_optimizer=True cannot be used: {reason or self._difference(surveys)}. "
+                "Mend that, or pass shard_optimizer='auto'."
+            )
+        self.release()
+        return False
+
+    def _difference(self, surveys: list[_Survey]) -> str:
+        rank, other = next((rank, survey) for rank, survey in enumerate(surveys) if survey != surveys[0])
+        what = "optimizer settings" if other.settings != surveys[0].settings else "weights or gradients"
+        return f"rank 0 and rank {rank} have different {what}, so the replicas would drift apart"
+
+    def _update(self, plan: _Plan) -> None:
+        optimizer = self._optimizer
+        plan.begun[self._agreement.rank] += 1
+        if optimizer.state is not self._stand_in:
+            plan.state.absorb(optimizer.state)
+            optimizer.state = self._stand_in  # type: ignore[assignment]
+        twin = object.__new__(type(optimizer))
+        vars(twin).update(vars(optimizer), state=plan.piece_states)
+        gradients = [parameter.grad for parameter in plan.parameters]
+        for pieces in plan.rounds:
+            due = []
+            for piece in pieces:
+                if (gradient := gradients[piece.parameter]) is not None:
+                    piece.weights.grad = span(gradient, piece.start, piece.stop)
+                    due.append(piece)
+            if due:
+                weights = [piece.weights for piece in due]
+                twin.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
+                self._step(twin)
+                copy_all([piece.parcel for piece in due], weights)
+                for tensor in weights:
+                    tensor.grad = None
+        changes = self._agreement.exchange(_NAME, plan.state.changes() if self._shared else None)
+        plan.courier.deliver([piece for piece in plan.theirs if gradients[piece.parameter] is not None])
+        if any(changes):
+            try:
+                plan.state.publish([change for change in changes if change])
+            except SharedMemoryError as error:
+                optimizer.state = plan.state.gather()  # type: ignore[assignment]
+                self._run_out_of_memory(error)
+        plan.finished += 1
+
+    def _run_out_of_memory(self, error: SharedMemoryError) -> None:
+        if self._required:
+            raise error
+        self._plan, self._out_of_memory = None, True
+        warn(self._agreement.rank, f"Every rank makes the whole optimizer step, which is slower: {error}.")
+
+    def _whole_state(self) -> State:
+        if self._plan is not None and self._optimizer.state is self._stand_in:
+            whole = None
+            if self.is_whole():
+                whole = self._plan.state.read_published() if self._shared else self._plan.state.gather()
+            if whole is None or not self.is_whole():
+                raise LockstepError("The optimizer state cannot be read whole, since a rank failed with a part of it.")
+            self._optimizer.state = whole  # type: ignore[assignment]
+        return self._optimizer.state
+
+
+def _addresses(optimizer: optim.Optimizer) -> list[list[int]]:
+    return [[parameter.data_ptr() for parameter in group["params"]] for group in optimizer.param_groups]

@@ -1,0 +1,226 @@
+"""A trainer's requests to the server, and its backward through Distributed Autograd."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed.autograd as dist_autograd
+from torch import Tensor, nn
+from torch.distributed import rpc
+
+from lightning_lockstep.comm.world import World
+from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFailedError
+from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.parameter_server import boundary, bulk, host, stand_in
+from lightning_lockstep.parameter_server.call_context import Observer, set_generator
+from lightning_lockstep.parameter_server.stream import BrokenStream
+from lightning_lockstep.parameter_server.update import Step
+
+_VERDICT_S = 3.0
+_LARGE_BYTES = 1 << 20
+_TRANSPORT_FAULTS = ("RPCErr", "originated at tensorpipe", "RPC ran for more", "RPC is not currently running")
+
+
+class _Graph:
+    """One batch's distributed graph. Its context is opened by the first remote call."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.origin: host.Origin | None = None
+        self.anchors: list[Tensor] = []
+        self.broken = False
+        self.in_backward = False
+
+
+class Client:
+    def __init__(self, world: World, server: str, barrier: Callable[[], None]) -> None:
+        self.rank, self.device = world.rank, world.device
+        self.gradients_are_ready = False
+        self._world, self._server, self._barrier = world, server, barrier
+        self._notices = Notices(world.rank)
+        self._steps = 0
+        self._graph: _Graph | None = None
+        self._context = ExitStack()
+        self._server_has_gradients = False
+        self._copies: list[tuple[str, Tensor, int]] = []
+        host.not_finite.clear()
+
+    def ask(self, request: str, *arguments: Any) -> Any:
+        with self.explained():
+            return _checked(rpc.rpc_sync(self._server, host.answer, (request, self._steps, *arguments)))
+
+    def fetch(self, request: str, *arguments: Any) -> Any:
+        """For requests that are answered with whole tables. Large ones arrive as maps of temporary files."""
+        with self.explained():
+            return bulk.take(self.ask(request, *arguments), in_files=True)
+
+    def call(self, name: str, members: dict[str, nn.Module], observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the module `name` on the server. `members` are it and its descendants."""
+        graph = self._recording()
+        circumstances = observer.describe(name, members, graph.origin.context if graph and graph.origin else None)
+        message = boundary.seal((args, kwargs), graph=graph is not None, name_of=stand_in.name_of)
+        try:
+            reply: host.Reply = self.ask("forward", name, message, circumstances)
+        except BaseException:
+            if graph is not None and message.marks is not None:
+                graph.broken = True
+            raise
+        if reply.generator is not None:
+            set_generator(reply.generator)  # so dropout draws what it would in one process, wherever it runs
+        if reply.changed_its_input:
+            self._notices.once(
+                ("input", name),
+                f"'{name}' changes its input in place, but on the parameter server it has a copy. The trainer's tensor "
+                "stays as it was, which matters if it is used again. Use `inplace=False`, or return the new value.",
+            )
+        return self._open(name, reply.result, graph)
+
+    def read(self, name: str, differentiable: bool) -> Tensor:
+        """A copy of a remote weight. Its gradient goes back to the server."""
+        differentiable = differentiable and torch.is_grad_enabled()
+        graph = self._recording() if differentiable else None
+        if self._graph is None:  # an evaluation has no end of a batch that would let go of them
+            self._check_copies()
+        copy = self._open(name, self.ask("read", name, differentiable, graph.origin if graph else None), graph)
+        if copy.nbytes > _LARGE_BYTES:
+            self._notices.once(
+                name,
+                f"'{name}' is used outside its module, which copies its {copy.nbytes >> 20} MiB from the parameter "
+                "server every time. Move that code into the `forward` of a remote module.",
+            )
+        self._copies.append((name, copy, copy._version))
+        return copy
+
+    def write(self, name: str, value: Tensor) -> None:
+        """All trainers call it, and rank 0's value counts. Each may have computed its own from the old one."""
+        if value.is_meta:
+            raise ConfigurationError(f"A tensor on the meta device has no values to copy into '{name}'.")
+        self._barrier()
+        if self.rank == 0:
+            self.ask("write", name, bulk.offer(value.detach()))
+        self._barrier()
+
+    def gradient_was_read(self, name: str) -> None:
+        if self.gradients_are_ready:
+            self._notices.once(
+                "gradients",
+                f"The gradient of '{name}' stays on the parameter server, so code that reads or clips `.grad` covers "
+                "only the trainers' parameters. Trainer(gradient_clip_val=...) and `self.clip_gradients` cover all.",
+            )
+
+    def begin_batch(self) -> None:
+        """From here to `backward`, this thread's remote calls join one distributed graph."""
+        self.end_batch()
+        self._graph = _Graph()
+
+    def backward(self, loss: Tensor) -> dict[Tensor, Tensor]:
+        """Differentiate on both sides. Returns the local leaves' gradients, unless they are in `.grad` as usual."""
+        graph, self._graph = self._graph, None
+        if graph is not None and graph.broken:
+            raise LockstepError("A remote module raised during this batch, so its loss cannot be differentiated.")
+        if graph is None or graph.origin is None or not graph.anchors:
+            loss.backward()
+            return {}
+        graph.in_backward = True
+        try:
+            with self.explained():
+                dist_autograd.backward(graph.origin.context, [loss, *graph.anchors])
+        except RuntimeError as error:
+            if not str(error).endswith("python_error"):
+                raise
+            raise LockstepError(
+                "Python code in backward, such as a hook or an autograd Function, has raised an error, and Distributed "
+                "Autograd keeps neither its text nor its traceback. Run with strategy='lockstep' to see them."
+            ) from None
+        finally:
+            graph.in_backward, graph.anchors = False, []
+        self._server_has_gradients = True
+        return dist_autograd.get_gradients(graph.origin.context)
+
+    def end_batch(self) -> None:
+        """Release the graph."""
+        self._graph = None
+        self._context.close()
+        self._check_copies()
+
+    def zero_grad(self) -> None:
+        """An update leaves the server no gradients, so there is something to forget only if one was left out."""
+        self.gradients_are_ready = False
+        if self._server_has_gradients:
+            self._server_has_gradients = False
+            host.not_finite.clear()
+            self.ask("forget", self.rank)
+
+    def settle(self) -> str | None:
+        """After an update's last backward. Returns the name of a remote gradient of this trainer that is not finite."""
+        spoiled = next(iter(host.not_finite), None)
+        host.not_finite.clear()
+        return spoiled
+
+    def step(self, step: Step) -> None:
+        """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
+        self.end_batch()
+        with self.explained():
+            rpc.rpc_async(self._server, host.answer, ("step", self._steps, self.rank, step))
+        self._steps += 1
+        self._server_has_gradients = False
+
+    def abandon(self) -> None:
+        self._graph = None
+        self._copies.clear()
+        self._context.close()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """RPC reports a dead server as a closed pipe, and rank 0 soon knows better."""
+        try:
+            yield
+        except RuntimeError as error:
+            in_transport = isinstance(error, BrokenStream) or any(word in str(error) for word in _TRANSPORT_FAULTS)
+            if isinstance(error, LockstepError) or not in_transport:
+                raise
+            deadline = time.monotonic() + _VERDICT_S
+            while not self._world.failed and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._world.check()
+            raise RankFailedError(f"The parameter server does not answer: {error}") from None
+
+    def _check_copies(self) -> None:
+        copies, self._copies = self._copies, []
+        for name, copy, version in copies:
+            if copy._version != version:
+                raise stand_in.edit_refused(name)
+
+    def _recording(self) -> _Graph | None:
+        graph = self._graph
+        if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
+            return None
+        if graph.origin is None:
+            graph.origin = host.Origin(self.rank, self._context.enter_context(dist_autograd.context()))
+        return graph
+
+    def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:
+        value, anchor = boundary.unseal(reply, self.device, None, partial(_require_backward, name, graph))
+        if graph is not None and anchor is not None:
+            graph.anchors.append(anchor)
+        return value
+
+
+def _require_backward(name: str, graph: _Graph | None) -> None:
+    if graph is None or not graph.in_backward:
+        raise ConfigurationError(
+            f"Gradients can pass through '{name}', which is on the parameter server, only from the loss that "
+            "`training_step` returns, and only if it was called in that step. Detach its output, or keep it local."
+        )
+
+
+def _checked(answer: Any) -> Any:
+    if not isinstance(answer, host.Failure):
+        return answer
+    if answer.is_refusal:
+        raise ConfigurationError(answer.text)
+    raise RankFailedError(f"The parameter server raised {answer.text}")

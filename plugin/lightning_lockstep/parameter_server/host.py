@@ -1,0 +1,228 @@
+"""The server's modules, and all that trainers can ask of them.
+
+Updates are synchronous. The server steps once every trainer has asked it to, and a request from a trainer that has
+asked for k steps waits until k have been made. So every forward sees the weights that one process would have.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.autograd as dist_autograd
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.distributed import rpc
+
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.parameter_server import boundary, bulk
+from lightning_lockstep.parameter_server.call_context import CallContext, Stage, generator_state, set_generator
+from lightning_lockstep.parameter_server.selection import own_tensors
+from lightning_lockstep.parameter_server.update import Clip, Group, Recipe, Step, Updater
+
+_CPU = torch.device("cpu")
+_POLL_S = 0.1
+
+
+class Failure(NamedTuple):
+    """An error on the server, as the answer to a request. RPC's own way garbles the text and prints it twice."""
+
+    text: str
+    is_refusal: bool
+
+
+class Origin(NamedTuple):
+    """The trainer and the context of a distributed graph."""
+
+    rank: int
+    context: int
+
+
+class Reply(NamedTuple):
+    """`generator` is the random state, if the call has moved it."""
+
+    result: boundary.Message
+    generator: bytes | None
+    changed_its_input: bool
+
+
+class Host:
+    def __init__(self, trainers: int) -> None:
+        self._trainers = trainers
+        self._modules: dict[str, nn.Module] = {}
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._stage = Stage(self._modules)
+        self._updater: Updater | None = None
+        self._steps = 0
+        self._asked: dict[int, Step] = {}
+        self._collected: dict[int, int] = {}
+        self._failure: Failure | None = None
+        self._released = self._updating = False
+        # One request at a time, since they share the modules' modes and the random generator.
+        self._turn = threading.Condition()
+
+    def answer(self, request: str, steps: int, arguments: tuple[Any, ...]) -> Any:
+        with self._turn:
+            self._turn.wait_for(lambda: self._steps >= steps or self._released)
+            if self._failure is not None and not self._released:
+                return self._failure
+            try:
+                return getattr(self, request)(*arguments)
+            except Exception as error:
+                refused = isinstance(error, ConfigurationError)
+                text = f"{type(error).__name__}: {error}\n\nOn the server:\n{traceback.format_exc()}"
+                failure = Failure(str(error) if refused else text, refused)
+                if request == "step":  # nobody is waiting for this answer
+                    self._failure = failure
+                return failure
+
+    def release(self) -> None:
+        """A trainer has failed, so the step that requests wait for may never come.
+
+        It returns once requests are sure to be answered, which a module's endless `forward` prevents.
+        """
+        self._released = True
+        while not self._turn.acquire(timeout=_POLL_S):
+            if self._updating:  # however long that takes, it ends, and wakes the others
+                return
+        self._turn.notify_all()
+        self._turn.release()
+
+    @contextmanager
+    def alone(self, inner: AbstractContextManager[Any]) -> Iterator[None]:
+        with self._turn, inner:
+            yield
+
+    def install(self, offered: bulk.Offer, uninitialised: list[str], generator: bytes) -> None:
+        for root, module in bulk.take(offered, in_files=False).items():
+            self._modules.update(module.named_modules(prefix=root, remove_duplicate=False))
+        for prefix, module in self._modules.items():
+            self._places.update({f"{prefix}.{key}": (module, key) for key, _ in own_tensors(module)})
+        set_generator(generator)
+        for name in uninitialised:
+            self._modules[name].reset_parameters()  # type: ignore[operator]
+
+    def forward(self, name: str, message: boundary.Message, circumstances: CallContext) -> Reply:
+        rank, context = circumstances.rank, circumstances.context
+        versions = [tensor._version for tensor in message.tensors]
+        with self._stage.set_for(name, circumstances, self._tensor):
+            (args, kwargs), anchor = boundary.unseal(message, _CPU, self._tensor)
+            result = self._modules[name](*args, **kwargs)
+            sealed = self._seal(result, None if context is None else Origin(rank, context), anchor)
+        generator = generator_state()
+        changed = versions != [tensor._version for tensor in message.tensors]
+        return Reply(sealed, None if generator == circumstances.generator else generator, changed)
+
+    def read(self, name: str, differentiable: bool, origin: Origin | None) -> boundary.Message:
+        tensor = self._tensor(name)
+        if differentiable:
+            tensor.requires_grad_(True)
+        with torch.set_grad_enabled(differentiable):
+            return self._seal(tensor, origin, None)
+
+    def write(self, name: str, offered: bulk.Offer) -> None:
+        self._tensor(name).data.copy_(bulk.take(offered, in_files=False))
+
+    def weights(self, names: list[str]) -> bulk.Offer:
+        return bulk.offer({name: self._tensor(name).detach() for name in names})
+
+    def build_optimizer(self, offered: bulk.Offer) -> None:
+        recipe: Recipe = bulk.take(offered, in_files=False)
+        parameters: dict[int, tuple[str, nn.Parameter]] = {}
+        for name in self._places:
+            if isinstance(tensor := self._tensor(name), nn.Parameter):
+                parameters.setdefault(id(tensor), (name, tensor))
+        self._updater = Updater(dict(parameters.values()), recipe)
+
+    def forget(self, rank: int) -> None:
+        self._update.forget(rank)
+
+    def accumulated(self) -> bulk.Offer:
+        return bulk.offer({name: total / self._trainers for name, total in self._update.accumulated().items()})
+
+    def resume_accumulating(self, offered: bulk.Offer) -> None:
+        self._update.resume({name: mean * self._trainers for name, mean in bulk.take(offered, in_files=False).items()})
+
+    def squared_norm(self, groups: list[Group], scale: float, clips: list[Clip]) -> float:
+        return self._update.squared_norm(groups, scale, clips)
+
+    def step(self, rank: int, step: Step) -> None:
+        self._asked[rank] = step
+        if len(self._asked) == self._trainers:
+            step, self._asked = self._asked[0], {}
+            self._updating = True
+            try:
+                self._update.step(step)
+            finally:
+                self._updating = False
+                self._steps += 1
+                self._stage.end_update()
+                self._turn.notify_all()
+
+    def optimizer_state(self) -> bulk.Offer:
+        return bulk.offer(self._update.state() if self._updater else {})
+
+    def load_optimizer_state(self, groups: list[Group], offered: bulk.Offer) -> None:
+        self._update.load(groups, bulk.take(offered, in_files=False))
+
+    def _seal(self, value: Any, origin: Origin | None, after: Tensor | None) -> boundary.Message:
+        if origin is None:
+            return boundary.seal(value, graph=False)
+        collect_at_the_end = partial(Variable._execution_engine.queue_callback, partial(self._collect, origin))
+        return boundary.seal(value, graph=True, after=after, on_backward=collect_at_the_end)
+
+    def _collect(self, origin: Origin) -> None:
+        """Take the gradients out of their context, as the last act of the server's part of a backward.
+
+        The trainer's backward has not returned yet. So it needs no request to hand them over, and none to learn that
+        they are finite: it is told if they are not.
+        """
+        with self._turn:
+            if self._collected.get(origin.rank) == origin.context:  # each of the graph's messages leads here
+                return
+            self._collected[origin.rank] = origin.context
+            spoiled = self._update.add(origin.rank, dist_autograd.get_gradients(origin.context))
+        if spoiled is not None:
+            rpc.rpc_sync(origin.rank, _note_not_finite, (spoiled,))
+
+    @property
+    def _update(self) -> Updater:
+        if self._updater is None:
+            raise LockstepError("The parameter server has no optimizer: it trains only during `fit`.")
+        return self._updater
+
+    def _tensor(self, name: str) -> Tensor:
+        return getattr(*self._places[name])  # looked up anew, since modules assign new tensors to their buffers
+
+
+_host: Host | None = None
+
+# In a trainer's process: the remote parameters for which its gradients are not finite.
+not_finite: list[str] = []
+
+
+@contextmanager
+def hosting(trainers: int) -> Iterator[Callable[[], None]]:
+    """Answer requests during the block. Yields the host's `release`."""
+    global _host
+    _host = host = Host(trainers)
+    # The trainers' backwards run side by side. Activation checkpointing replays dropout in them, under this function.
+    fork_rng = torch.random.fork_rng
+    torch.random.fork_rng = lambda *args, **kwargs: host.alone(fork_rng(*args, **kwargs))  # type: ignore[assignment]
+    try:
+        yield host.release
+    finally:
+        _host, torch.random.fork_rng = None, fork_rng
+
+
+def answer(request: str, steps: int, *arguments: Any) -> Any:
+    """What every RPC from a trainer calls."""
+    assert _host is not None
+    return _host.answer(request, steps, arguments)
+
+
+def _note_not_finite(name: str) -> None:
+    not_finite.append(name)

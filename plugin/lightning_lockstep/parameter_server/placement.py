@@ -1,0 +1,156 @@
+"""Sending submodules to the server for one Trainer call, and bringing them home."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.parameter_server import bulk, mapped
+from lightning_lockstep.parameter_server.call_context import Observer, generator_state
+from lightning_lockstep.parameter_server.client import Client
+from lightning_lockstep.parameter_server.selection import is_inside, own_tensors
+from lightning_lockstep.parameter_server.stand_in import StandIn
+
+
+class Placement:
+    """The modules stay in the model as they were, but their calls go to the server and their weights are stand-ins."""
+
+    def __init__(self, roots: dict[str, nn.Module], client: Client) -> None:
+        self.fetches_for_state_dict = True
+        self._roots, self._client = roots, client
+        self._undo = ExitStack()
+        self._modules: dict[str, nn.Module] = {}
+        for root, module in roots.items():
+            self._modules.update(module.named_modules(prefix=root, remove_duplicate=False))
+        # A tied weight has several places, and goes by the first one's name.
+        self._places: dict[str, tuple[nn.Module, str, str]] = {}
+        self._originals: dict[str, Tensor] = {}
+        self._name_of: dict[int, str] = {}
+        for prefix, module in self._modules.items():
+            for key, tensor in own_tensors(module):
+                name = self._name_of.setdefault(id(tensor), f"{prefix}.{key}")
+                self._places[f"{prefix}.{key}"] = module, key, name
+                self._originals[name] = tensor
+        self._stand_ins: dict[str, StandIn] = {}
+        self._in_state_dict = False
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._places)
+
+    def originals(self) -> dict[str, Tensor]:
+        return dict(self._originals)
+
+    def stand_in_for(self, tensor: Tensor) -> Tensor:
+        """For an optimizer that was made before the Trainer call."""
+        return self._stand_ins.get(self._name_of.get(id(tensor), ""), tensor)
+
+    def send(self) -> None:
+        """One trainer calls it, and its weights become the server's."""
+        on_meta = {id(m): name for name, m in self._modules.items() if any(t.is_meta for _, t in own_tensors(m))}
+        try:
+            offered = bulk.offer(self._roots)
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise ConfigurationError(
+                f"The modules {list(self._roots)} cannot be pickled for the parameter server: {error}. "
+                "Keep locks, files and connections out of them and of their hooks."
+            ) from error
+        self._client.ask("install", offered, list(on_meta.values()), generator_state())
+
+    def vacate(self) -> None:
+        """Every trainer calls it once the server has the weights. It frees them here."""
+        with torch.inference_mode(False):
+            self._stand_ins = {name: StandIn.of(t, name, self._client) for name, t in self._originals.items()}
+            for module, key, name in self._places.values():
+                setattr(module, key, self._stand_ins[name])
+            for original in self._originals.values():
+                if isinstance(original, nn.Parameter) and not original.is_meta:  # whoever else refers to it
+                    original.grad, original.data = None, original.new_empty(0)
+        self._originals = {n: t if isinstance(t, nn.Parameter) else t.new_empty(0) for n, t in self._originals.items()}
+        self._name_of = {id(t): name for name, t in self._originals.items()}
+        observer = Observer(self._modules, self._client.rank, self._client.device)
+        for name, module in {id(m): (n, m) for n, m in reversed(self._modules.items())}.values():
+            self._redirect(name, module, observer)
+
+    def fetch(self) -> dict[str, Tensor]:
+        return self._client.fetch("weights", list(self._originals))
+
+    def restore(self, weights: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        """Put the modules back as they were, with `weights`, or with NaN if those are lost. Returns the new tensors."""
+        self._undo.close()
+        restored = {}
+        with torch.inference_mode(False):
+            for name, stand_in in self._stand_ins.items():
+                tensor = _lost(stand_in) if weights is None else weights[name]
+                original = self._originals[name]
+                if isinstance(original, nn.Parameter):
+                    if original.is_meta:
+                        original = nn.Parameter(tensor, requires_grad=False)
+                    original.data = tensor
+                    tensor = original.requires_grad_(stand_in.requires_grad)
+                restored[name] = tensor
+            for module, key, name in self._places.values() if restored else ():
+                if getattr(module, key, None) is self._stand_ins[name]:  # or the user has since put another there
+                    setattr(module, key, restored[name])
+        self._stand_ins = {}
+        return restored
+
+    def _redirect(self, name: str, module: nn.Module, observer: Observer) -> None:
+        members = dict(module.named_modules(prefix=name))
+        replacements: dict[str, Any] = {
+            "forward": torch.compiler.disable(partial(self._client.call, name, members, observer)),
+            "state_dict": partial(self._state_dict, module.state_dict),
+            "_apply": lambda *_, **__: module,  # `.to(device)` is not meant for the server
+        }
+        # The server has these hooks and runs them. Weight normalisation and pruning rely on that.
+        for hooks in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
+            replacements[hooks] = type(getattr(module, hooks))()
+        own = vars(module)
+        for key, value in replacements.items():
+            if key in own:
+                self._undo.callback(own.__setitem__, key, own[key])
+            else:
+                self._undo.callback(own.pop, key)
+            own[key] = value
+
+    def _state_dict(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A module calls its children's, and only the outermost call fetches, so that tied weights come once."""
+        outermost, self._in_state_dict = not self._in_state_dict, True
+        try:
+            state = original(*args, **kwargs)
+        finally:
+            self._in_state_dict = not outermost
+        keys = {key: value.remote_name for key, value in state.items() if outermost and isinstance(value, StandIn)}
+        if keys and self.fetches_for_state_dict:
+            weights = self._client.fetch("weights", list(dict.fromkeys(keys.values())))
+            state.update({key: weights[name] for key, name in keys.items()})
+        else:
+            state.update({key: torch.empty_like(state[key]) for key in keys})
+        return state
+
+
+def adopt_saved(model: nn.Module, roots: list[str], saved: Mapping[str, Any]) -> None:
+    """Before a checkpoint is loaded: give remote weights that are on the meta device the checkpoint's own tensors.
+
+    Loading would otherwise skip them, and the server would initialise them anew.
+    """
+    adopted: dict[int, tuple[Tensor, Tensor]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in list(own_tensors(module)) if is_inside(prefix, roots) else ():
+            value = saved.get(f"{prefix}.{key}")
+            if tensor.is_meta and isinstance(value, Tensor) and value.shape == tensor.shape:
+                if value.is_meta:
+                    raise LockstepError(f"The checkpoint holds no values for '{prefix}.{key}'.")
+                value = value.to(tensor.dtype)
+                value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+                setattr(module, key, adopted.setdefault(id(tensor), (tensor, value))[1])
+
+
+def _lost(stand_in: StandIn) -> Tensor:
+    """Values that nobody can mistake for trained ones, and that `load_state_dict` can overwrite."""
+    return mapped.filled(tuple(stand_in.shape), stand_in.dtype, math.nan if stand_in.is_floating_point() else 0)

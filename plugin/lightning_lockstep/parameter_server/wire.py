@@ -1,0 +1,182 @@
+"""Starting and ending torch.distributed.rpc, many times in one process."""
+
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import psutil
+import torch.distributed as dist
+import torch.distributed.autograd as dist_autograd
+from torch.distributed import rpc
+
+from lightning_lockstep.errors import ConfigurationError, RankFailedError
+from lightning_lockstep.parameter_server import stream
+
+_SHUTDOWN_S = 8
+_JOIN_S = 60
+_POLL_S = 0.005
+_INTERFACE = "TP_SOCKET_IFNAME"
+
+_joined: tuple[dist.Store, int] | None = None
+
+
+class Meeting(NamedTuple):
+    """Where the trainers and the server find each other for one Trainer call. Rank 0 hosts the store."""
+
+    address: str
+    port: int
+    trainers: int
+    one_machine: bool
+    timeout_s: float
+
+    def name(self, rank: int) -> str:
+        return "server" if rank == self.trainers else f"trainer{rank}"
+
+    @property
+    def server(self) -> str:
+        return self.name(self.trainers)
+
+
+def require_rpc() -> None:
+    if not rpc.is_available() or not hasattr(rpc.BackendType, "TENSORPIPE"):
+        raise ConfigurationError("This torch was built without RPC and TensorPipe. Use a build for Linux.")
+    if rpc.api._is_current_rpc_agent_set():
+        raise ConfigurationError(
+            "torch.distributed.rpc is already running in this process, which can have only one RPC group. "
+            "Call rpc.shutdown() before the Trainer, which starts its own."
+        )
+
+
+def join(meeting: Meeting, rank: int, check: Callable[[], None] = lambda: None) -> None:
+    """All trainers call it, and the server as the rank after them. If it raises, RPC is not running.
+
+    `check` is called during every wait, and raises if the others will not come.
+    """
+    global _joined
+    store = dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
+    size = meeting.trainers + 1
+    # Neither `init_rpc` nor a group of fixed size will do. Their barriers are numbered by how many the process has been
+    # through, and a kernel has been through more than its new server. Nor will torch's way into a group of open size:
+    # its greetings change the agents' unlocked tables while messages use them, and a greeting that fails keeps the
+    # group's token for good. So agents start in rank order and learn of each other before any message is sent.
+    try:
+        if rank > 0:
+            _await_start(store, meeting, rank - 1, check)
+        agent = _start_agent(store, meeting, rank)
+        store.set(f"started {rank}", "")
+        for later in range(rank + 1, size):  # it has read the earlier ones from the store
+            _await_start(store, meeting, later, check)
+            agent._update_group_membership(rpc.WorkerInfo(meeting.name(later), later), [], {}, True)
+        _await(store, _arrive(store, "joined", size), "Not every process has joined RPC", check)
+    except BaseException:
+        leave(together=False)
+        raise
+    _joined = store, size
+    store.set_timeout(timedelta(seconds=_SHUTDOWN_S))
+
+
+def leave(*, together: bool) -> None:
+    """With `together`, all who joined call it, and no connection is closed until every request has been answered."""
+    global _joined
+    try:
+        if together:
+            _barrier("finished")
+            rpc.api._get_current_rpc_agent().join(shutdown=True)
+            _barrier("idle")
+    finally:
+        _joined = None
+        stream.end()
+        try:
+            if rpc.api._is_current_rpc_agent_set():
+                rpc.shutdown(graceful=False)
+        finally:
+            if rpc.api._is_current_rpc_agent_set():  # torch skips this if the agent's shutdown raises
+                rpc.api._reset_current_rpc_agent()
+
+
+def _start_agent(store: dist.Store, meeting: Meeting, rank: int) -> Any:
+    options = rpc.TensorPipeRpcBackendOptions(
+        # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
+        num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
+        rpc_timeout=meeting.timeout_s,
+        # The defaults add 16 listening sockets, a shared-memory transport that spins on a core while it is idle, and
+        # a channel that takes one more round trip for each tensor.
+        _transports=["uv"],
+        _channels=["basic"],
+    )
+    with _listening_on(meeting) as interface:
+        stream.begin(_address_of(interface), meeting.timeout_s)
+        dist_autograd._init(rank)
+        agent = rpc.TensorPipeAgent(store, meeting.name(rank), rank, None, options, {}, [])
+        rpc.api._init_rpc_states(agent)
+    return agent
+
+
+def _await_start(store: dist.Store, meeting: Meeting, rank: int, check: Callable[[], None]) -> None:
+    _await(store, f"started {rank}", f"'{meeting.name(rank)}' has not joined RPC", check)
+
+
+def _await(store: dist.Store, key: str, complaint: str, check: Callable[[], None]) -> None:
+    deadline = time.monotonic() + _JOIN_S
+    while not store.check([key]):  # the store's own wait cannot be interrupted
+        check()
+        if time.monotonic() > deadline:
+            raise RankFailedError(f"{complaint} within {_JOIN_S} s. Look for an error in the other processes' output.")
+        time.sleep(_POLL_S)
+
+
+def _arrive(store: dist.Store, name: str, size: int) -> str:
+    """Returns the key that is set once all have arrived."""
+    if store.add(name, 1) == size:
+        store.set(f"all {name}", "")
+    return f"all {name}"
+
+
+def _barrier(name: str) -> None:
+    assert _joined is not None
+    store, size = _joined
+    store.wait([_arrive(store, name, size)])
+
+
+@contextmanager
+def _listening_on(meeting: Meeting) -> Iterator[str]:
+    """TensorPipe would listen wherever the host name resolves. On one machine that must be loopback."""
+    loopback, before = _interface_towards("127.0.0.1"), os.environ.get(_INTERFACE)
+    named = [os.environ.get(name, "").partition(",")[0] for name in (_INTERFACE, "GLOO_SOCKET_IFNAME")]
+    chosen = next((interface for interface in named if interface not in ("", loopback)), None)
+    os.environ[_INTERFACE] = loopback if meeting.one_machine else chosen or _interface_towards(meeting.address)
+    try:
+        yield os.environ[_INTERFACE]
+    finally:
+        if before is None:
+            del os.environ[_INTERFACE]
+        else:
+            os.environ[_INTERFACE] = before
+
+
+def _interface_towards(address: str) -> str:
+    family, *_, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # this picks a route and sends nothing
+        own = probe.getsockname()[0]
+    return next(name for name, held in psutil.net_if_addrs().items() if own in (entry.address for entry in held))
+
+
+def _address_of(interface: str) -> str:
+    held = psutil.net_if_addrs().get(interface, [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        if addresses := [entry.address for entry in held if entry.family == family]:
+            return addresses[0]
+    raise ConfigurationError(
+        f"The network interface {interface!r} has no address on {socket.gethostname()}. Set {_INTERFACE} or "
+        f"GLOO_SOCKET_IFNAME to one of {sorted(psutil.net_if_addrs())}."
+    )
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback

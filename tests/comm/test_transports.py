@@ -1,0 +1,83 @@
+"""The agreement and the sums, without a Trainer."""
+
+import pytest
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.flat import FlatLayout
+from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
+from lightning_lockstep.comm.transport import DistributedTransport
+from tests.ranks import run_ranks, try_ranks
+from tests.toys import TRANSPORTS
+from tests.worlds import open_world_from_env
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_records_of_any_sizes_arrive_whole_and_in_rank_order(transport):
+    def exchange():
+        agreement = Agreement.of(open_world_from_env(), transport)
+        assert agreement.in_shared_memory == (transport == "shared_memory")
+        for turn, size in enumerate([0, 1, 490, 131_050, 400_000] * 3 + [3] * 500):
+            records = [bytes([(turn + rank) % 256]) * (size * rank) for rank in range(3)]
+            assert agreement.exchange("test", records[agreement.rank]) == records
+        view = torch.arange(10**6, dtype=torch.bfloat16)[2:4]
+        return agreement.gather_objects("test", {"view": view, "flags": torch.ones(agreement.rank, 0) > 0})
+
+    for gathered in run_ranks(exchange, 3):
+        assert [each["flags"].shape[0] for each in gathered] == [0, 1, 2]
+        assert gathered[0]["view"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ranks_that_come_from_different_calls_are_told_so(transport):
+    def exchange():
+        agreement = Agreement.of(open_world_from_env(), transport)
+        agreement.exchange(("saving", "fetching")[agreement.rank])
+
+    for outcome in try_ranks(exchange):
+        assert all(word in outcome.error for word in ("PartedWaysError", "saving", "fetching"))
+
+
+def test_scalars_that_stay_on_the_device_are_matched_by_name():
+    def exchange():
+        agreement = Agreement.of(open_world_from_env())
+        agreement.scalars_stay_on_device = True
+        mine = [{"a": torch.tensor(1.0), "b": torch.tensor([2]), "c": 3.0}, {"b": torch.tensor(4.0)}][agreement.rank]
+        return [{k: float(v) for k, v in s.items()} for s in agreement.exchange_with_scalars("test", None, mine)[1]]
+
+    assert run_ranks(exchange) == [[{"a": 1, "b": 2, "c": 3}, {"b": 4}]] * 2
+
+
+def tensors_of(rank):
+    generator = torch.Generator().manual_seed(rank)
+    shapes = [(3,), (300_007,), (), (50, 30, 9, 9), (0,), (70_001,)]
+    tensors = [torch.randn(shape, generator=generator) for shape in shapes]
+    tensors[3] = tensors[3].contiguous(memory_format=torch.channels_last)
+    return tensors
+
+
+@pytest.mark.parametrize("kind", ["inline", "background", "distributed"])
+def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind):
+    def add():
+        agreement = Agreement.of(open_world_from_env())
+        shared = kind != "distributed"
+        transport = (
+            SharedMemoryTransport(agreement, kind == "background") if shared else DistributedTransport(agreement)
+        )
+        total, wanted = transport.new_sum(FlatLayout(tensors_of(0))), [0, 1, 2, 3, 4]
+        for _ in range(3):
+            tensors = tensors_of(agreement.rank)
+            total.start([None if (i, agreement.rank) == (1, 2) else t for i, t in enumerate(tensors)], 0.5)
+            agreement.exchange("test")
+            assert total.complete(wanted, check=True)
+            agreement.exchange("test")
+            total.deliver(wanted, tensors[:5])
+        transport.close()
+        return tensors
+
+    results = run_ranks(add, 3)
+    for index in range(5):
+        expected = sum(tensors_of(rank)[index] for rank in range(2 if index == 1 else 3)) / 2
+        torch.testing.assert_close(results[0][index], expected)
+        assert all(torch.equal(result[index], results[0][index]) for result in results)
+    assert all(torch.equal(result[5], tensors_of(rank)[5]) for rank, result in enumerate(results))
