@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from lightning_lockstep.health.stragglers import Stragglers
+from lightning_lockstep.health.stragglers import Lateness, describe_straggler
 from tests.ranks import run_ranks
 from tests.toys import TRANSPORTS, Toy, loader, notices, trainer
 
@@ -85,10 +85,11 @@ def test_a_steadily_slower_rank_is_named():
 
 
 def test_ranks_that_take_turns_being_slow_or_cost_little_are_not_named():
-    alternating, slight = Stragglers(2), Stragglers(2)
+    alternating, slight = [Lateness(), Lateness()], [Lateness(), Lateness()]
     for step in range(100):
-        alternating.note([step % 2, 1 - step % 2])
-        slight.note([0.01, 0])
-    assert alternating.report(100) is None
-    assert slight.report(100) is None
-    assert "cost 1.0 s of 2.0 s" in slight.report(2)
+        for rank in range(2):
+            alternating[rank].note((step + rank) % 2, 1, 2)
+            slight[rank].note([0.01, 0][rank], 0.01, 2)
+    assert describe_straggler(alternating, 100) is None
+    assert describe_straggler(slight, 100) is None
+    assert "cost 1.0 s of 2.0 s" in describe_straggler(slight, 2)

@@ -38,16 +38,6 @@ def test_ranks_that_come_from_different_calls_are_told_so(transport):
         assert all(word in outcome.error for word in ("PartedWaysError", "saving", "fetching"))
 
 
-def test_scalars_that_stay_on_the_device_are_matched_by_name():
-    def exchange():
-        agreement = Agreement.of(open_world_from_env())
-        agreement.scalars_stay_on_device = True
-        mine = [{"a": torch.tensor(1.0), "b": torch.tensor([2]), "c": 3.0}, {"b": torch.tensor(4.0)}][agreement.rank]
-        return [{k: float(v) for k, v in s.items()} for s in agreement.exchange_with_scalars("test", None, mine)[1]]
-
-    assert run_ranks(exchange) == [[{"a": 1, "b": 2, "c": 3}, {"b": 4}]] * 2
-
-
 def tensors_of(rank):
     generator = torch.Generator().manual_seed(rank)
     shapes = [(3,), (300_007,), (), (50, 30, 9, 9), (0,), (70_001,)]
@@ -67,7 +57,8 @@ def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind
         total, wanted = transport.new_sum(FlatLayout(tensors_of(0))), [0, 1, 2, 3, 4]
         for _ in range(3):
             tensors = tensors_of(agreement.rank)
-            total.start([None if (i, agreement.rank) == (1, 2) else t for i, t in enumerate(tensors)], 0.5)
+            total.fill([None if (i, agreement.rank) == (1, 2) else t for i, t in enumerate(tensors)], 0.5)
+            total.launch()
             agreement.exchange("test")
             assert total.complete(wanted, check=True)
             agreement.exchange("test")

@@ -24,7 +24,7 @@ class Adam(Large):
 
 
 def state_bytes(run):
-    return run.strategy._fit.averaging.updates[0].sharded.state_bytes
+    return run.strategy._run.engine.replica.updates[0].sharded.state_bytes
 
 
 def outcome(model, strategy, **options):

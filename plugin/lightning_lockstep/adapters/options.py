@@ -9,11 +9,13 @@ from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
+from lightning_lockstep.engine.settings import Settings
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "transport": ("auto", "shared_memory", "distributed"),
+    "last_batch": ("auto", "pad"),
     "unused_parameters": ("report", "ignore", "raise"),
     "split_batches": (False, True),
     "shard_iterables": (False, True),
@@ -43,20 +45,13 @@ _REFUSED = {
 }
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
     init_method: str | None
-    transport: str
-    unused_parameters: str
     split_batches: bool
     shard_iterables: bool
     gather_predictions: bool
-    on_nonfinite: str
-    shard_optimizer: bool | str
-    caps_bytes: tuple[int, ...]
-    sync_at_start: bool
     sync_buffers_at_start: bool
-    sync_buffers: bool
 
     @classmethod
     def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":

@@ -1,4 +1,4 @@
-"""The one mechanism by which ranks decide anything together."""
+"""Gathering every rank's value, by which ranks settle whatever is rare or has no fixed size."""
 
 import pickle
 import time
@@ -22,7 +22,7 @@ Scalar = float | torch.Tensor
 
 
 class Agreement:
-    """Every rank hands in a small record and gets everyone's, from which all derive the same decision.
+    """Every rank hands in a value and gets everyone's, from which all derive the same decision.
 
     It runs on the host, by shared memory or by a gloo group of its own, so it never pairs up with a user's collective.
     Each exchange carries its name. Ranks that arrive under different names have parted ways, and all of them raise.
@@ -68,12 +68,16 @@ class Agreement:
         self.shared_memory_works = False
         warn(self.rank, f"Falling back from shared memory to {self.world.backend}, which is slower: {error}. {advice}")
 
-    def exchange(self, name: str, record: T = None) -> list[T]:  # type: ignore[assignment]
-        """All ranks call this with plain data, and all get the records in rank order."""
+    def check(self) -> None:
+        """Raise if the other ranks cannot answer any more."""
         if self.world.failed or self.world.closed:
             self.world.check()
+
+    def exchange(self, name: str, record: T = None) -> list[T]:  # type: ignore[assignment]
+        """All ranks call this with plain data, and all get the records in rank order."""
+        self.check()
         started = time.perf_counter()
-        messages = self._link.all_gather(name, pickle.dumps((name, record), pickle.HIGHEST_PROTOCOL))
+        messages = self._link.all_gather(name, pickle.dumps((str(name), record), pickle.HIGHEST_PROTOCOL))
         self.waited_s += time.perf_counter() - started
         records = []
         for message in messages:
@@ -97,39 +101,12 @@ class Agreement:
         message = self.exchange(name, cloudpickle.dumps(value) if self.rank == source else b"")[source]
         return value if self.rank == source else pickle.loads(message)
 
-    def exchange_with_scalars(
-        self, name: str, record: T, scalars: dict[str, Scalar]
-    ) -> tuple[list[T], list[dict[str, Scalar]]]:
-        """As `exchange`, with named numbers that may differ by rank. Those on a GPU travel in one NCCL call."""
-        host: dict[str, Scalar] = {}
-        resident: dict[str, torch.Tensor] = {}
-        for key, value in scalars.items():
-            if not isinstance(value, torch.Tensor):
-                host[key] = value
-            elif self.scalars_stay_on_device and value.device == self.world.device:
-                resident[key] = value
-            else:
-                host[key] = value.item()
-        replies = self.exchange(name, (record, host, list(resident)))
-        width = max(len(keys) for _, _, keys in replies)
-        if width:
-            mine = torch.zeros(width, dtype=torch.float64, device=self.world.device)
-            if resident:
-                mine[: len(resident)] = torch.stack([v.detach().reshape(()).double() for v in resident.values()])
-            rows = [torch.empty_like(mine) for _ in replies]
-            with self.world.waiting("scalars", name):
-                dist.all_gather(rows, mine, group=self.group("scalars"))
-            for (_, values, keys), row in zip(replies, rows, strict=True):
-                values.update(zip(keys, row, strict=False))
-        return [reply[0] for reply in replies], [reply[1] for reply in replies]
-
     def group(self, purpose: str, ranks: list[int] | None = None, backend: str | None = None) -> dist.ProcessGroup:
         """A group, by default on the world's backend, for this purpose alone. All ranks ask at the same point."""
         if purpose not in self._groups:
             self._groups[purpose] = self.world.new_group(backend, ranks)
         return self._groups[purpose]
 
-    def is_users(self, group: dist.ProcessGroup) -> bool:
-        """Whether this is a group of all ranks that the user's code may communicate on."""
-        ours = (g.group_name for g in self._groups.values() if isinstance(g, dist.ProcessGroup))
-        return group.size() == self.size and group.group_name not in ours
+    def owns(self, group: dist.ProcessGroup) -> bool:
+        """Whether this is one of the groups from `group`, on which the user's code never communicates."""
+        return any(group is ours for ours in self._groups.values())

@@ -20,7 +20,7 @@ class Link(Protocol):
 
 
 class GlooLink:
-    """One fixed-size frame a rank, and a broadcast more for each message that outgrows its frame."""
+    """One fixed-size frame a rank, and one more collective if any message outgrows its frame."""
 
     _FRAME_BYTES = 512
 
@@ -36,19 +36,28 @@ class GlooLink:
         _LENGTH.pack_into(self._sent, 0, len(message))
         if len(message) <= room:
             self._sent[_LENGTH.size : _LENGTH.size + len(message)] = message
-        messages = []
         with self._world.waiting(CHANNEL, name):
             dist.all_gather(self._frames, self._frame, group=self._group)
-            for rank in range(self._world.size):
-                start = rank * self._FRAME_BYTES
-                (length,) = _LENGTH.unpack_from(self._received, start)
-                if length <= room:
-                    whole = self._received[start + _LENGTH.size : start + _LENGTH.size + length]
-                else:
-                    whole = bytearray(message if rank == self._world.rank else length)
-                    dist.broadcast(_as_tensor(whole), rank, group=self._group)
-                messages.append(bytes(whole))
-        return messages
+            starts = range(_LENGTH.size, len(self._received), self._FRAME_BYTES)
+            lengths = [_LENGTH.unpack_from(self._received, start - _LENGTH.size)[0] for start in starts]
+            long = self._gather_long(message, {rank: length for rank, length in enumerate(lengths) if length > room})
+        return [
+            long.get(rank) or bytes(self._received[start : start + length])
+            for rank, (start, length) in enumerate(zip(starts, lengths, strict=True))
+        ]
+
+    def _gather_long(self, message: bytes, lengths: dict[int, int]) -> dict[int, bytes]:
+        if not lengths:
+            return {}
+        width, rank = max(lengths.values()), self._world.rank
+        mine = bytearray((message if rank in lengths else b"").ljust(width))
+        if len(lengths) == 1:
+            (source,) = lengths
+            dist.broadcast(_as_tensor(mine), source, group=self._group)
+            return {source: bytes(mine)}
+        rows = [bytearray(width) for _ in range(self._world.size)]
+        dist.all_gather([_as_tensor(row) for row in rows], _as_tensor(mine), group=self._group)
+        return {source: bytes(memoryview(rows[source])[:length]) for source, length in lengths.items()}
 
 
 class SharedLink:

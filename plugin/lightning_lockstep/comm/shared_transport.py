@@ -1,7 +1,8 @@
 """Summing across ranks in shared memory, and from there across machines."""
 
 import os
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,15 +11,16 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.flat import LARGE_ELEMENTS, FlatLayout, all_finite, copy_all, share_of, span
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError, aligned, share_memory, tensor_at
 from lightning_lockstep.comm.semaphores import SharedBarrier
-from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors
+from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors, Transport
 
 # A piece is summed and checked while it is still in the core's cache.
 _PIECE_BYTES = 1 << 19
 
 
-class SharedMemoryTransport:
+class SharedMemoryTransport(Transport):
     """Each rank writes its tensors to a slot of its own, and owns one slice of the sum, which it adds in rank order.
 
     With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so
@@ -37,19 +39,20 @@ class SharedMemoryTransport:
             background = self.across_machines or all(agreement.exchange("choosing a transport", spare))
         self.name = f"shared memory, then {world.backend}" if self.across_machines else "shared memory"
         self.communicates_during_backward = background
+        self.has_tails, self.needs_barriers = self.across_machines, not self.across_machines
         self.barrier = SharedBarrier(world, agreement.exchange, machine, "gradients") if background else None
         self.thread = ThreadPoolExecutor(1, "lockstep-reduce") if background else None
         firsts = [ranks[0] for ranks in world.machines]
         self.firsts_group = agreement.group("machines", firsts) if self.across_machines else None
 
-    def new_sum(self, layout: FlatLayout) -> Sum:
+    def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
         if self.agreement.shared_memory_works:
             try:
-                return SharedSum(self, layout)
+                return SharedSum(self, layout, tail_size)
             except SharedMemoryError as error:
                 self.agreement.give_up_shared_memory(error)
                 self.name = self.agreement.world.backend
-        return DistributedSum(self.agreement, layout)
+        return DistributedSum(self.agreement, layout, tail_size)
 
     def close(self) -> None:
         if self.thread is not None:
@@ -66,19 +69,22 @@ class _Piece(NamedTuple):
     stop: int
 
 
-class SharedSum:
-    def __init__(self, transport: SharedMemoryTransport, layout: FlatLayout) -> None:
+class SharedSum(Sum):
+    def __init__(self, transport: SharedMemoryTransport, layout: FlatLayout, tail_size: int) -> None:
         agreement = transport.agreement
         machine = agreement.machine
         self._transport, self._layout = transport, layout
         self._me = machine.index(agreement.rank)
-        slot_bytes = aligned(layout.count * layout.dtype.itemsize)
+        count = layout.count + tail_size
+        slot_bytes = aligned(count * layout.dtype.itemsize)
         memory = share_memory(agreement.exchange, agreement.rank, machine, (len(machine) + 1) * slot_bytes)
         self._total, *slots = (
-            tensor_at(memory, index * slot_bytes, layout.count, layout.dtype) for index in range(len(machine) + 1)
+            tensor_at(memory, index * slot_bytes, count, layout.dtype) for index in range(len(machine) + 1)
         )
         self._totals = layout.views(self._total)
         self._views = layout.views(slots[self._me])
+        self._tails = [slot[layout.count :] for slot in slots]
+        self.tail = self._tails[self._me]
         self._pieces: list[_Piece] = []
         self._for_others: dict[int, list[tuple[torch.Tensor, int, int]]] = {}
         self._plan(slots, *share_of(layout.count, len(machine), self._me, multiple=16))
@@ -109,7 +115,7 @@ class SharedSum:
                 ]
         add_pieces(planned, high)
 
-    def start(self, tensors: Tensors, scale: Scalar) -> None:
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
         places, sources = [], []
         for index, (view, tensor) in enumerate(zip(self._views, tensors, strict=True)):
             if index in self._for_others:
@@ -124,10 +130,20 @@ class SharedSum:
                 sources.append(tensor)
         copy_all(places, sources)
         self._scale = float(scale)
+        return []
+
+    def launch(self) -> None:
         if self._transport.thread is not None:
             self._future = self._transport.thread.submit(self._sum_in_background)
 
+    def wait(self) -> None:
+        if self._future is not None:
+            started = time.perf_counter()
+            self._future.result()
+            self._transport.agreement.waited_s += time.perf_counter() - started
+
     def complete(self, wanted: list[int], check: bool) -> bool:
+        self.wait()
         future, self._future = self._future, None
         # This rank's slice goes back into its tensors while it is in cache, and `deliver` fetches only the rest.
         returned = set() if future else self._in_place.keys() & wanted
@@ -165,12 +181,18 @@ class SharedSum:
     def _sum_in_background(self) -> bool:
         transport = self._transport
         assert transport.barrier is not None
-        transport.barrier.wait("backward")
-        finite = self._add_slice(check=True)
-        if transport.across_machines:
-            transport.barrier.wait("backward")
-            if self._me == 0:
-                with transport.agreement.world.waiting("machines", "backward"):
-                    dist.all_reduce(self._total, group=transport.firsts_group)
-                finite = all_finite(self._total)
-        return finite
+        transport.barrier.wait(Phase.BACKWARD)
+        finite = self._add_slice(check=not transport.across_machines)
+        if not transport.across_machines:
+            return finite
+        terms, tail = self._total.split([self._layout.count, len(self.tail)])
+        if self._me == 0:
+            torch.sum(torch.stack(self._tails), 0, out=tail)
+        transport.barrier.wait(Phase.BACKWARD)
+        if self._me == 0:
+            assert transport.firsts_group is not None
+            with transport.agreement.world.waiting("machines", Phase.BACKWARD):
+                dist.all_reduce(self._total, group=transport.firsts_group)
+        transport.barrier.wait(Phase.BACKWARD)
+        self.tail.copy_(tail)
+        return all_finite(terms)

@@ -1,144 +1,224 @@
 """Summing runs of tensors across ranks: what a transport offers, and torch.distributed's way of doing it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement, Scalar
-from lightning_lockstep.comm.flat import LARGE_ELEMENTS, FlatLayout, all_finite, copy_all, share_of, span
+from lightning_lockstep.comm.all_reduce import AllReduce
+from lightning_lockstep.comm.flat import LARGE_ELEMENTS, FlatLayout, copy_all, share_of, span
+from lightning_lockstep.comm.phases import Phase
 
 Tensors = Sequence[torch.Tensor | None]
 
 
-class Sum(Protocol):
-    """A reusable sum of one layout's tensors. All ranks start their sums in the same order.
+class Sum(ABC):
+    """A reusable sum of one layout's tensors. A round is `fill`, `launch`, `complete`, `deliver`.
 
-    A round is `start`, an exchange, `complete`, an exchange, `deliver`. The exchanges are the caller's, who has other
-    things to agree on at both points, and shared memory relies on them as its barriers.
+    All ranks launch their sums in the same order. `tail` is room after the tensors, which is summed unscaled: write to
+    it between `fill` and `launch`, and read it after `wait`. The sums at the positions in `lendable` can be had from
+    `lend` without a copy.
     """
 
-    def start(self, tensors: Tensors, scale: Scalar) -> None:
-        """Begin to sum `scale` times the tensors, None counting as zeros."""
+    tail = torch.empty(0)
+    lendable: Sequence[int] = ()
+
+    @abstractmethod
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        """Take `scale` times the tensors as this rank's terms, None counting as zeros.
+
+        Returns the terms to check for finiteness before the launch, or none if `complete` checks the sum.
+        """
+
+    def launch(self) -> None:  # noqa: B027
+        """Start communicating, if there is anything to do before `complete`."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait for what `launch` started."""
 
     def complete(self, wanted: list[int], check: bool) -> bool:
-        """Finish this rank's part, and if `check` asks, say whether it is finite.
+        """Finish this rank's part. False means that `check` found the sum not to be finite.
 
         The tensors at the `wanted` positions may be overwritten with their sums already, wherever those are finite.
         """
+        self.wait()
+        return True
 
+    @abstractmethod
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
         """Write the sums at these positions of the layout into `targets`."""
 
+    def lend(self, position: int) -> torch.Tensor:
+        raise NotImplementedError
 
-class Transport(Protocol):
+
+class Transport(ABC):
+    """`needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`."""
+
     name: str
-    communicates_during_backward: bool
+    communicates_during_backward = True
+    needs_barriers = False
+    has_tails = False
 
-    def new_sum(self, layout: FlatLayout) -> Sum:
-        """All ranks call this with equal layouts."""
+    @abstractmethod
+    def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
+        """All ranks call this with equal arguments."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """End any thread."""
 
 
-class DistributedTransport:
+class DistributedTransport(Transport):
     """torch.distributed's own collectives, on a group that carries nothing else.
 
     With `scatter`, a sum is a reduce-scatter: each rank receives only its `share_of` each tensor.
     """
 
-    communicates_during_backward = True
-
     def __init__(self, agreement: Agreement, scatter: bool = False) -> None:
         self.name = agreement.world.backend
+        # To read a tail on an accelerator, the host would have to wait for it.
+        self.has_tails = not scatter and agreement.world.device.type == "cpu" and not agreement.scalars_stay_on_device
         self._agreement, self._scatter = agreement, scatter
 
-    def new_sum(self, layout: FlatLayout) -> Sum:
-        return (ScatteredSum if self._scatter else DistributedSum)(self._agreement, layout)
-
-    def close(self) -> None:
-        pass
-
-
-class _AsyncSum:
-    def __init__(self, agreement: Agreement, layout: FlatLayout) -> None:
-        self._world, self._layout = agreement.world, layout
-        self._group = agreement.group("gradients")
-        self._work: dist.Work | None = None
-
-    def _new_buffer(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=self._layout.dtype, device=self._layout.device)
-
-    def _wait(self) -> None:
-        work, self._work = self._work, None
-        if work is not None:
-            with self._world.waiting("gradients", "backward"):
-                work.wait()  # for NCCL this orders streams, and the host goes on
+    def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
+        if self._scatter:
+            return ScatteredSum(self._agreement, layout)
+        return DistributedSum(self._agreement, layout, tail_size)
 
 
-class DistributedSum(_AsyncSum):
-    def __init__(self, agreement: Agreement, layout: FlatLayout) -> None:
-        super().__init__(agreement, layout)
-        self.flat = self._new_buffer(layout.count)
-        self.views = layout.views(self.flat)
+class FlatSum(Sum):
+    """The tensors lie end to end in one buffer."""
 
-    def fill(self, tensors: Tensors, scale: Scalar) -> None:
-        small_views, small = [], []
-        for view, tensor, count in zip(self.views, tensors, self._layout.counts, strict=True):
-            if tensor is None:
-                view.zero_()
-            elif count >= LARGE_ELEMENTS:
-                torch.mul(tensor, scale, out=view)
+    def __init__(self, layout: FlatLayout, tail_size: int = 0) -> None:
+        self._layout, self._tail_size = layout, tail_size
+        self._large = [position for position, count in enumerate(layout.counts) if count >= LARGE_ELEMENTS]
+        self._small = [position for position, count in enumerate(layout.counts) if count < LARGE_ELEMENTS]
+        self._allocate()
+
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        views, places, sources = self._views, [], []
+        for position in self._small:
+            if (tensor := tensors[position]) is None:
+                views[position].zero_()
             else:
-                small_views.append(view)
-                small.append(tensor)
-        if small:
-            copy_all(small_views, small)
-            torch._foreach_mul_(small_views, scale)
-
-    def start(self, tensors: Tensors, scale: Scalar) -> None:
-        self.fill(tensors, scale)
-        self._work = dist.all_reduce(self.flat, group=self._group, async_op=True)
-
-    def complete(self, wanted: list[int], check: bool) -> bool:
-        self._wait()
-        return all_finite(self.flat) if wanted and check else True
+                places.append(views[position])
+                sources.append(tensor)
+        copy_all(places, sources)
+        for run in self._small_runs:
+            run.mul_(scale)
+        for position in self._large:
+            if (tensor := tensors[position]) is None:
+                views[position].zero_()
+            else:
+                torch.mul(tensor, scale, out=views[position])
+        return [self._terms]
 
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
-        copy_all(targets, [self.views[position] for position in positions])
+        copy_all(targets, [self._views[position] for position in positions])
+
+    def _allocate(self) -> None:
+        layout = self._layout
+        self._flat = torch.zeros(layout.count + self._tail_size, dtype=layout.dtype, device=layout.device)
+        self._terms, self.tail = self._flat.split([layout.count, self._tail_size])
+        self._views = layout.views(self._flat)
+        runs = [(small, sum(counts)) for small, counts in groupby(layout.counts, lambda n: n < LARGE_ELEMENTS)]
+        parts = self._terms.split([count for _, count in runs])
+        self._small_runs = [part for part, (small, _) in zip(parts, runs, strict=True) if small]
 
 
-class ScatteredSum(_AsyncSum):
+class DistributedSum(FlatSum):
+    """Lends its large tensors, so that they exist once. Small ones are quicker to copy in one call than to lend."""
+
+    def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int = 0) -> None:
+        super().__init__(layout, tail_size)
+        self.lendable = self._large
+        self._all_reduce = AllReduce(agreement, agreement.group("gradients"), "gradients")
+        self._own_users = self._users()
+
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        # Whoever has kept a gradient of the last round must not see it change, so that buffer is left to them.
+        if self.lendable and self._users() > self._own_users:
+            self._allocate()
+        return super().fill(tensors, scale)
+
+    def launch(self) -> None:
+        self._all_reduce.start(self._flat)
+
+    def wait(self) -> None:
+        self._all_reduce.wait(Phase.BACKWARD)
+
+    def lend(self, position: int) -> torch.Tensor:
+        return self._views[position].data
+
+    def _users(self) -> int:
+        return torch._C._storage_Use_Count(self._flat.untyped_storage()._cdata)
+
+
+class ScatteredSum(Sum):
     """The buffer holds rank 0's share of every tensor, then rank 1's, and so on."""
 
     def __init__(self, agreement: Agreement, layout: FlatLayout) -> None:
-        super().__init__(agreement, layout)
         size = agreement.size
-        self._rank = agreement.rank
+        self._world, self._layout, self._group = agreement.world, layout, agreement.group("gradients")
+        self._work: dist.Work | None = None
         self._shares = [[share_of(count, size, rank) for count in layout.counts] for rank in range(size)]
         widths = [stop for _, stop in self._shares[0]]
-        self._flat, self._mine = self._new_buffer(size * sum(widths)), self._new_buffer(sum(widths))
+        self._rows = torch.zeros(size, sum(widths), dtype=layout.dtype, device=layout.device)
+        self._mine = torch.zeros_like(self._rows[0])
 
         def places(row: torch.Tensor, rank: int) -> list[torch.Tensor]:
             pairs = zip(row.split(widths), self._shares[rank], strict=True)
             return [place[: stop - start] for place, (start, stop) in pairs]
 
-        self._inputs = [place for rank, row in enumerate(self._flat.view(size, -1)) for place in places(row, rank)]
-        self._outputs = places(self._mine, self._rank)
+        self._inputs = [place for rank, row in enumerate(self._rows) for place in places(row, rank)]
+        self._outputs = places(self._mine, agreement.rank)
 
-    def start(self, tensors: Tensors, scale: Scalar) -> None:
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
         dense = [self._layout.conform(index, tensor) for index, tensor in enumerate(tensors)]
         copy_all(self._inputs, [span(t, *share) for row in self._shares for t, share in zip(dense, row, strict=True)])
-        self._flat.mul_(scale)
-        rows = list(self._flat.view(len(self._shares), -1))
-        self._work = dist.reduce_scatter(self._mine, rows, group=self._group, async_op=True)
+        return [self._rows.mul_(scale)]
 
-    def complete(self, wanted: list[int], check: bool) -> bool:
-        self._wait()
-        return all_finite(self._mine) if wanted and check else True
+    def launch(self) -> None:
+        self._work = dist.reduce_scatter(self._mine, list(self._rows), group=self._group, async_op=True)
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            with self._world.waiting("gradients", Phase.BACKWARD):
+                work.wait()
 
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
-        shares = self._shares[self._rank]
+        shares = self._shares[self._world.rank]
         places = [span(target, *shares[position]) for position, target in zip(positions, targets, strict=True)]
         copy_all(places, [self._outputs[position] for position in positions])
+
+
+class LoneTransport(Transport):
+    """For a single rank, whose gradients are their own sum and need no buffer."""
+
+    communicates_during_backward = False
+
+    def __init__(self, agreement: Agreement) -> None:
+        self.name = agreement.world.backend
+
+    def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
+        return _LoneSum()
+
+
+class _LoneSum(Sum):
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        self._tensors, self._scale = tensors, scale
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
+        tensors, self._tensors = self._tensors, ()
+        for position, target in zip(positions, targets, strict=True):
+            if (tensor := tensors[position]) is None:
+                target.zero_()
+            elif tensor is not target:
+                target.copy_(tensor)
+        if targets and (isinstance(self._scale, torch.Tensor) or self._scale != 1):
+            torch._foreach_mul_(targets, self._scale)

@@ -20,7 +20,7 @@ def length_of(sized: Any) -> int | None:
 
 
 class _Delegate:
-    """Has the attributes of the user's object that it stands in for, and a length that is the same on all ranks."""
+    """Has the attributes of the user's object that it wraps, and a length that is the same on all ranks."""
 
     def __init__(self, source: Any, length: int | None) -> None:
         self.source, self.length = source, length
@@ -100,20 +100,20 @@ def has_sampler(loader: Any) -> bool:
 
 
 def shard_loader(
-    loader: DataLoader[Any], agreement: Agreement, *, deal: bool, split_batches: bool, stage: str
+    loader: DataLoader[Any], agreement: Agreement, *, partition: bool, split_batches: bool, stage: str
 ) -> DataLoader[Any]:
     """A copy of `loader`, of the same class, that loads this rank's samples. All ranks call this.
 
-    Without `deal`, or with the user's own DistributedSampler, each rank keeps what its own sampler yields.
+    Without `partition`, or with the user's own DistributedSampler, each rank keeps what its own sampler yields.
     """
     loader = vars(loader).get("_unsharded", loader)
     source: Any = loader._index_sampler
     is_distributed = _is_distributed(source)
-    if deal or is_distributed:
+    if partition or is_distributed:
         check_same_data(agreement, loader.dataset, stage)
 
     rank, size, batches = agreement.rank, agreement.size, source
-    if is_distributed or not deal:
+    if is_distributed or not partition:
         rule = Rule("own", rank, size)
     elif loader.batch_size is not None and type(source) is BatchSampler:
         global_size = source.batch_size * (1 if split_batches else size)
@@ -136,7 +136,7 @@ def shard_loader(
 
 
 def stream_loader(loader: Any, agreement: Agreement, batches_per_step: int) -> Any:
-    """`loader`, or a stand-in for it if its length is not the number of steps. All ranks call this."""
+    """`loader`, or a wrapper if its length is not the number of steps. All ranks call this."""
     loader = loader.source if isinstance(loader, Stream) else loader
     longest = _longest(agreement, length_of(loader))
     steps = longest and -(-longest // batches_per_step)

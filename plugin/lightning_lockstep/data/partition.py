@@ -29,6 +29,41 @@ def ranks_in_proportion(counts: Iterable[int], size: int) -> int:
 
 
 @dataclass(frozen=True)
+class BatchPlan:
+    """Who has how many samples in one step, as one rank sees it.
+
+    `counts` is the same on all ranks. `count` is this rank's, less any samples that its collate function dropped, which
+    cannot happen if `is_certain`. `rows` is the size of the batch that it holds, with padding or borrowed samples.
+    """
+
+    counts: list[int]
+    count: int
+    rows: int
+    is_ragged: bool
+    is_padded: bool = False
+    is_certain: bool = True
+
+    @classmethod
+    def of(cls, counts: list[int], rank: int) -> "BatchPlan":
+        """For a rank that holds its own samples, or if it has none the fullest rank's."""
+        return cls(counts, counts[rank], counts[rank] or max(counts), min(counts) != max(counts))
+
+    @classmethod
+    def joined(cls, plans: Sequence["BatchPlan"]) -> "BatchPlan":
+        """For a step that takes several batches. `rows` is the first one's."""
+        if len(plans) == 1:
+            return plans[0]
+        return cls(
+            [sum(column) for column in zip(*(plan.counts for plan in plans), strict=True)],
+            sum(plan.count for plan in plans),
+            plans[0].rows,
+            any(plan.is_ragged for plan in plans),
+            any(plan.is_padded for plan in plans),
+            all(plan.is_certain for plan in plans),
+        )
+
+
+@dataclass(frozen=True)
 class Rule:
     """How a source's batches become steps. A *group* is what all ranks together work on in one step.
 
@@ -53,12 +88,15 @@ class Rule:
     def steps(self, batches: int) -> int:
         return share_of(batches, self.size, 0)[1] if self.kind == "whole" else batches
 
-    def mine(self, group: Sequence[Any], ranks_used: int | None = None) -> list[Any]:
-        """A list that holds this rank's batch, or is empty if the group has none for it."""
-        if self.kind != "split":
-            position = self.rank if self.kind == "whole" else 0
-            return list(group[position : position + 1])
+    def parts(self, group: Sequence[Any], ranks_used: int | None = None) -> list[list[Any]]:
+        """For each rank, a list that holds its batch or is empty. By the rule "own", only this rank's is known."""
+        if self.kind == "own":
+            return [list(group) if rank == self.rank else [] for rank in range(self.size)]
+        if self.kind == "whole":
+            return [list(group[rank : rank + 1]) for rank in range(self.size)]
         if ranks_used is None:
             ranks_used = ranks_to_use(len(group), self.size, self.most_per_rank) if self.most_per_rank else self.size
-        run = split(len(group), self.size, ranks_used)[self.rank]
-        return [list(group[run.start : run.stop])] if run else []
+        return [[list(group[run.start : run.stop])] if run else [] for run in split(len(group), self.size, ranks_used)]
+
+    def mine(self, group: Sequence[Any], ranks_used: int | None = None) -> list[Any]:
+        return self.parts(group, ranks_used)[self.rank]

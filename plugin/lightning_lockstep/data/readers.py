@@ -1,49 +1,73 @@
-"""Feeds: loaders that yield the same number of steps on every rank, whatever each rank has to give."""
+"""Readers: loaders that yield the same number of steps on every rank, whatever each rank has to give."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.data import randomness
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data import randomness, rows
 from lightning_lockstep.data.loaders import length_of
-from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.partition import BatchPlan, Rule
+from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
-FETCH = "fetching a batch"
 LoaderState = dict[str, Any]
+ENDED = -1  # the count of a rank whose source has no more batches
 
 
 @dataclass
 class Item:
-    """One loader's part of one step.
+    """One loader's part of one step. `before` and `after` are where a resumed run would go on.
 
-    `counts` has every rank's number of samples. A rank with none gets a copy of another rank's batch, in case it has
-    to go through the motions of a step, and `rows` is the size of the batch that it holds.
+    A rank with no samples holds another rank's batch. Where the counts are known only from loading, the ranks have yet
+    to exchange them while `plan` is None.
     """
 
     batch: Any
-    counts: list[int]
-    rows: int
+    count: int
+    plan: BatchPlan | None
     indices: Any
     before: LoaderState
     after: LoaderState
 
 
-class Reader(ABC):
-    """All ranks iterate over a feed together. Each iteration is a *lap*; a cycled loader makes several in an epoch."""
+class Padding(NamedTuple):
+    """Whether ragged batches are padded: always, or once `is_wanted` says so."""
 
-    def __init__(self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices) -> None:
-        self.loader, self.rule, self.agreement, self.notices = loader, rule, agreement, notices
+    always: bool
+    is_wanted: Callable[[], bool]
+    # Around the loading of a batch whose plan is known ahead, since a collate function may make collectives.
+    loading: Callable[[BatchPlan], AbstractContextManager[None]]
+
+
+class Reader(ABC):
+    """All ranks iterate over a reader together. A loader that is cycled makes several passes in an epoch."""
+
+    # Whether all ranks know each step's counts without an exchange of counts.
+    counts_ahead: bool
+
+    def __init__(self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices, padding: Padding) -> None:
+        self.loader, self.rule, self.agreement, self.notices, self.padding = loader, rule, agreement, notices, padding
         self.generators = randomness.generators_of(loader)
         self.epoch = 0
-        self.lap = -1
+        self.cycle = -1
         self.most_steps: int | None = None
         # Persistent workers draw their seed only when they first start, which a resumed run must not do again.
         self.ran_before_resume = False
         self.has_run = False
         self._resumed: Iterator[Item] | None = None
+        self._loaded: Iterator[Item] | None = None
+        self._position = 0
+        self._ahead: Item | None = None
+        self._state_before_ahead: randomness.RandomState | None = None
+        self._counts_of_ahead: list[int] | None = None
+        self._workers: Any = None
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -52,25 +76,47 @@ class Reader(ABC):
         resumed, self._resumed = self._resumed, None
         if resumed is not None:
             return resumed
-        self.lap += 1
+        self.cycle += 1
         self.has_run = True
-        return self._start(None)
+        return self._begin(None)
 
     @property
     def steps(self) -> int | None:
         return length_of(self.loader)
 
-    def resume(self, bookmark: LoaderState) -> None:
-        """Have the next lap go on from `bookmark`. All ranks call this. It leaves the random state changed."""
-        self.lap, self.has_run, self.ran_before_resume = bookmark["lap"], True, False
-        self._resumed = self._start(bookmark)
+    @property
+    def random_state_before_read_ahead(self) -> randomness.RandomState | None:
+        """While a batch is held that nobody has asked for yet: where a resumed run would load it from."""
+        return None if self._ahead is None else self._state_before_ahead
 
-    @abstractmethod
-    def _start(self, bookmark: LoaderState | None) -> Iterator[Item]: ...
+    @property
+    def can_read_ahead(self) -> bool:
+        """Whether the next step will be asked for, and would need an exchange of counts. All ranks answer alike."""
+        limits = [limit for limit in (self.most_steps, self.steps) if limit is not None]
+        is_open = self._loaded is not None and self._ahead is None
+        return not self.counts_ahead and is_open and all(self._position < limit for limit in limits)
 
-    @abstractmethod
+    def read_ahead(self) -> int:
+        """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
+        assert self._loaded is not None
+        self._state_before_ahead = self.capture()
+        self._ahead = next(self._loaded)
+        return self._ahead.count
+
+    def expect(self, counts: list[int]) -> None:
+        self._counts_of_ahead = counts
+
+    def resume(self, state: LoaderState) -> None:
+        """Have the next pass go on from `state`. All ranks call this. It leaves the random state changed."""
+        self.cycle, self.has_run, self.ran_before_resume = state["lap"], True, False
+        self._resumed = self._begin(state)
+
     def close(self) -> None:
         """End any worker processes that are not the loader's own."""
+        self._loaded = self._ahead = None
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers._shutdown_workers()
 
     def capture(self) -> randomness.RandomState:
         return randomness.capture(self.agreement.world.device, self.generators)
@@ -79,22 +125,60 @@ class Reader(ABC):
         if state is not None:
             randomness.restore(state, self.agreement.world.device, self.generators)
 
+    @abstractmethod
+    def _start(self, state: LoaderState | None) -> Iterator[Item]:
+        """This rank's items. Without `counts_ahead` they never end, and those past its source's end count ENDED."""
+
+    def _open(self, loader: DataLoader[Any], collate: Callable[[Any], Any]) -> Iterator[Any]:
+        """Iterate over `loader` with another collate function, which whoever else iterates over it does not get."""
+        private = copy.copy(loader)
+        private.collate_fn, private._iterator = collate, self._workers
+        batches = iter(private)
+        self._workers = private._iterator
+        return batches
+
     def _unseen_start(self) -> randomness.RandomState | None:
         """The state to go back to once the loader has started, if an unbroken run would not be starting it now."""
         again, self.ran_before_resume = self.ran_before_resume, False
         return self.capture() if again and getattr(self.loader, "persistent_workers", False) else None
 
-    def _agree(self, batch: Any, count: int | None) -> tuple[Any, list[int], int] | None:
-        """The batch, all counts and the batch's rows; or None once every rank has passed None, for having ended."""
-        replies = self.agreement.exchange(FETCH, count)
-        if replies.count(None) == len(replies):
-            return None
-        counts = [reply or 0 for reply in replies]
+    def _begin(self, state: LoaderState | None) -> Iterator[Item]:
+        self._ahead = self._counts_of_ahead = None
+        self._position = state["position"] if state else 0
+        self._loaded = self._start(state)
+        return self._agreed(self._loaded)
+
+    def _agreed(self, loaded: Iterator[Item]) -> Iterator[Item]:
+        while (item := self._ahead or next(loaded, None)) is not None:
+            counts, self._ahead, self._counts_of_ahead = self._counts_of_ahead, None, None
+            if item.plan is None:
+                counts = counts or self.agreement.exchange(Phase.LOAD, item.count)
+                if max(counts) == ENDED:
+                    break
+                self._share_out(item, [max(0, count) for count in counts])
+            self._position += 1
+            yield self._padded(item)
+        self._loaded = None
+
+    def _share_out(self, item: Item, counts: list[int]) -> None:
+        """Give the item its plan, and send the fullest rank's batch to those that have none."""
+        item.plan = BatchPlan.of(counts, self.rule.rank)
         if not any(counts):
-            return None, counts, 0
-        if 0 in counts:
-            lender = counts.index(max(counts))
-            lent = self.agreement.broadcast_object(FETCH, batch, lender)
-            if not count:
-                return lent, counts, counts[lender]
-        return batch, counts, count or 0
+            item.batch = None
+        elif 0 in counts:
+            lent = self.agreement.broadcast_object(Phase.LOAD, item.batch, counts.index(max(counts)))
+            item.batch = item.batch if item.plan.count else lent
+
+    def _padded(self, item: Item) -> Item:
+        plan = item.plan
+        assert plan is not None
+        wanted = max(plan.counts)
+        if (plan.is_ragged or plan.rows < wanted) and self.padding.is_wanted():
+            if 0 < plan.rows < wanted and self.padding.always and not rows.has_rows(item.batch, plan.rows):
+                raise ConfigurationError(
+                    f"last_batch='pad' cannot pad a batch of type {type(item.batch).__name__}, since no part of it has "
+                    f"an entry for each of its {plan.rows} samples. Collate into tensors, lists, dicts or dataclasses."
+                )
+            item.batch = rows.padded(item.batch, plan.rows, wanted) if plan.rows else item.batch
+            item.plan = replace(plan, rows=plan.rows and wanted, is_padded=True)
+        return item

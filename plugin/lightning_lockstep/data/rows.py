@@ -58,11 +58,6 @@ def padded(batch: Any, rows: int, wanted: int) -> Any:
     return take_rows(batch, rows, [row % rows for row in range(wanted)]) if rows < wanted else batch
 
 
-def shallow_copy(batch: Any) -> Any:
-    """New containers around the same tensors, so that code which pops a key can run twice."""
-    return _rebuilt(batch, shallow_copy)
-
-
 def join_rows(parts: Sequence[Any]) -> Any:
     """The reverse of `take_rows`, for parts of one structure. Raises TypeError where there is no way to join them."""
     first = parts[0]

@@ -1,33 +1,47 @@
-"""The feed of a DataLoader that has a sampler. Rank 0's sampler is the truth."""
+"""The reader of a DataLoader that has a sampler. Rank 0's sampler is the truth."""
 
 from collections.abc import Callable, Iterator, Sized
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader, default_collate
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.data.epoch_plan import EpochPlan
+from lightning_lockstep.data.counting import Counted, collate_and_count
+from lightning_lockstep.data.epoch_plan import EpochPlan, PlannedStep
 from lightning_lockstep.data.loaders import Shard
-from lightning_lockstep.data.readers import Item, LoaderState, Reader
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Reader
 from lightning_lockstep.data.rows import count_rows
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
-_ENDED = object()
+_NO_MORE = object()
 
 
 class SamplerReader(Reader):
-    def __init__(self, loader: Any, shard: Shard, agreement: Agreement, notices: Notices, training: bool) -> None:
-        super().__init__(loader, shard.rule, agreement, notices)
+    """The counts follow from the indices, unless the loader leaves the batching to its data set.
+
+    A rank without samples loads the fullest rank's indices, so its collate function runs as often as everyone's.
+    """
+
+    def __init__(
+        self, loader: Any, shard: Shard, agreement: Agreement, notices: Notices, padding: Padding, training: bool
+    ) -> None:
+        super().__init__(loader, shard.rule, agreement, notices, padding)
         self.shard = shard
-        self._training = training
-        self._lap: EpochPlan | None = None
+        self.counts_ahead = loader._auto_collation
         self.seeds_workers = training and loader.num_workers > 0
         # With several loaders in one step: the number of ranks that share a given step of the epoch.
         self.ranks_used: Callable[[int], int] | None = None
+        self._training = training
+        self._plan: EpochPlan | None = None
+        self._batches: Iterator[Any] = iter(())
 
     def global_batch_size(self, step: int = 0) -> int | None:
-        """The samples that all ranks together get in this step of a lap, where that is known ahead."""
+        """The samples that all ranks together get in this step of a pass, where that is known ahead."""
         batches = self.shard.batches
         if self.rule.kind != "split" or type(batches) is not BatchSampler:
             return None
@@ -36,11 +50,12 @@ class SamplerReader(Reader):
         return min(batches.batch_size, len(batches.sampler) - step * batches.batch_size)
 
     def close(self) -> None:
-        self.shard.plan = None
+        super().close()
+        self.shard.plan, self._batches = None, iter(())
 
     def mention_extra_draws(self) -> None:
-        """Call this when another lap follows. Workers read ahead, so with them one process finishes a sampler too."""
-        if self._training and not self.loader.num_workers and self._lap is not None and self._lap.drew_extra:
+        """Call this when another pass follows. Workers read ahead, so with them one process finishes a sampler too."""
+        if self._training and not self.loader.num_workers and self._plan is not None and self._plan.drew_extra:
             self.notices.once(
                 "generator",
                 "The training loader has a generator of its own, and each epoch's order is drawn to its end, as by a "
@@ -48,46 +63,88 @@ class SamplerReader(Reader):
                 "differently. For the same order in both, leave `generator` out and call `seed_everything`.",
             )
 
-    def _start(self, bookmark: LoaderState | None) -> Iterator[Item]:
+    def _start(self, state: LoaderState | None) -> Iterator[Item]:
         self.mention_extra_draws()
-        lap = self._lap = EpochPlan(self, bookmark, self._unseen_start())
-        batches = self._open(lap)  # torch draws the workers' seed here, before the sampler draws its order
-        if bookmark is not None:
-            lap.begin()
-        return self._items(lap, batches)
+        plan = self._plan = EpochPlan(self, state, self._unseen_start())
+        self._restart(plan)  # torch draws the workers' seed here, before the sampler draws its order
+        if state is not None:
+            plan.begin()
+        return self._items(plan)
 
-    def _open(self, lap: EpochPlan) -> Iterator[Any]:
-        self.shard.plan = lap.loads()
-        return iter(self.loader)
+    def _restart(self, plan: EpochPlan) -> None:
+        loader = self.loader
+        self.shard.plan = plan.loads()
+        # A subclass's own `__iter__` would see the counts that come with the batches.
+        if self._may_drop_samples and type(loader).__iter__ is DataLoader.__iter__:
+            self._batches = self._open(loader, partial(collate_and_count, loader.collate_fn))
+        else:
+            self._batches = iter(loader)
 
-    def _items(self, lap: EpochPlan, batches: Iterator[Any]) -> Iterator[Item]:
+    @property
+    def _may_drop_samples(self) -> bool:
+        return self.counts_ahead and self.loader.collate_fn is not default_collate
+
+    def _items(self, plan: EpochPlan) -> Iterator[Item]:
         while True:
-            lap.begin()
-            position = lap.position
-            mine = lap.next_step()
-            batch, count, indices = None, None if mine is None else 0, None
-            if mine:
-                batch = next(batches, _ENDED)
-                if batch is _ENDED and lap.has_loads:  # the loader's workers ran ahead of what had been drawn
-                    batches = self._open(lap)
-                    batch = next(batches, _ENDED)
-                self._require_sampler_in_use()
-                batch, indices = None if batch is _ENDED else batch, mine[0]
-                count = 0 if batch is None else self._count(indices, batch)
-            agreed = self._agree(batch, count)
-            if agreed is None:
+            plan.begin()
+            before, step = {**plan.origin, "position": plan.position}, plan.next_step()
+            after = {**plan.origin, "position": plan.position}
+            if step is None and self.counts_ahead:
                 return
-            yield Item(*agreed, indices, {**lap.origin, "position": position}, {**lap.origin, "position": position + 1})
+            if step is None:
+                yield Item(None, ENDED, None, None, before, after)
+                continue
+            item = Item(None, 0, None, step.own[0] if step.own else None, before, after)
+            if self.counts_ahead:
+                self._load_planned(plan, step, item)
+            elif step.own:
+                item.batch = self._next(plan)
+                is_listed = isinstance(item.indices, list) and item.batch is not None
+                item.count = len(item.indices) if is_listed else count_rows(item.batch)
+            yield item
 
-    def _count(self, indices: Any, batch: Any) -> int:
-        """A loader that does not batch passes each index to the data set, which may answer with any number of rows."""
-        is_batch = isinstance(indices, Sized if self.loader._auto_collation else list)
-        return len(indices) if is_batch else count_rows(batch)
+    def _load_planned(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
+        expected = BatchPlan.of(step.counts, self.rule.rank)
+        size = len(step.load[0]) if step.load else 0
+        random_state = None if step.own else self.capture()
+        with self.padding.loading(replace(expected, rows=size, is_padded=self.padding.is_wanted())):
+            item.batch, rows = _counted(self._next(plan), size) if step.load else (None, 0)
+        self.restore(random_state)
+        count = -(-rows * expected.count // size) if rows < size else expected.count  # some rows may be padding
+        if self.rule.kind == "own" and 0 in step.counts:  # its indices mean nothing to another rank
+            own = item.batch
+            self._share_out(item, step.counts)
+            rows = rows if item.batch is own else max(step.counts)
+        if not rows and any(step.counts):
+            item.batch, rows = self._load_spare(step) or (item.batch, 0)
+        item.plan = replace(expected, count=count, rows=rows, is_certain=not self._may_drop_samples)
 
-    def _require_sampler_in_use(self) -> None:
+    def _next(self, plan: EpochPlan) -> Any:
+        batch = next(self._batches, _NO_MORE)
+        if batch is _NO_MORE and plan.has_loads:  # the loader's workers ran ahead of what had been drawn
+            self._restart(plan)
+            batch = next(self._batches, _NO_MORE)
         if self.shard.plan is not None and self.rule.kind != "own" and self.agreement.size > 1:
             raise ConfigurationError(
                 f"{type(self.loader).__name__} does not take its indices from `sampler` or `batch_sampler`, so every "
                 "rank would get all of its data. Wrap it in a plain iterable and pass shard_iterables=True, or shard "
                 "it yourself and pass use_distributed_sampler=False."
             )
+        return None if batch is _NO_MORE else batch
+
+    def _load_spare(self, step: PlannedStep) -> Counted | None:
+        """The others count on this rank to run the step, and cannot know that nothing is left of its batch."""
+        if self.agreement.size == 1:
+            return None
+        loader, random_state = self.loader, self.capture()
+        fetcher = _MapDatasetFetcher(loader.dataset, True, partial(collate_and_count, loader.collate_fn), False)
+        loaded = (_counted(fetcher.fetch(indices), len(indices)) for indices in step.spares)
+        spare = next((counted for counted in loaded if counted.rows), None)
+        self.restore(random_state)
+        return spare
+
+
+def _counted(batch: Any, indices: int) -> Counted:
+    if isinstance(batch, Counted):
+        return batch if batch.rows >= 0 else Counted(batch.batch, indices)
+    return Counted(batch, 0 if batch is None else indices)

@@ -1,6 +1,6 @@
 """Noticing which parameters have received a gradient."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -33,6 +33,11 @@ class Arrivals:
 
     def trainable(self) -> bytes:
         return bytes([parameter.requires_grad for parameter in self.parameters])
+
+    def replace_gradients(self, gradients: Sequence[torch.Tensor | None], unreduced: bytearray) -> None:
+        self.unreduced = unreduced
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
 
     def keep_hooks_last(self) -> None:
         """A user's hook may edit `.grad`, and under DDP the edit is averaged whenever the hook was registered."""

@@ -1,10 +1,12 @@
 """Grouping parameters into buckets."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.flat import FlatLayout
 from lightning_lockstep.comm.transport import Sum
 
 # As in DistributedDataParallel: a small first bucket starts communication early.
@@ -13,17 +15,73 @@ DEFAULT_CAPS_BYTES = (1 << 20, 25 << 20)
 
 @dataclass(eq=False)
 class Bucket:
-    """Parameters, by index, whose gradients are summed together, and how far this backward has brought them."""
+    """Parameters, by index, whose gradients are summed together, and how far this round has brought them.
+
+    Where the sum can lend a tensor, the bucket takes the parameter's `.grad` away until `deliver`, so that a gradient
+    which arrives late is not added to memory that is being sent. `set_aside` holds, by position, those that must come
+    back as the same tensors, and None for those that were freed.
+    """
 
     members: list[int]
+    layout: FlatLayout
     sum: Sum
     awaited: int = 0
     launched: bool = False
     changed_since_launch: bool = False
+    wanted: list[int] = field(default_factory=list)
+    set_aside: dict[int, torch.Tensor | None] = field(default_factory=dict)
 
     def positions(self, flags: bytes) -> list[int]:
         """Where in the bucket the parameters with these flags are."""
         return [position for position, index in enumerate(self.members) if flags[index]]
+
+    def terms(self, contributes: bool, total_scale: Scalar) -> list[torch.Tensor | None]:
+        """This rank's gradients. In a second round, each rank has an equal part of what was taken in the first."""
+        gradients = [parameter.grad if contributes else None for parameter in self.layout.tensors]
+        terms = [
+            gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient for gradient in gradients
+        ]
+        for position in self.sum.lendable if self.launched else ():
+            earlier, late = self.sum.lend(position) / total_scale, terms[position]
+            terms[position] = earlier if late is None else earlier + late
+        return terms
+
+    def take(self, is_new: bytearray) -> None:
+        for position in self.sum.lendable:
+            parameter = self.layout.tensors[position]
+            gradient, parameter.grad = parameter.grad, None
+            if position not in self.set_aside:
+                is_freed = gradient is None or (is_new[self.members[position]] and _is_replaceable(gradient))
+                self.set_aside[position] = None if is_freed else gradient
+
+    def deliver(self) -> list[torch.Tensor]:
+        """Leave the `wanted` sums in `.grad`, and return those tensors."""
+        parameters, strides = self.layout.tensors, self.layout.strides
+        while self.set_aside:
+            position, gradient = self.set_aside.popitem()
+            parameters[position].grad = gradient
+        lent, positions, targets = [], [], []
+        for position in self.wanted:
+            parameter = parameters[position]
+            gradient = parameter.grad
+            if gradient is None and position in self.sum.lendable:
+                parameter.grad = self.sum.lend(position)
+                lent.append(parameter.grad)
+                continue
+            if gradient is None or gradient.is_sparse or gradient.stride() != strides[position]:
+                gradient = parameter.grad = torch.zeros_like(parameter)
+            positions.append(position)
+            targets.append(gradient)
+        if self.launched:
+            self.sum.deliver(positions, targets)
+        return lent + targets
+
+
+def _is_replaceable(gradient: torch.Tensor) -> bool:
+    """Not if it has a graph, or is a view of a larger buffer through which someone may read it."""
+    if gradient.is_sparse or gradient.requires_grad:
+        return False
+    return gradient.untyped_storage().nbytes() == gradient.nbytes
 
 
 def assign(parameters: Sequence[torch.Tensor], order: Iterable[int], caps_bytes: Sequence[int]) -> list[list[int]]:

@@ -1,6 +1,6 @@
 """Running DistributedDataParallel's communication hooks on our buckets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.flat import FlatLayout, all_finite
-from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.transport import FlatSum, Sum, Tensors, Transport
 from lightning_lockstep.errors import ConfigurationError
 
 CommHook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
@@ -46,18 +47,17 @@ class GradBucket:
         return list(self._layout.tensors)
 
 
-class HookTransport:
+class HookTransport(Transport):
     """Hands each bucket to the hook, which does the communicating and the dividing by the rank count."""
 
-    communicates_during_backward = True
-
-    def __init__(self, agreement: Agreement, hook: CommHook, state: object) -> None:
+    def __init__(self, agreement: Agreement, hook: CommHook, state: object, gives_equal_sums: bool) -> None:
         self.name = f"{agreement.world.backend} through {getattr(hook, '__name__', 'a communication hook')}"
+        self.size, self.gives_equal_sums = agreement.size, gives_equal_sums
         self._agreement, self._hook, self._state = agreement, hook, state
         self._in_flight: torch.futures.Future[torch.Tensor] | None = None
 
-    def new_sum(self, layout: FlatLayout) -> Sum:
-        return HookedSum(self._agreement, layout, self)
+    def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
+        return HookedSum(layout, self)
 
     def run(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         # PowerSGD starts further collectives from callbacks. On gloo these run on worker threads, so two buckets in
@@ -73,7 +73,7 @@ class HookTransport:
         return future
 
     def wait(self, future: torch.futures.Future[torch.Tensor]) -> torch.Tensor:
-        with self._agreement.world.waiting("gradients", "backward"):
+        with self._agreement.world.waiting("gradients", Phase.BACKWARD):
             result: Any = future.wait()
         return result[0] if isinstance(result, list) else result
 
@@ -81,20 +81,23 @@ class HookTransport:
         self._in_flight = None
 
 
-class HookedSum(DistributedSum):
-    """The reducer sets `index` and `is_last` before each start."""
+class HookedSum(FlatSum):
+    """The reducer sets `index` and `is_last` before each launch."""
 
-    def __init__(self, agreement: Agreement, layout: FlatLayout, transport: HookTransport) -> None:
-        super().__init__(agreement, layout)
+    def __init__(self, layout: FlatLayout, transport: HookTransport) -> None:
+        super().__init__(layout)
         self.index, self.is_last = 0, False
         self._transport = transport
 
-    def start(self, tensors: Tensors, scale: Scalar) -> None:
-        self.fill(tensors, scale * self._world.size)
-        self._future = self._transport.run(GradBucket(self.index, self.is_last, self.flat, self._layout))
+    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        return super().fill(tensors, scale * self._transport.size)
+
+    def launch(self) -> None:
+        self._future = self._transport.run(GradBucket(self.index, self.is_last, self._flat, self._layout))
 
     def complete(self, wanted: list[int], check: bool) -> bool:
         result = self._transport.wait(self._future)
-        if result is not self.flat:
-            self.flat.copy_(result.view(-1))
-        return all_finite(self.flat) if wanted and check else True
+        if result is not self._flat:
+            self._flat.copy_(result.view(-1))
+        # A hook that compresses can overflow. Only where the sums are equal do all ranks find that together.
+        return all_finite(self._flat) if wanted and check and self._transport.gives_equal_sums else True

@@ -1,12 +1,16 @@
 """Catching NaN and infinity in gradients before they reach the weights."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 
-from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.all_reduce import AllReduce
+from lightning_lockstep.comm.flat import all_finite
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.errors import NonFiniteGradientError
 from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals
@@ -33,42 +37,54 @@ class NonFiniteGuard:
         self.weights_may_be_spoiled = False
         self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
         self._on_device = mode != "ignore" and agreement.scalars_stay_on_device
-        self.checks_sums = mode != "ignore" and not self._on_device
-        self._step = 0
-        self._own: Scalar = 0.0
+        self.checks_on_host = mode != "ignore" and not self._on_device
+        # The first of this rank's own gradients that is not finite, found before the sum overwrites it.
+        self.own_finding: str | None = None
+        self._own_flags: list[torch.Tensor] = []
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
         self._bad: dict[int, bool | torch.Tensor] = {}
         self._unguarded = False
         self._pending: list[_Verdict] = []
 
-    def judge(self, arrivals: Arrivals, step: int, finite: bool) -> None:
-        """All ranks call this while `.grad` is still their own. It is also the barrier before sums are read."""
-        self._step, self._sum_is_bad = step, False
-        if self._on_device:
-            self.settle()
-            self._own = _flag(arrivals)
-        if all(self._agreement.exchange("backward", finite)) or not self.checks_sums:
-            return
-        pairs = zip(arrivals.names, arrivals.parameters, strict=True)
-        mine = next((name for name, p in pairs if p.grad is not None and not sparse.is_finite(p.grad)), None)
-        names = self._agreement.exchange("backward", mine)
-        self._sum_is_bad = True
-        self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(names) if name])
+    def begin(self) -> None:
+        self.own_finding, self._own_flags, self._sum_is_bad = None, [], False
 
-    def after_delivery(self, arrivals: Arrivals, used: bytearray) -> None:
-        bad = self._device_verdict(arrivals) if self._on_device else self._sum_is_bad
+    def inspect(self, terms: Sequence[torch.Tensor], arrivals: Arrivals) -> None:
+        """Look at this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no look."""
+        if self._on_device:
+            self._own_flags += _flags(terms)
+        elif self.checks_on_host and self.own_finding is None and not all(map(all_finite, terms)):
+            self.own_finding = _first_bad(arrivals) or "a bucket"
+
+    def finding(self, arrivals: Arrivals) -> str | None:
+        return self.own_finding or _first_bad(arrivals)
+
+    def reject(self, step: int, findings: Sequence[str | None]) -> None:
+        """All ranks call this, with every rank's `finding`, once they know that a sum is not finite."""
+        self._sum_is_bad = True
+        self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(findings) if name])
+
+    def after_delivery(self, arrivals: Arrivals, used: bytes, step: int) -> None:
+        """All ranks call this."""
+        bad = self._device_verdict(arrivals, step) if self._on_device else self._sum_is_bad
         if self._bad or bad is not False:
             self._bad.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)
 
-    def _device_verdict(self, arrivals: Arrivals) -> torch.Tensor:
-        # An average of finite numbers is finite, unless a communication hook narrowed them.
-        scalars = {"own": self._own, "sum": _flag(arrivals) if self._lossy else self._own}
-        _, everyone = self._agreement.exchange_with_scalars("backward", None, scalars)
-        device = self._agreement.world.device
-        flags = torch.stack([torch.as_tensor(rank[key], device=device) for rank in everyone for key in ("own", "sum")])
+    def _device_verdict(self, arrivals: Arrivals, step: int) -> torch.Tensor:
+        self.settle()
+        agreement = self._agreement
+        gradients = (p.grad for p in arrivals.parameters if p.grad is not None)
+        unseen = [sparse.values_of(gradient) for gradient in gradients if self._lossy or gradient.is_sparse]
+        flags = torch.zeros(agreement.size, 2, device=agreement.world.device)
+        for column, found in enumerate((self._own_flags, _flags(unseen))):
+            if found:
+                flags[agreement.rank, column] = torch.stack(found).any()
+        all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
+        all_reduce.start(flags.view(-1))
+        all_reduce.wait(Phase.BACKWARD)
         arrived = torch.cuda.Event() if flags.is_cuda else None
-        self._pending.append(_Verdict(self._step, flags.to("cpu", non_blocking=True).view(-1, 2), arrived))
+        self._pending.append(_Verdict(step, flags.to("cpu", non_blocking=True), arrived))
         if arrived is not None:
             arrived.record()
         return flags.any()
@@ -104,8 +120,8 @@ class NonFiniteGuard:
                 self.weights_may_be_spoiled = self._unguarded
                 self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(flags.tolist()) if own])
 
-    def _react(self, step: int, culprits: list[str]) -> None:
-        where = f"on {', '.join(culprits)}" if culprits else "after averaging, though every rank's own was finite"
+    def _react(self, step: int, sources: list[str]) -> None:
+        where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"
         finding = f"A gradient is not finite (NaN or infinity) in step {step}, {where}."
         if self._mode == "raise":
             raise NonFiniteGradientError(
@@ -115,10 +131,12 @@ class NonFiniteGuard:
         self._notices.once("non-finite", f"{finding} This update and any more like it are skipped.")
 
 
-def _flag(arrivals: Arrivals) -> Scalar:
-    gradients = [sparse.values_of(p.grad) for p in arrivals.parameters if p.grad is not None]
-    gradients = [gradient for gradient in gradients if gradient.numel()]
-    if not gradients:
-        return 0.0
-    largest = torch.stack([norm.float() for norm in torch._foreach_norm(gradients, float("inf"))])
-    return largest.isfinite().all().logical_not().double()
+def _first_bad(arrivals: Arrivals) -> str | None:
+    pairs = zip(arrivals.names, arrivals.parameters, strict=True)
+    return next((name for name, p in pairs if p.grad is not None and not sparse.is_finite(p.grad)), None)
+
+
+def _flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For each tensor, whether it holds NaN or infinity, without waiting for its device."""
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    return [~norm.isfinite() for norm in torch._foreach_norm(filled, float("inf"))] if filled else []

@@ -1,11 +1,12 @@
 """Averaging gradients across ranks while backward runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
-from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.flat import FlatLayout
 from lightning_lockstep.comm.transport import Transport
 from lightning_lockstep.gradients import sparse
@@ -13,42 +14,36 @@ from lightning_lockstep.gradients.arrivals import Arrivals, union
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES, Bucket, assign
 from lightning_lockstep.gradients.comm_hooks import HookedSum
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
-from lightning_lockstep.gradients.unused import UnusedParameters
 
 _REMEMBERED_PATTERNS = 16
 
 
-class _Report(NamedTuple):
-    """What a rank knows once its backward has ended."""
+class Report(NamedTuple):
+    """What was out of the ordinary in one rank's backward. Parameters go by index, and buckets by position."""
 
-    dense: bytes
-    sparse: list[int]
+    sparse_arrivals: list[int]
+    sparse_gradients: dict[int, sparse.Entries]
     changed_buckets: list[int]
-    order: list[int] | None
+    order: list[int]
 
 
 class Reducer:
-    """Fills buckets from gradient hooks, and launches them in one order on all ranks.
+    """Fills buckets from gradient hooks, and launches them in one order on all ranks. The engine runs its rounds.
 
-    A backward that syncs is bracketed by `begin` and `finish` on every rank, whether or not the rank has anything to
-    differentiate. Any other backward only accumulates, and the next sync includes what it left.
+    Every rank goes through a round, whether or not it has anything to differentiate. A backward outside a round only
+    accumulates, and the next round includes what it left.
 
-    The first sync shows which parameters get gradients and in what order, and the buckets are laid out again to
+    The first round shows which parameters get gradients and in what order, and the buckets are laid out again to
     match. After that they are only added to, since communication hooks keep state by bucket index.
     """
 
     def __init__(
-        self,
-        agreement: Agreement,
-        transport: Transport,
-        guard: NonFiniteGuard,
-        unused: UnusedParameters,
-        caps_bytes: Sequence[int] = DEFAULT_CAPS_BYTES,
+        self, size: int, transport: Transport, guard: NonFiniteGuard, caps_bytes: Sequence[int] = DEFAULT_CAPS_BYTES
     ) -> None:
-        self.transport, self.guard, self.unused = transport, guard, unused
+        self.transport, self.guard = transport, guard
         self.arrivals = Arrivals(self._on_arrival)
         self.buckets: list[Bucket] = []
-        self._agreement, self._caps_bytes = agreement, caps_bytes
+        self._size, self._caps_bytes = size, caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
         self._sparse: set[int] = set()
         self._laid_out = False
@@ -57,10 +52,15 @@ class Reducer:
         # Reentrant checkpointing makes a gradient arrive several times in one backward.
         self._most_arrivals: dict[int, int] = {}
         self._arrived: dict[int, int] | None = None
-        self._trainable = self._expected = b""
+        self._expected = b""
         self._queue: list[Bucket] = []
+        self._carrier: Bucket | None = None
         self._scale: Scalar = 1.0
-        self._overlap = True
+        self._overlap = self._contributes = True
+
+    @property
+    def in_backward(self) -> bool:
+        return self._arrived is not None
 
     def track(self, parameters: Mapping[str, torch.Tensor], known_sparse: Iterable[torch.Tensor] = ()) -> None:
         """Add parameters. All ranks call this with the same ones, outside backward."""
@@ -74,56 +74,144 @@ class Reducer:
         if id(parameter) in self.arrivals.index_of:
             self.arrivals.arrived(self.arrivals.index_of[id(parameter)])
 
-    def begin(self, trainable: list[bytes], scale: Scalar, overlap: bool = True) -> None:
-        """Prepare to sum `scale` times the gradients. `trainable` holds every rank's `arrivals.trainable()`."""
-        self._trainable = union(trainable)
-        self._expected = self._used_under.get(self._trainable, self._trainable)
-        self._scale, self._overlap = scale, overlap
-        if self._trainable not in self._used_under:
-            self._add_buckets(i for i in reversed(range(len(self._expected))) if self._expected[i])
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """A backward in here leaves no trace: a gradient of zero would still move a weight that has momentum."""
+        arrivals = self.arrivals
+        gradients, unreduced, arrived = [p.grad for p in arrivals.parameters], arrivals.unreduced.copy(), self._arrived
+        self._arrived = None
+        arrivals.replace_gradients([None] * len(gradients), unreduced.copy())
+        try:
+            yield
+        finally:
+            self._arrived = arrived
+            arrivals.replace_gradients(gradients, unreduced)
+
+    def begin(self, trainable: bytes, scale: Scalar, overlap: bool = True) -> None:
+        """Start a round that sums `scale` times the gradients. `trainable` is a guess that all ranks share."""
+        self._expected = expected = self._used_under.get(trainable, trainable)
+        self._scale, self._overlap, self._contributes = scale, overlap, True
+        if trainable not in self._used_under:
+            self._add_buckets(index for index in reversed(range(len(expected))) if expected[index])
         self.arrivals.keep_hooks_last()
-        expected, most = self._expected, self._most_arrivals
+        self.guard.begin()
+        most = self._most_arrivals
         for bucket in self.buckets:
             bucket.awaited = sum([most.get(index, 1) for index in bucket.members if expected[index]])
             bucket.launched = bucket.changed_since_launch = False
         self._queue = [bucket for bucket in reversed(self.buckets) if bucket.awaited]
+        can_carry = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
+        self._carrier = self._queue[0] if can_carry and self.transport.has_tails else None
         self._arrived = {}
 
     @torch.no_grad()
-    def finish(self, step: int) -> bytes:
-        """Leave the sums in `.grad` on every rank, and return which parameters have one.
+    def end_backward(self, record_size: int, contributes: bool = True) -> tuple[bytes, Report | None]:
+        """Launch the remaining buckets, and return which parameters have a new dense gradient here.
 
-        A parameter that no rank has a new gradient for is not touched. `step` is for messages.
+        If the last bucket can carry a record, it is only filled. Write the record to `tail` and call `send_tail`.
         """
-        arrived, self._arrived = self._arrived or {}, None
-        self._most_arrivals.update((i, n) for i, n in arrived.items() if n > self._most_arrivals.get(i, 1))
-        self._launch(lambda _: True)
-        reports = self._agreement.exchange("backward", self._report(arrived))
-        dense = union([report.dense for report in reports])
-        only_sparse = sorted({index for report in reports for index in report.sparse if not dense[index]})
+        arrived, self._arrived, self._contributes = self._arrived or {}, None, contributes
+        if max(arrived.values(), default=1) > 1:
+            self._most_arrivals.update((i, n) for i, n in arrived.items() if n > self._most_arrivals.get(i, 1))
+        while self._queue:
+            bucket = self._queue.pop()
+            if bucket is not self._carrier:
+                self._launch(bucket)
+                continue
+            if len(bucket.sum.tail) < 2 * record_size:  # in float32 each number takes two places
+                bucket.sum = self.transport.new_sum(bucket.layout, 1 << (2 * record_size - 1).bit_length())
+            self._fill(bucket)
+        return self._report(arrived) if contributes else (bytes(len(self._expected)), None)
+
+    @property
+    def tail(self) -> torch.Tensor | None:
+        return None if self._carrier is None else self._carrier.sum.tail
+
+    def send_tail(self) -> None:
+        """Launch the last bucket and wait for it, after which `tail` holds the ranks' sum."""
+        assert self._carrier is not None
+        self._carrier.sum.launch()
+        self._carrier.sum.wait()
+
+    @torch.no_grad()
+    def complete(self, dense: bytes, reports: Sequence[Report]) -> tuple[bool, list[Bucket]]:
+        """Finish the launched buckets, given which parameters have a new dense gradient on any rank.
+
+        Returns whether the sums are finite as far as this rank has seen, and the buckets that need a second round.
+        """
         turned_dense = {index for index in self._sparse if dense[index]}
-        self._sparse = self._sparse.union(only_sparse) - turned_dense
+        self._sparse.update(index for report in reports for index in report.sparse_arrivals if not dense[index])
+        self._sparse -= turned_dense
         if turned_dense or dense != self._expected:
             self._add_buckets(index for index in reversed(range(len(dense))) if dense[index])
+        changed = {position for report in reports for position in report.changed_buckets}
+        finite, again = True, []
+        for position, bucket in enumerate(self.buckets):
+            bucket.wanted = bucket.positions(dense)
+            if is_stale := bool(bucket.wanted) and (position in changed or not bucket.launched):
+                again.append(bucket)
+            if bucket.launched:
+                finite &= bucket.sum.complete([] if is_stale else bucket.wanted, self.guard.checks_on_host)
+        return finite, again
 
-        finite = self._complete(dense, {index for report in reports for index in report.changed_buckets})
-        sums = sparse.sum_gradients(self._agreement, [self.arrivals.parameters[i] for i in only_sparse], self._scale)
-        self.guard.judge(self.arrivals, step, finite and all(map(sparse.is_finite, sums)))
-        for bucket in self.buckets:
-            self._deliver(bucket, dense)
-        for index, total in zip(only_sparse, sums, strict=True):
+    @torch.no_grad()
+    def launch_again(self, buckets: Sequence[Bucket]) -> None:
+        self._queue = list(reversed(buckets))
+        while self._queue:
+            self._launch(self._queue.pop())
+
+    @torch.no_grad()
+    def complete_again(self, buckets: Sequence[Bucket]) -> bool:
+        verdicts = [bucket.sum.complete(bucket.wanted, self.guard.checks_on_host) for bucket in buckets]
+        return all(verdicts)
+
+    def sparse_sums(self, dense: bytes, reports: Sequence[Report]) -> dict[int, torch.Tensor]:
+        indices = sorted({index for report in reports for index in report.sparse_arrivals if not dense[index]})
+        return {
+            index: sparse.add_up(
+                self.arrivals.parameters[index],
+                [report.sparse_gradients[index] for report in reports if index in report.sparse_gradients],
+                self._scale,
+            )
+            for index in indices
+        }
+
+    @torch.no_grad()
+    def deliver(self, sparse_sums: Mapping[int, torch.Tensor], correction: Scalar) -> None:
+        """Leave `correction` times the sums in `.grad`. One with no new gradient on any rank stays as it was."""
+        gradients = [gradient for bucket in self.buckets for gradient in bucket.deliver()]
+        for index, total in sparse_sums.items():
             self.arrivals.parameters[index].grad = total
+            gradients.append(sparse.values_of(total))
+        if gradients and (isinstance(correction, torch.Tensor) or correction != 1):
+            torch._foreach_mul_(gradients, correction)
 
-        used = bytearray(dense)
-        for index in only_sparse:
-            used[index] = 1
-        self.guard.after_delivery(self.arrivals, used)
-        self.unused.note(self.arrivals.names, self._trainable, used, step)
-        self._learn(dense, reports)
-        return bytes(used)
+    def cancel(self) -> None:
+        """End a round whose sums nobody wants. The gradients that it has taken are lost."""
+        for bucket in self.buckets:
+            if bucket.launched:
+                bucket.sum.complete([], check=False)
+            bucket.set_aside.clear()
+
+    def learn(self, trainable: bytes, dense: bytes, reports: Sequence[Report]) -> None:
+        """Remember what to expect under this pattern of `requires_grad`."""
+        known = self._used_under.get(trainable)
+        if known == dense or not any(dense):
+            return
+        if known is None and len(self._used_under) >= _REMEMBERED_PATTERNS:
+            del self._used_under[next(iter(self._used_under))]
+        self._used_under[trainable] = dense if known is None else union([known, dense])
+        if not self._laid_out:
+            self._laid_out = True
+            seen = [index for report in reports for index in report.order]
+            order = [index for index in dict.fromkeys([*seen, *reversed(range(len(dense)))]) if dense[index]]
+            wanted = assign(self.arrivals.parameters, order, self._caps_bytes)
+            if [set(members) for members in wanted] != [set(bucket.members) for bucket in self.buckets]:
+                self.buckets, self._bucket_of = [], {}
+                self._add_buckets(order)
 
     def close(self) -> None:
-        self._arrived = None
+        self._arrived = self._carrier = None
         self.arrivals.close()
         self.transport.close()
         self.buckets, self._queue, self._bucket_of = [], [], {}
@@ -141,78 +229,47 @@ class Reducer:
         elif self._expected[index]:
             bucket.awaited -= 1
             if bucket.awaited <= 0 and self._overlap:
+                queue = self._queue
                 with torch.no_grad():
-                    self._launch(lambda head: head.awaited <= 0)
+                    while queue and queue[-1].awaited <= 0 and queue[-1] is not self._carrier:
+                        self._launch(queue.pop())
 
-    def _launch(self, ready: Callable[[Bucket], bool]) -> None:
-        while self._queue and ready(self._queue[-1]):
-            bucket = self._queue.pop()
-            gradients = [self.arrivals.parameters[index].grad for index in bucket.members]
-            if isinstance(bucket.sum, HookedSum):
-                bucket.sum.index, bucket.sum.is_last = self.buckets.index(bucket), not self._queue
-            bucket.launched = True
-            bucket.sum.start([g.to_dense() if g is not None and g.is_sparse else g for g in gradients], self._scale)
+    def _launch(self, bucket: Bucket) -> None:
+        if isinstance(bucket.sum, HookedSum):
+            bucket.sum.index, bucket.sum.is_last = self.buckets.index(bucket), not self._queue
+        self._fill(bucket)
+        bucket.sum.launch()
 
-    def _report(self, arrived: dict[int, int]) -> _Report:
-        dense, sparse_indices = self.arrivals.unreduced, []
+    def _fill(self, bucket: Bucket) -> None:
+        terms = bucket.sum.fill(bucket.terms(self._contributes, self._size * self._scale), self._scale)
+        self.guard.inspect(terms, self.arrivals)
+        if self._contributes:
+            bucket.take(self.arrivals.unreduced)
+        bucket.launched = True
+
+    def _report(self, arrived: dict[int, int]) -> tuple[bytes, Report | None]:
+        parameters, dense = self.arrivals.parameters, self.arrivals.unreduced
         self.arrivals.unreduced = bytearray(len(dense))
-        for index, parameter in enumerate(self.arrivals.parameters):
-            if dense[index] and ((gradient := parameter.grad) is None or gradient.is_sparse):
+        taken = {bucket.members[position] for bucket in self.buckets for position in bucket.set_aside}
+        sparse_arrivals = []
+        for index, parameter in enumerate(parameters):
+            if ((gradient := parameter.grad) is None or gradient.is_sparse) and dense[index] and index not in taken:
                 dense[index] = 0
                 if gradient is not None:
-                    sparse_indices.append(index)
-        changed = [position for position, bucket in enumerate(self.buckets) if bucket.changed_since_launch]
-        return _Report(bytes(dense), sparse_indices, changed, None if self._laid_out else list(arrived))
-
-    def _complete(self, dense: bytes, changed: set[int]) -> bool:
-        """Finish the launched buckets, and run a second round for those that turn out to need one."""
-        finite, again = True, []
-        for position, bucket in enumerate(self.buckets):
-            wanted = bucket.positions(dense)
-            if wanted and (position in changed or not bucket.launched):
-                again.append(bucket)
-                wanted = []
-            if bucket.launched:
-                finite &= bucket.sum.complete(wanted, self.guard.checks_sums)
-        if again:
-            self._agreement.exchange("backward")  # nobody still reads the slots that are about to be filled again
-            self._queue = again[::-1]
-            self._launch(lambda _: True)
-            self._agreement.exchange("backward")
-            for bucket in again:
-                finite &= bucket.sum.complete(bucket.positions(dense), self.guard.checks_sums)
-        return finite
-
-    def _deliver(self, bucket: Bucket, dense: bytes) -> None:
-        positions, targets = bucket.positions(dense), []
-        for position in positions:
-            parameter = self.arrivals.parameters[bucket.members[position]]
-            gradient = parameter.grad
-            if gradient is None or gradient.is_sparse or gradient.stride() != parameter.stride():
-                gradient = parameter.grad = torch.zeros_like(parameter)
-            targets.append(gradient)
-        bucket.sum.deliver(positions, targets)
-
-    def _learn(self, dense: bytes, reports: list[_Report]) -> None:
-        if not any(dense):
-            return
-        known = self._used_under.get(self._trainable)
-        if known is None and len(self._used_under) >= _REMEMBERED_PATTERNS:
-            del self._used_under[next(iter(self._used_under))]
-        self._used_under[self._trainable] = dense if known is None else union([known, dense])
-        if not self._laid_out:
-            self._laid_out = True
-            seen = [index for report in reports for index in report.order or ()]
-            order = [index for index in dict.fromkeys([*seen, *reversed(range(len(dense)))]) if dense[index]]
-            wanted = assign(self.arrivals.parameters, order, self._caps_bytes)
-            if [set(members) for members in wanted] != [set(bucket.members) for bucket in self.buckets]:
-                self.buckets, self._bucket_of = [], {}
-                self._add_buckets(order)
+                    sparse_arrivals.append(index)
+        gradients = {index: parameters[index].grad for index in self._sparse.union(sparse_arrivals)}
+        report = Report(
+            sparse_arrivals,
+            {index: sparse.entries(g) for index, g in gradients.items() if g is not None and g.is_sparse},
+            [position for position, bucket in enumerate(self.buckets) if bucket.changed_since_launch],
+            [] if self._laid_out else list(arrived),
+        )
+        return bytes(dense), report if any(report) else None
 
     def _add_buckets(self, order: Iterable[int]) -> None:
         parameters = self.arrivals.parameters
         new = [index for index in order if index not in self._bucket_of and index not in self._sparse]
         for members in assign(parameters, new, self._caps_bytes):
-            bucket = Bucket(members, self.transport.new_sum(FlatLayout([parameters[index] for index in members])))
-            self.buckets.append(bucket)
-            self._bucket_of.update(dict.fromkeys(members, bucket))
+            layout = FlatLayout([parameters[index] for index in members])
+            self.buckets.append(Bucket(members, layout, self.transport.new_sum(layout)))
+            self._bucket_of.update(dict.fromkeys(members, self.buckets[-1]))

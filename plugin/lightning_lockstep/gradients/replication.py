@@ -1,4 +1,4 @@
-"""Making the replicas equal at the start, and keeping their buffers so."""
+"""Making the replicas equal."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -9,7 +9,6 @@ from torch import nn
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import is_dense
-from lightning_lockstep.comm.objects import tensor_bytes
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 
 _BROADCAST_BYTES = 1 << 27
@@ -78,76 +77,10 @@ def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int
             dist.broadcast(flat.view(torch.uint8), source, group=group)
         if agreement.rank != source:
             for tensor, values in zip(run, flat.split([tensor.numel() for tensor in run]), strict=True):
-                _overwrite(tensor, values.view(tensor.shape))
+                overwrite(tensor, values.view(tensor.shape))
 
 
-class BufferSync:
-    """Gives all ranks one rank's buffers before each forward, as DDP does.
-
-    The caller pools `has_buffers` into `any_rank_has_buffers` after each batch, so that a model without any costs no
-    exchange, and one that appears on a single rank is still seen by all.
-    """
-
-    def __init__(self, agreement: Agreement, module: nn.Module) -> None:
-        self.any_rank_has_buffers = True
-        self._agreement, self._module = agreement, module
-        self._ignored = ignored_names(module)
-        self._may_have_new_layers = True
-        self._find_tables()
-
-    @property
-    def has_buffers(self) -> bool:
-        return any(table for _, table in self._tables)
-
-    def before_step(self, source: int) -> None:
-        """All ranks call this."""
-        if self._may_have_new_layers:
-            self._find_tables()
-        if self._may_have_new_layers or self.any_rank_has_buffers:
-            self._sync(source)
-        self._may_have_new_layers = False
-
-    def between_steps(self, source: int) -> None:
-        """All ranks call this where the loop leaves its batches for hooks, which may add layers."""
-        self._find_tables()
-        self._sync(source)
-        self._may_have_new_layers = True
-
-    def buffers(self) -> dict[str, torch.Tensor]:
-        return {
-            name: buffer
-            for prefix, table in self._tables
-            for key, buffer in table.items()
-            if buffer is not None and (name := prefix + key) not in self._ignored
-        }
-
-    def _find_tables(self) -> None:
-        """The tables are read anew at each sync, since modules add buffers and assign new tensors to them."""
-        self._tables = [(f"{path}." if path else "", owner._buffers) for path, owner in self._module.named_modules()]
-
-    @torch.no_grad()
-    def _sync(self, source: int) -> None:
-        """A buffer whose shape differs by rank is a cache that grew, and is left alone."""
-        agreement, name = self._agreement, "syncing buffers"
-        buffers = {key: buffer for key, buffer in self.buffers().items() if buffer.layout == torch.strided}
-        shapes = {key: (tuple(buffer.shape), buffer.dtype) for key, buffer in buffers.items()}
-        # In shared memory, buffers on the CPU ride along in the exchange.
-        inline = agreement.in_shared_memory and agreement.world.device.type == "cpu"
-        data = None
-        if inline and agreement.rank == source:
-            data = {key: tensor_bytes(buffer) for key, buffer in buffers.items()}
-        everyone = agreement.exchange(name, (shapes, data))
-        common = [key for key in everyone[0][0] if all(s.get(key) == everyone[0][0][key] for s, _ in everyone)]
-        data = everyone[source][1]
-        if data is None:
-            broadcast(agreement, [buffers[key] for key in common], source, name)
-        elif agreement.rank != source:
-            for key in common:
-                if data[key]:
-                    _overwrite(buffers[key], torch.frombuffer(data[key], dtype=shapes[key][1]).view(shapes[key][0]))
-
-
-def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if is_dense(tensor) and not tensor.is_inference():
         tensor.data.copy_(values)  # past the version counter: a graph that is kept may have saved this tensor
     else:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.flat import all_finite
+
+Entries = tuple[torch.Tensor, torch.Tensor]  # indices and values
 
 
 def known_sparse(module: nn.Module) -> list[torch.Tensor]:
@@ -15,19 +17,16 @@ def known_sparse(module: nn.Module) -> list[torch.Tensor]:
     return [layer.weight for layer in module.modules() if isinstance(layer, kinds) and layer.sparse]
 
 
-def sum_gradients(agreement: Agreement, parameters: Sequence[torch.Tensor], scale: Scalar) -> list[torch.Tensor]:
-    """All ranks call this with the same parameters, and all get `scale` times the sums, added in rank order."""
-    if not parameters:
-        return []
-    mine = [None if p.grad is None else _coalesced(p.grad) for p in parameters]
-    everyone = agreement.gather_objects("backward", [g if g is None else (g.indices(), g.values()) for g in mine])
-    sums = []
-    for parameter, parts in zip(parameters, zip(*everyone, strict=True), strict=True):
-        indices = torch.cat([part[0] for part in parts if part is not None], dim=1)
-        values = torch.cat([part[1] for part in parts if part is not None])
-        total = torch.sparse_coo_tensor(indices, values * float(scale), parameter.shape, check_invariants=False)
-        sums.append(total.coalesce().to(parameter.device))
-    return sums
+def entries(gradient: torch.Tensor) -> Entries:
+    gradient = gradient.coalesce()
+    return gradient.indices(), gradient.values()
+
+
+def add_up(parameter: torch.Tensor, parts: Sequence[Entries], scale: Scalar) -> torch.Tensor:
+    """`scale` times the sum of the ranks' gradients for this parameter, added in the order given."""
+    indices, values = torch.cat([part[0] for part in parts], dim=1), torch.cat([part[1] for part in parts])
+    total = torch.sparse_coo_tensor(indices, values * float(scale), parameter.shape, check_invariants=False)
+    return total.coalesce().to(parameter.device)
 
 
 def values_of(gradient: torch.Tensor) -> torch.Tensor:
@@ -36,7 +35,3 @@ def values_of(gradient: torch.Tensor) -> torch.Tensor:
 
 def is_finite(gradient: torch.Tensor) -> bool:
     return all_finite(values_of(gradient))
-
-
-def _coalesced(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)

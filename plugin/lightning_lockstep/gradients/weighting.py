@@ -1,7 +1,6 @@
 """Each rank's share of the loss, such that the averaged gradient is one process's."""
 
 import math
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -25,23 +24,14 @@ def read_weight(value: Any, stays_on_device: bool) -> Scalar:
     return float(value)
 
 
-def weighted_mean(values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
-    """A value whose weight is 0 is left out, since a mean over nothing is NaN."""
-    terms = (
-        torch.where(weight > 0, value * weight, 0.0) if isinstance(weight, torch.Tensor) else value * weight
-        for value, weight in zip(values, weights, strict=True)
-    )
-    return sum(terms) / _nonzero(sum(weights))
-
-
 class Window:
-    """The micro-batches that are accumulated into one update.
+    """The micro-batches that are accumulated into one update. Each rank's share of the total goes on its loss.
 
-    The share goes on the loss, before backward, because sync BatchNorm and `all_gather` send gradients across ranks
-    within it. Shares average to 1, so with even batches each rank's own gradient is what it would be under DDP.
+    It goes there rather than on the buckets because sync BatchNorm and `all_gather` send gradients across ranks within
+    backward. Shares average to about 1, so with even batches each rank's own gradient is what it would be under DDP.
 
     By sample counts, each micro-batch is normalised on its own and keeps Lightning's 1/K. By `"weight"`, the total is
-    not known until the window ends: the first micro-batch's stands in for the mean, and `correction` mends that.
+    not known until the window ends: the first micro-batch's takes its place, and `correction` mends that.
     """
 
     def __init__(self) -> None:
@@ -49,21 +39,26 @@ class Window:
         self.first: Scalar = 0.0
         self.total: Scalar = 0.0
 
-    def share(self, weights: Sequence[Scalar], rank: int, by_weight: Sequence[bool]) -> Scalar:
-        """The factor for this rank's loss. `by_weight` has an entry for each rank that gave a loss."""
+    def add(self, total: Scalar, ranks_with_loss: float, ranks_with_weight: float) -> Scalar:
+        """Take in a micro-batch with this total weight, and return what each rank's weight is to be divided by."""
         if self.by_weight is None:
-            self.by_weight, self.first = by_weight[0], _nonzero(sum(weights))
-        if any(flag != self.by_weight for flag in by_weight):
+            self.by_weight, self.first = bool(ranks_with_weight), nonzero(total)
+        if ranks_with_weight != ranks_with_loss * self.by_weight:
             raise ConfigurationError(
                 f"{_RESERVED}, and only some ranks or batches of this update gave it. Return it always or never."
             )
-        self.total = self.total + sum(weights)
-        return weights[rank] * len(weights) / (self.first if self.by_weight else sum(weights))
+        self.total = self.total + total
+        return self.first if self.by_weight else total
 
     def correction(self, length: int) -> Scalar:
         """The factor, common to all ranks, for the gradient of a window whose losses were divided by `length`."""
-        return length * self.first / _nonzero(self.total) if self.by_weight else 1.0
+        return length * self.first / nonzero(self.total) if self.by_weight else 1.0
 
 
-def _nonzero(total: Scalar) -> Scalar:
+def power_of_two_near(total: Scalar) -> Scalar:
+    """A guess at a total. Dividing by it is exact, so results do not depend on which guess was made."""
+    return total.double().log2().round().exp2() if isinstance(total, torch.Tensor) else 2.0 ** round(math.log2(total))
+
+
+def nonzero(total: Scalar) -> Scalar:
     return torch.where(total > 0, total, 1.0) if isinstance(total, torch.Tensor) else total or 1.0

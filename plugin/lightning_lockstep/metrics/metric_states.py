@@ -1,15 +1,19 @@
 """Merging the states of a torchmetrics Metric, whatever each rank has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+
+from lightning_lockstep.comm.records import Field, Part
 
 MetricState = dict[str, Any]
 _ABSENT = object()
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def snapshot(metric: Metric) -> MetricState:
@@ -45,6 +49,39 @@ def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
         setattr(metric, name, reduce(merged) if callable(reduce) and len(merged) else merged)
 
 
+def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState, size: int) -> tuple[Field, Any]:
+    """A state for a record among `size` ranks. The field's `spec` is `key` and how to read the numbers."""
+    lists = {entry: value if isinstance(value, list) else [value] for entry, value in state.items()}
+    tensors = [tensor for listed in lists.values() for tensor in listed]
+    if not tensors or not all(isinstance(t, torch.Tensor) and not (t.is_sparse or t.is_complex()) for t in tensors):
+        return Field(name, None, (key, ())), state
+    shapes = tuple(
+        (entry, isinstance(state[entry], list), tuple([(tensor.shape, tensor.dtype) for tensor in listed]))
+        for entry, listed in lists.items()
+    )
+    numbers = np.concatenate([_as_array(tensor) for tensor in tensors], axis=None, dtype=np.float64)
+    summed = all(metric._reductions[entry] is dim_zero_sum and not is_list for entry, is_list, _ in shapes)
+    needs_double = any(tensor.dtype is torch.float64 for tensor in tensors) or (
+        not all(map(torch.is_floating_point, tensors)) and np.abs(numbers).max(initial=0) * size >= _EXACT_IN_FLOAT32
+    )
+    return Field(name, len(numbers), (key, shapes), per_rank=not summed, needs_double=bool(needs_double)), numbers
+
+
+def read_state(part: Part) -> MetricState:
+    """The reverse of `state_field`."""
+    if part.field.size is None:
+        return part.value
+    state, start = {}, 0
+    for entry, is_list, kinds in part.field.spec[1]:  # type: ignore[index]
+        tensors = []
+        for shape, dtype in kinds:
+            tensors.append(
+                torch.tensor(part.value[start : (start := start + shape.numel())].reshape(shape), dtype=dtype)
+            )
+        state[entry] = tensors if is_list else tensors[0]
+    return state
+
+
 def can_pool(metric: Metric) -> bool:
     """False if ranks' states only stack, as PearsonCorrCoef's do: the stack can be computed, but not updated."""
     return all(reduce or isinstance(metric._defaults[name], list) for name, reduce in metric._reductions.items())
@@ -61,6 +98,10 @@ def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
             elif len(present) == 1 and metric._reductions[name] is None and isinstance(value, torch.Tensor):
                 setattr(metric, name, value[0])
         metric._computed, metric._update_count = None, max(1, metric._update_count)
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _values(metric: Metric) -> MetricState:

@@ -12,8 +12,8 @@ class Prediction(NamedTuple):
     value: Any
 
 
-def in_dealt_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
-    """Step by step, and within a step rank by rank: the order in which the batches were dealt out."""
+def in_step_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
+    """Step by step, and within a step rank by rank: the order in which the batches were handed out."""
     return sorted((prediction for rank in everyone for prediction in rank), key=lambda prediction: prediction.step)
 
 

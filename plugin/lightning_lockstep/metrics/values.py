@@ -1,21 +1,36 @@
 """Combining the numbers that ranks logged under one name."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
 from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.records import Field, Part
 
 
-def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
-    """What one process would have logged. `weights` count only for a mean, where they are numbers of samples."""
-    if reduction == "sum":
+def combine(reduction: str, values: Sequence[Scalar]) -> Scalar:
+    """The largest or the least of the values, or else their sum."""
+    if reduction not in ("max", "min"):
         return sum(values)
-    if reduction == "mean":
-        total = sum(weights)
-        if not isinstance(total, torch.Tensor) and total == 0:
-            return sum(values) / len(values)
-        return sum(value * weight for value, weight in zip(values, weights, strict=True)) / total
     device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
     stacked = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
     return stacked.max() if reduction == "max" else stacked.min()
+
+
+def value_field(
+    name: Hashable, spec: Hashable, reduction: str, value: torch.Tensor, weight: float, on_device: bool
+) -> tuple[Field, Any]:
+    """One rank's value for a record. `weight` counts only for a mean, where it is a number of samples."""
+    factor = weight if reduction == "mean" else 1.0
+    field = Field(name, 2, spec, reduction in ("max", "min"), on_device, value.dtype is torch.float64 and not on_device)
+    if on_device:
+        scaled = value.detach().double().reshape(1) * factor
+        return field, torch.cat([scaled, torch.full_like(scaled, factor)])
+    return field, (value.item() * factor, factor)
+
+
+def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
+    """What one process would have logged, from the parts of a `value_field`."""
+    total = combine(reduction, [part.value[0] for part in parts])
+    return total / sum(part.value[1] for part in parts) if reduction == "mean" else total

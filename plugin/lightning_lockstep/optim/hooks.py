@@ -16,7 +16,15 @@ class UpdateHooks:
     Once the sharded update has been made, that call finds no parameter groups and so has nothing left to do.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, guard: NonFiniteGuard, sharded: ShardedUpdate | None) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        guard: NonFiniteGuard,
+        sharded: ShardedUpdate | None,
+        on_update: Callable[[], None],
+    ) -> None:
+        """`on_update` is called when the closure has returned, and the weights are about to change."""
+        self._on_update = on_update
         self.optimizer, self.sharded, self._guard = optimizer, sharded, guard
         self._hidden_groups: list[dict[str, Any]] | None = None
         self._handles = [
@@ -40,11 +48,13 @@ class UpdateHooks:
         positional = len(args) > 1 and callable(args[1])
         closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
         if closure is None and self.sharded is None:
+            self._on_update()
             self._guard.before_update(self.optimizer)
             return None
 
         def closure_then_update() -> Any:
             loss = None if closure is None else closure()
+            self._on_update()
             self._guard.before_update(self.optimizer)
             if self.sharded is not None and self.sharded.step():
                 self._hidden_groups, self.optimizer.param_groups = self.optimizer.param_groups, []

@@ -9,6 +9,7 @@ import torch
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import FlatLayout, span
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 from lightning_lockstep.optim.shards import Piece
 
@@ -19,7 +20,7 @@ _SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
 class StateOnDemand(MutableMapping[torch.Tensor, dict[str, Any]]):
-    """Stands in for `optimizer.state`. Any use of it first puts the whole state back on the optimizer."""
+    """Takes the place of `optimizer.state`. Any use of it first puts the whole state back on the optimizer."""
 
     def __init__(self, whole: Callable[[], State]) -> None:
         self._whole = whole
@@ -148,7 +149,7 @@ class ShardedState:
                     flat = self._published[piece.parameter, key]
                     place = flat[0] if key in _SCALAR_KEYS else flat[piece.start : piece.stop]
                     bound[key] = piece.state[key] = place.copy_(value)
-        agreement.exchange("the optimizer step")
+        agreement.exchange(Phase.UPDATE)
 
     def read_published(self) -> State:
         """A copy of the whole state, which any rank can make alone between two updates."""

@@ -11,19 +11,19 @@ from torch import optim
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import copy_all, is_dense, span
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError, share_memory
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.drift import checksums, words
 from lightning_lockstep.health.notices import warn
 from lightning_lockstep.optim.sharded_state import ShardedState, State, StateOnDemand
-from lightning_lockstep.optim.shards import Courier, Piece, cut
+from lightning_lockstep.optim.shards import Piece, WeightExchange, cut
 
 # These treat each element by itself, so updating a tensor in pieces gives the same result. A subclass may not.
 ELEMENT_WISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-_NAME = "the optimizer step"
 _PLAIN_SETTINGS = (int, float, tuple, np.number)
 # An unfused optimizer makes ten passes over a piece, its state and its temporaries, all of which should stay in cache.
 _PIECE_ELEMENTS = 1 << 18
@@ -82,7 +82,7 @@ class _Plan:
             room -= piece.stop - piece.start
         self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
         self.state = ShardedState(agreement, self.parameters, pieces)
-        self.courier = Courier(agreement, pieces, shared)
+        self.exchange = WeightExchange(agreement, pieces, shared)
         self.words = {id(p): words(p).numpy() for p in self.parameters if p.is_cpu}
         # Each rank counts the updates that it has begun, so a reader can tell that the state changed under it.
         self.begun = np.zeros(agreement.size, np.int64)
@@ -95,8 +95,8 @@ class _Plan:
 class ShardedUpdate:
     """Runs the optimizer's own `step` on this rank's pieces of the weights, and fetches the other pieces.
 
-    Between updates `optimizer.state` is a stand-in. Using it swaps in a whole, private copy, and the next update takes
-    this rank's pieces from that copy. Reading, editing and loading state therefore work as they always do.
+    Between updates `optimizer.state` is a placeholder. Using it swaps in a whole, private copy, and the next update
+    takes this rank's pieces from that copy. Reading, editing and loading state therefore work as they always do.
 
     With `shared`, the state lives in shared memory and any rank can read it alone. Otherwise reading is collective.
     With `required`, `.grad` may hold only this rank's part of the average, so there is no plain step to fall back on.
@@ -115,7 +115,7 @@ class ShardedUpdate:
         self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
         self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
         self._plan: _Plan | None = None
-        self._stand_in = StateOnDemand(self._whole_state)
+        self._lazy_state = StateOnDemand(self._whole_state)
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
         self.paused = False
@@ -137,7 +137,7 @@ class ShardedUpdate:
             plan.addresses != _addresses(optimizer) or any(id(p) not in plan.ids and p.numel() for p in with_gradient)
         ):
             plan = None
-        replies = self._agreement.exchange(_NAME, (plan is None, self._survey(plan, parameters, with_gradient)))
+        replies = self._agreement.exchange(Phase.UPDATE, (plan is None, self._survey(plan, parameters, with_gradient)))
         surveys = [survey for _, survey in replies]
         if surveys[0].obstacle or surveys.count(surveys[0]) != len(surveys):
             return self._decline(surveys)
@@ -159,7 +159,7 @@ class ShardedUpdate:
             return True
         if plan.begun[self._agreement.rank] != plan.finished:
             return False
-        if self._optimizer.state is not self._stand_in:
+        if self._optimizer.state is not self._lazy_state:
             return True
         return plan.begun.max() == plan.finished if self._shared else not self._agreement.world.failed
 
@@ -217,9 +217,9 @@ class ShardedUpdate:
     def _update(self, plan: _Plan) -> None:
         optimizer = self._optimizer
         plan.begun[self._agreement.rank] += 1
-        if optimizer.state is not self._stand_in:
+        if optimizer.state is not self._lazy_state:
             plan.state.absorb(optimizer.state)
-            optimizer.state = self._stand_in  # type: ignore[assignment]
+            optimizer.state = self._lazy_state  # type: ignore[assignment]
         twin = object.__new__(type(optimizer))
         vars(twin).update(vars(optimizer), state=plan.piece_states)
         gradients = [parameter.grad for parameter in plan.parameters]
@@ -233,11 +233,11 @@ class ShardedUpdate:
                 weights = [piece.weights for piece in due]
                 twin.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
                 self._step(twin)
-                copy_all([piece.parcel for piece in due], weights)
+                copy_all([piece.slot for piece in due], weights)
                 for tensor in weights:
                     tensor.grad = None
-        changes = self._agreement.exchange(_NAME, plan.state.changes() if self._shared else None)
-        plan.courier.deliver([piece for piece in plan.theirs if gradients[piece.parameter] is not None])
+        changes = self._agreement.exchange(Phase.UPDATE, plan.state.changes()) if self._shared else []
+        plan.exchange.deliver([piece for piece in plan.theirs if gradients[piece.parameter] is not None])
         if any(changes):
             try:
                 plan.state.publish([change for change in changes if change])
@@ -253,7 +253,7 @@ class ShardedUpdate:
         warn(self._agreement.rank, f"Every rank makes the whole optimizer step, which is slower: {error}.")
 
     def _whole_state(self) -> State:
-        if self._plan is not None and self._optimizer.state is self._stand_in:
+        if self._plan is not None and self._optimizer.state is self._lazy_state:
             whole = None
             if self.is_whole():
                 whole = self._plan.state.read_published() if self._shared else self._plan.state.gather()

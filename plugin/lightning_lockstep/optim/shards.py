@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import LARGE_ELEMENTS, copy_all, share_of, span
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 
 # Runs start at multiples of this, so that each element meets the same vectorised code as in the whole tensor.
@@ -26,7 +27,7 @@ class Piece:
     start: int
     stop: int
     weights: torch.Tensor
-    parcel: torch.Tensor = field(init=False)
+    slot: torch.Tensor = field(init=False)
     state: dict[str, Any] = field(default_factory=dict)
 
 
@@ -60,10 +61,10 @@ def cut(parameters: Sequence[torch.Tensor], agreement: Agreement, split_all: boo
     return pieces
 
 
-class Courier:
-    """Gives each piece a `parcel`. Its owner writes the new weights there, and the others read them after `deliver`.
+class WeightExchange:
+    """Gives each piece a `slot`. Its owner writes the new weights there, and the others read them after `deliver`.
 
-    The parcels lie in shared memory, or else in buffers that are all-gathered. All ranks make one together.
+    The slots lie in shared memory, or else in buffers that are all-gathered. All ranks make one together.
     """
 
     def __init__(self, agreement: Agreement, pieces: Sequence[Piece], shared: bool) -> None:
@@ -81,13 +82,13 @@ class Courier:
                 self._gathers.append((rows, rows[agreement.rank]))
             for row, its_pieces in zip(rows, owned, strict=True):
                 counts = [piece.stop - piece.start for piece in its_pieces]
-                for piece, parcel in zip(its_pieces, row[: sum(counts)].split(counts), strict=True):
-                    piece.parcel = parcel
+                for piece, slot in zip(its_pieces, row[: sum(counts)].split(counts), strict=True):
+                    piece.slot = slot
 
     def deliver(self, pieces: Sequence[Piece]) -> None:
-        """All ranks call this, after an exchange that follows their writing, with the pieces that others updated."""
+        """All ranks call this with the pieces that others updated. In shared memory they must meet first."""
         for rows, mine in self._gathers:
             group = self._agreement.group("weights")
-            with self._agreement.world.waiting("weights", "the optimizer step"):
+            with self._agreement.world.waiting("weights", Phase.UPDATE):
                 dist.all_gather(rows, mine, group=group)
-        copy_all([piece.weights for piece in pieces], [piece.parcel for piece in pieces])
+        copy_all([piece.weights for piece in pieces], [piece.slot for piece in pieces])

@@ -44,14 +44,16 @@ class SplitOptimizer:
         guard: NonFiniteGuard,
         on_nonfinite: str,
         early_state: Mapping[str, Any],
+        scale: Callable[[], Scalar],
     ) -> None:
+        """`scale` gives the factor that the trainers' own sums were averaged with."""
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ConfigurationError(
                 "LBFGS searches along all parameters at once, and those on the parameter server are out of its reach. "
                 "Use an optimizer that updates each parameter from its own gradient."
             )
         self.optimizer = optimizer
-        self.scale: Scalar = 1.0
+        self._scale = scale
         self.fetches_for_state_dict = True
         self._client, self._agreement, self._guard, self._on_nonfinite = client, agreement, guard, on_nonfinite
         self._notices = Notices(agreement.rank)
@@ -77,7 +79,7 @@ class SplitOptimizer:
         if self._settle():
             return
         local = self._local_parameters()
-        remote = self._client.ask("squared_norm", self._groups(), float(self.scale), self._clips)
+        remote = self._client.ask("squared_norm", self._groups(), float(self._scale()), self._clips)
         gradients = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in local if p.grad is not None]
         norm = math.sqrt(remote + float(torch.nn.utils.get_total_norm(gradients)) ** 2)
         factor = min(1.0, limit / (norm + 1e-6))  # as in clip_grad_norm_
@@ -177,7 +179,7 @@ class SplitOptimizer:
     def _step_remote(self) -> None:
         self._client.gradients_are_ready = False
         skip = self._settle()
-        self._client.step(Step(self._groups(), float(self.scale), self._clips, skip, torch.get_default_dtype()))
+        self._client.step(Step(self._groups(), float(self._scale()), self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None
         for parameter in self._local_parameters() if skip else ():
             parameter.grad = None

@@ -1,7 +1,7 @@
 """A process per device, with gradients all-reduced."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -20,11 +20,12 @@ from lightning_lockstep.adapters.options import Options, check_ddp_strategy_argu
 from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry
 from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
 from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
-from lightning_lockstep.adapters.trainer.fit import Fit
+from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
 from lightning_lockstep.adapters.trainer.joining import join_world
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.adapters.trainer.peers import Peers
+from lightning_lockstep.adapters.trainer.prediction_loop import without_padding
 from lightning_lockstep.adapters.trainer.run import Run
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
@@ -41,6 +42,7 @@ class LockstepStrategy(DDPStrategy):
     Args:
         start_method: "auto" runs a script again, and elsewhere sends the work to clean interpreters.
         init_method: "env://", "tcp://host:port" or "file://path".
+        last_batch: "pad" gives all ranks batches of one size in every stage. "auto" pads only for collectives.
         transport: "shared_memory" for CPU ranks, or "distributed" for torch.distributed's own collectives.
         unused_parameters: what to do about trainable parameters that get no gradient on any rank.
         split_batches: take the loader's batch as the global one, so that `devices` does not change the result.
@@ -68,6 +70,7 @@ class LockstepStrategy(DDPStrategy):
         start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
         *,
         init_method: str | None = None,
+        last_batch: Literal["auto", "pad"] = "auto",
         transport: Literal["auto", "shared_memory", "distributed"] = "auto",
         unused_parameters: Literal["report", "ignore", "raise"] = "report",
         split_batches: bool = False,
@@ -81,6 +84,7 @@ class LockstepStrategy(DDPStrategy):
         self.options = Options.checked(
             kwargs,
             init_method=init_method,
+            last_batch=last_batch,
             transport=transport,
             unused_parameters=unused_parameters,
             split_batches=split_batches,
@@ -123,7 +127,12 @@ class LockstepStrategy(DDPStrategy):
 
     @property
     def reducer(self) -> Reducer:
-        return self._fit.averaging.reducer
+        return self._fit.reducer
+
+    @property
+    def is_standing_in(self) -> bool:
+        """Whether this rank has no samples in the batch in hand, and runs another rank's only to keep step."""
+        return self._run is not None and self._run.engine.is_standing_in
 
     def gather_objects(self, value: T) -> list[T]:
         """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
@@ -153,7 +162,7 @@ class LockstepStrategy(DDPStrategy):
         agreement = Agreement.of(world, self.options.transport)
         self._peers.meet(agreement)
         self._run = Run(self.lightning_module, self.options, agreement)
-        self._peers.collectives = self._run.collectives
+        self._peers.collectives = self._run.engine.collectives
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -162,7 +171,7 @@ class LockstepStrategy(DDPStrategy):
             super().setup(trainer)
         self._run.begin(syncs_batch_norm)
         if self._run.fit is not None:
-            self._unused_names, self._state_after_fit = self.reducer.unused.names, None
+            self._unused_names, self._state_after_fit = self._run.engine.replica.unused.names, None
 
     @override
     def model_to_device(self) -> None:
@@ -176,11 +185,12 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # The base class's, but that gradients are averaged before the plugin calls `on_after_backward`.
+        # Reduce before the plugin calls `on_after_backward`, so that the hook sees global gradients.
         assert self.lightning_module is not None
         self.pre_backward(closure_loss)
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        self._fit.backward(closure_loss, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
+        if not self._fit.backward(closure_loss, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs)):
+            return closure_loss
         closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
         self.post_backward(closure_loss)
         return closure_loss
@@ -190,14 +200,27 @@ class LockstepStrategy(DDPStrategy):
         self.precision_plugin.backward(loss, self.lightning_module, optimizer, *args, **kwargs)
 
     @override
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        backwards = self._fit.backwards
-        before, backwards.blocked = backwards.blocked, True
-        try:
-            yield
-        finally:
-            backwards.blocked = before
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._fit.blocking_sync()
+
+    @override
+    def on_train_start(self) -> None:
+        self._fit.on_train_start()
+
+    @override
+    def on_validation_start(self) -> None:
+        if self._run is not None:
+            self._run.logs.start_epoch()
+
+    @override
+    def on_test_start(self) -> None:
+        if self._run is not None:
+            self._run.logs.start_epoch()
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        predictions = super().predict_step(*args, **kwargs)
+        return predictions if self._run is None else without_padding(predictions, self._run.engine.batch.plan)
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -258,7 +281,7 @@ class LockstepStrategy(DDPStrategy):
         return {**super().__getstate__(), "_run": None}
 
     @property
-    def _fit(self) -> Fit:
+    def _fit(self) -> FitLoop:
         if self._run is None or self._run.fit is None:
             raise LockstepError("Gradients are averaged only during `trainer.fit`, and no fit is running.")
         return self._run.fit

@@ -11,7 +11,6 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_lockstep.adapters.trainer.collectives import Collectives
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.gradients.batch_norm import normalise
 
@@ -31,15 +30,16 @@ def kept_from_lightning(strategy: Any) -> Iterator[bool]:
         strategy._layer_sync = plugin
 
 
-def sync_batch_norm(context: Context, collectives: Collectives, all_layers: bool) -> None:
+def sync_batch_norm(context: Context, all_layers: bool) -> None:
     """Sync every BatchNorm layer, or only those that the user has converted to SyncBatchNorm."""
+    engine = context.engine
 
     @torch.compiler.disable
     def forward(layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor) -> torch.Tensor:
         if not layer.training:
             return original(input)
-        collectives.announce("sync BatchNorm")
-        return normalise(layer, input, context.agreement, not collectives.standing_in, collectives.crossed)
+        engine.collectives.announce()
+        return normalise(layer, input, context.agreement, not engine.is_standing_in, engine.collectives.crossed)
 
     for layer in context.module.modules() if context.agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):

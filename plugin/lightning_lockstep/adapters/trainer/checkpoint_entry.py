@@ -1,58 +1,83 @@
 """What a checkpoint needs, beyond Lightning's own, for a resumed run to end where an unbroken one does."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-from lightning_lockstep.adapters.trainer.automatic import AutomaticSteps
-from lightning_lockstep.adapters.trainer.batches import Batches
-from lightning_lockstep.adapters.trainer.combined import CombinedReader
+import torch
+
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Step
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.gradients.reducer import Reducer
 
 KEY = "lockstep"
-FORMAT = 1
+FORMAT = 2
+
+
+class RemoteGradients(Protocol):
+    """Half-accumulated gradients that are held outside the ranks. All ranks call these."""
+
+    def save_gradients(self) -> dict[str, torch.Tensor]: ...
+
+    def restore_gradients(self, gradients: dict[str, torch.Tensor]) -> None: ...
 
 
 def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """The checkpoint's entry in the present format."""
     state = checkpoint.get(KEY)
-    if state is not None and (not isinstance(state, dict) or state.get("format") != FORMAT):
-        found = state.get("format") if isinstance(state, dict) else state
+    found = state.get("format") if isinstance(state, dict) else state
+    if state is not None and (not isinstance(state, dict) or found not in (1, FORMAT)):
         raise ConfigurationError(
-            f"The checkpoint's '{KEY}' entry has format {found!r}, and this version reads format {FORMAT}. Upgrade "
-            "lightning-lockstep, or delete the entry to resume as from any Lightning checkpoint."
+            f"The checkpoint's '{KEY}' entry has format {found!r}, and this version reads formats 1 to {FORMAT}. "
+            "Upgrade lightning-lockstep, or delete the entry to resume as from any Lightning checkpoint."
         )
-    return state
+    return {**state, "format": FORMAT, "padded_steps": []} if state is not None and found == 1 else state
 
 
-class Bookmarks:
+class CheckpointEntry:
     """Takes down where a fit is. docs/checkpoints.md lists the fields."""
 
-    def __init__(self, context: Context, batches: Batches, steps: AutomaticSteps, reducer: Reducer) -> None:
-        self._context, self._batches, self._steps, self._reducer = context, batches, steps, reducer
-        self._fit = fit = context.trainer.fit_loop
+    def __init__(self, context: Context, logs: Logs) -> None:
+        self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
+        self.remote: RemoteGradients | None = None
         self._before_validation: dict[str, Any] | None = None
+        self._steps: list[Step] = []
+        self._step_number = -1
         # Unwrapped, since asking must not communicate.
-        self._validation_is_due = type(fit.epoch_loop)._should_check_val_fx
-        context.patches.wrap(fit.epoch_loop.val_loop, "run", self._validate)
-        context.patches.wrap(fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._finish_validation)
+        self._validation_is_due = type(self._fit.epoch_loop)._should_check_val_fx
+
+    def patch(self) -> None:
+        self._context.patches.wrap(self._fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._finish_validation)
+
+    def note(self, steps: list[Step]) -> None:
+        """`steps` has, or will have, what the batch that begins now fetches."""
+        self._steps, self._step_number = steps, self._fit.epoch_loop.batch_progress.current.processed
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """A checkpoint from within a validation resumes at its start."""
+        if not self._context.trainer.sanity_checking:
+            self._before_validation = _random_states(self._context)
+        yield
+        self._before_validation = None
 
     def state(self, together: bool) -> dict[str, Any]:
         """With `together`, all ranks call this. Without, it lacks what only the other ranks know."""
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
-        mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._bookmarks()}
-        mine["logged"] = self._batches.logs.epoch_of(fit.epoch_loop._results).totals()
+        mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._loader_states()}
+        mine["logged"] = self._logs.epoch_of(fit.epoch_loop._results).totals()
         just_trained = progress.current.processed > progress.current.completed
         state = {
             "format": FORMAT,
             "world_size": agreement.size,
             "ranks": agreement.gather_objects("save_checkpoint", mine) if together else [mine],
             "batches_done": progress.current.processed,
-            "loaders": [describe(feed) for feed in feeds_of(fit)],
+            "loaders": [describe(reader) for reader in readers_of(fit)],
             "validation_due": self._before_validation is not None
             or (just_trained and self._validation_is_due(fit.epoch_loop, fit._data_fetcher)),  # type: ignore[arg-type]
             "callback_metrics": {
@@ -60,6 +85,7 @@ class Bookmarks:
                 for k, v in context.trainer._logger_connector._callback_metrics.items()
                 if hasattr(v, "detach")
             },
+            "padded_steps": sorted(stage.value for stage in context.engine.collectives.padded_stages),
             "window": None,
         }
         mid_window = context.module.automatic_optimization and progress.current.processed and fit._should_accumulate()
@@ -67,19 +93,21 @@ class Bookmarks:
             state["window"] = self._window()
         return state
 
-    def _bookmarks(self) -> list[Any] | None:
-        done, step = self._fit.epoch_loop.batch_progress.current.processed, self._batches.step
-        if not step.items or self._batches.number not in (done - 1, done):
+    def _loader_states(self) -> list[Any] | None:
+        progress = self._fit.epoch_loop.batch_progress.current
+        is_under_way = self._step_number == progress.processed
+        if not self._steps or self._step_number not in (progress.processed - 1, progress.processed):
             return None
-        if self._batches.number == done and self._fit.epoch_loop.batch_progress.current.ready == done:
+        if is_under_way and progress.ready == progress.processed:
             return None  # that step was an earlier epoch's
-        return [item and (item.before if self._batches.number == done else item.after) for item in step.items]
+        return [item and (item.before if is_under_way else item.after) for item in self._steps[-1].items]
 
     def _window(self) -> dict[str, Any]:
         """Gradients accumulated so far. Their mean on every rank is as good as each rank's own."""
-        arrivals, window, agreement = self._reducer.arrivals, self._steps.window, self._context.agreement
+        engine, agreement = self._context.engine, self._context.agreement
+        arrivals, window = engine.replica.reducer.arrivals, engine.window
         pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
-        gradients: dict[str, Any] = {}
+        gradients = self.remote.save_gradients() if self.remote else {}
         for theirs in agreement.gather_objects("save_checkpoint", {n: p.grad for n, p, new in pairs if new}):
             for name, gradient in theirs.items():
                 if gradient is not None:
@@ -88,34 +116,28 @@ class Bookmarks:
         totals = {"by_weight": window.by_weight, "first": float(window.first), "total": float(window.total)}
         return {**totals, "gradients": gradients}
 
-    def _validate(self, run: Callable[[], Any]) -> Any:
-        if not self._context.trainer.sanity_checking:
-            self._before_validation = _random_states(self._context)
-        result = run()
-        self._before_validation = None
-        return result
-
     def _finish_validation(self, original: Callable[[], None]) -> None:
         original()
         self._before_validation = None
 
 
-def feeds_of(loop: Any) -> list[Reader]:
+def readers_of(loop: Any) -> list[Reader]:
     loader = loop._combined_loader
-    return loader._feeds or [] if isinstance(loader, CombinedReader) else []
+    return loader._readers or [] if isinstance(loader, CombinedReader) else []
 
 
 def _random_states(context: Context) -> dict[str, Any]:
-    fit = context.trainer.fit_loop
+    fit, readers = context.trainer.fit_loop, readers_of(context.trainer.fit_loop)
+    earlier = [reader.random_state_before_read_ahead for reader in readers]
     return {
-        "random": randomness.capture(context.agreement.world.device),
-        "train": [(feed.capture(), feed.has_run) for feed in feeds_of(fit)],
-        "validation": [(feed.capture(), feed.has_run) for feed in feeds_of(fit.epoch_loop.val_loop)],
+        "random": next(filter(None, earlier), None) or randomness.capture(context.agreement.world.device),
+        "train": [(state or reader.capture(), reader.has_run) for state, reader in zip(earlier, readers, strict=True)],
+        "validation": [(reader.capture(), reader.has_run) for reader in readers_of(fit.epoch_loop.val_loop)],
     }
 
 
-def describe(feed: Reader) -> dict[str, Any]:
-    """What must be the same for a bookmark to mean the same samples."""
-    split = feed.rule.kind == "split"
-    batch_size = feed.global_batch_size() if isinstance(feed, SamplerReader) else None
-    return {"steps": feed.steps, "global_batch_size": batch_size, "ranks": None if split else feed.rule.size}
+def describe(reader: Reader) -> dict[str, Any]:
+    """What must be the same for a loader's state to mean the same samples."""
+    split = reader.rule.kind == "split"
+    batch_size = reader.global_batch_size() if isinstance(reader, SamplerReader) else None
+    return {"steps": reader.steps, "global_batch_size": batch_size, "ranks": None if split else reader.rule.size}

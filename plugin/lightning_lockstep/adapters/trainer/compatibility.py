@@ -1,4 +1,4 @@
-"""Telling which Lightning is at work, and refusing one that the bridge was not written for."""
+"""Telling which Lightning is at work, and refusing one that the adapter was not written for."""
 
 import importlib.util
 import sys

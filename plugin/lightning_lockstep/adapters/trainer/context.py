@@ -1,4 +1,4 @@
-"""What the parts of the bridge share during one Trainer call."""
+"""What the parts of the adapter share during one Trainer call."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,16 @@ import lightning.pytorch as pl
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
 
 
 @dataclass(frozen=True)
 class Context:
-    trainer: Any  # a pl.Trainer, much of which the bridge reaches by names that Lightning does not declare
+    trainer: Any  # a pl.Trainer, much of which the adapter reaches by names that Lightning does not declare
     module: pl.LightningModule
     options: Options
     agreement: Agreement
+    engine: Engine
     patches: Patches
     notices: Notices

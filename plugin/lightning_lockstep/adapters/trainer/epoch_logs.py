@@ -6,14 +6,13 @@ import torch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.log_entries import Entries, Key
+from lightning_lockstep.adapters.trainer.log_entries import Entries, Key, same_key
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import leaves
 from lightning_lockstep.metrics.batch_sizes import BatchSizes, constant_size
 from lightning_lockstep.metrics.values import combine
-
-MERGING = "merging logged values"
 
 
 class EpochLogs:
@@ -21,29 +20,34 @@ class EpochLogs:
 
     def __init__(self, context: Context, metrics: Metrics, results: _ResultCollection) -> None:
         self._context, self._agreement, self._metrics = context, context.agreement, metrics
-        self._results, self._entries = results, Entries(context)
+        self.results, self._entries = results, Entries(context)
         self.keys: dict[str, Key] = {}
         self.batch_sizes: dict[str, BatchSizes] = {}
         self.samples = 0
 
     def merge(self) -> None:
         """All ranks call this while the loop is running, and all then read the same values."""
-        fresh = {name: key for name, key in self.keys.items() if not self._results[name].has_reset}
-        everyone, batch_sizes = zip(*self._agreement.exchange(MERGING, (fresh, self.batch_sizes)), strict=True)
+        fresh = {name: key for name, key in self.keys.items() if not self.results[name].has_reset}
+        everyone, batch_sizes = zip(*self._agreement.exchange(Phase.LOGS, (fresh, self.batch_sizes)), strict=True)
         self.keys, self.batch_sizes = {}, {}
         self._mention_constant_sizes(batch_sizes)
         if not any(everyone):
             return
-        keys = {name: key for name, (key, _) in self._entries.by_name(list(everyone)).items()}
+        logged: dict[str, list[tuple[int | None, Key]]] = {}
+        for rank, theirs in enumerate(everyone):
+            for name, key in theirs.items():
+                if key.includes(self._agreement.rank):
+                    logged.setdefault(name, []).append((rank, key))
+        keys = {name: same_key(given) for name, given in logged.items()}
         totals = {name: self._total(self._entries.get(name, key)) for name, key in keys.items()}
-        contributions = self._agreement.gather_objects(MERGING, (totals, self.samples))
+        contributions = self._agreement.gather_objects(Phase.LOGS, (totals, self.samples))
         for name, key in keys.items():
             given = [
                 (total, samples)
                 for rank, (theirs, samples) in enumerate(contributions)
                 if (total := theirs.get(name)) is not None and key.includes(rank)
             ]
-            result = self._results[name]
+            result = self.results[name]
             parts: list[Any] = _by_samples(given) if key.by_samples else [part for part, _ in given]
             if result.is_tensor:
                 merged, count = _pooled(key, parts)
@@ -57,7 +61,7 @@ class EpochLogs:
         """What this rank has accumulated so far, as tensors and plain containers."""
         totals = {}
         for name, key in self.keys.items():
-            result = self._results[name]
+            result = self.results[name]
             if not result.has_reset and (total := self._total(result)) is not None and _is_plain(total):
                 totals[name] = (tuple(key), total)
         return totals
@@ -99,7 +103,7 @@ class EpochLogs:
 def _pooled(key: Key, totals: list[tuple[float, float]]) -> tuple[Scalar, float]:
     """Lightning keeps a mean as a weighted sum and a count."""
     values, counts = zip(*totals, strict=True)
-    return combine("sum" if key.reduction == "mean" else key.reduction, values, counts), sum(counts)
+    return combine(key.reduction, values), sum(counts)
 
 
 def _by_samples(given: list[tuple[tuple[float, float], int]]) -> list[tuple[float, float]]:

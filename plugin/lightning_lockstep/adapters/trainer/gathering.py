@@ -9,28 +9,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.adapters.trainer.collectives import Collectives
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.rows import padded
+from lightning_lockstep.engine.collectives import is_a_size
 from lightning_lockstep.errors import LockstepError
 
 _NAME = "all_gather"
 
 
 class Gathering:
-    def __init__(self, context: Context, collectives: Collectives) -> None:
-        self._context, self._agreement, self._collectives = context, context.agreement, collectives
-        context.patches.wrap(context.module, "all_gather", self._gather_collection)
+    def __init__(self, context: Context) -> None:
+        self._context, self._agreement, self._collectives = context, context.agreement, context.engine.collectives
+
+    def patch(self) -> None:
+        self._context.patches.wrap(self._context.module, "all_gather", self._gather_collection)
 
     @torch.compiler.disable
     def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
-            self._collectives.announce(_NAME, tuple(tensor.shape), can_pad=True)
+            self._collectives.announce(tensor.shape, is_a_size(tensor))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
-            if shapes.count(shapes[0]) != len(shapes):
-                tensor = self._pad(tensor, shapes)
-        result = gather(tensor)
+            with self._collectives.announced():
+                result = gather(tensor if shapes.count(shapes[0]) == len(shapes) else self._pad(tensor, shapes))
+        else:
+            result = gather(tensor)
         self._collectives.crossed(result)
         return result
 
@@ -57,7 +60,7 @@ class Gathering:
             return {key: self._even_lists(value) for key, value in data.items()}
         if type(data) is not list:
             return data
-        self._collectives.announce(_NAME, len(data), can_pad=True)
+        self._collectives.announce((len(data),))
         lengths = self._agreement.exchange(_NAME, len(data))
         if min(lengths) == max(lengths):
             return data

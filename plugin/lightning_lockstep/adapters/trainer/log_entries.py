@@ -1,5 +1,6 @@
 """Lightning's entries for logged names, which a rank must also have for what only other ranks logged."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,26 +35,23 @@ class Key(NamedTuple):
         return self.ranks is None or rank in self.ranks
 
 
+def same_key(given: Sequence[tuple[int | None, Key]]) -> Key:
+    """The key that these ranks logged one name with."""
+    first_rank, first = given[0]
+    for rank, key in given:
+        if first[:4] != key[:4]:
+            raise ConfigurationError(
+                f"self.log({key.settings[1]!r}, ...) has other arguments on rank {rank} than on rank {first_rank}. "
+                "Use the same on all ranks, or different names."
+            )
+    return first
+
+
 class Entries:
     """Those of the loop that is running."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._rank, self._device = context, context.agreement.rank, context.agreement.world.device
-
-    def by_name(self, everyone: list[dict[str, Key]]) -> dict[str, tuple[Key, list[int]]]:
-        """Each name with the ranks that logged it, in an order that is the same on all ranks."""
-        names: dict[str, tuple[Key, list[int]]] = {}
-        for rank, keys in enumerate(everyone):
-            for name, key in keys.items():
-                if key.includes(self._rank):
-                    first, ranks = names.setdefault(name, (key, []))
-                    if first[:4] != key[:4]:
-                        raise ConfigurationError(
-                            f"self.log({key.settings[1]!r}, ...) has other arguments on rank {rank} than on rank "
-                            f"{ranks[0]}. Use the same on all ranks, or different names."
-                        )
-                    ranks.append(rank)
-        return names
 
     def get(self, name: str, key: Key) -> Any:
         """The entry for this name, which is made if this rank has not logged it."""

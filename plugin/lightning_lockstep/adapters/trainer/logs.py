@@ -7,61 +7,65 @@ are written over Lightning's caches.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.epoch_logs import MERGING, EpochLogs
-from lightning_lockstep.adapters.trainer.log_entries import SETTINGS, Entries, Key
+from lightning_lockstep.adapters.trainer.epoch_logs import EpochLogs
+from lightning_lockstep.adapters.trainer.log_entries import SETTINGS, Entries, Key, same_key
 from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.comm import objects
-from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Fields, Parts
+from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.metrics.batch_sizes import BatchSizes
-from lightning_lockstep.metrics.values import combine
+from lightning_lockstep.metrics.metric_states import read_state, state_field
+from lightning_lockstep.metrics.values import merged_value, value_field
 
-# For each name: its description, its weight, and for a Metric the packed state of the batch.
-StepRecord = dict[str, tuple[Key, float, bytes | None]]
+_OUTSIDE_BATCHES = BatchPlan.of([1], 0)
+
+
+class _Logged(NamedTuple):
+    """The name of a record's field that holds a logged value."""
+
+    name: str
 
 
 class Logs:
-    """Takes down what is logged, and merges the values of a step. While a rank has no samples, nothing counts."""
+    """Takes down what is logged, and has a step's values ride in the engine's records. A stand-in's do not count."""
 
     def __init__(self, context: Context, metrics: Metrics) -> None:
         self._context, self._metrics, self._agreement = context, metrics, context.agreement
-        self._entries = Entries(context)
-        self._count, self._is_ragged = 1, False
+        self._engine, self._entries = context.engine, Entries(context)
         self._for_step: dict[str, tuple[Key, float]] = {}
-        self._epochs: dict[int, EpochLogs] = {}
         trainer = context.trainer
-        epoch_loop = trainer.fit_loop.epoch_loop
-        for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            self._epochs[id(loop._results)] = EpochLogs(context, metrics, loop._results)
-            context.patches.wrap(loop._results, "log", partial(self._log, loop._results))
-            context.patches.wrap(loop._results, "_get_cache", self._read)
-            context.patches.wrap(loop, "on_run_start", partial(self._start_epoch, loop._results))
+        loops = (
+            trainer.fit_loop.epoch_loop,
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        )
+        self._epochs = {id(loop._results): EpochLogs(context, metrics, loop._results) for loop in loops}
+
+    def patch(self) -> None:
+        patches, connector = self._context.patches, self._context.trainer._logger_connector
+        for epoch in self._epochs.values():
+            patches.wrap(epoch.results, "log", partial(self._log, epoch.results))
+            patches.wrap(epoch.results, "_get_cache", self._read)
+        patches.wrap(connector, "epoch_end_reached", self._merge_after)
+        patches.wrap(connector, "on_epoch_end", self._merge_before)
 
     def epoch_of(self, results: _ResultCollection) -> EpochLogs:
         return self._epochs[id(results)]
 
-    def enter_batch(self, counts: list[int]) -> None:
-        """`counts` has every rank's number of samples."""
-        self._count, self._is_ragged = counts[self._agreement.rank], min(counts) != max(counts)
+    def start_epoch(self) -> None:
+        self.epoch_of(self._context.trainer._results).samples = 0
 
-    def pad_batch(self) -> None:
-        """From here on all ranks' batches have one size."""
-        self._is_ragged = False
-
-    def leave_batch(self) -> None:
-        self._count, self._is_ragged = 1, False
-
-    def end_batch(self) -> None:
-        """Leave a batch that has been run, and so counts towards the epoch."""
+    def count_samples(self, count: int) -> None:
         if (results := self._context.trainer._results) is not None:
-            self.epoch_of(results).samples += self._count
-        self.leave_batch()
+            self.epoch_of(results).samples += count
 
     def merge(self) -> None:
         """All ranks call this. Within the batch loop it merges the step's values, and outside it the epoch's."""
@@ -70,67 +74,64 @@ class Logs:
         if self._context.trainer._logger_connector._first_loop_iter is None:
             self.epoch_of(results).merge()
         else:
-            self.merge_step(*self._agreement.exchange_with_scalars(MERGING, *self.outgoing()))
+            self._engine.vote(Phase.LOGS)
 
-    def outgoing(self) -> tuple[StepRecord, dict[str, Scalar]]:
-        """What has been logged for this step since the last merge. It can ride along in any exchange."""
+    def outgoing(self) -> Fields:
+        """What has been logged for this step since the last merge."""
         if not self._for_step:
-            return {}, {}
-        logged, self._for_step = self._for_step, {}
-        results: Any = self._context.trainer._results
+            return {}
+        logged, self._for_step, fields = self._for_step, {}, []
+        trainer, agreement = self._context.trainer, self._agreement
         # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
-        connector = self._context.trainer._logger_connector
-        with_states = not self._agreement.scalars_stay_on_device or connector.should_update_logs
-        record: StepRecord = {}
-        scalars: dict[str, Scalar] = {}
+        with_states = not agreement.scalars_stay_on_device or trainer._logger_connector.should_update_logs
+        results = trainer._results
         for name, (key, weight) in logged.items():
             result = results.get(name)
-            if result is not None and isinstance(result._forward_cache, torch.Tensor):
-                state = self._metrics.batch_state(result.value) if with_states and not result.is_tensor else None
-                record[name] = (key, weight, None if state is None else objects.pack(state))
-                if result._forward_cache.numel() == 1:
-                    scalars[name] = result._forward_cache
-        return record, scalars
+            if result is None or not isinstance(value := result._forward_cache, torch.Tensor):
+                continue
+            state = self._metrics.batch_state(result.value) if with_states and not result.is_tensor else None
+            if state is not None:
+                fields.append(state_field(_Logged(name), key, result.value, state, agreement.size))
+            elif value.numel() == 1:
+                on_device = agreement.scalars_stay_on_device and value.device == agreement.world.device
+                fields.append(value_field(_Logged(name), (key, None), key.reduction, value, weight, on_device))
+        return dict(fields)
 
-    def merge_step(self, records: list[StepRecord], scalars: list[dict[str, Scalar]]) -> None:
-        keys = [{name: key for name, (key, _, _) in record.items()} for record in records]
-        for name, (key, ranks) in self._entries.by_name(keys).items():
-            result, states = self._entries.get(name, key), [records[rank][name][2] for rank in ranks]
-            if all(states):
-                unpacked = [[objects.unpack(state)] for state in states if state]
-                result._forward_cache = self._metrics.compute(result.value, unpacked)
-            elif all(name in scalars[rank] for rank in ranks):
-                values = [scalars[rank][name] for rank in ranks]
-                merged = combine(key.reduction, values, [records[rank][name][1] for rank in ranks])
+    def incoming(self, parts: Parts) -> None:
+        """Write the ranks' merged values over this rank's own."""
+        for field_name, found in parts.items():
+            if type(field_name) is not _Logged:
+                continue
+            specs: list[Any] = [part.field.spec for part in found]
+            keyed = [(part, key, shapes) for part, (key, shapes) in zip(found, specs, strict=True)]
+            keyed = [entry for entry in keyed if entry[1].includes(self._agreement.rank)]
+            if not keyed:
+                continue
+            key = same_key([(part.rank, key) for part, key, _ in keyed])
+            result = self._entries.get(field_name.name, key)
+            if values := [part for part, _, shapes in keyed if shapes is None]:
+                merged = merged_value(key.reduction, values)
                 result._forward_cache = self._entries.tensor(merged, key, result._forward_cache)
+            else:
+                result._forward_cache = self._metrics.compute(result.value, [[read_state(p)] for p, _, _ in keyed])
 
-    def undoer(self) -> Callable[[], None]:
-        results: Any = self._context.trainer._results
-        if results is None:
-            return lambda: None
-        saved = {name: dict(vars(result)) for name, result in results.items()}
-        for_step, for_epoch = dict(self._for_step), dict(self.epoch_of(results).keys)
+    def _merge_after(self, original: Callable[[], None]) -> None:
+        original()
+        self.merge()
 
-        def undo() -> None:
-            for name in list(results):
-                if name in saved:
-                    vars(results[name]).update(saved[name])
-                else:
-                    del results[name]
-            self._for_step, self.epoch_of(results).keys = for_step, for_epoch
-
-        return undo
-
-    def _start_epoch(self, results: _ResultCollection, start: Callable[..., None], *args: Any) -> None:
-        self.epoch_of(results).samples = 0
-        start(*args)
+    def _merge_before(self, original: Callable[[], None]) -> None:
+        self.merge()
+        original()
 
     @torch.compiler.disable
     def _log(
         self, results: _ResultCollection, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any
     ) -> None:
-        if not self._count:
+        plan = self._engine.batch.plan if self._engine.in_batch else _OUTSIDE_BATCHES
+        if self._engine.is_standing_in or not plan.count:
             return
+        if plan.is_padded and how.get("batch_size") is None:
+            how["batch_size"] = plan.count  # Lightning would count the padding
         synced, group = how.pop("sync_dist", False), how.pop("sync_dist_group", None)
         how.pop("sync_dist_fn", None)
         if how.get("reduce_fx") in (sum, max, min):  # as in the entry that another rank's logging may have made here
@@ -165,17 +166,17 @@ class Logs:
             return
         size = how.get("batch_size")
         if meta.on_step:
-            self._for_step[name] = (key, float(size or self._count))
+            self._for_step[name] = (key, float(size or plan.count))
         if reduction == "mean" and result.is_tensor:
-            self._note_size(results, name, results.batch_size if size is None and meta.on_epoch else size)
+            self._note_size(results, name, plan, results.batch_size if size is None and meta.on_epoch else size)
 
-    def _note_size(self, results: _ResultCollection, name: str, size: Any) -> None:
+    def _note_size(self, results: _ResultCollection, name: str, plan: BatchPlan, size: Any) -> None:
         """`size` is the user's, or for a value of the epoch Lightning's guess from the batch."""
         if isinstance(size, int):
             sizes = self.epoch_of(results).batch_sizes
             if name not in sizes:
                 sizes[name] = BatchSizes(size)
-            sizes[name].note(size, self._count, self._is_ragged)
+            sizes[name].note(size, plan.count, plan.is_ragged and not plan.is_padded)
 
     def _read(self, read: Callable[..., Any], result: _ResultMetric, on_step: bool) -> Any:
         """Until the next merge, a value of the epoch reads as this rank's own."""

@@ -1,36 +1,37 @@
 """torchmetrics' sync, replaced by one that copes with empty ranks and goes through the agreement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_lockstep.adapters.trainer.collectives import Collectives
+from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.metrics.metric_states import MetricState, absorb, can_pool, contribution, merge_into, snapshot
 
 _NAME = "a metric's compute()"
+_MOST_ITEMS = 256  # a longer list or dict holds data
 States = list[MetricState | None]
 
 
 class Metrics:
     """The Metric objects of the module and its callbacks."""
 
-    def __init__(self, context: Context, collectives: Collectives) -> None:
-        self._context, self._collectives = context, collectives
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._known: dict[int, Metric] = {}
         self._batch_states: dict[int, MetricState] = {}
         self._fetched: dict[int, States] = {}
+        self._set_aside: dict[int, _SetAside] = {}
+        self._while_set_aside = Patches()
 
     def discover(self) -> None:
-        owners: list[nn.Module] = [self._context.module]
-        for callback in self._context.trainer.callbacks:
-            owners += [value for value in vars(callback).values() if isinstance(value, nn.Module)]
-        for owner in owners:
-            self.adopt(owner)
+        for metric in self._find():
+            self.adopt(metric)
 
     def adopt(self, owner: nn.Module) -> None:
         for metric in _metrics_in(owner):
@@ -43,7 +44,7 @@ class Metrics:
     def states(self, metric: Metric) -> States:
         """This rank's state of a metric, and of those that it wraps."""
         self.adopt(metric)
-        return [contribution(part) for part in _metrics_in(metric)]
+        return [self._contribution(part) for part in _metrics_in(metric)]
 
     def batch_state(self, metric: Metric) -> MetricState | None:
         """The state of the last `metric(...)` call alone, if that is all that its value depends on."""
@@ -69,16 +70,19 @@ class Metrics:
         for metric in self._known.values():
             metric._computed = None
 
-    def undoer(self) -> Callable[[], None]:
-        saved = [(metric, snapshot(metric), metric._update_count) for metric in self._known.values()]
+    def set_aside(self) -> None:
+        """Until `put_back`, metrics work as always, but what they are given counts for nothing."""
+        for metric in [*self._known.values(), *self._find()] if not self._set_aside else ():
+            if id(metric) not in self._set_aside:
+                self._set_aside[id(metric)] = aside = _SetAside(metric)
+                self._while_set_aside.wrap(metric, "forward", aside.forward)
+                self._while_set_aside.wrap(metric, "reset", aside.reset)
 
-        def undo() -> None:
-            for metric, state, count in saved:
-                for name, value in state.items():
-                    setattr(metric, name, value)
-                metric._computed, metric._update_count = None, count
-
-        return undo
+    def put_back(self) -> None:
+        if self._set_aside:
+            self._while_set_aside.undo()
+        while self._set_aside:
+            self._set_aside.popitem()[1].put_back()
 
     def drop_copies(self) -> None:
         """For ranks that began as copies of the caller: what its metrics had seen must count once, not once a rank."""
@@ -111,8 +115,8 @@ class Metrics:
         if states is None:
             if kwargs.get("process_group") is not None:
                 return original(*args, **kwargs)
-            self._collectives.announce(_NAME)
-            mine = None if self._collectives.standing_in and metric.dist_sync_on_step else contribution(metric)
+            self._context.engine.collectives.announce()
+            mine = self._contribution(metric)
             states = self._context.agreement.gather_objects(_NAME, mine)
         return merge_into(metric, states)
 
@@ -122,6 +126,62 @@ class Metrics:
             self._batch_states[id(metric)] = snapshot(metric)
         original(*args, **kwargs)
 
+    def _contribution(self, metric: Metric) -> MetricState | None:
+        aside = self._set_aside.get(id(metric))
+        return contribution(metric) if aside is None else aside.contribution
+
+    def _find(self) -> Iterator[Metric]:
+        """Those in the module and in the callbacks' attributes, also where a plain list or dict holds them."""
+        module = self._context.module
+        yield from _metrics_in(module)
+        for owner in (*module.modules(), *self._context.trainer.callbacks):
+            for name, value in vars(owner).items():
+                if name != "_modules" and (isinstance(value, nn.Module) or type(value) in (dict, list, tuple)):
+                    yield from _metrics_among(value, depth=2)
+
+
+class _SetAside:
+    """A metric's state from before a batch that does not count. It follows a `reset()` in that batch."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._in_forward = metric, False
+        self._remember()
+
+    @property
+    def contribution(self) -> MetricState | None:
+        return self._state if self._has_seen_any and not self._in_forward else None
+
+    @torch.compiler.disable
+    def forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._in_forward = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._in_forward = False
+
+    @torch.compiler.disable
+    def reset(self, reset: Callable[[], None]) -> None:
+        reset()
+        if not self._in_forward:  # which resets the metric for a moment
+            self._remember()
+
+    def put_back(self) -> None:
+        for name, value in self._state.items():
+            setattr(self._metric, name, value)
+        self._metric._update_count = self._update_count
+
+    def _remember(self) -> None:
+        self._state, self._update_count = snapshot(self._metric), self._metric._update_count
+        self._has_seen_any = contribution(self._metric) is not None
+
 
 def _metrics_in(owner: nn.Module) -> list[Metric]:
     return [module for module in owner.modules() if isinstance(module, Metric)]
+
+
+def _metrics_among(value: Any, depth: int) -> Iterator[Metric]:
+    if isinstance(value, nn.Module):
+        yield from _metrics_in(value)
+    elif depth and type(value) in (dict, list, tuple):
+        for item in islice(value.values() if type(value) is dict else value, _MOST_ITEMS):
+            yield from _metrics_among(item, depth - 1)

@@ -69,13 +69,9 @@ class RemoteRun:
             self._early_state = take_remote_state(optimizer)
 
     def begin_fit(self, run: Run) -> None:
-        assert run.fit is not None and run.resuming is not None
-        reducer = run.fit.averaging.reducer
-        self._patches.wrap(run.fit.bookmarks, "_window", self._save_window)
-        self._patches.wrap(run.resuming, "_restore_window", self._restore_window)
-        self._reducer, precision = reducer, self._context.trainer.precision_plugin
-        self._automatic = run.fit.automatic
-        self._patches.wrap(reducer, "begin", self._note_scale)
+        assert run.fit is not None
+        run.fit.entry.remote = run.fit.resuming.remote = self
+        precision = self._context.trainer.precision_plugin
         self._patches.wrap(self._context.module, "zero_grad", self._zero_grad)
         self._patches.set(precision, "clip_grad_by_norm", lambda _, limit: self._optimizer.clip_by_norm(limit))
         self._patches.set(precision, "clip_grad_by_value", lambda _, limit: self._optimizer.clip_by_value(limit))
@@ -91,13 +87,23 @@ class RemoteRun:
             raise ConfigurationError("configure_optimizers returned no optimizer, so the server has none to run.")
         if self._split is not None:
             self._split.unhook()
+        engine = self._context.engine
         mode, state, self._early_state = self._context.options.on_nonfinite, self._early_state, {}
-        self._split = SplitOptimizer(optimizer, self.client, self._agreement, self._reducer.guard, mode, state)
+        self._split = SplitOptimizer(
+            optimizer,
+            self.client,
+            self._agreement,
+            engine.replica.reducer.guard,
+            mode,
+            state,
+            lambda: engine.rounds.scale,
+        )
         self._patches.wrap(optimizer, "zero_grad", self._zero_grad)
 
     def backward(self, loss: torch.Tensor) -> None:
         self._optimizer.before_backward()
-        if self._automatic.leaves_its_graph_out:  # backward would still pass through it, from the anchors
+        engine = self._context.engine
+        if not (engine.attempt.uses_own_graph or engine.batch.crossings):  # backward would reach it from the anchors
             self.client.end_batch()
         for leaf, gradient in self.client.backward(loss).items():
             leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
@@ -105,6 +111,21 @@ class RemoteRun:
                 for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
                     hook(leaf)
         self.client.gradients_are_ready = True
+
+    def save_gradients(self) -> dict[str, torch.Tensor]:
+        """A checkpoint between the batches of one update holds the gradients so far."""
+        self.client.end_batch()
+        self._agreement.exchange("save_checkpoint")  # after which the server has every trainer's
+        gradients = self.client.fetch("accumulated") if self._agreement.rank == 0 else {}
+        self._agreement.exchange("save_checkpoint")
+        return gradients
+
+    def restore_gradients(self, gradients: dict[str, torch.Tensor]) -> None:
+        assert self._placement is not None
+        if self._agreement.rank == 0:
+            names = gradients.keys() & self._placement.tensor_names
+            self.client.ask("resume_accumulating", bulk.offer({name: gradients[name] for name in names}))
+        self._agreement.exchange("resuming")
 
     @contextmanager
     def fetching_for_checkpoint(self) -> Iterator[None]:
@@ -163,28 +184,6 @@ class RemoteRun:
     def _optimizer(self) -> SplitOptimizer:
         assert self._split is not None
         return self._split
-
-    def _note_scale(self, begin: Callable[..., None], trainable: list[bytes], scale: Any, *args: Any) -> None:
-        """The server averages with the factor that the reducer does."""
-        self._optimizer.scale = scale
-        begin(trainable, scale, *args)
-
-    def _save_window(self, window: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A checkpoint between the batches of one update holds the gradients so far."""
-        self.client.end_batch()
-        saved = window()  # a collective, after which the server has every trainer's
-        if self._agreement.rank == 0:
-            saved["gradients"] |= self.client.fetch("accumulated")
-        self._agreement.exchange("save_checkpoint")
-        return saved
-
-    def _restore_window(self, restore: Callable[[Any], None], saved: dict[str, Any] | None) -> None:
-        restore(saved)
-        if saved is not None and self._placement is not None:
-            names = saved["gradients"].keys() & self._placement.tensor_names
-            if self._agreement.rank == 0:
-                self.client.ask("resume_accumulating", bulk.offer({name: saved["gradients"][name] for name in names}))
-            self._agreement.exchange("resuming")
 
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._optimizer.zero_grad()

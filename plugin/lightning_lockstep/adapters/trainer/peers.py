@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
-from lightning_lockstep.adapters.trainer.collectives import Collectives
 from lightning_lockstep.adapters.trainer.compatibility import called_by_lightning
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.errors import LockstepError
 
 
@@ -14,7 +14,7 @@ class Peers:
 
     def __init__(self) -> None:
         self.agreement: Agreement | None = None
-        self.collectives: Collectives | None = None
+        self.collectives: UserCollectives | None = None
         self._size = 1
         self._waited_s = 0.0
 
@@ -47,7 +47,7 @@ class Peers:
         if not self._can_answer():
             return None
         if self.collectives is not None:
-            self.collectives.announce(name)
+            self.collectives.announce()
         return self.agreement
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer.automatic import AutomaticSteps
-from lightning_lockstep.adapters.trainer.checkpoint_entry import describe, feeds_of, read_state
-from lightning_lockstep.adapters.trainer.combined import CombinedReader
+from lightning_lockstep.adapters.trainer.checkpoint_entry import RemoteGradients, describe, read_state, readers_of
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
+from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.weighting import Window
 
 
@@ -31,24 +30,21 @@ class Resuming:
 
     def __init__(self, context: Context, logs: Logs) -> None:
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
-        self.steps: AutomaticSteps | None = None
-        self.reducer: Reducer | None = None
+        self.remote: RemoteGradients | None = None
         self._saved: dict[str, Any] | None = None
-        self._mid_epoch = self._left_to_lightning = False
+        self._mid_epoch = self._left_to_lightning = self._resumed_at_epochs_end = False
         self._validation_states: list[Any] | None = None
-        patches, connector = context.patches, context.trainer._checkpoint_connector
-        patches.wrap(connector, "restore_model", self._read)
-        patches.wrap(connector, "restore_training_state", self._mend_progress)
-        patches.wrap(self._fit, "on_run_start", self._start_fit)
-        patches.wrap(self._fit.epoch_loop, "on_run_start", self._start_epoch)
-        patches.wrap(self._fit.epoch_loop, "reset", self._reset_quietly)
-        patches.wrap(self._fit.epoch_loop, "run", self._run_epoch)
+
+    def patch(self) -> None:
+        connector = self._context.trainer._checkpoint_connector
+        self._context.patches.wrap(connector, "restore_model", self._read)
+        self._context.patches.wrap(connector, "restore_training_state", self._mend_progress)
 
     def watch(self, loader: CombinedReader, training: bool) -> None:
         if training:
             loader.on_hold = lambda: self._saved is not None
         else:
-            loader.on_feeds = lambda: self._restore_validation(loader)
+            loader.on_readers = lambda: self._restore_validation(loader)
 
     @contextmanager
     def left_to_lightning(self) -> Iterator[None]:
@@ -62,6 +58,8 @@ class Resuming:
     def _read(self, restore: Callable[[], None]) -> None:
         checkpoint = self._context.trainer._checkpoint_connector._loaded_checkpoint
         self._saved = None if self._left_to_lightning else read_state(checkpoint)
+        if self._saved is not None:
+            self._context.engine.collectives.padded_stages.update(map(Stage, self._saved["padded_steps"]))
         restore()
 
     def _mend_progress(self, restore: Callable[[], None]) -> None:
@@ -87,13 +85,11 @@ class Resuming:
                 tracker.processed = tracker.completed = tracker.started - 1
             self._fit.restarting = True
 
-    def _start_fit(self, start: Callable[[], None]) -> None:
-        start()
+    def start_fit(self) -> None:
         if self._saved is not None:
             self._restore_random_states(self._saved)
 
-    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        start(fetcher)
+    def start_epoch(self, fetcher: Any) -> None:
         saved, self._saved = self._saved, None
         if saved is None:
             return
@@ -101,25 +97,26 @@ class Resuming:
         done, mine = epoch_loop.batch_progress.current.ready, self._mine(saved)
         self._mid_epoch = done > 0
         over = done > 0 and epoch_loop._num_ready_batches_reached()
-        bookmarks = self._usable_bookmarks(saved, mine, loader) if done == saved["batches_done"] and not over else None
-        if bookmarks is None:
+        states = self._usable_states(saved, mine, loader) if done == saved["batches_done"] and not over else None
+        if states is None:
             CombinedLoader._load_state_dicts(loader, loader.held_states)
-        loader.start_next_at(bookmarks, over)
+        loader.start_next_at(states, over)
         iter(fetcher)
         fetcher.fetched += done
         if done > 0:
             self._restore_random_states(saved)
             self._restore_window(saved["window"])
             self._logs.epoch_of(epoch_loop._results).restore([rank["logged"] for rank in saved["ranks"]])
-        if over:
-            self._forgive_epoch_end_hooks()
+        self._resumed_at_epochs_end = over
         if done > 0 and saved["validation_due"]:
             epoch_loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
             epoch_loop.val_loop.batch_progress.reset_on_run()
 
-    def _forgive_epoch_end_hooks(self) -> None:
-        """They run with no batch before them, and may count on a list that the batches would have filled."""
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        """After a resume its hooks may run with no batch before them, and miss a list that those would have filled."""
         context, patches = self._context, Patches()
+        resumed, self._resumed_at_epochs_end = self._resumed_at_epochs_end, False
 
         def forgiving(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             try:
@@ -133,33 +130,29 @@ class Resuming:
                     f"epoch's batches and raised {error!r}. The run goes on without the rest of that hook.",
                 )
 
-        def end_epoch(original: Callable[[], None]) -> None:
-            original()
+        for owner in (context.module, *context.trainer.callbacks) if resumed else ():
+            patches.wrap(owner, "on_train_epoch_end", partial(forgiving, type(owner).__name__))
+        try:
+            yield
+        finally:
             patches.undo()
 
-        for owner in (context.module, *context.trainer.callbacks):
-            patches.wrap(owner, "on_train_epoch_end", partial(forgiving, type(owner).__name__))
-        patches.wrap(self._fit, "on_advance_end", end_epoch)
-        context.patches.defer(patches.undo)
-
-    def _reset_quietly(self, reset: Callable[[], None]) -> None:
+    def reset_quietly(self, reset: Callable[[], None]) -> None:
         with warnings.catch_warnings() if self._saved is not None else nullcontext():
             if self._saved is not None:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
             reset()
 
-    def _run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
+    def run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
         run(fetcher)
         if self._mid_epoch and self._plateau_can_step():
             self._fit._restarting = False
         self._mid_epoch = False
 
-    def _usable_bookmarks(
-        self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader
-    ) -> list[Any] | None:
+    def _usable_states(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader) -> list[Any] | None:
         if mine["bookmarks"] is None:
             return None
-        now = [describe(feed) for feed in loader.feeds]
+        now = [describe(reader) for reader in loader.readers]
         if now == saved["loaders"]:
             return list(mine["bookmarks"])
         self._context.notices.once(
@@ -174,22 +167,22 @@ class Resuming:
         rank, ranks = self._context.agreement.rank, saved["ranks"]
         if rank < len(ranks):
             return dict(ranks[rank])
-        bookmarks = ranks[0]["bookmarks"]
+        states = ranks[0]["bookmarks"]
         return {
             **ranks[0],
-            "bookmarks": bookmarks and [mark and {**mark, "loader": None, "checksum": None} for mark in bookmarks],
+            "bookmarks": states and [mark and {**mark, "loader": None, "checksum": None} for mark in states],
         }
 
     def _restore_random_states(self, saved: dict[str, Any]) -> None:
         agreement, mine = self._context.agreement, self._mine(saved)
         device = agreement.world.device
-        for feed, (state, has_run) in zip(feeds_of(self._fit), mine["train"], strict=False):
-            feed.restore(state)
-            feed.ran_before_resume = has_run and not feed.has_run
+        for reader, (state, has_run) in zip(readers_of(self._fit), mine["train"], strict=False):
+            reader.restore(state)
+            reader.ran_before_resume = has_run and not reader.has_run
         self._validation_states = mine["validation"]
         if (
             isinstance(validation := self._fit.epoch_loop.val_loop._combined_loader, CombinedReader)
-            and validation._feeds
+            and validation._readers
         ):
             self._restore_validation(validation)
         randomness.restore(mine["random"], device)
@@ -206,19 +199,23 @@ class Resuming:
         states, self._validation_states = self._validation_states, None
         device = self._context.agreement.world.device
         now = randomness.capture(device)
-        for feed, (state, has_run) in zip(loader.feeds, states or (), strict=False):
-            feed.restore(state)
-            feed.ran_before_resume = has_run and not feed.has_run
+        for reader, (state, has_run) in zip(loader.readers, states or (), strict=False):
+            reader.restore(state)
+            reader.ran_before_resume = has_run and not reader.has_run
         randomness.restore(now, device)
 
     def _restore_window(self, saved: dict[str, Any] | None) -> None:
-        if saved is None or self.steps is None or self.reducer is None:
+        if saved is None:
             return
-        self.steps.window = window = Window()
+        engine = self._context.engine
+        engine.window = window = Window()
         window.by_weight, window.first, window.total = saved["by_weight"], saved["first"], saved["total"]
-        for name, parameter in zip(self.reducer.arrivals.names, self.reducer.arrivals.parameters, strict=True):
+        reducer = engine.replica.reducer
+        for name, parameter in zip(reducer.arrivals.names, reducer.arrivals.parameters, strict=True):
             if name in saved["gradients"]:
-                self.reducer.accumulate(parameter, saved["gradients"][name].to(parameter.device, copy=True))
+                reducer.accumulate(parameter, saved["gradients"][name].to(parameter.device, copy=True))
+        if self.remote is not None:
+            self.remote.restore_gradients(saved["gradients"])
 
     def _plateau_can_step(self) -> bool:
         trainer = self._context.trainer

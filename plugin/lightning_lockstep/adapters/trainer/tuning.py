@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 
-from lightning_lockstep.adapters.trainer.combined import CombinedReader
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.data.sampler_reader import SamplerReader
@@ -26,9 +26,12 @@ class Tuning:
     """
 
     def __init__(self, context: Context, resuming: Resuming) -> None:
-        self._fit, self._resuming = context.trainer.fit_loop, resuming
+        self._context, self._fit, self._resuming = context, context.trainer.fit_loop, resuming
         self._searching = False
         self._started: list[CombinedReader] = []
+
+    def patch(self) -> None:
+        context = self._context
         for callback in context.trainer.callbacks:
             if isinstance(callback, LearningRateFinder):
                 context.patches.wrap(callback, "lr_find", self._search)
@@ -43,9 +46,9 @@ class Tuning:
         finally:
             self._searching = False
             loaders, self._started = self._started, []
-        for feed in (feed for loader in loaders for feed in loader.feeds):
-            if isinstance(feed, SamplerReader):
-                feed.mention_extra_draws()
+        for reader in (reader for loader in loaders for reader in loader.readers):
+            if isinstance(reader, SamplerReader):
+                reader.mention_extra_draws()
 
     def _setup_data(self, setup_data: Callable[[], None]) -> None:
         before = self._fit._combined_loader

@@ -61,7 +61,8 @@ def _lockstep(rank: int, ranks: int, device: torch.device) -> Prepare:
         total = transport.new_sum(FlatLayout([tensor]))
 
         def all_reduce() -> None:
-            total.start([tensor], 1.0)
+            total.fill([tensor], 1.0)
+            total.launch()
             agreement.exchange("all-reduce")
             total.complete([0], False)
             agreement.exchange("all-reduce")

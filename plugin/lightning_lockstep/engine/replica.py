@@ -1,90 +1,91 @@
-"""Setting up the reducer and the optimizers' hooks for a fit, and keeping them current as the model changes."""
+"""This rank's copy of the model in training: its reducer, its optimizers' hooks and its buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
-from lightning_lockstep.comm.transport import DistributedTransport, Transport
+from lightning_lockstep.comm.transport import DistributedTransport, LoneTransport, Transport
+from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients import replication, sparse
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
+from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
 from lightning_lockstep.gradients.drift import check_replicas
-from lightning_lockstep.gradients.lone import LoneTransport
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.unused import UnusedParameters
+from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
 
-_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
-_MODULE_GRADIENT_HOOKS = (*_GRADIENT_HOOKS, "configure_gradient_clipping", "optimizer_step", "backward")
 
+class Replica:
+    """All ranks make one together. `optimizers` returns the present ones, since a loop may replace them."""
 
-class Averaging:
-    """All ranks make one together, once the optimizers exist."""
-
-    def __init__(self, context: Context) -> None:
-        self._context, self._agreement = context, context.agreement
-        strategy: Any = context.trainer.strategy
-        hook = strategy._ddp_comm_hook
-        self.has_comm_hook = hook is not None
-        self.replicas_must_be_equal = hook is None or keeps_replicas_equal(hook)
+    def __init__(
+        self,
+        agreement: Agreement,
+        notices: Notices,
+        settings: Settings,
+        training: Training,
+        module: nn.Module,
+        optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
+        on_update: Callable[[], None],
+    ) -> None:
+        self.module, self.training = module, training
+        self._agreement, self._settings, self._optimizers, self._on_update = agreement, settings, optimizers, on_update
+        self._must_stay_equal = training.comm_hook is None or keeps_replicas_equal(training.comm_hook)
         self.updates: list[UpdateHooks] = []
-        self._seen: list[tuple[int, list[list[int]]]] = []
-        self._tracked: dict[int, torch.Tensor] = {}  # the values keep the ids from being used again
+        self._seen: list[tuple[int, list[list[int]]]] | None = None
+        # The values keep the ids from being used again.
+        self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
 
-        options, rank = context.options, context.agreement.rank
-        # The fp16 scaler finds its own overflows, and leaves those steps out.
-        mode = "ignore" if getattr(strategy.precision_plugin, "scaler", None) is not None else options.on_nonfinite
-        guard = NonFiniteGuard(mode, self._agreement, context.notices, lossy=self.has_comm_hook)
-        unused = UnusedParameters(options.unused_parameters, rank)
-        self.reducer = Reducer(self._agreement, self._transport(strategy), guard, unused, options.caps_bytes)
-        context.patches.defer(self.reducer.close)
-        context.patches.defer(self._drop_update_hooks)
-        self._tracked.update((id(parameter), parameter) for parameter in context.module.parameters())
-        self.refresh()
+        mode = "ignore" if training.has_scaler else settings.on_nonfinite
+        guard = NonFiniteGuard(mode, agreement, notices, lossy=training.comm_hook is not None)
+        self.reducer = Reducer(agreement.size, self._transport(), guard, settings.caps_bytes)
+        self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
+        self.buffers = BufferSync(agreement, module) if settings.sync_buffers and agreement.size > 1 else None
 
     @property
     def sharded_updates(self) -> list[ShardedUpdate]:
         return [update.sharded for update in self.updates if update.sharded is not None]
 
-    def refresh(self) -> None:
-        """All ranks call this before each step. Optimizers can be replaced, or gain new layers' parameters."""
-        optimizers = [_unwrapped(optimizer) for optimizer in self._context.trainer.optimizers]
+    def refresh(self) -> bool:
+        """All ranks call this before each step. Returns whether the optimizers or their parameters have changed."""
+        optimizers = self._optimizers()
         seen = [(id(o), [list(map(id, group["params"])) for group in o.param_groups]) for o in optimizers]
         if seen == self._seen and self.reducer.arrivals.parameters:
-            return
-        module = self._context.module
-        parameters = replication.replicated_parameters(module)
-        owned = {id(parameter) for parameter in module.parameters()}
-        for number, optimizer in enumerate(o for o in optimizers if not isinstance(o, _MockOptimizer)):
+            return False
+        parameters = replication.replicated_parameters(self.module)
+        owned = {id(parameter) for parameter in self.module.parameters()}
+        for number, optimizer in enumerate(optimizers):
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
             parameters |= {f"optimizers[{number}][{i}]": p for i, p in enumerate(held) if id(p) not in owned}
         new = {name: parameter for name, parameter in parameters.items() if id(parameter) not in self._tracked}
-        replication.start_equal(self._agreement, new, "Parameter", copy=self._context.options.sync_at_start)
+        replication.start_equal(self._agreement, new, "Parameter", copy=self._settings.sync_at_start)
         self._tracked.update((id(parameter), parameter) for parameter in new.values())
-        self.reducer.track(parameters, sparse.known_sparse(module))
-        if [identity for identity, _ in seen] != [identity for identity, _ in self._seen]:
+        self.reducer.track(parameters, sparse.known_sparse(self.module))
+        if [identity for identity, _ in seen] != [identity for identity, _ in self._seen or ()]:
             self._drop_update_hooks()
-            hookable = [o for o in optimizers if hasattr(o, "_optimizer_step_pre_hooks")]
-            self.updates = [UpdateHooks(o, self.reducer.guard, self._sharded_update(o)) for o in hookable]
+            for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
+                sharded = self._sharded_update(optimizer)
+                self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._on_update))
         self._seen = seen
+        return True
 
-    def check_replicas(self, when: str) -> None:
-        """All ranks call this."""
+    def check_equal(self, when: str) -> None:
+        """All ranks call this, and all raise if their weights differ."""
         self.reducer.guard.settle()
-        if self.replicas_must_be_equal and self._agreement.size > 1:
+        if self._must_stay_equal and self._agreement.size > 1:
             arrivals = self.reducer.arrivals
             check_replicas(self._agreement, arrivals.names, arrivals.parameters, when)
 
@@ -106,7 +107,7 @@ class Averaging:
         """A compiled graph yields all its gradients at once, unless Dynamo believes that it runs under DDP."""
         before = DistributedDataParallel._active_ddp_module
         if self.reducer.transport.communicates_during_backward and self._agreement.size > 1:
-            cap_bytes = max(self._context.options.caps_bytes[-1], DEFAULT_CAPS_BYTES[0])  # Dynamo takes no less
+            cap_bytes = max(self._settings.caps_bytes[-1], DEFAULT_CAPS_BYTES[0])  # Dynamo takes no less
             pretence: Any = SimpleNamespace(bucket_bytes_cap=cap_bytes)
             DistributedDataParallel._active_ddp_module = pretence
         try:
@@ -114,23 +115,29 @@ class Averaging:
         finally:
             DistributedDataParallel._active_ddp_module = before
 
-    def _transport(self, strategy: Any) -> Transport:
-        agreement, options = self._agreement, self._context.options
-        if strategy._ddp_comm_hook is not None:
-            wrapper = strategy._ddp_comm_wrapper or (lambda hook: hook)
-            return HookTransport(agreement, wrapper(strategy._ddp_comm_hook), strategy._ddp_comm_state)
+    def close(self) -> None:
+        try:
+            self._drop_update_hooks()
+        finally:
+            self.reducer.close()
+
+    def _transport(self) -> Transport:
+        agreement, settings, training = self._agreement, self._settings, self.training
+        if training.comm_hook is not None:
+            hook = training.comm_wrapper(training.comm_hook) if training.comm_wrapper else training.comm_hook
+            return HookTransport(agreement, hook, training.comm_state, self._must_stay_equal)
         on_cpu = agreement.world.device.type == "cpu"
-        if options.transport == "shared_memory" and not on_cpu:
+        if settings.transport == "shared_memory" and not on_cpu:
             raise ConfigurationError(
                 f"transport='shared_memory' is for CPU ranks, not {agreement.world.device.type}: use 'auto'."
             )
-        if agreement.size == 1 and options.transport != "distributed":
+        if agreement.size == 1 and settings.transport != "distributed":
             return LoneTransport(agreement)
         scatter = (
-            options.shard_optimizer is True
+            settings.shard_optimizer is True
             and not self._state_can_be_shared()
-            and options.transport != "shared_memory"
-            and not self._gradients_are_looked_at()
+            and settings.transport != "shared_memory"
+            and not training.reads_gradients
         )
         has_neighbours = any(len(ranks) > 1 for ranks in agreement.world.machines)
         if on_cpu and has_neighbours and agreement.shared_memory_works and not scatter:
@@ -141,11 +148,11 @@ class Averaging:
         return DistributedTransport(agreement, scatter)
 
     def _sharded_update(self, optimizer: torch.optim.Optimizer) -> ShardedUpdate | None:
-        wish, replicated = self._context.options.shard_optimizer, self.reducer.arrivals.index_of
+        wish, replicated = self._settings.shard_optimizer, self.reducer.arrivals.index_of
         if wish is False or self._agreement.size == 1:
             return None
         problem = obstacle(optimizer, replicated)
-        if not self.replicas_must_be_equal:
+        if not self._must_stay_equal:
             problem = "the communication hook may give each rank a different gradient"
         if wish is True and problem:
             raise ConfigurationError(f"shard_optimizer=True cannot be used: {problem}. Pass shard_optimizer='auto'.")
@@ -159,31 +166,13 @@ class Averaging:
             replicated,
             shared=self._state_can_be_shared(),
             required=wish is True,
-            gradients_may_be_edited=self._gradients_may_be_edited(),
+            gradients_may_be_edited=self.training.edits_gradients,
         )
 
     def _state_can_be_shared(self) -> bool:
         agreement = self._agreement
         return agreement.in_shared_memory and agreement.shared_memory_works and agreement.world.device.type == "cpu"
 
-    def _gradients_may_be_edited(self) -> bool:
-        module, callbacks = self._context.module, self._context.trainer.callbacks
-        return (
-            not module.automatic_optimization
-            or any(is_overridden(hook, module) for hook in _MODULE_GRADIENT_HOOKS)
-            or any(is_overridden(hook, callback, Callback) for hook in _GRADIENT_HOOKS for callback in callbacks)
-        )
-
-    def _gradients_are_looked_at(self) -> bool:
-        """Whether anything but the optimizer may read `.grad` before the update, and so needs all of it."""
-        trainer = self._context.trainer
-        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
-        return scaled or bool(trainer.gradient_clip_val) or self._gradients_may_be_edited()
-
     def _drop_update_hooks(self) -> None:
         while self.updates:
             self.updates.pop().close()
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

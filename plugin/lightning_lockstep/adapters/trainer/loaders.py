@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_lockstep.adapters.trainer.combined import CombinedReader
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import has_sampler, shard_loader, shard_of, stream_loader
@@ -18,11 +18,12 @@ from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.engine.records import Stage
 
 log = logging.getLogger("lightning.pytorch.lockstep")
 
 
-class Data:
+class Loaders:
     """Gives every loop a CombinedReader, and decides when the ranks share one random state.
 
     They share rank 0's while `setup()`, `configure_model()` and the dataloader hooks run, so that a `random_split`
@@ -40,20 +41,21 @@ class Data:
         self._on_new_loader = on_new_loader
         self._announced = False
         self._states_were_equal = False
-        trainer = context.trainer
-        self._deals = trainer._accelerator_connector.use_distributed_sampler
-        context.patches.set(trainer._data_connector, "_prepare_dataloader", self._prepare)
-        fit = trainer.fit_loop
-        for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            context.patches.wrap(loop._data_source, "dataloader", partial(self._request, loop is fit))
-            context.patches.defer(_make_plain, loop)
+        self._partitions = context.trainer._accelerator_connector.use_distributed_sampler
 
-    def share_random_state(self) -> None:
-        """All ranks call this before the `setup` hooks."""
-        agreement = self._context.agreement
-        digests = agreement.exchange("sharing the seed", randomness.digest(randomness.capture(self._device)["torch"]))
-        self._states_were_equal = len(set(digests)) == 1
-        self._take_first_ranks_state()
+    def patch(self) -> None:
+        trainer, patches = self._context.trainer, self._context.patches
+        patches.wrap(trainer._data_connector, "prepare_data", self._prepare_data)
+        patches.set(trainer._data_connector, "_prepare_dataloader", self._prepare)
+        for loop, stage in (
+            (trainer.fit_loop, Stage.TRAINING),
+            (trainer.fit_loop.epoch_loop.val_loop, Stage.VALIDATION),
+            (trainer.validate_loop, Stage.VALIDATION),
+            (trainer.test_loop, Stage.TEST),
+            (trainer.predict_loop, Stage.PREDICTION),
+        ):
+            patches.wrap(loop._data_source, "dataloader", partial(self._request, stage))
+            patches.defer(_make_plain, loop)
 
     def diverge(self) -> None:
         randomness.diverge(self._context.agreement.rank, self._device)
@@ -62,6 +64,12 @@ class Data:
         """At the end of the call: a script whose ranks drew the same numbers before it may count on that after it."""
         if self._states_were_equal:
             self._take_first_ranks_state()
+
+    def _prepare_data(self, prepare: Callable[[], None]) -> None:
+        prepare()  # on one rank only, so it may have advanced that rank's random state
+        own = randomness.digest(randomness.capture(self._device)["torch"])
+        self._states_were_equal = len(set(self._context.agreement.exchange("sharing the seed", own))) == 1
+        self._take_first_ranks_state()
 
     def _take_first_ranks_state(self) -> None:
         state = self._context.agreement.broadcast_object("sharing the seed", randomness.capture(self._device))
@@ -75,22 +83,23 @@ class Data:
         if self._context.agreement.rank:
             randomness.restore(own, self._device)
 
-    def _request(self, training: bool, original: Callable[[], Any]) -> CombinedReader:
+    def _request(self, stage: Stage, original: Callable[[], Any]) -> CombinedReader:
+        training = stage is Stage.TRAINING
         with self._one_random_state():
             loaders = original()
         if isinstance(loaders, CombinedLoader):
             iterables, mode = loaders.iterables, loaders._mode
         else:
             iterables, mode = loaders, "max_size_cycle" if training else "sequential"
-        fed = CombinedReader(iterables, mode, self._context, partial(self._feed, training))
-        self._on_new_loader(fed, training)
-        return fed
+        combined = CombinedReader(iterables, mode, self._context, partial(self._reader, stage))
+        self._on_new_loader(combined, training)
+        return combined
 
     def _prepare(self, loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         context = self._context
         if has_sampler(loader):
             split, stage = context.options.split_batches, mode.dataloader_prefix or "train"
-            return shard_loader(loader, context.agreement, deal=self._deals, split_batches=split, stage=stage)
+            return shard_loader(loader, context.agreement, partition=self._partitions, split_batches=split, stage=stage)
         return stream_loader(
             loader, context.agreement, context.agreement.size if self._stream_rule.kind == "whole" else 1
         )
@@ -102,21 +111,25 @@ class Data:
             return Rule("own", agreement.rank, agreement.size)
         return Rule("split" if options.split_batches else "whole", agreement.rank, agreement.size)
 
-    def _feed(self, training: bool, loader: Any) -> Reader:
-        context, shard = self._context, shard_of(loader)
-        feed: Reader
+    def _reader(self, stage: Stage, loader: Any) -> Reader:
+        context, shard, training = self._context, shard_of(loader), stage is Stage.TRAINING
+        padding = context.engine.collectives.padding(stage)
+        reader: Reader
         if shard is not None:
-            feed, rule = SamplerReader(loader, shard, context.agreement, context.notices, training), shard.rule
+            reader, rule = (
+                SamplerReader(loader, shard, context.agreement, context.notices, padding, training),
+                shard.rule,
+            )
         else:
             rule = self._stream_rule
-            feed = StreamReader(loader, rule, context.agreement, context.notices, self._deals)
+            reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
                 "split_batches",
                 f"split_batches=True cannot split this loader's batches, so the global batch is {rule.size} of them. "
                 "It needs a DataLoader that batches, with no DistributedSampler. A stream needs shard_iterables=True.",
             )
-        if training and self._announced and context.trainer.reload_dataloaders_every_n_epochs and _shuffles(feed):
+        if training and self._announced and context.trainer.reload_dataloaders_every_n_epochs and _shuffles(reader):
             context.notices.once(
                 "reloading",
                 "A reloaded training loader is started once an epoch, as by a plain `for` loop. One Lightning process "
@@ -125,7 +138,7 @@ class Data:
             )
         if not self._announced and (training or context.trainer.state.fn != "fit"):
             self._announce(getattr(loader if shard is None else shard.source, "batch_size", None), rule)
-        return feed
+        return reader
 
     def _announce(self, batch_size: int | None, rule: Rule) -> None:
         self._announced = True
@@ -140,14 +153,14 @@ class Data:
             log.info("Lockstep: %s, transport %s, global batch size %s.", ranks, self._describe_transport(), batch)
 
 
-def _shuffles(feed: Reader) -> bool:
-    sampler = getattr(feed.loader, "sampler", None)
+def _shuffles(reader: Reader) -> bool:
+    sampler = getattr(reader.loader, "sampler", None)
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
 def _make_plain(loop: Any) -> None:
     """The Trainer outlives the world, and may be pickled for the next call's ranks."""
-    fed = loop._combined_loader
-    if isinstance(fed, CombinedReader):
-        fed.reset()
-        loop._combined_loader, loop._data_fetcher = fed.plain(), None
+    combined = loop._combined_loader
+    if isinstance(combined, CombinedReader):
+        combined.reset()
+        loop._combined_loader, loop._data_fetcher = combined.plain(), None

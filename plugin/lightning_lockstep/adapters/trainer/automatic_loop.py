@@ -1,0 +1,86 @@
+"""Automatic optimization: the closure that runs `training_step` and its backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.trainer.call import _call_strategy_hook
+from lightning.pytorch.utilities import move_data_to_device
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.comm import objects
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data.rows import take_rows
+from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
+
+
+class BatchCancelled(BaseException):
+    """Leaves the optimizer's step. It is no Exception, so that the user's handlers let it pass."""
+
+
+class AutomaticLoop:
+    """`result` is the step's, from its end until its backward."""
+
+    def __init__(self, context: Context, metrics: Metrics) -> None:
+        self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
+        self.result: ClosureResult | None = None
+        self.is_blocked = False
+
+    def patch(self) -> None:
+        # Lightning's own refuses None when there are several ranks.
+        self._context.patches.set(
+            self._trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", self._step
+        )
+
+    def accumulation(self) -> Accumulation:
+        loop, length = self._trainer.fit_loop.epoch_loop, self._trainer.accumulate_grad_batches
+        return Accumulation(length, loop.batch_idx % length == 0, not (self.is_blocked or loop._should_accumulate()))
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> bool:
+        """Returns whether any rank had a loss."""
+        engine, result, self.result = self._engine, self.result, None
+        assert result is not None
+        outcome = engine.backward(loss, run)
+        if outcome is Outcome.CANCEL:
+            raise BatchCancelled
+        assert engine.attempt.totals is not None
+        record, _, mean = engine.attempt.totals
+        if record.without_result:
+            self._metrics.forget_computed()
+        if outcome is Outcome.SKIP:
+            Closure.warning_cache.warn(
+                "`training_step` returned `None`. If this was on purpose, ignore this warning..."
+            )
+            result.loss = None
+            return False
+        # The optimizer's closure returns this, so LBFGS takes the same path on all ranks. Hooks see it too.
+        like = engine.replica.reducer.arrivals.parameters[0] if result.loss is None else result.loss
+        shape = like.shape if like is result.loss and like.numel() == 1 else ()
+        result.loss = torch.as_tensor(mean, dtype=like.dtype, device=loss.device).reshape(shape)
+        if record.without_result and record.with_extras:
+            self._lend_extras(result)
+        return True
+
+    def _step(self, kwargs: dict[str, Any]) -> ClosureResult:
+        trainer, engine = self._trainer, self._engine
+        with engine.forward(self.accumulation()):
+            output = _call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
+        trainer.strategy.post_training_step()
+        self.result = result = ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+        result.closure_loss = engine.weigh(result.closure_loss, result.extra.get("weight"), bool(result.extra))
+        return result
+
+    def _lend_extras(self, result: ClosureResult) -> None:
+        """The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them."""
+        agreement, extras = self._context.agreement, {}
+        for key, value in result.extra.items():
+            try:
+                extras[key] = objects.pack(0 if key == "weight" else take_rows(value, self._engine.batch.plan.rows, []))
+            except Exception:  # whatever cannot be pickled is None on that rank
+                extras[key] = objects.pack(None)
+        extras = next(filter(None, agreement.exchange(Phase.WEIGHTS, extras)))
+        if not result.extra:
+            unpacked = {key: objects.unpack(value) for key, value in extras.items()}
+            result.extra = move_data_to_device(unpacked, agreement.world.device)

@@ -1,0 +1,194 @@
+"""The CombinedLoader that Lightning's loops iterate, with a reader in the place of each loader."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
+from torch.utils._pytree import tree_unflatten
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.comm.records import Field, Fields, Parts
+from lightning_lockstep.data.partition import BatchPlan, ranks_in_proportion
+from lightning_lockstep.data.readers import LoaderState, Reader
+from lightning_lockstep.data.sampler_reader import SamplerReader
+
+
+class Step(NamedTuple):
+    """One step's plan, and each loader's item. A loader that has ended has None for one."""
+
+    plan: BatchPlan
+    items: list[Any]
+
+
+class CombinedReader(CombinedLoader):
+    """`flattened` and `iterables` stay real loaders, which users' hooks may iterate on one rank alone.
+
+    `fetched` holds the steps that the loop has yet to run, since Lightning may fetch one ahead.
+
+    Nothing starts until the first batch is asked for. Lightning calls `iter` before it has set the sampler's epoch,
+    and sometimes before it has restored a checkpoint.
+    """
+
+    def __init__(self, iterables: Any, mode: Any, context: Context, make_reader: Callable[[Any], Reader]) -> None:
+        super().__init__(iterables, mode)
+        self.fetched: deque[Step] = deque()
+        self.on_hold: Callable[[], bool] = lambda: False
+        self._on_fetch: Callable[[], None] | None = None
+        self._in_use: list[Reader] = []
+        self.on_readers: Callable[[], None] | None = None
+        self.held_states: list[dict[str, Any]] = []
+        self._context, self._make_reader = context, make_reader
+        self._readers: list[Reader] | None = None
+        self._started = self._ended = False
+        self._next_start: tuple[list[LoaderState | None] | None, bool] = (None, False)
+
+    @property
+    def readers(self) -> list[Reader]:
+        if self._readers is None:
+            self._readers = [self._make_reader(loader) for loader in self.flattened]
+            self._keep_in_proportion(self._readers)
+            if self.on_readers is not None:
+                self.on_readers()
+        return self._readers
+
+    def __iter__(self) -> Self:
+        for reader in self.readers:
+            reader.cycle = -1
+        self._iterator = _SUPPORTED_MODES[self._mode]["iterator"](list(self.readers), self._limits)
+        (states, self._ended), self._next_start = self._next_start, (None, False)
+        self._started = False
+        self.fetched.clear()
+        if states is not None:
+            self._resume(states)
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        if self._ended or self.on_hold():
+            raise StopIteration
+        assert self._iterator is not None
+        self.start()
+        items, batch_idx, dataloader_idx = next(self._iterator)
+        items = [items] if self._mode == "sequential" else items
+        self._in_use = self.readers[dataloader_idx : dataloader_idx + 1] if self._mode == "sequential" else self.readers
+        step = Step(BatchPlan.joined([item.plan for item in items if item is not None]), items)
+        self.fetched.append(step)
+        if len(items) > 1:
+            self._check_proportions(step)
+        if self._on_fetch is not None:
+            self._on_fetch()
+        batches = [item and item.batch for item in step.items]
+        batch = batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
+        return batch, batch_idx, dataloader_idx
+
+    def start(self) -> None:
+        """All ranks call this, to do what `iter` has put off."""
+        if self._iterator is not None and not (self._started or self._ended or self.on_hold()):
+            self._prepare()
+            iter(self._iterator)
+
+    @contextmanager
+    def calling(self, on_fetch: Callable[[], None]) -> Iterator[None]:
+        self._on_fetch = on_fetch
+        try:
+            yield
+        finally:
+            self._on_fetch = None
+
+    @property
+    def can_read_ahead(self) -> bool:
+        return any(reader.can_read_ahead for reader in self._in_use)
+
+    def outgoing(self) -> Fields:
+        """Read the next batch of each loader whose counts are not known ahead, so that they ride in this record."""
+        return {
+            Field(("count", index), 1, per_rank=True): (reader.read_ahead(),)
+            for index, reader in enumerate(self._in_use)
+            if reader.can_read_ahead
+        }
+
+    def incoming(self, parts: Parts) -> None:
+        for index, reader in enumerate(self._in_use):
+            if counts := parts.get(("count", index)):
+                reader.expect([int(part.value[0]) for part in counts])
+
+    def start_next_at(self, states: list[LoaderState | None] | None, at_end: bool) -> None:
+        """Have the next `iter` yield nothing, or go on from states. A loader that had ended has None for one."""
+        self._next_start = (states, at_end)
+
+    def _resume(self, states: list[LoaderState | None]) -> None:
+        self._prepare()
+        assert self._iterator is not None
+        for reader, state in zip(self.readers, states, strict=True):
+            if state is not None:
+                reader.resume(state)
+        iter(self._iterator)
+        for index, state in enumerate(states):
+            if state is None:
+                self._iterator.iterators[index] = iter(())
+            elif state["lap"] > 0:
+                self._iterator._consumed[index] = True  # type: ignore[attr-defined]
+
+    def reset(self) -> None:
+        super().reset()
+        for reader in self._readers or ():
+            reader.close()
+        self.fetched.clear()
+
+    def plain(self) -> CombinedLoader:
+        """For after the call: the user's own loaders, with nothing of this rank or its world in them."""
+        loaders = [getattr(loader, "__dict__", {}).get("_unsharded", loader) for loader in self.flattened]
+        plain = CombinedLoader(tree_unflatten(loaders, self._spec), self._mode)
+        plain.limits = self.limits
+        return plain
+
+    def _load_state_dicts(self, states: list[dict[str, Any]]) -> None:
+        # These are rank 0's. Whether they are wanted depends on where the run resumes.
+        if self.on_hold():
+            self.held_states = states
+        else:
+            super()._load_state_dicts(states)
+
+    def _prepare(self) -> None:
+        self._started = True
+        trainer = self._context.trainer
+        for index, reader in enumerate(self.readers):
+            reader.epoch = trainer.fit_loop.epoch_progress.current.processed
+            limits = self._limits and (self._limits[index : index + 1] if self._mode == "sequential" else self._limits)
+            most = max(limits) if limits else float("inf")
+            reader.most_steps = None if most == float("inf") else int(most)
+
+    def _keep_in_proportion(self, readers: list[Reader]) -> None:
+        """One weight a rank is right only if the rank has the same share of each loader's batch.
+
+        So a ragged step goes to as many ranks as divide all its batches, which may be one. An accelerator may not
+        have the memory for that.
+        """
+        size = self._context.agreement.size
+        sampled = [f for f in readers if isinstance(f, SamplerReader) and f.steps and f.global_batch_size()]
+        if self._mode == "sequential" or len(readers) < 2 or len(sampled) < len(readers):
+            return
+        if self._context.agreement.world.device.type != "cpu":
+            return
+        if any(reader.shard.batches.batch_size % size for reader in sampled):  # type: ignore[attr-defined]
+            return
+
+        def sizes(step: int) -> Iterator[int]:
+            for reader in sampled:
+                if step < len(reader) or self._mode == "max_size_cycle":
+                    yield reader.global_batch_size(step % len(reader)) or 0
+
+        for reader in sampled:
+            reader.ranks_used = lambda step: ranks_in_proportion(sizes(step), size)
+
+    def _check_proportions(self, step: Step) -> None:
+        wholes = step.plan.counts
+        for counts in (item.plan.counts for item in step.items if item is not None):
+            if any(count * sum(wholes) != whole * sum(counts) for count, whole in zip(counts, wholes, strict=True)):
+                self._context.notices.once(
+                    "proportions",
+                    "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "
+                    "not exactly one process's. A rank that has nothing from one loader is padded with another rank's "
+                    "batch. drop_last=True on each loader avoids this.",
+                )

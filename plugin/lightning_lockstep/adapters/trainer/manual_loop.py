@@ -1,0 +1,41 @@
+"""Manual optimization: the step, whose backwards and updates reach the engine through the strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.core.optimizer import do_nothing_closure
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.engine.manual import ManualStep
+
+
+class ManualLoop:
+    def __init__(self, context: Context, metrics: Metrics) -> None:
+        self._context, self._metrics = context, metrics
+        self._loop = context.trainer.fit_loop.epoch_loop.manual_optimization
+        self.step = ManualStep(context.engine)
+
+    def patch(self) -> None:
+        self._context.patches.wrap(self._loop, "advance", self._advance)
+
+    def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
+        """Call `step` with a closure that ends with all of `optimizer`'s gradients averaged, and returns one loss."""
+        result = step(lambda: self.step.before_update(optimizer, None if closure is do_nothing_closure else closure()))
+        self.step.after_update(optimizer)
+        return result
+
+    def _advance(self, advance: Callable[[dict[str, Any]], None], kwargs: dict[str, Any]) -> None:
+        trainer = self._context.trainer
+        with self._context.engine.forward():
+            self.step.begin(plan_is_known="batch" in kwargs)
+            advance(kwargs)
+        stateful = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        if self.step.end([*stateful, trainer.precision_plugin, self._loop.optim_step_progress]):
+            self._metrics.forget_computed()
+        if "weight" in self._loop._output:
+            self._context.notices.once(
+                "manual weight",
+                "The 'weight' in training_step's result has no effect under manual optimization, since backward is "
+                "over by then. Gradients are weighted by each rank's number of samples.",
+            )

@@ -1,0 +1,84 @@
+"""Prediction batches, and putting all ranks' predictions together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.evaluation_loop import count_as_run, mention_borrowed_batch
+from lightning_lockstep.data.loaders import shard_of
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.rows import take_rows
+from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.metrics.predictions import Prediction, in_index_order, in_step_order
+
+
+def without_padding(predictions: Any, plan: BatchPlan) -> Any:
+    return take_rows(predictions, plan.rows, range(plan.count)) if plan.count < plan.rows else predictions
+
+
+class PredictionLoop:
+    def __init__(self, context: Context, batches: Batches) -> None:
+        self._context, self._batches, self._loop = context, batches, context.trainer.predict_loop
+        self._indices: dict[int, Any] = {}
+        self._places: dict[int, list[tuple[int, Any]]] = {}
+
+    def patch(self) -> None:
+        self._context.patches.wrap(self._loop, "_predict_step", self._run_batch)
+        self._context.patches.wrap(self._loop, "_get_batch_indices", self._batch_indices)
+        self._context.patches.wrap(self._loop, "_on_predict_epoch_end", self._gather)
+
+    def _run_batch(self, run: Callable[..., None], batch: Any, index: int, loader: int, iterator: Any) -> None:
+        loop, reader, indices = self._loop, self._loop._combined_loader, None
+        predictions, batch_indices = loop._predictions[loader], loop.epoch_batch_indices[loader]
+        kept = len(predictions), len(batch_indices)
+        if iterator is not None:
+            with self._batches.fetched_by_step(Stage.PREDICTION, reader):
+                run(batch, index, loader, iterator)
+            mention_borrowed_batch(self._context)
+        else:
+            step = reader.fetched.popleft()
+            indices = step.items[0].indices
+            self._indices = {index: indices if step.plan.count else []}
+            if self._batches.begin(Stage.PREDICTION, step.plan):
+                run(batch, index, loader, iterator)
+            else:
+                count_as_run(loop.batch_progress)
+        if self._context.engine.is_standing_in:
+            del predictions[kept[0] :], batch_indices[kept[1] :]
+        elif len(predictions) > kept[0]:
+            self._places.setdefault(loader, []).append((index, indices))
+        self._batches.end(next_reader(loop))
+
+    def _batch_indices(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        return self._indices if shard_of(loader) is not None else original(loader)
+
+    def _gather(self, end_epoch: Callable[[], Any]) -> Any:
+        """After the hooks, so that a BasePredictionWriter writes each sample once, on the rank that made it."""
+        loop, result = self._loop, end_epoch()
+        if result is None or not self._context.options.gather_predictions or self._context.agreement.size == 1:
+            return result
+        mine = [
+            [Prediction(*place, value) for place, value in zip(self._places.get(loader, []), values, strict=True)]
+            for loader, values in enumerate(loop._predictions)
+        ]
+        everyone = self._context.agreement.gather_objects("gathering predictions", mine)
+        loaders: Any = loop._combined_loader
+        loop._predictions = [
+            self._ordered(in_step_order(by_rank), loader)
+            for by_rank, loader in zip(zip(*everyone, strict=True), loaders.flattened, strict=True)
+        ]
+        return loop.predictions
+
+    def _ordered(self, predictions: list[Prediction], loader: Any) -> list[Any]:
+        shard = shard_of(loader)
+        if shard is not None and shard.has_distributed_sampler:
+            try:
+                return in_index_order(predictions)
+            except (TypeError, ValueError, RuntimeError) as error:
+                self._context.notices.once(
+                    "prediction order",
+                    f"The predictions cannot be put in the data set's order ({error}), so they come in the order of "
+                    "your DistributedSampler, with its repeats. Leave the sampler out to get each sample once.",
+                )
+        return [prediction.value for prediction in predictions]

@@ -1,0 +1,47 @@
+"""Summing one flat tensor over a torch.distributed group."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm.agreement import Agreement
+
+# Up to this size the delay of a message counts for more than the spare copy that a swap needs.
+_SWAP_BYTES = 1 << 20
+
+
+class AllReduce:
+    """One sum at a time, in place. All ranks of the group start their sums in the same order.
+
+    Gloo's all-reduce makes several round trips however small the tensor is. Two ranks swap their tensors instead, which
+    is one round trip and the same bytes, and both get the same bits since a + b is b + a.
+    """
+
+    def __init__(self, agreement: Agreement, group: dist.ProcessGroup, channel: str) -> None:
+        self._agreement, self._group, self._channel = agreement, group, channel
+        self._is_gloo_pair = group.size() == 2 and dist.get_backend(group) == "gloo"
+        self._work: dist.Work | None = None
+        self._swapped: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def start(self, flat: torch.Tensor) -> None:
+        if self._is_gloo_pair and flat.is_cpu and flat.nbytes <= _SWAP_BYTES and not flat.is_complex():
+            theirs = torch.empty_like(flat)
+            splits = [len(flat), 0] if self._group.rank() else [0, len(flat)]
+            gloo = self._group._get_backend(flat.device)
+            self._work = gloo.alltoall_base(theirs, flat, splits, splits, dist.AllToAllOptions())  # type: ignore[attr-defined]
+            self._swapped = flat, theirs
+        else:
+            self._work = dist.all_reduce(flat, group=self._group, async_op=True)
+
+    def wait(self, phase: str) -> None:
+        """With NCCL this orders streams, and the host goes on."""
+        work, swapped, self._work, self._swapped = self._work, self._swapped, None, None
+        if work is None:
+            return
+        started = time.perf_counter()
+        with self._agreement.world.waiting(self._channel, phase):
+            work.wait()
+        self._agreement.waited_s += time.perf_counter() - started
+        if swapped is not None:
+            swapped[0].add_(swapped[1])

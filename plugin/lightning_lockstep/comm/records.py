@@ -1,0 +1,181 @@
+"""Records that the ranks add up, so that their size does not depend on the number of ranks.
+
+A record is a typed header of numbers, and any number of fields. The ranks agree on a field's place when it first
+appears, at the cost of a second round, and from then on it goes by number.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.all_reduce import AllReduce
+from lightning_lockstep.comm.phases import Phase
+
+Header = TypeVar("Header", bound=tuple[float, ...])
+
+# A larger field always takes the second round.
+MOST_NUMBERS = 1 << 18
+_HEADER_START, _FIELDS_START = 3, 16
+_PHASE_NUMBERS = {phase: number for number, phase in enumerate(Phase)}
+_TOP_12_BITS = np.int64(-1 << 41)
+
+
+class Field(NamedTuple):
+    """Describes `size` numbers. With a size of None the value is any object, which always takes the second round."""
+
+    name: Hashable
+    size: int | None
+    spec: Hashable = None  # whatever else a rank needs to read the numbers
+    per_rank: bool = False  # they cannot be summed, so each rank has a place of its own
+    on_device: bool = False  # a tensor that travels on the accelerator, where the host never waits for it
+    needs_double: bool = False  # a record that rides among float32 gradients would round them too much
+
+
+class Part(NamedTuple):
+    """What one rank gave for a field, or with a `rank` of None the sum of what several gave."""
+
+    field: Field
+    rank: int | None
+    value: Any
+
+
+Fields = Mapping[Field, Any]
+Parts = dict[Hashable, list[Part]]
+
+
+class RecordChannel:
+    """All ranks `exchange` together, or `pack`, add the vectors up by other means, and `unpack`.
+
+    Each channel has a group of its own, since gloo aborts the process if two ranks' messages differ in size.
+    """
+
+    def __init__(self, agreement: Agreement, name: str) -> None:
+        self._agreement, self._name = agreement, name
+        self._all_reduce: AllReduce | None = None
+        self._places: dict[Field, int] = {}
+        self.size = _FIELDS_START
+
+    def exchange(self, phase: Phase, header: Header, fields: Fields) -> tuple[Header, Parts]:
+        """The sum of all ranks' headers, and the parts of their fields by name."""
+        if self._agreement.size == 1:
+            return header, _by_name([fields])
+        return self.unpack(phase, self.add(phase, self.pack(phase, header, fields)), type(header), fields)
+
+    def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields, narrow: bool = False) -> np.ndarray:
+        """`narrow` says that the vector will be added up in float32."""
+        vector, misfits = np.zeros(self.size), 0
+        vector[_HEADER_START : _HEADER_START + len(header)] = header
+        for field, value in fields.items():
+            place = self._places.get(field)
+            if place is None or (narrow and field.needs_double):
+                misfits = 1
+                continue
+            width = _host_width(field)
+            place += self._agreement.rank * width * field.per_rank
+            vector[place] = 1
+            if not field.on_device:
+                vector[place + 1 : place + width] = value
+        number = _PHASE_NUMBERS[phase]
+        vector[:_HEADER_START] = number, number * number, misfits
+        return vector
+
+    def add(self, phase: Phase, vector: np.ndarray) -> np.ndarray:
+        agreement = self._agreement
+        if agreement.size == 1 or agreement.in_shared_memory:
+            first, *others = map(np.frombuffer, agreement.exchange(phase, vector.tobytes()))
+            with np.errstate(invalid="ignore", over="ignore"):
+                return sum(others, first.copy())
+        agreement.check()
+        if self._all_reduce is None:
+            self._all_reduce = AllReduce(agreement, agreement.group(self._name, backend="gloo"), self._name)
+        self._all_reduce.start(torch.from_numpy(vector))
+        self._all_reduce.wait(phase)
+        return vector
+
+    def unpack(self, phase: Phase, total: np.ndarray, kind: type[Header], fields: Fields) -> tuple[Header, Parts]:
+        """`fields` are those that this rank packed."""
+        agreement, number = self._agreement, _PHASE_NUMBERS[phase]
+        numbers, squares, misfits, *header = total[:_FIELDS_START].tolist()
+        if (numbers, squares) != (number * agreement.size, number * number * agreement.size):
+            agreement.world.part_ways(phase)
+        parts = self._second_round(phase, fields) if misfits else self._read(total)
+        if agreement.scalars_stay_on_device:
+            self._add_on_device(phase, parts, fields)
+        return kind(*header[: len(kind._fields)]), parts  # type: ignore[attr-defined]
+
+    def _read(self, total: np.ndarray) -> Parts:
+        parts: Parts = {}
+        for field, place in self._places.items():
+            width = _host_width(field)
+            for rank in range(self._agreement.size) if field.per_rank else (None,):
+                if total[place]:
+                    parts.setdefault(field.name, []).append(Part(field, rank, total[place + 1 : place + width]))
+                place += width
+        return parts
+
+    def _second_round(self, phase: Phase, fields: Fields) -> Parts:
+        mine = {field: None if field.on_device else value for field, value in fields.items()}
+        everyone = self._agreement.gather_objects(phase, mine)
+        given = [field for theirs in everyone for field in theirs if 0 < self._width(field) <= MOST_NUMBERS]
+        names = {field.name for field in given}
+        earlier = [field for field in self._places if field.name not in names]
+        if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # names that never return must not pile up
+            earlier = []
+        self._places, self.size = {}, _FIELDS_START
+        for field in dict.fromkeys([*earlier, *given]):
+            self._places[field] = self.size
+            self.size += self._width(field)
+        return _by_name(everyone)
+
+    def _add_on_device(self, phase: Phase, parts: Parts, fields: Fields) -> None:
+        """The host's record has said which of these fields there are. Their numbers take one call on the device."""
+        agreement = self._agreement
+        present = dict.fromkeys(part.field for found in parts.values() for part in found if part.field.on_device)
+        if not present:
+            return
+        shapes = [(agreement.size if field.per_rank else 1, field.size or 0) for field in present]
+        counts = [rows * columns for rows, columns in shapes]
+        flat = torch.zeros(sum(counts), dtype=torch.float64, device=agreement.world.device)
+        tables = {field: run.view(shape) for field, run, shape in zip(present, flat.split(counts), shapes, strict=True)}
+        for field in tables.keys() & fields.keys():
+            tables[field][agreement.rank * field.per_rank] = fields[field]
+        all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
+        all_reduce.start(flat)
+        all_reduce.wait(phase)
+        for name, found in parts.items():
+            places = dict.fromkeys((p.field, p.rank if p.field.per_rank else None) for p in found if p.field.on_device)
+            parts[name] = [part for part in found if not part.field.on_device]
+            parts[name] += [Part(field, rank, tables[field][rank or 0]) for field, rank in places]
+
+    def _width(self, field: Field) -> int:
+        return 0 if field.size is None else _host_width(field) * (self._agreement.size if field.per_rank else 1)
+
+
+def to_float32(vector: np.ndarray) -> np.ndarray:
+    """Each number as its leading bits and the rest. Leading bits of like size add up exactly, so a value that all
+    ranks log comes back as it was.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        leading = (vector.view(np.int64) & _TOP_12_BITS).view(np.float64)
+        return np.concatenate([leading, np.where(np.isfinite(vector), vector - leading, 0)]).astype(np.float32)
+
+
+def from_float32(halves: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return halves.reshape(2, -1).sum(0, dtype=np.float64)
+
+
+def _host_width(field: Field) -> int:
+    """One number says whether the field is there."""
+    return 1 if field.on_device else 1 + (field.size or 0)
+
+
+def _by_name(everyone: list[Fields] | list[dict[Field, Any]]) -> Parts:
+    parts: Parts = {}
+    for rank, fields in enumerate(everyone):
+        for field, value in fields.items():
+            parts.setdefault(field.name, []).append(Part(field, rank, value))
+    return parts

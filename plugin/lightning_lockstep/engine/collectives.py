@@ -1,0 +1,197 @@
+"""The collectives that the user's own code makes, on batches that do not divide evenly among the ranks.
+
+Most steps make none, and then each rank runs on the samples that it has. If earlier batches made calls whose shapes
+follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.interception import Call, Interception
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.readers import Padding
+from lightning_lockstep.engine.records import Batch, EndRecord, Stage
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+
+
+class UserCollectives:
+    """`watched` gives the batch to which a call belongs now, if any, and whether to learn from its shapes."""
+
+    def __init__(
+        self,
+        agreement: Agreement,
+        always_pads: bool,
+        notices: Notices,
+        watched: Callable[[], tuple[Batch, bool] | None],
+    ) -> None:
+        self._agreement, self._always_pads, self._notices, self._watched = agreement, always_pads, notices, watched
+        self.calls = 0
+        # All ranks agree on these three, and `_wants_padding` is what this rank has yet to tell them.
+        self.padded_stages: set[Stage] = set()
+        self._seen: set[Stage] = set()
+        self._communicating: set[Stage] = set()
+        self._wants_padding: set[Stage] = set()
+        self._loading: Batch | None = None
+        self._is_own_call = False
+        self._thread = threading.get_ident()
+        self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
+
+    def pads(self, stage: Stage) -> bool:
+        return self._always_pads or stage in self.padded_stages
+
+    def wants_padding(self, stage: Stage) -> bool:
+        return stage in self._wants_padding
+
+    def has_communicated(self, stage: Stage) -> bool:
+        return stage in self._communicating
+
+    def is_known_silent(self, stage: Stage) -> bool:
+        return stage in self._seen and stage not in self._communicating
+
+    def padding(self, stage: Stage) -> Padding:
+        return Padding(self._always_pads, partial(self.pads, stage), partial(self._watch_loading, stage))
+
+    def sits_out(self, batch: Batch) -> bool:
+        """All ranks call this as an evaluation batch begins.
+
+        A rank without samples waits until the others have finished the batch, or need it in a collective. So each
+        sample is in a list of outputs once, unless the ranks communicate.
+        """
+        plan = batch.plan
+        batch.owes_wake_up = 0 in plan.counts and any(plan.counts) and not self.pads(batch.stage)
+        if plan.count:
+            return False
+        is_expected = plan.counts[self._agreement.rank] > 0  # its samples were dropped, which the others cannot know
+        needed = self.pads(batch.stage) or (is_expected and self.has_communicated(batch.stage))
+        return not (self._wake(batch, needed) or needed) or not plan.rows
+
+    @torch.compiler.disable
+    def announce(self, shape: Sequence[int] = (), is_size: bool = False) -> None:
+        """Call this before a collective that Lockstep makes for the user, with the shape of what it gathers."""
+        self.calls += 1
+        if watched := self._enter():
+            batch, learns = watched
+            rows = batch.plan.rows
+            # Stricter than the guess about torch's own calls, since our `all_gather` survives unequal lengths.
+            per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
+            self._note(batch, learns and per_sample, is_size)
+
+    @contextmanager
+    def announced(self) -> Iterator[None]:
+        """Around the call to torch.distributed that follows `announce`, when its shapes are known to be equal."""
+        self._is_own_call = True
+        try:
+            yield
+        finally:
+            self._is_own_call = False
+
+    def crossed(self, tensor: torch.Tensor) -> None:
+        """Note a tensor whose backward is a collective, so that a rank without a loss can still take part in it."""
+        if tensor.requires_grad and (watched := self._watched()):
+            watched[0].crossings.append(tensor)
+
+    def finish(self, batch: Batch) -> None:
+        self._wake(batch, False)
+
+    def learn(self, batch: Batch, record: EndRecord) -> None:
+        """All ranks call this with the record that ended the batch."""
+        stage, plan = batch.stage, batch.plan
+        self._seen.add(stage)
+        if record.communicated:
+            self._communicating.add(stage)
+        if record.needs_padding:
+            self.padded_stages.add(stage)
+        if self._interception is None or not plan.is_ragged:
+            return
+        self._interception.settle()
+        if plan.is_padded and not self._always_pads:
+            self._notices.once(
+                "padding",
+                f"{stage} makes collectives whose shapes follow the batch size, so a ragged batch is padded with "
+                "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it.",
+            )
+        elif record.called_torch and 0 in plan.counts and not self._always_pads:
+            self._notices.once(
+                "padding",
+                f"{stage} makes collectives, so a rank that has run out of samples is padded with another rank's "
+                "batch. Its loss and logged values do not count, but what it passes to a collective does.",
+            )
+
+    def close(self) -> None:
+        if self._interception is not None:
+            self._interception.close()
+
+    @contextmanager
+    def _watch_loading(self, stage: Stage, plan: BatchPlan) -> Iterator[None]:
+        self._loading = Batch(stage, plan)
+        try:
+            yield
+        finally:
+            self._loading = None
+
+    def _on_call(self, call: Call) -> Any:
+        assert self._interception is not None
+        self.calls += 1
+        if threading.get_ident() != self._thread or not (watched := self._enter()):
+            return call.run()
+        batch, learns = watched
+        batch.calls_torch = True
+        if self._is_own_call:
+            return call.run()
+        is_size = bool(call.tensors) and is_a_size(call.tensors[0])
+        self._note(batch, learns and _follows_batch_size(call, batch.plan.rows), is_size)
+        return self._interception.run_checked(call, partial(_refusal, batch)) if batch.plan.is_ragged else call.run()
+
+    def _enter(self) -> tuple[Batch, bool] | None:
+        watched = self._watched() if self._loading is None else (self._loading, True)
+        if watched is not None:
+            watched[0].calls += 1
+            self._wake(watched[0], True)
+        return watched
+
+    def _note(self, batch: Batch, follows_batch_size: bool, is_size: bool) -> None:
+        # Code that first gathers one integer from each rank sees to unequal lengths by itself.
+        if follows_batch_size and not batch.last_call_sent_size:
+            self._wants_padding.add(batch.stage)
+        batch.last_call_sent_size = is_size
+
+    def _wake(self, batch: Batch, is_needed: bool) -> bool:
+        """Each rank answers once in a batch that some may sit out. Returns whether any needs the others."""
+        if not batch.owes_wake_up:
+            return False
+        batch.owes_wake_up = False
+        return any(self._agreement.exchange(Phase.WAKE, is_needed))
+
+
+def is_a_size(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def _follows_batch_size(call: Call, rows: int) -> bool:
+    """A guess from one batch. A wrong yes pads a ragged batch, with a notice, and a wrong no ends in `_refusal`."""
+    if not call.tensors or rows < 2:
+        return False
+    tensor = call.tensors[0]
+    if call.is_reduction:  # most are of statistics, such as a sum and a count
+        return rows > 2 and tensor.shape[:1] == (rows,)
+    is_pickle = tensor.dtype == torch.uint8 and tensor.dim() == 1
+    return not is_pickle and any(length and length % rows == 0 for length in tensor.shape)
+
+
+def _refusal(batch: Batch, name: str, shapes: dict[int, tuple[int, ...]]) -> LockstepError:
+    found = ", ".join(f"{shape} on rank {rank}" for rank, shape in shapes.items())
+    fix = 'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True.'
+    if batch.plan.is_padded:
+        fix = 'The batch is padded already, as by last_batch="pad", so pad the tensor itself before the call.'
+    return LockstepError(
+        f"On a batch with {batch.plan.counts} samples by rank, {batch.stage} or the code around it calls "
+        f"torch.distributed's {name.strip('_')} with shapes that differ ({found}). {fix}"
+    )

@@ -1,0 +1,130 @@
+"""The values that describe a batch, and the headers of the records that ranks add up."""
+
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum
+from typing import NamedTuple, Protocol
+
+import torch
+
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.records import Fields, Parts
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.randomness import RandomState
+from lightning_lockstep.engine.snapshot import Snapshot
+
+
+class Stage(StrEnum):
+    """Each has the name of the user's method that runs it."""
+
+    TRAINING = "training_step"
+    VALIDATION = "validation_step"
+    TEST = "test_step"
+    PREDICTION = "predict_step"
+
+
+class Outcome(Enum):
+    """What became of an attempt at a batch. All ranks get the same."""
+
+    COMMIT = "the gradients count"
+    SKIP = "no rank had a loss"
+    RETRY = "a rank abandoned the attempt, and all are back where it began"
+    CANCEL = "a rank declined the batch, and the gradients are dropped"
+
+
+class Accumulation(NamedTuple):
+    """A batch's place in the window of `length` batches whose gradients make one update."""
+
+    length: int = 1
+    is_first: bool = True
+    is_last: bool = True
+
+
+@dataclass
+class Batch:
+    """The batch in hand. `calls` counts the collectives that the user's code has made during it, and `crossings` are
+    the tensors whose backward is one.
+    """
+
+    stage: Stage
+    plan: BatchPlan
+    is_standing_in: bool = False
+    is_declined: bool = False
+    owes_wake_up: bool = False
+    calls: int = 0
+    calls_torch: bool = False
+    last_call_sent_size: bool = False
+    crossings: list[torch.Tensor] = field(default_factory=list)
+
+
+@dataclass
+class Attempt:
+    """One forward and backward. An optimizer with a closure may make several on one batch.
+
+    `totals_first` says that the ranks add up their weights before backward. `weight` is 0 where this rank's loss does
+    not count.
+    """
+
+    accumulation: Accumulation
+    totals_first: bool
+    snapshot: Snapshot | None = None
+    random_state: RandomState | None = None
+    loss: torch.Tensor | None = None
+    weight: Scalar = 0.0
+    is_by_weight: bool = False
+    has_extras: bool = False
+    uses_own_graph: bool = False
+    totals: "Totals | None" = None
+
+
+class StepRecord(NamedTuple):
+    """Rides in the last bucket. All but `weight` and `loss` are counts of ranks, once they are added up."""
+
+    with_loss: float = 0
+    with_weight: float = 0
+    with_extras: float = 0
+    without_result: float = 0
+    weight: float = 0
+    loss: float = 0  # times the weight
+    nonfinite: float = 0
+    abandoned: float = 0
+    declined: float = 0
+    absent: float = 0
+
+
+class Totals(NamedTuple):
+    """All ranks' records of an attempt, with the numbers that travelled on an accelerator added in."""
+
+    record: StepRecord
+    weight: Scalar
+    mean_loss: Scalar
+
+
+class Votes(NamedTuple):
+    """What any one rank can decide for all."""
+
+    stop: float = 0
+    validate: float = 0
+    terminate: float = 0
+    requeue: float = 0
+
+
+class EndRecord(NamedTuple):
+    """Ends every batch. It begins with the fields of `Votes`."""
+
+    stop: float = 0
+    validate: float = 0
+    terminate: float = 0
+    requeue: float = 0
+    communicated: float = 0
+    called_torch: float = 0
+    needs_padding: float = 0
+    buffers_changed: float = 0
+    waited_s: float = 0
+
+
+class Rider(Protocol):
+    """Something that the ranks share without an exchange of its own, such as logged values."""
+
+    def outgoing(self) -> Fields: ...
+
+    def incoming(self, parts: Parts) -> None: ...

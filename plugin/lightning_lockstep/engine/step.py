@@ -1,0 +1,387 @@
+"""One batch, from its plan to its end. All ranks make these calls, in this order:
+
+    engine.begin_batch(Stage.TRAINING, plan)
+    with engine.forward():
+        loss = engine.weigh(model(batch))
+    optimizer.zero_grad()
+    outcome = engine.backward(loss)
+    with engine.update():
+        optimizer.step()
+    votes = engine.end_batch()
+
+Evaluation makes the first and the last. In steady state a training batch costs one collective for each bucket, the last
+of which carries the step's record, and one more in `end_batch`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Field, Parts, RecordChannel
+from lightning_lockstep.data import randomness
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.collectives import UserCollectives
+from lightning_lockstep.engine.records import (
+    Accumulation,
+    Attempt,
+    Batch,
+    EndRecord,
+    Outcome,
+    Rider,
+    Stage,
+    StepRecord,
+    Totals,
+    Votes,
+)
+from lightning_lockstep.engine.replica import Replica
+from lightning_lockstep.engine.rounds import Rounds
+from lightning_lockstep.engine.settings import Settings, Training
+from lightning_lockstep.engine.snapshot import Snapshot
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients.weighting import Window, nonzero, power_of_two_near, read_weight
+from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.health.stragglers import Lateness
+
+_WEIGHT, _LOSS = Field("weight", 1, on_device=True), Field("loss", 1, on_device=True)
+
+
+class Engine:
+    """All ranks make one together. `committed_step` is the number of updates that this rank has finished."""
+
+    replica: Replica
+    rounds: Rounds
+    batch: Batch
+    attempt: Attempt
+
+    def __init__(self, agreement: Agreement, settings: Settings, notices: Notices) -> None:
+        self.agreement, self._settings, self._notices = agreement, settings, notices
+        self.phase = Phase.LOAD
+        self.in_batch = False
+        self.committed_step = 0
+        self.logs: Rider | None = None
+        self.window = Window()
+        self.lateness = Lateness()
+        self.collectives = UserCollectives(agreement, settings.last_batch == "pad", notices, self._watched_batch)
+        self.step_records = RecordChannel(agreement, "step records")
+        self._end_records = {
+            Phase.TRAINING_END: RecordChannel(agreement, "training records"),
+            Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
+        }
+        self._trains = self._was_declined = False
+        self._buffers_are_stale, self._buffer_source = True, 0
+        self._last_weight: Scalar | None = None
+        self._waited_s = agreement.waited_s
+
+    @property
+    def is_standing_in(self) -> bool:
+        return self.in_batch and self.batch.is_standing_in
+
+    def train(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]], training: Training) -> None:
+        """All ranks call this before their first training batch, with replicas that are equal."""
+        self.replica = Replica(
+            self.agreement, self._notices, self._settings, training, module, optimizers, self._enter_update
+        )
+        self.rounds = Rounds(self.agreement, self.replica, self.step_records)
+        self._trains = True
+        self.replica.refresh()
+
+    # Plan
+
+    def begin_batch(self, stage: Stage, plan: BatchPlan) -> bool:
+        """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
+        self.batch, self.in_batch, self.phase = Batch(stage, plan), True, Phase.FORWARD
+        if stage is not Stage.TRAINING and self.collectives.sits_out(self.batch):
+            return False
+        self.replan(plan)
+        return True
+
+    def replan(self, plan: BatchPlan) -> None:
+        """For a step that fetches for itself, and so learns its plan late."""
+        self.batch.plan, self.batch.is_standing_in = plan, plan.count == 0
+
+    def decline(self, wish: bool, accumulation: Accumulation | None) -> bool:
+        """Before the step: returns whether the ranks drop this batch, as any may wish.
+
+        In automatic optimization, which gives `accumulation`, only a rank that wishes it communicates here. If it turns
+        out to be alone in that, all run the step and get `Outcome.CANCEL`, and from then on they ask each other first.
+        """
+        if accumulation is None or self._was_declined or not self.collectives.is_known_silent(Stage.TRAINING):
+            return any(self.agreement.exchange(Phase.FORWARD, wish))
+        if not wish:
+            return False
+        self._begin_attempt(accumulation, may_retry=False)
+        if self._withdraw(StepRecord(declined=1)).declined == self.agreement.size:
+            return True
+        self.batch.is_declined = self.batch.is_standing_in = self._was_declined = True
+        return False
+
+    # Forward
+
+    @contextmanager
+    def forward(self, accumulation: Accumulation = Accumulation(), may_retry: bool = False) -> Iterator[None]:  # noqa: B008
+        """Begins an attempt. `may_retry` allows `abandon`, at the cost of a `Snapshot`."""
+        self._begin_attempt(accumulation, may_retry)
+        if self.batch.is_standing_in:
+            self.attempt.random_state = randomness.capture(self.agreement.world.device)
+        with self.replica.graphs_split_at_buckets():
+            yield
+
+    def weigh(self, loss: torch.Tensor | None, weight: Any = None, has_extras: bool = False) -> torch.Tensor:
+        """Take the step's loss, a mean over its samples or over `weight` units. Returns what to pass to `backward`."""
+        attempt, count = self.attempt, self.batch.plan.count
+        units = 1 if weight is None or loss is None else read_weight(weight, self.agreement.scalars_stay_on_device)
+        attempt.loss, attempt.is_by_weight, attempt.has_extras = loss, weight is not None, has_extras
+        attempt.uses_own_graph = loss is not None and (isinstance(units, torch.Tensor) or units > 0)
+        if loss is None or not attempt.uses_own_graph:
+            # A mean over nothing is NaN. This loss is zero, and its backward still joins the others' collectives.
+            zero = torch.zeros((), device=self.agreement.world.device, requires_grad=True)
+            return sum((crossing.sum() * 0 for crossing in self.batch.crossings), zero)
+        attempt.weight = units if count and weight is not None else count
+        return loss
+
+    # Backward and outcome
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object] = torch.Tensor.backward) -> Outcome:
+        """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
+        self.phase = Phase.BACKWARD
+        outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run)
+        self.phase = Phase.FORWARD
+        attempt, self.attempt.loss = self.attempt, None
+        self.batch.crossings.clear()
+        if attempt.random_state is not None and not self.batch.calls:
+            randomness.restore(attempt.random_state, self.agreement.world.device)
+        self.replica.unused.end_step()
+        return outcome
+
+    def _backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> Outcome:
+        attempt, rounds, size = self.attempt, self.rounds, self.agreement.size
+        length, _, is_last = attempt.accumulation
+        is_exact, divisor = self._needs_exact_shares(attempt.accumulation), None
+
+        if attempt.totals_first:
+            record, fields = self._own_record()
+            record, parts = self.step_records.exchange(Phase.WEIGHTS, record, fields | rounds.own_flags())
+            if record.abandoned or record.declined:
+                return self._go_back(record)
+            rounds.agree_on_trainable(parts)
+            divisor = self._take_totals(record, parts)
+            if not record.with_loss and (self.window.by_weight is None or not is_last):
+                return Outcome.SKIP
+        if not is_exact:
+            divisor = self._guess_total(attempt.is_by_weight)
+        guesses = self._guess_total(False), self._guess_total(True)
+
+        if is_last:
+            rounds.begin(self.window.correction(length) / size if is_exact else 1 / size, self._may_overlap())
+        if attempt.totals is None or attempt.totals.record.with_loss:
+            share = attempt.weight * size / nonzero(1.0 if divisor is None else divisor)
+            self.differentiate(loss, share, run, discard=self.batch.is_standing_in and not self.batch.calls)
+
+        record, fields = (StepRecord(), {}) if attempt.totals_first else self._own_record()
+        if is_last:
+            record, parts = rounds.send(record, fields)
+        elif attempt.snapshot is not None:  # a rank may have abandoned this backward
+            record, parts = self.step_records.exchange(Phase.BACKWARD, record, fields)
+        if record.abandoned or record.declined:
+            return self._go_back(record)
+        if not attempt.totals_first:
+            self._take_totals(record, parts)
+        assert attempt.totals is not None
+        if is_last:
+            correction = 1.0 if is_exact else guesses[bool(self.window.by_weight)] / nonzero(attempt.totals.weight)
+            rounds.finish(record, parts, correction, self.committed_step)
+        return Outcome.COMMIT if attempt.totals.record.with_loss else Outcome.SKIP
+
+    def differentiate(
+        self, loss: torch.Tensor, share: Scalar, run: Callable[[torch.Tensor], object], discard: bool = False
+    ) -> None:
+        """Run backward on `share` times the loss. With `discard`, its gradients are thrown away."""
+        calls = self.collectives.calls
+        with self.replica.reducer.discarding() if discard else nullcontext():
+            run(loss * share if isinstance(share, torch.Tensor) or share != 1 else loss)
+        self.rounds.backward_communicates = bool(self.rounds.backward_communicates) or self.collectives.calls > calls
+
+    def abandon(self) -> Outcome:
+        """For a rank whose forward or backward has raised. The others get the same outcome from `backward`."""
+        if self.attempt.snapshot is None:
+            raise LockstepError("Only an attempt that began with `forward(may_retry=True)` can be abandoned.")
+        return self._go_back(self._withdraw(StepRecord(abandoned=1)))
+
+    # Update
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        """Around `optimizer.step`, whose hooks leave out a step that is not finite and run the sharded update."""
+        try:
+            yield
+        finally:
+            self.replica.show_groups()
+        self.committed_step += 1
+        self.phase = Phase.FORWARD
+
+    # End of batch
+
+    def end_batch(self, votes: Votes = Votes(), next_batch: Rider | None = None) -> Votes:  # noqa: B008
+        """After the batch's hooks. Returns how many ranks cast each vote."""
+        batch, agreement, collectives = self.batch, self.agreement, self.collectives
+        trains = batch.stage is Stage.TRAINING
+        collectives.finish(batch)
+        self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
+        riders = [rider for rider in (self.logs, next_batch) if rider is not None]
+        fields = {field: value for rider in riders for field, value in rider.outgoing().items()}
+        buffers, buffers_changed = self.replica.buffers if trains else None, False
+        if buffers is not None:
+            self._buffer_source = next((rank for rank, count in enumerate(batch.plan.counts) if count), 0)
+            buffers_changed, buffer_fields = buffers.outgoing(self._buffer_source)
+            fields.update(buffer_fields)
+        waited_s, self._waited_s = agreement.waited_s - self._waited_s, agreement.waited_s
+
+        own = EndRecord(
+            *votes,
+            batch.calls > 0,
+            batch.calls_torch,
+            collectives.wants_padding(batch.stage),
+            buffers_changed,
+            waited_s,
+        )
+        record, parts = self._end_records[phase].exchange(phase, own, fields)
+
+        collectives.learn(batch, record)
+        if buffers is not None:
+            buffers.incoming(self._buffer_source, record.buffers_changed > 0, parts)
+        if trains:
+            self.lateness.note(waited_s, record.waited_s, agreement.size)
+        for rider in riders:
+            rider.incoming(parts)
+        self.leave_batch()
+        return Votes(*record[: len(votes)])
+
+    def leave_batch(self) -> None:
+        """For a batch that ends early, on all ranks alike."""
+        self.in_batch, self.phase = False, Phase.LOAD
+
+    # Between batches
+
+    def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:  # noqa: B008
+        """An exchange of its own, in which logged values ride too."""
+        votes, parts = self.step_records.exchange(phase, votes, self.logged())
+        self.merge_logged(parts)
+        return votes
+
+    def sync_buffers(self) -> None:
+        """Where the loop leaves its batches for hooks. Those may add layers, so the next step syncs again."""
+        if self.replica.buffers is not None:
+            self.replica.buffers.sync(self._buffer_source)
+        self._buffers_are_stale = True
+
+    def restart_clock(self) -> None:
+        self.lateness, self._waited_s = Lateness(), self.agreement.waited_s
+
+    def logged(self) -> dict[Field, Any]:
+        return dict(self.logs.outgoing()) if self.logs is not None else {}
+
+    def merge_logged(self, parts: Parts) -> None:
+        if self.logs is not None:
+            self.logs.incoming(parts)
+
+    def close(self) -> None:
+        self.collectives.close()
+        if self._trains:
+            self.replica.close()
+
+    def _begin_attempt(self, accumulation: Accumulation, may_retry: bool) -> None:
+        if self.replica.refresh():
+            self.rounds.trainable = None
+        if self._buffers_are_stale:
+            self.sync_buffers()
+            self._buffers_are_stale = False
+        if accumulation.is_first:
+            self.window = Window()
+        self.batch.crossings.clear()
+        self.attempt = Attempt(accumulation, self.rounds.trainable is None or self._needs_exact_shares(accumulation))
+        if may_retry:
+            replica, device = self.replica, self.agreement.world.device
+            self.attempt.snapshot = Snapshot(replica.module, replica.reducer.arrivals, self.window, device)
+
+    def _needs_exact_shares(self, accumulation: Accumulation) -> bool:
+        """A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient."""
+        return accumulation != Accumulation() or self.replica.training.keeps_gradients or self.agreement.size == 1
+
+    def _guess_total(self, by_weight: bool) -> Scalar:
+        if by_weight and self._last_weight is not None:
+            return power_of_two_near(self._last_weight)
+        return sum(self.batch.plan.counts) or 1
+
+    def _own_record(self) -> tuple[StepRecord, dict[Field, Any]]:
+        attempt, fields = self.attempt, self.logged()
+        loss, weight = attempt.loss, attempt.weight
+        if loss is None or not (isinstance(weight, torch.Tensor) or weight > 0):
+            return StepRecord(without_result=loss is None), fields
+        record = StepRecord(with_loss=1, with_weight=attempt.is_by_weight, with_extras=attempt.has_extras)
+        loss = loss.detach().mean() if loss.dim() else loss.detach()
+        if not self.agreement.scalars_stay_on_device:
+            return record._replace(weight=float(weight), loss=loss.item() * float(weight)), fields
+        if isinstance(weight, torch.Tensor):
+            weight = weight.reshape(()).double()
+            return record, {**fields, _WEIGHT: weight.view(1), _LOSS: torch.where(weight > 0, loss * weight, 0).view(1)}
+        return record._replace(weight=weight), {**fields, _LOSS: (loss.double() * weight).view(1)}
+
+    def _take_totals(self, record: StepRecord, parts: Parts) -> Scalar | None:
+        """Returns what each rank's weight is to be divided by, if any has one."""
+        weight = sum((part.value[0] for part in parts.get(_WEIGHT.name, ())), record.weight)
+        loss = sum((part.value[0] for part in parts.get(_LOSS.name, ())), record.loss)
+        self.attempt.totals = Totals(record, weight, loss / nonzero(weight))
+        self.merge_logged(parts)
+        if record.with_weight:
+            self._last_weight = nonzero(weight)
+        return self.window.add(weight, record.with_loss, record.with_weight) if record.with_loss else None
+
+    def _withdraw(self, record: StepRecord) -> StepRecord:
+        """Bring `record`, and nothing else, to the exchange that the other ranks will come to next."""
+        attempt, rounds = self.attempt, self.rounds
+        self.phase = Phase.BACKWARD
+        self.logged()
+        if attempt.totals_first and attempt.totals is None:
+            record = self.step_records.exchange(Phase.WEIGHTS, record, {})[0]
+        elif attempt.accumulation.is_last:
+            if not self.replica.reducer.in_backward:
+                rounds.begin(1 / self.agreement.size, overlap=False)
+            record = rounds.send(record, {}, contributes=False)[0]
+            rounds.cancel()
+        else:
+            record = self.step_records.exchange(Phase.BACKWARD, record, {})[0]
+        self.phase = Phase.FORWARD
+        return record
+
+    def _go_back(self, record: StepRecord) -> Outcome:
+        self.rounds.cancel()
+        if record.declined:
+            self._was_declined = True
+            return Outcome.CANCEL
+        assert self.attempt.snapshot is not None
+        self.attempt.snapshot.restore()
+        self.window, self.attempt.random_state = self.attempt.snapshot.window, None
+        return Outcome.RETRY
+
+    def _may_overlap(self) -> bool:
+        communicates = self.batch.calls > 0 or self.collectives.has_communicated(Stage.TRAINING)
+        return self.rounds.may_overlap(communicates, bool(self.batch.crossings))
+
+    def _enter_update(self) -> None:
+        self.phase = Phase.UPDATE
+
+    def _watched_batch(self) -> tuple[Batch, bool] | None:
+        """The batch to which a collective belongs now, and whether to learn from its shapes.
+
+        Those of an optimizer or a communication hook do not depend on the batch.
+        """
+        if self.in_batch and self.phase is Phase.FORWARD:
+            return self.batch, True
+        if self.in_batch and self.phase is Phase.BACKWARD and self.replica.training.comm_hook is None:
+            return self.batch, False
+        return None
