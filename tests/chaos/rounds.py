@@ -18,7 +18,7 @@ import psutil
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from tests.chaos import job
+from tests.chaos import job, segments
 from tests.chaos.plans import OUTER_FAULTS, Plan
 from tests.ranks import free_port
 
@@ -40,7 +40,8 @@ class Verdict:
 
 def play(plan):
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    segments = set(os.listdir("/dev/shm"))
+    isolated = segments.isolate()
+    segments_before = segments.names()
     with ExitStack() as cleanup:
         folder = Path(tempfile.mkdtemp())  # a TemporaryDirectory would be removed by the first fork that exits
         cleanup.callback(shutil.rmtree, folder)
@@ -62,10 +63,11 @@ def play(plan):
             problems = [f"orphan: {left} left"] if left else []
             problems += [f"slow: {stop_s:.1f} s"] if stop_s > BOUND_S else []
             problems += _judge_ending(plan, codes, log, folder) if struck_at else ["no fault was injected"]
-    leaked = set(os.listdir("/dev/shm")) - segments
-    if leaked:
-        time.sleep(0.5)  # a live job's segment has its name for a moment only
-        problems += [f"leaked segment: {name}" for name in leaked & set(os.listdir("/dev/shm"))]
+    leaked = segments.names() - segments_before
+    if leaked and not isolated:
+        time.sleep(0.5)  # another job that has just ended may still be removing its own
+        leaked = segments.abandoned(leaked)
+    problems += [f"leaked segment: {name}" for name in sorted(leaked)]
     return Verdict(plan, problems, stop_s, log)
 
 
