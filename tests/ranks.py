@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["lightning_lockstep", "tests.preload"])
+_reservations = deque()
 
 
 @dataclass
@@ -32,8 +34,18 @@ class Outcome:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port on which nobody listens, and which the kernel gives to no other test in the meantime.
+
+    On Linux a server can listen on a port that another socket has only bound, if both have set SO_REUSEADDR.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    port = reservation.getsockname()[1]
+    _reservations.append(reservation)
+    if len(_reservations) > (16 if sys.platform == "linux" else 0):
+        _reservations.popleft().close()
+    return port
 
 
 def _rank_main(work, environment, stem):

@@ -91,8 +91,7 @@ class Forked(Contender):
         context = multiprocessing.get_context("forkserver")
         optional = ["accelerate"] if find_spec("accelerate") else []
         context.set_forkserver_preload(["torch._dynamo", f"{__package__}.suite", *optional])
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
+        port = self._reserve_port()
         for rank in range(ranks):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **place} if ranks > 1 else {}
@@ -103,6 +102,16 @@ class Forked(Contender):
             theirs.close()
             self._ranks.append(ours)
             self._processes.append(psutil.Process(process.pid))
+
+    def _reserve_port(self) -> int:
+        """Linux lets rank 0 listen on a port that is only bound here, and gives it to nobody else meanwhile."""
+        reservation = self._cleanup.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port: int = reservation.getsockname()[1]
+        if sys.platform != "linux":
+            reservation.close()
+        return port
 
 
 class UnderMpiexec(Contender):
