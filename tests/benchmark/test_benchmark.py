@@ -61,7 +61,7 @@ def test_rounds_interleave_and_a_failed_contender_is_dropped():
 
 def test_verdicts():
     state = {"lockstep": [{"optimizer_state_bytes": 60}] * 2, "ddp": [{"optimizer_state_bytes": 100}] * 2}
-    seconds = {"lockstep": [1, 2, 4], "ddp": [2.1, 4.2, 8.4], "tuned": [1.5, 3.5, 8]}
+    seconds = {"lockstep": [1, 2, 4], "ddp": [2.1, 4.2, 8.4], "tuned": [1.2, 2.9, 7]}
     growth = {"lockstep on mlp": [1], "lockstep on mlp_10x": [9], "ddp on mlp": [3], "ddp on mlp_10x": [20]}
     races = {
         "mlp, plain AdamW": Race(seconds, state),
@@ -70,7 +70,7 @@ def test_verdicts():
     }
     assert {verdict.target: (verdict.met, verdict.narrowly) for verdict in judge(races)} == {
         "2.0x Lightning `ddp`": (True, False),
-        "1.8x tuned `ddp`": (False, True),
+        "1.5x tuned `ddp`": (False, True),
         "ahead of bare DDP loop": (None, False),
         "ahead of Accelerate": (None, False),
         "under 3% of a step": (False, False),

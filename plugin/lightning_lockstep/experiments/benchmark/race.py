@@ -31,6 +31,7 @@ class Race:
     seconds: dict[str, list[float]] = field(default_factory=dict)
     facts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
+    skipped_because: str | None = None
 
     def ratio(self, slower: str, faster: str) -> Spread:
         """Taken round by round, so that a slow spell of the machine cancels out."""

@@ -12,7 +12,14 @@ import torch
 
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
 from lightning_lockstep.experiments.benchmark.suite import Suite
-from lightning_lockstep.experiments.benchmark.targets import NAMES, Verdict, judge, memory_mb, times
+from lightning_lockstep.experiments.benchmark.targets import (
+    NAMES,
+    Verdict,
+    collectives_per_step,
+    judge,
+    memory_mb,
+    times,
+)
 
 
 def hardware(suite: Suite) -> str:
@@ -29,18 +36,21 @@ def hardware(suite: Suite) -> str:
 
 def race_table(title: str, race: Race) -> str:
     """Each contender's time, and its ratio to the first contender's."""
+    if race.skipped_because:
+        return f"The race '{title}' is left out, since {race.skipped_because}."
     unit, scale = ("µs", 1e6) if title.startswith("all-reduce") else ("ms", 1e3)
     first = next(iter(race.seconds), "")
     rows = []
     for name, seconds in race.seconds.items():
         median, low, high = (_figure(scale * value) for value in Spread.of(seconds))
         ratio = "" if name == first else times(race.ratio(name, first))
-        memory = memory_mb(race, name)
-        rows.append([NAMES.get(name, name), f"{median} ({low} to {high})", ratio, f"{memory:,.0f}" if memory else ""])
-    rows += [[NAMES.get(name, name), "failed", "", ""] for name in race.failed]
-    header = [title, unit, f"Time against {NAMES.get(first, first)}", "MB a process"]
-    width = 4 if any(row[3] for row in rows) else 3
-    return _table(header[:width], [row[:width] for row in rows])
+        memory, collectives = memory_mb(race, name), collectives_per_step(race, name)
+        facts = [f"{memory:,.0f}" if memory else "", "" if collectives is None else f"{collectives:g}"]
+        rows.append([NAMES.get(name, name), f"{median} ({low} to {high})", ratio, *facts])
+    rows += [[NAMES.get(name, name), "failed", "", "", ""] for name in race.failed]
+    header = [title, unit, f"Time against {NAMES.get(first, first)}", "MB a process", "Collectives a step"]
+    shown = [column for column in range(len(header)) if column < 3 or any(row[column] for row in rows)]
+    return _table([header[column] for column in shown], [[row[column] for column in shown] for row in rows])
 
 
 def target_table(races: Mapping[str, Race]) -> str:

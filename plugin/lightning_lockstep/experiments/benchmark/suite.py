@@ -12,11 +12,16 @@ from typing import Any
 
 from lightning_lockstep.experiments.benchmark import all_reduce
 from lightning_lockstep.experiments.benchmark.contenders import Contender, Forked, UnderMpiexec
+from lightning_lockstep.experiments.benchmark.hosts import Host, NoHosts, two_hosts
+from lightning_lockstep.experiments.benchmark.network import NetworkTraining
 from lightning_lockstep.experiments.benchmark.race import Race, run_races
 from lightning_lockstep.experiments.benchmark.training import PEERS, Training
 
 SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
 GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors": ("tensors_200", "tensors_2000")}
+OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
+DELAY_MS = 5
+BETWEEN_HOSTS = f"two hosts {DELAY_MS} ms apart, small"
 ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi")
 
 Races = Iterator[tuple[str, Race]]
@@ -77,6 +82,21 @@ class Suite:
         races = run_races(starters, self.rounds, self.turn_s / 3, series=len(sizes))
         yield from zip((f"all-reduce, {size}" for size in SIZES_BYTES), races, strict=True)
 
+    def network(self) -> Races:
+        for workload, title in OVER_LOOPBACK.items():
+            yield title, self._network_race(workload)
+        try:
+            with two_hosts(DELAY_MS / 1e3) as hosts:
+                race = self._network_race("small", hosts)
+        except NoHosts as error:
+            race = Race(skipped_because=str(error))
+        yield BETWEEN_HOSTS, race
+
+    def _network_race(self, workload: str, hosts: tuple[Host, ...] = ()) -> Race:
+        """Always on the CPU, since NCCL would go around the network on one machine."""
+        ranks, peers = len(hosts) or self.ranks, self._among("lockstep", "ddp", "tuned")
+        return self._race({peer: NetworkTraining(peer, workload, ranks, "cpu", hosts=hosts) for peer in peers})
+
     def _among(self, *peers: str) -> list[str]:
         return [peer for peer in peers if peer in self.peers]
 
@@ -104,7 +124,7 @@ class Suite:
         return pooled
 
 
-PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce")
+PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce", "network")
 
 
 def find_mpiexec() -> str | None:

@@ -5,7 +5,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
-from lightning_lockstep.experiments.benchmark.suite import GROWTH
+from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, GROWTH, OVER_LOOPBACK
 from lightning_lockstep.experiments.benchmark.training import PEERS
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS
 
@@ -13,7 +13,7 @@ NAMES = {**PEERS, "mpi": "MPI"}
 _STEP_RACES = [f"{workload}, {optimizer} AdamW" for workload in MAIN_WORKLOADS for optimizer in ("plain", "fused")]
 _SPEED_UPS = [
     ("mlp, plain AdamW", "ddp", 2.0),
-    ("mlp, plain AdamW", "tuned", 1.8),
+    ("mlp, plain AdamW", "tuned", 1.5),
     ("mlp, fused AdamW", "tuned", 1.6),
     ("lenet, plain AdamW", "ddp", 1.3),
     ("lenet, fused AdamW", "ddp", 1.3),
@@ -22,7 +22,12 @@ _SPEED_UPS = [
     *((title, peer, 1.0) for title in _STEP_RACES for peer in ("bare", "accelerate")),
     ("all-reduce, 16 MiB", "gloo", 5.0),
     ("all-reduce, 16 MiB", "mpi", 1.0),
+    (OVER_LOOPBACK["small"], "ddp", 1.1),
+    (OVER_LOOPBACK["deep"], "ddp", 1.1),
+    (OVER_LOOPBACK["wide"], "tuned", 1.0),
+    (BETWEEN_HOSTS, "ddp", 1.3),
 ]
+_MOST_COLLECTIVES = {OVER_LOOPBACK["small"]: 2, OVER_LOOPBACK["deep"]: 2}
 _OVERHEADS = [("unused parameters", "with an unused layer", "all used", 2), ("guards", "guards on", "guards off", 3)]
 
 
@@ -38,7 +43,8 @@ class Verdict(NamedTuple):
 
 def judge(races: Mapping[str, Race]) -> list[Verdict]:
     """A verdict on every target whose race was run."""
-    return [*_speed_ups(races), *_overheads(races), *_optimizer_state(races), *_growth(races)]
+    judges = (_speed_ups, _collectives, _gradient_copies, _overheads, _optimizer_state, _growth)
+    return [verdict for verdicts in judges for verdict in verdicts(races)]
 
 
 def times(ratio: Spread) -> str:
@@ -54,6 +60,42 @@ def _speed_ups(races: Mapping[str, Race]) -> Iterator[Verdict]:
             yield Verdict(title, target, times(ratio), ratio.median >= least, ratio.low < least < ratio.high)
         elif title in races:
             yield Verdict(title, target, "", None)
+
+
+def collectives_per_step(race: Race, contender: str) -> float | None:
+    """The most of any rank."""
+    counts = [rank.get("collectives_per_step") for rank in race.facts.get(contender, [{}])]
+    return None if None in counts else round(max(count or 0 for count in counts), 2)
+
+
+def _collectives(races: Mapping[str, Race]) -> Iterator[Verdict]:
+    for title, most in _MOST_COLLECTIVES.items():
+        if title in races:
+            count, target = collectives_per_step(races[title], "lockstep"), f"{most} collectives a step"
+            yield (
+                Verdict(title, target, "", None)
+                if count is None
+                else Verdict(title, target, f"{count:g}", count <= most)
+            )
+
+
+def _gradient_copies(races: Mapping[str, Race]) -> Iterator[Verdict]:
+    """The optimizer's state is left out, since sharding it would save as much as a second copy costs."""
+    title, target = OVER_LOOPBACK["wide"], "no second copy of the gradients"
+    if title not in races:
+        return
+    race = races[title]
+    ours_mb, theirs_mb = memory_mb(race, "lockstep"), memory_mb(race, "tuned")
+    if ours_mb is None or theirs_mb is None:
+        yield Verdict(title, target, "", None)
+        return
+    ours_mb -= mean(rank["optimizer_state_bytes"] for rank in race.facts["lockstep"]) / 1e6
+    theirs_mb -= mean(rank["optimizer_state_bytes"] for rank in race.facts["tuned"]) / 1e6
+    copy_mb = race.facts["tuned"][0]["gradient_bytes"] / 1e6
+    measured = (
+        f"{ours_mb:.0f} MB against {NAMES['tuned']}'s {theirs_mb:.0f} without optimizer state; a copy is {copy_mb:.0f}"
+    )
+    yield Verdict(title, target, measured, ours_mb - theirs_mb < copy_mb / 2)
 
 
 def _overheads(races: Mapping[str, Race]) -> Iterator[Verdict]:

@@ -56,20 +56,24 @@ class Training:
     def processes(self) -> int:
         return 1 if self.peer in ONE_PROCESS else self.ranks
 
+    @property
+    def nodes(self) -> int:
+        return 1
+
     def __call__(self, controller: Connection) -> None:
         device = torch.device("cpu")
         if self.device_type == "cuda":
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
-        before = _memory_bytes(device)
+        before = self._held_bytes(device)
         torch.manual_seed(0)
         network = workloads.WORKLOADS[self.workload].network()
-        task = _Task(self, network)
+        task = self._task(network)
 
         def facts() -> dict[str, Any]:
-            now = _memory_bytes(device)
+            now = self._held_bytes(device)
             held = None if now is None or before is None else now - before
-            return {"memory_bytes": held, "optimizer_state_bytes": _state_bytes(task.optimizer)}
+            return {"memory_bytes": held, **task.facts()}
 
         task.turns = Turns(controller, device, facts)
         loader = workloads.loader(workloads.WORKLOADS[self.workload], self.ranks, self.processes)
@@ -81,10 +85,17 @@ class Training:
             with ExitStack() if self.guarded else _without_guards():
                 self._trainer().fit(torch.compile(task) if self.compiled else task, loader)  # type: ignore[arg-type]
 
+    def _task(self, network: nn.Module) -> "Task":
+        return Task(self, network)
+
+    def _held_bytes(self, device: torch.device) -> int | None:
+        return _memory_bytes(device)
+
     def _trainer(self) -> pl.Trainer:
         return pl.Trainer(
             accelerator=self.device_type,
-            devices=1 if self.peer == "single" else self.ranks,
+            devices=1 if self.peer == "single" else self.ranks // self.nodes,
+            num_nodes=self.nodes,
             strategy=self._strategy(),
             plugins=[LightningEnvironment()],  # looking for a cluster would start MPI wherever mpi4py is installed
             max_epochs=-1,
@@ -98,12 +109,10 @@ class Training:
         if not self.guarded:
             return LockstepStrategy(on_nonfinite="ignore")
         if self.peer == "tuned":
-            known = inspect.signature(DistributedDataParallel).parameters
-            newer: dict[str, Any] = {"batched_grad_copy": True} if "batched_grad_copy" in known else {}
-            return DDPStrategy(gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False, **newer)
+            return tuned_ddp(sync_buffers=False)
         return {"find_unused": "ddp_find_unused_parameters_true", "single": "auto"}.get(self.peer, self.peer)
 
-    def _bare_loop(self, task: "_Task", loader: DataLoader, device: torch.device) -> None:
+    def _bare_loop(self, task: "Task", loader: DataLoader, device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         wrapped = DistributedDataParallel(task.network.to(device))
         network = torch.compile(wrapped) if self.compiled else wrapped
@@ -116,7 +125,7 @@ class Training:
             if not task.turns.step_done():
                 return
 
-    def _accelerate_loop(self, task: "_Task", loader: DataLoader) -> None:
+    def _accelerate_loop(self, task: "Task", loader: DataLoader) -> None:
         from accelerate import Accelerator
 
         accelerator = Accelerator(cpu=self.device_type == "cpu", dynamo_backend="inductor" if self.compiled else None)
@@ -132,7 +141,15 @@ class Training:
                 return
 
 
-class _Task(pl.LightningModule):
+def tuned_ddp(*, sync_buffers: bool) -> DDPStrategy:
+    known = inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"batched_grad_copy": True} if "batched_grad_copy" in known else {}
+    if not sync_buffers:
+        options["broadcast_buffers"] = False
+    return DDPStrategy(gradient_as_bucket_view=True, static_graph=True, **options)
+
+
+class Task(pl.LightningModule):
     turns: Turns
     optimizer: torch.optim.Optimizer
 
@@ -150,6 +167,10 @@ class _Task(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimizer = torch.optim.AdamW(self.parameters(), lr=1e-4, fused=self._fused or None)
         return self.optimizer
+
+    def facts(self) -> dict[str, Any]:
+        """What this rank reports after its last turn."""
+        return {"optimizer_state_bytes": _state_bytes(self.optimizer)}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,27 @@ class SmallLayers(nn.Module):
         for layer in self.layers:
             states = states.add(layer(states), alpha=1 / len(self.layers))
         return states
+
+
+class NarrowBlocks(nn.Module):
+    """Residual blocks with BatchNorm and next to no arithmetic, so that the fixed costs of a step show."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(blocks)
+        )
+        self.head = nn.Linear(16, 10)
+
+    def forward(self, states: Tensor) -> Tensor:
+        for block in self.blocks:
+            states = states + block(states)
+        return self.head(states)
+
+
+def _wide_layers() -> nn.Module:
+    first, second, third, fourth, head = (nn.Linear(*sizes) for sizes in pairwise((16, 784, 2048, 2048, 16, 10)))
+    return nn.Sequential(first, second, nn.ReLU(), third, fourth, head)
 
 
 def _mlp_with_unused_layer() -> nn.Module:
@@ -47,6 +69,9 @@ WORKLOADS = {
     "mlp_10x": Workload(partial(MLP, (784,), hidden=(7240, 7240)), 32, (784,)),
     "tensors_200": Workload(partial(SmallLayers, 200), 32, (16,)),
     "tensors_2000": Workload(partial(SmallLayers, 2000), 32, (16,)),
+    "small": Workload(partial(NarrowBlocks, 2), 16, (16,)),
+    "deep": Workload(partial(NarrowBlocks, 53), 16, (16,)),
+    "wide": Workload(_wide_layers, 16, (16,)),
 }
 MAIN_WORKLOADS = ("mlp", "lenet", "transformer")
 
