@@ -1,9 +1,16 @@
 """`nox` runs the checks that CI runs, and `nox --list` shows the others."""
 
 import json
+import os
+import sys
+import sysconfig
+import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "venv"
@@ -12,11 +19,77 @@ nox.options.sessions = ["lint", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
 PROJECT = nox.project.load_toml("pyproject.toml")
+TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
+# A test runs several ranks, so more than one worker a core would only bring it closer to its timeouts.
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8")
+QUICK_FOLDERS = ("engine", "released", "adapters", "gradients", "metrics", "data", "programs")
 
 
-def install(session: nox.Session, *more: str, group: str | None = None, torch: str = TORCH) -> None:
-    tools = nox.project.dependency_groups(PROJECT, group) if group else []
-    session.install(torch, "--editable", ".[experiments]", *tools, *more)
+def install(session: nox.Session, *more: str, torch: str = TORCH) -> None:
+    session.install(torch, "--editable", ".[experiments]", *more)
+
+
+def folder_of(environment: Path, kind: str) -> Path:
+    """A virtual environment's "scripts" or "purelib"."""
+    return Path(sysconfig.get_path(kind, "venv", {"base": str(environment)}))
+
+
+def activate(session: nox.Session, environment: Path) -> None:
+    """Have `session.run` use this environment, and nothing from the one that nox was started in."""
+    session.env["PATH"] = f"{folder_of(environment, 'scripts')}{os.pathsep}{os.environ['PATH']}"
+    session.env["VIRTUAL_ENV"] = str(environment)
+    session.env["PYTHONPATH"] = None
+    # Pip compiles nothing here, so the first import of a file must be allowed to store its bytecode.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+
+
+def run(session: nox.Session, program: str, *arguments: str, silent: bool = False) -> str:
+    """Run a program of the environment that was activated last."""
+    path = folder_of(Path(session.env["VIRTUAL_ENV"]), "scripts") / program
+    return str(session.run(str(path), *arguments, silent=silent))
+
+
+def use_tests_environment(session: nox.Session) -> Path:
+    """Activate the one environment that sessions share, since torch is slow to install. It is renewed when stale."""
+    environment = session.cache_dir.parent.resolve() / "tests"
+    stamp = environment / "installed.json"
+    wanted = json.dumps([sys.version, str(Path.cwd()), TORCH, TEST_TOOLS, PROJECT["project"]])
+    activate(session, environment)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        session.run(sys.executable, "-m", "venv", "--clear", str(environment))
+        # Most of the installed files are never imported, and compiling them all takes longer than installing them.
+        run(session, "pip", "install", "--no-compile", TORCH, "--editable", ".[experiments]", *TEST_TOOLS, silent=True)
+        set_transformers_apart(folder_of(environment, "purelib"))
+        stamp.write_text(wanted)
+    return environment
+
+
+def set_transformers_apart(site_packages: Path) -> None:
+    """Move it to a folder that only `tests/conftest.py` puts on the path.
+
+    Torchmetrics imports transformers wherever it finds it. That adds a fifth to the start of each of the many
+    interpreters that tests run, and nearly doubles mypy's time.
+    """
+    (apart := site_packages / "apart").mkdir()
+    for path in [site_packages / "transformers", *site_packages.glob("transformers-*.dist-info")]:
+        path.rename(apart / path.name)
+
+
+def link_dependencies(requirements: list[str], source: Path, target: Path) -> None:
+    """Link these distributions, and all that they require, from one site-packages into another."""
+    installed = {canonicalize_name(found.name): found for found in metadata.distributions(path=[str(source)])}
+    waiting, seen = [(text, "") for text in requirements], set()
+    while waiting:
+        text, extra = waiting.pop()
+        requirement = Requirement(text)
+        if (text, extra) in seen or (requirement.marker and not requirement.marker.evaluate({"extra": extra})):
+            continue
+        seen.add((text, extra))
+        distribution = installed[canonicalize_name(requirement.name)]
+        waiting += [(more, extra) for more in distribution.requires or [] for extra in ("", *requirement.extras)]
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (target / name).exists():
+                (target / name).symlink_to(source / name)
 
 
 @nox.session
@@ -28,36 +101,66 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", env={"PYTHONPATH": "plugin"})
 
 
-@nox.session
+@nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """Mypy on the source, then the tests and notebooks. With arguments after `--`, only pytest, which gets them."""
-    install(session, group="test")
+    use_tests_environment(session)
     if not session.posargs:
-        session.run("mypy")  # here, since it needs torch, which takes minutes to install
-    session.run("pytest", *session.posargs)
+        run(session, "mypy")  # here, since it needs torch
+    run(session, "pytest", *(session.posargs or [*IN_PARALLEL, "--durations=10"]))
 
 
-@nox.session(reuse_venv=False)
+@nox.session(python=False)
+def quick(session: nox.Session) -> None:
+    """Ruff, and the tests of the training step that start no interpreter. For use between commits."""
+    use_tests_environment(session)
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
+    folders = [str(folder) for name in QUICK_FOLDERS if (folder := Path("tests", name)).is_dir()]
+    run(session, "pytest", *IN_PARALLEL, "-m", "not interpreters", *folders, *session.posargs)
+
+
+@nox.session(python=False)
 def wheel(session: nox.Session) -> None:
     """Build the wheel, install it, and run the command from another folder."""
-    folder = Path(session.create_tmp()).resolve()
-    session.install("build")
-    session.run("python", "-m", "build", "--outdir", str(folder), silent=True)
-    session.install(TORCH, f"{next(folder.glob('*.whl'))}[experiments]")
-    session.chdir(folder)
-    session.run("lockstep", "-m", "strategy=ddp,dp,dp_output", "hydra.sweep.dir=sweep")
-    session.run("lockstep-report", "sweep", silent=True)
-    session.run("lockstep", "experiment=rnn_parameter_server", "trainer.max_steps=5", silent=True)
-    losses = [json.loads(path.read_text())["train_loss"] for path in folder.glob("sweep/*/result.json")]
+    tests_environment = use_tests_environment(session)
+    with tempfile.TemporaryDirectory(prefix="lockstep-wheel-") as name:
+        folder = Path(name).resolve()
+        install_wheel(session, folder, tests_environment)
+        with session.chdir(folder):
+            run(session, "lockstep", "-m", "strategy=ddp,dp,dp_output", "hydra.sweep.dir=sweep")
+            run(session, "lockstep-report", "sweep", silent=True)
+            run(session, "lockstep", "experiment=rnn_parameter_server", "trainer.max_steps=5", silent=True)
+        losses = [json.loads(path.read_text())["train_loss"] for path in folder.glob("sweep/*/result.json")]
     if len(losses) != 3 or max(losses) - min(losses) > 1e-3:
         session.error(f"The three strategies should end on one loss, but gave {losses}.")
+
+
+def install_wheel(session: nox.Session, folder: Path, lender: Path) -> None:
+    """Activate a new environment in `folder` that holds the wheel and what it declares, and nothing else.
+
+    The dependencies are borrowed one by one, so the editable install and the test tools stay out of sight.
+    """
+    environment = folder / "environment"
+    run(session, "python", "-m", "build", "--outdir", str(folder), silent=True)
+    session.run(sys.executable, "-m", "venv", "--without-pip", str(environment))
+    declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["experiments"]]
+    link_dependencies(declared, folder_of(lender, "purelib"), folder_of(environment, "purelib"))
+    python, built = folder_of(environment, "scripts") / "python", next(folder.glob("*.whl"))
+    run(session, "pip", "--python", str(python), "install", "--no-index", f"{built}[experiments]", silent=True)
+    activate(session, environment)
+    with session.chdir(folder):
+        where = "import importlib.util; print(importlib.util.find_spec('lightning_lockstep').origin)"
+        origin = run(session, "python", "-c", where, silent=True).strip()
+    if not Path(origin).resolve().is_relative_to(environment):
+        session.error(f"The package should come from the wheel, but comes from {origin}.")
 
 
 @nox.session(reuse_venv=False)
 def newest_torch(session: nox.Session) -> None:
     """The tests on the newest torch."""
-    install(session, group="test", torch="torch")
-    session.run("pytest", *session.posargs)
+    install(session, *TEST_TOOLS, torch="torch")
+    session.run("pytest", *(session.posargs or IN_PARALLEL))
 
 
 @nox.session
@@ -67,8 +170,8 @@ def bench(session: nox.Session) -> None:
     session.run("python", "-m", "lightning_lockstep.experiments.benchmark", *session.posargs)
 
 
-@nox.session
+@nox.session(python=False)
 def chaos(session: nox.Session) -> None:
     """200 seeded faults at random ranks and moments."""
-    install(session, group="test")
-    session.run("python", "-m", "tests.chaos", *(session.posargs or ["--rounds", "200", "--seed", "0"]))
+    use_tests_environment(session)
+    run(session, "python", "-m", "tests.chaos", *(session.posargs or ["--rounds", "200", "--seed", "0"]))

@@ -1,7 +1,54 @@
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
 import pytest
-import torch
+
+# OpenMP's idle threads would otherwise spin on cores that other tests need. It reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# Nox keeps transformers here, where tests and their ranks find it and the programs that they start do not.
+if (apart := Path(sysconfig.get_path("purelib"), "apart")).is_dir():
+    sys.path.append(str(apart))
+
+# Parts of the ids of the tests that start new interpreters, the longest tests first. They run in this order before
+# all others, so that no worker is left with a long test at the end.
+START_INTERPRETERS = (
+    "experiments/test_command.py",
+    "test_notebooks.py",
+    "test_kernel.py",
+    "test_a_short_run_reports_every_contender",
+    "test_the_network_part_",
+    "test_torchrun_",
+    "test_torchs_older_launcher",
+    "launch/test_script.py",
+    "test_one_round_of_every_fault",
+    "launch/fresh/",
+    "test_launcher.py",
+    "test_new_interpreters_as_workers",
+    "test_busy_workers_end_with_a_killed_rank",
+    "test_with_ranks_that_are_started_for_each_call",
+    "test_the_caller_of_short_lived_ranks",
+    "test_a_checkpoint_is_plain_and_loads_without_this_package",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` must see the marks
+def pytest_collection_modifyitems(items):
+    def place(item):
+        unlisted = len(START_INTERPRETERS) + (not item.get_closest_marker("interpreters"))
+        return next((index for index, part in enumerate(START_INTERPRETERS) if part in item.nodeid), unlisted)
+
+    for item in items:
+        if place(item) < len(START_INTERPRETERS):
+            item.add_marker("interpreters")
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
