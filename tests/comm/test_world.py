@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import psutil
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 
-from lightning_lockstep.comm.backends import choose_backend
+from lightning_lockstep.comm.backends import choose_backend, interface_settings
 from lightning_lockstep.comm.stores import parse_init_method
 from lightning_lockstep.comm.world import close_world, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError, RankFailedError
@@ -208,12 +209,10 @@ def test_ctrl_c_waits_for_the_end_of_an_uninterrupted_block():
 
 def test_a_rank_that_cannot_make_its_group_frees_rank_zero_and_spoils_no_later_world():
     def work():
-        if rank := int(os.environ["RANK"]):
+        if int(os.environ["RANK"]):
             os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-        place = {"rank": rank, "size": 2, "address": "127.0.0.1", "port": int(os.environ["MASTER_PORT"])}
-        defaults = {"device": torch.device("cpu"), "backend": None, "init_method": None, "one_machine": True}
         with pytest.raises(RuntimeError, match="absent0"):
-            open_world(**place, **defaults, timeout=timedelta(minutes=30), lasts_for_job=False)  # as in a notebook
+            open_as_in_a_notebook()
         os.environ.pop("GLOO_SOCKET_IFNAME", None)
         open_world_from_env(init_method=f"tcp://localhost:{port}")
         return total(), dist.group.WORLD.group_name
@@ -233,3 +232,83 @@ def test_unpickling_what_was_gathered_counts_as_work():
         return total()
 
     assert run_ranks(work) == [2, 2]
+
+
+def open_as_in_a_notebook():
+    """A world whose failure never ends the process, so that only a broken wait gets a rank out."""
+    place = {"rank": int(os.environ["RANK"]), "size": int(os.environ["WORLD_SIZE"]), "address": "127.0.0.1"}
+    defaults = {"device": torch.device("cpu"), "backend": None, "init_method": None, "one_machine": True}
+    port = int(os.environ["MASTER_PORT"])
+    return open_world(**place, **defaults, port=port, timeout=timedelta(minutes=30), lasts_for_job=False)
+
+
+@contextmanager
+def connecting_all_the_time(port):
+    """Yields the connections that a thread of the user's opens to `port` meanwhile."""
+    opened, stop = [], threading.Event()
+
+    def connect():
+        while not stop.wait(0.002) and len(opened) < 400:
+            opened.append(socket.create_connection(("127.0.0.1", port)))
+            opened[-1].settimeout(None)
+
+    (thread := threading.Thread(target=connect)).start()
+    try:
+        yield opened
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("fault", ["in a collective", "in new_group"])
+def test_a_failure_leaves_the_users_connections_as_they_were(fault):
+    def work():
+        socket.setdefaulttimeout(20)
+        with connecting_all_the_time(port) as opened:
+            world = open_as_in_a_notebook()
+            groups = [world.new_group() for _ in range(3)]
+            if world.rank == 1:
+                os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+            actions = [lambda: total(groups[-1]), lambda: int("absent0")]
+            error = outcome_of(world, world.new_group if fault == "in new_group" else actions[world.rank])
+        close_world()
+        assert "absent0" in str(error) and opened
+        return sum(connection.send(b"x") != 1 or not os.get_blocking(connection.fileno()) for connection in opened)
+
+    with socket.create_server(("127.0.0.1", 0), backlog=1000) as server:
+        port = server.getsockname()[1]
+        assert run_ranks(work, timeout_s=40) == [0, 0]
+
+
+@pytest.mark.parametrize("interfaces", [1, 2])
+def test_a_wait_on_a_backends_work_is_broken_though_its_peer_never_hangs_up(interfaces):
+    def work():
+        loopback = interface_settings(True, None)["GLOO_SOCKET_IFNAME"]
+        os.environ["GLOO_SOCKET_IFNAME"] = ",".join([loopback] * interfaces)
+        world = open_as_in_a_notebook()
+        backend = [world.new_group(), world.new_group()][1]._get_backend(torch.device("cpu"))
+        if world.rank == 1:
+            world.fail(ValueError("bad sample"))
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGSTOP)  # so its own watchdog closes nothing
+            return None
+        with ExitStack() as stack:
+            stack.callback(os.kill, int(world.members[1].process.split()[1]), signal.SIGKILL)
+            for pending in [backend.allreduce([torch.ones(5)]) for _ in range(2)]:  # one on each interface
+                with pytest.raises(RankFailedError, match="bad sample"), world.waiting("gradients", "backward"):
+                    pending.wait()
+        return "freed"
+
+    outcome = try_ranks(work, timeout_s=25)[0]
+    assert (outcome.value, outcome.error) == ("freed", None)
+
+
+def test_a_slow_wait_that_has_all_its_ranks_is_no_deadlock():
+    def work():
+        world = open_world_from_env()
+        if world.rank < 2:
+            with world.waiting("machines", "backward", ranks=[0, 1]):
+                time.sleep(4.5)
+        return total()
+
+    assert run_ranks(work, 3, timeout_s=40) == [3, 3, 3]

@@ -4,11 +4,8 @@ import ipaddress
 import os
 import re
 import socket
-import stat
-import struct
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from datetime import timedelta
 
 import psutil
 import torch
@@ -17,11 +14,12 @@ import torch.distributed as dist
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|gloo.*(Read error|writev|pair closure)"
+    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|gloo.*(Read error|writev)"
     r"|Failed to recv|NCCL.*(abort|remote process)|ncclRemoteError",
     re.IGNORECASE | re.DOTALL,
 )
-_TCP_INFO_BYTES_RECEIVED = struct.Struct("128xQ")
+_GLOO_ABORTED = "Application timeout caused pair closure"
+_UNUSED_TAG = 0x7FFF_F5E0  # nothing is ever sent with it
 
 
 def choose_backend(backend: str | None, device: torch.device) -> str:
@@ -55,64 +53,27 @@ def interface_settings(one_machine: bool, own_address: str | None) -> dict[str, 
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether `error` is a backend's complaint that another rank hung up, which is never the first cause."""
+    """Whether `error` only says that another rank hung up, or that `abort` was called. Neither is a first cause."""
     if not isinstance(error, RuntimeError) or isinstance(error, LockstepError):
         return False
     text = str(error)
     from_backend = isinstance(error, dist.DistError) or "gloo" in text.lower() or "NCCL" in text
-    return from_backend and bool(_LOST_PEER.search(text))
+    return _GLOO_ABORTED in text or (from_backend and bool(_LOST_PEER.search(text)))
 
 
-class Connections:
-    """The TCP connections that our groups, or their store, opened.
-
-    Gloo cannot abort a collective, but shutting its sockets down makes one raise, here and on the peers.
-    """
-
-    def __init__(self) -> None:
-        self._inodes: dict[int, int] = {}
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        before = set(_socket_inodes().values())
-        yield
-        self._inodes |= {fd: inode for fd, inode in _socket_inodes().items() if inode not in before}
-
-    def bytes_received(self) -> int:
-        """Grows while a large collective is under way, however slow the link."""
-        total = 0
-        if sys.platform == "linux":
-            for connection in self._connected():
-                with suppress(OSError, struct.error):
-                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_BYTES_RECEIVED.size)
-                    total += _TCP_INFO_BYTES_RECEIVED.unpack(info)[0]
-        return total
-
-    def cut(self) -> None:
-        for connection in self._connected():
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        self._inodes = {}
-
-    def _connected(self) -> Iterator[socket.socket]:
-        for fd, inode in list(self._inodes.items()):
-            with suppress(OSError):
-                copy = os.dup(fd)
-                if os.fstat(copy).st_ino != inode:  # the number now belongs to someone else
-                    os.close(copy)
-                    continue
-                with socket.socket(fileno=copy) as connection:
-                    if connection.family != socket.AF_UNIX and connection.getpeername():
-                        yield connection
-
-
-def _socket_inodes() -> dict[int, int]:
-    found = {}
-    for name in os.listdir("/dev/fd"):
-        with suppress(OSError):
-            if stat.S_ISSOCK((info := os.fstat(int(name))).st_mode):
-                found[int(name)] = info.st_ino
-    return found
+def abort(group: dist.ProcessGroup) -> None:
+    """Make the group's collectives raise on this rank, now and later. Any thread may call it."""
+    with suppress(RuntimeError, ValueError):  # it has no CPU backend, or the user has destroyed it
+        if (backend := group._get_backend(torch.device("cpu"))).name() == "gloo":
+            # Gloo has no abort, but when a receive times out, it closes all of the group's connections on that
+            # interface and fails what waits on them. The tag chooses the interface.
+            for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+                with suppress(RuntimeError):
+                    receive = backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
+                    receive.wait(timedelta(milliseconds=1))
+    with suppress(RuntimeError, ValueError):
+        if "nccl" in dist.get_backend(group):
+            group.abort()
 
 
 def _interface_of(address: str) -> str | None:

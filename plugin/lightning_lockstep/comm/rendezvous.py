@@ -19,7 +19,6 @@ from pathlib import Path
 import torch.distributed as dist
 
 from lightning_lockstep.comm import stores
-from lightning_lockstep.comm.backends import Connections
 from lightning_lockstep.errors import RankFailedError
 from lightning_lockstep.health import causes, deadlock_detector
 from lightning_lockstep.health.causes import Cause
@@ -61,7 +60,7 @@ class Gathering:
     members: list[Member]
     heartbeats: dict[int, Heartbeat]
     store: dist.Store | None = None
-    store_connections: Connections = field(default_factory=Connections)
+    store_address: tuple[str, int] | None = None  # where this process serves the store
     early_messages: list[Message] = field(default_factory=list)
 
 
@@ -77,14 +76,13 @@ class Rendezvous:
 
     def through_store(self, point: stores.MeetingPoint, listener: socket.socket | None) -> Gathering:
         if self._me.rank == 0:
-            with (connections := Connections()).recording():
-                store = stores.host_store(point, listener, self._timeout)
+            store, address = stores.host_store(point, listener, self._timeout)
             try:
                 gathering, token = self._receive(point.one_machine, lambda text: store.set(_INVITATION_KEY, text))
             finally:
                 if point.path:
                     point.path.unlink(missing_ok=True)
-            gathering.store_connections = connections
+            gathering.store_address = address
         else:
             store, gathering, token = self._look_for_rank_zero(point)
         # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.

@@ -20,7 +20,7 @@ from lightning_lockstep.health.heartbeat import keep_from_forks
 LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 8
 
-_hosted_ports: set[int] = set()
+_hosted_ports: dict[int, str] = {}  # each with the address that it was bound to
 _used_files: set[str] = set()
 
 
@@ -62,26 +62,31 @@ def listen(address: str | None, port: int = 0) -> socket.socket:
     )
 
 
-def host_store(point: MeetingPoint, listener: socket.socket | None, timeout: timedelta) -> dist.Store:
-    """Rank 0's side. `listener` is a socket reserved for the store, which takes it over."""
+def host_store(
+    point: MeetingPoint, listener: socket.socket | None, timeout: timedelta
+) -> tuple[dist.Store, tuple[str, int] | None]:
+    """Rank 0's side: the store, and the address at which this process serves it, unless the launcher does.
+
+    `listener` is a socket reserved for the store, which takes it over.
+    """
     if point.hosted_by_launcher:
-        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout)
+        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout), None
     try:
         listener = listener or listen(point.address if point.one_machine else None, point.port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and point.port in _hosted_ports:
             # A group of an earlier world is still referenced, and keeps our own server alive.
-            return _serve(point, point.port, None, timeout)
+            return _serve(point, point.port, None, timeout), (_hosted_ports[point.port], point.port)
         raise ConfigurationError(
             f"Rank 0 cannot listen on port {point.port}, given by {point.setting}: {os.strerror(error.errno or 0)}. "
             "Choose another port. On one machine, leave it unset and a free one is chosen."
         ) from None
-    port = listener.getsockname()[1]
-    _hosted_ports.add(port)
+    host, port = listener.getsockname()[:2]
+    _hosted_ports[port] = host
     store = _serve(point, port, listener.detach(), timeout)
     if point.path:
         _write_file(point.path, point.address, port)
-    return store
+    return store, (host, port)
 
 
 def find_store(point: MeetingPoint, timeout: timedelta) -> tuple[dist.Store, str] | None:

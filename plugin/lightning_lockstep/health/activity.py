@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_lockstep.health.deadlock_detector import Status
@@ -18,12 +19,13 @@ from lightning_lockstep.health.stacks import (
 
 @dataclass(slots=True, eq=False)
 class Wait:
-    """One of our own waits. `where` replaces the place read from the stack."""
+    """One of our own waits. `ranks` and `where` replace the group and the place read from the stack."""
 
     channel: str
     name: str
     thread: int
     since: float
+    ranks: Sequence[int] | None = None
     where: str | None = None
 
 
@@ -53,7 +55,10 @@ class Activity:
             del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
         stack = stack_of(frames.get(self.thread))
         status.where = user_location(stack)
-        status.channels = {wait.channel: group_members(stack_of(frames.get(wait.thread))) for wait in waits}
+        status.channels = {
+            wait.channel: list(wait.ranks) if wait.ranks else group_members(stack_of(frames.get(wait.thread)))
+            for wait in waits
+        }
         status.progress = " ".join(str(wait.since) for wait in waits)
         if own := [wait for wait in waits if wait.thread == self.thread or awaits_our_thread(stack)]:
             status.wait, status.waited_s = own[-1].name, now - own[-1].since

@@ -6,12 +6,10 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
-from lightning_lockstep.comm.backends import Connections
-from lightning_lockstep.comm.rendezvous import Gathering
 from lightning_lockstep.health import causes
 from lightning_lockstep.health.activity import Activity
 from lightning_lockstep.health.causes import Cause
@@ -32,11 +30,13 @@ class Watchdog:
     def __init__(
         self,
         rank: int,
-        gathering: Gathering,
+        process_names: Sequence[str],
+        heartbeats: Mapping[int, Heartbeat],
+        early_messages: Sequence[Message],
         *,
         timeout_s: float,
         activity: Activity,
-        connections: Connections,
+        bytes_received: Callable[[], int],
         children: Mapping[int, Child],
     ) -> None:
         self.cause: Cause | None = None
@@ -44,14 +44,14 @@ class Watchdog:
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
         self.meetings_held = 0
         self._rank = rank
-        self._members = gathering.members
-        self._heartbeats = dict(gathering.heartbeats)
+        self._process_names = process_names
+        self._heartbeats = dict(heartbeats)
         self._timeout_s = timeout_s
         self._activity = activity
-        self._connections = connections
+        self._bytes_received = bytes_received
         self._children = children
 
-        self._detector = DeadlockDetector(len(self._members), timeout_s)
+        self._detector = DeadlockDetector(len(self._process_names), timeout_s)
         self._asked: set[int] = set()
         self._arrivals = Counter[int]()
         self._lost: tuple[Cause, float] | None = None
@@ -66,7 +66,7 @@ class Watchdog:
         self._selector.register(self._bell, selectors.EVENT_READ)
         for peer, line in self._heartbeats.items():
             self._selector.register(line, selectors.EVENT_READ, peer)
-        for message in gathering.early_messages:
+        for message in early_messages:
             self._handle(0, message)
         self._thread = threading.Thread(target=self._run, name="lockstep-watchdog", daemon=True)
 
@@ -151,7 +151,7 @@ class Watchdog:
             self._drop(peer)
         elif subject == "arrived":
             self._arrivals[body] += 1
-            if self._arrivals[body] == len(self._members):
+            if self._arrivals[body] == len(self._process_names):
                 self._send(held=body)
                 self.meetings_held = body
         elif subject == "held":
@@ -198,11 +198,11 @@ class Watchdog:
     def _status(self) -> Status:
         status = self._activity.status()
         if status.waited_s > _REPORT_WAIT_AFTER_S:
-            status.progress += f" {self._connections.bytes_received()}"
+            status.progress += f" {self._bytes_received()}"
         return status
 
     def _mourn(self, peer: int, line: Heartbeat) -> None:
-        cause = causes.from_silence(peer, self._members[peer].process, line.error)
+        cause = causes.from_silence(peer, self._process_names[peer], line.error)
         if self._rank:
             self.confirmed = True
             self.fail(cause)

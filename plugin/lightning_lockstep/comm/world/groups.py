@@ -9,7 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm.backends import Connections
+from lightning_lockstep.comm import backends
+from lightning_lockstep.comm.world import sockets
 
 _BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
 
@@ -17,14 +18,16 @@ groups_alive: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 class Groups:
-    def __init__(self, backend: str, timeout: timedelta, store_connections: Connections) -> None:
-        self.connections = Connections()
-        self._store_connections = store_connections
+    """`store_address` is where this process serves the store, if it does."""
+
+    def __init__(self, backend: str, timeout: timedelta, store_address: tuple[str, int] | None) -> None:
+        self.traffic = sockets.Traffic()
+        self._store_address = store_address
         self._in_store = False
         self._backend = backend
         self._timeout = timeout
         self._owned: list[dist.ProcessGroup] = []
-        self._waits_broken = False
+        self._aborted_count = 0
 
     def make_default(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         """All ranks call it."""
@@ -51,16 +54,12 @@ class Groups:
             groups_alive.add(group)
 
     def break_waits(self) -> None:
-        """Make every collective that is under way raise, here and on the peers."""
-        if not self._waits_broken:
-            self._waits_broken = True
-            self.connections.cut()
-            if self._in_store:
-                self._store_connections.cut()
-            for group in self._owned:
-                with suppress(RuntimeError, ValueError):
-                    if "nccl" in dist.get_backend(group):
-                        group.abort()
+        """Make this rank's waits in our groups raise, and a wait in our store for a group that is being made."""
+        if self._in_store and self._store_address:
+            sockets.disconnect_clients(*self._store_address)
+        for group in self._owned[self._aborted_count :]:
+            self._aborted_count += 1
+            backends.abort(group)
 
     def destroy(self) -> None:
         while self._owned:
@@ -72,7 +71,7 @@ class Groups:
         """Torch waits in the store for every member's address, and no signal ends that wait."""
         self._in_store = True
         try:
-            with self.connections.recording():
+            with self.traffic.recording():
                 yield
         finally:
             self._in_store = False

@@ -55,13 +55,15 @@ class World:
         self._cleanup = ExitStack()
         self._meetings = 0
         self._activity = Activity()
-        self._groups = Groups(backend, timeout, gathering.store_connections)
+        self._groups = Groups(backend, timeout, gathering.store_address)
         self._watchdog = Watchdog(
             rank,
-            gathering,
+            [member.process for member in self.members],
+            gathering.heartbeats,
+            gathering.early_messages,
             timeout_s=self.timeout_s,
             activity=self._activity,
-            connections=self._groups.connections,
+            bytes_received=self._groups.traffic.bytes_received,
             children=children,
         )
         self._delivery = Delivery(rank, self.size, self._watchdog, self._activity, self._groups, children)
@@ -98,9 +100,13 @@ class World:
         elif not self._delivery.held_back:
             raise self._delivery.deliver(cause)
 
-    def waiting(self, channel: str, name: str) -> AbstractContextManager[None]:
-        """Mark this thread as blocked in the call `name`. Ranks that wait on the same `channel` can free each other."""
-        return _Waiting(self, channel, name)
+    def waiting(self, channel: str, name: str, ranks: Sequence[int] | None = None) -> AbstractContextManager[None]:
+        """Mark this thread as blocked in the call `name`. Ranks that wait on the same `channel` can free each other.
+
+        `ranks` are those that the wait needs. By default they are the group of the torch.distributed function on the
+        stack, or else all ranks. So pass them when you wait on a subgroup's `Work`.
+        """
+        return _Waiting(self, channel, name, ranks)
 
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Defer Ctrl-C and other ranks' failures to the end of the block. For the main thread."""
@@ -202,7 +208,7 @@ class World:
                 self._groups.destroy()
 
     def _await_verdict(self, channel: str, name: str, where: str) -> None:
-        with _Waiting(self, channel, name, where):
+        with _Waiting(self, channel, name, None, where):
             self._watchdog.report()
             deadline = time.monotonic() + _VERDICT_S
             while not self.failed and time.monotonic() < deadline:
@@ -221,9 +227,11 @@ class World:
 class _Waiting:
     __slots__ = ("_wait", "_world")
 
-    def __init__(self, world: World, channel: str, name: str, where: str | None = None) -> None:
+    def __init__(
+        self, world: World, channel: str, name: str, ranks: Sequence[int] | None, where: str | None = None
+    ) -> None:
         self._world = world
-        self._wait = Wait(channel, name, threading.get_ident(), time.monotonic(), where)
+        self._wait = Wait(channel, name, threading.get_ident(), time.monotonic(), ranks, where)
 
     def __enter__(self) -> None:
         self._world._activity.waits.append(self._wait)
