@@ -1,6 +1,6 @@
 import gc
 import os
-import platform
+import sys
 import threading
 from pathlib import Path
 
@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_lockstep.launch.fresh import memory, pages
+from lightning_lockstep.launch.fresh import memory
+from lightning_lockstep.launch.fresh.mapped_files import MappedFiles
 
-on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def _mapped_file(address):
@@ -58,9 +59,9 @@ def test_unusual_tensors_arrays_and_modules_arrive_whole(in_rank):
     assert torch.equal(output, normed(x))
 
 
-@on_glibc
+@on_linux
 @pytest.mark.parametrize("make", [torch.ones, lambda n: torch.from_numpy(np.ones(n, "f4")), lambda n: np.ones(n, "f4")])
-def test_the_caller_and_its_ranks_hold_one_copy_of_a_large_buffer(in_rank, make):
+def test_ranks_map_a_copy_of_a_large_buffer_and_the_callers_memory_is_left_alone(in_rank, make):
     def memory_files():
         return sum("memfd:lockstep" in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
 
@@ -78,18 +79,16 @@ def test_the_caller_and_its_ranks_hold_one_copy_of_a_large_buffer(in_rank, make)
     values, file = in_rank(look)
     assert values == [1, 1, 1]
     assert "memfd:lockstep" in file
-    assert "memfd:lockstep" in _mapped_file(middle(data))
-    # The next call must see an edit, whether to the ends, which are not on whole pages, or to the middle.
+    assert "memfd" not in _mapped_file(middle(data))
+    # The next call must see an edit.
     for index, expected in [(0, [2, 1, 1]), (5_000_000, [2, 2, 1]), (-1, [2, 2, 2])]:
         data[index] = 2
         assert in_rank(look)[0] == expected
     assert float(data.sum()) == 10_000_003
-    del data, look
-    gc.collect()
     assert memory_files() == before
 
 
-@on_glibc
+@on_linux
 def test_memory_maps_are_opened_again_and_keep_their_mode(in_rank, tmp_path):
     paths = [tmp_path / f"{name}.npy" for name in ("read", "write", "copy")]
     for path in paths:
@@ -113,7 +112,7 @@ def _add(blocks, array):
     return blocks.add(array, array.ctypes.data, array.nbytes)
 
 
-@on_glibc
+@on_linux
 def test_a_buffer_that_another_thread_fills_loses_no_write():
     data, done, writes = np.zeros(1 << 23), threading.Event(), []
 
@@ -133,20 +132,20 @@ def test_a_buffer_that_another_thread_fills_loses_no_write():
     assert "memfd" not in _mapped_file(data[1 << 22 :].ctypes.data)
 
 
-@on_glibc
-def test_a_buffer_that_cuda_has_pinned_is_not_moved(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
-    with memory.BlockWriter() as blocks:
-        _add(blocks, data := np.ones(1 << 23))
-    assert "memfd" not in _mapped_file(data[1 << 22 :].ctypes.data)
-
-
-@on_glibc
+@on_linux
 def test_a_map_that_was_closed_is_not_taken_for_the_data_in_its_place(tmp_path):
     np.save(path := tmp_path / "old.npy", np.ones(100_000))
-    old, space = np.load(path, mmap_mode="r"), pages.AddressSpace()
+    old, space = np.load(path, mmap_mode="r"), MappedFiles()
     place = old.ctypes.data, old.nbytes
-    assert space.find_file(*place).path == str(path)
+    assert space.find(*place).path == str(path)
     del old
-    assert space.find_file(*place) is None
+    assert space.find(*place) is None
+
+
+@on_linux
+def test_a_map_of_a_file_that_was_replaced_is_copied(in_rank, tmp_path):
+    np.save(path := tmp_path / "data.npy", np.ones(100_000))
+    data = np.load(path, mmap_mode="r")
+    path.unlink()
+    np.save(path, np.zeros(100_000))
+    assert in_rank(lambda: float(data.sum())) == 100_000
