@@ -42,8 +42,7 @@ def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
         torch.testing.assert_close(weight, unbroken_weights())
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method):
+def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
     def mischief(model):
         if model.global_step == 1:
             (worker,) = multiprocessing.active_children()
@@ -52,7 +51,7 @@ def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method
             assert worker.is_alive()
 
     def work():
-        data = loader(num_workers=1, multiprocessing_context=method)
+        data = loader(num_workers=1, multiprocessing_context="spawn")
         context = data.multiprocessing_context
         stopped = trainer(
             1, callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path
@@ -64,6 +63,27 @@ def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method
 
     assert run_ranks(work, 1, timeout_s=60) == [143]
     assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 2
+
+
+def test_forkserver_workers_come_from_pythons_own_server_and_end_with_a_terminated_job():
+    def mischief(model):
+        (worker,) = multiprocessing.active_children()
+        (other := multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(30,))).start()
+        assert psutil.Process(worker.pid).ppid() == psutil.Process(other.pid).ppid()
+        other.terminate()
+        other.join(10)
+        assert other.exitcode == -signal.SIGTERM
+        processes.append(psutil.Process(worker.pid))
+        signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        with pytest.raises(SystemExit):
+            trainer(1).fit(Model(at(1, 0, mischief)), loader(num_workers=1, multiprocessing_context="forkserver"))
+        with suppress(psutil.NoSuchProcess):
+            wait_until(lambda: processes[0].status() == psutil.STATUS_ZOMBIE, 10)
+
+    processes = []
+    run_ranks(work, 1, timeout_s=90)
 
 
 @pytest.mark.parametrize("hook", ["test_step", "predict_step", "on_test_epoch_end"])

@@ -3,10 +3,11 @@
 Torch's worker looks for its parent only between batches. It also dies of the SIGTERM that a scheduler sends to every
 process of a job, and so breaks the step that the rank has to finish. A guarded worker has that signal blocked, and a
 thread that waits for the rank's death or for a SIGTERM from the rank itself.
+
+A `forkserver` worker gets only the thread. It cannot outlive its server, and blocking SIGTERM in the server would block
+it in every other process that the user starts from there.
 """
 
-import functools
-import io
 import multiprocessing
 import os
 import re
@@ -15,14 +16,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker, spawn, util
+from multiprocessing import context, resource_tracker
 from multiprocessing.process import BaseProcess
 
 import psutil
 
 CAN_IGNORE_SIGTERM = hasattr(signal, "sigtimedwait")  # macOS lacks it
 
-_WORKER_NAME = re.compile(r"(Fork|Spawn|ForkServer)?Process-")  # multiprocessing names a process after its class
+_WORKER_NAME = re.compile(
+    r"(Fork|Spawn|_GuardedSpawn|ForkServer)?Process-"
+)  # multiprocessing names a process after its class
 _POLL_S = 0.25
 
 _forking_pid = 0
@@ -49,7 +52,7 @@ def follow_rank(rank_pid: int, worker_init_fn: Callable[[int], None] | None, wor
         worker_init_fn(worker_id)
 
 
-class _Guarded(BaseProcess):
+class _GuardedSpawnProcess(context.SpawnProcess):
     def start(self) -> None:
         """The signal is blocked from birth, which covers the worker's imports and every thread that they start."""
         self._rank_pid = os.getpid()
@@ -65,57 +68,11 @@ class _Guarded(BaseProcess):
         super().run()
 
 
-class SpawnProcess(_Guarded, context.SpawnProcess):
-    pass
+class _GuardedSpawnContext(context.SpawnContext):
+    Process = _GuardedSpawnProcess
 
 
-class _OwnServerPopen(popen_forkserver.Popen):
-    """The base class, with a fork server for workers alone.
-
-    A worker counts as dead once its server is, so the server must have SIGTERM blocked too. All its children inherit
-    that, and the user's other processes could then not be terminated.
-    """
-
-    _fds: list[int]
-
-    def _launch(self, process_obj: BaseProcess) -> None:
-        message = io.BytesIO()
-        context.set_spawning_popen(self)
-        try:
-            reduction.dump(spawn.get_preparation_data(process_obj.name), message)
-            reduction.dump(process_obj, message)
-        finally:
-            context.set_spawning_popen(None)
-        self.sentinel, writer = _own_server(os.getpid()).connect_to_new_process(self._fds)
-        # The worker's `parent_process()` counts as alive for as long as the copy is open.
-        self.finalizer = util.Finalize(self, util.close_fds, (os.dup(writer), self.sentinel))  # type: ignore[attr-defined]
-        with open(writer, "wb") as pipe:
-            pipe.write(message.getbuffer())
-        self.pid = forkserver.read_signed(self.sentinel)
-
-
-@functools.cache
-def _own_server(owner_pid: int) -> forkserver.ForkServer:
-    """One for each process, since a fork cannot use its parent's. It ends with its owner, as Python's own does."""
-    server = forkserver.ForkServer()
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
-    return server
-
-
-class ForkServerProcess(_Guarded, context.ForkServerProcess):
-    _Popen = _OwnServerPopen
-
-
-class _SpawnContext(context.SpawnContext):
-    Process = SpawnProcess
-
-
-class _ForkServerContext(context.ForkServerContext):
-    Process = ForkServerProcess
-
-
-# By start method. They need `CAN_IGNORE_SIGTERM`.
-GUARDED_CONTEXTS = {"spawn": _SpawnContext(), "forkserver": _ForkServerContext()}
+GUARDED_SPAWN_CONTEXT = _GuardedSpawnContext()  # it needs `CAN_IGNORE_SIGTERM`
 
 
 def _follow(rank_pid: int) -> None:

@@ -90,13 +90,13 @@ class FaultGuard:
             raise SIGTERMException
 
     def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
-        """Forked workers are guarded as they fork, and others by their context, or failing that `worker_init_fn`."""
+        """Forked workers are guarded as they fork, spawned ones by their context, and others by `worker_init_fn`."""
         if not (isinstance(loader, DataLoader) and loader.num_workers):
             return process(loader)
         method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-        if method in workers.GUARDED_CONTEXTS and workers.CAN_IGNORE_SIGTERM:
+        if method == "spawn" and workers.CAN_IGNORE_SIGTERM:
             patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
-            loader.multiprocessing_context = workers.GUARDED_CONTEXTS[method]
+            loader.multiprocessing_context = workers.GUARDED_SPAWN_CONTEXT
         elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
             _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
             patches.set(loader, "worker_init_fn", partial(workers.follow_rank, os.getpid(), loader.worker_init_fn))
