@@ -151,6 +151,12 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(victim):
     assert text.startswith(f"Rank {victim} (process") and "SIGKILL" in text and before_the_child_ended
 
 
+def wait_for_a_handle(group):
+    """At the top level, so that the ranks import it and have its source."""
+    handle = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    handle.wait()
+
+
 def test_the_users_own_collectives_are_seen_to_part_ways():
     def work():
         world = open_world_from_env()
@@ -158,11 +164,8 @@ def test_the_users_own_collectives_are_seen_to_part_ways():
         metric = torchmetrics.SumMetric()
         metric.update(1.0)
 
-        def wait_for_a_handle():
-            handle = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-            handle.wait()
-
-        return outcome_of(world, [metric.compute, wait_for_a_handle, lambda: dist.recv(torch.ones(1), 0)][world.rank])
+        actions = [metric.compute, lambda: wait_for_a_handle(group), lambda: dist.recv(torch.ones(1), 0)]
+        return outcome_of(world, actions[world.rank])
 
     for error in run_ranks(work, 3, timeout_s=25):
         assert isinstance(error, PartedWaysError)

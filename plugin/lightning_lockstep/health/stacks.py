@@ -1,9 +1,10 @@
 """Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed."""
 
-import dis
 import gc
 import itertools
+import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # a fresh rank r
 _C10D = "torch.distributed.distributed_c10d"
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_", "recv", "reduce", "scatter", "send")
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")
+_WAIT_STATEMENT = re.compile(r"\s*(\w+)\.wait\(\)\s*(#.*\s*)?")
 
 Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost first
 
@@ -102,7 +104,7 @@ class CollectiveSampler:
         library = _library_part(stack)
         entry = _c10d_entry(library)
         if entry is None:
-            return _awaited_work(stack[0][0]) if stack else None
+            return _wait_on_handle(*stack[0]) if stack else None
         if any(frame.f_code.co_name in _PICKLING for frame in library):
             return None  # work, which can go on for long after the other ranks have left `gather_object` and its like
         # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
@@ -119,16 +121,10 @@ def _group(stack: Stack) -> dist.ProcessGroup | None:
     return group if isinstance(group, dist.ProcessGroup) else None
 
 
-def _awaited_work(frame: FrameType) -> Collective | None:
-    """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's bytecode has to tell."""
-    if "wait" not in frame.f_code.co_names or not _is_users(frame):
-        return None
-    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    loads = [step.argval for step in done[-4:] if step.opname.startswith("LOAD_")]
-    if len(loads) < 2 or loads[-1] != "wait" or not isinstance(loads[-2], str):
-        return None
-    work = frame.f_locals.get(loads[-2])
-    if not isinstance(work, dist.Work):
+def _wait_on_handle(frame: FrameType, line: int) -> Collective | None:
+    """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's source line has to tell."""
+    statement = _is_users(frame) and _WAIT_STATEMENT.fullmatch(linecache.getline(frame.f_code.co_filename, line or 0))
+    if not statement or not isinstance(work := frame.f_locals.get(statement[1]), dist.Work):
         return None
     return Collective(":wait", "the wait() of an asynchronous collective", None, id(work))
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -107,8 +108,24 @@ def test_an_edited_module_is_read_again_and_a_missed_reload_is_reported(in_rank,
     module = importlib.import_module(source.stem)
     assert in_rank(module.value) == 1
     source.write_text("def value():\n    return 222\n")
-    with pytest.warns(LockstepWarning, match=r"`value`.*importlib\.reload\(being_edited\)"):
+    with pytest.warns(LockstepWarning, match=r"being_edited\.py has been edited.*importlib\.reload\(being_edited\)"):
         assert in_rank(module.value) == 222
+    with warnings.catch_warnings(action="error", category=LockstepWarning):
+        assert in_rank(importlib.reload(module).value) == 222
+    del sys.modules[source.stem]
+
+
+def test_an_edit_before_the_first_call_is_reported_at_every_call(in_rank, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    source = tmp_path / "edited_early.py"
+    source.write_text("def value():\n    return 1\n")
+    module = importlib.import_module(source.stem)
+    time.sleep(0.05)  # file times are coarse
+    source.write_text("def value():\n    return 222\n")
+    for _ in range(2):
+        with pytest.warns(LockstepWarning, match="has been edited"):
+            assert in_rank(module.value) == 222
     del sys.modules[source.stem]
 
 

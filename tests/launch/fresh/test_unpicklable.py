@@ -22,10 +22,14 @@ def _in_a_closure(model):
     model.hook = lambda: lock
 
 
-def _in_a_global_of_a_cells_class(model):
+def _in_a_global_of_a_cells_class(model, expression="lock"):
     cell = {"__name__": "__main__", "lock": threading.Lock()}
-    exec("class Head:\n    def step(self):\n        return [lock for _ in 'a']", cell)
+    exec(f"class Head:\n    def step(self):\n        return {expression}", cell)
     model.head = cell["Head"]()
+
+
+def _in_a_global_of_nested_code(model):
+    _in_a_global_of_a_cells_class(model, "lambda: lock")
 
 
 @pytest.mark.parametrize(
@@ -35,6 +39,7 @@ def _in_a_global_of_a_cells_class(model):
         (_behind_a_cycle, "model.helper.stream", "IterableDataset"),
         (_in_a_closure, "model.hook.<closure lock>", "setup()"),
         (_in_a_global_of_a_cells_class, "model.head.step.<global lock>", "global variable"),
+        (_in_a_global_of_nested_code, "model.head.step", "global variable"),
     ],
 )
 def test_the_error_gives_the_path_and_the_fix(spoil, path, fix):

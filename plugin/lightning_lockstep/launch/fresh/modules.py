@@ -1,21 +1,22 @@
 """Making the caller's code findable in a rank: its `__main__`, its cells' source, and modules loaded by path."""
 
 import importlib.util
-import inspect
 import linecache
 import os
 import sys
 import types
 import warnings
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from lightning_lockstep.errors import LockstepWarning
+
+# By a module's name: its spec, which a reload replaces, and a time after which a change to its file is not loaded.
+_load_times: dict[str, tuple[ModuleSpec | None, float]] = {}
 
 
 @dataclass
@@ -59,43 +60,25 @@ def warn_of_edits(definitions: list[Any]) -> None:
     classes = [base for item in definitions if isinstance(item, type) for base in item.__mro__]
     for name in {item.__module__ for item in (*definitions, *classes)} - {"__main__"}:
         module = sys.modules.get(name)
-        if (file := _own_source(module)) and (changed := _changed_function(module, file)):
+        if (file := _own_source(module)) and _was_edited(module, file):
             warnings.warn(
-                f"`{changed}` in {file} has been edited since this process imported it, so rank 0 runs the old code "
+                f"{file} has been edited since this process imported it, so rank 0 runs the old code "
                 f"and the other ranks the new. Call importlib.reload({name}) and build the objects again, or restart.",
                 LockstepWarning,
                 stacklevel=2,
             )
 
 
-def _changed_function(module: Any, file: str) -> str | None:
-    if "@pytest_ar" in vars(module):  # pytest compiles test modules from a rewritten source
-        return None
-    try:
-        if os.stat(file).st_mtime < psutil.Process().create_time():
-            return None
-        on_disk = set(map(_meaning, _nested(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True))))
-    except (OSError, SyntaxError):  # the ranks' import will say so
-        return None
-    members = list(vars(module).values())
-    members += [member for item in members if issubclass(type(item), type) for member in vars(item).values()]
-    for member in members:
-        code = getattr(inspect.unwrap(member), "__code__", None) if type(member) is types.FunctionType else None
-        if code and code.co_filename == file and _meaning(code) not in on_disk:
-            return code.co_qualname
-    return None
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _nested(constant)
-
-
-def _meaning(code: types.CodeType) -> tuple[Any, ...]:
-    """What a function does, whatever line it is on."""
-    constants = tuple(_meaning(item) if inspect.iscode(item) else item for item in code.co_consts)
-    return code.co_name, code.co_code, code.co_names, constants
+def _was_edited(module: Any, file: str) -> bool:
+    """Python keeps no time of import. Until a rank imports the module, the time of its .pyc file is the nearest."""
+    with suppress(OSError):  # the ranks' import will say so
+        modified_at, spec = os.path.getmtime(file), module.__spec__
+        if module.__name__ not in _load_times or _load_times[module.__name__][0] is not spec:
+            cached = spec and not sys.dont_write_bytecode and spec.cached
+            compiled_at = os.path.getmtime(cached) if cached and os.path.exists(cached) else modified_at
+            _load_times[module.__name__] = spec, max(compiled_at, psutil.Process().create_time())
+        return modified_at > _load_times[module.__name__][1]
+    return False
 
 
 class _ByPath:

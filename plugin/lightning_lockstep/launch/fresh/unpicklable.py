@@ -6,6 +6,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ def explain(error: Exception, roots: dict[str, object], new_pickler: Callable[[A
 def _fix(value: object, path: str) -> str:
     if "<global " in path:
         return "Code that the ranks run uses this global variable. Create it inside that code, or in `setup()`."
+    if isinstance(value, types.FunctionType):  # `getclosurevars` does not look into nested functions
+        return "Code nested in this function uses such a global variable. Create it inside that code, or in `setup()`."
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return "Pass a list or an IterableDataset instead, or create the iterator in `train_dataloader()`."
     return "Create it in `setup()` or on first use, which every rank does for itself, or drop it in `__getstate__`."
@@ -93,20 +96,12 @@ def _is_own(name: str, part: object) -> bool:
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():
-            yield f".<closure {name}>", cell.cell_contents
-    for name in _names(function.__code__):
-        if name in function.__globals__:
-            yield f".<global {name}>", function.__globals__[name]
+    with suppress(ValueError):  # a variable of its closure has no value yet
+        used = inspect.getclosurevars(function)
+        yield from ((f".<closure {name}>", part) for name, part in used.nonlocals.items())
+        yield from ((f".<global {name}>", part) for name, part in used.globals.items())
     yield ".__defaults__", function.__defaults__
     yield ".__kwdefaults__", function.__kwdefaults__
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _names(constant)
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, object]]:
