@@ -43,7 +43,7 @@ def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
 
 
 def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
-    def mischief(model):
+    def in_step(model):
         if model.global_step == 1:
             (worker,) = multiprocessing.active_children()
             terminate_with_workers(model)
@@ -56,7 +56,7 @@ def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
         stopped = trainer(
             1, callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path
         )
-        code = exit_code(stopped.fit, Model(mischief), data)
+        code = exit_code(stopped.fit, Model(in_step), data)
         assert data.multiprocessing_context is context
         wait_until(lambda: not multiprocessing.active_children(), 10)
         return code
@@ -66,7 +66,7 @@ def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
 
 
 def test_forkserver_workers_come_from_pythons_own_server_and_end_with_a_terminated_job():
-    def mischief(model):
+    def in_step(model):
         (worker,) = multiprocessing.active_children()
         (other := multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(30,))).start()
         assert psutil.Process(worker.pid).ppid() == psutil.Process(other.pid).ppid()
@@ -78,7 +78,7 @@ def test_forkserver_workers_come_from_pythons_own_server_and_end_with_a_terminat
 
     def work():
         with pytest.raises(SystemExit):
-            trainer(1).fit(Model(at(1, 0, mischief)), loader(num_workers=1, multiprocessing_context="forkserver"))
+            trainer(1).fit(Model(at(1, 0, in_step)), loader(num_workers=1, multiprocessing_context="forkserver"))
         with suppress(psutil.NoSuchProcess):
             wait_until(lambda: processes[0].status() == psutil.STATUS_ZOMBIE, 10)
 
@@ -124,7 +124,7 @@ def test_slurms_signal_saves_then_requeues_once_and_the_next_run_resumes(tmp_pat
 
 
 def test_a_process_forked_in_a_hook_can_still_be_terminated():
-    def mischief(model):
+    def in_step(model):
         context = multiprocessing.get_context("fork")
         running = context.Event()
         (child := context.Process(target=lambda: (running.set(), time.sleep(20)))).start()
@@ -133,7 +133,7 @@ def test_a_process_forked_in_a_hook_can_still_be_terminated():
         child.join()
         assert child.exitcode == -signal.SIGTERM
 
-    run_ranks(lambda: trainer(1, max_steps=1).fit(Model(mischief), loader()), 1)
+    run_ranks(lambda: trainer(1, max_steps=1).fit(Model(in_step), loader()), 1)
 
 
 class Endless(torch.utils.data.Dataset):

@@ -108,11 +108,11 @@ def test_a_killed_rank_is_named_with_its_signal():
 
 
 def test_ctrl_c_ends_a_busy_rank_and_not_the_caller():
-    def mischief(model):
+    def in_step(model):
         time.sleep(60) if model.global_rank else signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        trainer().fit(Model(mischief), loader())
+        trainer().fit(Model(in_step), loader())
 
 
 def test_a_sigterm_to_every_process_of_the_job_ends_in_a_checkpoint(tmp_path):
@@ -128,14 +128,14 @@ def test_a_sigterm_to_every_process_of_the_job_ends_in_a_checkpoint(tmp_path):
 
 
 def test_a_second_thread_is_refused_while_the_first_starts_its_ranks():
-    def start_with_a_rival(*args, start=worker_processes.start_crew):
+    def start_with_a_rival(*args, start=worker_processes.start_local_ranks):
         monkeypatch.undo()
         with ThreadPoolExecutor() as pool, pytest.raises(ConfigurationError, match="Another thread"):
             pool.submit(trainer().fit, Model(), loader()).result()
         return start(*args)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(worker_processes, "start_crew", start_with_a_rival)
+        monkeypatch.setattr(worker_processes, "start_local_ranks", start_with_a_rival)
         trainer().fit(model := Model(), loader())
     torch.testing.assert_close(model.weight, unbroken_weights())
 

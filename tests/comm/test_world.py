@@ -129,8 +129,8 @@ def test_an_exception_reaches_ranks_that_sleep_or_sit_in_gloo():
         error = outcome_of(world, actions[world.rank])
         return type(error), str(error)
 
-    *others, culprit = run_ranks(work, 3, timeout_s=25)
-    assert culprit[0] is ValueError
+    *others, raiser = run_ranks(work, 3, timeout_s=25)
+    assert raiser[0] is ValueError
     for kind, text in others:
         assert kind is RankFailedError and "Traceback" in text
         assert text.splitlines()[-1].startswith("Rank 2 raised ValueError: invalid literal")

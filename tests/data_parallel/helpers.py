@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica
 from lightning_lockstep.data_parallel.batch_dims import Choices
-from lightning_lockstep.data_parallel.busy import Meter
+from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.health.notices import Notices
@@ -18,8 +18,8 @@ from lightning_lockstep.health.notices import Notices
 
 def splitter_for(model, devices=2, output=None, parallelize=None, **choices):
     devices = [torch.device("cpu")] * devices if isinstance(devices, int) else devices
-    crew = ReplicaRunner(devices, output, Meter(devices, output or 0, enabled=False), Notices(), adapt_replica)
-    return Splitter(model, crew, Choices(**choices), parallelize)
+    runner = ReplicaRunner(devices, output, BusyMeter(devices, output or 0, enabled=False), Notices(), adapt_replica)
+    return Splitter(model, runner, Choices(**choices), parallelize)
 
 
 @contextmanager

@@ -20,19 +20,19 @@ ROOT = Path(__file__).parents[2]
 
 
 class Model(L.LightningModule):
-    """Calls `mischief(self)` in every training step."""
+    """Calls `in_step(self)` in every training step."""
 
-    def __init__(self, mischief=None):
+    def __init__(self, in_step=None):
         super().__init__()
-        self.mischief = mischief
+        self.in_step = in_step
         self.weight = torch.nn.Parameter(torch.tensor([0.5, -0.5]))
 
     def forward(self, ids):
         return (torch.stack([ids.sin(), ids.cos()], 1) @ self.weight - ids / 8).square()
 
     def training_step(self, ids, index):
-        if self.mischief:
-            self.mischief(self)
+        if self.in_step:
+            self.in_step(self)
         return self(ids).mean()
 
     def test_step(self, ids, index):
@@ -43,7 +43,7 @@ class Model(L.LightningModule):
 
 
 def at(step, rank, action):
-    """Mischief for one step of one rank."""
+    """An `in_step` that calls `action` in one step of one rank."""
     return lambda model: action(model) if (model.global_step, model.global_rank) == (step, rank) else None
 
 

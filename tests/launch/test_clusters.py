@@ -24,13 +24,13 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
 
         steps = []
 
-        def mischief(model):
+        def in_step(model):
             steps.append(model.global_step)
             if (model.global_step, model.global_rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (9, 1, "0"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         saver = ModelCheckpoint("checkpoints", every_n_train_steps=4, save_last=True)
-        trainer(callbacks=saver, enable_checkpointing=True).fit(model := Model(mischief), loader(), ckpt_path="last")
+        trainer(callbacks=saver, enable_checkpointing=True).fit(model := Model(in_step), loader(), ckpt_path="last")
         torch.save((steps[0], model.weight.detach()), f"result{model.global_rank}.pt")
         """,
     )

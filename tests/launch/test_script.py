@@ -99,13 +99,13 @@ def test_arguments_are_taken_from_before_the_script_edited_them(monkeypatch):
 
 def test_a_rank_zero_that_holds_the_gil_is_ended_by_the_rank_that_failed(tmp_path):
     body = """
-        def mischief(model):
+        def in_step(model):
             if model.global_rank:
                 time.sleep(0.5)
                 raise ValueError("bad sample")
             sum(range(10**12))
 
-        trainer().fit(Model(mischief), loader())
+        trainer().fit(Model(in_step), loader())
         """
     code, output = run_python(tmp_path, write_script(tmp_path / "train.py", body))
     assert code != 0 and output.splitlines()[-1] == "Rank 1 raised ValueError: bad sample"

@@ -67,8 +67,8 @@ def hang_up_midway():
 
 def test_tables_arrive_whole_or_not_at_all():
     def job():
-        _store, meeting = meet(1)
-        wire.join(meeting, dist.get_rank())
+        _store, rpc_group = meet(1)
+        wire.join(rpc_group, dist.get_rank())
         if dist.get_rank() == 0:
             expected = {"half": table(torch.bfloat16), "transposed": table().T, "small": torch.ones(2)}
             for in_files in (True, False):
@@ -85,8 +85,8 @@ def test_tables_arrive_whole_or_not_at_all():
 
 def test_a_reader_that_hangs_does_not_hold_up_the_owners_shutdown():
     def job():
-        _store, meeting = meet(1)
-        wire.join(meeting, dist.get_rank())
+        _store, rpc_group = meet(1)
+        wire.join(rpc_group, dist.get_rank())
         if dist.get_rank() == 0:
             with socket.create_server(("127.0.0.1", 0)) as listener:
                 ticket = rpc.rpc_sync("server", offer_tables).entries[1].content

@@ -18,12 +18,12 @@ def meet(trainers):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if dist.get_rank() == 0 else None
     port = [store and store.port]
     dist.broadcast_object_list(port)
-    return store, wire.Meeting("127.0.0.1", port[0], trainers, True, 20)
+    return store, wire.RpcGroup("127.0.0.1", port[0], trainers, True, 20)
 
 
-def ranks_that_answer(meeting):
-    wire.join(meeting, dist.get_rank())
-    answers = [rpc.rpc_sync(meeting.name(rank), os.getenv, ("RANK",)) for rank in range(meeting.trainers + 1)]
+def ranks_that_answer(rpc_group):
+    wire.join(rpc_group, dist.get_rank())
+    answers = [rpc.rpc_sync(rpc_group.name(rank), os.getenv, ("RANK",)) for rank in range(rpc_group.trainers + 1)]
     wire.leave(together=True)
     dist.barrier()
     return answers
@@ -35,8 +35,8 @@ def test_groups_form_one_after_another_without_a_message():
         rpc.api._invoke_rpc = lambda to, function, *args: sent.append(function) or send(to, function, *args)
         answers = []
         for _ in range(5):
-            _store, meeting = meet(2)
-            answers.append(ranks_that_answer(meeting))
+            _store, rpc_group = meet(2)
+            answers.append(ranks_that_answer(rpc_group))
         return answers, set(sent) == {os.getenv}
 
     assert run_ranks(job, 3, timeout_s=60) == [([["0", "1", "2"]] * 5, True)] * 3
@@ -48,13 +48,13 @@ def test_a_failed_join_leaves_rpc_free_for_the_next():
             raise RankFailedError("The server is gone.")
 
     def job():
-        _first, meeting = meet(2)
+        _first, rpc_group = meet(2)
         if dist.get_rank() < 2:
             with pytest.raises(RankFailedError, match="gone"):
-                wire.join(meeting, dist.get_rank(), give_up)
+                wire.join(rpc_group, dist.get_rank(), give_up)
         wire.require_rpc()
         dist.barrier()
-        _second, meeting = meet(2)
-        return ranks_that_answer(meeting)
+        _second, rpc_group = meet(2)
+        return ranks_that_answer(rpc_group)
 
     assert run_ranks(job, 3, timeout_s=60) == [["0", "1", "2"]] * 3

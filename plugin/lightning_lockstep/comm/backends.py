@@ -64,12 +64,12 @@ def is_lost_peer(error: BaseException) -> bool:
 def abort(group: dist.ProcessGroup) -> None:
     """Make the group's collectives raise on this rank, now and later. Any thread may call it."""
     with suppress(RuntimeError, ValueError):  # it has no CPU backend, or the user has destroyed it
-        if (backend := group._get_backend(torch.device("cpu"))).name() == "gloo":
+        if group._get_backend(torch.device("cpu")).name() == "gloo":
             # Gloo has no abort, but when a receive times out, it closes all of the group's connections on that
             # interface and fails what waits on them. The tag chooses the interface.
             for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
                 with suppress(RuntimeError):
-                    receive = backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
+                    receive = group.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
                     receive.wait(timedelta(milliseconds=1))
     with suppress(RuntimeError, ValueError):
         if "nccl" in dist.get_backend(group):

@@ -1,4 +1,4 @@
-"""Bringing the ranks together: each ties a heartbeat to rank 0, and learns who the others are.
+"""The rendezvous: each rank opens a heartbeat connection to rank 0, and learns who the others are.
 
 Every wait here is a short poll, so that Ctrl-C and the death of a rank are noticed before a group exists.
 """
@@ -28,7 +28,7 @@ from lightning_lockstep.health.processes import Child
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.02
-_INVITATION_KEY = "lockstep/invitation"
+_ENDPOINT_KEY = "lockstep/endpoint"  # rank 0's port for heartbeats, and a token that identifies the job
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Member:
 
 
 @dataclass
-class Gathering:
-    """The outcome. Rank 0 has a heartbeat to every other rank, and they have one to it."""
+class Membership:
+    """The result of a rendezvous. Rank 0 has a heartbeat to every other rank, and they have one to it."""
 
     members: list[Member]
     heartbeats: dict[int, Heartbeat]
@@ -74,50 +74,53 @@ class Rendezvous:
         self._began = time.monotonic()
         self._noticed = False
 
-    def through_store(self, point: stores.MeetingPoint, listener: socket.socket | None) -> Gathering:
+    def through_store(self, point: stores.StoreLocation, listener: socket.socket | None) -> Membership:
         if self._me.rank == 0:
             store, address = stores.host_store(point, listener, self._timeout)
             try:
-                gathering, token = self._receive(point.one_machine, lambda text: store.set(_INVITATION_KEY, text))
+                membership, token = self._accept_ranks(point.one_machine, lambda text: store.set(_ENDPOINT_KEY, text))
             finally:
                 if point.path:
                     point.path.unlink(missing_ok=True)
-            gathering.store_address = address
+            membership.store_address = address
         else:
-            store, gathering, token = self._look_for_rank_zero(point)
+            store, membership, token = self._find_rank_zero(point)
         # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.
-        gathering.store = dist.PrefixStore(f"lockstep/{token}", store)
-        return gathering
+        membership.store = dist.PrefixStore(f"lockstep/{token}", store)
+        return membership
 
-    def through_group(self, address: str, one_machine: bool) -> Gathering:
+    def through_group(self, address: str, one_machine: bool) -> Membership:
         """For a default group that exists already."""
         if self._me.rank == 0:
-            return self._receive(one_machine, lambda text: dist.broadcast_object_list([text], src=0))[0]
-        invitation = [""]
-        dist.broadcast_object_list(invitation, src=0)
-        if (gathering := self._visit(address, invitation[0])) is None:
+            return self._accept_ranks(one_machine, lambda text: dist.broadcast_object_list([text], src=0))[0]
+        endpoint = [""]
+        dist.broadcast_object_list(endpoint, src=0)
+        if (membership := self._connect(address, endpoint[0])) is None:
             raise RankFailedError(f"Rank {self._me.rank} cannot reach rank 0 at {address}. Check MASTER_ADDR.")
-        return gathering
+        return membership
 
-    def _receive(self, one_machine: bool, invite: Callable[[str], object]) -> tuple[Gathering, str]:
+    def _accept_ranks(self, one_machine: bool, publish: Callable[[str], object]) -> tuple[Membership, str]:
         token = secrets.token_hex(16)
         members, heartbeats = {0: self._me}, dict[int, Heartbeat]()
-        with stores.listen(stores.LOOPBACK if one_machine else None) as door, selectors.DefaultSelector() as selector:
-            selector.register(door, selectors.EVENT_READ)
+        with (
+            stores.listen(stores.LOOPBACK if one_machine else None) as listener,
+            selectors.DefaultSelector() as selector,
+        ):
+            selector.register(listener, selectors.EVENT_READ)
             try:
-                invite(json.dumps({"port": door.getsockname()[1], "token": token, "loopback": one_machine}))
+                publish(json.dumps({"port": listener.getsockname()[1], "token": token, "loopback": one_machine}))
                 while missing := set(range(self._me.size)) - set(members):
                     self._keep_waiting(causes.name_ranks(missing))
                     for key, _ in selector.select(_POLL_S):
-                        if key.fileobj is door:
-                            line = Heartbeat(door.accept()[0])
-                            selector.register(line, selectors.EVENT_READ, line)
-                        elif not self._admit(key.data, token, members, heartbeats):
+                        if key.fileobj is listener:
+                            heartbeat = Heartbeat(listener.accept()[0])
+                            selector.register(heartbeat, selectors.EVENT_READ, heartbeat)
+                        elif not self._register(key.data, token, members, heartbeats):
                             selector.unregister(key.data)
                             key.data.close()
             except BaseException as error:
-                for line in heartbeats.values():
-                    line.send(failed=asdict(causes.from_exception(0, error)))
+                for heartbeat in heartbeats.values():
+                    heartbeat.send(failed=asdict(causes.from_exception(0, error)))
                 heartbeats = {}
                 raise
             finally:
@@ -125,14 +128,16 @@ class Rendezvous:
                     if key.data and key.data not in heartbeats.values():
                         key.data.close()
         everyone = [members[rank] for rank in sorted(members)]
-        for line in heartbeats.values():
-            line.send(members=[asdict(member) for member in everyone])
-        return Gathering(everyone, heartbeats), token
+        for heartbeat in heartbeats.values():
+            heartbeat.send(members=[asdict(member) for member in everyone])
+        return Membership(everyone, heartbeats), token
 
-    def _admit(self, line: Heartbeat, token: str, members: dict[int, Member], heartbeats: dict[int, Heartbeat]) -> bool:
+    def _register(
+        self, heartbeat: Heartbeat, token: str, members: dict[int, Member], heartbeats: dict[int, Heartbeat]
+    ) -> bool:
         """Read from a connection. False means that it is no rank of this job."""
         try:
-            messages = line.receive()
+            messages = heartbeat.receive()
         except ValueError:
             return False
         for message in messages:
@@ -145,26 +150,29 @@ class Rendezvous:
                     f"{self._me.size} ranks and has {causes.name_ranks(members)}. Give every node the same `devices` "
                     "and `num_nodes` and its own NODE_RANK, and every job its own port."
                 )
-                line.send(failed=asdict(causes.from_exception(0, error)))
+                heartbeat.send(failed=asdict(causes.from_exception(0, error)))
                 raise error
-            members[member.rank], heartbeats[member.rank] = member, line
-        if line.ended and (rank := next((r for r, known in heartbeats.items() if known is line), None)) is not None:
+            members[member.rank], heartbeats[member.rank] = member, heartbeat
+        if (
+            heartbeat.ended
+            and (rank := next((r for r, known in heartbeats.items() if known is heartbeat), None)) is not None
+        ):
             time.sleep(0.2)  # a parent can then tell how its child ended
             self._check_children()
-            raise causes.from_silence(rank, members[rank].process, line.error).error()
-        return not line.ended
+            raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
+        return not heartbeat.ended
 
-    def _look_for_rank_zero(self, point: stores.MeetingPoint) -> tuple[dist.Store, Gathering, str]:
+    def _find_rank_zero(self, point: stores.StoreLocation) -> tuple[dist.Store, Membership, str]:
         found = None
         while True:
             self._keep_waiting(f"rank 0 at {point.path or f'{point.address}:{point.port}'}")
             try:
-                if (found := found or stores.find_store(point, self._timeout)) and found[0].check([_INVITATION_KEY]):
+                if (found := found or stores.find_store(point, self._timeout)) and found[0].check([_ENDPOINT_KEY]):
                     store, address = found
-                    # An invitation from before a restart leads nowhere, and rank 0 will soon replace it.
-                    invitation = store.get(_INVITATION_KEY).decode()
-                    if gathering := self._visit(address, invitation):
-                        return store, gathering, json.loads(invitation)["token"]
+                    # An endpoint from before a restart leads nowhere, and rank 0 will soon replace it.
+                    endpoint = store.get(_ENDPOINT_KEY).decode()
+                    if membership := self._connect(address, endpoint):
+                        return store, membership, json.loads(endpoint)["token"]
             except dist.DistError as error:
                 if found is None and "timed out" in str(error).lower().replace("timeout", "timed out"):
                     raise RankFailedError(
@@ -174,28 +182,28 @@ class Rendezvous:
                 found = None  # the store of the previous world has just closed
             time.sleep(_POLL_S)
 
-    def _visit(self, address: str, invitation: str) -> Gathering | None:
-        details = json.loads(invitation)
+    def _connect(self, address: str, endpoint: str) -> Membership | None:
+        details = json.loads(endpoint)
         try:
             target = (stores.LOOPBACK if details["loopback"] else address, details["port"])
-            line = Heartbeat(socket.create_connection(target, timeout=5))
+            heartbeat = Heartbeat(socket.create_connection(target, timeout=5))
         except OSError:
             return None
         with ExitStack() as on_failure, selectors.DefaultSelector() as selector:
-            on_failure.callback(line.close)
-            selector.register(line, selectors.EVENT_READ)
-            line.send(token=details["token"], member=asdict(self._me))
-            while not line.ended:
+            on_failure.callback(heartbeat.close)
+            selector.register(heartbeat, selectors.EVENT_READ)
+            heartbeat.send(token=details["token"], member=asdict(self._me))
+            while not heartbeat.ended:
                 self._keep_waiting("the other ranks")
-                if selector.select(_POLL_S) and (messages := line.receive()):
+                if selector.select(_POLL_S) and (messages := heartbeat.receive()):
                     if "failed" in messages[0]:
                         raise Cause(**messages[0]["failed"]).error()
                     if "members" not in messages[0]:
                         return None
                     on_failure.pop_all()
                     members = [Member(**member) for member in messages[0]["members"]]
-                    return Gathering(members, {0: line}, early_messages=messages[1:])
-        raise causes.from_silence(0, f"at {address}", line.error).error()
+                    return Membership(members, {0: heartbeat}, early_messages=messages[1:])
+        raise causes.from_disconnect(0, f"at {address}", heartbeat.error).error()
 
     def _keep_waiting(self, whom: str) -> None:
         self._check_children()

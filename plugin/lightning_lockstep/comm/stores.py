@@ -25,7 +25,7 @@ _used_files: set[str] = set()
 
 
 @dataclass(frozen=True)
-class MeetingPoint:
+class StoreLocation:
     """Either an address and a port (0 for any free one), or a file in which rank 0 writes them."""
 
     address: str
@@ -36,18 +36,18 @@ class MeetingPoint:
     hosted_by_launcher: bool = False
 
 
-def parse_init_method(init_method: str | None, address: str, port: int, one_machine: bool) -> MeetingPoint:
+def parse_init_method(init_method: str | None, address: str, port: int, one_machine: bool) -> StoreLocation:
     if init_method in (None, "env://"):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            return MeetingPoint(address, port, one_machine, hosted_by_launcher=True)
-        return MeetingPoint(local_address(address) if one_machine else address, port, one_machine)
+            return StoreLocation(address, port, one_machine, hosted_by_launcher=True)
+        return StoreLocation(local_address(address) if one_machine else address, port, one_machine)
     url = urlparse(str(init_method))
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
-        return MeetingPoint(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
+        return StoreLocation(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
     with suppress(ValueError):
         if url.scheme == "tcp" and url.hostname and url.port:
             host = local_address(url.hostname) if one_machine else url.hostname
-            return MeetingPoint(host, url.port, one_machine, setting=f"init_method={init_method!r}")
+            return StoreLocation(host, url.port, one_machine, setting=f"init_method={init_method!r}")
     raise ConfigurationError(
         f"init_method={init_method!r} is not understood. Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
     )
@@ -63,7 +63,7 @@ def listen(address: str | None, port: int = 0) -> socket.socket:
 
 
 def host_store(
-    point: MeetingPoint, listener: socket.socket | None, timeout: timedelta
+    point: StoreLocation, listener: socket.socket | None, timeout: timedelta
 ) -> tuple[dist.Store, tuple[str, int] | None]:
     """Rank 0's side: the store, and the address at which this process serves it, unless the launcher does.
 
@@ -89,7 +89,7 @@ def host_store(
     return store, (host, port)
 
 
-def find_store(point: MeetingPoint, timeout: timedelta) -> tuple[dist.Store, str] | None:
+def find_store(point: StoreLocation, timeout: timedelta) -> tuple[dist.Store, str] | None:
     """Another rank's side: the store and its address, or None if rank 0 is not there yet."""
     address, port, text = point.address, point.port, ""
     if point.path:
@@ -121,7 +121,7 @@ def own_address() -> str:
     return addresses[0] if addresses else socket.gethostname()
 
 
-def _serve(point: MeetingPoint, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
+def _serve(point: StoreLocation, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
     address = point.address if point.one_machine else LOOPBACK
     return dist.TCPStore(
         address, port, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd

@@ -13,7 +13,7 @@ from lightning_lockstep.data.structures import tensors_in
 _MARK = "lockstep_busy"
 
 
-class Meter:
+class BusyMeter:
     """Adds up spans of work by device: on the host's clock, or between events on a CUDA device's stream.
 
     Backward interleaves the replicas, so there every node of the graph is a span, for the device that made the node.

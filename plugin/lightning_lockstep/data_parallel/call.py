@@ -12,13 +12,13 @@ from torch import nn
 from lightning_lockstep.data.structures import move
 from lightning_lockstep.data_parallel import layers
 from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
-from lightning_lockstep.data_parallel.busy import Meter
-from lightning_lockstep.data_parallel.changes import Changes, Keeper
+from lightning_lockstep.data_parallel.busy import BusyMeter
+from lightning_lockstep.data_parallel.changes import ChangeMerger, ReplicaChanges
 from lightning_lockstep.data_parallel.gather import Gather
 from lightning_lockstep.data_parallel.randomness import Seeds, replica_rng_state, separate_cuda_seeds
 from lightning_lockstep.data_parallel.replicate import Adapt, Replica
 from lightning_lockstep.data_parallel.scatter import Scatter
-from lightning_lockstep.data_parallel.threads import Request, Workers, first_failure
+from lightning_lockstep.data_parallel.threads import DeviceThreads, Request, first_failure
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -51,19 +51,19 @@ class ReplicaRunner:
     """The devices that compute, their threads, and the root device that their results go to."""
 
     def __init__(
-        self, devices: Sequence[torch.device], output: int | None, meter: Meter, notices: Notices, adapt: Adapt
+        self, devices: Sequence[torch.device], output: int | None, meter: BusyMeter, notices: Notices, adapt: Adapt
     ) -> None:
         self.root = devices[output or 0]
         self._indices = [index for index in range(len(devices)) if index != output]
         self.devices = [devices[index] for index in self._indices]
         self.meter, self.notices, self._adapt = meter, notices, adapt
-        self._workers: Workers | None = None
-        self._keeper = Keeper(notices)
+        self._device_threads: DeviceThreads | None = None
+        self._merger = ChangeMerger(notices)
 
     def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = None
+        if self._device_threads is not None:
+            self._device_threads.close()
+            self._device_threads = None
 
     def call(self, layout: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
         """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
@@ -74,7 +74,7 @@ class ReplicaRunner:
             Replica(layout.name, layout.module, self.root, device, first=index == 0, adapt=self._adapt)
             for index, device in enumerate(devices)
         ]
-        changes = [Changes(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
+        changes = [ReplicaChanges(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
         seeds = None if self.root.type == "cuda" else Seeds()
         if seeds is None:
             separate_cuda_seeds(self.devices)
@@ -82,16 +82,16 @@ class ReplicaRunner:
             functools.partial(self._run, index, replica, chunk, positional, seeds)
             for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))
         ]
-        self._workers = self._workers or Workers(self.devices)
+        self._device_threads = self._device_threads or DeviceThreads(self.devices)
         with self.meter.root(working=False), replica_rng_state() if seeds else nullcontext():
-            outcomes = self._workers.run(jobs, functools.partial(self._serve, layout, sizes, replicas))
+            outcomes = self._device_threads.run(jobs, functools.partial(self._serve, layout, sizes, replicas))
 
         layers.refuse_cut_along_time(layout.name, sizes, [replica.extents for replica in replicas])
         if (failed := first_failure(outcomes)) is not None:
             where = f"replica {failed} of '{layout.name}' on {devices[failed]}"
             detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.cuts)}."
             raise _named(outcomes[failed].error, where, detail)
-        self._keeper.settle(layout.name, changes, scatter.cut_tensors)
+        self._merger.settle(layout.name, changes, scatter.cut_tensors)
         for replica in replicas:
             replica.release()
         for index, outcome in zip(self._indices, outcomes, strict=False):

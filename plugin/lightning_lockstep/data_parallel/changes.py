@@ -13,7 +13,7 @@ from lightning_lockstep.data_parallel.scatter import Cut
 from lightning_lockstep.health.notices import Notices
 
 
-class Changes:
+class ReplicaChanges:
     """Made before a replica's call, and asked after it what the call changed."""
 
     def __init__(self, replica: Replica, chunk: dict[str, Any]) -> None:
@@ -63,20 +63,20 @@ class Changes:
                 yield name
 
 
-class Keeper:
+class ChangeMerger:
     """Settles what the replicas of each call have changed."""
 
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._compared_buffers: set[str] = set()
 
-    def settle(self, module_name: str, changes: Sequence[Changes], cuts: Sequence[Cut]) -> None:
+    def settle(self, module_name: str, changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> None:
         kept = _keep_arguments(changes, cuts)
         for of_replica in changes:
             self._warn(module_name, of_replica, kept)
         self._keep_buffers(changes[0], [other.replica for other in changes[1:]])
 
-    def _warn(self, module_name: str, changes: Changes, kept: set[int]) -> None:
+    def _warn(self, module_name: str, changes: ReplicaChanges, kept: set[int]) -> None:
         once = self._notices.once
         for name in changes.set_attributes():
             once(
@@ -103,7 +103,7 @@ class Keeper:
                 "Return them from forward, and store them in the step.",
             )
 
-    def _keep_buffers(self, first: Changes, others: list[Replica]) -> None:
+    def _keep_buffers(self, first: ReplicaChanges, others: list[Replica]) -> None:
         """The first replica's values become the original's."""
         for name, owner, buffer in _buffers(first.replica):
             kept = first.replica.tensors[id(buffer)]
@@ -120,7 +120,7 @@ class Keeper:
                 buffer.data.copy_(kept.detach())
 
 
-def _keep_arguments(changes: Sequence[Changes], cuts: Sequence[Cut]) -> set[int]:
+def _keep_arguments(changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> set[int]:
     """Give the step's tensors what was done in place to their pieces, and return the ids of those pieces."""
     kept: set[int] = set()
     for tensor, dim, pieces in cuts:

@@ -24,7 +24,7 @@ _LONGEST_SEARCHED = 256  # items of a plain list or dict; a vocabulary must not 
 
 
 class Interception:
-    """The base of what stands in for a module's `forward` during a step. A copy must not inherit it."""
+    """The base of what replaces a module's `forward` during a step. A copy must not inherit it."""
 
     own_forward: Callable[..., Any] | None
 
@@ -75,10 +75,10 @@ class Replica:
         self.originals[id(twin)] = module
         state = vars(twin)
         state.update(vars(module))
-        if isinstance(stand_in := state.get("forward"), Interception):
+        if isinstance(wrapper := state.get("forward"), Interception):
             del state["forward"]
-            if stand_in.own_forward is not None:
-                state["forward"] = stand_in.own_forward
+            if wrapper.own_forward is not None:
+                state["forward"] = wrapper.own_forward
         if isinstance(module, METRICS):
             for method in ("forward", "update", "compute", "reset"):
                 state[method] = functools.partial(call_on_root, getattr(module, method))
@@ -150,7 +150,7 @@ def refusal(path: str, reason: str) -> ConfigurationError:
 
 
 class _Refusal(nn.Module):
-    """Stands in for a module that cannot be copied, which does no harm unless the call reaches it."""
+    """Replaces a module that cannot be copied, which does no harm unless the call reaches it."""
 
     def __init__(self, path: str, reason: str) -> None:
         super().__init__()

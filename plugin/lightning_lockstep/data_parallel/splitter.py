@@ -25,9 +25,9 @@ class Splitter:
     """Splits the outermost calls to a model's modules while a step runs. Between steps the model is untouched."""
 
     def __init__(
-        self, model: nn.Module, crew: ReplicaRunner, choices: Choices, parallelize: Sequence[str] | None
+        self, model: nn.Module, runner: ReplicaRunner, choices: Choices, parallelize: Sequence[str] | None
     ) -> None:
-        self._model, self._crew, self._choices, self._parallelize = model, crew, choices, parallelize
+        self._model, self._runner, self._choices, self._parallelize = model, runner, choices, parallelize
         self._layouts: dict[int, BatchDims] = {}
         self._batch_layout = BatchDims("batch", nn.Module(), Choices(choices.default))
         self._seen_uneven: list[BatchDims] = []
@@ -46,9 +46,9 @@ class Splitter:
         self._step_samples = self._count_batch(batch)
         self._whole_calls = {}
         before = self._split_calls
-        with self.intercepting(), self._crew.meter.root(working=True):
+        with self.intercepting(), self._runner.meter.root(working=True):
             yield
-        root, warn = self._crew.root, self._crew.notices.once
+        root, warn = self._runner.root, self._runner.notices.once
         if self._split_calls == before:
             warn(("unsplit", name), f"Nothing was split in {name}, so it all ran on {root}: {self._why_unsplit()}.")
         else:
@@ -60,46 +60,46 @@ class Splitter:
         if self._intercepting:
             yield
             return
-        stand_ins = [_StandIn(self._forward, name, module) for name, module in self._targets()]
+        wrappers = [_ForwardWrapper(self._forward, name, module) for name, module in self._targets()]
         self._intercepting = True
-        for stand_in in stand_ins:
-            vars(stand_in.module)["forward"] = stand_in
+        for wrapper in wrappers:
+            vars(wrapper.module)["forward"] = wrapper
         try:
             yield
         finally:
             self._intercepting = False
-            for stand_in in stand_ins:
-                stand_in.remove()
+            for wrapper in wrappers:
+                wrapper.remove()
 
     def close(self) -> None:
-        self._crew.close()
+        self._runner.close()
         if self._split_calls and (unused := sorted(self._choices.unused)):
-            self._crew.notices.once(
+            self._runner.notices.once(
                 "unused",
                 f"{unused} in batch_dim or unbatched matched no argument, output or module of a split call. "
                 "Check the spelling against forward's parameters.",
             )
 
-    def _forward(self, stand_in: "_StandIn", args: tuple, kwargs: dict[str, Any]) -> Any:
-        module = stand_in.module
+    def _forward(self, wrapper: "_ForwardWrapper", args: tuple, kwargs: dict[str, Any]) -> Any:
+        module = wrapper.module
         if (replica := running_replica()) is not None:  # reached through a closure or a plain list
             twin = replica.twins.get(id(module))
-            if twin is None or stand_in.own_forward is not None:
-                return stand_in.plain(*args, **kwargs)
+            if twin is None or wrapper.own_forward is not None:
+                return wrapper.plain(*args, **kwargs)
             return twin.forward(*args, **kwargs)
         with self._turn:
             if self._in_call or not self._intercepting:
-                return stand_in.plain(*args, **kwargs)
+                return wrapper.plain(*args, **kwargs)
             self._in_call = True
             try:
-                return self._split(stand_in, args, kwargs)
+                return self._split(wrapper, args, kwargs)
             finally:
                 self._in_call = False
 
-    def _split(self, stand_in: "_StandIn", args: tuple, kwargs: dict[str, Any]) -> Any:
-        module = stand_in.module
+    def _split(self, wrapper: "_ForwardWrapper", args: tuple, kwargs: dict[str, Any]) -> Any:
+        module = wrapper.module
         if id(module) not in self._layouts:
-            self._layouts[id(module)] = BatchDims(stand_in.name, module, self._choices)
+            self._layouts[id(module)] = BatchDims(wrapper.name, module, self._choices)
         layout = self._layouts[id(module)]
         arguments = layout.name_arguments(args, kwargs)
         try:
@@ -109,17 +109,17 @@ class Splitter:
             if not samples:
                 raise CannotSplit("its batch is empty")
         except CannotSplit as reason:
-            self._whole_calls[stand_in.name] = str(reason)
+            self._whole_calls[wrapper.name] = str(reason)
         else:
             self._check_for_time_first(layout, arguments, samples)
             # Only chunks of different sizes show which dimension of an inner layer's tensors follows them.
-            sizes = chunk_sizes(samples, len(self._crew.devices), uneven=layout.needs_uneven_chunks)
-            output = self._crew.call(layout, arguments, len(args), sizes)
+            sizes = chunk_sizes(samples, len(self._runner.devices), uneven=layout.needs_uneven_chunks)
+            output = self._runner.call(layout, arguments, len(args), sizes)
             self._split_calls += 1
             if layout.needs_uneven_chunks and len(sizes) > 1:
                 self._seen_uneven.append(layout)
             return output
-        return stand_in.plain(*args, **kwargs)
+        return wrapper.plain(*args, **kwargs)
 
     def _check_for_time_first(self, layout: BatchDims, arguments: dict[str, Any], samples: int) -> None:
         """Warn if the step's samples seem to lie along the second dimension of what is cut along the first."""
@@ -128,7 +128,7 @@ class Splitter:
         if not expected or samples % expected == 0 or torchs_own or layout.is_certain((name,)):
             return
         if isinstance(first, torch.Tensor) and first.dim() > 2 and first.shape[:2] == (samples, expected):
-            self._crew.notices.once(
+            self._runner.notices.once(
                 ("time first", layout.name),
                 f"'{name}' of '{layout.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
                 f"split along dimension 0. If that is time, pass batch_dim={{'{layout.name}': 1}}; if not, "
@@ -180,7 +180,7 @@ class Splitter:
         )
 
 
-class _StandIn(Interception):
+class _ForwardWrapper(Interception):
     """Takes the place of one module's `forward`, so that `module(x)` and `module.forward(x)` are both caught."""
 
     def __init__(self, handle: Callable[..., Any], name: str, module: nn.Module) -> None:

@@ -41,7 +41,7 @@ def call_on_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return request.reply.result()
 
 
-class Workers:
+class DeviceThreads:
     """Long-lived threads, since a new thread would also have to start a new OpenMP team at every call."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:

@@ -65,7 +65,7 @@ def from_exit(rank: int, code: int, *, joined: bool = True) -> Cause:
     return Cause(kind, rank, f"Rank {rank} was killed by {name}{when}.{hint}")
 
 
-def from_silence(rank: int, process: str, error: OSError | None) -> Cause:
+def from_disconnect(rank: int, process: str, error: OSError | None) -> Cause:
     """The end of a heartbeat whose rank said no goodbye."""
     if error is None or isinstance(error, ConnectionError):
         what = "died without raising: it was killed (SIGKILL, out of memory) or crashed in native code"

@@ -47,10 +47,10 @@ class DeadlockDetector:
     def anyone_waits(self) -> bool:
         return any(status.wait for status in self._statuses.values())
 
-    def hear(self, rank: int, status: Status, now: float) -> None:
+    def record(self, rank: int, status: Status, now: float) -> None:
         self._statuses[rank], self._heard_at[rank] = status, now
 
-    def judge(self, now: float) -> Cause | None:
+    def diagnose(self, now: float) -> Cause | None:
         # A rank that does not answer is stopped or holds the GIL. What it said earlier may no longer be true.
         ranks = {r: s for r, s in self._statuses.items() if s.finished or now - self._heard_at[r] < FRESH_S}
         waiting = {rank: status for rank, status in ranks.items() if status.wait}

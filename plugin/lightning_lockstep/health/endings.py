@@ -19,7 +19,7 @@ _CHILD_GRACE_S = 3
 _EXIT_GRACE_S = 5
 
 
-class _World(Protocol):
+class _WorldView(Protocol):
     """The part of `World` that is needed here."""
 
     rank: int
@@ -36,9 +36,9 @@ class _World(Protocol):
 
 
 class Ending:
-    """`leader_pid` is the rank that started this one. They share a terminal, so it does the talking while it lives."""
+    """`leader_pid` is the rank that started this one. They share a terminal, so while it lives only it prints."""
 
-    def __init__(self, world: _World, children: Mapping[int, processes.Child], leader_pid: int | None) -> None:
+    def __init__(self, world: _WorldView, children: Mapping[int, processes.Child], leader_pid: int | None) -> None:
         self._world = world
         self._children = children
         self._leader_pid = leader_pid
@@ -63,7 +63,7 @@ class Ending:
         if not known or cause.kind == "terminated":
             self.abort(cause)
         _tell_torchrun(cause)
-        if self._world.size > 1 and self._speaks():
+        if self._world.size > 1 and self._prints_cause():
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
                 print(f"\n{cause.summary}", file=sys.stderr, flush=True)
@@ -79,9 +79,9 @@ class Ending:
 
     def abort(self, cause: Cause) -> NoReturn:
         _tell_torchrun(cause)
-        processes.exit_now(cause.exit_code, str(cause) if self._speaks() else "")
+        processes.exit_now(cause.exit_code, str(cause) if self._prints_cause() else "")
 
-    def _speaks(self) -> bool:
+    def _prints_cause(self) -> bool:
         return self._leader_pid is None or os.getppid() != self._leader_pid
 
     def _wait_for_children(self) -> Cause | None:
@@ -102,7 +102,7 @@ class Ending:
         cause = self._world.cause
         if cause is None:
             self._late_cause = causes.from_exception(self._world.rank, shown)
-        if cause is None or self._speaks():
+        if cause is None or self._prints_cause():
             self._previous_hook(type(shown), shown, trace)
         if cause and self._world.size > 1 and not sys.flags.inspect:
             # Python's exit joins threads and workers, which may never end.

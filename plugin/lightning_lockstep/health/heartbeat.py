@@ -34,7 +34,7 @@ class Heartbeat:
         return self.connection.fileno()
 
     def send(self, **message: Any) -> None:
-        """A failure shows in `receive`, after the other side's last words have been read."""
+        """A failure shows in `receive`, after the other side's last messages have been read."""
         try:
             self.connection.sendall(json.dumps(message).encode() + b"\n")
         except OSError as error:

@@ -43,7 +43,7 @@ def end_children(children: Iterable[Child], grace_s: float) -> None:
         wait_for(children, 5)
 
 
-def exit_now(code: int, last_words: str = "") -> NoReturn:
+def exit_now(code: int, message: str = "") -> NoReturn:
     """End this process and its descendants, from any thread and whatever the main thread is doing."""
     _kill(psutil.Process().children(recursive=True))
     # A blocked main thread may hold the streams' locks.
@@ -51,9 +51,9 @@ def exit_now(code: int, last_words: str = "") -> NoReturn:
     with suppress(RuntimeError):
         flusher.start()
         flusher.join(0.5)
-    if last_words:
+    if message:
         with suppress(OSError):
-            os.write(2, f"\n{last_words}\n".encode(errors="replace"))
+            os.write(2, f"\n{message}\n".encode(errors="replace"))
     os._exit(code)
 
 

@@ -18,9 +18,9 @@ from lightning_lockstep.health.heartbeat import Heartbeat, Message, keep_from_fo
 from lightning_lockstep.health.processes import Child
 
 _TICK_S = 0.25
-_HURRIED_TICK_S = 0.05
+_FAST_TICK_S = 0.05
 _REPORT_WAIT_AFTER_S = 0.4
-_OBITUARY_S = 0.5  # how long a dead rank's parent gets to say how it died
+_EXIT_CODE_WAIT_S = 0.5  # how long a dead rank's parent gets to say how it died
 _RANK_ZERO_SILENCE_S = 3
 
 
@@ -42,7 +42,7 @@ class Watchdog:
         self.cause: Cause | None = None
         self.failed_at = 0.0
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
-        self.meetings_held = 0
+        self.barriers_passed = 0
         self._rank = rank
         self._process_names = process_names
         self._heartbeats = dict(heartbeats)
@@ -56,16 +56,16 @@ class Watchdog:
         self._arrivals = Counter[int]()
         self._lost: tuple[Cause, float] | None = None
         self._reported = ""
-        self._told = False
+        self._announced = False
         self._stopping = False
 
         self._tasks = queue.SimpleQueue[Callable[[], object]]()
-        self._bell, self._ringer = (keep_from_forks(end) for end in socket.socketpair())
-        self._ringer.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = (keep_from_forks(end) for end in socket.socketpair())
+        self._wakeup_writer.setblocking(False)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._bell, selectors.EVENT_READ)
-        for peer, line in self._heartbeats.items():
-            self._selector.register(line, selectors.EVENT_READ, peer)
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
+        for peer, heartbeat in self._heartbeats.items():
+            self._selector.register(heartbeat, selectors.EVENT_READ, peer)
         for message in early_messages:
             self._handle(0, message)
         self._thread = threading.Thread(target=self._run, name="lockstep-watchdog", daemon=True)
@@ -84,23 +84,23 @@ class Watchdog:
         """Record `cause` unless there is one already, and tell the other ranks."""
         if self.cause is None:
             self.failed_at, self.cause = time.monotonic(), cause
-            self._soon(self._tell)
+            self._schedule(self._announce_failure)
 
-    def arrive(self, meeting: int) -> None:
-        """`meetings_held` reaches `meeting` once every rank has arrived."""
-        self._soon(lambda: self._send_to_rank_zero(arrived=meeting))
+    def arrive(self, barrier: int) -> None:
+        """`barriers_passed` reaches `barrier` once every rank has arrived."""
+        self._schedule(lambda: self._send_to_rank_zero(arrived=barrier))
 
     def report(self) -> None:
-        self._soon(lambda: self._send_to_rank_zero(status=asdict(self._status())))
+        self._schedule(lambda: self._send_to_rank_zero(status=asdict(self._status())))
 
     def stop(self) -> None:
-        self._soon(lambda: setattr(self, "_stopping", True))
+        self._schedule(lambda: setattr(self, "_stopping", True))
         self._thread.join()
 
-    def _soon(self, task: Callable[[], object]) -> None:
+    def _schedule(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)
         with suppress(OSError):
-            self._ringer.send(b"!")
+            self._wakeup_writer.send(b"!")
 
     def _run(self) -> None:
         next_tick = time.monotonic() + _TICK_S
@@ -108,29 +108,29 @@ class Watchdog:
             try:
                 self._listen(max(0, next_tick - time.monotonic()))
                 if time.monotonic() >= next_tick:
-                    hurried = self._tick()
-                    next_tick = time.monotonic() + (_HURRIED_TICK_S if hurried else _TICK_S)
+                    fast = self._tick()
+                    next_tick = time.monotonic() + (_FAST_TICK_S if fast else _TICK_S)
             except Exception as error:  # an unwatched job could hang
                 self.fail(causes.from_exception(self._rank, error))
                 next_tick = time.monotonic() + _TICK_S
-        self._tell()
-        for line in self._heartbeats.values():
+        self._announce_failure()
+        for heartbeat in self._heartbeats.values():
             if self.cause is None:
-                line.send(goodbye=asdict(self._activity.status()))
-            line.close()
-        for resource in (self._selector, self._bell, self._ringer):
+                heartbeat.send(goodbye=asdict(self._activity.status()))
+            heartbeat.close()
+        for resource in (self._selector, self._wakeup_reader, self._wakeup_writer):
             resource.close()
 
     def _listen(self, timeout_s: float) -> None:
         for key, _ in self._selector.select(timeout_s):
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
+            if key.fileobj is self._wakeup_reader:
+                self._wakeup_reader.recv(4096)
                 continue
-            peer, line = key.data, self._heartbeats[key.data]
-            for message in line.receive():
+            peer, heartbeat = key.data, self._heartbeats[key.data]
+            for message in heartbeat.receive():
                 self._handle(peer, message)
-            if line.ended:
-                self._mourn(peer, line)
+            if heartbeat.ended:
+                self._on_disconnect(peer, heartbeat)
                 self._drop(peer)
         while not self._tasks.empty():
             self._tasks.get()()
@@ -140,22 +140,22 @@ class Watchdog:
         if subject == "failed":
             self.fail(Cause(**body))
             if self._rank:  # rank 0 heard of every failure, so it knows which came first
-                self.cause, self._told, self.confirmed = Cause(**body), True, True
+                self.cause, self._announced, self.confirmed = Cause(**body), True, True
         elif subject == "ask":
             self.report()
         elif subject == "status":
             self._asked.discard(peer)
-            self._detector.hear(peer, Status(**body), time.monotonic())
+            self._detector.record(peer, Status(**body), time.monotonic())
         elif subject == "goodbye":
-            self._detector.hear(peer, Status(**body), time.monotonic())
+            self._detector.record(peer, Status(**body), time.monotonic())
             self._drop(peer)
         elif subject == "arrived":
             self._arrivals[body] += 1
             if self._arrivals[body] == len(self._process_names):
-                self._send(held=body)
-                self.meetings_held = body
-        elif subject == "held":
-            self.meetings_held = body
+                self._send(passed=body)
+                self.barriers_passed = body
+        elif subject == "passed":
+            self.barriers_passed = body
 
     def _tick(self) -> bool:
         """Returns whether the next tick should come early."""
@@ -163,7 +163,7 @@ class Watchdog:
         for rank, child in self._children.items():
             # The other two codes are failures only without a goodbye, which the heartbeat shows.
             if (code := child.poll()) and code != causes.TERMINATED_EXIT_CODE:
-                self._listen(0)  # its own account comes first
+                self._listen(0)  # a cause that it has sent comes first
                 self.fail(causes.from_exit(rank, code))
         if self._lost and now > self._lost[1]:
             self._fail_for(self._lost[0])
@@ -175,7 +175,7 @@ class Watchdog:
         status = self._status()
         certain = PARTED in status.channels or LOST in status.channels
         if self._rank == 0:
-            self._judge(status, now)
+            self._detect_deadlock(status, now)
         elif status.waited_s > self._timeout_s + _RANK_ZERO_SILENCE_S:
             summary = f"Timed out after {self._timeout_s:g} s in {status.wait}: rank 0 is not answering."
             self.fail(Cause("timeout", 0, summary))
@@ -184,15 +184,15 @@ class Watchdog:
             self.report()
         return certain
 
-    def _judge(self, own: Status, now: float) -> None:
+    def _detect_deadlock(self, own: Status, now: float) -> None:
         if own.waited_s < _REPORT_WAIT_AFTER_S and not {PARTED, LOST} & set(own.channels):
             own.wait = None  # a healthy run sends no messages at all
-        self._detector.hear(0, own, now)
+        self._detector.record(0, own, now)
         if self._detector.anyone_waits:
             for peer in self._heartbeats.keys() - self._asked:
                 self._heartbeats[peer].send(ask=True)
                 self._asked.add(peer)
-        if cause := self._detector.judge(now):
+        if cause := self._detector.diagnose(now):
             self.fail(cause)
 
     def _status(self) -> Status:
@@ -201,33 +201,33 @@ class Watchdog:
             status.progress += f" {self._bytes_received()}"
         return status
 
-    def _mourn(self, peer: int, line: Heartbeat) -> None:
-        cause = causes.from_silence(peer, self._process_names[peer], line.error)
+    def _on_disconnect(self, peer: int, heartbeat: Heartbeat) -> None:
+        cause = causes.from_disconnect(peer, self._process_names[peer], heartbeat.error)
         if self._rank:
             self.confirmed = True
             self.fail(cause)
         else:
-            self._lost = self._lost or (cause, time.monotonic() + _OBITUARY_S)
+            self._lost = self._lost or (cause, time.monotonic() + _EXIT_CODE_WAIT_S)
 
-    def _fail_for(self, silence: Cause) -> None:
-        rank = silence.rank or 0
+    def _fail_for(self, disconnect: Cause) -> None:
+        rank = disconnect.rank or 0
         code = self._children[rank].poll() if rank in self._children else None
-        self.fail(silence if code is None else causes.from_exit(rank, code))
+        self.fail(disconnect if code is None else causes.from_exit(rank, code))
 
     def _drop(self, peer: int) -> None:
-        if line := self._heartbeats.get(peer):
-            self._selector.unregister(line)
-            line.close()
+        if heartbeat := self._heartbeats.get(peer):
+            self._selector.unregister(heartbeat)
+            heartbeat.close()
             del self._heartbeats[peer]
 
-    def _tell(self) -> None:
-        if self.cause and not self._told:
-            self._told = True
+    def _announce_failure(self) -> None:
+        if self.cause and not self._announced:
+            self._announced = True
             self._send(failed=asdict(self.cause))
 
     def _send(self, **message: object) -> None:
-        for line in self._heartbeats.values():
-            line.send(**message)
+        for heartbeat in self._heartbeats.values():
+            heartbeat.send(**message)
 
     def _send_to_rank_zero(self, **message: object) -> None:
         if self._rank:

@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 GRACE_S = 8.0  # a rank that can act has ended itself by then
 
 
-def post_sentry(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | None:
+def start_orphan_killer(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | None:
     """It exits with the last of the ranks. None where there are no process descriptors, which came with Linux 5.3."""
     with ExitStack() as stack:
         descriptors = []
@@ -28,14 +28,14 @@ def post_sentry(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | None:
             except (AttributeError, OSError):
                 return None
             stack.callback(os.close, descriptors[-1])
-        sentry = subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(GRACE_S), str(os.getpid()), *map(str, descriptors)],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the ranks
         )
-    threading.Thread(target=sentry.wait, name="lockstep-reaper", daemon=True).start()
-    return sentry
+    threading.Thread(target=process.wait, name="lockstep-reaper", daemon=True).start()
+    return process
 
 
 def _watch(grace_s: float, leader_pid: int, leader: int, *ranks: int) -> None:

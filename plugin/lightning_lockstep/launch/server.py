@@ -20,14 +20,14 @@ from lightning_lockstep.errors import RankFailedError
 from lightning_lockstep.health import processes
 from lightning_lockstep.launch import fresh, situation
 from lightning_lockstep.parameter_server import wire
-from lightning_lockstep.parameter_server.control_connection import Line
+from lightning_lockstep.parameter_server.control_connection import ControlConnection
 from lightning_lockstep.parameter_server.server import serve
 
 _EXIT_GRACE_S = 3
 _STORE_TIMEOUT = timedelta(seconds=10)
 
-# Rank 0's line to a server that the job's launcher started. It lasts as long as the job.
-_lasting_line: Line | None = None
+# Rank 0's connection to a server that the job's launcher started. It lasts as long as the job.
+_lasting_connection: ControlConnection | None = None
 _announced = False
 
 
@@ -35,7 +35,7 @@ _announced = False
 class Site:
     """`point` is where the trainers meet. `extra_rank` says that the launcher started one process more."""
 
-    point: stores.MeetingPoint
+    point: stores.StoreLocation
     extra_rank: bool
     one_machine: bool
 
@@ -45,15 +45,17 @@ class Session:
 
     def __init__(self, agreement: Agreement, site: Site) -> None:
         self._agreement, self._world = agreement, agreement.world
-        self._line: Line | None = None
+        self._connection: ControlConnection | None = None
         self._store: dist.Store | None = None
         wire.require_rpc()
         # The world's error can be raised at any line. It must neither cut the clean-up short nor slip past it.
         with self._closed_on_error(), self._world.uninterrupted(), self._closed_on_error():
-            meeting = agreement.exchange("starting the parameter server", self._open(site) if self._leads else None)[0]
-            assert meeting is not None
-            self.server = meeting.server
-            wire.join(meeting, self._world.rank, self._world.check)
+            rpc_group = agreement.exchange("starting the parameter server", self._open(site) if self._leads else None)[
+                0
+            ]
+            assert rpc_group is not None
+            self.server = rpc_group.server
+            wire.join(rpc_group, self._world.rank, self._world.check)
 
     @property
     def _leads(self) -> bool:
@@ -61,24 +63,24 @@ class Session:
 
     def salvageable(self) -> bool:
         """After a failure: whether this trainer can still ask the server for its weights."""
-        return self._line is not None and self._line.answers()
+        return self._connection is not None and self._connection.answers()
 
     def close(self, *, sound: bool) -> None:
         """If `sound`, all trainers are here, and RPC is shut down by agreement."""
         with self._world.uninterrupted(), ExitStack() as stack:
-            line, self._line = self._line, None
-            if line is not None:
-                if line.child is not None:
-                    stack.callback(processes.end_children, [line.child], _EXIT_GRACE_S)
-                if line.child is not None or not sound:
-                    stack.callback(line.close)
-                line.end(sound=sound)
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                if connection.child is not None:
+                    stack.callback(processes.end_children, [connection.child], _EXIT_GRACE_S)
+                if connection.child is not None or not sound:
+                    stack.callback(connection.close)
+                connection.end(sound=sound)
             stack.callback(setattr, self, "_store", None)
             wire.leave(together=sound)
             if sound:  # the others need rank 0's store to the very end
                 self._agreement.exchange("leaving the parameter server")
-                if line is not None:
-                    line.wait_until_left()
+                if connection is not None:
+                    connection.wait_until_left()
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -88,14 +90,14 @@ class Session:
             self.close(sound=False)
             raise
 
-    def _open(self, site: Site) -> wire.Meeting:
-        global _lasting_line
+    def _open(self, site: Site) -> wire.RpcGroup:
+        global _lasting_connection
         if site.extra_rank:
-            line = _lasting_line = _lasting_line or _call_extra_rank(site, self._world)
+            connection = _lasting_connection = _lasting_connection or _call_extra_rank(site, self._world)
         else:
-            line = _start_server(self._world)
-        self._line = line
-        address = stores.LOOPBACK if site.one_machine else line.own_address
+            connection = _start_server(self._world)
+        self._connection = connection
+        address = stores.LOOPBACK if site.one_machine else connection.own_address
         if not site.one_machine and wire.is_loopback(address):
             address = site.point.address
         listener = stores.listen(address if site.one_machine else None)
@@ -103,16 +105,16 @@ class Session:
         self._store = dist.TCPStore(
             stores.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        meeting = wire.Meeting(address, port, self._world.size, site.one_machine, self._world.timeout_s)
-        line.begin(meeting, self._world)
-        return meeting
+        rpc_group = wire.RpcGroup(address, port, self._world.size, site.one_machine, self._world.timeout_s)
+        connection.begin(rpc_group, self._world)
+        return rpc_group
 
 
 def prepare(site: Site) -> None:
     """On rank 0, before the other trainers are started."""
     if site.extra_rank:
-        atexit.unregister(_dismiss)
-        atexit.register(_dismiss, site)
+        atexit.unregister(_release_unused_server)
+        atexit.register(_release_unused_server, site)
     else:
         fresh.warm_up()  # its imports then overlap with theirs
 
@@ -138,7 +140,7 @@ def _appears(store: dist.Store, deadline: float) -> bool:
     return True
 
 
-def _start_server(world: World) -> Line:
+def _start_server(world: World) -> ControlConnection:
     with stores.listen(stores.LOOPBACK) as listener:
         (child,) = fresh.start_ranks(
             partial(serve, *listener.getsockname()),
@@ -148,16 +150,16 @@ def _start_server(world: World) -> Line:
             log_dir=situation.hydra_output_folder(),
         )
         try:
-            return Line(listener, world, child)
+            return ControlConnection(listener, world, child)
         except BaseException:
             processes.end_children([child], 0)
             raise
 
 
-def _call_extra_rank(site: Site, world: World) -> Line:
+def _call_extra_rank(site: Site, world: World) -> ControlConnection:
     with stores.listen(stores.LOOPBACK if site.one_machine else None) as listener:
         _announce(site, listener.getsockname()[1])
-        return Line(listener, world, None)
+        return ControlConnection(listener, world, None)
 
 
 def _announce(site: Site, port: int | None) -> None:
@@ -167,7 +169,7 @@ def _announce(site: Site, port: int | None) -> None:
         found[0].set(_key(), json.dumps(port))
 
 
-def _dismiss(site: Site) -> None:
+def _release_unused_server(site: Site) -> None:
     """A job that ends without ever needing its server must not leave it waiting."""
     if not _announced:
         with suppress(RuntimeError):

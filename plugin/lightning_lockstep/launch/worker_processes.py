@@ -16,7 +16,7 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health import processes
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
-from lightning_lockstep.launch.orphan_killer import post_sentry
+from lightning_lockstep.launch.orphan_killer import start_orphan_killer
 
 START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
 
@@ -41,8 +41,8 @@ class Topology:
 
     def variables(self, local_rank: int, port: int) -> dict[str, str]:
         numbers = {"LOCAL_RANK": local_rank, "NODE_RANK": self.node_rank, "WORLD_SIZE": self.nodes * self.local_size}
-        meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": str(port)} if port else {}
-        return {name: str(number) for name, number in numbers.items()} | meeting
+        rendezvous = {"MASTER_ADDR": self.address, "MASTER_PORT": str(port)} if port else {}
+        return {name: str(number) for name, number in numbers.items()} | rendezvous
 
 
 @dataclass
@@ -55,7 +55,7 @@ class WorkerProcesses:
     variables: dict[str, str] = field(default_factory=dict)
     listener: socket.socket | None = None
     leader_pid: int | None = None
-    sentry: processes.Child | None = None
+    orphan_killer: processes.Child | None = None
     _replaced: dict[str, str | None] = field(default_factory=dict)
 
     @property
@@ -79,16 +79,16 @@ class WorkerProcesses:
         listener, self.listener = self.listener, None
         return listener
 
-    def disband(self, *, joined: bool, failed: bool) -> None:
+    def shut_down(self, *, joined: bool, failed: bool) -> None:
         """Call it once the world has closed. A script's copies that had joined are left to end their script."""
-        global _script_crew
-        if self is _script_crew:
-            _script_crew = None
-            _leftovers.extend(self.children.values())
+        global _script_ranks
+        if self is _script_ranks:
+            _script_ranks = None
+            _earlier_children.extend(self.children.values())
         self.restore_variables()
         if listener := self.take_listener():
             listener.close()
-        started = [*self.children.values(), *filter(None, [self.sentry])]
+        started = [*self.children.values(), *filter(None, [self.orphan_killer])]
         if not joined:
             processes.end_children(started, 0)
         elif not self.lasts_for_job:
@@ -97,8 +97,8 @@ class WorkerProcesses:
             fresh.replenish()
 
 
-_script_crew: WorkerProcesses | None = None
-_leftovers: list[processes.Child] = []
+_script_ranks: WorkerProcesses | None = None
+_earlier_children: list[processes.Child] = []
 _first_call = True
 
 
@@ -112,52 +112,52 @@ def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def existing_crew(local_size: int, started_externally: Callable[[], bool]) -> WorkerProcesses | None:
+def existing_ranks(local_size: int, started_externally: Callable[[], bool]) -> WorkerProcesses | None:
     """The ranks that are there already, or None if this process has to start them."""
-    global _script_crew, _first_call
+    global _script_ranks, _first_call
     if (world := current_world()) and world.failed:
         if not world.delivered:
             world.check()
         close_world()
-        if _script_crew:
-            _script_crew.disband(joined=True, failed=True)
-    if script.leader_pid and _script_crew is None:
+        if _script_ranks:
+            _script_ranks.shut_down(joined=True, failed=True)
+    if script.leader_pid and _script_ranks is None:
         if not _first_call:
             raise SystemExit(1)  # the script goes on after a failure, and rank 0 will start new ranks
-        _script_crew, _first_call = WorkerProcesses("script", local_size, leader_pid=script.leader_pid), False
-    if (crew := _script_crew) and crew.local_size != local_size:
-        if crew.local_size > 1:
+        _script_ranks, _first_call = WorkerProcesses("script", local_size, leader_pid=script.leader_pid), False
+    if (ranks := _script_ranks) and ranks.local_size != local_size:
+        if ranks.local_size > 1:
             raise ConfigurationError(
-                f"This script already runs as {crew.local_size} ranks, so a later Trainer cannot have "
+                f"This script already runs as {ranks.local_size} ranks, so a later Trainer cannot have "
                 f"devices={local_size}. Keep the count, or give every Trainer LockstepStrategy(start_method='spawn'), "
                 "which starts ranks anew for each call."
             )
         close_world()
-        crew.disband(joined=True, failed=False)
-    if _script_crew:
-        return _script_crew
+        ranks.shut_down(joined=True, failed=False)
+    if _script_ranks:
+        return _script_ranks
     if started_externally() or has_group():
         return WorkerProcesses("external")
     return None
 
 
-def start_crew(
-    start_method: str, layout: Topology, work: Callable[[Origin], object], roots: dict[str, object]
+def start_local_ranks(
+    start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object]
 ) -> WorkerProcesses:
     """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
-    global _script_crew, _first_call
+    global _script_ranks, _first_call
     origin = _choose_origin(start_method)
     _first_call = False
-    processes.end_children(_leftovers, 0)
-    _leftovers.clear()
+    processes.end_children(_earlier_children, 0)
+    _earlier_children.clear()
 
-    crew, port = WorkerProcesses(origin, layout.local_size), layout.port
-    if not port and layout.nodes == 1:
+    ranks, port = WorkerProcesses(origin, topology.local_size), topology.port
+    if not port and topology.nodes == 1:
         # The socket stays open from here to the store, so no other job can be given the same port.
-        crew.listener = stores.listen(stores.local_address(layout.address))
-        port = crew.listener.getsockname()[1]
-    crew.variables = layout.variables(0, port)
-    others = {layout.rank(local): layout.variables(local, port) for local in range(1, layout.local_size)}
+        ranks.listener = stores.listen(stores.local_address(topology.address))
+        port = ranks.listener.getsockname()[1]
+    ranks.variables = topology.variables(0, port)
+    others = {topology.rank(local): topology.variables(local, port) for local in range(1, topology.local_size)}
     try:
         if origin == "fresh":
             started = fresh.start_ranks(
@@ -167,27 +167,27 @@ def start_crew(
                 roots=roots,
                 log_dir=situation.hydra_output_folder(),
             )
-            crew.children.update(zip(others, started, strict=True))
+            ranks.children.update(zip(others, started, strict=True))
         elif others:
             for rank, variables in others.items():
                 if origin == "fork":
-                    crew.children[rank] = ForkedRank(partial(work, origin), variables)
+                    ranks.children[rank] = ForkedRank(partial(work, origin), variables)
                 else:
-                    crew.children[rank] = script.start_copy(variables, rank)
-            crew.sentry = post_sentry(child.pid for child in crew.children.values())
+                    ranks.children[rank] = script.start_copy(variables, rank)
+            ranks.orphan_killer = start_orphan_killer(child.pid for child in ranks.children.values())
     except BaseException:
-        crew.disband(joined=False, failed=True)
+        ranks.shut_down(joined=False, failed=True)
         raise
     if origin == "script":
-        _script_crew = crew
-    return crew
+        _script_ranks = ranks
+    return ranks
 
 
-def release_crew() -> None:
+def release_ranks() -> None:
     """Close the world. A script's ranks stay, and a later Trainer call joins them again."""
     close_world()
-    if _script_crew:
-        _script_crew.restore_variables()
+    if _script_ranks:
+        _script_ranks.restore_variables()
 
 
 def _choose_origin(start_method: str) -> Origin:

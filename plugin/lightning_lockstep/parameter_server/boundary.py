@@ -41,7 +41,7 @@ def seal(
     A tensor for which `name_of` gives a name is sent as that name. `on_backward` is called when gradients come back.
     """
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, name_of)
+    pickler = _MessagePickler(buffer, name_of)
     pickler.dump(value)
     tensors = [tensor.cpu() for tensor in pickler.tensors]
     tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
@@ -67,7 +67,7 @@ def unseal(
         anchor, *opened = _Unseal.apply(on_backward, marks, *(tensors[index] for index in message.tracked))
         for index, tensor in zip(message.tracked, opened, strict=True):
             tensors[index] = tensor
-    value = _Unpickler(message.skeleton, [tensor.to(device) for tensor in tensors], named).load()
+    value = _MessageUnpickler(message.skeleton, [tensor.to(device) for tensor in tensors], named).load()
     return value, None if message.marks is None else anchor
 
 
@@ -105,7 +105,7 @@ class _Unseal(Function):
         return None, torch.tensor([*real, False], dtype=ctx.marks_dtype), *gradients
 
 
-class _Pickler(cloudpickle.Pickler):
+class _MessagePickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, name_of: Callable[[Tensor], str | None]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[Tensor] = []
@@ -123,7 +123,7 @@ class _Pickler(cloudpickle.Pickler):
         return self._index_of[id(value)]
 
 
-class _Unpickler(pickle.Unpickler):
+class _MessageUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, tensors: Sequence[Tensor], named: Named | None) -> None:
         super().__init__(io.BytesIO(data))
         self._tensors, self._named = tensors, named

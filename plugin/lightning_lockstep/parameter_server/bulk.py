@@ -33,7 +33,7 @@ class Offer(NamedTuple):
 def offer(value: Any) -> Offer:
     """Describe `value` for one other process to `take`. Its tensors must not change until then."""
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer)
+    pickler = _BulkPickler(buffer)
     pickler.dump(value)
     return Offer(rpc.get_worker_info().name, buffer.getvalue(), [_entry(tensor) for tensor in pickler.tensors])
 
@@ -53,7 +53,7 @@ def take(offered: Offer, *, in_files: bool) -> Any:
             else:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype) if entry.content is None else entry.content
             tensors.append(tensor if entry.requires_grad is None else nn.Parameter(tensor, entry.requires_grad))
-    unpickler = _Unpickler(io.BytesIO(offered.skeleton))
+    unpickler = _BulkUnpickler(io.BytesIO(offered.skeleton))
     unpickler.tensors = tensors
     return unpickler.load()
 
@@ -68,7 +68,7 @@ def _entry(tensor: Tensor) -> _Entry:
     return _Entry(content, tuple(tensor.shape), tensor.dtype, tensor.requires_grad if is_parameter else None)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _BulkPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[Tensor] = []
@@ -88,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Unpickler(pickle.Unpickler):
+class _BulkUnpickler(pickle.Unpickler):
     tensors: list[Tensor]
 
     def persistent_load(self, index: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a call of a remote module would have seen in the trainer's process: noting it there, and staging it here."""
+"""The trainer's state that affects a remote module's call: recorded on the trainer, and replayed on the server."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.parameter_server import boundary, stand_in
+from lightning_lockstep.parameter_server import boundary, remote_tensor
 
 Place = tuple[str, str]  # a module's name, and an attribute's
 
@@ -32,8 +32,8 @@ class CallContext(NamedTuple):
     generator: bytes
 
 
-class Observer:
-    """The trainer's side. `modules` are all that are remote, by name, and already hold stand-ins."""
+class CallRecorder:
+    """The trainer's side. `modules` are all that are remote, by name, and already hold placeholders."""
 
     def __init__(self, modules: Mapping[str, nn.Module], rank: int, device: torch.device) -> None:
         self._rank, self._device_type = rank, device.type
@@ -83,7 +83,7 @@ def _parts(module: nn.Module) -> dict[str, Any]:
 
 
 def _sealed(changes: dict[Place, Any]) -> boundary.Message:
-    message = boundary.seal(changes, graph=False, name_of=stand_in.name_of)
+    message = boundary.seal(changes, graph=False, name_of=remote_tensor.name_of)
     if message.tracked:
         names = ", ".join(f"'{name}.{key}'" for name, key in changes)
         raise ConfigurationError(
@@ -93,7 +93,7 @@ def _sealed(changes: dict[Place, Any]) -> boundary.Message:
     return message
 
 
-class Stage:
+class CallReplayer:
     """The server's side. Its modules serve all trainers, but an attribute that one of them sets is that one's own."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
@@ -104,35 +104,35 @@ class Stage:
         self._in_graphs: set[Tensor] = set()
 
     @contextmanager
-    def set_for(self, name: str, circumstances: CallContext, named: boundary.Named) -> Iterator[None]:
+    def set_for(self, name: str, call: CallContext, named: boundary.Named) -> Iterator[None]:
         """Around one call of the module `name`. `named` gives a weight by its name."""
         module = self._modules[name]
-        for member, training in zip(module.modules(), circumstances.training, strict=True):
+        for member, training in zip(module.modules(), call.training, strict=True):
             member.training = bool(training)
-        set_generator(circumstances.generator)
-        torch.set_default_dtype(circumstances.dtype)
-        self._turn_to(circumstances.rank)
-        if circumstances.attributes is not None:
-            for (member_name, key), value in boundary.unseal(circumstances.attributes, _CPU, named)[0].items():
+        set_generator(call.generator)
+        torch.set_default_dtype(call.dtype)
+        self._switch_to(call.rank)
+        if call.attributes is not None:
+            for (member_name, key), value in boundary.unseal(call.attributes, _CPU, named)[0].items():
                 attributes = vars(self._modules[member_name])
                 self._attributes.setdefault((member_name, key), {None: attributes.get(key, _ABSENT)})
                 attributes[key] = value
         with ExitStack() as stack:
-            for parameter, trainable in zip(module.parameters(), circumstances.trainable, strict=True):
+            for parameter, trainable in zip(module.parameters(), call.trainable, strict=True):
                 parameter.requires_grad_(bool(trainable))
-                if trainable and circumstances.context is not None:
+                if trainable and call.context is not None:
                     self._in_graphs.add(parameter)
                 elif parameter in self._in_graphs:  # frozen for this call, but an earlier one's backward is to come
                     stack.callback(parameter.requires_grad_, True)
-            stack.enter_context(torch.set_grad_enabled(circumstances.grad_enabled))
-            if circumstances.autocast is not None:
-                stack.enter_context(torch.autocast("cpu", circumstances.autocast))
+            stack.enter_context(torch.set_grad_enabled(call.grad_enabled))
+            if call.autocast is not None:
+                stack.enter_context(torch.autocast("cpu", call.autocast))
             yield
 
     def end_update(self) -> None:
         self._in_graphs.clear()
 
-    def _turn_to(self, rank: int) -> None:
+    def _switch_to(self, rank: int) -> None:
         for (name, key), values in self._attributes.items():
             attributes = vars(self._modules[name])
             values[self._rank] = attributes.pop(key, _ABSENT)

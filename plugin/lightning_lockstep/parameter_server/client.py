@@ -15,12 +15,12 @@ from torch.distributed import rpc
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFailedError
 from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.parameter_server import boundary, bulk, host, stand_in
-from lightning_lockstep.parameter_server.call_context import Observer, set_generator
+from lightning_lockstep.parameter_server import boundary, bulk, host, remote_tensor
+from lightning_lockstep.parameter_server.call_context import CallRecorder, set_generator
 from lightning_lockstep.parameter_server.stream import BrokenStream
-from lightning_lockstep.parameter_server.update import Step
+from lightning_lockstep.parameter_server.update import StepRequest
 
-_VERDICT_S = 3.0
+_CAUSE_WAIT_S = 3.0
 _LARGE_BYTES = 1 << 20
 _TRANSPORT_FAULTS = ("RPCErr", "originated at tensorpipe", "RPC ran for more", "RPC is not currently running")
 
@@ -58,13 +58,15 @@ class Client:
         with self.explained():
             return bulk.take(self.ask(request, *arguments), in_files=True)
 
-    def call(self, name: str, members: dict[str, nn.Module], observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, name: str, members: dict[str, nn.Module], recorder: CallRecorder, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Run the module `name` on the server. `members` are it and its descendants."""
         graph = self._recording()
-        circumstances = observer.describe(name, members, graph.origin.context if graph and graph.origin else None)
-        message = boundary.seal((args, kwargs), graph=graph is not None, name_of=stand_in.name_of)
+        call = recorder.describe(name, members, graph.origin.context if graph and graph.origin else None)
+        message = boundary.seal((args, kwargs), graph=graph is not None, name_of=remote_tensor.name_of)
         try:
-            reply: host.Reply = self.ask("forward", name, message, circumstances)
+            reply: host.Reply = self.ask("forward", name, message, call)
         except BaseException:
             if graph is not None and message.marks is not None:
                 graph.broken = True
@@ -161,7 +163,7 @@ class Client:
         host.not_finite.clear()
         return spoiled
 
-    def step(self, step: Step) -> None:
+    def step(self, step: StepRequest) -> None:
         """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
         self.end_batch()
         with self.explained():
@@ -183,7 +185,7 @@ class Client:
             in_transport = isinstance(error, BrokenStream) or any(word in str(error) for word in _TRANSPORT_FAULTS)
             if isinstance(error, LockstepError) or not in_transport:
                 raise
-            deadline = time.monotonic() + _VERDICT_S
+            deadline = time.monotonic() + _CAUSE_WAIT_S
             while not self._world.failed and time.monotonic() < deadline:
                 time.sleep(0.01)
             self._world.check()
@@ -193,7 +195,7 @@ class Client:
         copies, self._copies = self._copies, []
         for name, copy, version in copies:
             if copy._version != version:
-                raise stand_in.edit_refused(name)
+                raise remote_tensor.edit_refused(name)
 
     def _recording(self) -> _Graph | None:
         graph = self._graph

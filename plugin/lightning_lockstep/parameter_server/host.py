@@ -19,9 +19,9 @@ from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.parameter_server import boundary, bulk
-from lightning_lockstep.parameter_server.call_context import CallContext, Stage, generator_state, set_generator
+from lightning_lockstep.parameter_server.call_context import CallContext, CallReplayer, generator_state, set_generator
 from lightning_lockstep.parameter_server.selection import own_tensors
-from lightning_lockstep.parameter_server.update import Clip, Group, Recipe, Step, Updater
+from lightning_lockstep.parameter_server.update import Clip, Group, OptimizerSpec, StepRequest, Updater
 
 _CPU = torch.device("cpu")
 _POLL_S = 0.1
@@ -54,10 +54,10 @@ class Host:
         self._trainers = trainers
         self._modules: dict[str, nn.Module] = {}
         self._places: dict[str, tuple[nn.Module, str]] = {}
-        self._stage = Stage(self._modules)
+        self._replayer = CallReplayer(self._modules)
         self._updater: Updater | None = None
         self._steps = 0
-        self._asked: dict[int, Step] = {}
+        self._asked: dict[int, StepRequest] = {}
         self._collected: dict[int, int] = {}
         self._failure: Failure | None = None
         self._released = self._updating = False
@@ -105,16 +105,16 @@ class Host:
         for name in uninitialised:
             self._modules[name].reset_parameters()  # type: ignore[operator]
 
-    def forward(self, name: str, message: boundary.Message, circumstances: CallContext) -> Reply:
-        rank, context = circumstances.rank, circumstances.context
+    def forward(self, name: str, message: boundary.Message, call: CallContext) -> Reply:
+        rank, context = call.rank, call.context
         versions = [tensor._version for tensor in message.tensors]
-        with self._stage.set_for(name, circumstances, self._tensor):
+        with self._replayer.set_for(name, call, self._tensor):
             (args, kwargs), anchor = boundary.unseal(message, _CPU, self._tensor)
             result = self._modules[name](*args, **kwargs)
             sealed = self._seal(result, None if context is None else Origin(rank, context), anchor)
         generator = generator_state()
         changed = versions != [tensor._version for tensor in message.tensors]
-        return Reply(sealed, None if generator == circumstances.generator else generator, changed)
+        return Reply(sealed, None if generator == call.generator else generator, changed)
 
     def read(self, name: str, differentiable: bool, origin: Origin | None) -> boundary.Message:
         tensor = self._tensor(name)
@@ -130,12 +130,12 @@ class Host:
         return bulk.offer({name: self._tensor(name).detach() for name in names})
 
     def build_optimizer(self, offered: bulk.Offer) -> None:
-        recipe: Recipe = bulk.take(offered, in_files=False)
+        spec: OptimizerSpec = bulk.take(offered, in_files=False)
         parameters: dict[int, tuple[str, nn.Parameter]] = {}
         for name in self._places:
             if isinstance(tensor := self._tensor(name), nn.Parameter):
                 parameters.setdefault(id(tensor), (name, tensor))
-        self._updater = Updater(dict(parameters.values()), recipe)
+        self._updater = Updater(dict(parameters.values()), spec)
 
     def forget(self, rank: int) -> None:
         self._update.forget(rank)
@@ -149,7 +149,7 @@ class Host:
     def squared_norm(self, groups: list[Group], scale: float, clips: list[Clip]) -> float:
         return self._update.squared_norm(groups, scale, clips)
 
-    def step(self, rank: int, step: Step) -> None:
+    def step(self, rank: int, step: StepRequest) -> None:
         self._asked[rank] = step
         if len(self._asked) == self._trainers:
             step, self._asked = self._asked[0], {}
@@ -159,7 +159,7 @@ class Host:
             finally:
                 self._updating = False
                 self._steps += 1
-                self._stage.end_update()
+                self._replayer.end_update()
                 self._turn.notify_all()
 
     def optimizer_state(self) -> bulk.Offer:

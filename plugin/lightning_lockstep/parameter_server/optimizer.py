@@ -14,15 +14,15 @@ from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.parameter_server import bulk
 from lightning_lockstep.parameter_server.client import Client
-from lightning_lockstep.parameter_server.stand_in import StandIn
-from lightning_lockstep.parameter_server.update import Clip, Group, Recipe, Step
+from lightning_lockstep.parameter_server.remote_tensor import RemoteTensor
+from lightning_lockstep.parameter_server.update import Clip, Group, OptimizerSpec, StepRequest
 
 _PLAIN = (bool, int, float, str, tuple, type(None))
 
 
 def take_remote_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Remove the stand-ins' state. Returns what has values: the server makes anew what was made like a stand-in."""
-    taken = {p.remote_name: optimizer.state.pop(p) for p in list(optimizer.state) if isinstance(p, StandIn)}
+    """Remove the placeholders' state. Returns what has values: the server creates the state on meta anew."""
+    taken = {p.remote_name: optimizer.state.pop(p) for p in list(optimizer.state) if isinstance(p, RemoteTensor)}
     return {
         name: entry
         for name, entry in taken.items()
@@ -31,7 +31,7 @@ def take_remote_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 class SplitOptimizer:
-    """Hooks into the user's optimizer, whose groups keep the stand-ins. They never have a gradient, so it skips them.
+    """Hooks into the user's optimizer, whose groups keep the placeholders. It skips them, as they have no gradient.
 
     Schedulers therefore work as always, and `state_dict()` numbers the parameters as one process would.
     """
@@ -61,8 +61,8 @@ class SplitOptimizer:
         state = {**early_state, **take_remote_state(optimizer)}
         if agreement.rank == 0:
             attributes = {k: v for k, v in vars(optimizer).items() if type(v) in _PLAIN}
-            recipe = Recipe(type(optimizer), optimizer.defaults, attributes, self._groups())
-            client.ask("build_optimizer", bulk.offer(recipe))
+            spec = OptimizerSpec(type(optimizer), optimizer.defaults, attributes, self._groups())
+            client.ask("build_optimizer", bulk.offer(spec))
             if state:
                 client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
         agreement.exchange("building the server's optimizer")
@@ -113,7 +113,7 @@ class SplitOptimizer:
         """Make it an ordinary optimizer of `parameters`, which have come home."""
         self.unhook()
         for group in self.optimizer.param_groups:
-            group["params"] = [parameters[p.remote_name] if isinstance(p, StandIn) else p for p in group["params"]]
+            group["params"] = [parameters[p.remote_name] if isinstance(p, RemoteTensor) else p for p in group["params"]]
         self.optimizer.state.update({parameters[name]: entry for name, entry in state.items()})
 
     def _groups(self) -> list[Group]:
@@ -121,11 +121,13 @@ class SplitOptimizer:
         for group in self.optimizer.param_groups:
             options = {key: value for key, value in group.items() if key != "param_names"}
             options = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in options.items()}
-            groups.append({**options, "params": [p.remote_name for p in group["params"] if isinstance(p, StandIn)]})
+            groups.append(
+                {**options, "params": [p.remote_name for p in group["params"] if isinstance(p, RemoteTensor)]}
+            )
         return groups
 
     def _local_parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"] if not isinstance(p, StandIn)]
+        return [p for group in self.optimizer.param_groups for p in group["params"] if not isinstance(p, RemoteTensor)]
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         positional = len(args) > 1 and callable(args[1])
@@ -157,10 +159,10 @@ class SplitOptimizer:
             spoiled = self._agreement.exchange("the server's gradients", self._client.settle())
             self._guard.settle()
             self._skip = self._guard.skipped_steps > self._skipped_locally
-            culprits = [f"rank {rank} (first in '{name}')" for rank, name in enumerate(spoiled) if name]
-            if culprits and not self._skip and self._on_nonfinite != "ignore":
+            sources = [f"rank {rank} (first in '{name}')" for rank, name in enumerate(spoiled) if name]
+            if sources and not self._skip and self._on_nonfinite != "ignore":
                 self._react(
-                    f"A gradient on the parameter server is not finite (NaN or infinity), from {', '.join(culprits)}."
+                    f"A gradient on the parameter server is not finite (NaN or infinity), from {', '.join(sources)}."
                 )
             self._skipped_locally = self._guard.skipped_steps
         return self._skip
@@ -177,7 +179,7 @@ class SplitOptimizer:
     def _step_remote(self) -> None:
         self._client.gradients_are_ready = False
         skip = self._settle()
-        self._client.step(Step(self._groups(), float(self.scale), self._clips, skip, torch.get_default_dtype()))
+        self._client.step(StepRequest(self._groups(), float(self.scale), self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None
         for parameter in self._local_parameters() if skip else ():
             parameter.grad = None
@@ -188,7 +190,7 @@ class SplitOptimizer:
             index: parameter.remote_name
             for group, packed in zip(self.optimizer.param_groups, saved["param_groups"], strict=False)
             for parameter, index in zip(group["params"], packed["params"], strict=False)
-            if isinstance(parameter, StandIn)
+            if isinstance(parameter, RemoteTensor)
         }
 
     def _add_remote_state(self, _: Any, saved: dict[str, Any]) -> None:

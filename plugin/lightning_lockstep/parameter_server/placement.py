@@ -1,4 +1,4 @@
-"""Sending submodules to the server for one Trainer call, and bringing them home."""
+"""Sending submodules to the server for one Trainer call, and fetching them back."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.parameter_server import bulk, mapped
-from lightning_lockstep.parameter_server.call_context import Observer, generator_state
+from lightning_lockstep.parameter_server.call_context import CallRecorder, generator_state
 from lightning_lockstep.parameter_server.client import Client
+from lightning_lockstep.parameter_server.remote_tensor import RemoteTensor
 from lightning_lockstep.parameter_server.selection import is_inside, own_tensors
-from lightning_lockstep.parameter_server.stand_in import StandIn
 
 
 class Placement:
-    """The modules stay in the model as they were, but their calls go to the server and their weights are stand-ins."""
+    """The modules stay in the model, but their calls go to the server and their weights are placeholders."""
 
     def __init__(self, roots: dict[str, nn.Module], client: Client) -> None:
         self.fetches_for_state_dict = True
@@ -36,7 +36,7 @@ class Placement:
                 name = self._name_of.setdefault(id(tensor), f"{prefix}.{key}")
                 self._places[f"{prefix}.{key}"] = module, key, name
                 self._originals[name] = tensor
-        self._stand_ins: dict[str, StandIn] = {}
+        self._placeholders: dict[str, RemoteTensor] = {}
         self._in_state_dict = False
 
     @property
@@ -46,9 +46,9 @@ class Placement:
     def originals(self) -> dict[str, Tensor]:
         return dict(self._originals)
 
-    def stand_in_for(self, tensor: Tensor) -> Tensor:
+    def placeholder_for(self, tensor: Tensor) -> Tensor:
         """For an optimizer that was made before the Trainer call."""
-        return self._stand_ins.get(self._name_of.get(id(tensor), ""), tensor)
+        return self._placeholders.get(self._name_of.get(id(tensor), ""), tensor)
 
     def send(self) -> None:
         """One trainer calls it, and its weights become the server's."""
@@ -65,17 +65,17 @@ class Placement:
     def vacate(self) -> None:
         """Every trainer calls it once the server has the weights. It frees them here."""
         with torch.inference_mode(False):
-            self._stand_ins = {name: StandIn.of(t, name, self._client) for name, t in self._originals.items()}
+            self._placeholders = {name: RemoteTensor.of(t, name, self._client) for name, t in self._originals.items()}
             for module, key, name in self._places.values():
-                setattr(module, key, self._stand_ins[name])
+                setattr(module, key, self._placeholders[name])
             for original in self._originals.values():
                 if isinstance(original, nn.Parameter) and not original.is_meta:  # whoever else refers to it
                     original.grad, original.data = None, original.new_empty(0)
         self._originals = {n: t if isinstance(t, nn.Parameter) else t.new_empty(0) for n, t in self._originals.items()}
         self._name_of = {id(t): name for name, t in self._originals.items()}
-        observer = Observer(self._modules, self._client.rank, self._client.device)
+        recorder = CallRecorder(self._modules, self._client.rank, self._client.device)
         for name, module in {id(m): (n, m) for n, m in reversed(self._modules.items())}.values():
-            self._redirect(name, module, observer)
+            self._redirect(name, module, recorder)
 
     def fetch(self) -> dict[str, Tensor]:
         return self._client.fetch("weights", list(self._originals))
@@ -85,25 +85,25 @@ class Placement:
         self._undo.close()
         restored = {}
         with torch.inference_mode(False):
-            for name, stand_in in self._stand_ins.items():
-                tensor = _lost(stand_in) if weights is None else weights[name]
+            for name, placeholder in self._placeholders.items():
+                tensor = _lost(placeholder) if weights is None else weights[name]
                 original = self._originals[name]
                 if isinstance(original, nn.Parameter):
                     if original.is_meta:
                         original = nn.Parameter(tensor, requires_grad=False)
                     original.data = tensor
-                    tensor = original.requires_grad_(stand_in.requires_grad)
+                    tensor = original.requires_grad_(placeholder.requires_grad)
                 restored[name] = tensor
             for module, key, name in self._places.values() if restored else ():
-                if getattr(module, key, None) is self._stand_ins[name]:  # or the user has since put another there
+                if getattr(module, key, None) is self._placeholders[name]:  # or the user has since put another there
                     setattr(module, key, restored[name])
-        self._stand_ins = {}
+        self._placeholders = {}
         return restored
 
-    def _redirect(self, name: str, module: nn.Module, observer: Observer) -> None:
+    def _redirect(self, name: str, module: nn.Module, recorder: CallRecorder) -> None:
         members = dict(module.named_modules(prefix=name))
         replacements: dict[str, Any] = {
-            "forward": torch.compiler.disable(partial(self._client.call, name, members, observer)),
+            "forward": torch.compiler.disable(partial(self._client.call, name, members, recorder)),
             "state_dict": partial(self._state_dict, module.state_dict),
             "_apply": lambda *_, **__: module,  # `.to(device)` is not meant for the server
         }
@@ -125,7 +125,7 @@ class Placement:
             state = original(*args, **kwargs)
         finally:
             self._in_state_dict = not outermost
-        keys = {key: value.remote_name for key, value in state.items() if outermost and isinstance(value, StandIn)}
+        keys = {key: value.remote_name for key, value in state.items() if outermost and isinstance(value, RemoteTensor)}
         if keys and self.fetches_for_state_dict:
             weights = self._client.fetch("weights", list(dict.fromkeys(keys.values())))
             state.update({key: weights[name] for key, name in keys.items()})
@@ -151,6 +151,8 @@ def adopt_saved(model: nn.Module, roots: list[str], saved: Mapping[str, Any]) ->
                 setattr(module, key, adopted.setdefault(id(tensor), (tensor, value))[1])
 
 
-def _lost(stand_in: StandIn) -> Tensor:
+def _lost(placeholder: RemoteTensor) -> Tensor:
     """Values that nobody can mistake for trained ones, and that `load_state_dict` can overwrite."""
-    return mapped.filled(tuple(stand_in.shape), stand_in.dtype, math.nan if stand_in.is_floating_point() else 0)
+    return mapped.filled(
+        tuple(placeholder.shape), placeholder.dtype, math.nan if placeholder.is_floating_point() else 0
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.parameter_server.stand_in import hook_refused
+from lightning_lockstep.parameter_server.remote_tensor import hook_refused
 
 
 def check_names(remote: Any) -> list[str]:

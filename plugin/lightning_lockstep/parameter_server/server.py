@@ -1,4 +1,4 @@
-"""The server process: it serves one Trainer call after another, for as long as its line to rank 0 lasts."""
+"""The server process: it serves one Trainer call after another, for as long as its connection to rank 0 lasts."""
 
 import os
 import queue
@@ -18,13 +18,13 @@ _CONNECT_S = 30
 
 def serve(address: str, port: int) -> None:
     """Returns when rank 0 has hung up between calls. If it does so during one, the process exits with 1."""
-    _Server(Heartbeat(socket.create_connection((address, port), _CONNECT_S))).run()
+    _ServerLoop(Heartbeat(socket.create_connection((address, port), _CONNECT_S))).run()
 
 
-class _Server:
-    def __init__(self, line: Heartbeat) -> None:
-        self._line = line
-        self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+class _ServerLoop:
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+        self._commands: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._release: Callable[[], None] | None = None
         self._in_call = False
 
@@ -32,22 +32,22 @@ class _Server:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
             signal.signal(signal.SIGINT, self._on_ctrl_c)
-        threading.Thread(target=self._listen, name="lockstep-server-line", daemon=True).start()
-        self._line.send(pid=os.getpid(), host=socket.gethostname())
-        while (order := self._orders.get()) is not None:
-            meeting = wire.Meeting(*order["begin"])
-            with host.hosting(meeting.trainers) as self._release:
-                wire.join(meeting, meeting.trainers)
-                self._orders.get()
+        threading.Thread(target=self._listen, name="lockstep-server-control", daemon=True).start()
+        self._heartbeat.send(pid=os.getpid(), host=socket.gethostname())
+        while (command := self._commands.get()) is not None:
+            rpc_group = wire.RpcGroup(*command["begin"])
+            with host.hosting(rpc_group.trainers) as self._release:
+                wire.join(rpc_group, rpc_group.trainers)
+                self._commands.get()
                 wire.leave(together=True)
-            self._line.send(left=True)
-        self._line.close()
+            self._heartbeat.send(left=True)
+        self._heartbeat.close()
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler sends it to every process, and the trainers still need us for their last checkpoint."""
         if not self._in_call:
             processes.exit_now(causes.TERMINATED_EXIT_CODE)
-        self._line.send(terminated=True)
+        self._heartbeat.send(terminated=True)
 
     def _on_ctrl_c(self, *_: object) -> None:
         """A launcher passes it to every rank, and rank 0 will want its weights back."""
@@ -56,22 +56,22 @@ class _Server:
 
     def _release_and_confirm(self, release: Callable[[], None]) -> None:
         release()
-        self._line.send(released=True)
+        self._heartbeat.send(released=True)
 
     def _listen(self) -> None:
-        while not self._line.ended:
+        while not self._heartbeat.ended:
             with suppress(ValueError):
-                select.select([self._line], [], [])
-            for order in self._line.receive():
-                if "release" in order:
+                select.select([self._heartbeat], [], [])
+            for command in self._heartbeat.receive():
+                if "release" in command:
                     if self._release is not None:
                         # From a thread of its own, because a forward may hold the host for long.
                         threading.Thread(target=self._release_and_confirm, args=(self._release,), daemon=True).start()
-                elif "quit" in order:
+                elif "quit" in command:
                     processes.exit_now(1)  # the trainers say why
                 else:
-                    self._in_call = "begin" in order
-                    self._orders.put(order)
+                    self._in_call = "begin" in command
+                    self._commands.put(command)
         if self._in_call:
             processes.exit_now(1, "The parameter server stops, because the trainers' rank 0 is gone.")
-        self._orders.put(None)
+        self._commands.put(None)

@@ -15,7 +15,7 @@ Group = dict[str, Any]
 Clip = tuple[Literal["scale", "clamp"], float]
 
 
-class Recipe(NamedTuple):
+class OptimizerSpec(NamedTuple):
     """How to build the trainers' optimizer again."""
 
     kind: type[torch.optim.Optimizer]
@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
     groups: list[Group]
 
 
-class Step(NamedTuple):
+class StepRequest(NamedTuple):
     """`scale` turns the sum of the trainers' gradients into one process's. With `skip`, they are dropped."""
 
     groups: list[Group]
@@ -35,21 +35,21 @@ class Step(NamedTuple):
 
 
 class Updater:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: Recipe) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], spec: OptimizerSpec) -> None:
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._pending: dict[int, dict[str, Tensor]] = {}
-        accepted = inspect.signature(recipe.kind).parameters
-        arguments = {key: value for key, value in recipe.defaults.items() if key in accepted}
+        accepted = inspect.signature(spec.kind).parameters
+        arguments = {key: value for key, value in spec.defaults.items() if key in accepted}
         try:
-            self.optimizer = recipe.kind([self._resolve(group) for group in recipe.groups], **arguments)  # type: ignore[call-arg]
+            self.optimizer = spec.kind([self._resolve(group) for group in spec.groups], **arguments)  # type: ignore[call-arg]
         except TypeError as error:
             raise ConfigurationError(
-                f"The parameter server cannot build {recipe.kind.__name__}(groups, **optimizer.defaults): {error}. "
+                f"The parameter server cannot build {spec.kind.__name__}(groups, **optimizer.defaults): {error}. "
                 "Use an optimizer that takes its parameter groups and the options in its `defaults`."
             ) from None
-        self.optimizer.defaults.update(recipe.defaults)
-        vars(self.optimizer).update(recipe.attributes)
+        self.optimizer.defaults.update(spec.defaults)
+        vars(self.optimizer).update(spec.attributes)
 
     def add(self, rank: int, gradients: Mapping[Tensor, Tensor]) -> str | None:
         """Keep one backward's gradients. Returns the name of the first that is not finite."""
@@ -88,7 +88,7 @@ class Updater:
                 total += float(torch.linalg.vector_norm(_clipped(values.clone(), clips) if clips else values)) ** 2
         return total
 
-    def step(self, step: Step) -> None:
+    def step(self, step: StepRequest) -> None:
         try:
             if not step.skip:
                 self._follow(step.groups)

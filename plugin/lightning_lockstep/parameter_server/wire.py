@@ -25,7 +25,7 @@ _INTERFACE = "TP_SOCKET_IFNAME"
 _joined: tuple[dist.Store, int] | None = None
 
 
-class Meeting(NamedTuple):
+class RpcGroup(NamedTuple):
     """Where the trainers and the server find each other for one Trainer call. Rank 0 hosts the store."""
 
     address: str
@@ -52,26 +52,26 @@ def require_rpc() -> None:
         )
 
 
-def join(meeting: Meeting, rank: int, check: Callable[[], None] = lambda: None) -> None:
+def join(rpc_group: RpcGroup, rank: int, check: Callable[[], None] = lambda: None) -> None:
     """All trainers call it, and the server as the rank after them. If it raises, RPC is not running.
 
     `check` is called during every wait, and raises if the others will not come.
     """
     global _joined
-    store = dist.TCPStore(meeting.address, meeting.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
-    size = meeting.trainers + 1
+    store = dist.TCPStore(rpc_group.address, rpc_group.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
+    size = rpc_group.trainers + 1
     # Neither `init_rpc` nor a group of fixed size will do. Their barriers are numbered by how many the process has been
     # through, and a kernel has been through more than its new server. Nor will torch's way into a group of open size:
     # its greetings change the agents' unlocked tables while messages use them, and a greeting that fails keeps the
     # group's token for good. So agents start in rank order and learn of each other before any message is sent.
     try:
         if rank > 0:
-            _await_start(store, meeting, rank - 1, check)
-        agent = _start_agent(store, meeting, rank)
+            _await_start(store, rpc_group, rank - 1, check)
+        agent = _start_agent(store, rpc_group, rank)
         store.set(f"started {rank}", "")
         for later in range(rank + 1, size):  # it has read the earlier ones from the store
-            _await_start(store, meeting, later, check)
-            agent._update_group_membership(rpc.WorkerInfo(meeting.name(later), later), [], {}, True)
+            _await_start(store, rpc_group, later, check)
+            agent._update_group_membership(rpc.WorkerInfo(rpc_group.name(later), later), [], {}, True)
         _await(store, _arrive(store, "joined", size), "Not every process has joined RPC", check)
     except BaseException:
         leave(together=False)
@@ -99,26 +99,26 @@ def leave(*, together: bool) -> None:
                 rpc.api._reset_current_rpc_agent()
 
 
-def _start_agent(store: dist.Store, meeting: Meeting, rank: int) -> Any:
+def _start_agent(store: dist.Store, rpc_group: RpcGroup, rank: int) -> Any:
     options = rpc.TensorPipeRpcBackendOptions(
         # Each trainer can have a few requests waiting for an update, and the one that makes it needs a thread too.
-        num_worker_threads=4 * meeting.trainers + 4 if rank == meeting.trainers else 4,
-        rpc_timeout=meeting.timeout_s,
+        num_worker_threads=4 * rpc_group.trainers + 4 if rank == rpc_group.trainers else 4,
+        rpc_timeout=rpc_group.timeout_s,
         # The defaults add 16 listening sockets, a shared-memory transport that spins on a core while it is idle, and
         # a channel that takes one more round trip for each tensor.
         _transports=["uv"],
         _channels=["basic"],
     )
-    with _listening_on(meeting) as interface:
-        stream.begin(_address_of(interface), meeting.timeout_s)
+    with _listening_on(rpc_group) as interface:
+        stream.begin(_address_of(interface), rpc_group.timeout_s)
         dist_autograd._init(rank)
-        agent = rpc.TensorPipeAgent(store, meeting.name(rank), rank, None, options, {}, [])
+        agent = rpc.TensorPipeAgent(store, rpc_group.name(rank), rank, None, options, {}, [])
         rpc.api._init_rpc_states(agent)
     return agent
 
 
-def _await_start(store: dist.Store, meeting: Meeting, rank: int, check: Callable[[], None]) -> None:
-    _await(store, f"started {rank}", f"'{meeting.name(rank)}' has not joined RPC", check)
+def _await_start(store: dist.Store, rpc_group: RpcGroup, rank: int, check: Callable[[], None]) -> None:
+    _await(store, f"started {rank}", f"'{rpc_group.name(rank)}' has not joined RPC", check)
 
 
 def _await(store: dist.Store, key: str, complaint: str, check: Callable[[], None]) -> None:
@@ -144,12 +144,12 @@ def _barrier(name: str) -> None:
 
 
 @contextmanager
-def _listening_on(meeting: Meeting) -> Iterator[str]:
+def _listening_on(rpc_group: RpcGroup) -> Iterator[str]:
     """TensorPipe would listen wherever the host name resolves. On one machine that must be loopback."""
     loopback, before = _interface_towards("127.0.0.1"), os.environ.get(_INTERFACE)
     named = [os.environ.get(name, "").partition(",")[0] for name in (_INTERFACE, "GLOO_SOCKET_IFNAME")]
     chosen = next((interface for interface in named if interface not in ("", loopback)), None)
-    os.environ[_INTERFACE] = loopback if meeting.one_machine else chosen or _interface_towards(meeting.address)
+    os.environ[_INTERFACE] = loopback if rpc_group.one_machine else chosen or _interface_towards(rpc_group.address)
     try:
         yield os.environ[_INTERFACE]
     finally:

@@ -15,7 +15,7 @@ from lightning_lockstep.adapters.trainer.compatibility import check_lightning_ve
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
-from lightning_lockstep.data_parallel.busy import Meter
+from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner, output_index
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.errors import ConfigurationError
@@ -67,7 +67,7 @@ class DataParallelStrategy(ParallelStrategy):
         self.num_nodes = 1
         self._choices = Choices(batch_dim, unbatched)
         self._notices = Notices()
-        self._meter: Meter | None = None
+        self._meter: BusyMeter | None = None
         self._splitter: Splitter | None = None
 
     @classmethod
@@ -112,8 +112,8 @@ class DataParallelStrategy(ParallelStrategy):
         super().setup(trainer)
         assert self.lightning_module is not None
         self._stop_splitting()
-        crew = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
-        self._splitter = Splitter(self.lightning_module, crew, self._choices, self.parallelize)
+        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
+        self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
 
     @override
     def model_to_device(self) -> None:
@@ -194,9 +194,9 @@ class DataParallelStrategy(ParallelStrategy):
             splitter.close()
 
     @property
-    def _busy(self) -> Meter:
+    def _busy(self) -> BusyMeter:
         if self._meter is None:
-            self._meter = Meter(self._devices, self._output_index or 0, enabled=self.measure_busy)
+            self._meter = BusyMeter(self._devices, self._output_index or 0, enabled=self.measure_busy)
         return self._meter
 
     @property

@@ -9,7 +9,7 @@ from torch.distributed.constants import default_pg_timeout
 from lightning_lockstep.adapters.trainer.trainer_call import current_call
 from lightning_lockstep.comm.world import World, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.launch import worker_processes as crews
+from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.cores import share_cores
 from lightning_lockstep.launch.worker_processes import WorkerProcesses
 
@@ -19,15 +19,21 @@ def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
     environment = strategy.cluster_environment
     assert environment is not None
     call = current_call()
-    crew = call.crew if call else WorkerProcesses("external")
+    ranks = call.ranks if call else WorkerProcesses("external")
     size, port = strategy.world_size, chosen_port(environment)
     already_open = current_world()
-    if already_open is None and not port and size > 1 and init_method in (None, "env://") and not crews.has_group():
+    if (
+        already_open is None
+        and not port
+        and size > 1
+        and init_method in (None, "env://")
+        and not worker_processes.has_group()
+    ):
         raise ConfigurationError(
             f"The {size} ranks were not all started by this process, so they cannot agree on a free port. "
             "Set MASTER_ADDR and MASTER_PORT to the same values for all of them, or pass `init_method`."
         )
-    listener = crew.take_listener()
+    listener = ranks.take_listener()
     if listener and init_method not in (None, "env://"):
         listener.close()
         listener = None
@@ -43,9 +49,9 @@ def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
         one_machine=strategy.num_nodes == 1,
         node_rank=strategy.node_rank,
         listener=listener,
-        children=crew.children,
-        leader_pid=crew.leader_pid,
-        lasts_for_job=crew.lasts_for_job,
+        children=ranks.children,
+        leader_pid=ranks.leader_pid,
+        lasts_for_job=ranks.lasts_for_job,
     )
     if world is not already_open:
         share_cores(world)

@@ -18,7 +18,7 @@ from lightning_lockstep.adapters.trainer.joining import chosen_port
 from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, current_call, serve
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.interrupts import users_ctrl_c_handler
-from lightning_lockstep.launch import worker_processes as crews
+from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.worker_processes import Origin, Topology, WorkerProcesses
 
 _one_call = threading.Lock()
@@ -28,7 +28,7 @@ class LockstepLauncher(_Launcher):
     """The caller is always a rank, so it holds the run's whole state afterwards."""
 
     def __init__(self, strategy: DDPStrategy, start_method: str) -> None:
-        crews.check_start_method(start_method)
+        worker_processes.check_start_method(start_method)
         self._strategy = strategy
         self._start_method = start_method
 
@@ -48,11 +48,11 @@ class LockstepLauncher(_Launcher):
         try:
             roots = {"model": kwargs.get("model", args[0] if args else None), **_data_roots(args), "trainer": trainer}
             with _only_call():
-                call = TrainerCall(trainer, self._crew(partial(serve, trainer, work), roots))
+                call = TrainerCall(trainer, self._find_or_start_ranks(partial(serve, trainer, work), roots))
                 return call.run(work)
         except BaseException as error:
             # Lightning turns Ctrl-C into sys.exit, which would end a REPL.
-            ctrl_c = isinstance(error, KeyboardInterrupt) or bool(call and call.ctrl_c and not call.crew.lasts_for_job)
+            ctrl_c = isinstance(error, KeyboardInterrupt) or bool(call and call.ctrl_c and not call.ranks.lasts_for_job)
             _skip_second_handling(trainer, on_ctrl_c, ctrl_c)
             if ctrl_c:
                 raise SystemExit(1) from None
@@ -61,7 +61,7 @@ class LockstepLauncher(_Launcher):
     @override
     def kill(self, signum: int) -> None:
         call = current_call()
-        for child in call.crew.children.values() if call else ():
+        for child in call.ranks.children.values() if call else ():
             if child.poll() is None:
                 with suppress(ProcessLookupError):
                     os.kill(child.pid, signum)
@@ -73,17 +73,19 @@ class LockstepLauncher(_Launcher):
 
     def close(self) -> None:
         """All ranks call it. Destroys the process group, unless the user made it."""
-        crews.release_crew()
+        worker_processes.release_ranks()
 
-    def _crew(self, work: Callable[[Origin], object], roots: dict[str, object]) -> WorkerProcesses:
+    def _find_or_start_ranks(self, work: Callable[[Origin], object], roots: dict[str, object]) -> WorkerProcesses:
         strategy, environment = self._strategy, self._strategy.cluster_environment
         assert environment is not None
         environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
-        if crew := crews.existing_crew(strategy.num_processes, lambda: environment.creates_processes_externally):
-            return crew
+        if ranks := worker_processes.existing_ranks(
+            strategy.num_processes, lambda: environment.creates_processes_externally
+        ):
+            return ranks
         address, port = environment.main_address, chosen_port(environment)
-        layout = Topology(strategy.num_processes, strategy.num_nodes, strategy.node_rank, address, port)
-        return crews.start_crew(self._start_method, layout, work, roots)
+        topology = Topology(strategy.num_processes, strategy.num_nodes, strategy.node_rank, address, port)
+        return worker_processes.start_local_ranks(self._start_method, topology, work, roots)
 
 
 @contextmanager

@@ -59,13 +59,13 @@ class RemoteRun:
         self._patches.set(module, _IGNORED, [*getattr(module, _IGNORED), *placement.tensor_names])
 
     def adopt(self, optimizers: list[Any]) -> None:
-        """Point optimizers that were made before this Trainer call at the stand-ins, and set aside their state."""
+        """Point optimizers that were made before this Trainer call at the placeholders, and set aside their state."""
         assert self._placement is not None
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                group["params"] = [self._placement.stand_in_for(parameter) for parameter in group["params"]]
+                group["params"] = [self._placement.placeholder_for(parameter) for parameter in group["params"]]
             for parameter in list(optimizer.state):
-                optimizer.state[self._placement.stand_in_for(parameter)] = optimizer.state.pop(parameter)
+                optimizer.state[self._placement.placeholder_for(parameter)] = optimizer.state.pop(parameter)
             self._early_state = take_remote_state(optimizer)
 
     def begin_fit(self, run: Run) -> None:

@@ -23,9 +23,9 @@ _call: "TrainerCall | None" = None
 
 
 class TrainerCall:
-    def __init__(self, trainer: pl.Trainer, crew: WorkerProcesses) -> None:
+    def __init__(self, trainer: pl.Trainer, ranks: WorkerProcesses) -> None:
         self.trainer = trainer
-        self.crew = crew
+        self.ranks = ranks
         self.thread = threading.get_ident()
         self.world: World | None = None
         self.ctrl_c = False
@@ -39,7 +39,7 @@ class TrainerCall:
         global _call
         _call, completed = self, False
         try:
-            self.crew.set_variables()
+            self.ranks.set_variables()
             with self._inside:
                 result = _call_and_handle_interrupt(self.trainer, partial(self._watch, work))
             completed = True
@@ -101,25 +101,25 @@ class TrainerCall:
         if (world := self.world) and not isinstance(error, SystemExit):
             world.fail(error)  # it may come from a callback, or from teardown
             # A process that ends with its job prints the first cause as it exits. Here the error must carry it.
-            if world.cause and world.size > 1 and not (self.crew.lasts_for_job or isinstance(error, LockstepError)):
+            if world.cause and world.size > 1 and not (self.ranks.lasts_for_job or isinstance(error, LockstepError)):
                 error.add_note(world.cause.summary)
         if not self._handled:  # an `on_exception` callback raised, so Lightning skipped its teardown
             with suppress(Exception):
                 self.trainer._teardown()
 
     def _end(self, completed: bool) -> None:
-        world, crew = self.world, self.crew
-        sound = completed if world is None else not (world.failed or world.preempted)
-        if crew.lasts_for_job and sound:
+        world, ranks = self.world, self.ranks
+        healthy = completed if world is None else not (world.failed or world.preempted)
+        if ranks.lasts_for_job and healthy:
             return
-        if not crew.lasts_for_job and isinstance(strategy := self.trainer.strategy, DDPStrategy):
+        if not ranks.lasts_for_job and isinstance(strategy := self.trainer.strategy, DDPStrategy):
             hook_states.forget_ranks(strategy._ddp_comm_state)
             strategy._model_averager = None  # it holds the process group, and each fit makes its own
         try:
             if world is not None:
                 close_world(world.timeout_s)
         finally:
-            crew.disband(joined=world is not None, failed=world is None or world.failed)
+            ranks.shut_down(joined=world is not None, failed=world is None or world.failed)
 
 
 def current_call() -> TrainerCall | None:
@@ -128,7 +128,7 @@ def current_call() -> TrainerCall | None:
 
 def ranks_end_with_call() -> bool:
     """Whether the other ranks began as copies of the caller, and end when this Trainer call does."""
-    return _call is not None and not _call.crew.lasts_for_job
+    return _call is not None and not _call.ranks.lasts_for_job
 
 
 def serve(trainer: pl.Trainer, work: Callable[[], Any], origin: Origin) -> None:

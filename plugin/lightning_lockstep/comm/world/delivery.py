@@ -15,7 +15,7 @@ from lightning_lockstep.health.endings import Ending
 from lightning_lockstep.health.interrupts import Interrupts
 from lightning_lockstep.health.watchdog import Watchdog
 
-_PATIENCE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
+_SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
 GRACE_S = 6.0  # after a failure: to leave the Trainer call
 
 
@@ -41,12 +41,12 @@ class Delivery:
         self._groups = groups
         self._children = children
         self._saves = 0
-        self._spared_at = 0.0
+        self._saved_at = 0.0
 
     @property
     def held_back(self) -> bool:
         """After a failure: whether an uninterrupted block still has time to reach its end."""
-        return self.interrupts.depth > 0 and time.monotonic() - self._watchdog.failed_at < _PATIENCE_S
+        return self.interrupts.depth > 0 and time.monotonic() - self._watchdog.failed_at < _SETTLE_S
 
     def deliver(self, cause: Cause) -> BaseException:
         """The error for the calling thread to raise."""
@@ -61,25 +61,25 @@ class Delivery:
         return error
 
     @contextmanager
-    def sparing(self) -> Iterator[None]:
+    def saving(self) -> Iterator[None]:
         """Neither raise in this block nor end the process. The grace starts anew after it."""
         self._saves += 1
         try:
             yield
         finally:
-            self._spared_at = time.monotonic()
+            self._saved_at = time.monotonic()
             self._saves -= 1
 
-    def insist(self, cause: Cause) -> None:
+    def escalate(self, cause: Cause) -> None:
         """In the watchdog's thread: get the main thread out of whatever it is in, by ever harder means."""
         now, failed_at = time.monotonic(), self._watchdog.failed_at
-        if now - failed_at < _PATIENCE_S:
+        if now - failed_at < _SETTLE_S:
             return
         self._groups.break_waits()
         if not self.done:
             self.interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended
-        overdue = not self._saves and now - max(failed_at, self._spared_at) > GRACE_S
+        overdue = not self._saves and now - max(failed_at, self._saved_at) > GRACE_S
         if overdue and (in_call or not self.done):
             if self.ending and self._size > 1:
                 self.ending.abort(cause)

@@ -69,20 +69,20 @@ def open_world(
         init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        gathering = rendezvous.through_group(address, one_machine)
+        membership = rendezvous.through_group(address, one_machine)
     else:
-        gathering = rendezvous.through_store(
+        membership = rendezvous.through_store(
             stores.parse_init_method(init_method, address, port, one_machine), listener
         )
 
-    _world = _latest = world = World(rank, gathering, device, backend, timeout, children)
+    _world = _latest = world = World(rank, membership, device, backend, timeout, children)
     if _ending is not None:
         _ending.uninstall()
     _ending = Ending(world, children, leader_pid) if lasts_for_job else None
     if _ending is not None:
         _ending.install()
     try:
-        world.start(gathering, one_machine, owns_default_group=not adopted, ending=_ending)
+        world.start(membership, one_machine, owns_default_group=not adopted, ending=_ending)
     except BaseException as error:
         world.fail(error)
         close_world()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.comm import backends
-from lightning_lockstep.comm.rendezvous import Gathering
+from lightning_lockstep.comm.rendezvous import Membership
 from lightning_lockstep.comm.world.delivery import GRACE_S, Delivery
 from lightning_lockstep.comm.world.groups import Groups
 from lightning_lockstep.errors import LockstepError, PartedWaysError
@@ -24,7 +24,7 @@ from lightning_lockstep.health.deadlock_detector import LOST, PARTED
 from lightning_lockstep.health.endings import Ending
 from lightning_lockstep.health.watchdog import Watchdog
 
-_VERDICT_S = 4.0  # for rank 0 to say why a collective broke
+_CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
 
 
 class World:
@@ -33,18 +33,18 @@ class World:
     def __init__(
         self,
         rank: int,
-        gathering: Gathering,
+        membership: Membership,
         device: torch.device,
         backend: str,
         timeout: timedelta,
         children: Mapping[int, processes.Child],
     ) -> None:
         self.rank = rank
-        self.size = len(gathering.members)
+        self.size = len(membership.members)
         self.device = device
         self.backend = backend
         self.timeout_s = timeout.total_seconds()
-        self.members = gathering.members
+        self.members = membership.members
         names = dict.fromkeys(member.machine for member in self.members)
         self.machines = [[member.rank for member in self.members if member.machine == name] for name in names]
         self.resources: dict[str, object] = {}
@@ -53,14 +53,14 @@ class World:
         self.children = children
 
         self._cleanup = ExitStack()
-        self._meetings = 0
+        self._barriers = 0
         self._activity = Activity()
-        self._groups = Groups(backend, timeout, gathering.store_address)
+        self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
             rank,
             [member.process for member in self.members],
-            gathering.heartbeats,
-            gathering.early_messages,
+            membership.heartbeats,
+            membership.early_messages,
             timeout_s=self.timeout_s,
             activity=self._activity,
             bytes_received=self._groups.traffic.bytes_received,
@@ -83,7 +83,7 @@ class World:
 
     def new_group(self, backend: str | None = "gloo", ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
         """All ranks call it, members or not. None means the world's backend. The group ends with the world."""
-        self._meet("new_group")  # torch's own wait for a missing rank cannot be broken
+        self._barrier("new_group")  # torch's own wait for a missing rank cannot be broken
         with self.waiting("new_group", "new_group"):
             return self._groups.make(backend, ranks)
 
@@ -114,7 +114,7 @@ class World:
 
     def saving(self) -> AbstractContextManager[None]:
         """Let a checkpoint be written to its end, however long that takes and whatever happens to other ranks."""
-        return self._delivery.sparing()
+        return self._delivery.saving()
 
     @contextmanager
     def trainer_call(self) -> Iterator[None]:
@@ -129,7 +129,7 @@ class World:
 
     def part_ways(self, name: str) -> NoReturn:
         """All ranks call it on learning that they came from different calls. It raises with each rank's place."""
-        self._await_verdict(PARTED, name, stacks.user_location(stacks.stack_of(sys._getframe())))
+        self._await_cause(PARTED, name, stacks.user_location(stacks.stack_of(sys._getframe())))
         summary = f"The ranks parted ways: rank {self.rank} is in {name}, and rank 0 is not answering."
         self.report(Cause("parted", None, summary, error_name=PartedWaysError.__name__))
         assert self.cause is not None
@@ -153,23 +153,23 @@ class World:
             return error
         if not self.closed:
             stack = stacks.stack_of_error(error)
-            self._await_verdict(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
+            self._await_cause(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
         return error if self.cause is None else self._delivery.deliver(self.cause)
 
-    def start(self, gathering: Gathering, one_machine: bool, owns_default_group: bool, ending: Ending | None) -> None:
+    def start(self, membership: Membership, one_machine: bool, owns_default_group: bool, ending: Ending | None) -> None:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
         self._delivery.ending = ending
-        self._watchdog.start(after_failure=self._delivery.insist)
+        self._watchdog.start(after_failure=self._delivery.escalate)
         self._delivery.interrupts.install()
-        addresses = (line.connection.getsockname()[0] for line in reversed(gathering.heartbeats.values()))
+        addresses = (heartbeat.connection.getsockname()[0] for heartbeat in reversed(membership.heartbeats.values()))
         with suppress(OSError):  # a heartbeat has ended already, which the watchdog reports
             for name, value in backends.interface_settings(one_machine, next(addresses, None)).items():
                 os.environ[name] = value
                 self._cleanup.callback(os.environ.pop, name, None)
         try:
-            if gathering.store is not None:
+            if membership.store is not None:
                 with self.waiting("new_group", "init_process_group"):
-                    self._groups.make_default(gathering.store, self.rank, self.size, self.device)
+                    self._groups.make_default(membership.store, self.rank, self.size, self.device)
         finally:  # a group that an interrupt left behind would pass for the user's in the next call
             if owns_default_group:
                 self._groups.own(dist.group.WORLD)
@@ -207,19 +207,19 @@ class World:
                 self.resources.clear()
                 self._groups.destroy()
 
-    def _await_verdict(self, channel: str, name: str, where: str) -> None:
+    def _await_cause(self, channel: str, name: str, where: str) -> None:
         with _Waiting(self, channel, name, None, where):
             self._watchdog.report()
-            deadline = time.monotonic() + _VERDICT_S
+            deadline = time.monotonic() + _CAUSE_WAIT_S
             while not self.failed and time.monotonic() < deadline:
                 time.sleep(0.01)
 
-    def _meet(self, name: str) -> None:
+    def _barrier(self, name: str) -> None:
         self.check()
-        self._meetings += 1
-        self._watchdog.arrive(self._meetings)
-        with self.waiting("meeting", name):
-            while self._watchdog.meetings_held < self._meetings:
+        self._barriers += 1
+        self._watchdog.arrive(self._barriers)
+        with self.waiting("heartbeat barrier", name):
+            while self._watchdog.barriers_passed < self._barriers:
                 time.sleep(0.001)
                 self.check()
 

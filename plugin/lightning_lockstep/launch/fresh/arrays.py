@@ -63,7 +63,7 @@ class ArrayPickler:
 
 
 def _base_of(array: np.ndarray) -> Any:
-    """`as_strided` and `sliding_window_view` put a stand-in between a view and its base."""
+    """`as_strided` and `sliding_window_view` put a wrapper object between a view and its base."""
     base = array.base
     return base if isinstance(base, np.ndarray) else getattr(base, "base", None)
 

@@ -31,18 +31,18 @@ _PARENT_POLL_S = 0.25
 _PRELOADED = ("torch", "torch._dynamo", "lightning.pytorch")
 
 
-def receive_number(line: socket.socket) -> int | None:
-    """The next number on a line, or None if its other end is gone."""
+def receive_number(connection: socket.socket) -> int | None:
+    """The next number on a connection, or None if its other end is gone."""
     try:
-        data = line.recv(_NUMBER.size, socket.MSG_WAITALL)
+        data = connection.recv(_NUMBER.size, socket.MSG_WAITALL)
     except ConnectionError:
         return None
     return _NUMBER.unpack(data)[0] if len(data) == _NUMBER.size else None
 
 
-def _send_number(line: socket.socket, number: int) -> None:
+def _send_number(connection: socket.socket, number: int) -> None:
     with contextlib.suppress(OSError):  # the caller was interrupted and has hung up
-        line.sendall(_NUMBER.pack(number))
+        connection.sendall(_NUMBER.pack(number))
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -74,11 +74,11 @@ def _group_but_trackers(group: int) -> Iterator[int]:
                     yield pid
 
 
-class _Server:
+class _ForkServer:
     def __init__(self, control: socket.socket, parent: int) -> None:
         self.control: socket.socket | None = control
         self.parent = parent
-        self.lines: dict[int, socket.socket] = {}
+        self.connections: dict[int, socket.socket] = {}
         self.abandoned: set[int] = set()
         self.stamps: dict[str, tuple[int, int] | None] = {}
 
@@ -103,11 +103,11 @@ class _Server:
 
     def exit_if_idle(self, *_: Any) -> None:
         """Ranks die with this process, and those of a pre-empted job have a step to finish and a checkpoint to save."""
-        if not self.lines:
+        if not self.connections:
             self.exit()
 
     def exit(self, *_: Any) -> None:
-        for pid in self.lines:
+        for pid in self.connections:
             _kill_group(pid)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
@@ -119,33 +119,33 @@ class _Server:
         waker.setblocking(False)
         signal.set_wakeup_fd(waker.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        while self.control is not None or self.lines:
-            watched = {line: pid for pid, line in self.lines.items() if pid not in self.abandoned}
+        while self.control is not None or self.connections:
+            watched = {connection: pid for pid, connection in self.connections.items() if pid not in self.abandoned}
             ready, _, _ = select.select([wake, *watched, *filter(None, [self.control])], [], [], _PARENT_POLL_S)
             self.check_parent()
             if wake in ready:
                 wake.recv(4096)
-            for line in watched.keys() & ready:  # the caller never writes, so it has hung up
-                self.abandoned.add(watched[line])
-                _kill_group(watched[line])
+            for connection in watched.keys() & ready:  # the caller never writes, so it has hung up
+                self.abandoned.add(watched[connection])
+                _kill_group(watched[connection])
             self.reap()
             if self.control in ready and (descriptors := self.answer()) is not None:
                 signal.set_wakeup_fd(-1)
                 for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, STOP):
                     signal.signal(number, signal.SIG_DFL)
-                for inherited in (wake, waker, self.control, *self.lines.values()):
+                for inherited in (wake, waker, self.control, *self.connections.values()):
                     inherited.close()
                 return descriptors
         os._exit(0)
 
     def reap(self) -> None:
-        for pid in list(self.lines):
+        for pid in list(self.connections):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 _kill_group(pid)  # its DataLoader workers
                 self.abandoned.discard(pid)
-                with self.lines.pop(pid) as line:
-                    _send_number(line, os.waitstatus_to_exitcode(status))
+                with self.connections.pop(pid) as connection:
+                    _send_number(connection, os.waitstatus_to_exitcode(status))
 
     def answer(self) -> list[int] | None:
         assert self.control is not None
@@ -153,16 +153,16 @@ class _Server:
         if not question:
             self.control = None
             return None
-        line = socket.socket(fileno=descriptors.pop(0))
+        connection = socket.socket(fileno=descriptors.pop(0))
         if question == CHECK:
-            with line:
-                _send_number(line, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
+            with connection:
+                _send_number(connection, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
             return None
         server = os.getpid()
         with warnings.catch_warnings(action="ignore"):  # about OpenBLAS's idle threads, which it stops at a fork
             pid = os.fork()
         if pid == 0:
-            line.close()
+            connection.close()
             os.setpgid(0, 0)
             if sys.platform == "linux":
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
@@ -171,19 +171,19 @@ class _Server:
             return descriptors
         with contextlib.suppress(OSError):  # both sides set it, so that it is there before either goes on
             os.setpgid(pid, pid)
-        self.lines[pid] = line
+        self.connections[pid] = connection
         for descriptor in descriptors:
             os.close(descriptor)
-        _send_number(line, pid)
+        _send_number(connection, pid)
         return None
 
 
-def _become_rank(letter: int, stdout: int, stderr: int, *parcel: int) -> None:
+def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
-    request = pickle.loads(os.pread(letter, os.fstat(letter).st_size, 0))
-    os.close(letter)
+    request = pickle.loads(os.pread(request_file, os.fstat(request_file).st_size, 0))
+    os.close(request_file)
     os.environ.clear()
     os.environ.update(request["environment"])
     os.chdir(request["cwd"])
@@ -193,11 +193,11 @@ def _become_rank(letter: int, stdout: int, stderr: int, *parcel: int) -> None:
 
     from lightning_lockstep.launch.fresh.rank import run
 
-    run(request, list(parcel))
+    run(request, list(payload))
 
 
 if __name__ == "__main__":
-    _server = _Server(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    _server = _ForkServer(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
     sys.path[:] = sys.argv[3:]
     _server.preload()
     _become_rank(*_server.serve())

@@ -147,7 +147,7 @@ def _name(category: Any) -> Any:
 
 
 class _ByName(type):
-    """Stands in for a warning class, so that a filter does not make the rank import the library that defines it."""
+    """Matches a warning class by name, so that a filter does not make the rank import the library that defines it."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return any(_name(base) == _name(cls) for base in other.__mro__)

@@ -42,14 +42,14 @@ def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | N
         file = stack.enter_context(anonymous_file())
         blocks = stack.enter_context(BlockWriter())
         pickle.dump(Modules.capture(), file)
-        pickler = _Pickler(file, blocks)
+        pickler = _PayloadPickler(file, blocks)
         state = ProcessState.capture(), LogSettings.capture(log_dir)
         try:
             pickler.dump((work, *state))
         except Exception as error:
             if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
                 raise
-            raise explain(error, {**roots, "work": work}, lambda sink: _Pickler(sink, None)) from error
+            raise explain(error, {**roots, "work": work}, lambda sink: _PayloadPickler(sink, None)) from error
         warn_of_edits(pickler.definitions)
         pickler.dump(in_main(pickler.definitions))
         file.flush()
@@ -61,7 +61,7 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
     # Every rank has the same open file, so none may move its position.
     file = io.BytesIO(_read_whole(descriptors[0]))
     pickle.load(file).restore()
-    unpickler = _Unpickler(file, BlockReader(descriptors[1:]))
+    unpickler = _PayloadUnpickler(file, BlockReader(descriptors[1:]))
     with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
         work, state, logs = unpickler.load()
     bind_to_main(unpickler.load())
@@ -81,7 +81,7 @@ def _read_whole(descriptor: int) -> bytes:
     return b"".join(parts)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _PayloadPickler(cloudpickle.Pickler):
     """Without `blocks` it is a dry run, which leaves the contents of buffers out."""
 
     def __init__(self, file: IO[bytes], blocks: BlockWriter | None) -> None:
@@ -124,7 +124,7 @@ def _load_script(data: bytes) -> torch.nn.Module:
     return torch.jit.load(io.BytesIO(data))
 
 
-class _Unpickler(pickle.Unpickler):
+class _PayloadUnpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], blocks: BlockReader) -> None:
         super().__init__(file)
         self._blocks = blocks

@@ -20,7 +20,12 @@ class RankProcess:
     """A rank that the clean interpreter forked. All that it printed has been passed on when `returncode` is set."""
 
     def __init__(
-        self, pid: int, line: socket.socket, pipes: Sequence[int], log: BinaryIO | None, owned: contextlib.ExitStack
+        self,
+        pid: int,
+        connection: socket.socket,
+        pipes: Sequence[int],
+        log: BinaryIO | None,
+        owned: contextlib.ExitStack,
     ) -> None:
         self.pid = pid
         self.returncode: int | None = None
@@ -28,7 +33,7 @@ class RankProcess:
         # A kernel tells by the context which cell the output belongs to.
         threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._follow, line, pipes, log, owned),
+            args=(self._follow, connection, pipes, log, owned),
             name=f"lockstep-output-{pid}",
             daemon=True,
         ).start()
@@ -48,7 +53,7 @@ class RankProcess:
                 os.kill(self.pid, signal.SIGKILL)
 
     def _follow(
-        self, line: socket.socket, pipes: Sequence[int], log: BinaryIO | None, owned: contextlib.ExitStack
+        self, connection: socket.socket, pipes: Sequence[int], log: BinaryIO | None, owned: contextlib.ExitStack
     ) -> None:
         code = None
         try:
@@ -56,12 +61,12 @@ class RankProcess:
                 relays = [_Relay(pipe, name, log) for pipe, name in zip(pipes, ("stdout", "stderr"), strict=True)]
                 for relay in relays:
                     selector.register(relay.pipe, selectors.EVENT_READ, relay)
-                selector.register(line, selectors.EVENT_READ)
+                selector.register(connection, selectors.EVENT_READ)
                 while all(ready := [key.data for key, _ in selector.select()]):
                     for relay in ready:
                         if relay.pass_on() == 0:
                             selector.unregister(relay.pipe)
-                code = receive_number(line)
+                code = receive_number(connection)
                 if code is None:  # the interpreter was killed, and only Linux then ends its children
                     self.kill()
                 for relay in relays:

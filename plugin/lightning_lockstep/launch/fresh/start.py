@@ -39,7 +39,7 @@ def start_ranks(
     with _lock:
         try:
             _current_template()  # a cold one imports while we pickle
-            with pack(work, roots, log_dir) as parcel:
+            with pack(work, roots, log_dir) as payload:
                 template = _ready_template()
                 for index, added in enumerate(environments):
                     name = added.get("RANK", added.get("LOCAL_RANK", str(index + 1)))
@@ -53,7 +53,7 @@ def start_ranks(
                         "threads": threads,
                         "log": log,
                     }
-                    ranks.append(template.fork(request, parcel, log))
+                    ranks.append(template.fork(request, payload, log))
         except BaseException:
             for rank in ranks:
                 rank.kill()

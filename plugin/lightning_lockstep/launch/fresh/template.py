@@ -64,15 +64,15 @@ class Template:
 
     def is_up_to_date(self) -> bool:
         """Wait for its imports, and tell whether their files are still as they were."""
-        with self._ask(interpreter.CHECK, []) as line:
-            return bool(self._answer(line))
+        with self._ask(interpreter.CHECK, []) as connection:
+            return bool(self._answer(connection))
 
-    def fork(self, request: dict[str, Any], parcel: Payload, log: Path | None) -> RankProcess:
+    def fork(self, request: dict[str, Any], payload: Payload, log: Path | None) -> RankProcess:
         """Start one rank."""
         with ExitStack() as theirs, ExitStack() as ours:
-            letter = theirs.enter_context(anonymous_file())
-            pickle.dump(request, letter)
-            letter.flush()
+            request_file = theirs.enter_context(anonymous_file())
+            pickle.dump(request, request_file)
+            request_file.flush()
             readers, writers = zip(os.pipe(), os.pipe(), strict=True)
             for reader, writer in zip(readers, writers, strict=True):
                 ours.callback(os.close, reader)
@@ -81,8 +81,10 @@ class Template:
             if log is not None:
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log_file = ours.enter_context(open(log, "ab", buffering=0))
-            line = ours.enter_context(self._ask(interpreter.FORK, [letter.fileno(), *writers, *parcel.descriptors]))
-            return RankProcess(self._answer(line), line, readers, log_file, ours.pop_all())
+            connection = ours.enter_context(
+                self._ask(interpreter.FORK, [request_file.fileno(), *writers, *payload.descriptors])
+            )
+            return RankProcess(self._answer(connection), connection, readers, log_file, ours.pop_all())
 
     def retire(self) -> None:
         """Have it exit as soon as its last rank has."""
@@ -102,23 +104,23 @@ class Template:
         self._output.close()
 
     def _ask(self, question: bytes, descriptors: list[int]) -> socket.socket:
-        """Each question has a line of its own, so an interrupted one leaves no answer behind for the next."""
-        line, theirs = _blocking_pair()
+        """Each question has a connection of its own, so an interrupted one leaves no answer behind for the next."""
+        connection, theirs = _blocking_pair()
         with theirs:
             try:
                 socket.send_fds(self._control, [question], [theirs.fileno(), *descriptors])
             except OSError as error:
-                line.close()
-                raise self._death() from error
-        return line
+                connection.close()
+                raise self._exit_error() from error
+        return connection
 
-    def _answer(self, line: socket.socket) -> int:
-        answer = interpreter.receive_number(line)
+    def _answer(self, connection: socket.socket) -> int:
+        answer = interpreter.receive_number(connection)
         if answer is None:
-            raise self._death()
+            raise self._exit_error()
         return answer
 
-    def _death(self) -> LockstepError:
+    def _exit_error(self) -> LockstepError:
         self._process.kill()
         output = os.pread(self._output.fileno(), 1 << 20, 0).decode(errors="replace")[-4000:]
         return LockstepError(

@@ -1,4 +1,4 @@
-"""What a trainer holds in place of a remote weight."""
+"""The placeholder that a trainer holds for a remote weight."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -31,7 +31,7 @@ class Source(Protocol):
     def gradient_was_read(self, name: str) -> None: ...
 
 
-class StandIn(Tensor):
+class RemoteTensor(Tensor):
     """A tensor on the meta device with a remote weight's shape, dtype and place in `parameters()`.
 
     `configure_optimizers` groups it like any other. Code that computes with it gets a copy from the server.
@@ -41,11 +41,13 @@ class StandIn(Tensor):
     source: Source
 
     @staticmethod
-    def of(tensor: Tensor, name: str, source: Source) -> "StandIn":
+    def of(tensor: Tensor, name: str, source: Source) -> "RemoteTensor":
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        stand_in = Tensor._make_subclass(StandIn, empty, tensor.requires_grad)
-        vars(stand_in).update(vars(tensor), remote_name=name, source=source, _is_param=isinstance(tensor, nn.Parameter))
-        return stand_in
+        placeholder = Tensor._make_subclass(RemoteTensor, empty, tensor.requires_grad)
+        vars(placeholder).update(
+            vars(tensor), remote_name=name, source=source, _is_param=isinstance(tensor, nn.Parameter)
+        )
+        return placeholder
 
     @classmethod
     def __torch_function__(
@@ -53,14 +55,14 @@ class StandIn(Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         attribute = getattr(getattr(function, "__self__", None), "__name__", None)
-        first = args[0] if args and isinstance(args[0], StandIn) else None
+        first = args[0] if args and isinstance(args[0], RemoteTensor) else None
         with torch._C.DisableTorchFunctionSubclass():
             if first is not None:
                 if (name, attribute) == ("__get__", "grad"):
                     first.source.gradient_was_read(first.remote_name)
                 if name == "detach" or (name, attribute) == ("__get__", "data"):
                     empty = torch.empty(first.shape, dtype=first.dtype, device="meta")
-                    return StandIn.of(empty, first.remote_name, first.source)
+                    return RemoteTensor.of(empty, first.remote_name, first.source)
                 if (name, attribute) == ("__set__", "data") or name == "copy_":
                     first.source.write(first.remote_name, _values_of(args[1]))
                     return first
@@ -73,7 +75,7 @@ class StandIn(Tensor):
                 if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                     raise edit_refused(first.remote_name)
             args, kwargs = pytree.tree_map_only(
-                StandIn, lambda t: t.source.read(t.remote_name, t.requires_grad), (args, kwargs)
+                RemoteTensor, lambda t: t.source.read(t.remote_name, t.requires_grad), (args, kwargs)
             )
         return function(*args, **kwargs)
 
@@ -94,11 +96,11 @@ class StandIn(Tensor):
 
 
 def _values_of(tensor: Tensor) -> Tensor:
-    return tensor.source.read(tensor.remote_name, False) if isinstance(tensor, StandIn) else tensor
+    return tensor.source.read(tensor.remote_name, False) if isinstance(tensor, RemoteTensor) else tensor
 
 
 def name_of(tensor: Tensor) -> str | None:
-    return tensor.remote_name if isinstance(tensor, StandIn) else None
+    return tensor.remote_name if isinstance(tensor, RemoteTensor) else None
 
 
 def hook_refused(name: str) -> ConfigurationError:
