@@ -42,9 +42,8 @@ def test_sigterm_on_one_rank_saves_and_resumes_as_if_unbroken(tmp_path, step):
         torch.testing.assert_close(weight, unbroken_weights())
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method):
-    def mischief(model):
+def test_spawned_workers_outlast_a_job_wide_sigterm(tmp_path):
+    def in_step(model):
         if model.global_step == 1:
             (worker,) = multiprocessing.active_children()
             terminate_with_workers(model)
@@ -52,18 +51,39 @@ def test_new_interpreters_as_workers_outlast_a_job_wide_sigterm(tmp_path, method
             assert worker.is_alive()
 
     def work():
-        data = loader(num_workers=1, multiprocessing_context=method)
+        data = loader(num_workers=1, multiprocessing_context="spawn")
         context = data.multiprocessing_context
         stopped = trainer(
             1, callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True, default_root_dir=tmp_path
         )
-        code = exit_code(stopped.fit, Model(mischief), data)
+        code = exit_code(stopped.fit, Model(in_step), data)
         assert data.multiprocessing_context is context
         wait_until(lambda: not multiprocessing.active_children(), 10)
         return code
 
     assert run_ranks(work, 1, timeout_s=60) == [143]
     assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 2
+
+
+def test_forkserver_workers_come_from_pythons_own_server_and_end_with_a_terminated_job():
+    def in_step(model):
+        (worker,) = multiprocessing.active_children()
+        (other := multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(30,))).start()
+        assert psutil.Process(worker.pid).ppid() == psutil.Process(other.pid).ppid()
+        other.terminate()
+        other.join(10)
+        assert other.exitcode == -signal.SIGTERM
+        processes.append(psutil.Process(worker.pid))
+        signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        with pytest.raises(SystemExit):
+            trainer(1).fit(Model(at(1, 0, in_step)), loader(num_workers=1, multiprocessing_context="forkserver"))
+        with suppress(psutil.NoSuchProcess):
+            wait_until(lambda: processes[0].status() == psutil.STATUS_ZOMBIE, 10)
+
+    processes = []
+    run_ranks(work, 1, timeout_s=90)
 
 
 @pytest.mark.parametrize("hook", ["test_step", "predict_step", "on_test_epoch_end"])
@@ -104,7 +124,7 @@ def test_slurms_signal_saves_then_requeues_once_and_the_next_run_resumes(tmp_pat
 
 
 def test_a_process_forked_in_a_hook_can_still_be_terminated():
-    def mischief(model):
+    def in_step(model):
         context = multiprocessing.get_context("fork")
         running = context.Event()
         (child := context.Process(target=lambda: (running.set(), time.sleep(20)))).start()
@@ -113,7 +133,7 @@ def test_a_process_forked_in_a_hook_can_still_be_terminated():
         child.join()
         assert child.exitcode == -signal.SIGTERM
 
-    run_ranks(lambda: trainer(1, max_steps=1).fit(Model(mischief), loader()), 1)
+    run_ranks(lambda: trainer(1, max_steps=1).fit(Model(in_step), loader()), 1)
 
 
 class Endless(torch.utils.data.Dataset):

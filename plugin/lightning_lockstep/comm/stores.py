@@ -20,12 +20,12 @@ from lightning_lockstep.health.heartbeat import keep_from_forks
 LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 8
 
-_hosted_ports: set[int] = set()
+_hosted_ports: dict[int, str] = {}  # each with the address that it was bound to
 _used_files: set[str] = set()
 
 
 @dataclass(frozen=True)
-class MeetingPoint:
+class StoreLocation:
     """Either an address and a port (0 for any free one), or a file in which rank 0 writes them."""
 
     address: str
@@ -36,18 +36,18 @@ class MeetingPoint:
     hosted_by_launcher: bool = False
 
 
-def parse_init_method(init_method: str | None, address: str, port: int, one_machine: bool) -> MeetingPoint:
+def parse_init_method(init_method: str | None, address: str, port: int, one_machine: bool) -> StoreLocation:
     if init_method in (None, "env://"):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            return MeetingPoint(address, port, one_machine, hosted_by_launcher=True)
-        return MeetingPoint(local_address(address) if one_machine else address, port, one_machine)
+            return StoreLocation(address, port, one_machine, hosted_by_launcher=True)
+        return StoreLocation(local_address(address) if one_machine else address, port, one_machine)
     url = urlparse(str(init_method))
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
-        return MeetingPoint(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
+        return StoreLocation(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
     with suppress(ValueError):
         if url.scheme == "tcp" and url.hostname and url.port:
             host = local_address(url.hostname) if one_machine else url.hostname
-            return MeetingPoint(host, url.port, one_machine, setting=f"init_method={init_method!r}")
+            return StoreLocation(host, url.port, one_machine, setting=f"init_method={init_method!r}")
     raise ConfigurationError(
         f"init_method={init_method!r} is not understood. Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
     )
@@ -62,29 +62,34 @@ def listen(address: str | None, port: int = 0) -> socket.socket:
     )
 
 
-def host_store(point: MeetingPoint, listener: socket.socket | None, timeout: timedelta) -> dist.Store:
-    """Rank 0's side. `listener` is a socket reserved for the store, which takes it over."""
+def host_store(
+    point: StoreLocation, listener: socket.socket | None, timeout: timedelta
+) -> tuple[dist.Store, tuple[str, int] | None]:
+    """Rank 0's side: the store, and the address at which this process serves it, unless the launcher does.
+
+    `listener` is a socket reserved for the store, which takes it over.
+    """
     if point.hosted_by_launcher:
-        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout)
+        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout), None
     try:
         listener = listener or listen(point.address if point.one_machine else None, point.port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and point.port in _hosted_ports:
             # A group of an earlier world is still referenced, and keeps our own server alive.
-            return _serve(point, point.port, None, timeout)
+            return _serve(point, point.port, None, timeout), (_hosted_ports[point.port], point.port)
         raise ConfigurationError(
             f"Rank 0 cannot listen on port {point.port}, given by {point.setting}: {os.strerror(error.errno or 0)}. "
             "Choose another port. On one machine, leave it unset and a free one is chosen."
         ) from None
-    port = listener.getsockname()[1]
-    _hosted_ports.add(port)
+    host, port = listener.getsockname()[:2]
+    _hosted_ports[port] = host
     store = _serve(point, port, listener.detach(), timeout)
     if point.path:
         _write_file(point.path, point.address, port)
-    return store
+    return store, (host, port)
 
 
-def find_store(point: MeetingPoint, timeout: timedelta) -> tuple[dist.Store, str] | None:
+def find_store(point: StoreLocation, timeout: timedelta) -> tuple[dist.Store, str] | None:
     """Another rank's side: the store and its address, or None if rank 0 is not there yet."""
     address, port, text = point.address, point.port, ""
     if point.path:
@@ -116,7 +121,7 @@ def own_address() -> str:
     return addresses[0] if addresses else socket.gethostname()
 
 
-def _serve(point: MeetingPoint, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
+def _serve(point: StoreLocation, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
     address = point.address if point.one_machine else LOOPBACK
     return dist.TCPStore(
         address, port, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd
