@@ -27,6 +27,14 @@ def world_size():
     return torch.distributed.get_world_size() if torch.distributed.is_initialized() else int(os.environ["WORLD_SIZE"])
 
 
+def stands_in(module):
+    return getattr(module.trainer.strategy, "is_standing_in", False)
+
+
+def collectives_so_far():
+    return sum(group._get_sequence_number_for_group() for group in torch.distributed.distributed_c10d._world.pg_map)
+
+
 def features(ids):
     ids = torch.as_tensor(ids).double()
     return torch.stack([ids.sin(), ids.cos(), (ids / 3).sin()], dim=1)
@@ -55,7 +63,8 @@ class Toy(L.LightningModule):
         return self.errors(ids).mean()
 
     def training_step(self, ids, index):
-        self.seen.append(ids.tolist())
+        if not stands_in(self):
+            self.seen.append(ids.tolist())
         return self.loss(ids)
 
     def configure_optimizers(self):

@@ -4,10 +4,11 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 
 from lightning_lockstep.health.stragglers import Lateness, describe_straggler
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, Toy, loader, notices, trainer
+from tests.toys import TRANSPORTS, Toy, assert_all_equal, loader, notices, trainer, weights
 
 HOOKS = [
     *("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_after_backward"),
@@ -41,17 +42,27 @@ def test_should_stop_on_one_rank_in_any_hook(transport):
     assert results == [[steps("auto", 4, hook) for hook in HOOKS]] * 2
 
 
-def test_minus_one_on_one_rank_ends_the_epoch_on_all():
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("ranks", [{1}, {0, 1}])
+def test_minus_one_on_any_rank_ends_the_epoch_on_all(ranks, accumulate, transport):
     class Model(Toy):
         def on_train_batch_start(self, batch, index):
-            return -1 if (self.global_rank, index) == (1, 2) else None
+            return -1 if index == 2 and (self.global_rank in ranks or self.trainer.world_size == 1) else None
 
-    def steps():
-        run = trainer(max_epochs=2)
-        run.fit(Model(), loader(16))
-        return run.global_step
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
-    assert run_ranks(steps) == [4, 4]
+    def train(strategy, size):
+        run, model = trainer(strategy, max_epochs=3, accumulate_grad_batches=accumulate), Model()
+        run.fit(model, loader(16, size))
+        return weights(model), (run.global_step, run.fit_loop.epoch_loop.batch_progress.state_dict())
+
+    results, (expected, progress) = run_ranks(lambda: train({"transport": transport}, 2)), train("auto", 4)
+    assert_all_equal([result[0] for result in results], expected)
+    assert [result[1] for result in results] == [progress] * 2
+    assert progress[0] == 6 // accumulate
 
 
 def test_validation_by_the_clock_follows_the_first_rank_whose_time_has_come():

@@ -22,7 +22,20 @@ from torch.utils.data import (
 
 from lightning_lockstep.data import epoch_plan
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Stream, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
+from tests.toys import (
+    TRANSPORTS,
+    Stream,
+    Toy,
+    assert_all_equal,
+    fitted,
+    loader,
+    notices,
+    plain,
+    rank,
+    stands_in,
+    trainer,
+    weights,
+)
 
 
 def seeded(seed):
@@ -232,7 +245,7 @@ def test_hooks_may_use_the_trainer_s_loader_on_one_rank():
 class TwoSources(Toy):
     def training_step(self, batch, index):
         parts = [part for part in batch.values() if part is not None]
-        self.seen += [part.tolist() for part in parts]
+        self.seen += [part.tolist() for part in parts if not stands_in(self)]
         return sum(self.loss(part) * (1 + number) for number, part in enumerate(parts))
 
 

@@ -91,7 +91,7 @@ def test_a_bad_weight_is_refused(weight, message):
     assert all(message in outcome.error for outcome in try_ranks(lambda: fitted(Model(), loader())))
 
 
-def test_the_hooks_of_a_rank_without_samples_see_the_usual_keys_and_no_samples():
+def test_the_hooks_of_a_stand_in_see_the_borrowed_batch_and_the_global_loss():
     class Model(Toy):
         def training_step(self, ids, index):
             return {"loss": self.loss(ids), "ids": ids}
@@ -105,7 +105,7 @@ def test_the_hooks_of_a_rank_without_samples_see_the_usual_keys_and_no_samples()
         return model.seen
 
     loss = float(Toy().loss(torch.arange(1)).detach())
-    assert run_ranks(train) == [[([0], [0], loss)], [([], [], loss)]]
+    assert run_ranks(train) == [[([0], [0], loss)]] * 2
 
 
 class Normalised(NeverUsed):
@@ -211,7 +211,7 @@ def test_a_contrastive_loss_on_even_batches_is_exact():
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    ("model", "counts"), [(Contrastive, [1, 5, 7, 11]), (RawContrastive, [1, 5, 11]), (ManualContrastive, [7, 11])]
+    ("model", "counts"), [(Contrastive, [1, 5, 7, 11]), (RawContrastive, [1, 7, 11]), (ManualContrastive, [7, 11])]
 )
 def test_a_contrastive_loss_survives_ragged_batches_by_padding_and_says_so_once(transport, model, counts):
     def train():
@@ -226,7 +226,7 @@ def test_a_contrastive_loss_survives_ragged_batches_by_padding_and_says_so_once(
     for first, *others in zip(*run_ranks(train, 3), strict=True):
         assert all(torch.equal(first[0], other[0]) for other in others)
         assert ["padded" in text for text in first[1]] == [True]
-        assert first[2] in (4, 8), "an abandoned attempt was counted"
+        assert first[2] in (4, 8), "a step ran twice"
 
 
 def test_gathering_an_epoch_s_outputs_survives_unequal_lengths():
@@ -355,6 +355,41 @@ def test_a_rank_that_leaves_a_manual_step_early_catches_up(transport):
     batches = [torch.tensor(batch) for batch in ([0, 1, 2, 3], [6, 7], [8, 9], [12, 13, 14, 15])]
     assert_all_equal([result[0] for result in results], fitted(Gan(), DataLoader(batches, batch_size=None), "auto"))
     assert [result[1] for result in results] == [8, 8]
+
+
+class ChangesItsWays(Gan):
+    """Goes alike for long enough that the ranks stop meeting, and then does something else."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def training_step(self, ids, index):
+        first, second = self.optimizers()
+        change = self.change if index == 4 else None
+        leaves = ids[0] % 4 == 2  # rank 1, and never one process
+        if change == "all leave" or (change == "one leaves" and leaves):
+            return
+        self.zero_grad()
+        with first.toggle_model(sync_grad=change != "all accumulate"):
+            self.manual_backward(self.loss(ids))
+        first.step()
+        if change == "one leaves midway" and leaves:
+            return
+        for _ in range(2 if change == "all go on" else 1):
+            self.manual_backward(self.loss(ids[:2] if change == "one leaves midway" else ids))
+        if not (change == "one leaves last" and leaves):
+            second.step()
+
+
+@pytest.mark.parametrize(
+    "change", ["all leave", "all accumulate", "all go on", "one leaves", "one leaves midway", "one leaves last"]
+)
+def test_a_manual_step_may_break_its_routine(change):
+    batches = list(torch.arange(28).split(4))
+    batches[4] = batches[4][:2] if change == "one leaves" else batches[4]
+    results = run_ranks(lambda: fitted(ChangesItsWays(change), loader(28), {"transport": "distributed"}))
+    assert_all_equal(results, fitted(ChangesItsWays(change), DataLoader(batches, batch_size=None), "auto"))
 
 
 def test_buffers_come_from_a_rank_that_had_samples():

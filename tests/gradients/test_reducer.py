@@ -110,6 +110,18 @@ class Large(Toy):
         return self.narrow(self.wide(super().hidden(ids)).tanh()) / 100
 
 
+class LargeReentrant(Large):
+    """A large layer's gradient arrives again after its bucket has left, a number of times that depends on the data."""
+
+    def hidden(self, ids):
+        rows = []
+        for i, row in zip(ids, Toy.hidden(self, ids), strict=True):
+            for _ in range(1 + int(i) // 4):
+                row = checkpoint(lambda row: self.narrow(self.wide(row).tanh()) / 100, row, use_reentrant=True)
+            rows.append(row)
+        return torch.stack(rows)
+
+
 class MixedDtypes(Toy):
     def __init__(self):
         super().__init__()
@@ -133,6 +145,7 @@ MODELS = [
     SparseButTied,
     ChannelsLast,
     Large,
+    LargeReentrant,
     MixedDtypes,
 ]
 
@@ -237,6 +250,58 @@ def test_adding_on_a_background_thread_gives_the_same_weights():
         assert_all_equal([result[index] for result in results], plain(model(), loader(11, 6)))
 
 
+def test_large_gradients_exist_once_on_a_network():
+    class Looks(Large):
+        def on_after_backward(self):
+            (bucket,) = [b for b in self.trainer.strategy.reducer.buckets if b.wanted] if self.global_step else [None]
+            if bucket is not None:
+                self.seen.append(self.wide.weight.grad.untyped_storage().data_ptr() == bucket.sum._flat.data_ptr())
+
+    def train():
+        fitted(model := Looks(), loader(16), {"transport": "distributed", "bucket_cap_mb": 100})
+        return [entry for entry in model.seen if isinstance(entry, bool)]
+
+    assert run_ranks(train) == [[True] * 3] * 2
+
+
+class KeepsGradients(Large):
+    """Steers by the last step's gradient, which it has kept without a copy."""
+
+    def on_before_optimizer_step(self, optimizer):
+        earlier, self.kept = getattr(self, "kept", None), self.wide.weight.grad.flatten()
+        if earlier is not None:
+            self.head.bias.grad += 1e4 * (earlier - self.kept).norm()
+
+
+class NeverZeroes(Large):
+    def training_step(self, ids, index):
+        return (
+            None
+            if 6 in ids and len(ids) == 2
+            else {"loss": self.loss(ids[ids // 2 != 3]), "weight": sum(ids // 2 != 3)}
+        )
+
+    def optimizer_zero_grad(self, epoch, index, optimizer):
+        pass
+
+
+class OwnsItsGradients(Large):
+    """All gradients are views of one buffer, through which they are edited."""
+
+    def on_train_start(self):
+        self.flat = torch.zeros(sum(p.numel() for p in self.parameters()), dtype=torch.float64)
+        for parameter, part in zip(
+            self.parameters(), self.flat.split([p.numel() for p in self.parameters()]), strict=True
+        ):
+            parameter.grad = part.view_as(parameter)
+
+    def optimizer_zero_grad(self, epoch, index, optimizer):
+        self.flat.zero_()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.flat.div_(self.flat.norm())
+
+
 class Growing(Toy):
     """Unfreezes a layer in epoch 1, and in epoch 2 adds one that each rank initialises differently."""
 
@@ -281,7 +346,16 @@ class EditsGradients(Toy):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(Growing, {}), (SwapsHead, {}), (Quasi, {}), (Toy, {"gradient_clip_val": 0.1}), (EditsGradients, {})],
+    [
+        (Growing, {}),
+        (SwapsHead, {}),
+        (Quasi, {}),
+        (Toy, {"gradient_clip_val": 0.1}),
+        (EditsGradients, {}),
+        (KeepsGradients, {}),
+        (NeverZeroes, {}),
+        (OwnsItsGradients, {}),
+    ],
 )
 def test_as_one_trainer(model, options, transport):
     results = run_ranks(lambda: fitted(model(), loader(), {"transport": transport}, max_epochs=3, **options), 3)

@@ -114,17 +114,15 @@ def test_buffer_sync_can_be_turned_off(given, same):
     assert run_ranks(fit) == [10, 10 if same else 18]
 
 
-def test_buffers_that_appear_during_the_fit_are_synced_and_none_cost_no_exchange():
+def test_buffers_that_appear_during_the_fit_are_synced_and_cost_an_exchange_only_then():
     class Late(Toy):
         def on_fit_start(self):
             link, self.exchanges = self.trainer.strategy._peers.agreement._link, []
             link.all_gather = lambda *args: self.exchanges.append(args[0]) or type(link).all_gather(link, *args)
 
-        def on_train_batch_start(self, ids, index):
-            self.exchanges.clear()
-
         def training_step(self, ids, index):
             self.seen.append(("syncing buffers" in self.exchanges, [int(buffer) for buffer in self.buffers()]))
+            self.exchanges.clear()
             if self.global_step == 1:
                 self.register_buffer("late", torch.tensor(rank()))
             return self.loss(ids)
@@ -139,7 +137,7 @@ def test_buffers_that_appear_during_the_fit_are_synced_and_none_cost_no_exchange
         fitted(model, loader(12), max_epochs=2)
         return model.seen[1:]
 
-    assert run_ranks(fit) == [[(False, []), (True, [0]), *[(True, [0, 7])] * 3]] * 2
+    assert run_ranks(fit) == [[(False, []), (True, [0]), (True, [0, 7]), *[(False, [0, 7])] * 2]] * 2
 
 
 def test_a_compiled_module_with_logs_metrics_and_sync_batch_norm():

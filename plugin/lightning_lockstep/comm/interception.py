@@ -57,9 +57,11 @@ class Interception:
         self._receivers: dict[tuple[str, int], ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1))
         self._pending: list[dist.Work] = []
         self._library = torch.library.Library("c10d", "IMPL")
-        for name in (*_REDUCTIONS, *_GATHERS, *_UNCHECKED):
-            # Every call passes this dispatch key last, also under inference mode and from compiled code.
-            self._library.impl(name, partial(self._intercept, name), "BackendSelect", with_keyset=True)
+        if not _open:
+            for name in (*_REDUCTIONS, *_GATHERS, *_UNCHECKED):
+                # Every call passes this dispatch key last, also under inference mode and from compiled code.
+                self._library.impl(name, partial(_intercept, name), "BackendSelect", with_keyset=True)
+        _open.append(self)
 
     def run_checked(self, call: Call, refusal: Refusal) -> Any:
         """All ranks of the call's group use this, or none. Raises `refusal` with each rank's shape if they differ."""
@@ -83,13 +85,12 @@ class Interception:
                 work.wait()
 
     def close(self) -> None:
+        _open.remove(self)
         self._library._destroy()
         for receiver in self._receivers.values():
             receiver.shutdown(wait=not self._agreement.world.failed)
 
-    def _intercept(self, name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
-        operator = getattr(torch.ops.c10d, name).default
-        run = partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect), *arguments, **options)
+    def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
         if self._agreement.owns(group):
             return run()
@@ -117,6 +118,16 @@ class Interception:
 
         self._pending.append(_LaterWork(self._receivers[call.group.group_name, peer].submit(post)))
         return self._pending[-1].boxed()
+
+
+# A hook may call another Trainer. The outermost interception holds the kernels, and the innermost gets the calls.
+_open: list[Interception] = []
+
+
+def _intercept(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
+    operator = getattr(torch.ops.c10d, name).default
+    run = partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect), *arguments, **options)
+    return _open[-1].handle(name, arguments, run) if _open else run()
 
 
 class _LaterWork(dist.Work):

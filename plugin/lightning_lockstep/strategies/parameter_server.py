@@ -102,7 +102,7 @@ class ParameterServerStrategy(LockstepStrategy):
         if self._remote_run is None:
             adopt_saved(self.lightning_module, self.remote, checkpoint["state_dict"])
         with warnings.catch_warnings():
-            if self._remote_run is not None:  # a stand-in passes the values on, though torch takes that for a no-op
+            if self._remote_run is not None:  # a placeholder passes the values on, though torch takes that for a no-op
                 warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             super().load_model_state_dict(checkpoint, strict)
 

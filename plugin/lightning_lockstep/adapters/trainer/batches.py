@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Step
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
@@ -31,9 +31,9 @@ class Batches:
         return runs
 
     @contextmanager
-    def fetched_by_step(self, stage: Stage, reader: CombinedReader) -> Iterator[list[Step]]:
+    def fetched_by_step(self, stage: Stage, reader: CombinedReader) -> Iterator[list[Fetched]]:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
-        agreement, steps = self._context.agreement, list[Step]()
+        agreement, steps = self._context.agreement, list[Fetched]()
 
         def follow() -> None:
             steps.append(reader.fetched.popleft())

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Step
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
@@ -45,7 +45,7 @@ class CheckpointEntry:
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.remote: RemoteGradients | None = None
         self._before_validation: dict[str, Any] | None = None
-        self._steps: list[Step] = []
+        self._steps: list[Fetched] = []
         self._step_number = -1
         # Unwrapped, since asking must not communicate.
         self._validation_is_due = type(self._fit.epoch_loop)._should_check_val_fx
@@ -53,7 +53,7 @@ class CheckpointEntry:
     def patch(self) -> None:
         self._context.patches.wrap(self._fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._finish_validation)
 
-    def note(self, steps: list[Step]) -> None:
+    def note(self, steps: list[Fetched]) -> None:
         """`steps` has, or will have, what the batch that begins now fetches."""
         self._steps, self._step_number = steps, self._fit.epoch_loop.batch_progress.current.processed
 

@@ -15,7 +15,7 @@ from lightning_lockstep.data.readers import LoaderState, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 
 
-class Step(NamedTuple):
+class Fetched(NamedTuple):
     """One step's plan, and each loader's item. A loader that has ended has None for one."""
 
     plan: BatchPlan
@@ -33,7 +33,7 @@ class CombinedReader(CombinedLoader):
 
     def __init__(self, iterables: Any, mode: Any, context: Context, make_reader: Callable[[Any], Reader]) -> None:
         super().__init__(iterables, mode)
-        self.fetched: deque[Step] = deque()
+        self.fetched: deque[Fetched] = deque()
         self.on_hold: Callable[[], bool] = lambda: False
         self._on_fetch: Callable[[], None] | None = None
         self._in_use: list[Reader] = []
@@ -72,7 +72,7 @@ class CombinedReader(CombinedLoader):
         items, batch_idx, dataloader_idx = next(self._iterator)
         items = [items] if self._mode == "sequential" else items
         self._in_use = self.readers[dataloader_idx : dataloader_idx + 1] if self._mode == "sequential" else self.readers
-        step = Step(BatchPlan.joined([item.plan for item in items if item is not None]), items)
+        step = Fetched(BatchPlan.joined([item.plan for item in items if item is not None]), items)
         self.fetched.append(step)
         if len(items) > 1:
             self._check_proportions(step)
@@ -182,7 +182,7 @@ class CombinedReader(CombinedLoader):
         for reader in sampled:
             reader.ranks_used = lambda step: ranks_in_proportion(sizes(step), size)
 
-    def _check_proportions(self, step: Step) -> None:
+    def _check_proportions(self, step: Fetched) -> None:
         wholes = step.plan.counts
         for counts in (item.plan.counts for item in step.items if item is not None):
             if any(count * sum(wholes) != whole * sum(counts) for count, whole in zip(counts, wholes, strict=True)):

@@ -69,11 +69,13 @@ class Gathering:
 
     def _borrow(self, data: Any, lengths: list[int]) -> Any:
         """`data`, or on a rank that has nothing to repeat, the longest rank's."""
+        fix = "For an exact result use `trainer.strategy.gather_objects(value)`, `self.log` or a torchmetrics Metric."
+        if in_batch := self._context.engine.in_batch:
+            fix = 'If the step counts on equal batches, as to find its own rows, pass last_batch="pad" to the strategy.'
         self._context.notices.once(
-            _NAME,
+            "padding" if in_batch else _NAME,
             f"all_gather got {lengths} entries on the ranks, so the shorter ones are padded with repeats, as ddp's "
-            "sampler would have padded them. For an exact result use `trainer.strategy.gather_objects(value)`, "
-            "`self.log` or a torchmetrics Metric.",
+            f"sampler would have padded them. {fix}",
         )
         if 0 not in lengths:
             return data

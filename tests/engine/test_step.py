@@ -1,0 +1,182 @@
+"""The engine under a plain PyTorch loop."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data.partition import BatchPlan, split
+from lightning_lockstep.engine.records import Accumulation, Outcome, Stage, Votes
+from lightning_lockstep.engine.settings import Settings, Training
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+from tests.gradients.test_reducer import Large
+from tests.ranks import run_ranks
+from tests.toys import TRANSPORTS, Toy, assert_all_equal, collectives_so_far, plain, rank, weights
+from tests.worlds import open_world_from_env
+
+BATCHES = [range(6), range(6, 12), range(12, 18), range(18, 22), range(22, 23)]
+
+
+def start(model, transport, **settings):
+    agreement = Agreement.of(open_world_from_env(), transport)
+    engine = Engine(agreement, Settings(transport=transport, **settings), Notices(agreement.rank))
+    optimizer = model.configure_optimizers()
+    engine.train(model, lambda: [optimizer], Training())
+    return engine, optimizer
+
+
+def train(model, transport, batches=BATCHES, length=1, may_retry=False, after_batch=None, **settings):
+    """Returns the weights, and the outcome of each attempt."""
+    engine, optimizer = start(model, transport, **settings)
+    outcomes = []
+    for index, batch in enumerate(batches):
+        runs = split(len(batch), engine.agreement.size, engine.agreement.size)
+        engine.begin_batch(Stage.TRAINING, BatchPlan.of([len(run) for run in runs], rank()))
+        ids = torch.tensor(batch)[runs[rank()] or runs[0]]
+        is_first, is_last = index % length == 0, (index + 1) % length == 0 or index + 1 == len(batches)
+        while True:
+            try:
+                with engine.forward(Accumulation(length, is_first, is_last), may_retry):
+                    loss = model.loss(ids)
+                    loss = engine.weigh(None if loss is None else loss / length)
+                if is_first:
+                    optimizer.zero_grad()
+                outcomes.append(engine.backward(loss))
+            except torch.OutOfMemoryError:
+                outcomes.append(engine.abandon())
+            if outcomes[-1] is not Outcome.RETRY:
+                break
+        if is_last:
+            with engine.update():
+                optimizer.step()
+        engine.end_batch()
+        if after_batch:
+            after_batch(engine)
+    engine.close()
+    return weights(model), outcomes
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_plain_loop_gives_one_process_s_weights(transport, length):
+    results = run_ranks(lambda: train(Large(), transport, length=length), 3)
+    assert_all_equal([result[0] for result in results], plain(Large(), BATCHES, length))
+    assert [result[1] for result in results] == [[Outcome.COMMIT] * 5] * 3
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_batch_without_any_loss_is_skipped(transport):
+    class Skips(Toy):
+        def loss(self, ids):
+            return None if 6 <= ids[0] < 15 else super().loss(ids)
+
+    results = run_ranks(lambda: train(Skips(), transport, BATCHES[:3]))
+    assert_all_equal([result[0] for result in results], plain(Toy(), [range(6), range(15, 18)]))
+    assert results[1][1] == [Outcome.COMMIT, Outcome.SKIP, Outcome.COMMIT]
+
+
+class Normalised(Large):
+    def build(self):
+        super().build()
+        self.norm = nn.BatchNorm1d(4)
+
+    def hidden(self, ids):
+        return nn.functional.dropout(self.norm(super().hidden(ids)), 0.3)
+
+
+class RunsOutOfMemory(Normalised):
+    """Rank 1 fails once on each batch: in forward, or so late in backward that most buckets have left."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.failed = where, set()
+
+    def loss(self, ids):
+        loss, fails = super().loss(ids), rank() == 1 and int(ids[0]) not in self.failed
+        self.failed.add(int(ids[0]))
+        if fails and self.where == "forward":
+            raise torch.OutOfMemoryError
+        if fails:
+            self.handle = self.body.weight.register_hook(self.fail)
+        return loss
+
+    def fail(self, gradient):
+        self.handle.remove()
+        raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("length", [1, 2])
+def test_an_abandoned_attempt_counts_for_nothing(transport, length):
+    def work():
+        results = []
+        for model in (Normalised(), RunsOutOfMemory("forward"), RunsOutOfMemory("backward")):
+            torch.manual_seed(rank())
+            ended, outcomes = train(model, transport, BATCHES[:4], length, may_retry=True, caps_bytes=(0,))
+            results.append((torch.cat([ended, model.norm.running_var]), outcomes))
+        return results
+
+    for (unbroken, _), *broken in run_ranks(work):
+        for ended, outcomes in broken:
+            assert torch.equal(ended, unbroken)
+            assert outcomes == [Outcome.RETRY, Outcome.COMMIT] * 4
+
+
+def test_only_an_attempt_that_was_prepared_for_it_can_be_abandoned():
+    def alone():
+        engine, _ = start(Toy(), "auto")
+        engine.begin_batch(Stage.TRAINING, BatchPlan.of([1], 0))
+        with engine.forward(), pytest.raises(LockstepError, match=r"forward\(may_retry=True\)"):
+            engine.abandon()
+
+    run_ranks(alone, 1)
+
+
+def test_the_last_committed_step_is_known_at_every_point():
+    def work():
+        model, seen = Toy(), []
+        engine, optimizer = start(model, "auto")
+        optimizer.register_step_post_hook(lambda *_: seen.append((engine.phase, engine.committed_step)))
+        model.head.bias.register_hook(lambda _: seen.append((engine.phase, engine.committed_step)))
+        for _ in range(2):
+            engine.begin_batch(Stage.TRAINING, BatchPlan.of([2, 2], rank()))
+            with engine.forward():
+                loss = engine.weigh(model.loss(torch.arange(2)))
+            engine.backward(loss)
+            with engine.update():
+                optimizer.step()
+            engine.end_batch()
+        return [*seen, (engine.phase, engine.committed_step)]
+
+    expected = [(Phase.BACKWARD, 0), (Phase.UPDATE, 0), (Phase.BACKWARD, 1), (Phase.UPDATE, 1), (Phase.LOAD, 2)]
+    assert run_ranks(work) == [expected] * 2
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_votes_are_counted_in_any_stage(transport):
+    def work():
+        engine, _ = start(Toy(), transport)
+        engine.begin_batch(Stage.TEST, BatchPlan.of([1, 1, 1], rank()))
+        return engine.end_batch(Votes(stop=rank() == 2, requeue=rank() > 0))
+
+    assert run_ranks(work, 3) == [Votes(stop=1, requeue=2)] * 3
+
+
+@pytest.mark.parametrize(("caps_bytes", "buckets"), [((1 << 30,), 1), ((0,), 10)])
+def test_a_step_costs_a_collective_for_each_bucket_and_one_more(caps_bytes, buckets):
+    def work():
+        counts = []
+        batches = [range(9)] * 5
+        train(
+            Normalised(),
+            "distributed",
+            batches,
+            after_batch=lambda _: counts.append(collectives_so_far()),
+            caps_bytes=caps_bytes,
+        )
+        return torch.tensor(counts[1:]).diff().tolist()
+
+    assert run_ranks(work, 3) == [[buckets + 1] * 3] * 3
