@@ -1,5 +1,6 @@
 """Summing one flat tensor over a torch.distributed group."""
 
+import os
 import time
 
 import torch
@@ -8,7 +9,9 @@ import torch.distributed as dist
 from lightning_lockstep.comm.agreement import Agreement
 
 # Up to this size the delay of a message counts for more than the spare copy that a swap needs.
-_SWAP_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20
+# Going to sleep and waking costs as much as a small sum does on a fast network.
+_SPIN_S = 0.002
 
 
 class AllReduce:
@@ -21,11 +24,14 @@ class AllReduce:
     def __init__(self, agreement: Agreement, group: dist.ProcessGroup, channel: str) -> None:
         self._agreement, self._group, self._channel = agreement, group, channel
         self._is_gloo_pair = group.size() == 2 and dist.get_backend(group) == "gloo"
+        self._spin_s = 0.0
         self._work: dist.Work | None = None
         self._swapped: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def start(self, flat: torch.Tensor) -> None:
-        if self._is_gloo_pair and flat.is_cpu and flat.nbytes <= _SWAP_BYTES and not flat.is_complex():
+        is_small = flat.is_cpu and flat.nbytes <= _SMALL_BYTES
+        self._spin_s = _SPIN_S if is_small else 0.0
+        if self._is_gloo_pair and is_small and not flat.is_complex():
             theirs = torch.empty_like(flat)
             splits = [len(flat), 0] if self._group.rank() else [0, len(flat)]
             gloo = self._group._get_backend(flat.device)
@@ -40,6 +46,8 @@ class AllReduce:
         if work is None:
             return
         started = time.perf_counter()
+        while time.perf_counter() - started < self._spin_s and not work.is_completed():
+            os.sched_yield()
         with self._agreement.world.waiting(self._channel, phase):
             work.wait()
         self._agreement.waited_s += time.perf_counter() - started

@@ -29,24 +29,33 @@ def contribution(metric: Metric) -> MetricState | None:
     return None
 
 
-def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
-    """Set the metric's state to that of all ranks, in the form that torchmetrics' own sync leaves it in.
+def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
+    """The state of all ranks, in the form that torchmetrics' own sync leaves it in.
 
     That sync needs equal dtypes, dimensions and list lengths on all ranks, which a rank without samples breaks.
     """
-    present = [state for state in states if state is not None]
-    for name, reduce in metric._reductions.items() if present else ():
-        parts = [state[name] for state in present]
-        merged: Any
+    whole, device = {}, metric.device
+    for name, reduce in metric._reductions.items():
+        parts = [state[name] for state in states]
+        items: Any
         if isinstance(parts[0], list):
             # One entry from each rank in turn is the order of the steps, and so of the data set.
-            merged = [item for turn in zip_longest(*parts, fillvalue=_ABSENT) for item in turn if item is not _ABSENT]
-            merged = [item.to(metric.device) if isinstance(item, torch.Tensor) else item for item in merged]
+            items = [item for turn in zip_longest(*parts, fillvalue=_ABSENT) for item in turn if item is not _ABSENT]
+            items = [item.to(device) if isinstance(item, torch.Tensor) else item for item in items]
+        elif reduce is dim_zero_sum and len(parts) == 1:
+            items, reduce = parts[0].to(device), None
         else:
-            merged = [part.to(metric.device) for part in parts]
+            items = [part.to(device) for part in parts]
             if reduce is not dim_zero_cat:
-                merged = torch.stack(merged)
-        setattr(metric, name, reduce(merged) if callable(reduce) and len(merged) else merged)
+                items = torch.stack(items)
+        whole[name] = reduce(items) if callable(reduce) and len(items) else items
+    return whole
+
+
+def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
+    present = [state for state in states if state is not None]
+    for name, value in merged(metric, present).items() if present else ():
+        setattr(metric, name, value)
 
 
 def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState, size: int) -> tuple[Field, Any]:

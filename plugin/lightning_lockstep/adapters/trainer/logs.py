@@ -113,7 +113,7 @@ class Logs:
                 merged = merged_value(key.reduction, values)
                 result._forward_cache = self._entries.tensor(merged, key, result._forward_cache)
             else:
-                result._forward_cache = self._metrics.compute(result.value, [[read_state(p)] for p, _, _ in keyed])
+                result._forward_cache = self._metrics.compute_batch(result.value, [read_state(p) for p, _, _ in keyed])
 
     def _merge_after(self, original: Callable[[], None]) -> None:
         original()
@@ -191,5 +191,5 @@ class Logs:
 
 def _move_unless_there(result: Any, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Lightning moves an entry at every `self.log`, by a walk over its attributes that is most of that call's time."""
-    is_there = not kwargs and len(args) == 1 and result.is_tensor and result.value.device == args[0]
+    is_there = not kwargs and len(args) == 1 and result.value.device == args[0]
     return result if is_there else move(*args, **kwargs)

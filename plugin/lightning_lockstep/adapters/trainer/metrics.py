@@ -11,7 +11,15 @@ from torchmetrics import Metric
 
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.metrics.metric_states import MetricState, absorb, can_pool, contribution, merge_into, snapshot
+from lightning_lockstep.metrics.metric_states import (
+    MetricState,
+    absorb,
+    can_pool,
+    contribution,
+    merge_into,
+    merged,
+    snapshot,
+)
 
 _NAME = "a metric's compute()"
 _MOST_ITEMS = 256  # a longer list or dict holds data
@@ -48,7 +56,17 @@ class Metrics:
 
     def batch_state(self, metric: Metric) -> MetricState | None:
         """The state of the last `metric(...)` call alone, if that is all that its value depends on."""
-        return self._batch_states.get(id(metric)) if len(_metrics_in(metric)) == 1 else None
+        return self._batch_states.get(id(metric)) if not metric._modules or len(_metrics_in(metric)) == 1 else None
+
+    def compute_batch(self, metric: Metric, states: Sequence[MetricState]) -> Any:
+        """The metric's value for these ranks' `batch_state`s. It runs on every step, so it skips torchmetrics' sync."""
+        own = {name: getattr(metric, name) for name in metric._defaults}
+        vars(metric).update(merged(metric, states))
+        try:
+            value = type(metric).compute(metric)
+        finally:
+            vars(metric).update(own)
+        return value.squeeze() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
     def compute(self, metric: Metric, everyone: Sequence[States]) -> Any:
         """The metric's value for these ranks' `states`, without communicating."""

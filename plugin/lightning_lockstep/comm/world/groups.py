@@ -1,9 +1,10 @@
 """The process groups that a world has made: making them, breaking their waits and destroying them."""
 
+import os
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import torch
@@ -42,7 +43,7 @@ class Groups:
         if self._backend == "mpi":  # it has no store for gloo to meet in, and carries CPU tensors itself
             backend = None
         members = None if ranks is None else list(ranks)
-        with self._making():
+        with self._making(), _threads_wait_their_turn() if (backend or self._backend) == "gloo" else nullcontext():
             group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
         self.own(group)
         return group
@@ -75,6 +76,25 @@ class Groups:
                 yield
         finally:
             self._in_store = False
+
+
+@contextmanager
+def _threads_wait_their_turn() -> Iterator[None]:
+    """Threads that start in here inherit Linux's batch policy, under which a thread that wakes displaces no other.
+
+    Gloo's reading thread spins while another holds the connection's lock. If it has displaced that very thread, it
+    spins for a whole time slice, which on busy cores makes a small collective three times as slow.
+    """
+    is_set = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # some sandboxes forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_set = True
+    try:
+        yield
+    finally:
+        if is_set:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def init_default_group(backend: str, timeout: timedelta, **options: object) -> None:
