@@ -17,7 +17,7 @@ from lightning_lockstep.comm.semaphores import SharedBarrier
 from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors, Transport
 
 # A piece is summed and checked while it is still in the core's cache.
-_PIECE_BYTES = 1 << 19
+_PIECE_BYTES = 1 << 20
 
 
 class SharedMemoryTransport(Transport):
