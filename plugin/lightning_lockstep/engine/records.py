@@ -60,11 +60,12 @@ class Batch:
 class Attempt:
     """One forward and backward. An optimizer with a closure may make several on one batch.
 
-    `totals_first` says that the ranks add up their weights before backward. `weight` is 0 where this rank's loss does
-    not count.
+    `totals_first` says that the ranks add up their weights before backward, and `is_exact` that the shares come from
+    that. `weight` is 0 where this rank's loss does not count.
     """
 
     accumulation: Accumulation
+    is_exact: bool
     totals_first: bool
     snapshot: Snapshot | None = None
     random_state: RandomState | None = None

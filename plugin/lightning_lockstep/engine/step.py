@@ -41,13 +41,12 @@ from lightning_lockstep.engine.records import (
 from lightning_lockstep.engine.replica import Replica
 from lightning_lockstep.engine.rounds import Rounds
 from lightning_lockstep.engine.settings import Settings, Training
+from lightning_lockstep.engine.shares import Shares
 from lightning_lockstep.engine.snapshot import Snapshot
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.gradients.weighting import Window, nonzero, power_of_two_near, read_weight
+from lightning_lockstep.gradients.weighting import Window, read_weight
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
-
-_WEIGHT, _LOSS = Field("weight", 1, on_device=True), Field("loss", 1, on_device=True)
 
 
 class Engine:
@@ -64,7 +63,7 @@ class Engine:
         self.in_batch = False
         self.committed_step = 0
         self.logs: Rider | None = None
-        self.window = Window()
+        self.shares = Shares(agreement)
         self.lateness = Lateness()
         self.collectives = UserCollectives(agreement, settings.last_batch == "pad", notices, self._watched_batch)
         self.step_records = RecordChannel(agreement, "step records")
@@ -74,7 +73,6 @@ class Engine:
         }
         self._trains = self._was_declined = False
         self._buffers_are_stale, self._buffer_source = True, 0
-        self._last_weight: Scalar | None = None
         self._waited_s = agreement.waited_s
 
     @property
@@ -123,7 +121,7 @@ class Engine:
     # Forward
 
     @contextmanager
-    def forward(self, accumulation: Accumulation = Accumulation(), may_retry: bool = False) -> Iterator[None]:  # noqa: B008
+    def forward(self, accumulation: Accumulation = Accumulation(), may_retry: bool = False) -> Iterator[None]:
         """Begins an attempt. `may_retry` allows `abandon`, at the cost of a `Snapshot`."""
         self._begin_attempt(accumulation, may_retry)
         if self.batch.is_standing_in:
@@ -159,43 +157,39 @@ class Engine:
         return outcome
 
     def _backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> Outcome:
-        attempt, rounds, size = self.attempt, self.rounds, self.agreement.size
-        length, _, is_last = attempt.accumulation
-        is_exact, divisor = self._needs_exact_shares(attempt.accumulation), None
+        attempt, rounds, shares = self.attempt, self.rounds, self.shares
+        ends_window = attempt.accumulation.is_last
+        record, fields = shares.own_record(attempt)
 
         if attempt.totals_first:
-            record, fields = self._own_record()
-            record, parts = self.step_records.exchange(Phase.WEIGHTS, record, fields | rounds.own_flags())
+            record, parts = self.step_records.exchange(
+                Phase.WEIGHTS, record, fields | self.logged() | rounds.own_flags()
+            )
             if record.abandoned or record.declined:
                 return self._go_back(record)
             rounds.agree_on_trainable(parts)
-            divisor = self._take_totals(record, parts)
-            if not record.with_loss and (self.window.by_weight is None or not is_last):
+            self._take_totals(record, parts)
+            if not record.with_loss and (shares.window.by_weight is None or not ends_window):
                 return Outcome.SKIP
-        if not is_exact:
-            divisor = self._guess_total(attempt.is_by_weight)
-        guesses = self._guess_total(False), self._guess_total(True)
+            record, fields = StepRecord(), {}
 
-        if is_last:
-            rounds.begin(self.window.correction(length) / size if is_exact else 1 / size, self._may_overlap())
+        # The buckets launch during backward, all but the one that will carry the record.
+        if ends_window:
+            rounds.begin(shares.scale(attempt), self._may_overlap())
+        share = shares.share(attempt, self.batch.plan)
         if attempt.totals is None or attempt.totals.record.with_loss:
-            share = attempt.weight * size / nonzero(1.0 if divisor is None else divisor)
             self.differentiate(loss, share, run, discard=self.batch.is_standing_in and not self.batch.calls)
 
-        record, fields = (StepRecord(), {}) if attempt.totals_first else self._own_record()
-        if is_last:
-            record, parts = rounds.send(record, fields)
+        if ends_window:
+            record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
         elif attempt.snapshot is not None:  # a rank may have abandoned this backward
             record, parts = self.step_records.exchange(Phase.BACKWARD, record, fields)
         if record.abandoned or record.declined:
             return self._go_back(record)
-        if not attempt.totals_first:
-            self._take_totals(record, parts)
-        assert attempt.totals is not None
-        if is_last:
-            correction = 1.0 if is_exact else guesses[bool(self.window.by_weight)] / nonzero(attempt.totals.weight)
-            rounds.finish(record, parts, correction, self.committed_step)
-        return Outcome.COMMIT if attempt.totals.record.with_loss else Outcome.SKIP
+        totals = attempt.totals or self._take_totals(record, parts)
+        if ends_window:
+            rounds.finish(record, parts, shares.correction(attempt, totals), self.committed_step)
+        return Outcome.COMMIT if totals.record.with_loss else Outcome.SKIP
 
     def differentiate(
         self, loss: torch.Tensor, share: Scalar, run: Callable[[torch.Tensor], object], discard: bool = False
@@ -226,7 +220,7 @@ class Engine:
 
     # End of batch
 
-    def end_batch(self, votes: Votes = Votes(), next_batch: Rider | None = None) -> Votes:  # noqa: B008
+    def end_batch(self, votes: Votes = Votes(), next_batch: Rider | None = None) -> Votes:
         """After the batch's hooks. Returns how many ranks cast each vote."""
         batch, agreement, collectives = self.batch, self.agreement, self.collectives
         trains = batch.stage is Stage.TRAINING
@@ -267,7 +261,7 @@ class Engine:
 
     # Between batches
 
-    def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:  # noqa: B008
+    def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:
         """An exchange of its own, in which logged values ride too."""
         votes, parts = self.step_records.exchange(phase, votes, self.logged())
         self.merge_logged(parts)
@@ -295,57 +289,32 @@ class Engine:
             self.replica.close()
 
     def _begin_attempt(self, accumulation: Accumulation, may_retry: bool) -> None:
-        if self.replica.refresh():
+        replica = self.replica
+        if replica.refresh():
             self.rounds.trainable = None
         if self._buffers_are_stale:
             self.sync_buffers()
             self._buffers_are_stale = False
         if accumulation.is_first:
-            self.window = Window()
+            self.shares.window = Window()
         self.batch.crossings.clear()
-        self.attempt = Attempt(accumulation, self.rounds.trainable is None or self._needs_exact_shares(accumulation))
+        # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
+        is_exact = accumulation != Accumulation() or replica.training.keeps_gradients or self.agreement.size == 1
+        self.attempt = Attempt(accumulation, is_exact, totals_first=is_exact or self.rounds.trainable is None)
         if may_retry:
-            replica, device = self.replica, self.agreement.world.device
-            self.attempt.snapshot = Snapshot(replica.module, replica.reducer.arrivals, self.window, device)
+            device = self.agreement.world.device
+            self.attempt.snapshot = Snapshot(replica.module, replica.reducer.arrivals, self.shares.window, device)
 
-    def _needs_exact_shares(self, accumulation: Accumulation) -> bool:
-        """A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient."""
-        return accumulation != Accumulation() or self.replica.training.keeps_gradients or self.agreement.size == 1
-
-    def _guess_total(self, by_weight: bool) -> Scalar:
-        if by_weight and self._last_weight is not None:
-            return power_of_two_near(self._last_weight)
-        return sum(self.batch.plan.counts) or 1
-
-    def _own_record(self) -> tuple[StepRecord, dict[Field, Any]]:
-        attempt, fields = self.attempt, self.logged()
-        loss, weight = attempt.loss, attempt.weight
-        if loss is None or not (isinstance(weight, torch.Tensor) or weight > 0):
-            return StepRecord(without_result=loss is None), fields
-        record = StepRecord(with_loss=1, with_weight=attempt.is_by_weight, with_extras=attempt.has_extras)
-        loss = loss.detach().mean() if loss.dim() else loss.detach()
-        if not self.agreement.scalars_stay_on_device:
-            return record._replace(weight=float(weight), loss=loss.item() * float(weight)), fields
-        if isinstance(weight, torch.Tensor):
-            weight = weight.reshape(()).double()
-            return record, {**fields, _WEIGHT: weight.view(1), _LOSS: torch.where(weight > 0, loss * weight, 0).view(1)}
-        return record._replace(weight=weight), {**fields, _LOSS: (loss.double() * weight).view(1)}
-
-    def _take_totals(self, record: StepRecord, parts: Parts) -> Scalar | None:
-        """Returns what each rank's weight is to be divided by, if any has one."""
-        weight = sum((part.value[0] for part in parts.get(_WEIGHT.name, ())), record.weight)
-        loss = sum((part.value[0] for part in parts.get(_LOSS.name, ())), record.loss)
-        self.attempt.totals = Totals(record, weight, loss / nonzero(weight))
+    def _take_totals(self, record: StepRecord, parts: Parts) -> Totals:
         self.merge_logged(parts)
-        if record.with_weight:
-            self._last_weight = nonzero(weight)
-        return self.window.add(weight, record.with_loss, record.with_weight) if record.with_loss else None
+        self.attempt.totals = self.shares.totals(record, parts)
+        return self.attempt.totals
 
     def _withdraw(self, record: StepRecord) -> StepRecord:
         """Bring `record`, and nothing else, to the exchange that the other ranks will come to next."""
         attempt, rounds = self.attempt, self.rounds
         self.phase = Phase.BACKWARD
-        self.logged()
+        self.logged()  # what this attempt logged is dropped
         if attempt.totals_first and attempt.totals is None:
             record = self.step_records.exchange(Phase.WEIGHTS, record, {})[0]
         elif attempt.accumulation.is_last:
@@ -365,7 +334,7 @@ class Engine:
             return Outcome.CANCEL
         assert self.attempt.snapshot is not None
         self.attempt.snapshot.restore()
-        self.window, self.attempt.random_state = self.attempt.snapshot.window, None
+        self.shares.window, self.attempt.random_state = self.attempt.snapshot.window, None
         return Outcome.RETRY
 
     def _may_overlap(self) -> bool:

@@ -1,4 +1,4 @@
-"""Each rank's share of the loss, such that the averaged gradient is one process's."""
+"""The weights of losses, over ranks and over the batches of one update."""
 
 import math
 from numbers import Real
@@ -48,7 +48,7 @@ class Window:
                 f"{_RESERVED}, and only some ranks or batches of this update gave it. Return it always or never."
             )
         self.total = self.total + total
-        return self.first if self.by_weight else total
+        return self.first if self.by_weight else nonzero(total)
 
     def correction(self, length: int) -> Scalar:
         """The factor, common to all ranks, for the gradient of a window whose losses were divided by `length`."""

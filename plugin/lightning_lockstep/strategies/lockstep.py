@@ -204,6 +204,12 @@ class LockstepStrategy(DDPStrategy):
         return self._fit.blocking_sync()
 
     @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if self._run is not None:
+            self._run.signals.guard_workers(dataloader)
+        return dataloader
+
+    @override
     def on_train_start(self) -> None:
         self._fit.on_train_start()
 

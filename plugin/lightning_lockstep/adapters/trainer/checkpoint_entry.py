@@ -105,7 +105,7 @@ class CheckpointEntry:
     def _window(self) -> dict[str, Any]:
         """Gradients accumulated so far. Their mean on every rank is as good as each rank's own."""
         engine, agreement = self._context.engine, self._context.agreement
-        arrivals, window = engine.replica.reducer.arrivals, engine.window
+        arrivals, window = engine.replica.reducer.arrivals, engine.shares.window
         pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
         gradients = self.remote.save_gradients() if self.remote else {}
         for theirs in agreement.gather_objects("save_checkpoint", {n: p.grad for n, p, new in pairs if new}):

@@ -116,6 +116,9 @@ class Resuming:
     def ending_epoch(self) -> Iterator[None]:
         """After a resume its hooks may run with no batch before them, and miss a list that those would have filled."""
         context, patches = self._context, Patches()
+        if self._mid_epoch and self._plateau_can_step():  # Lightning would skip this epoch's ReduceLROnPlateau step
+            self._fit._restarting = False
+        self._mid_epoch = False
         resumed, self._resumed_at_epochs_end = self._resumed_at_epochs_end, False
 
         def forgiving(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -142,12 +145,6 @@ class Resuming:
             if self._saved is not None:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
             reset()
-
-    def run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
-        run(fetcher)
-        if self._mid_epoch and self._plateau_can_step():
-            self._fit._restarting = False
-        self._mid_epoch = False
 
     def _usable_states(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader) -> list[Any] | None:
         if mine["bookmarks"] is None:
@@ -208,7 +205,7 @@ class Resuming:
         if saved is None:
             return
         engine = self._context.engine
-        engine.window = window = Window()
+        engine.shares.window = window = Window()
         window.by_weight, window.first, window.total = saved["by_weight"], saved["first"], saved["total"]
         reducer = engine.replica.reducer
         for name, parameter in zip(reducer.arrivals.names, reducer.arrivals.parameters, strict=True):

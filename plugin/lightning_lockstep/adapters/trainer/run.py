@@ -42,7 +42,8 @@ class Run:
         self.gathering = Gathering(context)
         self._metrics = Metrics(context)
         self.logs = engine.logs = Logs(context, self._metrics)
-        self._batches = Batches(context, self.logs, self._metrics, FaultGuard(trainer, agreement.world, patches))
+        self.signals = FaultGuard(trainer, agreement.world, patches)
+        self._batches = Batches(context, self.logs, self._metrics, self.signals)
         self._resuming = Resuming(context, self.logs)
         self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)
 

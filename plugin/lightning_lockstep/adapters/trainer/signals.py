@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -40,12 +39,11 @@ class FaultGuard:
         self.pending = 0
         self._agreed = 0
         self._trainer = trainer
-        self._world = world
+        self._world, self._patches = world, patches
         world.resources[_RESOURCE] = self
 
         trainer._signal_connector.received_sigterm = False
         patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
-        patches.wrap(trainer.strategy, "process_dataloader", partial(self._guard_workers, patches))
         if threading.current_thread() is not threading.main_thread():
             return
         self._catch(signal.SIGTERM, TERMINATE, patches)
@@ -89,10 +87,11 @@ class FaultGuard:
             self._world.report(Cause("terminated", rank, f"Rank {rank} received SIGTERM as its Trainer call ended."))
             raise SIGTERMException
 
-    def _guard_workers(self, patches: Patches, process: Callable[[object], object], loader: object) -> object:
+    def guard_workers(self, loader: object) -> None:
         """Forked workers are guarded as they fork, spawned ones by their context, and others by `worker_init_fn`."""
         if not (isinstance(loader, DataLoader) and loader.num_workers):
-            return process(loader)
+            return
+        patches = self._patches
         method = (loader.multiprocessing_context or multiprocessing).get_start_method()
         if method == "spawn" and workers.CAN_IGNORE_SIGTERM:
             patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
@@ -100,7 +99,6 @@ class FaultGuard:
         elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
             _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
             patches.set(loader, "worker_init_fn", partial(workers.follow_rank, os.getpid(), loader.worker_init_fn))
-        return process(loader)
 
     def _catch(self, number: int, flag: int, patches: Patches) -> None:
         previous: Any = signal.getsignal(number) or signal.SIG_DFL

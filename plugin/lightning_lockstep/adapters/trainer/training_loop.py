@@ -34,7 +34,6 @@ class TrainingLoop:
 
     def patch(self) -> None:
         patches, loop, module = self._context.patches, self._loop, self._context.module
-        patches.wrap(loop, "run", self._resuming.run_epoch)
         patches.wrap(loop, "reset", self._resuming.reset_quietly)
         patches.wrap(loop, "on_run_start", self._start_epoch)
         patches.wrap(loop, "advance", self._run_batch)

@@ -1,0 +1,66 @@
+"""Each rank's share of the loss, such that the averaged gradient is one process's."""
+
+from typing import Any
+
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.records import Field, Parts
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.records import Attempt, StepRecord, Totals
+from lightning_lockstep.gradients.weighting import Window, nonzero, power_of_two_near
+
+_WEIGHT, _LOSS = Field("weight", 1, on_device=True), Field("loss", 1, on_device=True)
+
+
+class Shares:
+    """A share is a rank's weight over the total, which only an exchange can tell for sure.
+
+    So the ranks divide by a guess that they have in common, the planned samples or the last step's weight, and correct
+    the sum once its record has told the total. An attempt that `is_exact` has asked for the total first.
+    """
+
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement = agreement
+        self.window = Window()
+        self._last_weight: Scalar | None = None
+        self._divisor: Scalar = 1.0
+        self._guesses: dict[bool, Scalar] = {}  # by whether the losses come with a weight
+
+    def own_record(self, attempt: Attempt) -> tuple[StepRecord, dict[Field, Any]]:
+        loss, weight = attempt.loss, attempt.weight
+        if loss is None or not (isinstance(weight, torch.Tensor) or weight > 0):
+            return StepRecord(without_result=loss is None), {}
+        record = StepRecord(with_loss=1, with_weight=attempt.is_by_weight, with_extras=attempt.has_extras)
+        loss = loss.detach().mean() if loss.dim() else loss.detach()
+        if not self._agreement.scalars_stay_on_device:
+            return record._replace(weight=float(weight), loss=loss.item() * float(weight)), {}
+        if isinstance(weight, torch.Tensor):
+            weight = weight.reshape(1).double()
+            return record, {_WEIGHT: weight, _LOSS: torch.where(weight > 0, loss * weight, 0)}
+        return record._replace(weight=weight), {_LOSS: (loss.double() * weight).view(1)}
+
+    def totals(self, record: StepRecord, parts: Parts) -> Totals:
+        """Take in the sum of all ranks' `own_record`."""
+        weight = sum((part.value[0] for part in parts.get(_WEIGHT.name, ())), record.weight)
+        loss = sum((part.value[0] for part in parts.get(_LOSS.name, ())), record.loss)
+        if record.with_weight:
+            self._last_weight = nonzero(weight)
+        if record.with_loss:
+            self._divisor = self.window.add(weight, record.with_loss, record.with_weight)
+        return Totals(record, weight, loss / nonzero(weight))
+
+    def share(self, attempt: Attempt, plan: BatchPlan) -> Scalar:
+        """The factor for this rank's loss. Shares average to about 1."""
+        planned, last = sum(plan.counts) or 1, self._last_weight
+        self._guesses = {False: planned, True: planned if last is None else power_of_two_near(last)}
+        divisor = self._divisor if attempt.is_exact else self._guesses[attempt.is_by_weight]
+        return attempt.weight * self._agreement.size / divisor
+
+    def scale(self, attempt: Attempt) -> Scalar:
+        """The factor for each rank's gradients as they are summed."""
+        return (self.window.correction(attempt.accumulation.length) if attempt.is_exact else 1) / self._agreement.size
+
+    def correction(self, attempt: Attempt, totals: Totals) -> Scalar:
+        """The factor for the sum, which is 1 unless the guess was wrong."""
+        return 1.0 if attempt.is_exact else self._guesses[totals.record.with_weight > 0] / nonzero(totals.weight)
