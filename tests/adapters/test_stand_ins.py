@@ -243,3 +243,17 @@ def test_in_evaluation_a_rank_without_samples_sits_the_batch_out():
         return model.seen
 
     assert run_ranks(test) == [[0, 1, 4], [2, 3]]
+
+
+def test_a_stand_in_can_read_back_what_it_logged():
+    class Model(Toy):
+        def training_step(self, ids, index):
+            self.log(f"value_{index}", 1.0)
+            self.seen.append(f"value_{index}" in self.trainer.callback_metrics)
+            return self.loss(ids)
+
+    def work():
+        fitted(model := Model(), loader(5))
+        return model.seen
+
+    assert run_ranks(work) == [[True, True]] * 2

@@ -5,9 +5,7 @@ when it is smaller. Neither can be caught afterwards.
 """
 
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,29 +22,36 @@ _REDUCTIONS = {
     **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"), 1),
 }
 _GATHERS = {
-    **dict.fromkeys(("allgather_", "allgather_coalesced_", "scatter_", "send", "recv_"), 0),
+    **dict.fromkeys(("allgather_", "allgather_coalesced_", "scatter_", "send", "recv_", "recv_any_source_"), 0),
     **dict.fromkeys(("_allgather_base_", "allgather_into_tensor_coalesced_", "gather_", "alltoall_base_"), 1),
 }
-_UNCHECKED = ("alltoall_", "barrier", "monitored_barrier_", "recv_any_source_")
-_SHAPE_TAG = 1 << 30  # added to a message's own tag, for the shape that goes ahead of it
+_UNCHECKED = ("alltoall_", "barrier", "monitored_barrier_")
+_MARK = 0xA5
 _SHOWN_DIMENSIONS = 6
 
 
 class Call(NamedTuple):
-    """`tensors` have the shapes that the ranks must share, and `run` makes the call."""
+    """`tensors` have the shapes that the ranks must share, and `run_with` makes the call with any arguments."""
 
     name: str
     group: dist.ProcessGroup
     tensors: list[torch.Tensor]
     arguments: tuple[Any, ...]
-    run: Callable[[], Any]
+    run_with: Callable[..., Any]
+
+    def run(self) -> Any:
+        return self.run_with(*self.arguments)
 
     @property
     def is_reduction(self) -> bool:
         return self.name in _REDUCTIONS
 
+    @property
+    def is_sum(self) -> bool:
+        return self.name == "allreduce_" and self.arguments[2].op() == dist.ReduceOp.SUM.value
 
-Refusal = Callable[[str, dict[int, tuple[int, ...]]], Exception]
+
+Refusal = Callable[[str, str], Exception]  # from a call's name and what was found
 
 
 class Interception:
@@ -54,8 +59,7 @@ class Interception:
 
     def __init__(self, agreement: Agreement, handler: Callable[[Call], Any]) -> None:
         self._agreement, self._handler = agreement, handler
-        self._receivers: dict[tuple[str, int], ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1))
-        self._pending: list[dist.Work] = []
+        self._receives: list[_CheckedReceive] = []  # torch holds only their C++ halves
         self._library = torch.library.Library("c10d", "IMPL")
         if not _open:
             for name in (*_REDUCTIONS, *_GATHERS, *_UNCHECKED):
@@ -63,61 +67,37 @@ class Interception:
                 self._library.impl(name, partial(_intercept, name), "BackendSelect", with_keyset=True)
         _open.append(self)
 
-    def run_checked(self, call: Call, refusal: Refusal) -> Any:
-        """All ranks of the call's group use this, or none. Raises `refusal` with each rank's shape if they differ."""
-        if not call.tensors:
+    def run_checked(self, call: Call, refusal: Refusal, counts: list[int]) -> Any:
+        """Raises `refusal` if the sizes differ. All ranks of a collective's group use this, or none.
+
+        `counts` has every rank's number of samples.
+        """
+        if call.name.startswith("recv_") and call.tensors[0].is_cpu and "gloo" in dist.get_backend(call.group):
+            self._receives = [work for work in self._receives if not work.is_checked]
+            self._receives.append(_CheckedReceive(call, refusal, counts))
+            return self._receives[-1].boxed()
+        if not call.tensors or call.name.startswith(("send", "recv_")):
             return call.run()
-        if call.name in ("send", "recv_"):
-            # A receive that is put off would miss NCCL's batch of calls, so only messages on the host are checked.
-            return self._run_checked_message(call, refusal) if call.tensors[0].is_cpu else call.run()
         mine = _describe(call.tensors).to(call.tensors[0].device)
         everyone = [torch.empty_like(mine) for _ in range(call.group.size())]
         call.group._get_backend(mine.device).allgather([everyone], [mine]).wait()  # type: ignore[attr-defined]
         if not all(torch.equal(theirs, mine) for theirs in everyone):
-            ranks = dist.get_process_group_ranks(call.group)
-            raise refusal(call.name, dict(zip(ranks, map(_shape_in, everyone), strict=True)))
+            shapes = zip(map(_shape_in, everyone), dist.get_process_group_ranks(call.group), strict=True)
+            raise refusal(call.name, ", ".join(f"{shape} on rank {rank}" for shape, rank in shapes))
         return call.run()
-
-    def settle(self) -> None:
-        """Call this once all ranks have finished a batch, and so have received the shapes that were sent in it."""
-        while self._pending:
-            if not isinstance(work := self._pending.pop(), _LaterWork):
-                work.wait()
 
     def close(self) -> None:
         _open.remove(self)
         self._library._destroy()
-        for receiver in self._receivers.values():
-            receiver.shutdown(wait=not self._agreement.world.failed)
 
-    def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+    def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[..., Any]) -> Any:
         group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
         if self._agreement.owns(group):
-            return run()
+            return run(*arguments)
         position = _REDUCTIONS.get(name, _GATHERS.get(name))
         has_own_sizes = name == "alltoall_base_" and any(arguments[3:5])
         tensors = [] if position is None or has_own_sizes else tree_leaves(arguments[position])
         return self._handler(Call(name, group, tensors, arguments, run))
-
-    def _run_checked_message(self, call: Call, refusal: Refusal) -> Any:
-        """The sender sends the shape first. The receiver waits for it on a thread, since `irecv` must not block."""
-        _, _, peer, tag = call.arguments
-        gloo, shape = call.group._get_backend(torch.device("cpu")), _describe(call.tensors)
-        if call.name == "send":
-            self._pending.append(gloo.send([shape], peer, tag ^ _SHAPE_TAG))  # type: ignore[attr-defined]
-            return call.run()
-        sent = torch.empty_like(shape)
-        announcement = gloo.recv([sent], peer, tag ^ _SHAPE_TAG)  # type: ignore[attr-defined]
-        ranks = dist.get_global_rank(call.group, peer), self._agreement.rank
-
-        def post() -> dist.Work:
-            announcement.wait()
-            if sent[0] != shape[0]:
-                raise refusal("send", dict(zip(ranks, map(_shape_in, (sent, shape)), strict=True)))
-            return dist.Work.unbox(call.run())
-
-        self._pending.append(_LaterWork(self._receivers[call.group.group_name, peer].submit(post)))
-        return self._pending[-1].boxed()
 
 
 # A hook may call another Trainer. The outermost interception holds the kernels, and the innermost gets the calls.
@@ -126,22 +106,39 @@ _open: list[Interception] = []
 
 def _intercept(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
     operator = getattr(torch.ops.c10d, name).default
-    run = partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect), *arguments, **options)
-    return _open[-1].handle(name, arguments, run) if _open else run()
+    run = partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect), **options)
+    return _open[-1].handle(name, arguments, run) if _open else run(*arguments)
 
 
-class _LaterWork(dist.Work):
-    """A receive that is posted once the sender's shape has come."""
+class _CheckedReceive(dist.Work):
+    """Receives into a larger buffer that is filled with a mark, and sees from the marks how much has come."""
 
-    def __init__(self, posted: Future[dist.Work]) -> None:
+    def __init__(self, call: Call, refusal: Refusal, counts: list[int]) -> None:
         super().__init__()
-        self._posted = posted
+        self.is_checked = False
+        self._target, self._refusal, size_bytes = call.tensors[0], refusal, call.tensors[0].nbytes
+        self._row_bytes = max(1, size_bytes // max(counts))
+        growth = -(-max(counts) // min(count for count in counts if count))
+        self._buffer = torch.full((size_bytes * growth**2 + 64,), _MARK, dtype=torch.uint8)
+        self._work = dist.Work.unbox(call.run_with([self._buffer], *call.arguments[1:]))
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        return self._posted.result(timeout.total_seconds() or None).wait(timeout)
+        if not self.is_checked and self._work.wait(timeout):
+            self.is_checked, size_bytes = True, self._target.nbytes
+            is_short = size_bytes and self._buffer[size_bytes - self._row_bytes : size_bytes].eq(_MARK).all()
+            if is_short or self._buffer[size_bytes:].ne(_MARK).any():
+                sent = "a shorter one" if is_short else "a longer one"
+                raise self._refusal(
+                    "recv", f"{tuple(self._target.shape)} on rank {dist.get_rank()}, which was sent {sent}"
+                )
+            self._target.data.copy_(self._buffer[:size_bytes].view(self._target.dtype).view_as(self._target))
+        return self.is_checked
 
     def is_completed(self) -> bool:
-        return self._posted.done() and self._posted.result().is_completed()
+        return self.is_checked or (self._work.is_completed() and self.wait())
+
+    def _source_rank(self) -> int:
+        return self._work._source_rank()
 
 
 def _describe(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -52,7 +52,7 @@ class SharedMemoryTransport(Transport):
             except SharedMemoryError as error:
                 self.agreement.give_up_shared_memory(error)
                 self.name = self.agreement.world.backend
-        return DistributedSum(self.agreement, layout, tail_size)
+        return DistributedSum(self.agreement, layout, tail_size, lends=False)
 
     def close(self) -> None:
         if self.thread is not None:

@@ -77,16 +77,16 @@ class DistributedTransport(Transport):
     With `scatter`, a sum is a reduce-scatter: each rank receives only its `share_of` each tensor.
     """
 
-    def __init__(self, agreement: Agreement, scatter: bool = False) -> None:
+    def __init__(self, agreement: Agreement, scatter: bool = False, lends: bool = True) -> None:
         self.name = agreement.world.backend
         # To read a tail on an accelerator, the host would have to wait for it.
         self.has_tails = not scatter and agreement.world.device.type == "cpu" and not agreement.scalars_stay_on_device
-        self._agreement, self._scatter = agreement, scatter
+        self._agreement, self._scatter, self._lends = agreement, scatter, lends
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
         if self._scatter:
             return ScatteredSum(self._agreement, layout)
-        return DistributedSum(self._agreement, layout, tail_size)
+        return DistributedSum(self._agreement, layout, tail_size, self._lends)
 
 
 class FlatSum(Sum):
@@ -132,9 +132,9 @@ class FlatSum(Sum):
 class DistributedSum(FlatSum):
     """Lends its large tensors, so that they exist once. Small ones are quicker to copy in one call than to lend."""
 
-    def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int = 0) -> None:
+    def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int, lends: bool) -> None:
         super().__init__(layout, tail_size)
-        self.lendable = self._large
+        self.lendable = self._large if lends else ()
         self._all_reduce = AllReduce(agreement, agreement.group("gradients"), "gradients")
         self._own_users = self._users()
 

@@ -111,9 +111,12 @@ class Reader(ABC):
         self.cycle, self.has_run, self.ran_before_resume = state["lap"], True, False
         self._resumed = self._begin(state)
 
+    def end_pass(self) -> None:
+        self._loaded = self._ahead = None
+
     def close(self) -> None:
         """End any worker processes that are not the loader's own."""
-        self._loaded = self._ahead = None
+        self.end_pass()
         workers, self._workers = self._workers, None
         if workers is not None:
             workers._shutdown_workers()
@@ -157,8 +160,8 @@ class Reader(ABC):
                     break
                 self._share_out(item, [max(0, count) for count in counts])
             self._position += 1
-            yield self._padded(item)
-        self._loaded = None
+            yield item
+        self.end_pass()
 
     def _share_out(self, item: Item, counts: list[int]) -> None:
         """Give the item its plan, and send the fullest rank's batch to those that have none."""
@@ -169,7 +172,8 @@ class Reader(ABC):
             lent = self.agreement.broadcast_object(Phase.LOAD, item.batch, counts.index(max(counts)))
             item.batch = item.batch if item.plan.count else lent
 
-    def _padded(self, item: Item) -> Item:
+    def pad(self, item: Item) -> BatchPlan:
+        """Pad the item's batch if that is wanted, and return its plan."""
         plan = item.plan
         assert plan is not None
         wanted = max(plan.counts)
@@ -180,5 +184,5 @@ class Reader(ABC):
                     f"an entry for each of its {plan.rows} samples. Collate into tensors, lists, dicts or dataclasses."
                 )
             item.batch = rows.padded(item.batch, plan.rows, wanted) if plan.rows else item.batch
-            item.plan = replace(plan, rows=plan.rows and wanted, is_padded=True)
-        return item
+            plan = item.plan = replace(plan, rows=plan.rows and wanted, is_padded=True)
+        return plan

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.counting import Counted, collate_and_count
@@ -137,8 +136,15 @@ class SamplerReader(Reader):
         if self.agreement.size == 1:
             return None
         loader, random_state = self.loader, self.capture()
-        fetcher = _MapDatasetFetcher(loader.dataset, True, partial(collate_and_count, loader.collate_fn), False)
-        loaded = (_counted(fetcher.fetch(indices), len(indices)) for indices in step.spares)
+        spares = DataLoader(
+            loader.dataset,
+            batch_sampler=step.spares,
+            collate_fn=partial(collate_and_count, loader.collate_fn),
+            num_workers=min(1, loader.num_workers),  # the data set may work only in a worker
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+        )
+        loaded = map(_counted, spares, map(len, step.spares))
         spare = next((counted for counted in loaded if counted.rows), None)
         self.restore(random_state)
         return spare

@@ -48,7 +48,7 @@ class UserCollectives:
         return self._always_pads or stage in self.padded_stages
 
     def wants_padding(self, stage: Stage) -> bool:
-        return stage in self._wants_padding
+        return stage in self._wants_padding or stage in self.padded_stages
 
     def has_communicated(self, stage: Stage) -> bool:
         return stage in self._communicating
@@ -70,7 +70,7 @@ class UserCollectives:
         if plan.count:
             return False
         is_expected = plan.counts[self._agreement.rank] > 0  # its samples were dropped, which the others cannot know
-        needed = self.pads(batch.stage) or (is_expected and self.has_communicated(batch.stage))
+        needed = self.pads(batch.stage) or (is_expected and not self.is_known_silent(batch.stage))
         return not (self._wake(batch, needed) or needed) or not plan.rows
 
     @torch.compiler.disable
@@ -109,9 +109,8 @@ class UserCollectives:
             self._communicating.add(stage)
         if record.needs_padding:
             self.padded_stages.add(stage)
-        if self._interception is None or not plan.is_ragged:
+        if not plan.is_ragged:
             return
-        self._interception.settle()
         if plan.is_padded and not self._always_pads:
             self._notices.once(
                 "padding",
@@ -146,9 +145,11 @@ class UserCollectives:
         batch.calls_torch = True
         if self._is_own_call:
             return call.run()
-        is_size = bool(call.tensors) and is_a_size(call.tensors[0])
+        is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
         self._note(batch, learns and _follows_batch_size(call, batch.plan.rows), is_size)
-        return self._interception.run_checked(call, partial(_refusal, batch)) if batch.plan.is_ragged else call.run()
+        if not batch.plan.is_ragged:
+            return call.run()
+        return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
 
     def _enter(self) -> tuple[Batch, bool] | None:
         watched = self._watched() if self._loading is None else (self._loading, True)
@@ -158,7 +159,7 @@ class UserCollectives:
         return watched
 
     def _note(self, batch: Batch, follows_batch_size: bool, is_size: bool) -> None:
-        # Code that first gathers one integer from each rank sees to unequal lengths by itself.
+        # Code that first learns the ranks' lengths, or their maximum, sees to unequal lengths by itself.
         if follows_batch_size and not batch.last_call_sent_size:
             self._wants_padding.add(batch.stage)
         batch.last_call_sent_size = is_size
@@ -181,13 +182,12 @@ def _follows_batch_size(call: Call, rows: int) -> bool:
         return False
     tensor = call.tensors[0]
     if call.is_reduction:  # most are of statistics, such as a sum and a count
-        return rows > 2 and tensor.shape[:1] == (rows,)
+        return (rows > 2 and rows in tensor.shape) or (tensor.dim() > 1 and len(tensor) == rows * call.group.size())
     is_pickle = tensor.dtype == torch.uint8 and tensor.dim() == 1
-    return not is_pickle and any(length and length % rows == 0 for length in tensor.shape)
+    return not is_pickle and tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
 
 
-def _refusal(batch: Batch, name: str, shapes: dict[int, tuple[int, ...]]) -> LockstepError:
-    found = ", ".join(f"{shape} on rank {rank}" for rank, shape in shapes.items())
+def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
     fix = 'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True.'
     if batch.plan.is_padded:
         fix = 'The batch is padded already, as by last_batch="pad", so pad the tensor itself before the call.'

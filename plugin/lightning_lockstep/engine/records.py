@@ -86,6 +86,7 @@ class StepRecord(NamedTuple):
     without_result: float = 0
     weight: float = 0
     loss: float = 0  # times the weight
+    cannot_rescale: float = 0
     nonfinite: float = 0
     abandoned: float = 0
     declined: float = 0

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
 from lightning_lockstep.comm.transport import DistributedTransport, LoneTransport, Transport
@@ -39,12 +40,13 @@ class Replica:
         training: Training,
         module: nn.Module,
         optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
-        on_update: Callable[[], None],
+        set_phase: Callable[[Phase], None],
     ) -> None:
         self.module, self.training = module, training
-        self._agreement, self._settings, self._optimizers, self._on_update = agreement, settings, optimizers, on_update
+        self._agreement, self._settings, self._optimizers, self._set_phase = agreement, settings, optimizers, set_phase
         self._must_stay_equal = training.comm_hook is None or keeps_replicas_equal(training.comm_hook)
         self.updates: list[UpdateHooks] = []
+        self._has_own_parameters = False
         self._seen: list[tuple[int, list[list[int]]]] | None = None
         # The values keep the ids from being used again.
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
@@ -59,6 +61,12 @@ class Replica:
     def sharded_updates(self) -> list[ShardedUpdate]:
         return [update.sharded for update in self.updates if update.sharded is not None]
 
+    @property
+    def cannot_rescale(self) -> bool:
+        """Whether `.grad` may hold more than this rank's share of the loss gave it, or some of that lies elsewhere."""
+        parameters = self.reducer.arrivals.parameters
+        return self.training.adds_gradients or self._has_own_parameters or any(p._backward_hooks for p in parameters)
+
     def refresh(self) -> bool:
         """All ranks call this before each step. Returns whether the optimizers or their parameters have changed."""
         optimizers = self._optimizers()
@@ -67,6 +75,9 @@ class Replica:
             return False
         parameters = replication.replicated_parameters(self.module)
         owned = {id(parameter) for parameter in self.module.parameters()}
+        self._has_own_parameters = any(
+            p.requires_grad and not p.is_meta for name, p in self.module.named_parameters() if name not in parameters
+        )
         for number, optimizer in enumerate(optimizers):
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
             parameters |= {f"optimizers[{number}][{i}]": p for i, p in enumerate(held) if id(p) not in owned}
@@ -78,7 +89,7 @@ class Replica:
             self._drop_update_hooks()
             for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
                 sharded = self._sharded_update(optimizer)
-                self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._on_update))
+                self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._set_phase))
         self._seen = seen
         return True
 
@@ -145,7 +156,7 @@ class Replica:
                 return SharedMemoryTransport(agreement)
             except SharedMemoryError as error:
                 agreement.give_up_shared_memory(error)
-        return DistributedTransport(agreement, scatter)
+        return DistributedTransport(agreement, scatter, lends=not training.wraps_backward)
 
     def _sharded_update(self, optimizer: torch.optim.Optimizer) -> ShardedUpdate | None:
         wish, replicated = self._settings.shard_optimizer, self.reducer.arrivals.index_of

@@ -29,4 +29,5 @@ class Training:
     has_scaler: bool = False  # which finds its own overflows, and leaves those steps out
     edits_gradients: bool = True  # between backward and the update
     reads_gradients: bool = True  # the same, so that it needs all of each and not only this rank's shard
-    keeps_gradients: bool = False  # from one update to the next, where they must not be rescaled
+    adds_gradients: bool = False  # other than the loss's, or keeps them from one update to the next
+    wraps_backward: bool = False  # and so may look at `.grad` before the sums are in it

@@ -23,6 +23,7 @@ class Shares:
     def __init__(self, agreement: Agreement) -> None:
         self._agreement = agreement
         self.window = Window()
+        self.must_be_exact = agreement.size == 1  # which costs a single rank nothing
         self._last_weight: Scalar | None = None
         self._divisor: Scalar = 1.0
         self._guesses: dict[bool, Scalar] = {}  # by whether the losses come with a weight
@@ -44,6 +45,7 @@ class Shares:
         """Take in the sum of all ranks' `own_record`."""
         weight = sum((part.value[0] for part in parts.get(_WEIGHT.name, ())), record.weight)
         loss = sum((part.value[0] for part in parts.get(_LOSS.name, ())), record.loss)
+        self.must_be_exact |= record.cannot_rescale > 0
         if record.with_weight:
             self._last_weight = nonzero(weight)
         if record.with_loss:

@@ -54,12 +54,12 @@ class Engine:
 
     replica: Replica
     rounds: Rounds
-    batch: Batch
     attempt: Attempt
 
     def __init__(self, agreement: Agreement, settings: Settings, notices: Notices) -> None:
         self.agreement, self._settings, self._notices = agreement, settings, notices
         self.phase = Phase.LOAD
+        self.batch = Batch(Stage.TRAINING, BatchPlan.of([1] * agreement.size, agreement.rank))  # the latest
         self.in_batch = False
         self.committed_step = 0
         self.logs: Rider | None = None
@@ -82,7 +82,7 @@ class Engine:
     def train(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]], training: Training) -> None:
         """All ranks call this before their first training batch, with replicas that are equal."""
         self.replica = Replica(
-            self.agreement, self._notices, self._settings, training, module, optimizers, self._enter_update
+            self.agreement, self._notices, self._settings, training, module, optimizers, self._set_phase
         )
         self.rounds = Rounds(self.agreement, self.replica, self.step_records)
         self._trains = True
@@ -160,6 +160,7 @@ class Engine:
         attempt, rounds, shares = self.attempt, self.rounds, self.shares
         ends_window = attempt.accumulation.is_last
         record, fields = shares.own_record(attempt)
+        record = record._replace(cannot_rescale=(cannot_rescale := self.replica.cannot_rescale))
 
         if attempt.totals_first:
             record, parts = self.step_records.exchange(
@@ -169,6 +170,7 @@ class Engine:
                 return self._go_back(record)
             rounds.agree_on_trainable(parts)
             self._take_totals(record, parts)
+            attempt.is_exact |= shares.must_be_exact
             if not record.with_loss and (shares.window.by_weight is None or not ends_window):
                 return Outcome.SKIP
             record, fields = StepRecord(), {}
@@ -178,7 +180,8 @@ class Engine:
             rounds.begin(shares.scale(attempt), self._may_overlap())
         share = shares.share(attempt, self.batch.plan)
         if attempt.totals is None or attempt.totals.record.with_loss:
-            self.differentiate(loss, share, run, discard=self.batch.is_standing_in and not self.batch.calls)
+            gives_nothing = self.batch.is_standing_in and not (self.batch.calls or cannot_rescale)
+            self.differentiate(loss, share, run, discard=gives_nothing)
 
         if ends_window:
             record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
@@ -230,7 +233,6 @@ class Engine:
         fields = {field: value for rider in riders for field, value in rider.outgoing().items()}
         buffers, buffers_changed = self.replica.buffers if trains else None, False
         if buffers is not None:
-            self._buffer_source = next((rank for rank, count in enumerate(batch.plan.counts) if count), 0)
             buffers_changed, buffer_fields = buffers.outgoing(self._buffer_source)
             fields.update(buffer_fields)
         waited_s, self._waited_s = agreement.waited_s - self._waited_s, agreement.waited_s
@@ -295,11 +297,12 @@ class Engine:
         if self._buffers_are_stale:
             self.sync_buffers()
             self._buffers_are_stale = False
+        self._buffer_source = next((rank for rank, count in enumerate(self.batch.plan.counts) if count), 0)
         if accumulation.is_first:
             self.shares.window = Window()
         self.batch.crossings.clear()
         # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
-        is_exact = accumulation != Accumulation() or replica.training.keeps_gradients or self.agreement.size == 1
+        is_exact = accumulation != Accumulation() or self.shares.must_be_exact
         self.attempt = Attempt(accumulation, is_exact, totals_first=is_exact or self.rounds.trainable is None)
         if may_retry:
             device = self.agreement.world.device
@@ -341,8 +344,8 @@ class Engine:
         communicates = self.batch.calls > 0 or self.collectives.has_communicated(Stage.TRAINING)
         return self.rounds.may_overlap(communicates, bool(self.batch.crossings))
 
-    def _enter_update(self) -> None:
-        self.phase = Phase.UPDATE
+    def _set_phase(self, phase: Phase) -> None:
+        self.phase = phase
 
     def _watched_batch(self) -> tuple[Batch, bool] | None:
         """The batch to which a collective belongs now, and whether to learn from its shapes.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.optim.sharded_update import ShardedUpdate
 
@@ -21,10 +22,10 @@ class UpdateHooks:
         optimizer: torch.optim.Optimizer,
         guard: NonFiniteGuard,
         sharded: ShardedUpdate | None,
-        on_update: Callable[[], None],
+        set_phase: Callable[[Phase], None],
     ) -> None:
-        """`on_update` is called when the closure has returned, and the weights are about to change."""
-        self._on_update = on_update
+        """`set_phase` is told when the weights are about to change, and when they have."""
+        self._set_phase = set_phase
         self.optimizer, self.sharded, self._guard = optimizer, sharded, guard
         self._hidden_groups: list[dict[str, Any]] | None = None
         self._handles = [
@@ -48,13 +49,14 @@ class UpdateHooks:
         positional = len(args) > 1 and callable(args[1])
         closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
         if closure is None and self.sharded is None:
-            self._on_update()
+            self._set_phase(Phase.UPDATE)
             self._guard.before_update(self.optimizer)
             return None
 
         def closure_then_update() -> Any:
+            self._set_phase(Phase.FORWARD)  # LBFGS evaluates its closure again in mid-update
             loss = None if closure is None else closure()
-            self._on_update()
+            self._set_phase(Phase.UPDATE)
             self._guard.before_update(self.optimizer)
             if self.sharded is not None and self.sharded.step():
                 self._hidden_groups, self.optimizer.param_groups = self.optimizer.param_groups, []
@@ -67,3 +69,4 @@ class UpdateHooks:
     def _after_step(self, *_: Any) -> None:
         self.show_groups()
         self._guard.after_update(self.optimizer)
+        self._set_phase(Phase.FORWARD)

@@ -35,13 +35,14 @@ class Batches:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
         agreement, steps = self._context.agreement, list[Fetched]()
 
-        def follow() -> None:
-            steps.append(reader.fetched.popleft())
+        def follow() -> Any:
+            steps.append(reader.take())
             self._engine.replan(BatchPlan.joined([step.plan for step in steps]))
             if self._engine.is_standing_in:
                 self._metrics.set_aside()
             else:
                 self._metrics.put_back()
+            return steps[-1].batch
 
         self.begin(stage, BatchPlan.of([1] * agreement.size, agreement.rank))
         with reader.calling(follow):

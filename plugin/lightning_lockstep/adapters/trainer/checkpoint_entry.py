@@ -12,6 +12,7 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
+from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import ConfigurationError
 
 KEY = "lockstep"
@@ -71,6 +72,7 @@ class CheckpointEntry:
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
         mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._loader_states()}
         mine["logged"] = self._logs.epoch_of(fit.epoch_loop._results).totals()
+        collectives = context.engine.collectives
         just_trained = progress.current.processed > progress.current.completed
         state = {
             "format": FORMAT,
@@ -85,7 +87,7 @@ class CheckpointEntry:
                 for k, v in context.trainer._logger_connector._callback_metrics.items()
                 if hasattr(v, "detach")
             },
-            "padded_steps": sorted(stage.value for stage in context.engine.collectives.padded_stages),
+            "padded_steps": [stage.value for stage in Stage if collectives.wants_padding(stage)],
             "window": None,
         }
         mid_window = context.module.automatic_optimization and progress.current.processed and fit._should_accumulate()

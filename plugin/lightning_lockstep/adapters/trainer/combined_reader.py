@@ -16,8 +16,9 @@ from lightning_lockstep.data.sampler_reader import SamplerReader
 
 
 class Fetched(NamedTuple):
-    """One step's plan, and each loader's item. A loader that has ended has None for one."""
+    """One step's batch and plan, and each loader's item. A loader that has ended has None for one."""
 
+    batch: Any
     plan: BatchPlan
     items: list[Any]
 
@@ -25,17 +26,15 @@ class Fetched(NamedTuple):
 class CombinedReader(CombinedLoader):
     """`flattened` and `iterables` stay real loaders, which users' hooks may iterate on one rank alone.
 
-    `fetched` holds the steps that the loop has yet to run, since Lightning may fetch one ahead.
-
     Nothing starts until the first batch is asked for. Lightning calls `iter` before it has set the sampler's epoch,
     and sometimes before it has restored a checkpoint.
     """
 
     def __init__(self, iterables: Any, mode: Any, context: Context, make_reader: Callable[[Any], Reader]) -> None:
         super().__init__(iterables, mode)
-        self.fetched: deque[Fetched] = deque()
+        self._fetched: deque[tuple[list[Reader], list[Any]]] = deque()
         self.on_hold: Callable[[], bool] = lambda: False
-        self._on_fetch: Callable[[], None] | None = None
+        self._on_fetch: Callable[[], Any] | None = None
         self._in_use: list[Reader] = []
         self.on_readers: Callable[[], None] | None = None
         self.held_states: list[dict[str, Any]] = []
@@ -59,7 +58,7 @@ class CombinedReader(CombinedLoader):
         self._iterator = _SUPPORTED_MODES[self._mode]["iterator"](list(self.readers), self._limits)
         (states, self._ended), self._next_start = self._next_start, (None, False)
         self._started = False
-        self.fetched.clear()
+        self._fetched.clear()
         if states is not None:
             self._resume(states)
         return self
@@ -69,18 +68,29 @@ class CombinedReader(CombinedLoader):
             raise StopIteration
         assert self._iterator is not None
         self.start()
-        items, batch_idx, dataloader_idx = next(self._iterator)
+        try:
+            items, batch_idx, dataloader_idx = next(self._iterator)
+        except StopIteration:
+            for reader in self.readers:
+                reader.end_pass()
+            raise
         items = [items] if self._mode == "sequential" else items
         self._in_use = self.readers[dataloader_idx : dataloader_idx + 1] if self._mode == "sequential" else self.readers
-        step = Fetched(BatchPlan.joined([item.plan for item in items if item is not None]), items)
-        self.fetched.append(step)
+        self._fetched.append((self._in_use, items))
+        return self._batch_of(items) if self._on_fetch is None else self._on_fetch(), batch_idx, dataloader_idx
+
+    def take(self) -> Fetched:
+        """The step that the loop runs now. It is padded only here, since it may have been fetched a step early."""
+        readers, items = self._fetched.popleft()
+        plans = [reader.pad(item) for reader, item in zip(readers, items, strict=True) if item is not None]
+        step = Fetched(self._batch_of(items), BatchPlan.joined(plans), items)
         if len(items) > 1:
             self._check_proportions(step)
-        if self._on_fetch is not None:
-            self._on_fetch()
-        batches = [item and item.batch for item in step.items]
-        batch = batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
-        return batch, batch_idx, dataloader_idx
+        return step
+
+    def _batch_of(self, items: list[Any]) -> Any:
+        batches = [item and item.batch for item in items]
+        return batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
 
     def start(self) -> None:
         """All ranks call this, to do what `iter` has put off."""
@@ -89,7 +99,8 @@ class CombinedReader(CombinedLoader):
             iter(self._iterator)
 
     @contextmanager
-    def calling(self, on_fetch: Callable[[], None]) -> Iterator[None]:
+    def calling(self, on_fetch: Callable[[], Any]) -> Iterator[None]:
+        """For a step that fetches for itself: `on_fetch` must `take` each batch, and return it."""
         self._on_fetch = on_fetch
         try:
             yield
@@ -134,7 +145,7 @@ class CombinedReader(CombinedLoader):
         super().reset()
         for reader in self._readers or ():
             reader.close()
-        self.fetched.clear()
+        self._fetched.clear()
 
     def plain(self) -> CombinedLoader:
         """For after the call: the user's own loaders, with nothing of this rank or its world in them."""

@@ -52,8 +52,8 @@ def _run_batch(
             with batches.fetched_by_step(stage, reader):
                 run(batch, index, loader, iterator)
             mention_borrowed_batch(context)
-        elif batches.begin(stage, reader.fetched.popleft().plan):
-            run(batch, index, loader, iterator)
+        elif batches.begin(stage, (step := reader.take()).plan):
+            run(step.batch, index, loader, iterator)
         else:
             connector.on_batch_start(None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None)
             connector.on_batch_end()

@@ -146,5 +146,9 @@ def _describe_training(context: Context) -> Training:
         has_scaler=has_scaler,
         edits_gradients=edits_gradients,
         reads_gradients=edits_gradients or has_scaler or bool(trainer.gradient_clip_val),
-        keeps_gradients=is_overridden("optimizer_zero_grad", module),
+        adds_gradients=any(
+            is_overridden(hook, module) for hook in ("backward", "on_before_backward", "optimizer_zero_grad")
+        )
+        or any(is_overridden("on_before_backward", callback, Callback) for callback in trainer.callbacks),
+        wraps_backward=is_overridden("backward", module),
     )

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.rows import padded
 from lightning_lockstep.engine.collectives import is_a_size
+from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import LockstepError
 
 _NAME = "all_gather"
@@ -28,7 +29,7 @@ class Gathering:
     def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
-            self._collectives.announce(tensor.shape, is_a_size(tensor))
+            self._collectives.announce(tensor.shape if self._is_in_step else (), is_a_size(tensor))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
             with self._collectives.announced():
                 result = gather(tensor if shapes.count(shapes[0]) == len(shapes) else self._pad(tensor, shapes))
@@ -60,7 +61,7 @@ class Gathering:
             return {key: self._even_lists(value) for key, value in data.items()}
         if type(data) is not list:
             return data
-        self._collectives.announce((len(data),))
+        self._collectives.announce((len(data),) if self._is_in_step else ())
         lengths = self._agreement.exchange(_NAME, len(data))
         if min(lengths) == max(lengths):
             return data
@@ -81,6 +82,11 @@ class Gathering:
             return data
         lent = self._agreement.broadcast_object(_NAME, data, lengths.index(max(lengths)))
         return data if len(data) else lent
+
+    @property
+    def _is_in_step(self) -> bool:
+        """A hook's gather is no reason to pad the batch, since the loss does not depend on it."""
+        return self._context.module._current_fx_name in tuple(Stage)
 
     def _is_everyone(self, group: Any) -> bool:
         return self._agreement.size > 1 and (group is None or group is dist.group.WORLD)

@@ -128,18 +128,23 @@ class Logs:
         self, results: _ResultCollection, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any
     ) -> None:
         plan = self._engine.batch.plan if self._engine.in_batch else _OUTSIDE_BATCHES
-        if self._engine.is_standing_in or not plan.count:
-            return
         if plan.is_padded and how.get("batch_size") is None:
             how["batch_size"] = plan.count  # Lightning would count the padding
         synced, group = how.pop("sync_dist", False), how.pop("sync_dist_group", None)
         how.pop("sync_dist_fn", None)
         if how.get("reduce_fx") in (sum, max, min):  # as in the entry that another rank's logging may have made here
             how["reduce_fx"] = how["reduce_fx"].__name__
-        log(fx, name, value, **how)
-        name = f"{fx}.{name}"
+        log, name = partial(log, fx, name, value, **how), f"{fx}.{name}"
         if how.get("add_dataloader_idx", True) and results.dataloader_idx is not None:
             name += f".{results.dataloader_idx}"
+        if self._engine.is_standing_in:
+            if name not in results and isinstance(value, torch.Tensor):  # so that the step can read what it has logged
+                log()
+                own = results[name]._forward_cache
+                results[name].reset()
+                results[name]._forward_cache, results[name].has_reset = own, False
+            return
+        log()
         result = results[name]
         if "to" not in vars(result):
             self._context.patches.wrap(result, "to", partial(_move_unless_there, result))

@@ -187,6 +187,8 @@ class _SetAside:
         for name, value in self._state.items():
             setattr(self._metric, name, value)
         self._metric._update_count = self._update_count
+        if not self._metric.sync_on_compute:  # any other's cached value is that of all ranks, which all have cached
+            self._metric._computed = None
 
     def _remember(self) -> None:
         self._state, self._update_count = snapshot(self._metric), self._metric._update_count

@@ -37,11 +37,11 @@ class PredictionLoop:
                 run(batch, index, loader, iterator)
             mention_borrowed_batch(self._context)
         else:
-            step = reader.fetched.popleft()
+            step = reader.take()
             indices = step.items[0].indices
             self._indices = {index: indices if step.plan.count else []}
             if self._batches.begin(Stage.PREDICTION, step.plan):
-                run(batch, index, loader, iterator)
+                run(step.batch, index, loader, iterator)
             else:
                 count_as_run(loop.batch_progress)
         if self._context.engine.is_standing_in:

@@ -67,10 +67,11 @@ class TrainingLoop:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         reader = fetcher.combined_loader
 
-        def begin() -> None:
-            step = reader.fetched.popleft()
+        def begin() -> Any:
+            step = reader.take()
             self._entry.note([step])
             self._batches.begin(Stage.TRAINING, step.plan)
+            return step.batch
 
         try:
             if isinstance(fetcher, _DataLoaderIterDataFetcher):
@@ -96,6 +97,11 @@ class TrainingLoop:
 
     def _end_epoch_as_if_declined(self) -> None:
         """Leave Lightning's counters and schedulers as its own handling of -1 does."""
+        self._context.notices.once(
+            "declined",
+            "on_train_batch_start returned -1 on some ranks only, so the epoch ends on all. That batch's step had run "
+            "by then: its gradients are dropped, but its logs, metrics and buffers count. Return -1 on all ranks.",
+        )
         progress = self._loop.batch_progress
         self._context.module._current_fx_name = None
         progress.total.started -= 1
@@ -133,15 +139,14 @@ class TrainingLoop:
 
 
 class _Fetcher:
-    """Lightning's fetcher, which may read ahead, with a call at the moment when the loop gets a batch."""
+    """Lightning's fetcher, which may read ahead, with a call that gives each batch as the loop gets it."""
 
-    def __init__(self, fetcher: Any, on_batch: Callable[[], None]) -> None:
+    def __init__(self, fetcher: Any, on_batch: Callable[[], Any]) -> None:
         self._fetcher, self._on_batch = fetcher, on_batch
 
     def __next__(self) -> Any:
-        batch = next(self._fetcher)
-        self._on_batch()
-        return batch
+        _, *indices = next(self._fetcher)
+        return self._on_batch(), *indices
 
     @property
     def done(self) -> bool:
