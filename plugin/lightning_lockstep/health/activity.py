@@ -4,17 +4,10 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from lightning_lockstep.health import stacks
 from lightning_lockstep.health.deadlock_detector import Status
-from lightning_lockstep.health.stacks import (
-    CollectiveSampler,
-    awaits_our_thread,
-    collector_paused,
-    group_members,
-    stack_of,
-    user_location,
-)
 
 
 @dataclass(slots=True, eq=False)
@@ -23,10 +16,10 @@ class Wait:
 
     channel: str
     name: str
-    thread: int
-    since: float
     ranks: Sequence[int] | None = None
     where: str | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    since: float = field(default_factory=time.monotonic)
 
 
 class Activity:
@@ -39,10 +32,9 @@ class Activity:
         self.calls_ended = 0
         self.last_call = ""
         self.finished = False
-        self._sampler = CollectiveSampler()
-        self._collective = (-1, 0.0)
+        self._collective = (-1, 0.0)  # the handle of the collective last seen, and when it was first seen
 
-    @collector_paused()
+    @stacks.collector_paused()
     def status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
         if self.finished:
@@ -53,19 +45,21 @@ class Activity:
         frames = sys._current_frames()
         if threading.get_ident() != self.thread:
             del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
-        stack = stack_of(frames.get(self.thread))
-        status.where = user_location(stack)
+        stack = stacks.stack_of(frames.get(self.thread))
+        status.where = stacks.user_location(stack)
         status.channels = {
-            wait.channel: list(wait.ranks) if wait.ranks else group_members(stack_of(frames.get(wait.thread)))
+            wait.channel: list(wait.ranks)
+            if wait.ranks
+            else stacks.group_members(stacks.stack_of(frames.get(wait.thread)))
             for wait in waits
         }
         status.progress = " ".join(str(wait.since) for wait in waits)
-        if own := [wait for wait in waits if wait.thread == self.thread or awaits_our_thread(stack)]:
+        if own := [wait for wait in waits if wait.thread == self.thread or stacks.awaits_our_thread(stack)]:
             status.wait, status.waited_s = own[-1].name, now - own[-1].since
             status.where = own[-1].where or status.where
-        elif collective := self._sampler.sample(stack):
-            if self._collective[0] != collective.serial:
-                self._collective = (collective.serial, now)
+        elif collective := stacks.sample_collective(stack):
+            if collective.is_new or self._collective[0] != collective.handle:
+                self._collective = (collective.handle, now)
             status.wait, status.waited_s = collective.name, now - self._collective[1]
             status.channels[collective.operation] = collective.members
             status.progress += f" {self._collective}"

@@ -27,12 +27,13 @@ Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost fi
 
 @dataclass(frozen=True)
 class Collective:
-    """A call into torch.distributed. `members` is None for all ranks."""
+    """A call into torch.distributed. `members` is None for all ranks, and `handle` identifies an asynchronous one."""
 
     operation: str
     name: str
     members: list[int] | None
-    serial: int
+    is_new: bool = False
+    handle: int = 0
 
 
 @contextmanager
@@ -93,26 +94,18 @@ def awaits_our_thread(stack: Stack) -> bool:
     return bool(stack) and _module(stack[0][0]) == "threading" and next(callers, "").startswith("lightning_lockstep.")
 
 
-class CollectiveSampler:
-    """Tells from samples of one thread's stack whether it is still in the same collective. The thread pays nothing."""
-
-    def __init__(self) -> None:
-        self._serials = itertools.count()
-        self._serial = -1
-
-    def sample(self, stack: Stack) -> Collective | None:
-        library = _library_part(stack)
-        entry = _c10d_entry(library)
-        if entry is None:
-            return _wait_on_handle(*stack[0]) if stack else None
-        if any(frame.f_code.co_name in _PICKLING for frame in library):
-            return None  # work, which can go on for long after the other ranks have left `gather_object` and its like
-        # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
-        if entry.f_trace_lines:
-            entry.f_trace_lines = False
-            self._serial = next(self._serials)
-        operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"
-        return Collective(operation, call_name(stack) or operation, group_members(stack), self._serial)
+def sample_collective(stack: Stack) -> Collective | None:
+    """The collective that a thread is in, and whether an earlier sample saw it there. The thread pays nothing."""
+    library = _library_part(stack)
+    entry = _c10d_entry(library)
+    if entry is None:
+        return _wait_on_handle(*stack[0]) if stack else None
+    if any(frame.f_code.co_name in _PICKLING for frame in library):
+        return None  # work, which can go on for long after the other ranks have left `gather_object` and its like
+    # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
+    is_new, entry.f_trace_lines = entry.f_trace_lines, False
+    operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"
+    return Collective(operation, call_name(stack) or operation, group_members(stack), is_new=is_new)
 
 
 def _group(stack: Stack) -> dist.ProcessGroup | None:
@@ -126,7 +119,7 @@ def _wait_on_handle(frame: FrameType, line: int) -> Collective | None:
     statement = _is_users(frame) and _WAIT_STATEMENT.fullmatch(linecache.getline(frame.f_code.co_filename, line or 0))
     if not statement or not isinstance(work := frame.f_locals.get(statement[1]), dist.Work):
         return None
-    return Collective(":wait", "the wait() of an asynchronous collective", None, id(work))
+    return Collective(":wait", "the wait() of an asynchronous collective", None, handle=id(work))
 
 
 def _library_part(stack: Stack) -> list[FrameType]:

@@ -23,26 +23,23 @@ import psutil
 
 CAN_IGNORE_SIGTERM = hasattr(signal, "sigtimedwait")  # macOS lacks it
 
-_WORKER_NAME = re.compile(
-    r"(Fork|Spawn|_GuardedSpawn|ForkServer)?Process-"
-)  # multiprocessing names a process after its class
+# multiprocessing names a process after its class.
+_WORKER_NAME = re.compile(r"(Fork|Spawn|_GuardedSpawn|ForkServer)?Process-")
 _POLL_S = 0.25
-
-_forking_pid = 0
 
 
 def loader_workers() -> set[BaseProcess]:
     return {child for child in multiprocessing.active_children() if child.daemon and _WORKER_NAME.match(child.name)}
 
 
-def guard_forked_worker() -> None:
+def guard_forked_worker(rank_pid: int) -> None:
     """Call it in every new fork of a rank. Those that are no DataLoader workers are left alone."""
     frame = sys._getframe()
     while frame.f_back and not frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
         frame = frame.f_back
     if frame.f_back and CAN_IGNORE_SIGTERM:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        _follow(_forking_pid)
+        _follow(rank_pid)
 
 
 def follow_rank(rank_pid: int, worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
@@ -100,12 +97,3 @@ def _wait_for_sigterm() -> int | None:
     elif received := signal.sigtimedwait([signal.SIGTERM], _POLL_S):
         return received.si_pid
     return None
-
-
-def _note_forking_pid() -> None:
-    """The parent may be dead by the time that the child could ask for it."""
-    global _forking_pid
-    _forking_pid = os.getpid()
-
-
-os.register_at_fork(before=_note_forking_pid)

@@ -12,15 +12,14 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm import backends, stores
 from lightning_lockstep.comm.rendezvous import Member, Rendezvous
+from lightning_lockstep.comm.world.ending import Ending
 from lightning_lockstep.comm.world.groups import groups_alive, init_default_group
 from lightning_lockstep.comm.world.state import World
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health import processes, workers
-from lightning_lockstep.health.endings import Ending
+from lightning_lockstep.health import processes
 
 _world: World | None = None
 _latest: World | None = None
-_ending: Ending | None = None
 _inherited: list[object] = []
 
 
@@ -51,7 +50,7 @@ def open_world(
         leader_pid: the rank that started this process.
         lasts_for_job: whether the process ends with the job. Only then may a failure force it to exit.
     """
-    global _world, _latest, _ending
+    global _world, _latest
     if _world is not None and not _world.failed and not dist.is_initialized():
         close_world()  # the user has destroyed the group
     if _world is not None:
@@ -75,14 +74,14 @@ def open_world(
             stores.parse_init_method(init_method, address, port, one_machine), listener
         )
 
-    _world = _latest = world = World(rank, membership, device, backend, timeout, children)
-    if _ending is not None:
-        _ending.uninstall()
-    _ending = Ending(world, children, leader_pid) if lasts_for_job else None
-    if _ending is not None:
-        _ending.install()
+    world = World(rank, membership, device, backend, timeout, children)
+    if _latest and _latest.ending:
+        _latest.ending.uninstall()
+    _world = _latest = world
+    if lasts_for_job:
+        world.ending = Ending(world, leader_pid)
     try:
-        world.start(membership, one_machine, owns_default_group=not adopted, ending=_ending)
+        world.start(membership, one_machine, owns_default_group=not adopted)
     except BaseException as error:
         world.fail(error)
         close_world()
@@ -115,8 +114,8 @@ def _leave_world(timeout_s: float) -> None:
         world.leave(timeout_s)
     finally:
         _world = None
-        if _ending is not None and not world.failed and not world.children:
-            _ending.uninstall()
+        if world.ending and not world.failed and not world.children:
+            world.ending.uninstall()
 
 
 def _require_place(subject: str, actual_rank: int, actual_size: int, rank: int, size: int) -> None:
@@ -130,20 +129,19 @@ def _require_place(subject: str, actual_rank: int, actual_size: int, rank: int, 
 @atexit.register
 def _at_exit() -> None:
     _leave_world(float("inf"))
-    if _ending is not None:
-        _ending.at_exit()
+    if _latest and _latest.ending:
+        _latest.ending.at_exit()
 
 
 def _after_fork() -> None:
     """The child has no watchdog and no heartbeats, so the world is not its to use or to close."""
-    global _world, _latest, _ending
+    global _world, _latest
     if _world is not None:
         _world.disown()
-        workers.guard_forked_worker()
-    if _ending is not None:
-        _ending.uninstall()
-    _inherited.extend((_world, _ending, *groups_alive))  # a group's destructor joins threads that the child lacks
-    _world = _latest = _ending = None
+    if _latest and _latest.ending:
+        _latest.ending.uninstall()
+    _inherited.extend((_latest, *groups_alive))  # a group's destructor joins threads that the child lacks
+    _world = _latest = None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -14,21 +14,23 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm import backends
 from lightning_lockstep.comm.rendezvous import Membership
-from lightning_lockstep.comm.world.delivery import GRACE_S, Delivery
+from lightning_lockstep.comm.world.ending import Ending
 from lightning_lockstep.comm.world.groups import Groups
 from lightning_lockstep.errors import LockstepError, PartedWaysError
-from lightning_lockstep.health import causes, processes, stacks
+from lightning_lockstep.health import causes, processes, stacks, workers
 from lightning_lockstep.health.activity import Activity, Wait
 from lightning_lockstep.health.causes import Cause
 from lightning_lockstep.health.deadlock_detector import LOST, PARTED
-from lightning_lockstep.health.endings import Ending
+from lightning_lockstep.health.interrupts import Interrupts
 from lightning_lockstep.health.watchdog import Watchdog
 
 _CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
+_SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
+_GRACE_S = 6.0  # after a failure: to leave the Trainer call
 
 
 class World:
-    """Made by `open_world`."""
+    """Made by `open_world`. `ending` is set if the process ends with its job. Only then may a failure force an exit."""
 
     def __init__(
         self,
@@ -51,9 +53,14 @@ class World:
         self.closed = False
         self.preempted = False
         self.children = children
+        self.delivered = False  # whether the failure has been raised in the main thread
+        self.ending: Ending | None = None
 
+        self._pid = os.getpid()
         self._cleanup = ExitStack()
         self._barriers = 0
+        self._saves = 0
+        self._saved_at = 0.0
         self._activity = Activity()
         self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
@@ -66,12 +73,8 @@ class World:
             bytes_received=self._groups.traffic.bytes_received,
             children=children,
         )
-        self._delivery = Delivery(rank, self.size, self._watchdog, self._activity, self._groups, children)
-
-    @property
-    def delivered(self) -> bool:
-        """Whether the failure has been raised in the main thread."""
-        return self._delivery.done
+        self._ctrl_c = causes.from_exception(rank, KeyboardInterrupt())
+        self._interrupts = Interrupts(self._raise_once, lambda: self._watchdog.fail(self._ctrl_c))
 
     @property
     def cause(self) -> Cause | None:
@@ -97,8 +100,9 @@ class World:
         if cause is None:
             if self.closed:
                 raise LockstepError("The other ranks are gone: collectives work only while their group exists.")
-        elif not self._delivery.held_back:
-            raise self._delivery.deliver(cause)
+        # An uninterrupted block gets a moment to reach its end.
+        elif not self._interrupts.depth or time.monotonic() - self._watchdog.failed_at >= _SETTLE_S:
+            raise self._deliver(cause)
 
     def waiting(self, channel: str, name: str, ranks: Sequence[int] | None = None) -> AbstractContextManager[None]:
         """Mark this thread as blocked in the call `name`. Ranks that wait on the same `channel` can free each other.
@@ -106,15 +110,21 @@ class World:
         `ranks` are those that the wait needs. By default they are the group of the torch.distributed function on the
         stack, or else all ranks. So pass them when you wait on a subgroup's `Work`.
         """
-        return _Waiting(self, channel, name, ranks)
+        return self._waiting(Wait(channel, name, ranks))
 
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Defer Ctrl-C and other ranks' failures to the end of the block. For the main thread."""
-        return self._delivery.interrupts
+        return self._interrupts
 
-    def saving(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def saving(self) -> Iterator[None]:
         """Let a checkpoint be written to its end, however long that takes and whatever happens to other ranks."""
-        return self._delivery.saving()
+        self._saves += 1
+        try:
+            yield
+        finally:
+            self._saved_at = time.monotonic()  # the grace starts anew
+            self._saves -= 1
 
     @contextmanager
     def trainer_call(self) -> Iterator[None]:
@@ -133,7 +143,7 @@ class World:
         summary = f"The ranks parted ways: rank {self.rank} is in {name}, and rank 0 is not answering."
         self.report(Cause("parted", None, summary, error_name=PartedWaysError.__name__))
         assert self.cause is not None
-        raise self._delivery.deliver(self.cause)
+        raise self._deliver(self.cause)
 
     def report(self, cause: Cause) -> None:
         """End the world on all ranks, unless it has failed or closed already."""
@@ -142,7 +152,7 @@ class World:
 
     def fail(self, error: BaseException) -> BaseException:
         """End the world because this rank raised `error`. Returns the error to show, which may be an earlier one."""
-        self._delivery.done = True
+        self.delivered = True
         shown = self.explain(error)
         self.report(causes.from_exception(self.rank, shown))
         return shown
@@ -154,13 +164,12 @@ class World:
         if not self.closed:
             stack = stacks.stack_of_error(error)
             self._await_cause(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
-        return error if self.cause is None else self._delivery.deliver(self.cause)
+        return error if self.cause is None else self._deliver(self.cause)
 
-    def start(self, membership: Membership, one_machine: bool, owns_default_group: bool, ending: Ending | None) -> None:
+    def start(self, membership: Membership, one_machine: bool, owns_default_group: bool) -> None:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
-        self._delivery.ending = ending
-        self._watchdog.start(after_failure=self._delivery.escalate)
-        self._delivery.interrupts.install()
+        self._watchdog.start(after_failure=self._escalate)
+        self._interrupts.install()
         addresses = (heartbeat.connection.getsockname()[0] for heartbeat in reversed(membership.heartbeats.values()))
         with suppress(OSError):  # a heartbeat has ended already, which the watchdog reports
             for name, value in backends.interface_settings(one_machine, next(addresses, None)).items():
@@ -175,8 +184,9 @@ class World:
                 self._groups.own(dist.group.WORLD)
 
     def disown(self) -> None:
-        """In a forked child: give the signals back."""
-        self._delivery.interrupts.uninstall()
+        """In a forked child: give the signals back, and tie a DataLoader worker to this rank."""
+        self._interrupts.uninstall()
+        workers.guard_forked_worker(self._pid)
 
     def leave(self, timeout_s: float) -> None:
         """For `close_world`: stop watching, and destroy the groups."""
@@ -191,14 +201,14 @@ class World:
                     )
                     self.report(Cause("timeout", None, summary))
                 time.sleep(0.002)
-            if self.failed and (ending := self._delivery.ending) and self.rank in self.machines[0]:
-                ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + GRACE_S)
+            if self.failed and self.ending and self.rank in self.machines[0]:
+                self.ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + _GRACE_S)
         except KeyboardInterrupt:
-            self.report(self._delivery.ctrl_c)
+            self.report(self._ctrl_c)
         finally:
             self._watchdog.stop()
             self.closed = True
-            self._delivery.interrupts.uninstall()
+            self._interrupts.uninstall()
             if self.failed:
                 self._groups.break_waits()
             try:
@@ -207,8 +217,54 @@ class World:
                 self.resources.clear()
                 self._groups.destroy()
 
+    def _deliver(self, cause: Cause) -> BaseException:
+        """The error for the calling thread to raise."""
+        if threading.get_ident() == self._activity.thread:
+            self.delivered = True
+        if cause == self._ctrl_c:
+            return KeyboardInterrupt()
+        if cause.kind == "terminated" and self.ending:
+            return SystemExit(cause.exit_code)
+        error = cause.error()
+        error.__suppress_context__ = True
+        return error
+
+    def _escalate(self, cause: Cause) -> None:
+        """In the watchdog's thread: get the main thread out of whatever it is in, by ever harder means."""
+        now, failed_at = time.monotonic(), self._watchdog.failed_at
+        if now - failed_at < _SETTLE_S:
+            return
+        self._groups.break_waits()
+        if not self.delivered:
+            self._interrupts.interrupt()
+        in_call = self._activity.calls_begun > self._activity.calls_ended
+        overdue = not self._saves and now - max(failed_at, self._saved_at) > _GRACE_S
+        if overdue and (in_call or not self.delivered):
+            if self.ending and self.size > 1:
+                self.ending.abort(cause)
+            processes.end_children(self.children.values(), 0)
+
+    def _raise_once(self) -> None:
+        if (error := sys.exception()) and backends.is_lost_peer(error):
+            return  # a broken collective is on its way to `explain`, and a second error would land in its handler
+        if (cause := self._watchdog.cause) and not (self.delivered or self._activity.finished or self._saves):
+            raise self._deliver(cause)
+
+    @contextmanager
+    def _waiting(self, wait: Wait) -> Iterator[None]:
+        self._activity.waits.append(wait)
+        try:
+            try:
+                yield
+            finally:
+                self._activity.waits.remove(wait)  # first, since explaining is a wait of its own
+        except RuntimeError as error:
+            if (shown := self.explain(error, wait.name)) is error:
+                raise
+            raise shown from None
+
     def _await_cause(self, channel: str, name: str, where: str) -> None:
-        with _Waiting(self, channel, name, None, where):
+        with self._waiting(Wait(channel, name, where=where)):
             self._watchdog.report()
             deadline = time.monotonic() + _CAUSE_WAIT_S
             while not self.failed and time.monotonic() < deadline:
@@ -222,21 +278,3 @@ class World:
             while self._watchdog.barriers_passed < self._barriers:
                 time.sleep(0.001)
                 self.check()
-
-
-class _Waiting:
-    __slots__ = ("_wait", "_world")
-
-    def __init__(
-        self, world: World, channel: str, name: str, ranks: Sequence[int] | None, where: str | None = None
-    ) -> None:
-        self._world = world
-        self._wait = Wait(channel, name, threading.get_ident(), time.monotonic(), ranks, where)
-
-    def __enter__(self) -> None:
-        self._world._activity.waits.append(self._wait)
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._world._activity.waits.remove(self._wait)
-        if error is not None and (shown := self._world.explain(error, self._wait.name)) is not error:
-            raise shown from None

@@ -6,46 +6,32 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
 
 from lightning_lockstep.health import causes, processes
 from lightning_lockstep.health.causes import Cause
+
+if TYPE_CHECKING:
+    from lightning_lockstep.comm.world.state import World
 
 _CHILD_GRACE_S = 3
 _EXIT_GRACE_S = 5
 
 
-class _WorldView(Protocol):
-    """The part of `World` that is needed here."""
-
-    rank: int
-    size: int
-    preempted: bool
-
-    @property
-    def delivered(self) -> bool: ...
-
-    @property
-    def cause(self) -> Cause | None: ...
-
-    def fail(self, error: BaseException) -> BaseException: ...
-
-
 class Ending:
-    """`leader_pid` is the rank that started this one. They share a terminal, so while it lives only it prints."""
+    """Takes over `sys.excepthook` until `uninstall`.
 
-    def __init__(self, world: _WorldView, children: Mapping[int, processes.Child], leader_pid: int | None) -> None:
+    `leader_pid` is the rank that started this one. They share a terminal, so while it lives only it prints.
+    """
+
+    def __init__(self, world: "World", leader_pid: int | None) -> None:
         self._world = world
-        self._children = children
         self._leader_pid = leader_pid
-        self._previous_hook = sys.excepthook
         self._late_cause: Cause | None = None  # an error after the world closed
-
-    def install(self) -> None:
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_uncaught
 
     def uninstall(self) -> None:
@@ -57,7 +43,7 @@ class Ending:
         cause, known = self._world.cause or self._late_cause, self._world.delivered
         if cause is None:
             cause, known = self._wait_for_children(), False
-        processes.end_children(self._children.values(), _CHILD_GRACE_S)
+        processes.end_children(self._world.children.values(), _CHILD_GRACE_S)
         if cause is None:
             return
         if not known or cause.kind == "terminated":
@@ -88,8 +74,8 @@ class Ending:
         accepted = (None, 0, causes.TERMINATED_EXIT_CODE) if self._world.preempted else (None, 0)
         try:
             while True:
-                ended = processes.wait_for(self._children.values(), 0.1)
-                for rank, child in self._children.items():
+                ended = processes.wait_for(self._world.children.values(), 0.1)
+                for rank, child in self._world.children.items():
                     if (code := child.poll()) not in accepted:
                         return causes.from_exit(rank, code or 0)
                 if ended:
