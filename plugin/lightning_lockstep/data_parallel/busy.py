@@ -21,9 +21,8 @@ class BusyMeter:
 
     def __init__(self, devices: Sequence[torch.device], root_index: int, *, enabled: bool) -> None:
         self._devices, self._root_index, self._enabled = devices, root_index, enabled
-        self._seconds = [0.0] * len(devices)
-        self._pending: list[deque] = [deque() for _ in devices]
         self._root_since: Any = None
+        self.reset()
 
     def seconds(self) -> list[float]:
         """The totals so far. Waits for CUDA devices to finish what they were given."""
@@ -35,7 +34,7 @@ class BusyMeter:
 
     def reset(self) -> None:
         self._seconds = [0.0] * len(self._devices)
-        self._pending = [deque() for _ in self._devices]
+        self._pending: list[deque] = [deque() for _ in self._devices]
 
     @contextmanager
     def span(self, index: int) -> Iterator[None]:

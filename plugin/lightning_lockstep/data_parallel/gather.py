@@ -87,10 +87,9 @@ class Gather:
         return not all(holds_batches(value, lengths[0], path, layout) for value in values)
 
     def _tensors(self, values: Sequence[torch.Tensor], path: Path) -> torch.Tensor:
-        first, shapes = values[0], [tuple(value.shape) for value in values]
-        if any(len(shape) != first.dim() for shape in shapes):
+        if len({value.dim() for value in values}) > 1:
             values = self._unsqueeze(values, path)
-            first, shapes = values[0], [tuple(value.shape) for value in values]
+        first, shapes = values[0], [tuple(value.shape) for value in values]
         if first.dim() == 0:
             return self._scalars(values, path)
         dim = self._find_dim(shapes, path)

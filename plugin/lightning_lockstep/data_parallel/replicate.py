@@ -23,10 +23,34 @@ _MODULE_TABLES = [name for name, value in vars(nn.Module()).items() if isinstanc
 _LONGEST_SEARCHED = 256  # items of a plain list or dict; a vocabulary must not be walked at every call
 
 
-class Interception:
-    """The base of what replaces a module's `forward` during a step. A copy must not inherit it."""
+class ForwardWrapper:
+    """Takes the place of one module's `forward`, so that `module(x)` and `module.forward(x)` both go to `handle`."""
 
-    own_forward: Callable[..., Any] | None
+    def __init__(self, handle: Callable[..., Any], name: str, module: nn.Module) -> None:
+        self._handle, self.name, self.module = handle, name, module
+        self.own_forward = vars(module).get("forward")
+        self.plain = module.forward
+        functools.update_wrapper(self, self.plain, updated=())  # libraries read forward's signature
+        vars(module)["forward"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.plain(*args, **kwargs)
+        return self._handle(self, args, kwargs)
+
+    def __reduce__(self) -> tuple:
+        """A module that is copied or pickled during a step gets its plain `forward`."""
+        if self.own_forward is not None:
+            return functools.partial, (self.own_forward,)
+        return functools.partial, (type(self.module).forward, self.module)
+
+    def remove_from(self, module: nn.Module) -> None:
+        """Give the module, or a shallow copy of it, the `forward` that it had before."""
+        state = vars(module)
+        if state.get("forward") is self:
+            del state["forward"]
+            if self.own_forward is not None:
+                state["forward"] = self.own_forward
 
 
 class Replica:
@@ -49,7 +73,7 @@ class Replica:
         self.plain_containers: dict[str, list | dict] = {}
         self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
-        self._watching: list[tuple[nn.Module, Any]] = []
+        self._watching: list[ForwardWrapper] = []
         self._root, self._first = root, first
         self.module = self._copy(name, module)
         for path, original, twin in self.pairs:
@@ -58,10 +82,9 @@ class Replica:
 
     def release(self) -> None:
         """Break the reference cycles that watching made, so that the weights go when the graph does."""
-        for twin, own_forward in self._watching:
-            del vars(twin)["forward"]
-            if own_forward is not None:
-                vars(twin)["forward"] = own_forward
+        while self._watching:
+            wrapper = self._watching.pop()
+            wrapper.remove_from(wrapper.module)
 
     def _copy(self, path: str, module: Any) -> Any:
         if module is None or id(module) in self.twins:
@@ -75,10 +98,8 @@ class Replica:
         self.originals[id(twin)] = module
         state = vars(twin)
         state.update(vars(module))
-        if isinstance(wrapper := state.get("forward"), Interception):
-            del state["forward"]
-            if wrapper.own_forward is not None:
-                state["forward"] = wrapper.own_forward
+        if isinstance(wrapper := state.get("forward"), ForwardWrapper):
+            wrapper.remove_from(twin)
         if isinstance(module, METRICS):
             for method in ("forward", "update", "compute", "reset"):
                 state[method] = functools.partial(call_on_root, getattr(module, method))
@@ -112,8 +133,13 @@ class Replica:
             twin._init_flat_weights()
         if layers.sequence_batch_dim(original) is not None and twin is not self.module:
             # Not a hook: a transformer layer leaves its fast path when it finds one.
-            self._watching.append((twin, state.get("forward")))
-            state["forward"] = _watched(twin, path, self.extents)
+            self._watching.append(ForwardWrapper(self._note_extent, path, twin))
+
+    def _note_extent(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Call a sequence layer, and note the extent of its first sequence."""
+        if extent := layers.sequence_extent(wrapper.module, next(iter((*args, *kwargs.values())), None)):
+            self.extents.setdefault(wrapper.name, extent)
+        return wrapper.plain(*args, **kwargs)
 
     def _carry(self, value: Any) -> Any:
         """A plain attribute as the copy should see it: tensors on its device, methods bound to it."""
@@ -158,16 +184,3 @@ class _Refusal(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         raise refusal(*self.why)
-
-
-def _watched(layer: nn.Module, path: str, extents: dict[str, tuple[int, int]]) -> Callable[..., Any]:
-    """The layer's `forward`, which also notes the extent of its first sequence."""
-    forward = layer.forward
-
-    @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if extent := layers.sequence_extent(layer, next(iter((*args, *kwargs.values())), None)):
-            extents.setdefault(path, extent)
-        return forward(*args, **kwargs)
-
-    return watched

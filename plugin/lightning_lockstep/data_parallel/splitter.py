@@ -1,8 +1,7 @@
 """Catching a step's calls to its modules, and choosing which of them to split."""
 
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from lightning_lockstep.data.structures import parts
 from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
 from lightning_lockstep.data_parallel.call import ReplicaRunner, running_replica
-from lightning_lockstep.data_parallel.replicate import METRICS, Interception, refusal, why_not_replicable
+from lightning_lockstep.data_parallel.replicate import METRICS, ForwardWrapper, refusal, why_not_replicable
 from lightning_lockstep.data_parallel.scatter import CannotSplit, chunk_sizes, count_samples
 from lightning_lockstep.errors import ConfigurationError
 
@@ -60,16 +59,14 @@ class Splitter:
         if self._intercepting:
             yield
             return
-        wrappers = [_ForwardWrapper(self._forward, name, module) for name, module in self._targets()]
+        wrappers = [ForwardWrapper(self._forward, name, module) for name, module in self._targets()]
         self._intercepting = True
-        for wrapper in wrappers:
-            vars(wrapper.module)["forward"] = wrapper
         try:
             yield
         finally:
             self._intercepting = False
             for wrapper in wrappers:
-                wrapper.remove()
+                wrapper.remove_from(wrapper.module)
 
     def close(self) -> None:
         self._runner.close()
@@ -80,7 +77,7 @@ class Splitter:
                 "Check the spelling against forward's parameters.",
             )
 
-    def _forward(self, wrapper: "_ForwardWrapper", args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
         module = wrapper.module
         if (replica := running_replica()) is not None:  # reached through a closure or a plain list
             twin = replica.twins.get(id(module))
@@ -96,7 +93,7 @@ class Splitter:
             finally:
                 self._in_call = False
 
-    def _split(self, wrapper: "_ForwardWrapper", args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _split(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
         module = wrapper.module
         if id(module) not in self._layouts:
             self._layouts[id(module)] = BatchDims(wrapper.name, module, self._choices)
@@ -178,33 +175,6 @@ class Splitter:
             "it called neither the module's forward nor a child that has parameters. "
             "Move the computation into one of those, or name a module with parallelize=[...]"
         )
-
-
-class _ForwardWrapper(Interception):
-    """Takes the place of one module's `forward`, so that `module(x)` and `module.forward(x)` are both caught."""
-
-    def __init__(self, handle: Callable[..., Any], name: str, module: nn.Module) -> None:
-        self._handle, self.name, self.module = handle, name, module
-        self.own_forward = vars(module).get("forward")
-        self.plain = self.__wrapped__ = module.forward  # libraries read forward's signature
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self.plain(*args, **kwargs)
-        return self._handle(self, args, kwargs)
-
-    def __reduce__(self) -> tuple:
-        """A module that is copied or pickled during a step gets its plain `forward`."""
-        if self.own_forward is not None:
-            return functools.partial, (self.own_forward,)
-        return functools.partial, (type(self.module).forward, self.module)
-
-    def remove(self) -> None:
-        state = vars(self.module)
-        if state.get("forward") is self:
-            del state["forward"]
-            if self.own_forward is not None:
-                state["forward"] = self.own_forward
 
 
 def _find_weighted(name: str, module: nn.Module, found: dict[int, tuple[str, nn.Module]]) -> bool:

@@ -1,10 +1,11 @@
 """A thread a device, and the caller's thread-local torch settings carried over to them."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -42,7 +43,10 @@ def call_on_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 class DeviceThreads:
-    """Long-lived threads, since a new thread would also have to start a new OpenMP team at every call."""
+    """Long-lived threads, since a new thread would also have to start a new OpenMP team at every call.
+
+    Not a `ThreadPoolExecutor`: it refuses work once the main thread has ended, and a stuck replica would block exit.
+    """
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
@@ -63,18 +67,21 @@ class DeviceThreads:
     def run(self, jobs: Sequence[Callable[[], Any]], serve: Serve) -> list[Outcome]:
         """Run `jobs[i]` on thread i and wait for all. `serve` answers the requests that name one function."""
         mail: SimpleQueue = SimpleQueue()
-        settings = _Settings(self._devices)
         outcomes: dict[int, Outcome] = {}
         waiting: dict[int, Request] = {}
+
+        def receive() -> None:
+            index, message = mail.get()
+            if isinstance(message, Request):
+                waiting[index] = message
+            else:
+                outcomes[index] = message
+
         for index, job in enumerate(jobs):
-            self._inboxes[index].put((job, settings.applied(index), index, mail))
+            self._inboxes[index].put((job, _callers_modes(self._devices[index]), index, mail))
         try:
             while len(outcomes) < len(jobs):
-                index, message = mail.get()
-                if isinstance(message, Request):
-                    waiting[index] = message
-                else:
-                    outcomes[index] = message
+                receive()
                 if waiting and len(waiting) + len(outcomes) == len(jobs):
                     if any(outcome.error is not None for outcome in outcomes.values()):
                         _cancel(waiting)
@@ -82,13 +89,9 @@ class DeviceThreads:
                         _answer(waiting, serve)
         except BaseException:
             # Nothing may still run once the caller unwinds, and no replica may wait for an answer for ever.
-            _cancel(waiting)
             while len(outcomes) < len(jobs):
-                index, message = mail.get()
-                if isinstance(message, Request):
-                    message.reply.cancel()
-                else:
-                    outcomes[index] = message
+                _cancel(waiting)
+                receive()
             raise
         return [outcomes[index] for index in range(len(jobs))]
 
@@ -130,11 +133,13 @@ def _do_next(inbox: SimpleQueue) -> bool:
     task = inbox.get()
     if task is None:
         return False
-    job, settings, index, mail = task
+    job, modes, index, mail = task
     _thread.post = lambda request: mail.put((index, request))
     outcome = [Outcome()]
     try:
-        with settings:
+        with ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode())
             outcome[0].value = job()
     except BaseException as error:
         outcome[0].error = error
@@ -144,27 +149,15 @@ def _do_next(inbox: SimpleQueue) -> bool:
     return True
 
 
-class _Settings:
-    """What torch keeps by thread, as the calling thread has it."""
-
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = devices
-        self._grad = torch.is_grad_enabled()
-        self._inference = torch.is_inference_mode_enabled()
-        self._cache = torch.is_autocast_cache_enabled()
-        self._autocast = {
-            kind: torch.get_autocast_dtype(kind) for kind in {"cpu", devices[0].type} if torch.is_autocast_enabled(kind)
-        }
-        self._streams = [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
-
-    @contextmanager
-    def applied(self, index: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self._inference))
-            stack.enter_context(torch.set_grad_enabled(self._grad))
-            for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._cache))
-            if self._streams:
-                stack.enter_context(torch.cuda.device(self._devices[index]))
-                stack.enter_context(torch.cuda.stream(self._streams[index]))
-            yield
+def _callers_modes(device: torch.device) -> list[Callable[[], AbstractContextManager]]:
+    """What torch keeps by thread, as the calling thread has it. The device's thread enters these in order."""
+    modes: list[Callable[[], AbstractContextManager]] = [
+        partial(torch.inference_mode, torch.is_inference_mode_enabled()),
+        partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+    ]
+    cache = torch.is_autocast_cache_enabled()
+    for kind in filter(torch.is_autocast_enabled, {"cpu", device.type}):
+        modes.append(partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=cache))
+    if device.type == "cuda":
+        modes += [partial(torch.cuda.device, device), partial(torch.cuda.stream, torch.cuda.current_stream(device))]
+    return modes

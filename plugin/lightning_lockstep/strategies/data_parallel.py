@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, Precision
-from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy, Strategy
 from typing_extensions import override
 
 from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
@@ -97,6 +97,14 @@ class DataParallelStrategy(ParallelStrategy):
     global_rank = local_rank = node_rank = property(lambda self: 0)  # type: ignore[assignment]
     world_size = property(lambda self: 1)  # type: ignore[assignment]
 
+    # Outside the split calls it is a strategy of one device, with no other process to talk to.
+    model_to_device = SingleDeviceStrategy.model_to_device
+    reduce = SingleDeviceStrategy.reduce
+    all_gather = SingleDeviceStrategy.all_gather
+    reduce_boolean_decision = SingleDeviceStrategy.reduce_boolean_decision
+    barrier = SingleDeviceStrategy.barrier
+    broadcast = SingleDeviceStrategy.broadcast
+
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -114,11 +122,6 @@ class DataParallelStrategy(ParallelStrategy):
         self._stop_splitting()
         runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
         self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
-
-    @override
-    def model_to_device(self) -> None:
-        assert self.model is not None
-        self.model.to(self.root_device)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,26 +154,6 @@ class DataParallelStrategy(ParallelStrategy):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._busy.root(working=True):
             return super().optimizer_step(*args, **kwargs)
-
-    @override
-    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return tensor
-
-    @override
-    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        return tensor
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return decision
-
-    @override
-    def barrier(self, name: str | None = None) -> None:
-        """There is no other process to wait for."""
-
-    @override
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return obj
 
     @override
     def on_exception(self, exception: BaseException) -> None:
