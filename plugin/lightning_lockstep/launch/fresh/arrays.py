@@ -1,5 +1,8 @@
 """Pickling tensors and numpy arrays by the memory that they view, so that views and ties stay what they are."""
 
+import ctypes
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -25,7 +28,7 @@ class ArrayPickler:
             self._weights.add(obj.untyped_storage().data_ptr())
         elif kind is torch.TypedStorage:
             # Each tensor wraps the storage anew. Pickle's memo knows only the one inside.
-            return _typed_storage, (obj._untyped_storage, obj.dtype)
+            return partial(torch.TypedStorage, wrap_storage=obj._untyped_storage, dtype=obj.dtype, _internal=True), ()
         elif kind is torch.UntypedStorage:
             return self._reduce_storage(obj)
         elif kind in (np.ndarray, np.memmap) and not obj.dtype.hasobject and obj.dtype.kind != "T" and obj.size:
@@ -35,12 +38,12 @@ class ArrayPickler:
     def _reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
         size_bytes = storage.nbytes()
         if self._blocks is None or size_bytes == 0 or storage.device.type == "meta":
-            return _empty_storage, (size_bytes, storage.device)
+            return partial(torch.UntypedStorage, device=storage.device), (size_bytes,)
         if storage.device.type != "cpu":
-            return _moved_storage, (storage.cpu(), storage.device)
+            return methodcaller("to", device=storage.device), (storage.cpu(),)
         address = storage.data_ptr()
         if size_bytes < SHARED_FROM_BYTES:
-            return _copied_storage, (self._blocks.read(address, size_bytes),)
+            return _copied_storage, (ctypes.string_at(address, size_bytes),)
         return _mapped_storage, (self._blocks.add(storage, address, size_bytes, will_change=address in self._weights),)
 
     def _reduce_array(self, array: np.ndarray) -> tuple[Any, ...] | None:
@@ -72,18 +75,6 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     first = array.ctypes.data
     return first + sum(min(0, r) for r in reaches), first + sum(max(0, r) for r in reaches) + array.itemsize
-
-
-def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def _empty_storage(size_bytes: int, device: torch.device) -> torch.UntypedStorage:
-    return torch.UntypedStorage(size_bytes, device=device)
-
-
-def _moved_storage(storage: torch.UntypedStorage, device: torch.device) -> Any:
-    return storage.to(device=device)
 
 
 def _copied_storage(data: bytes) -> torch.UntypedStorage:

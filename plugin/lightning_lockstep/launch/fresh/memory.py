@@ -55,9 +55,6 @@ class BlockWriter:
         for descriptor in self.descriptors[1:]:
             os.close(descriptor)
 
-    def read(self, address: int, size_bytes: int) -> bytes:
-        return ctypes.string_at(address, size_bytes)
-
     def add(self, owner: object, address: int, size_bytes: int, *, will_change: bool = False) -> Block:
         """The block for the memory that `owner` keeps alive. `will_change` says that training writes to it."""
         key = address, size_bytes

@@ -7,7 +7,8 @@ import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn, Self
 
 import cloudpickle
@@ -37,27 +38,26 @@ _FLAGS = (
     "backends.mkldnn.rnn.fp32_precision",
     "utils.deterministic.fill_uninitialized_memory",
 )
-# Getters and setters under `torch`.
-_SWITCHES = (
-    ("get_float32_matmul_precision", "set_float32_matmul_precision"),
-    ("get_default_dtype", "set_default_dtype"),
-    ("get_default_device", "set_default_device"),
-    ("is_grad_enabled", "set_grad_enabled"),
-    ("is_anomaly_enabled", "set_anomaly_enabled"),
-    ("is_warn_always_enabled", "set_warn_always"),
-    ("multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"),
-    ("backends.mha.get_fastpath_enabled", "backends.mha.set_fastpath_enabled"),
-    ("backends.cuda.flash_sdp_enabled", "backends.cuda.enable_flash_sdp"),
-    ("backends.cuda.mem_efficient_sdp_enabled", "backends.cuda.enable_mem_efficient_sdp"),
-    ("backends.cuda.math_sdp_enabled", "backends.cuda.enable_math_sdp"),
-    ("backends.cuda.cudnn_sdp_enabled", "backends.cuda.enable_cudnn_sdp"),
-)
+# Getters under `torch`, with their setters.
+_SETTERS = {
+    "get_float32_matmul_precision": "set_float32_matmul_precision",
+    "get_default_dtype": "set_default_dtype",
+    "get_default_device": "set_default_device",
+    "is_grad_enabled": "set_grad_enabled",
+    "is_anomaly_enabled": "set_anomaly_enabled",
+    "is_warn_always_enabled": "set_warn_always",
+    "multiprocessing.get_sharing_strategy": "multiprocessing.set_sharing_strategy",
+    "backends.mha.get_fastpath_enabled": "backends.mha.set_fastpath_enabled",
+    "backends.cuda.flash_sdp_enabled": "backends.cuda.enable_flash_sdp",
+    "backends.cuda.mem_efficient_sdp_enabled": "backends.cuda.enable_mem_efficient_sdp",
+    "backends.cuda.math_sdp_enabled": "backends.cuda.enable_math_sdp",
+    "backends.cuda.cudnn_sdp_enabled": "backends.cuda.enable_cudnn_sdp",
+}
 
 
 @dataclass
 class ProcessState:
-    switches: dict[str, Any]
-    flags: dict[str, Any]
+    torch_settings: dict[str, Any]
     deterministic: tuple[bool, bool]
     flushes_denormals: bool
     generators: tuple[Any, ...]
@@ -71,8 +71,7 @@ class ProcessState:
     def capture(cls) -> Self:
         resolvers = _resolvers()
         return cls(
-            switches={getter: _read(lambda name: _find(name)(), getter) for getter, _ in _SWITCHES},
-            flags={name: _read(_find, name) for name in _FLAGS},
+            torch_settings={name: _read(name) for name in (*_SETTERS, *_FLAGS)},
             deterministic=_determinism(),
             flushes_denormals=sys.float_info.min / 2 == 0,
             generators=(
@@ -94,13 +93,9 @@ class ProcessState:
         sys.setrecursionlimit(self.recursion_limit)
         multiprocessing.set_start_method(self.worker_start_method, force=True)
         # Only what differs is set: torch raises once its old and new precision switches have been mixed.
-        for getter, setter in _SWITCHES:
-            if self.switches[getter] not in (None, _read(lambda name: _find(name)(), getter)):
-                _find(setter)(self.switches[getter])
-        for name, value in self.flags.items():
-            if value not in (None, _read(_find, name)):
-                holder, _, attribute = name.rpartition(".")
-                setattr(_find(holder), attribute, value)
+        for name, value in self.torch_settings.items():
+            if value not in (None, _read(name)):
+                _write(name, value)
         if self.deterministic != _determinism():
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         if self.flushes_denormals:
@@ -128,16 +123,21 @@ class ProcessState:
             HydraConfig.instance().cfg = self.hydra_config
 
 
-def _find(name: str) -> Any:
-    return reduce(getattr, name.split("."), torch)
-
-
-def _read(read: Callable[[str], Any], name: str) -> Any:
+def _read(name: str) -> Any:
     """None for a setting that this torch lacks, or refuses to sum up because finer ones disagree."""
     try:
-        return read(name)
+        found = attrgetter(name)(torch)
+        return found() if name in _SETTERS else found
     except (AttributeError, RuntimeError):
         return None
+
+
+def _write(name: str, value: Any) -> None:
+    if name in _SETTERS:
+        attrgetter(_SETTERS[name])(torch)(value)
+    else:
+        holder, _, attribute = name.rpartition(".")
+        setattr(attrgetter(holder)(torch), attribute, value)
 
 
 def _determinism() -> tuple[bool, bool]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import os
 import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -16,24 +17,20 @@ from lightning_lockstep.errors import ConfigurationError
 _MAX_DEPTH = 60
 
 
-class _Sink(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return memoryview(data).nbytes
-
-
 def explain(error: Exception, roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Exception:
     """The error to raise for a failed pickle, with the path from one of `roots` to the innermost thing that fails."""
     trail: list[object] = []
 
     def failure(value: object) -> Exception | None:
-        pickler = new_pickler(_Sink())
         # What is on the trail fails already. A part that only points back to it is not the cause.
         above = {id(item) for item in trail}
-        pickler.persistent_id = lambda item: 0 if id(item) in above else None  # type: ignore[method-assign]
-        try:
-            pickler.dump(value)
-        except Exception as found:
-            return found
+        with open(os.devnull, "wb") as sink:
+            pickler = new_pickler(sink)
+            pickler.persistent_id = lambda item: 0 if id(item) in above else None  # type: ignore[method-assign]
+            try:
+                pickler.dump(value)
+            except Exception as found:
+                return found
         return None
 
     path, parts = "", iter(roots.items())
