@@ -1,7 +1,10 @@
-"""The clean interpreter: imports torch and Lightning, then forks a rank whenever its parent asks.
+"""The warm interpreter: imports torch and Lightning, then forks a rank whenever its parent asks.
 
 It is run by path and imports nothing else ahead of time, not even this package, so no rank sees an old copy of an
 edited module. It starts no thread and computes nothing, which is what makes forking it safe.
+
+`multiprocessing`'s fork server cannot take its place. That one dies of the SIGTERM that a scheduler sends to a whole
+job, leaves the children of a killed rank running, and is shared with the user's DataLoaders.
 """
 
 import contextlib
@@ -10,13 +13,12 @@ import gc
 import importlib
 import os
 import pickle
-import select
 import signal
 import socket
-import struct
 import sys
 import warnings
 from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +26,15 @@ CHECK, FORK = b"c", b"f"
 STOP = signal.SIGHUP  # SIGTERM is what a scheduler sends to every process of a job
 MAX_DESCRIPTORS = 250  # the kernel passes at most 253 in a message
 
-_NUMBER = struct.Struct("q")
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.25
 # torch imports `_dynamo` when the first optimizer is made, which takes seconds.
 _PRELOADED = ("torch", "torch._dynamo", "lightning.pytorch")
 
 
-def receive_number(connection: socket.socket) -> int | None:
-    """The next number on a connection, or None if its other end is gone."""
-    try:
-        data = connection.recv(_NUMBER.size, socket.MSG_WAITALL)
-    except ConnectionError:
-        return None
-    return _NUMBER.unpack(data)[0] if len(data) == _NUMBER.size else None
-
-
-def _send_number(connection: socket.socket, number: int) -> None:
+def _reply(connection: Connection, answer: int) -> None:
     with contextlib.suppress(OSError):  # the caller was interrupted and has hung up
-        connection.sendall(_NUMBER.pack(number))
+        connection.send(answer)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -78,8 +70,7 @@ class _ForkServer:
     def __init__(self, control: socket.socket, parent: int) -> None:
         self.control: socket.socket | None = control
         self.parent = parent
-        self.connections: dict[int, socket.socket] = {}
-        self.abandoned: set[int] = set()
+        self.connections: dict[int, Connection] = {}
         self.stamps: dict[str, tuple[int, int] | None] = {}
 
     def preload(self) -> None:
@@ -120,32 +111,31 @@ class _ForkServer:
         signal.set_wakeup_fd(waker.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self.control is not None or self.connections:
-            watched = {connection: pid for pid, connection in self.connections.items() if pid not in self.abandoned}
-            ready, _, _ = select.select([wake, *watched, *filter(None, [self.control])], [], [], _PARENT_POLL_S)
+            ready = wait([wake, *self.connections.values(), *filter(None, [self.control])], _PARENT_POLL_S)
             self.check_parent()
             if wake in ready:
                 wake.recv(4096)
-            for connection in watched.keys() & ready:  # the caller never writes, so it has hung up
-                self.abandoned.add(watched[connection])
-                _kill_group(watched[connection])
-            self.reap()
+            for pid, connection in list(self.connections.items()):
+                self.reap(pid, abandoned=connection in ready)  # the caller never writes, so it has hung up
             if self.control in ready and (descriptors := self.answer()) is not None:
                 signal.set_wakeup_fd(-1)
                 for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, STOP):
                     signal.signal(number, signal.SIG_DFL)
-                for inherited in (wake, waker, self.control, *self.connections.values()):
+                for inherited in (wake, waker, self.control):
                     inherited.close()
+                for connection in self.connections.values():
+                    connection.close()
                 return descriptors
         os._exit(0)
 
-    def reap(self) -> None:
-        for pid in list(self.connections):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                _kill_group(pid)  # its DataLoader workers
-                self.abandoned.discard(pid)
-                with self.connections.pop(pid) as connection:
-                    _send_number(connection, os.waitstatus_to_exitcode(status))
+    def reap(self, pid: int, abandoned: bool) -> None:
+        if abandoned:
+            _kill_group(pid)
+        ended, status = os.waitpid(pid, 0 if abandoned else os.WNOHANG)
+        if ended:
+            _kill_group(pid)  # its DataLoader workers
+            with self.connections.pop(pid) as connection:
+                _reply(connection, os.waitstatus_to_exitcode(status))
 
     def answer(self) -> list[int] | None:
         assert self.control is not None
@@ -153,10 +143,10 @@ class _ForkServer:
         if not question:
             self.control = None
             return None
-        connection = socket.socket(fileno=descriptors.pop(0))
+        connection = Connection(descriptors.pop(0))
         if question == CHECK:
             with connection:
-                _send_number(connection, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
+                _reply(connection, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
             return None
         server = os.getpid()
         with warnings.catch_warnings(action="ignore"):  # about OpenBLAS's idle threads, which it stops at a fork
@@ -174,7 +164,7 @@ class _ForkServer:
         self.connections[pid] = connection
         for descriptor in descriptors:
             os.close(descriptor)
-        _send_number(connection, pid)
+        _reply(connection, pid)
         return None
 
 
@@ -182,8 +172,8 @@ def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> 
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
-    request = pickle.loads(os.pread(request_file, os.fstat(request_file).st_size, 0))
-    os.close(request_file)
+    with open(request_file, "rb") as file:
+        request = pickle.load(file)
     os.environ.clear()
     os.environ.update(request["environment"])
     os.chdir(request["cwd"])

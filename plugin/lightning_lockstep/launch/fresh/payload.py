@@ -4,14 +4,14 @@ import copyreg
 import importlib
 import io
 import marshal
+import mmap
 import os
 import pickle
 import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,19 +28,13 @@ from lightning_lockstep.launch.fresh.state import ProcessState
 from lightning_lockstep.launch.fresh.unpicklable import explain
 
 
-@dataclass
-class Payload:
-    """Open files without names: first the pickle, then those that hold its blocks."""
-
-    descriptors: list[int]
-
-
 @contextmanager
-def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[Payload]:
-    """Pickle `work` once for all ranks. Raises ConfigurationError with the path to whatever cannot be pickled."""
-    with ExitStack() as stack:
-        file = stack.enter_context(anonymous_file())
-        blocks = stack.enter_context(BlockWriter())
+def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
+    """Pickle `work` once for all ranks. Yields the descriptors of the pickle and of the files that hold its blocks.
+
+    Raises ConfigurationError with the path to whatever cannot be pickled.
+    """
+    with anonymous_file() as file, BlockWriter() as blocks:
         pickle.dump(Modules.capture(), file)
         pickler = _PayloadPickler(file, blocks)
         state = ProcessState.capture(), LogSettings.capture(log_dir)
@@ -53,32 +47,24 @@ def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | N
         warn_of_edits(pickler.definitions)
         pickler.dump(in_main(pickler.definitions))
         file.flush()
-        yield Payload([file.fileno(), *blocks.descriptors])
+        yield [file.fileno(), *blocks.descriptors]
 
 
 def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
     """In a rank: make this process like the caller, and return the work."""
-    # Every rank has the same open file, so none may move its position.
-    file = io.BytesIO(_read_whole(descriptors[0]))
-    pickle.load(file).restore()
-    unpickler = _PayloadUnpickler(file, BlockReader(descriptors[1:]))
-    with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
-        work, state, logs = unpickler.load()
-    bind_to_main(unpickler.load())
+    # Every rank has the same open file and so the same position in it. A map has a position of its own.
+    with mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ) as file:
+        pickle.load(file).restore()
+        unpickler = _PayloadUnpickler(file, BlockReader(descriptors[1:]))
+        with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
+            work, state, logs = unpickler.load()
+        bind_to_main(unpickler.load())
     for descriptor in descriptors:
         os.close(descriptor)
     # Last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
     logs.restore(log)
     state.restore()
     return work
-
-
-def _read_whole(descriptor: int) -> bytes:
-    parts, position = [], 0
-    while part := os.pread(descriptor, min(1 << 30, os.fstat(descriptor).st_size - position), position):
-        parts.append(part)
-        position += len(part)
-    return b"".join(parts)
 
 
 class _PayloadPickler(cloudpickle.Pickler):
@@ -125,7 +111,7 @@ def _load_script(data: bytes) -> torch.nn.Module:
 
 
 class _PayloadUnpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], blocks: BlockReader) -> None:
+    def __init__(self, file: mmap.mmap, blocks: BlockReader) -> None:
         super().__init__(file)
         self._blocks = blocks
 

@@ -43,7 +43,6 @@ def start_ranks(
                 template = _ready_template()
                 for index, added in enumerate(environments):
                     name = added.get("RANK", added.get("LOCAL_RANK", str(index + 1)))
-                    log = log_dir and Path(log_dir).absolute() / f"rank_{name}.log"
                     request = {
                         "environment": {**os.environ, **added},
                         "cwd": os.getcwd(),
@@ -51,9 +50,9 @@ def start_ranks(
                         "argv": list(sys.argv),
                         "cores": os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
                         "threads": threads,
-                        "log": log,
+                        "log": log_dir and log_dir.absolute() / f"rank_{name}.log",
                     }
-                    ranks.append(template.fork(request, payload, log))
+                    ranks.append(template.fork(request, payload))
         except BaseException:
             for rank in ranks:
                 rank.kill()

@@ -1,5 +1,6 @@
-"""The caller's handle on the clean interpreter that forks ranks. Its other end is `interpreter.py`."""
+"""The caller's handle on the warm interpreter that forks ranks. Its other end is `interpreter.py`."""
 
+import multiprocessing
 import os
 import pickle
 import socket
@@ -7,14 +8,13 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh import interpreter
 from lightning_lockstep.launch.fresh.memory import anonymous_file
-from lightning_lockstep.launch.fresh.payload import Payload
-from lightning_lockstep.launch.fresh.process import RankProcess
+from lightning_lockstep.launch.fresh.process import RankProcess, Relay
 
 # Read once, when Python or a native library loads, so setting them in a forked rank would be too late.
 _READ_AT_IMPORT = (
@@ -33,20 +33,13 @@ def _import_settings() -> dict[str, str]:
     }
 
 
-def _blocking_pair() -> tuple[socket.socket, socket.socket]:
-    """The caller's `socket.setdefaulttimeout` may be shorter than a cold start."""
-    pair = socket.socketpair()
-    for end in pair:
-        end.settimeout(None)
-    return pair
-
-
 class Template:
     """An interpreter that has imported torch and Lightning, never computes, and forks a child for each rank."""
 
     def __init__(self) -> None:
         self._settings = _import_settings()
-        self._control, theirs = _blocking_pair()
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(None)  # whatever the caller's `socket.setdefaulttimeout` says
         self._output = anonymous_file()
         with theirs:
             self._process = subprocess.Popen(
@@ -67,24 +60,26 @@ class Template:
         with self._ask(interpreter.CHECK, []) as connection:
             return bool(self._answer(connection))
 
-    def fork(self, request: dict[str, Any], payload: Payload, log: Path | None) -> RankProcess:
+    def fork(self, request: dict[str, Any], payload: list[int]) -> RankProcess:
         """Start one rank."""
         with ExitStack() as theirs, ExitStack() as ours:
             request_file = theirs.enter_context(anonymous_file())
             pickle.dump(request, request_file)
             request_file.flush()
-            readers, writers = zip(os.pipe(), os.pipe(), strict=True)
-            for reader, writer in zip(readers, writers, strict=True):
-                ours.callback(os.close, reader)
-                theirs.callback(os.close, writer)
+            request_file.seek(0)
             log_file = None
-            if log is not None:
+            if log := request["log"]:
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log_file = ours.enter_context(open(log, "ab", buffering=0))
-            connection = ours.enter_context(
-                self._ask(interpreter.FORK, [request_file.fileno(), *writers, *payload.descriptors])
-            )
-            return RankProcess(self._answer(connection), connection, readers, log_file, ours.pop_all())
+            relays, writers = [], []
+            for stream in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                ours.callback(os.close, reader)
+                theirs.callback(os.close, writer)
+                relays.append(Relay(reader, stream, log_file))
+                writers.append(writer)
+            connection = ours.enter_context(self._ask(interpreter.FORK, [request_file.fileno(), *writers, *payload]))
+            return RankProcess(self._answer(connection), connection, relays, ours.pop_all())
 
     def retire(self) -> None:
         """Have it exit as soon as its last rank has."""
@@ -103,9 +98,9 @@ class Template:
         self._control.close()
         self._output.close()
 
-    def _ask(self, question: bytes, descriptors: list[int]) -> socket.socket:
+    def _ask(self, question: bytes, descriptors: list[int]) -> Connection:
         """Each question has a connection of its own, so an interrupted one leaves no answer behind for the next."""
-        connection, theirs = _blocking_pair()
+        connection, theirs = multiprocessing.Pipe()
         with theirs:
             try:
                 socket.send_fds(self._control, [question], [theirs.fileno(), *descriptors])
@@ -114,11 +109,11 @@ class Template:
                 raise self._exit_error() from error
         return connection
 
-    def _answer(self, connection: socket.socket) -> int:
-        answer = interpreter.receive_number(connection)
-        if answer is None:
-            raise self._exit_error()
-        return answer
+    def _answer(self, connection: Connection) -> int:
+        try:
+            return connection.recv()
+        except (EOFError, ConnectionError):
+            raise self._exit_error() from None
 
     def _exit_error(self) -> LockstepError:
         self._process.kill()
