@@ -239,6 +239,19 @@ def test_a_gradient_that_is_not_finite_on_the_server_stops_or_skips_both_sides()
     assert_close(model.state_dict(), expected.state_dict())
 
 
+def test_an_optimizer_that_evaluates_the_loss_twice_is_refused():
+    class Twice(torch.optim.SGD):
+        def step(self, closure=None):
+            if closure is not None:  # the server's twin has none
+                closure()
+                closure()
+
+    model = Rnn()
+    model.configure_optimizers = lambda: Twice(model.parameters(), lr=0.1)
+    with pytest.raises(ConfigurationError, match="Twice evaluates the loss several times a step"):
+        served().fit(model, loader())
+
+
 def test_clipping_by_hand_is_reported_and_an_edit_in_place_refused():
     class ByHand(Rnn):
         def on_before_optimizer_step(self, optimizer):

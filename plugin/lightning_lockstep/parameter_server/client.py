@@ -30,7 +30,7 @@ class _Graph:
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.origin: host.Origin | None = None
+        self.context: int | None = None
         self.anchors: list[Tensor] = []
         self.broken = False
         self.in_backward = False
@@ -40,6 +40,7 @@ class Client:
     def __init__(self, world: World, server: str, barrier: Callable[[], None]) -> None:
         self.rank, self.device = world.rank, world.device
         self.gradients_are_ready = False
+        self.fetches_for_state_dict = True
         self._world, self._server, self._barrier = world, server, barrier
         self._notices = Notices(world.rank)
         self._steps = 0
@@ -63,7 +64,7 @@ class Client:
     ) -> Any:
         """Run the module `name` on the server. `members` are it and its descendants."""
         graph = self._recording()
-        call = recorder.describe(name, members, graph.origin.context if graph and graph.origin else None)
+        call = recorder.describe(name, members, graph.context if graph else None)
         message = boundary.seal((args, kwargs), graph=graph is not None, name_of=remote_tensor.name_of)
         try:
             reply: host.Reply = self.ask("forward", name, message, call)
@@ -87,7 +88,8 @@ class Client:
         graph = self._recording() if differentiable else None
         if self._graph is None:  # an evaluation has no end of a batch that would let go of them
             self._check_copies()
-        copy = self._open(name, self.ask("read", name, differentiable, graph.origin if graph else None), graph)
+        message = self.ask("read", name, differentiable, self.rank, graph.context if graph else None)
+        copy = self._open(name, message, graph)
         if copy.nbytes > _LARGE_BYTES:
             self._notices.once(
                 name,
@@ -124,13 +126,13 @@ class Client:
         graph, self._graph = self._graph, None
         if graph is not None and graph.broken:
             raise LockstepError("A remote module raised during this batch, so its loss cannot be differentiated.")
-        if graph is None or graph.origin is None or not graph.anchors:
+        if graph is None or graph.context is None or not graph.anchors:
             loss.backward()
             return {}
         graph.in_backward = True
         try:
             with self.explained():
-                dist_autograd.backward(graph.origin.context, [loss, *graph.anchors])
+                dist_autograd.backward(graph.context, [loss, *graph.anchors])
         except RuntimeError as error:
             if not str(error).endswith("python_error"):
                 raise
@@ -141,7 +143,7 @@ class Client:
         finally:
             graph.in_backward, graph.anchors = False, []
         self._server_has_gradients = True
-        return dist_autograd.get_gradients(graph.origin.context)
+        return dist_autograd.get_gradients(graph.context)
 
     def end_batch(self) -> None:
         """Release the graph."""
@@ -172,9 +174,8 @@ class Client:
         self._server_has_gradients = False
 
     def abandon(self) -> None:
-        self._graph = None
         self._copies.clear()
-        self._context.close()
+        self.end_batch()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -201,8 +202,8 @@ class Client:
         graph = self._graph
         if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
             return None
-        if graph.origin is None:
-            graph.origin = host.Origin(self.rank, self._context.enter_context(dist_autograd.context()))
+        if graph.context is None:
+            graph.context = self._context.enter_context(dist_autograd.context())
         return graph
 
     def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:

@@ -20,7 +20,7 @@ from torch.distributed import rpc
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.parameter_server import boundary, bulk
 from lightning_lockstep.parameter_server.call_context import CallContext, CallReplayer, generator_state, set_generator
-from lightning_lockstep.parameter_server.selection import own_tensors
+from lightning_lockstep.parameter_server.selection import members_of
 from lightning_lockstep.parameter_server.update import Clip, Group, OptimizerSpec, StepRequest, Updater
 
 _CPU = torch.device("cpu")
@@ -32,13 +32,6 @@ class Failure(NamedTuple):
 
     text: str
     is_refusal: bool
-
-
-class Origin(NamedTuple):
-    """The trainer and the context of a distributed graph."""
-
-    rank: int
-    context: int
 
 
 class Reply(NamedTuple):
@@ -53,7 +46,6 @@ class Host:
     def __init__(self, trainers: int) -> None:
         self._trainers = trainers
         self._modules: dict[str, nn.Module] = {}
-        self._places: dict[str, tuple[nn.Module, str]] = {}
         self._replayer = CallReplayer(self._modules)
         self._updater: Updater | None = None
         self._steps = 0
@@ -97,31 +89,27 @@ class Host:
             yield
 
     def install(self, offered: bulk.Offer, uninitialised: list[str], generator: bytes) -> None:
-        for root, module in bulk.take(offered, in_files=False).items():
-            self._modules.update(module.named_modules(prefix=root, remove_duplicate=False))
-        for prefix, module in self._modules.items():
-            self._places.update({f"{prefix}.{key}": (module, key) for key, _ in own_tensors(module)})
+        self._modules.update(members_of(bulk.take(offered, in_files=False)))
         set_generator(generator)
         for name in uninitialised:
             self._modules[name].reset_parameters()  # type: ignore[operator]
 
     def forward(self, name: str, message: boundary.Message, call: CallContext) -> Reply:
-        rank, context = call.rank, call.context
         versions = [tensor._version for tensor in message.tensors]
         with self._replayer.set_for(name, call, self._tensor):
             (args, kwargs), anchor = boundary.unseal(message, _CPU, self._tensor)
             result = self._modules[name](*args, **kwargs)
-            sealed = self._seal(result, None if context is None else Origin(rank, context), anchor)
+            sealed = self._seal(result, call.rank, call.context, anchor)
         generator = generator_state()
         changed = versions != [tensor._version for tensor in message.tensors]
         return Reply(sealed, None if generator == call.generator else generator, changed)
 
-    def read(self, name: str, differentiable: bool, origin: Origin | None) -> boundary.Message:
+    def read(self, name: str, differentiable: bool, rank: int, context: int | None) -> boundary.Message:
         tensor = self._tensor(name)
         if differentiable:
             tensor.requires_grad_(True)
         with torch.set_grad_enabled(differentiable):
-            return self._seal(tensor, origin, None)
+            return self._seal(tensor, rank, context, None)
 
     def write(self, name: str, offered: bulk.Offer) -> None:
         self._tensor(name).data.copy_(bulk.take(offered, in_files=False))
@@ -132,9 +120,9 @@ class Host:
     def build_optimizer(self, offered: bulk.Offer) -> None:
         spec: OptimizerSpec = bulk.take(offered, in_files=False)
         parameters: dict[int, tuple[str, nn.Parameter]] = {}
-        for name in self._places:
-            if isinstance(tensor := self._tensor(name), nn.Parameter):
-                parameters.setdefault(id(tensor), (name, tensor))
+        for prefix, module in self._modules.items():
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                parameters.setdefault(id(parameter), (name, parameter))
         self._updater = Updater(dict(parameters.values()), spec)
 
     def forget(self, rank: int) -> None:
@@ -168,25 +156,25 @@ class Host:
     def load_optimizer_state(self, groups: list[Group], offered: bulk.Offer) -> None:
         self._update.load(groups, bulk.take(offered, in_files=False))
 
-    def _seal(self, value: Any, origin: Origin | None, after: Tensor | None) -> boundary.Message:
-        if origin is None:
+    def _seal(self, value: Any, rank: int, context: int | None, after: Tensor | None) -> boundary.Message:
+        if context is None:
             return boundary.seal(value, graph=False)
-        collect_at_the_end = partial(Variable._execution_engine.queue_callback, partial(self._collect, origin))
+        collect_at_the_end = partial(Variable._execution_engine.queue_callback, partial(self._collect, rank, context))
         return boundary.seal(value, graph=True, after=after, on_backward=collect_at_the_end)
 
-    def _collect(self, origin: Origin) -> None:
+    def _collect(self, rank: int, context: int) -> None:
         """Take the gradients out of their context, as the last act of the server's part of a backward.
 
         The trainer's backward has not returned yet. So it needs no request to hand them over, and none to learn that
         they are finite: it is told if they are not.
         """
         with self._turn:
-            if self._collected.get(origin.rank) == origin.context:  # each of the graph's messages leads here
+            if self._collected.get(rank) == context:  # each of the graph's messages leads here
                 return
-            self._collected[origin.rank] = origin.context
-            spoiled = self._update.add(origin.rank, dist_autograd.get_gradients(origin.context))
+            self._collected[rank] = context
+            spoiled = self._update.add(rank, dist_autograd.get_gradients(context))
         if spoiled is not None:
-            rpc.rpc_sync(origin.rank, _note_not_finite, (spoiled,))
+            rpc.rpc_sync(rank, _note_not_finite, (spoiled,))
 
     @property
     def _update(self) -> Updater:
@@ -195,7 +183,8 @@ class Host:
         return self._updater
 
     def _tensor(self, name: str) -> Tensor:
-        return getattr(*self._places[name])  # looked up anew, since modules assign new tensors to their buffers
+        prefix, _, key = name.rpartition(".")
+        return getattr(self._modules[prefix], key)  # looked up anew, since modules assign new tensors to their buffers
 
 
 _host: Host | None = None

@@ -2,16 +2,15 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_lockstep.comm.agreement import Agreement, Scalar
-from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError
-from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.parameter_server import bulk
 from lightning_lockstep.parameter_server.client import Client
 from lightning_lockstep.parameter_server.remote_tensor import RemoteTensor
@@ -40,46 +39,43 @@ class SplitOptimizer:
         self,
         optimizer: torch.optim.Optimizer,
         client: Client,
-        agreement: Agreement,
-        guard: NonFiniteGuard,
+        engine: Engine,
         on_nonfinite: str,
         early_state: Mapping[str, Any],
-        scale: Callable[[], Scalar],
     ) -> None:
-        """`scale` gives the factor that the trainers' own sums were averaged with."""
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ConfigurationError(
                 "LBFGS searches along all parameters at once, and those on the parameter server are out of its reach. "
                 "Use an optimizer that updates each parameter from its own gradient."
             )
         self.optimizer = optimizer
-        self._scale = scale
-        self.fetches_for_state_dict = True
-        self._client, self._agreement, self._guard, self._on_nonfinite = client, agreement, guard, on_nonfinite
-        self._notices = Notices(agreement.rank)
+        self._client, self._engine, self._on_nonfinite = client, engine, on_nonfinite
+        self._guard = engine.replica.reducer.guard
         self._clips: list[Clip] = []
         self._skip: bool | None = None
-        self._skipped_locally = guard.skipped_steps
+        self._skipped_locally = self._guard.skipped_steps
+        self._steps_begun = 0  # and not yet sent to the server
         state = {**early_state, **take_remote_state(optimizer)}
-        if agreement.rank == 0:
+        if client.rank == 0:
             attributes = {k: v for k, v in vars(optimizer).items() if type(v) in _PLAIN}
             spec = OptimizerSpec(type(optimizer), optimizer.defaults, attributes, self._groups())
             client.ask("build_optimizer", bulk.offer(spec))
             if state:
                 client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
-        agreement.exchange("building the server's optimizer")
+        engine.agreement.exchange("building the server's optimizer")
         self._handles = [
-            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_pre_hook(self._begin_step),
             optimizer.register_state_dict_post_hook(self._add_remote_state, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._split_state),
         ]
+        self._update_hooks = UpdateHooks(optimizer, self._guard, None, self._step_remote)
 
     def clip_by_norm(self, limit: float) -> None:
         """All trainers call it. The norm is that of the whole model's gradient."""
         if self._settle():
             return
         local = self._local_parameters()
-        remote = self._client.ask("squared_norm", self._groups(), float(self._scale()), self._clips)
+        remote = self._client.ask("squared_norm", self._groups(), float(self._engine.rounds.scale), self._clips)
         gradients = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in local if p.grad is not None]
         norm = math.sqrt(remote + float(torch.nn.utils.get_total_norm(gradients)) ** 2)
         factor = min(1.0, limit / (norm + 1e-6))  # as in clip_grad_norm_
@@ -108,6 +104,7 @@ class SplitOptimizer:
         return self._client.fetch("optimizer_state")
 
     def unhook(self) -> None:
+        self._update_hooks.close()
         for handle in self._handles:
             handle.remove()
 
@@ -131,57 +128,31 @@ class SplitOptimizer:
     def _local_parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if not isinstance(p, RemoteTensor)]
 
-    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        positional = len(args) > 1 and callable(args[1])
-        closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
-        if closure is None:
-            self._step_remote()
-            return None
-        evaluated = False
-
-        def closure_then_step() -> Any:
-            nonlocal evaluated
-            if evaluated:
-                raise ConfigurationError(
-                    f"{type(self.optimizer).__name__} evaluates the loss several times a step, which the parameter "
-                    "server cannot follow. Use an optimizer that evaluates it once."
-                )
-            evaluated = True
-            loss = closure()
-            self._step_remote()
-            return loss
-
-        if positional:
-            return (args[0], closure_then_step, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure_then_step}
+    def _begin_step(self, *_: Any) -> None:
+        self._steps_begun += 1
 
     def _settle(self) -> bool:
         """All trainers call it. Returns, once the server has every gradient, whether this update is left out."""
         if self._skip is None:
-            spoiled = self._agreement.exchange("the server's gradients", self._client.settle())
+            spoiled = self._engine.agreement.exchange("the server's gradients", self._client.settle())
             self._guard.settle()
+            if any(spoiled) and self._guard.skipped_steps == self._skipped_locally and self._on_nonfinite != "ignore":
+                self._guard.reject(self._engine.committed_step, spoiled)
             self._skip = self._guard.skipped_steps > self._skipped_locally
-            sources = [f"rank {rank} (first in '{name}')" for rank, name in enumerate(spoiled) if name]
-            if sources and not self._skip and self._on_nonfinite != "ignore":
-                self._react(
-                    f"A gradient on the parameter server is not finite (NaN or infinity), from {', '.join(sources)}."
-                )
             self._skipped_locally = self._guard.skipped_steps
         return self._skip
 
-    def _react(self, finding: str) -> None:
-        if self._on_nonfinite == "raise":
-            raise NonFiniteGradientError(
-                f"{finding} Check that batch and the learning rate, or pass on_nonfinite='skip' to leave it out."
-            )
-        self._skip = True
-        self._guard.skipped_steps += 1
-        self._notices.once("non-finite", f"{finding} This update and any more like it are skipped.")
-
     def _step_remote(self) -> None:
+        """Called each time that the optimizer's closure has returned."""
+        if not self._steps_begun:
+            raise ConfigurationError(
+                f"{type(self.optimizer).__name__} evaluates the loss several times a step, which the parameter "
+                "server cannot follow. Use an optimizer that evaluates it once."
+            )
+        self._steps_begun -= 1
         self._client.gradients_are_ready = False
         skip = self._settle()
-        scale = float(self._scale())
+        scale = float(self._engine.rounds.scale)
         self._client.step(StepRequest(self._groups(), scale, self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None
         for parameter in self._local_parameters() if skip else ():
@@ -197,14 +168,14 @@ class SplitOptimizer:
         }
 
     def _add_remote_state(self, _: Any, saved: dict[str, Any]) -> None:
-        if self.fetches_for_state_dict:
+        if self._client.fetches_for_state_dict:
             remote = self.fetch_state()
             state = {index: remote[name] for index, name in self._indices(saved).items() if name in remote}
             saved["state"] = dict(sorted({**saved["state"], **state}.items()))
 
     def _split_state(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
         names = self._indices(saved)
-        if self._agreement.rank == 0:
+        if self._client.rank == 0:
             state = {name: saved["state"][index] for index, name in names.items() if index in saved["state"]}
             self._client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
         local = {index: entry for index, entry in saved["state"].items() if index not in names}

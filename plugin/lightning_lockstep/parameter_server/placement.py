@@ -14,19 +14,16 @@ from lightning_lockstep.parameter_server import bulk, mapped
 from lightning_lockstep.parameter_server.call_context import CallRecorder, generator_state
 from lightning_lockstep.parameter_server.client import Client
 from lightning_lockstep.parameter_server.remote_tensor import RemoteTensor
-from lightning_lockstep.parameter_server.selection import is_inside, own_tensors
+from lightning_lockstep.parameter_server.selection import is_inside, members_of, own_tensors
 
 
 class Placement:
     """The modules stay in the model, but their calls go to the server and their weights are placeholders."""
 
     def __init__(self, roots: dict[str, nn.Module], client: Client) -> None:
-        self.fetches_for_state_dict = True
         self._roots, self._client = roots, client
         self._undo = ExitStack()
-        self._modules: dict[str, nn.Module] = {}
-        for root, module in roots.items():
-            self._modules.update(module.named_modules(prefix=root, remove_duplicate=False))
+        self._modules = members_of(roots)
         # A tied weight has several places, and goes by the first one's name.
         self._places: dict[str, tuple[nn.Module, str, str]] = {}
         self._originals: dict[str, Tensor] = {}
@@ -126,7 +123,7 @@ class Placement:
         finally:
             self._in_state_dict = not outermost
         keys = {key: value.remote_name for key, value in state.items() if outermost and isinstance(value, RemoteTensor)}
-        if keys and self.fetches_for_state_dict:
+        if keys and self._client.fetches_for_state_dict:
             weights = self._client.fetch("weights", list(dict.fromkeys(keys.values())))
             state.update({key: weights[name] for key, name in keys.items()})
         else:

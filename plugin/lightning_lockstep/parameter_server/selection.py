@@ -1,7 +1,7 @@
 """Which submodules `remote=[...]` names, and whether they can live apart from the rest."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,15 @@ def select(model: nn.Module, names: list[str]) -> dict[str, nn.Module]:
 
 def is_inside(name: str, roots: Sequence[str]) -> bool:
     return any(name == root or name.startswith(f"{root}.") for root in roots)
+
+
+def members_of(roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """The modules and all their descendants, under each name that they have in the model."""
+    return {
+        name: member
+        for root, module in roots.items()
+        for name, member in module.named_modules(prefix=root, remove_duplicate=False)
+    }
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

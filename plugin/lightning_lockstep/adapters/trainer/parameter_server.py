@@ -87,17 +87,8 @@ class RemoteRun:
             raise ConfigurationError("configure_optimizers returned no optimizer, so the server has none to run.")
         if self._split is not None:
             self._split.unhook()
-        engine = self._context.engine
         mode, state, self._early_state = self._context.options.on_nonfinite, self._early_state, {}
-        self._split = SplitOptimizer(
-            optimizer,
-            self.client,
-            self._agreement,
-            engine.replica.reducer.guard,
-            mode,
-            state,
-            lambda: engine.rounds.scale,
-        )
+        self._split = SplitOptimizer(optimizer, self.client, self._context.engine, mode, state)
         self._patches.wrap(optimizer, "zero_grad", self._zero_grad)
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -130,14 +121,11 @@ class RemoteRun:
     @contextmanager
     def fetching_for_checkpoint(self) -> Iterator[None]:
         """Every trainer builds the checkpoint, but only rank 0's is written, so only it needs the remote values."""
-        parts = [part for part in (self._placement, self._split) if part is not None]
-        for part in parts:
-            part.fetches_for_state_dict = self._agreement.rank == 0
+        self.client.fetches_for_state_dict = self._agreement.rank == 0
         try:
             yield
         finally:
-            for part in parts:
-                part.fetches_for_state_dict = True
+            self.client.fetches_for_state_dict = True
 
     def close(self) -> None:
         """Bring the weights and optimizer state home, and end RPC. After a failure only rank 0 tries to."""
