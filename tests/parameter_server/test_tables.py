@@ -31,6 +31,14 @@ def in_a_file(tensor):
     return mapped.from_pieces([mapped.bytes_of(tensor)], tensor.shape, tensor.dtype, in_file=True)
 
 
+def resident_bytes(address):
+    """Of the file's map that holds `address`, or None if there is none."""
+    for entry in psutil.Process().memory_maps(grouped=False):
+        if address in range(*(int(bound, 16) for bound in entry.addr.split("-"))) and entry.path.startswith("/"):
+            return entry.rss
+    return None
+
+
 @pytest.mark.parametrize("make", [torch.clone, in_a_file])
 def test_reading_in_pieces_keeps_every_value_and_every_edit(make):
     expected, tensor = table(), make(table())
@@ -111,9 +119,26 @@ def test_a_table_holds_no_descriptor_and_its_map_ends_with_it():
     tensor = in_a_file(table())
     address = tensor.data_ptr()
     assert process.num_fds() == before
-    assert mapped._file_map_around(address) is not None
+    assert resident_bytes(address) is not None
+    assert mapped._own_map_around(address) is not None
     del tensor
-    assert mapped._file_map_around(address) is None
+    assert resident_bytes(address) is None
+    assert mapped._own_map_around(address) is None
+
+
+def test_reading_drops_the_pages_of_our_maps_and_keeps_those_of_the_users(tmp_path):
+    def resident_after_reading(tensor):
+        for piece in mapped.pieces(mapped.bytes_of(tensor)):
+            bytes(piece)
+        return resident_bytes(tensor.data_ptr())
+
+    path = tmp_path / "x.ckpt"
+    torch.save({"state_dict": {"table": table()}}, path)
+    assert resident_after_reading(in_a_file(table())) < mapped.LARGE_BYTES
+    assert (
+        resident_after_reading(MappedCheckpointIO().load_checkpoint(path)["state_dict"]["table"]) < mapped.LARGE_BYTES
+    )
+    assert resident_after_reading(torch.load(path, mmap=True)["state_dict"]["table"]) >= table().nbytes
 
 
 def test_without_room_for_a_file_the_weights_come_home_to_memory():

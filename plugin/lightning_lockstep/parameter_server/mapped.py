@@ -1,7 +1,7 @@
 """Tables that are maps of files, so that a trainer can hold and read them without room for them in memory.
 
 The kernel would drop the pages that were read when it ran short, but schedulers end a job by its resident size. So
-`pieces` drops them as it goes.
+`pieces` drops them as it goes, from the maps that Lockstep made and from no others.
 """
 
 import ctypes
@@ -32,6 +32,9 @@ _FAULT_BYTES = 2 << 20  # a page fault can map this much around its address
 _PRESENT_OR_SWAPPED = np.uint64(3 << 62)
 _FROM_THE_FILE = np.uint64(1 << 61)
 
+# The addresses of Lockstep's own maps, for as long as each lives.
+_own_maps: set[range] = set()
+
 
 def from_pieces(contents: Iterable[memoryview], shape: tuple[int, ...], dtype: torch.dtype, *, in_file: bool) -> Tensor:
     """A tensor with these bytes. With `in_file`, it maps a nameless temporary file, if there is room for one."""
@@ -48,7 +51,17 @@ def from_pieces(contents: Iterable[memoryview], shape: tuple[int, ...], dtype: t
         for piece in contents:
             file.write(piece)
         file.flush()
-        return torch.frombuffer(_map(file.fileno(), size_bytes), dtype=dtype).view(shape)
+        tensor = torch.frombuffer(_map(file.fileno(), size_bytes), dtype=dtype).view(shape)
+    claim(tensor)
+    return tensor
+
+
+def claim(tensor: Tensor) -> None:
+    """Note that Lockstep has mapped this tensor from a file, so that `pieces` may drop its pages."""
+    storage = tensor.untyped_storage()
+    extent = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    _own_maps.add(extent)
+    weakref.finalize(storage, _own_maps.discard, extent)
 
 
 def filled(shape: tuple[int, ...], dtype: torch.dtype, value: float) -> Tensor:
@@ -67,13 +80,13 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def pieces(memory: memoryview) -> Iterator[memoryview]:
-    """All of `memory`, in order. If it is the map of a file, what has been read stops being resident."""
+    """All of `memory`, in order. If it is in a map that was claimed, what has been read stops being resident."""
     address = np.frombuffer(memory, np.uint8).ctypes.data
-    extent = _file_map_around(address) if len(memory) > LARGE_BYTES else None
+    extent = _own_map_around(address) if len(memory) > LARGE_BYTES else None
     for start in range(0, len(memory), PIECE_BYTES):
         yield memory[start : start + PIECE_BYTES]
         if extent is not None:
-            at = (address + start) // mmap.PAGESIZE * mmap.PAGESIZE
+            at = address + start
             _release(max(at - _FAULT_BYTES, extent.start), min(at + PIECE_BYTES + _FAULT_BYTES, extent.stop))
 
 
@@ -108,13 +121,14 @@ def _map(descriptor: int, size_bytes: int) -> ctypes.Array:
 
 def _release(start: int, stop: int) -> None:
     """Unmap the pages if the kernel says that none was written to: the file would not have those values."""
+    start += -start % mmap.PAGESIZE
     count = (stop - start) // mmap.PAGESIZE
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
         pagemap.seek(start // mmap.PAGESIZE * 8)
         pages = np.frombuffer(pagemap.read(count * 8), np.uint64)
         held = pages[pages & _PRESENT_OR_SWAPPED != 0]
         if len(pages) == count and len(held) and np.all(held & _FROM_THE_FILE):
-            _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
+            _libc().madvise(start, count * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 @cache
@@ -125,11 +139,5 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-def _file_map_around(address: int) -> range | None:
-    with suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            bounds, _, _, _, inode = line.split()[:5]
-            extent = range(*(int(bound, 16) for bound in bounds.split(b"-")))
-            if address in extent:
-                return extent if int(inode) else None
-    return None
+def _own_map_around(address: int) -> range | None:
+    return next((extent for extent in _own_maps.copy() if address in extent), None)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from typing_extensions import override
 
 from lightning_lockstep.adapters.trainer import checkpoint_entry
 from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
-from lightning_lockstep.parameter_server import archive
+from lightning_lockstep.parameter_server import archive, mapped
 
 _MAY_HOLD_TABLES = ("state_dict", "optimizer_states", checkpoint_entry.KEY)
 
@@ -32,4 +33,7 @@ class MappedCheckpointIO(WholeCheckpointIO):
         # Callbacks and hooks keep what they are given, and a map of a file that is written over ends in SIGBUS.
         for key in checkpoint.keys() - _MAY_HOLD_TABLES:
             checkpoint[key] = copy.deepcopy(checkpoint[key])
+        for value in pytree.tree_leaves([checkpoint.get(key) for key in _MAY_HOLD_TABLES]):
+            if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+                mapped.claim(value)
         return checkpoint
