@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.optim.hooks import UpdateHooks
@@ -68,7 +69,7 @@ class SplitOptimizer:
             optimizer.register_state_dict_post_hook(self._add_remote_state, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._split_state),
         ]
-        self._update_hooks = UpdateHooks(optimizer, self._guard, None, self._step_remote)
+        self._update_hooks = UpdateHooks(optimizer, self._guard, None, self._on_phase)
 
     def clip_by_norm(self, limit: float) -> None:
         """All trainers call it. The norm is that of the whole model's gradient."""
@@ -141,6 +142,10 @@ class SplitOptimizer:
             self._skip = self._guard.skipped_steps > self._skipped_locally
             self._skipped_locally = self._guard.skipped_steps
         return self._skip
+
+    def _on_phase(self, phase: Phase) -> None:
+        if phase is Phase.UPDATE:
+            self._step_remote()
 
     def _step_remote(self) -> None:
         """Called each time that the optimizer's closure has returned."""
