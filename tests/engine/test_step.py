@@ -139,8 +139,13 @@ def test_the_last_committed_step_is_known_at_every_point():
     def work():
         model, seen = Toy(), []
         engine, optimizer = start(model, "auto")
-        optimizer.register_step_post_hook(lambda *_: seen.append((engine.phase, engine.committed_step)))
-        model.head.bias.register_hook(lambda _: seen.append((engine.phase, engine.committed_step)))
+
+        def note(*_):
+            seen.append((engine.phase, engine.committed_step))
+
+        model.head.bias.register_hook(note)
+        engine.replica.reducer.guard.before_update = note
+        optimizer.register_step_post_hook(note)  # the user's code again, whose collectives belong to the batch
         for _ in range(2):
             engine.begin_batch(Stage.TRAINING, BatchPlan.of([2, 2], rank()))
             with engine.forward():
@@ -151,8 +156,8 @@ def test_the_last_committed_step_is_known_at_every_point():
             engine.end_batch()
         return [*seen, (engine.phase, engine.committed_step)]
 
-    expected = [(Phase.BACKWARD, 0), (Phase.UPDATE, 0), (Phase.BACKWARD, 1), (Phase.UPDATE, 1), (Phase.LOAD, 2)]
-    assert run_ranks(work) == [expected] * 2
+    steps = [(phase, step) for step in range(2) for phase in (Phase.BACKWARD, Phase.UPDATE, Phase.FORWARD)]
+    assert run_ranks(work) == [[*steps, (Phase.LOAD, 2)]] * 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
