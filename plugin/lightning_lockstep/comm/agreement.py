@@ -33,7 +33,7 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
-        self.scalars_stay_on_device = world.backend == "nccl"
+        self.scalars_stay_on_device = world.defers_collectives
         self.shared_memory_works = transport != "distributed"
         self._transport = transport
         self._groups: dict[str, dist.ProcessGroup] = {}

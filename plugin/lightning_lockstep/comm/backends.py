@@ -72,7 +72,7 @@ def abort(group: dist.ProcessGroup) -> None:
                     receive = group.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
                     receive.wait(timedelta(milliseconds=1))
     with suppress(RuntimeError, ValueError):
-        if "nccl" in dist.get_backend(group):
+        if "nccl" in dist.get_backend_config(group):
             group.abort()
 
 

@@ -41,7 +41,7 @@ class Rounds:
         collectives, and a communication hook may be using the very group that backward does.
         """
         has_hook = self._replica.training.comm_hook is not None
-        if self._agreement.world.backend != "nccl" and not has_hook:
+        if not self._agreement.world.defers_collectives and not has_hook:
             return True
         seen = None if has_hook else self.backward_communicates  # a hook's own calls cannot be told apart
         return not (backward_will or (step_communicates if seen is None else seen))

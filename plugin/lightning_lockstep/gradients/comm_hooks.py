@@ -62,7 +62,7 @@ class HookTransport(Transport):
     def run(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         # PowerSGD starts further collectives from callbacks. On gloo these run on worker threads, so two buckets in
         # flight would start theirs in an order that differs by rank.
-        if self._in_flight is not None and self._agreement.world.backend != "nccl":
+        if self._in_flight is not None and not self._agreement.world.defers_collectives:
             self.wait(self._in_flight)
         future = self._hook(self._state, bucket)
         if not hasattr(future, "wait"):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.flat import all_finite
@@ -22,7 +23,7 @@ class _Verdict(NamedTuple):
 
     step: int
     flags: torch.Tensor
-    arrived: torch.cuda.Event | None
+    arrived: devices.Marker
 
 
 class NonFiniteGuard:
@@ -83,10 +84,7 @@ class NonFiniteGuard:
         all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
         all_reduce.start(flags.view(-1))
         all_reduce.wait(Phase.BACKWARD)
-        arrived = torch.cuda.Event() if flags.is_cuda else None
-        self._pending.append(_Verdict(step, flags.to("cpu", non_blocking=True), arrived))
-        if arrived is not None:
-            arrived.record()
+        self._pending.append(_Verdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
         return flags.any()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -114,8 +112,7 @@ class NonFiniteGuard:
         """Read the verdicts that are still on their way. Nothing may be saved before this."""
         while self._pending:
             step, flags, arrived = self._pending.pop(0)
-            if arrived is not None:
-                arrived.synchronize()
+            arrived.wait()
             if flags.any():
                 self.weights_may_be_spoiled = self._unguarded
                 self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(flags.tolist()) if own])

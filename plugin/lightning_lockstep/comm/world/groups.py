@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm import backends
 from lightning_lockstep.comm.world import sockets
 
@@ -32,7 +33,7 @@ class Groups:
 
     def make_default(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         """All ranks call it."""
-        device_id = device if "nccl" in self._backend and device.type == "cuda" else None
+        device_id = device if devices.can_bind(self._backend, device) else None
         with self._making():
             init_default_group(
                 self._backend, self._timeout, store=store, rank=rank, world_size=size, device_id=device_id

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm import backends, stores
 from lightning_lockstep.comm.rendezvous import Member, Rendezvous
 from lightning_lockstep.comm.world.ending import Ending
@@ -60,8 +61,7 @@ def open_world(
 
     children = children or {}
     rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    devices.make_current(device)
     adopted = dist.is_available() and dist.is_initialized()
     backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
     if backend == "mpi" and not adopted:

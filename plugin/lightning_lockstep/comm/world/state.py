@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm import backends
 from lightning_lockstep.comm.rendezvous import Membership
 from lightning_lockstep.comm.world.ending import Ending
@@ -45,6 +46,7 @@ class World:
         self.size = len(membership.members)
         self.device = device
         self.backend = backend
+        self.defers_collectives = devices.defers_collectives(backend, device)
         self.timeout_s = timeout.total_seconds()
         self.members = membership.members
         names = dict.fromkeys(member.machine for member in self.members)

@@ -8,16 +8,17 @@ from torch.utils import backend_registration
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.simulated.ledger import LEDGER
-from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, Devices, SimulatedTensor, run
+from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, Devices, Runtime, SimulatedTensor
 
 _MOST_DEVICES = 127  # torch keeps a device's index in one signed byte
 
 
-def enable(device_count: int) -> None:
-    """Make `sim:0` to `sim:<device_count - 1>` exist. A later call only changes the count."""
+def enable(device_count: int, runtime: Runtime | None = None) -> None:
+    """Make `sim:0` to `sim:<device_count - 1>` exist. A later call can change the count, but not the runtime."""
     if isinstance(device_count, bool) or not isinstance(device_count, int) or not 1 <= device_count <= _MOST_DEVICES:
         raise ConfigurationError(f"Cannot simulate {device_count!r} devices. Give a number from 1 to {_MOST_DEVICES}.")
     Devices.count = device_count
+    Devices.runtime = runtime or Devices.runtime
     _register()
     # The device guard in C++ reports one device, so the autograd engine has no queue for the others.
     torch.autograd.set_multithreading_enabled(False)
@@ -39,35 +40,13 @@ def live_bytes() -> list[int]:
     return [LEDGER.live[index] for index in range(Devices.count)]
 
 
-class _DeviceModule(backend_registration._DummyBackendModule):
-    """What torch finds at `torch.sim`. Random numbers come from the CPU's generator."""
-
-    def device_count(self) -> int:
-        return Devices.count
-
-    def current_device(self) -> int:
-        return Devices.current
-
-    def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    def synchronize(self, device: object = None) -> None:
-        """Operators finish before they return."""
-
-    def get_rng_state(self, device: object = None) -> torch.Tensor:
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: torch.Tensor, device: object = None) -> None:
-        torch.set_rng_state(state)
-
-
 @functools.cache  # also keeps the libraries alive, whose kernels go when they do
 def _register() -> tuple[torch.library.Library, ...]:
-    backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, _DeviceModule())
+    backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, Devices.runtime)
     torch.__future__.set_swap_module_params_on_conversion(True)  # `Module.to` then keeps tied parameters tied
 
     everything = torch.library.Library("_", "IMPL")
-    everything.fallback(run, "PrivateUse1")  # factories, which have no tensor to dispatch on
+    everything.fallback(Devices.runtime.dispatch, "PrivateUse1")  # factories, which have no tensor to dispatch on
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
     aten = torch.library.Library("aten", "IMPL")
@@ -80,6 +59,7 @@ def _register() -> tuple[torch.library.Library, ...]:
 
 def _copy_from(source: torch.Tensor, target: SimulatedTensor, non_blocking: bool = False) -> torch.Tensor:
     """`torch.tensor(..., device=...)` comes here, past `__torch_dispatch__`."""
+    Devices.runtime.synchronize()
     target.host.copy_(source)
     return target
 

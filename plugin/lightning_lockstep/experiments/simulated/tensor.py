@@ -1,10 +1,12 @@
 """A tensor that claims to be on a simulated device and keeps its values in a CPU tensor."""
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.backend_registration import _DummyBackendModule
 
 from lightning_lockstep.experiments.simulated.ledger import LEDGER
 
@@ -20,11 +22,47 @@ _CROSS_DEVICE = {aten.copy_, aten._foreach_copy_, aten.is_same_size, aten._has_c
 _CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
+Execute = Callable[..., Any]  # takes an operator and its arguments, with CPU tensors in them
+
+
+class Runtime(_DummyBackendModule):
+    """What torch finds at `torch.sim`. Operators finish before they return, and draw from the CPU's generator.
+
+    A subclass can run them in another way, and add streams and events.
+    """
+
+    def dispatch(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Every operator on a simulated device comes here."""
+        return run(op, args, kwargs, operator.call)
+
+    def device_count(self) -> int:
+        return Devices.count
+
+    def current_device(self) -> int:
+        return Devices.current
+
+    def set_device(self, device: torch.device) -> None:
+        Devices.current = device.index or 0
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    def synchronize(self, device: object = None) -> None:
+        """There is nothing to wait for."""
+
+    def get_rng_state(self, device: object = None) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: torch.Tensor, device: object = None) -> None:
+        torch.set_rng_state(state)
+
+
 class Devices:
-    """How many simulated devices exist, and which one a bare `"sim"` means."""
+    """How many simulated devices exist, which one a bare `"sim"` means, and what runs their operators."""
 
     count = 0
     current = 0
+    runtime = Runtime()
 
 
 class SimulatedTensor(torch.Tensor):
@@ -42,7 +80,7 @@ class SimulatedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        return run(op, *args, **(kwargs or {}))
+        return Devices.runtime.dispatch(op, *args, **(kwargs or {}))
 
     @property
     def data(self) -> torch.Tensor:
@@ -57,25 +95,29 @@ class SimulatedTensor(torch.Tensor):
         return self.host.data_ptr()
 
     def tolist(self) -> Any:
-        return self.host.tolist()
+        return self._values().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{repr(self.host)[:-1]}, device='{self.device}')"
+        return f"{repr(self._values())[:-1]}, device='{self.device}')"
 
     def __format__(self, spec: str) -> str:
-        return format(self.host.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+        return format(self._values().item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Save as a CPU tensor, so that a checkpoint loads in a process without simulated devices."""
-        return self.host.__reduce_ex__(protocol)
+        return self._values().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict) -> torch.Tensor:
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "host"}, memo))
         return twin
 
+    def _values(self) -> torch.Tensor:
+        Devices.runtime.synchronize()
+        return self.host
 
-def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+
+def run(op: Any, args: tuple, kwargs: dict[str, Any], execute: Execute) -> Any:
     """Run an operator on the CPU tensors behind its arguments, and put the results on the arguments' device."""
     if op.overloadpacket in _MOVES:
         return op.decompose(*args, **kwargs)
@@ -102,7 +144,7 @@ def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             _DATA.__set__(known, SimulatedTensor(host, known.device))  # reshaped in place, as by `out=` or `t_`
         return known
 
-    result = op(*host_args, **host_kwargs)
+    result = execute(op, *host_args, **host_kwargs)
     if op.is_view:  # a view is an inference tensor exactly when its base is one
         with torch._C._InferenceMode(tensors[0].is_inference()):
             return _map_tensors(wrap, result)

@@ -1,0 +1,54 @@
+"""Every question that Lockstep asks about an accelerator.
+
+The answers come from torch's module for the device's type and from its table of backends. So a simulated GPU that
+registers with torch takes the same branches as CUDA does.
+"""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+# These move a device's tensors through the host, and a wait for one of their collectives blocks it.
+_HOST_BACKENDS = ("gloo", "mpi")
+
+
+def backend_for(backend: str, device: torch.device) -> str | None:
+    """The part of `backend` that serves `device`. It may be spelt "nccl", "cpu:gloo,cuda:nccl" or "undefined"."""
+    return dist.BackendConfig(dist.Backend(backend)).get_device_backend_map().get(device.type)
+
+
+def defers_collectives(backend: str, device: torch.device) -> bool:
+    """Whether a collective only joins the device's queue and returns at once, as NCCL's do."""
+    return device.type != "cpu" and backend_for(backend, device) not in (None, *_HOST_BACKENDS)
+
+
+def can_bind(backend: str, device: torch.device) -> bool:
+    """Whether `init_process_group` takes `device_id`, with which it connects at once and not in a later collective."""
+    return backend_for(backend, device) == dist.Backend.NCCL
+
+
+def make_current(device: torch.device) -> None:
+    if device.index is not None:
+        torch.get_device_module(device).set_device(device)
+
+
+class Marker:
+    """The present end of the device's queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        module = torch.get_device_module(device)
+        self._event = module.Event()
+        self._event.record(module.current_stream(device))
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def is_reached(self, within_s: float = 0) -> bool:
+        """Unlike `wait`, this returns even if the device is stuck. Any thread may ask."""
+        deadline = time.monotonic() + within_s
+        while not self._event.query():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+        return True
