@@ -46,6 +46,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=place)
 
 
+@pytest.hookimpl(tryfirst=True)  # before any fixture
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

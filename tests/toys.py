@@ -86,12 +86,15 @@ def loader(count=11, batch_size=2, **options):
 
 
 def trainer(strategy=None, **options):
-    """On the ranks of `tests.ranks`. `strategy` is a dict of LockstepStrategy's options, or "auto" for one process."""
+    """On the ranks of `tests.ranks`. `strategy` is a dict of LockstepStrategy's options, or "auto" for one process.
+
+    Any other name or Strategy goes to the Trainer as it is.
+    """
     alone = strategy == "auto"
     defaults = {
         "accelerator": "cpu",
         "devices": 1 if alone else options.get("devices") or world_size(),
-        "strategy": strategy if isinstance(strategy, str) else LockstepStrategy(**(strategy or {})),
+        "strategy": LockstepStrategy(**(strategy or {})) if isinstance(strategy, dict | None) else strategy,
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,

@@ -5,6 +5,7 @@ registers with torch takes the same branches as CUDA does.
 """
 
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -52,3 +53,26 @@ class Marker:
                 return False
             time.sleep(0.005)
         return True
+
+
+def abort_communicators(device: torch.device) -> None:
+    """End the collectives of every group on the device, the user's too. It can block, and any thread may call it.
+
+    One abort waits for the whole device, so they are made as one group. Torch's `_abort_process_group` does that too,
+    but it also forgets the groups, which other threads are still using.
+    """
+    make_current(device)
+    groups = [
+        group
+        for group in list(dist.distributed_c10d._world.pg_map)
+        if defers_collectives(dist.get_backend_config(group), device)
+    ]
+    if not groups:
+        return
+    backend: Any = groups[0]._get_backend(device)
+    backend._group_start()
+    try:
+        for group in reversed(groups):
+            group.abort()
+    finally:
+        backend._group_end()

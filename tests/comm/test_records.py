@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
@@ -66,17 +65,6 @@ def test_only_a_new_field_or_an_object_costs_a_second_round_and_the_size_is_the_
 def test_ranks_in_different_phases_are_told_so(transport):
     for outcome in try_ranks(lambda: channel(transport).exchange((Phase.VOTE, Phase.LOGS)[rank()], Header(), {})):
         assert all(word in outcome.error for word in ("PartedWaysError", Phase.VOTE, Phase.LOGS))
-
-
-def test_numbers_that_stay_on_the_device_are_matched_by_name():
-    def work():
-        Agreement.of(open_world_from_env()).scalars_stay_on_device = True
-        records, a, b = channel("auto"), Field("a", 1, on_device=True), Field("b", 1, per_rank=True, on_device=True)
-        mine = [{a: torch.ones(1), b: torch.tensor([2]), Field("c", 1): [3]}, {b: torch.tensor([4])}][rank()]
-        rounds = [records.exchange(Phase.VOTE, Header(), mine)[1] for _ in range(2)]
-        return [{name: [float(part.value[0]) for part in found] for name, found in parts.items()} for parts in rounds]
-
-    assert run_ranks(work) == [[{"a": [1], "b": [2, 4], "c": [3]}] * 2] * 2
 
 
 @pytest.mark.parametrize("size", [3, 7, 512])

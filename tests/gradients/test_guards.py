@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from lightning_lockstep.comm.agreement import Agreement
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
-from tests.worlds import open_world_from_env
 
 
 class Poisoned(Toy):
@@ -77,28 +75,6 @@ def test_large_finite_gradients_are_no_error():
             return torch.optim.SGD(self.parameters(), lr=0)
 
     assert run_ranks(lambda: fitted(Steep(), loader(8)))[0].isfinite().all()
-
-
-@pytest.mark.parametrize("fused", [True, None])
-@pytest.mark.parametrize("mode", ["raise", "skip"])
-def test_the_path_for_verdicts_that_stay_on_the_device(mode, fused):
-    def train():
-        Agreement.of(open_world_from_env(), "distributed").scalars_stay_on_device = True
-        model, error = Poisoned(), None
-        model.fused = fused
-        try:
-            fitted(model, loader(), {"transport": "distributed", "on_nonfinite": mode})
-        except RuntimeError as raised:
-            error = str(raised)
-        return weights(model), error
-
-    results = run_ranks(train)
-    if mode == "skip":
-        assert_all_equal([result[0] for result in results], plain(Poisoned(), [range(4), range(8, 11)]))
-        return
-    assert all("in step 1, on rank 1" in result[1] for result in results)
-    if fused:
-        assert_all_equal([result[0] for result in results], plain(Poisoned(), [range(4)]))
 
 
 class RankDependentRate(Toy):

@@ -1,7 +1,11 @@
 """Gathering every rank's value, by which ranks settle whatever is rare or has no fixed size."""
 
 import pickle
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import cloudpickle
@@ -21,6 +25,10 @@ T = TypeVar("T")
 Scalar = float | torch.Tensor
 
 
+class _Thread(threading.local):
+    calls_for_us = False  # whether its collectives are Lockstep's own just now
+
+
 class Agreement:
     """Every rank hands in a value and gets everyone's, from which all derive the same decision.
 
@@ -33,8 +41,9 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
-        self.scalars_stay_on_device = world.defers_collectives
-        self.shared_memory_works = transport != "distributed"
+        self.thread = _Thread()
+        # Elsewhere than on Linux there is nothing that a user could do about it, so only a request by name is answered.
+        self.shared_memory_works = transport == "shared_memory" or (transport == "auto" and sys.platform == "linux")
         self._transport = transport
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._link: Link = LoneLink()
@@ -66,7 +75,7 @@ class Agreement:
         if self._transport == "shared_memory":
             raise ConfigurationError(f"transport='shared_memory' cannot be used: {error}. {advice}") from None
         self.shared_memory_works = False
-        warn(self.rank, f"Falling back from shared memory to {self.world.backend}, which is slower: {error}. {advice}")
+        warn(self.rank, f"Falling back from shared memory to torch.distributed, which is slower: {error}. {advice}")
 
     def check(self) -> None:
         """Raise if the other ranks cannot answer any more."""
@@ -102,11 +111,39 @@ class Agreement:
         return value if self.rank == source else pickle.loads(message)
 
     def group(self, purpose: str, ranks: list[int] | None = None, backend: str | None = None) -> dist.ProcessGroup:
-        """A group, by default on the world's backend, for this purpose alone. All ranks ask at the same point."""
+        """A group, by default on the world's backend, for this purpose alone. All ranks ask at the same point.
+
+        On NCCL it is the default group instead, since each communicator takes device memory.
+        """
+        if backend is None and ranks is None and self.world.defers_collectives:
+            assert dist.group.WORLD is not None
+            return dist.group.WORLD
         if purpose not in self._groups:
             self._groups[purpose] = self.world.new_group(backend, ranks)
         return self._groups[purpose]
 
+    @contextmanager
+    def calling(self, purpose: str, name: str, is_input: bool = True) -> Iterator[dist.ProcessGroup]:
+        """Gives the `group` for a blocking collective. `is_input` says that its result may go into the model."""
+        group = self.group(purpose)
+        with self.own_calls(), self.waiting(purpose, name):
+            yield group
+        if is_input:
+            self.world.note_input()
+
+    @contextmanager
+    def own_calls(self) -> Iterator[None]:
+        """Mark this thread's collectives as Lockstep's, whatever their group."""
+        before, self.thread.calls_for_us = self.thread.calls_for_us, True
+        try:
+            yield
+        finally:
+            self.thread.calls_for_us = before
+
+    def waiting(self, purpose: str, name: str) -> AbstractContextManager[None]:
+        """Around a wait in a `group` on the world's backend. If that defers its work, the host waits for no rank."""
+        return nullcontext() if self.world.defers_collectives else self.world.waiting(purpose, name)
+
     def owns(self, group: dist.ProcessGroup) -> bool:
-        """Whether this is one of the groups from `group`, on which the user's code never communicates."""
-        return any(group is ours for ours in self._groups.values())
+        """Whether a call that this thread makes on `group` is Lockstep's, and not the user's."""
+        return self.thread.calls_for_us or any(group is ours for ours in self._groups.values())

@@ -24,6 +24,7 @@ class AllReduce:
     def __init__(self, agreement: Agreement, group: dist.ProcessGroup, channel: str) -> None:
         self._agreement, self._group, self._channel = agreement, group, channel
         self._is_gloo_pair = group.size() == 2 and dist.get_backend(group) == "gloo"
+        self._waiting = agreement.waiting if group is dist.group.WORLD else agreement.world.waiting
         self._spin_s = 0.0
         self._work: dist.Work | None = None
         self._swapped: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -38,7 +39,8 @@ class AllReduce:
             self._work = gloo.alltoall_base(theirs, flat, splits, splits, dist.AllToAllOptions())  # type: ignore[attr-defined]
             self._swapped = flat, theirs
         else:
-            self._work = dist.all_reduce(flat, group=self._group, async_op=True)
+            with self._agreement.own_calls():
+                self._work = dist.all_reduce(flat, group=self._group, async_op=True)
 
     def wait(self, phase: str) -> None:
         """With NCCL this orders streams, and the host goes on."""
@@ -48,7 +50,7 @@ class AllReduce:
         started = time.perf_counter()
         while time.perf_counter() - started < self._spin_s and not work.is_completed():
             os.sched_yield()
-        with self._agreement.world.waiting(self._channel, phase):
+        with self._waiting(self._channel, phase):
             work.wait()
         self._agreement.waited_s += time.perf_counter() - started
         if swapped is not None:

@@ -11,6 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep import devices
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 
 _LOST_PEER = re.compile(
@@ -35,8 +36,8 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
             if name == "tcp":
                 why = "was removed from torch (gloo runs over TCP, and init_method='tcp://host:port' still works)"
             raise ConfigurationError(f"The backend {name!r} {why}. Available backends: {', '.join(available)}.")
-    if backend == "nccl" and device.type != "cuda":
-        raise ConfigurationError(f"The backend 'nccl' needs CUDA devices, but the device is {device}. Use 'gloo'.")
+    if "nccl" in backend and devices.backend_for(backend, device) is None:
+        raise ConfigurationError(f"The backend {backend!r} needs CUDA devices, but the device is {device}. Use 'gloo'.")
     return backend
 
 
@@ -46,6 +47,8 @@ def interface_settings(one_machine: bool, own_address: str | None) -> dict[str, 
     if one_machine:
         loopback = _interface_of("127.0.0.1") or "lo"
         settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    elif interface := _nccl_interface():
+        settings = {"GLOO_SOCKET_IFNAME": interface}
     elif own_address and not _host_name_is_reachable() and (interface := _interface_of(own_address)):
         # Gloo listens wherever the host name resolves, which on Debian and in containers is often loopback.
         settings = {"GLOO_SOCKET_IFNAME": interface}
@@ -62,7 +65,7 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 def abort(group: dist.ProcessGroup) -> None:
-    """Make the group's collectives raise on this rank, now and later. Any thread may call it."""
+    """Make the group's collectives on the host raise on this rank, now and later. Any thread may call it."""
     with suppress(RuntimeError, ValueError):  # it has no CPU backend, or the user has destroyed it
         if group._get_backend(torch.device("cpu")).name() == "gloo":
             # Gloo has no abort, but when a receive times out, it closes all of the group's connections on that
@@ -71,9 +74,34 @@ def abort(group: dist.ProcessGroup) -> None:
                 with suppress(RuntimeError):
                     receive = group.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
                     receive.wait(timedelta(milliseconds=1))
-    with suppress(RuntimeError, ValueError):
-        if "nccl" in dist.get_backend_config(group):
-            group.abort()
+
+
+def _nccl_interface() -> str | None:
+    """The first interface with an address that NCCL_SOCKET_IFNAME allows, which is often all that a cluster sets.
+
+    The variable lists beginnings of names. After "=" they are whole names, and after "^" they are those to avoid.
+    """
+    setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    avoids, is_exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]
+    usable = [
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(a.family in (socket.AF_INET, socket.AF_INET6) and _is_routable(a.address, avoids) for a in addresses)
+    ]
+    named = [
+        name
+        for pattern in patterns
+        for name in usable
+        if name == pattern or (not is_exact and name.startswith(pattern))
+    ]
+    allowed = [name for name in usable if name not in named] if avoids and patterns else named
+    return allowed[0] if allowed else None
+
+
+def _is_routable(text: str, shuns_loopback: bool) -> bool:
+    address = ipaddress.ip_address(text)
+    return not (address.is_link_local and address.version == 6) and not (shuns_loopback and address.is_loopback)
 
 
 def _interface_of(address: str) -> str | None:

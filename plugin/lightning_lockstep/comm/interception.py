@@ -4,6 +4,7 @@ Gloo aborts the process when a message is larger than its receiver expects, and 
 when it is smaller. Neither can be caught afterwards.
 """
 
+import sys
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +16,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.health import stacks
+from lightning_lockstep.health.device_calls import USERS, QueuedCall
 
 # For each of torch's operators, the argument whose shapes the ranks must share.
 _REDUCTIONS = {
@@ -80,7 +83,8 @@ class Interception:
             return call.run()
         mine = _describe(call.tensors).to(call.tensors[0].device)
         everyone = [torch.empty_like(mine) for _ in range(call.group.size())]
-        call.group._get_backend(mine.device).allgather([everyone], [mine]).wait()  # type: ignore[attr-defined]
+        with self._agreement.own_calls():
+            dist.all_gather(everyone, mine, group=call.group)
         if not all(torch.equal(theirs, mine) for theirs in everyone):
             shapes = zip(map(_shape_in, everyone), dist.get_process_group_ranks(call.group), strict=True)
             raise refusal(call.name, ", ".join(f"{shape} on rank {rank}" for shape, rank in shapes))
@@ -92,12 +96,38 @@ class Interception:
 
     def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[..., Any]) -> Any:
         group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
-        if self._agreement.owns(group):
+        is_own, world = self._agreement.owns(group), self._agreement.world
+        if world.defers_collectives and not name.startswith(("send", "recv_")):
+            run = partial(self._run_counted, name, group, is_own, run)
+        if is_own:
             return run(*arguments)
         position = _REDUCTIONS.get(name, _GATHERS.get(name))
         has_own_sizes = name == "alltoall_base_" and any(arguments[3:5])
         tensors = [] if position is None or has_own_sizes else tree_leaves(arguments[position])
         return self._handler(Call(name, group, tensors, arguments, run))
+
+    def _run_counted(
+        self, name: str, group: dist.ProcessGroup, is_own: bool, run: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """A call on the device returns at once, so only the ranks' lists of such calls can show a mismatch."""
+        world = self._agreement.world
+        tensors = [leaf for leaf in tree_leaves(arguments[:2]) if isinstance(leaf, torch.Tensor)]
+        if not tensors or tensors[0].is_cpu:
+            world.device_calls.note_on_host(group.group_name)
+            return run(*arguments)
+        if is_own:
+            call = QueuedCall(zlib.crc32(f"{name} {tensors[0].nbytes}".encode()) | 1, "one of Lockstep's own")
+        else:
+            stack = stacks.stack_of(sys._getframe())
+            call = QueuedCall(USERS, stacks.call_name(stack) or name.strip("_"), stacks.user_location(stack))
+        names = (argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments)
+        blocks = not dict(zip(names, arguments, strict=False)).get("async_op", True)
+        members = partial(dist.get_process_group_ranks, group)
+        world.device_calls.note(group.group_name, members, call, blocks, group is dist.group.WORLD)
+        result = run(*arguments)
+        if blocks and not is_own:
+            world.note_input()
+        return result
 
 
 # A hook may call another Trainer. The outermost interception holds the kernels, and the innermost gets the calls.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from lightning_lockstep.comm import device_numbers
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.phases import Phase
@@ -18,7 +19,7 @@ Header = TypeVar("Header", bound=tuple[float, ...])
 
 # A larger field always takes the second round.
 MOST_NUMBERS = 1 << 18
-_HEADER_START, _FIELDS_START = 3, 16
+_HEADER_START, _FIELDS_START = 5, 18
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(Phase)}
 _TOP_12_BITS = np.int64(-1 << 41)
 
@@ -30,7 +31,7 @@ class Field(NamedTuple):
     size: int | None
     spec: Hashable = None  # whatever else a rank needs to read the numbers
     per_rank: bool = False  # they cannot be summed, so each rank has a place of its own
-    on_device: bool = False  # a tensor that travels on the accelerator, where the host never waits for it
+    on_device: bool = False  # a Term that travels on the accelerator, and comes back as a Total
     needs_double: bool = False  # a record that rides among float32 gradients would round them too much
 
 
@@ -60,7 +61,7 @@ class RecordChannel:
 
     def exchange(self, phase: Phase, header: Header, fields: Fields) -> tuple[Header, Parts]:
         """The sum of all ranks' headers, and the parts of their fields by name."""
-        if self._agreement.size == 1:
+        if self._agreement.size == 1 and not self._agreement.world.defers_collectives:
             return header, _by_name([fields])
         return self.unpack(phase, self.add(phase, self.pack(phase, header, fields)), type(header), fields)
 
@@ -78,8 +79,7 @@ class RecordChannel:
             vector[place] = 1
             if not field.on_device:
                 vector[place + 1 : place + width] = value
-        number = _PHASE_NUMBERS[phase]
-        vector[:_HEADER_START] = number, number * number, misfits
+        vector[:_HEADER_START] = *self._position(phase), misfits
         return vector
 
     def add(self, phase: Phase, vector: np.ndarray) -> np.ndarray:
@@ -97,14 +97,20 @@ class RecordChannel:
 
     def unpack(self, phase: Phase, total: np.ndarray, kind: type[Header], fields: Fields) -> tuple[Header, Parts]:
         """`fields` are those that this rank packed."""
-        agreement, number = self._agreement, _PHASE_NUMBERS[phase]
-        numbers, squares, misfits, *header = total[:_FIELDS_START].tolist()
-        if (numbers, squares) != (number * agreement.size, number * number * agreement.size):
+        agreement, numbers = self._agreement, total[:_FIELDS_START].tolist()
+        *positions, misfits = numbers[:_HEADER_START]
+        header = numbers[_HEADER_START:]
+        if positions != [number * agreement.size for number in self._position(phase)]:
             agreement.world.part_ways(phase)
         parts = self._second_round(phase, fields) if misfits else self._read(total)
-        if agreement.scalars_stay_on_device:
+        if agreement.world.defers_collectives:
             self._add_on_device(phase, parts, fields)
         return kind(*header[: len(kind._fields)]), parts  # type: ignore[attr-defined]
+
+    def _position(self, phase: Phase) -> tuple[int, ...]:
+        """Where this rank is, on the host and on its device. With their squares, sums show if any rank's differ."""
+        number, digest = _PHASE_NUMBERS[phase], self._agreement.world.device_calls.digest
+        return number, number * number, digest, digest * digest
 
     def _read(self, total: np.ndarray) -> Parts:
         parts: Parts = {}
@@ -132,23 +138,15 @@ class RecordChannel:
 
     def _add_on_device(self, phase: Phase, parts: Parts, fields: Fields) -> None:
         """The host's record has said which of these fields there are. Their numbers take one call on the device."""
-        agreement = self._agreement
-        present = dict.fromkeys(part.field for found in parts.values() for part in found if part.field.on_device)
-        if not present:
+        on_device = (part for found in parts.values() for part in found if part.field.on_device)
+        places = dict.fromkeys((part.field, part.rank if part.field.per_rank else None) for part in on_device)
+        if not places:
             return
-        shapes = [(agreement.size if field.per_rank else 1, field.size or 0) for field in present]
-        counts = [rows * columns for rows, columns in shapes]
-        flat = torch.zeros(sum(counts), dtype=torch.float64, device=agreement.world.device)
-        tables = {field: run.view(shape) for field, run, shape in zip(present, flat.split(counts), shapes, strict=True)}
-        for field in tables.keys() & fields.keys():
-            tables[field][agreement.rank * field.per_rank] = fields[field]
-        all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
-        all_reduce.start(flat)
-        all_reduce.wait(phase)
-        for name, found in parts.items():
-            places = dict.fromkeys((p.field, p.rank if p.field.per_rank else None) for p in found if p.field.on_device)
-            parts[name] = [part for part in found if not part.field.on_device]
-            parts[name] += [Part(field, rank, tables[field][rank or 0]) for field, rank in places]
+        terms = [fields.get(field) if rank in (None, self._agreement.rank) else None for field, rank in places]
+        for name in {field.name for field, _ in places}:
+            parts[name] = [part for part in parts[name] if not part.field.on_device]
+        for (field, rank), total in zip(places, device_numbers.add_up(self._agreement, phase, terms), strict=True):
+            parts[field.name].append(Part(field, rank, total))
 
     def _width(self, field: Field) -> int:
         return 0 if field.size is None else _host_width(field) * (self._agreement.size if field.per_rank else 1)

@@ -20,11 +20,12 @@ class Sum(ABC):
 
     All ranks launch their sums in the same order. `tail` is room after the tensors, which is summed unscaled: write to
     it between `fill` and `launch`, and read it after `wait`. The sums at the positions in `lendable` can be had from
-    `lend` without a copy.
+    `lend` without a copy. A sum that `adopts` can take a term as soon as it exists, ahead of `fill`.
     """
 
     tail = torch.empty(0)
     lendable: Sequence[int] = ()
+    adopts = False
 
     @abstractmethod
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
@@ -54,6 +55,13 @@ class Sum(ABC):
     def lend(self, position: int) -> torch.Tensor:
         raise NotImplementedError
 
+    def adopt(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of `tensor` that lies where it will be summed."""
+        raise NotImplementedError
+
+    def release(self) -> None:  # noqa: B027
+        """The round is over."""
+
 
 class Transport(ABC):
     """`needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`."""
@@ -72,15 +80,14 @@ class Transport(ABC):
 
 
 class DistributedTransport(Transport):
-    """torch.distributed's own collectives, on a group that carries nothing else.
+    """torch.distributed's own collectives for CPU ranks, on a group that carries nothing else.
 
     With `scatter`, a sum is a reduce-scatter: each rank receives only its `share_of` each tensor.
     """
 
     def __init__(self, agreement: Agreement, scatter: bool = False, lends: bool = True) -> None:
         self.name = agreement.world.backend
-        # To read a tail on an accelerator, the host would have to wait for it.
-        self.has_tails = not scatter and agreement.world.device.type == "cpu" and not agreement.scalars_stay_on_device
+        self.has_tails = not scatter
         self._agreement, self._scatter, self._lends = agreement, scatter, lends
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
@@ -89,16 +96,22 @@ class DistributedTransport(Transport):
         return DistributedSum(self._agreement, layout, tail_size, self._lends)
 
 
-class FlatSum(Sum):
-    """The tensors lie end to end in one buffer."""
+class DistributedSum(Sum):
+    """Lends its large tensors, so that they exist once. Small ones are quicker to copy in one call than to lend."""
 
-    def __init__(self, layout: FlatLayout, tail_size: int = 0) -> None:
+    def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int, lends: bool) -> None:
         self._layout, self._tail_size = layout, tail_size
         self._large = [position for position, count in enumerate(layout.counts) if count >= LARGE_ELEMENTS]
         self._small = [position for position, count in enumerate(layout.counts) if count < LARGE_ELEMENTS]
         self._allocate()
+        self.lendable = self._large if lends else ()
+        self._all_reduce = AllReduce(agreement, agreement.group("gradients"), "gradients")
+        self._own_users = self._users()
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        # Whoever has kept a gradient of the last round must not see it change, so that buffer is left to them.
+        if self.lendable and self._users() > self._own_users:
+            self._allocate()
         views, places, sources = self._views, [], []
         for position in self._small:
             if (tensor := tensors[position]) is None:
@@ -116,6 +129,15 @@ class FlatSum(Sum):
                 torch.mul(tensor, scale, out=views[position])
         return [self._terms]
 
+    def launch(self) -> None:
+        self._all_reduce.start(self._flat)
+
+    def wait(self) -> None:
+        self._all_reduce.wait(Phase.BACKWARD)
+
+    def lend(self, position: int) -> torch.Tensor:
+        return self._views[position].data
+
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
         copy_all(targets, [self._views[position] for position in positions])
 
@@ -127,31 +149,6 @@ class FlatSum(Sum):
         runs = [(small, sum(counts)) for small, counts in groupby(layout.counts, lambda n: n < LARGE_ELEMENTS)]
         parts = self._terms.split([count for _, count in runs])
         self._small_runs = [part for part, (small, _) in zip(parts, runs, strict=True) if small]
-
-
-class DistributedSum(FlatSum):
-    """Lends its large tensors, so that they exist once. Small ones are quicker to copy in one call than to lend."""
-
-    def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int, lends: bool) -> None:
-        super().__init__(layout, tail_size)
-        self.lendable = self._large if lends else ()
-        self._all_reduce = AllReduce(agreement, agreement.group("gradients"), "gradients")
-        self._own_users = self._users()
-
-    def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
-        # Whoever has kept a gradient of the last round must not see it change, so that buffer is left to them.
-        if self.lendable and self._users() > self._own_users:
-            self._allocate()
-        return super().fill(tensors, scale)
-
-    def launch(self) -> None:
-        self._all_reduce.start(self._flat)
-
-    def wait(self) -> None:
-        self._all_reduce.wait(Phase.BACKWARD)
-
-    def lend(self, position: int) -> torch.Tensor:
-        return self._views[position].data
 
     def _users(self) -> int:
         return torch._C._storage_Use_Count(self._flat.untyped_storage()._cdata)

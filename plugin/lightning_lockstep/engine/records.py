@@ -122,6 +122,8 @@ class EndRecord(NamedTuple):
     needs_padding: float = 0
     buffers_changed: float = 0
     waited_s: float = 0
+    update_digest: float = 0
+    update_digest_squared: float = 0
 
 
 class Rider(Protocol):

@@ -13,6 +13,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
+from lightning_lockstep.comm.transient_sum import DeviceTransport
 from lightning_lockstep.comm.transport import DistributedTransport, LoneTransport, Transport
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.errors import ConfigurationError
@@ -107,7 +108,9 @@ class Replica:
     def why_not_whole(self) -> str | None:
         """After a failure: why this rank's weights and optimizer state must not be saved."""
         self.show_groups()
-        if self.reducer.guard.weights_may_be_spoiled:
+        if not self._agreement.world.device_ended_well():
+            return "collectives that the weights depend on had not finished on the device"
+        if self.reducer.guard.has_spoiled_weights():
             return "a gradient that was not finite has already reached the weights"
         if not all(update.is_whole() for update in self.sharded_updates):
             return "the optimizer is sharded, and a rank failed with its part of the update"
@@ -128,15 +131,16 @@ class Replica:
 
     def close(self) -> None:
         try:
-            self._drop_update_hooks()
+            self._drop_update_hooks(to_host=True)
         finally:
             self.reducer.close()
 
     def _transport(self) -> Transport:
         agreement, settings, training = self._agreement, self._settings, self.training
+        lends = not training.wraps_backward
         if training.comm_hook is not None:
             hook = training.comm_wrapper(training.comm_hook) if training.comm_wrapper else training.comm_hook
-            return HookTransport(agreement, hook, training.comm_state, self._must_stay_equal)
+            return HookTransport(agreement, hook, training.comm_state, self._must_stay_equal, lends)
         on_cpu = agreement.world.device.type == "cpu"
         if settings.transport == "shared_memory" and not on_cpu:
             raise ConfigurationError(
@@ -144,6 +148,8 @@ class Replica:
             )
         if agreement.size == 1 and settings.transport != "distributed":
             return LoneTransport(agreement)
+        if not on_cpu:
+            return DeviceTransport(agreement, lends)
         scatter = (
             settings.shard_optimizer is True
             and not self._state_can_be_shared()
@@ -151,12 +157,12 @@ class Replica:
             and not training.reads_gradients
         )
         has_neighbours = any(len(ranks) > 1 for ranks in agreement.world.machines)
-        if on_cpu and has_neighbours and agreement.shared_memory_works and not scatter:
+        if has_neighbours and agreement.shared_memory_works and not scatter:
             try:
                 return SharedMemoryTransport(agreement)
             except SharedMemoryError as error:
                 agreement.give_up_shared_memory(error)
-        return DistributedTransport(agreement, scatter, lends=not training.wraps_backward)
+        return DistributedTransport(agreement, scatter, lends)
 
     def _sharded_update(self, optimizer: torch.optim.Optimizer) -> ShardedUpdate | None:
         wish, replicated = self._settings.shard_optimizer, self.reducer.arrivals.index_of
@@ -177,6 +183,7 @@ class Replica:
             replicated,
             shared=self._state_can_be_shared(),
             required=wish is True,
+            cap_bytes=self._settings.caps_bytes[-1],
             gradients_may_be_edited=self.training.edits_gradients,
         )
 
@@ -184,6 +191,6 @@ class Replica:
         agreement = self._agreement
         return agreement.in_shared_memory and agreement.shared_memory_works and agreement.world.device.type == "cpu"
 
-    def _drop_update_hooks(self) -> None:
+    def _drop_update_hooks(self, to_host: bool = False) -> None:
         while self.updates:
-            self.updates.pop().close()
+            self.updates.pop().close(to_host)

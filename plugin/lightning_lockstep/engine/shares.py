@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.device_numbers import Term
 from lightning_lockstep.comm.records import Field, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.records import Attempt, StepRecord, Totals
@@ -34,12 +35,11 @@ class Shares:
             return StepRecord(without_result=loss is None), {}
         record = StepRecord(with_loss=1, with_weight=attempt.is_by_weight, with_extras=attempt.has_extras)
         loss = loss.detach().mean() if loss.dim() else loss.detach()
-        if not self._agreement.scalars_stay_on_device:
+        if not self._agreement.world.defers_collectives:
             return record._replace(weight=float(weight), loss=loss.item() * float(weight)), {}
         if isinstance(weight, torch.Tensor):
-            weight = weight.reshape(1).double()
-            return record, {_WEIGHT: weight, _LOSS: torch.where(weight > 0, loss * weight, 0)}
-        return record._replace(weight=weight), {_LOSS: (loss.double() * weight).view(1)}
+            return record, {_WEIGHT: Term(weight), _LOSS: Term(loss, weight)}
+        return record._replace(weight=weight), {_LOSS: Term(loss, weight)}
 
     def totals(self, record: StepRecord, parts: Parts) -> Totals:
         """Take in the sum of all ranks' `own_record`."""

@@ -25,6 +25,7 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, Parts, RecordChannel
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.backward_calls import BackwardCalls
 from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.engine.records import (
     Accumulation,
@@ -55,6 +56,7 @@ class Engine:
     replica: Replica
     rounds: Rounds
     attempt: Attempt
+    backward_calls: BackwardCalls
 
     def __init__(self, agreement: Agreement, settings: Settings, notices: Notices) -> None:
         self.agreement, self._settings, self._notices = agreement, settings, notices
@@ -71,7 +73,7 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
-        self._trains = self._was_declined = False
+        self._trains = self._was_declined = self._is_updating = False
         self._buffers_are_stale, self._buffer_source = True, 0
         self._waited_s = agreement.waited_s
 
@@ -86,6 +88,7 @@ class Engine:
         )
         self.rounds = Rounds(self.agreement, self.replica, self.step_records)
         self._trains = True
+        self.backward_calls = BackwardCalls(self.agreement, self.replica.reducer)
         self.replica.refresh()
 
     # Plan
@@ -132,7 +135,7 @@ class Engine:
     def weigh(self, loss: torch.Tensor | None, weight: Any = None, has_extras: bool = False) -> torch.Tensor:
         """Take the step's loss, a mean over its samples or over `weight` units. Returns what to pass to `backward`."""
         attempt, count = self.attempt, self.batch.plan.count
-        units = 1 if weight is None or loss is None else read_weight(weight, self.agreement.scalars_stay_on_device)
+        units = 1 if weight is None or loss is None else read_weight(weight, self.agreement.world.defers_collectives)
         attempt.loss, attempt.is_by_weight, attempt.has_extras = loss, weight is not None, has_extras
         attempt.uses_own_graph = loss is not None and (isinstance(units, torch.Tensor) or units > 0)
         if loss is None or not attempt.uses_own_graph:
@@ -201,7 +204,8 @@ class Engine:
         calls = self.collectives.calls
         with self.replica.reducer.discarding() if discard else nullcontext():
             run(loss * share if isinstance(share, torch.Tensor) or share != 1 else loss)
-        self.rounds.backward_communicates = bool(self.rounds.backward_communicates) or self.collectives.calls > calls
+        communicated = self.collectives.calls > calls or self.backward_calls.surprises > 0
+        self.rounds.backward_communicates = bool(self.rounds.backward_communicates) or communicated
 
     def abandon(self) -> Outcome:
         """For a rank whose forward or backward has raised. The others get the same outcome from `backward`."""
@@ -219,7 +223,11 @@ class Engine:
         finally:
             self.replica.show_groups()
         self.committed_step += 1
-        self.phase = Phase.FORWARD
+        self.phase, self._is_updating = Phase.FORWARD, False
+
+    def why_not_committed(self) -> str | None:
+        """After a failure: why this rank's weights and optimizer state are not those of `committed_step`."""
+        return self.replica.why_not_whole() or ("an update was under way" if self._is_updating else None)
 
     # End of batch
 
@@ -228,6 +236,7 @@ class Engine:
         batch, agreement, collectives = self.batch, self.agreement, self.collectives
         trains = batch.stage is Stage.TRAINING
         collectives.finish(batch)
+        self._is_updating = False  # for an optimizer that was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
         riders = [rider for rider in (self.logs, next_batch) if rider is not None]
         fields = {field: value for rider in riders for field, value in rider.outgoing().items()}
@@ -236,17 +245,22 @@ class Engine:
             buffers_changed, buffer_fields = buffers.outgoing(self._buffer_source)
             fields.update(buffer_fields)
         waited_s, self._waited_s = agreement.waited_s - self._waited_s, agreement.waited_s
+        updates = self.replica.sharded_updates if trains else []
+        digest = sum(update.digest for update in updates)
 
-        own = EndRecord(
-            *votes,
-            batch.calls > 0,
-            batch.calls_torch,
-            collectives.wants_padding(batch.stage),
-            buffers_changed,
-            waited_s,
+        own = EndRecord(*votes)._replace(
+            communicated=batch.calls > 0,
+            called_torch=batch.calls_torch,
+            needs_padding=collectives.wants_padding(batch.stage),
+            buffers_changed=buffers_changed,
+            waited_s=waited_s,
+            update_digest=digest,
+            update_digest_squared=digest**2,
         )
         record, parts = self._end_records[phase].exchange(phase, own, fields)
 
+        for update in updates:
+            update.settle(are_equal=record.update_digest**2 == record.update_digest_squared * agreement.size)
         collectives.learn(batch, record)
         if buffers is not None:
             buffers.incoming(self._buffer_source, record.buffers_changed > 0, parts)
@@ -301,6 +315,7 @@ class Engine:
         if accumulation.is_first:
             self.shares.window = Window()
         self.batch.crossings.clear()
+        self.backward_calls, replica.reducer.is_held = BackwardCalls(self.agreement, replica.reducer), False
         # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
         is_exact = accumulation != Accumulation() or self.shares.must_be_exact
         self.attempt = Attempt(accumulation, is_exact, totals_first=is_exact or self.rounds.trainable is None)
@@ -342,10 +357,13 @@ class Engine:
 
     def _may_overlap(self) -> bool:
         communicates = self.batch.calls > 0 or self.collectives.has_communicated(Stage.TRAINING)
-        return self.rounds.may_overlap(communicates, bool(self.batch.crossings))
+        return self.rounds.may_overlap(communicates, len(self.batch.crossings) > self.backward_calls.expected)
 
     def _set_phase(self, phase: Phase) -> None:
         self.phase = phase
+        if phase is Phase.UPDATE:
+            self._is_updating = True
+            self.agreement.world.note_input()
 
     def _watched_batch(self) -> tuple[Batch, bool] | None:
         """The batch to which a collective belongs now, and whether to learn from its shapes.

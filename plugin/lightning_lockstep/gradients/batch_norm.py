@@ -1,4 +1,4 @@
-"""BatchNorm over the samples of all ranks, on any device and with batches of any sizes."""
+"""BatchNorm over the samples of all ranks, from ordinary tensor operations and with batches of any sizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
 
-_NAME = "sync BatchNorm"
+NAME = "sync BatchNorm"
 
 
 def _stack_ranks(agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type == "cpu":
-        return torch.stack(agreement.gather_objects(_NAME, tensor))
+        return torch.stack(agreement.gather_objects(NAME, tensor))
     rows = [torch.empty_like(tensor) for _ in range(agreement.size)]
-    with agreement.world.waiting("batch norm", _NAME):
-        dist.all_gather(rows, tensor.contiguous(), group=agreement.group("batch norm"))
+    with agreement.calling("batch norm", NAME) as group:
+        dist.all_gather(rows, tensor.contiguous(), group=group)
     return torch.stack(rows)
 
 
@@ -52,16 +52,9 @@ def normalise(
     everyone = _Gather.apply(agreement, torch.stack([mean, variance, torch.full_like(mean, count if counted else 0)]))
     crossed(everyone)
 
-    means, variances, counts = everyone[:, 0], everyone[:, 1], everyone[:, 2].detach()
-    total = counts.sum(0)
-    if x.device.type == "cpu" and total[0] <= 1:
-        raise LockstepError(
-            f"BatchNorm needs more than 1 value per channel in training, and all ranks have {total[0]:g}."
-        )
-    mean = (means * counts).sum(0) / total
-    variance = ((variances + (means - mean).square()) * counts).sum(0) / total
-    if layer.track_running_stats and layer.running_mean is not None:
-        _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1))
+    if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
+        raise LockstepError(f"BatchNorm needs more than 1 value per channel in training, and all ranks have {total:g}.")
+    mean, variance = pool_statistics(layer, everyone)
 
     shape = [1, -1] + [1] * (x.dim() - 2)
     gain = torch.rsqrt(variance + layer.eps)
@@ -71,8 +64,19 @@ def normalise(
     return (result if layer.bias is None else result + layer.bias.view(shape)).to(x.dtype)
 
 
+def pool_statistics(layer: _BatchNorm, everyone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and variance from each rank's means, variances and counts. They go into the running statistics too."""
+    means, variances, counts = everyone[:, 0], everyone[:, 1], everyone[:, 2].detach()
+    total = counts.sum(0)
+    mean = (means * counts).sum(0) / total
+    variance = ((variances + (means - mean).square()) * counts).sum(0) / total
+    if layer.track_running_stats and layer.running_mean is not None:
+        _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1))
+    return mean, variance
+
+
 def _update_running_statistics(layer: Any, mean: torch.Tensor, variance: torch.Tensor) -> None:
     layer.num_batches_tracked.add_(1)
-    momentum = layer.momentum if layer.momentum is not None else 1 / layer.num_batches_tracked
+    momentum = layer.momentum if layer.momentum is not None else 1 / layer.num_batches_tracked.double()
     for running, new in ((layer.running_mean, mean), (layer.running_var, variance)):
         running.add_((new.to(running.dtype) - running) * momentum)

@@ -31,9 +31,19 @@ class Bucket:
     wanted: list[int] = field(default_factory=list)
     set_aside: dict[int, torch.Tensor | None] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._position_of = {index: position for position, index in enumerate(self.members)}
+
     def positions(self, flags: bytes) -> list[int]:
         """Where in the bucket the parameters with these flags are."""
         return [position for position, index in enumerate(self.members) if flags[index]]
+
+    def adopt(self, index: int) -> None:
+        """Move a new gradient into the sum's buffer at once, so that its own memory is free for the next."""
+        position = self._position_of[index]
+        parameter = self.layout.tensors[position]
+        if parameter.grad is not None and _is_replaceable(parameter.grad):
+            parameter.grad = self.sum.adopt(position, parameter.grad)
 
     def terms(self, contributes: bool, total_scale: Scalar) -> list[torch.Tensor | None]:
         """This rank's gradients. In a second round, each rank has an equal part of what was taken in the first."""
@@ -74,6 +84,7 @@ class Bucket:
             targets.append(gradient)
         if self.launched:
             self.sum.deliver(positions, targets)
+        self.sum.release()
         return lent + targets
 
 

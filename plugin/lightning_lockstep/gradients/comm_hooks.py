@@ -9,7 +9,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.flat import FlatLayout, all_finite
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.comm.transport import FlatSum, Sum, Tensors, Transport
+from lightning_lockstep.comm.transient_sum import TransientSum
+from lightning_lockstep.comm.transport import Sum, Tensors, Transport
 from lightning_lockstep.errors import ConfigurationError
 
 CommHook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
@@ -50,42 +51,47 @@ class GradBucket:
 class HookTransport(Transport):
     """Hands each bucket to the hook, which does the communicating and the dividing by the rank count."""
 
-    def __init__(self, agreement: Agreement, hook: CommHook, state: object, gives_equal_sums: bool) -> None:
+    def __init__(
+        self, agreement: Agreement, hook: CommHook, state: object, gives_equal_sums: bool, lends: bool
+    ) -> None:
         self.name = f"{agreement.world.backend} through {getattr(hook, '__name__', 'a communication hook')}"
         self.size, self.gives_equal_sums = agreement.size, gives_equal_sums
-        self._agreement, self._hook, self._state = agreement, hook, state
+        self._agreement, self._hook, self._state, self._lends = agreement, hook, state, lends
         self._in_flight: torch.futures.Future[torch.Tensor] | None = None
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
-        return HookedSum(layout, self)
+        return HookedSum(layout, self, self._lends)
 
     def run(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         # PowerSGD starts further collectives from callbacks. On gloo these run on worker threads, so two buckets in
         # flight would start theirs in an order that differs by rank.
-        if self._in_flight is not None and not self._agreement.world.defers_collectives:
+        if self._in_flight is not None:
             self.wait(self._in_flight)
         future = self._hook(self._state, bucket)
         if not hasattr(future, "wait"):
             raise ConfigurationError(
                 f"ddp_comm_hook returned {type(future).__name__}. It must return a Future of the bucket's tensor."
             )
-        self._in_flight = future
+        self._in_flight = None if self._agreement.world.defers_collectives else future
         return future
 
     def wait(self, future: torch.futures.Future[torch.Tensor]) -> torch.Tensor:
-        with self._agreement.world.waiting("gradients", Phase.BACKWARD):
+        with self._agreement.waiting("gradients", Phase.BACKWARD):
             result: Any = future.wait()
+        if future is self._in_flight:
+            self._in_flight = None
         return result[0] if isinstance(result, list) else result
 
     def close(self) -> None:
         self._in_flight = None
 
 
-class HookedSum(FlatSum):
+class HookedSum(TransientSum):
     """The reducer sets `index` and `is_last` before each launch."""
 
-    def __init__(self, layout: FlatLayout, transport: HookTransport) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: FlatLayout, transport: HookTransport, lends: bool) -> None:
+        super().__init__(layout, lends)
+        self._future: torch.futures.Future[torch.Tensor] | None = None
         self.index, self.is_last = 0, False
         self._transport = transport
 
@@ -93,11 +99,12 @@ class HookedSum(FlatSum):
         return super().fill(tensors, scale * self._transport.size)
 
     def launch(self) -> None:
-        self._future = self._transport.run(GradBucket(self.index, self.is_last, self._flat, self._layout))
+        self._future = self._transport.run(GradBucket(self.index, self.is_last, self._allocate(), self._layout))
 
     def complete(self, wanted: list[int], check: bool) -> bool:
-        result = self._transport.wait(self._future)
-        if result is not self._flat:
-            self._flat.copy_(result.view(-1))
+        flat, future, self._future = self._allocate(), self._future, None
+        assert future is not None
+        if (result := self._transport.wait(future)) is not flat:
+            flat.copy_(result.view(-1))
         # A hook that compresses can overflow. Only where the sums are equal do all ranks find that together.
-        return all_finite(self._flat) if wanted and check and self._transport.gives_equal_sums else True
+        return all_finite(flat) if wanted and check and self._transport.gives_equal_sums else True

@@ -35,9 +35,8 @@ class NonFiniteGuard:
 
     def __init__(self, mode: str, agreement: Agreement, notices: Notices, lossy: bool = False) -> None:
         self.skipped_steps = 0
-        self.weights_may_be_spoiled = False
         self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
-        self._on_device = mode != "ignore" and agreement.scalars_stay_on_device
+        self._on_device = mode != "ignore" and agreement.world.defers_collectives
         self.checks_on_host = mode != "ignore" and not self._on_device
         # The first of this rank's own gradients that is not finite, found before the sum overwrites it.
         self.own_finding: str | None = None
@@ -45,7 +44,7 @@ class NonFiniteGuard:
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
         self._bad: dict[int, bool | torch.Tensor] = {}
-        self._unguarded = False
+        self._unguarded = self._was_bad = False
         self._pending: list[_Verdict] = []
 
     def begin(self) -> None:
@@ -114,8 +113,12 @@ class NonFiniteGuard:
             step, flags, arrived = self._pending.pop(0)
             arrived.wait()
             if flags.any():
-                self.weights_may_be_spoiled = self._unguarded
+                self._was_bad = True
                 self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(flags.tolist()) if own])
+
+    def has_spoiled_weights(self) -> bool:
+        """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
+        return self._unguarded and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
 
     def _react(self, step: int, sources: list[str]) -> None:
         where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"

@@ -43,6 +43,7 @@ class Reducer:
         self.transport, self.guard = transport, guard
         self.arrivals = Arrivals(self._on_arrival)
         self.buckets: list[Bucket] = []
+        self.is_held = False  # while it is, no bucket launches merely because its gradients have arrived
         self._size, self._caps_bytes = size, caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
         self._sparse: set[int] = set()
@@ -103,6 +104,13 @@ class Reducer:
         can_carry = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
         self._carrier = self._queue[0] if can_carry and self.transport.has_tails else None
         self._arrived = {}
+
+    @torch.no_grad()
+    def launch_before(self, parameter: object) -> None:
+        """Launch the buckets that come before this parameter's. One that was not ready takes a second round."""
+        bucket = self._bucket_of.get(self.arrivals.index_of.get(id(parameter), -1))
+        while self._laid_out and bucket in self._queue and self._queue[-1] is not bucket:
+            self._launch(self._queue.pop())
 
     @torch.no_grad()
     def end_backward(self, record_size: int, contributes: bool = True) -> tuple[bytes, Report | None]:
@@ -192,6 +200,7 @@ class Reducer:
             if bucket.launched:
                 bucket.sum.complete([], check=False)
             bucket.set_aside.clear()
+            bucket.sum.release()
 
     def learn(self, trainable: bytes, dense: bytes, reports: Sequence[Report]) -> None:
         """Remember what to expect under this pattern of `requires_grad`."""
@@ -228,7 +237,9 @@ class Reducer:
             bucket.changed_since_launch = True
         elif self._expected[index]:
             bucket.awaited -= 1
-            if bucket.awaited <= 0 and self._overlap:
+            if bucket.sum.adopts:
+                bucket.adopt(index)
+            if self._overlap and not self.is_held and self._queue and self._queue[-1].awaited <= 0:
                 queue = self._queue
                 with torch.no_grad():
                     while queue and queue[-1].awaited <= 0 and queue[-1] is not self._carrier:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.flat import is_dense
+from lightning_lockstep.comm.flat import copy_all, is_dense
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 
 _BROADCAST_BYTES = 1 << 27
@@ -72,12 +72,19 @@ def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int
             filled[tensor.dtype] += tensor.numel() * tensor.element_size()
     for run in chain.from_iterable(runs.values()):
         flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in run])
-        group = agreement.group("weights")
-        with agreement.world.waiting("weights", name):
+        with agreement.calling("weights", name) as group:
             dist.broadcast(flat.view(torch.uint8), source, group=group)
         if agreement.rank != source:
-            for tensor, values in zip(run, flat.split([tensor.numel() for tensor in run]), strict=True):
-                overwrite(tensor, values.view(tensor.shape))
+            parts = zip(run, flat.split([tensor.numel() for tensor in run]), strict=True)
+            overwrite_all(run, [values.view(tensor.shape) for tensor, values in parts])
+
+
+def overwrite_all(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    if all(map(is_dense, tensors)) and not any(map(torch.is_inference, tensors)):
+        copy_all([tensor.data for tensor in tensors], values)
+    else:
+        for tensor, its_values in zip(tensors, values, strict=True):
+            overwrite(tensor, its_values)
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

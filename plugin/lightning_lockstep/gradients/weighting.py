@@ -16,7 +16,7 @@ def read_weight(value: Any, stays_on_device: bool) -> Scalar:
     """Check the `"weight"` of a step's result."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         if stays_on_device and value.device.type != "cpu":
-            return value.detach()
+            return value.detach().reshape(()).double()
         value = value.item()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)

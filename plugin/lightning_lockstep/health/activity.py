@@ -6,8 +6,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch.distributed as dist
+
 from lightning_lockstep.health import stacks
 from lightning_lockstep.health.deadlock_detector import Status
+from lightning_lockstep.health.device_calls import DeviceCalls
 
 
 @dataclass(slots=True, eq=False)
@@ -32,11 +35,14 @@ class Activity:
         self.calls_ended = 0
         self.last_call = ""
         self.finished = False
+        self.device_calls = DeviceCalls()
+        self._position: tuple[object, float] = (None, 0.0)  # of the main thread, and since when
         self._collective = (-1, 0.0)  # the handle of the collective last seen, and when it was first seen
 
     @stacks.collector_paused()
     def status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
+        status.device, status.groups_made = self.device_calls.report(), dist.distributed_c10d._world.group_count
         if self.finished:
             status.where = self.last_call
             return status
@@ -47,6 +53,11 @@ class Activity:
             del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
         stack = stacks.stack_of(frames.get(self.thread))
         status.where = stacks.user_location(stack)
+        status.is_in_hook = status.where != self.last_call
+        status.threads = stacks.busy_threads(frames, self.thread)
+        position = (self.device_calls.count, [(id(frame), frame.f_lasti) for frame, _ in stack[:1]])
+        if position != self._position[0]:
+            self._position = (position, now)
         status.channels = {
             wait.channel: list(wait.ranks)
             if wait.ranks
@@ -57,12 +68,20 @@ class Activity:
         if own := [wait for wait in waits if wait.thread == self.thread or stacks.awaits_our_thread(stack)]:
             status.wait, status.waited_s = own[-1].name, now - own[-1].since
             status.where = own[-1].where or status.where
-        elif collective := stacks.sample_collective(stack):
+        elif (collective := stacks.sample_collective(stack)) and not self._is_on_device(collective):
             if collective.is_new or self._collective[0] != collective.handle:
                 self._collective = (collective.handle, now)
             status.wait, status.waited_s = collective.name, now - self._collective[1]
+            status.suits_threads = collective.suits_threads
             status.channels[collective.operation] = collective.members
             status.progress += f" {self._collective}"
         else:
             self._collective = (-1, 0.0)
+            if status.device:
+                status.still_s = now - self._position[1]
+                status.progress += f" {self._position[1]}"
         return status
+
+    def _is_on_device(self, collective: stacks.Collective) -> bool:
+        """Such a call may be waiting only for a device that is behind, which the lists of calls can tell."""
+        return self.device_calls.is_on_device(collective.operation.partition(":")[0])

@@ -2,8 +2,10 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from lightning_lockstep.health import device_calls
 from lightning_lockstep.health.causes import Cause, name_ranks
 
 log = logging.getLogger(__name__)
@@ -11,6 +13,8 @@ log = logging.getLogger(__name__)
 NOTICE_AFTER_S = 60.0
 STABLE_S = 2.5
 FRESH_S = 1.5
+STILL_S = 1.0
+_NEW_GROUP = "torch.distributed.new_group"
 
 PARTED = "parted"  # the channel of a rank that knows that the ranks came from different calls
 LOST = "lost"  # the channel of a rank whose collective broke because a peer hung up
@@ -22,6 +26,9 @@ class Status:
 
     `wait` names the call that blocks its main thread. `channels` holds what any of its threads waits on, each with the
     ranks needed (None for all). `progress` changes whenever the rank gets anywhere.
+
+    `device` has the collectives that it has queued on its accelerator, and `still_s` is how long its main thread has
+    been at one instruction since. `threads` are the places of its other busy threads.
     """
 
     where: str = "an unknown place"
@@ -32,6 +39,20 @@ class Status:
     calls_begun: int = 0
     calls_ended: int = 0
     finished: bool = False
+    is_in_hook: bool = True
+    suits_threads: bool = False
+    threads: list[str] = field(default_factory=list)
+    groups_made: int = 0
+    device: dict[str, device_calls.GroupReport] = field(default_factory=dict)
+    still_s: float = 0.0
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Status":
+        return cls(**{**fields, "device": device_calls.from_json(fields["device"])})
+
+    @property
+    def is_still(self) -> bool:
+        return self.still_s > STILL_S
 
 
 class DeadlockDetector:
@@ -45,7 +66,7 @@ class DeadlockDetector:
 
     @property
     def anyone_waits(self) -> bool:
-        return any(status.wait for status in self._statuses.values())
+        return any(status.wait or status.is_still for status in self._statuses.values())
 
     def record(self, rank: int, status: Status, now: float) -> None:
         self._statuses[rank], self._heard_at[rank] = status, now
@@ -53,7 +74,13 @@ class DeadlockDetector:
     def diagnose(self, now: float) -> Cause | None:
         # A rank that does not answer is stopped or holds the GIL. What it said earlier may no longer be true.
         ranks = {r: s for r, s in self._statuses.items() if s.finished or now - self._heard_at[r] < FRESH_S}
+        if not any(status.wait or status.is_still for status in ranks.values()):
+            self._stuck = None
+            return None
+        ranks = {rank: self._judged(rank, ranks) for rank in ranks}
         waiting = {rank: status for rank, status in ranks.items() if status.wait}
+        if _clash(ranks):
+            return self._parted(ranks, {rank for rank, status in ranks.items() if status.finished})
         if not waiting:
             self._stuck = None
             return None
@@ -71,7 +98,9 @@ class DeadlockDetector:
             if self._stuck is None or self._stuck[0] != progress:
                 self._stuck = (progress, now)
             elif now - self._stuck[1] > STABLE_S:
-                return self._parted(ranks, done)
+                if not (threads := _threads_that_may_answer(ranks)):
+                    return self._parted(ranks, done)
+                self._tell_suspicion(ranks, done, threads)
 
         if longest.waited_s > self._timeout_s:
             summary = (
@@ -83,6 +112,26 @@ class DeadlockDetector:
         if longest.waited_s > NOTICE_AFTER_S and working:
             self._notice(ranks, waiting, working, longest)
         return None
+
+    def _judged(self, rank: int, ranks: dict[int, Status]) -> Status:
+        """The rank's status, with what only a comparison with the others can tell."""
+        status = ranks[rank]
+        if status.wait == _NEW_GROUP and all(other.groups_made >= status.groups_made for other in ranks.values()):
+            return replace(status, wait=None, channels={})  # all have come, and it is slow to connect
+        if status.is_still and (found := device_calls.unanswered({r: s.device for r, s in ranks.items()}, rank)):
+            group, report = found
+            channels = {**status.channels, f"{group}:device": report.members}
+            return replace(status, wait=report.blocking_name, waited_s=status.still_s, channels=channels)
+        return status
+
+    def _tell_suspicion(self, ranks: dict[int, Status], done: set[int], threads: list[str]) -> None:
+        if (key := (table := self._table(ranks, done),)) not in self._noticed:
+            self._noticed.add(key)
+            log.warning(
+                "The ranks wait in different calls, and only another thread can free them.\n%s\n%s\n"
+                "The run goes on until its timeout of %g s.",
+                *(table, "\n".join(threads), self._timeout_s),
+            )
 
     def _notice(self, ranks: dict[int, Status], waiting: dict[int, Status], working: set[int], longest: Status) -> None:
         if (key := (longest.wait, longest.where, *sorted(working))) in self._noticed:
@@ -99,11 +148,19 @@ class DeadlockDetector:
         )
 
     def _parted(self, ranks: dict[int, Status], done: set[int]) -> Cause:
-        summary = (
-            f"The ranks parted ways, so none of them can go on.\n{self._table(ranks, done)}\n"
-            "Every rank must make the same collective calls in the same order. Look for one under a condition "
-            "such as `is_global_zero`."
-        )
+        clash = _clash(ranks)
+        if clash or any(status.is_in_hook for rank, status in ranks.items() if rank not in done and status.wait):
+            advice = (
+                "Every rank must make the same collective calls in the same order. Look for one under a condition "
+                "such as `is_global_zero`."
+            )
+        else:
+            advice = (
+                "None of them is in a hook, so their loops differ. All ranks must make the same Trainer calls, with "
+                "the same Trainer arguments, callbacks, loaders and checkpoint."
+            )
+        lines = ("The ranks parted ways, so none of them can go on.", self._table(ranks, done), clash, advice)
+        summary = "\n".join(filter(None, lines))
         return Cause("parted", None, summary, error_name="PartedWaysError")
 
     def _table(self, ranks: dict[int, Status], done: set[int]) -> str:
@@ -121,6 +178,23 @@ def _describe(status: Status | None, done: bool) -> str:
     if status.wait:
         return f"waiting in {status.wait}, at {status.where}"
     return f"{'finished the Trainer call, now' if done else 'working'} at {status.where}"
+
+
+def _clash(ranks: dict[int, Status]) -> str | None:
+    return device_calls.describe_clash({rank: status.device for rank, status in ranks.items()})
+
+
+def _threads_that_may_answer(ranks: dict[int, Status]) -> list[str]:
+    """Those of ranks that are missing from a call of the user's which a thread could make."""
+    missing = {
+        rank
+        for status in ranks.values()
+        if status.wait and status.suits_threads
+        for channel, members in status.channels.items()
+        for rank in members or ranks
+        if rank in ranks and channel not in ranks[rank].channels
+    }
+    return [f"  rank {rank}: a thread at {where}" for rank in sorted(missing) for where in ranks[rank].threads]
 
 
 def _is_done(status: Status, waiting: list[Status]) -> bool:

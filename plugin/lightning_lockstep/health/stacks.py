@@ -6,8 +6,9 @@ import linecache
 import os
 import re
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -27,13 +28,17 @@ Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost fi
 
 @dataclass(frozen=True)
 class Collective:
-    """A call into torch.distributed. `members` is None for all ranks, and `handle` identifies an asynchronous one."""
+    """A call into torch.distributed. `members` is None for all ranks, and `handle` identifies an asynchronous one.
+
+    `suits_threads` is false for a collective on the default group, which under ddp only the main thread can use.
+    """
 
     operation: str
     name: str
     members: list[int] | None
     is_new: bool = False
     handle: int = 0
+    suits_threads: bool = True
 
 
 @contextmanager
@@ -53,7 +58,10 @@ def collector_paused() -> Iterator[None]:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    return list(traceback.walk_stack(frame)) if frame else []
+    """It ends where an operator was called, since a tensor subclass's handler stands for native code."""
+    stack = list(traceback.walk_stack(frame)) if frame else []
+    handlers = [index for index, (frame, _) in enumerate(stack) if frame.f_code.co_name == "__torch_dispatch__"]
+    return stack[handlers[-1] + 1 :] if handlers else stack
 
 
 def stack_of_error(error: BaseException) -> Stack:
@@ -63,7 +71,7 @@ def stack_of_error(error: BaseException) -> Stack:
 
 def user_location(stack: Stack) -> str:
     """The innermost line that belongs neither to Python nor to the training libraries."""
-    for frame, line in [entry for entry in stack if _is_users(entry[0])] or stack:
+    for frame, line in itertools.chain((entry for entry in stack if _is_users(entry[0])), stack):
         return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
     return "an unknown place"
 
@@ -88,6 +96,22 @@ def group_members(stack: Stack) -> list[int] | None:
     return None
 
 
+def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
+    """Where the threads are that may yet do something for the user: they run the program's own code, or the process
+    will wait for them. Libraries' background threads and a pool's idle ones are not among them.
+    """
+    found = []
+    for thread in threading.enumerate():
+        if thread.ident == main or thread.name.startswith("lockstep") or thread.ident not in frames:
+            continue
+        stack = stack_of(frames[thread.ident])
+        is_own = any(_is_users(frame) and "-packages" not in frame.f_code.co_filename for frame, _ in stack)
+        is_idle = not stack or _module(stack[0][0]) == "concurrent.futures.thread"
+        if is_own or not (thread.daemon or is_idle or thread is threading.main_thread()):
+            found.append(user_location(stack))
+    return found
+
+
 def awaits_our_thread(stack: Stack) -> bool:
     """Whether Lockstep's own code is blocked on the result of another thread."""
     callers = (_module(frame) for frame, _ in stack if _module(frame) not in ("threading", "concurrent.futures._base"))
@@ -105,7 +129,8 @@ def sample_collective(stack: Stack) -> Collective | None:
     # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
     is_new, entry.f_trace_lines = entry.f_trace_lines, False
     operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"
-    return Collective(operation, call_name(stack) or operation, group_members(stack), is_new=is_new)
+    suits_threads = _group(stack) not in (None, dist.group.WORLD) or entry.f_code.co_name.startswith(("send", "recv"))
+    return Collective(operation, call_name(stack) or operation, group_members(stack), is_new, 0, suits_threads)
 
 
 def _group(stack: Stack) -> dist.ProcessGroup | None:

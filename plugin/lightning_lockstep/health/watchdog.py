@@ -36,7 +36,7 @@ class Watchdog:
         *,
         timeout_s: float,
         activity: Activity,
-        bytes_received: Callable[[], int],
+        traffic: Callable[[], int],
         children: Mapping[int, Child],
     ) -> None:
         self.cause: Cause | None = None
@@ -48,7 +48,7 @@ class Watchdog:
         self._heartbeats = dict(heartbeats)
         self._timeout_s = timeout_s
         self._activity = activity
-        self._bytes_received = bytes_received
+        self._traffic = traffic
         self._children = children
 
         self._detector = DeadlockDetector(len(self._process_names), timeout_s)
@@ -145,9 +145,9 @@ class Watchdog:
             self.report()
         elif subject == "status":
             self._asked.discard(peer)
-            self._detector.record(peer, Status(**body), time.monotonic())
+            self._detector.record(peer, Status.from_json(body), time.monotonic())
         elif subject == "goodbye":
-            self._detector.record(peer, Status(**body), time.monotonic())
+            self._detector.record(peer, Status.from_json(body), time.monotonic())
             self._drop(peer)
         elif subject == "arrived":
             self._arrivals[body] += 1
@@ -179,7 +179,7 @@ class Watchdog:
         elif status.waited_s > self._timeout_s + _RANK_ZERO_SILENCE_S:
             summary = f"Timed out after {self._timeout_s:g} s in {status.wait}: rank 0 is not answering."
             self.fail(Cause("timeout", 0, summary))
-        elif status.waited_s > _REPORT_WAIT_AFTER_S and status.progress != self._reported:
+        elif (status.waited_s > _REPORT_WAIT_AFTER_S or status.is_still) and status.progress != self._reported:
             self._reported = status.progress
             self.report()
         return certain
@@ -198,7 +198,7 @@ class Watchdog:
     def _status(self) -> Status:
         status = self._activity.status()
         if status.waited_s > _REPORT_WAIT_AFTER_S:
-            status.progress += f" {self._bytes_received()}"
+            status.progress += f" {self._traffic()}"
         return status
 
     def _on_disconnect(self, peer: int, heartbeat: Heartbeat) -> None:

@@ -1,11 +1,13 @@
 """Combining the numbers that ranks logged under one name."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.device_numbers import Term, Total
 from lightning_lockstep.comm.records import Field, Part
 
 
@@ -19,18 +21,25 @@ def combine(reduction: str, values: Sequence[Scalar]) -> Scalar:
 
 
 def value_field(
-    name: Hashable, spec: Hashable, reduction: str, value: torch.Tensor, weight: float, on_device: bool
+    name: Hashable, spec: Hashable, reduction: str, value: torch.Tensor, weight: Scalar, on_device: bool
 ) -> tuple[Field, Any]:
     """One rank's value for a record. `weight` counts only for a mean, where it is a number of samples."""
     factor = weight if reduction == "mean" else 1.0
     field = Field(name, 2, spec, reduction in ("max", "min"), on_device, value.dtype is torch.float64 and not on_device)
     if on_device:
-        scaled = value.detach().double().reshape(1) * factor
-        return field, torch.cat([scaled, torch.full_like(scaled, factor)])
-    return field, (value.item() * factor, factor)
+        is_there = isinstance(factor, torch.Tensor) and factor.device == value.device
+        return field, Term(
+            value.detach().reshape(()), torch.as_tensor(factor).reshape(()) if is_there else float(factor)
+        )
+    return field, (value.item() * float(factor) if factor else 0.0, float(factor))
 
 
 def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
     """What one process would have logged, from the parts of a `value_field`."""
-    total = combine(reduction, [part.value[0] for part in parts])
-    return total / sum(part.value[1] for part in parts) if reduction == "mean" else total
+    if len(parts) == 1 and isinstance(total := parts[0].value, Total):
+        return total.mean if reduction == "mean" else total.weighted_sum
+    combined = combine(reduction, [part.value[0] for part in parts])
+    if reduction != "mean":
+        return combined
+    weight = sum(part.value[1] for part in parts)
+    return combined / weight if isinstance(weight, torch.Tensor) or weight else math.nan

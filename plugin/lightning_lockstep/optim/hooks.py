@@ -38,12 +38,12 @@ class UpdateHooks:
         if self._hidden_groups is not None:
             self.optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
 
-    def close(self) -> None:
+    def close(self, to_host: bool = False) -> None:
         self.show_groups()
         for handle in self._handles:
             handle.remove()
         if self.sharded is not None:
-            self.sharded.release()
+            self.sharded.release(to_host)
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         positional = len(args) > 1 and callable(args[1])

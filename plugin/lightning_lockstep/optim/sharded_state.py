@@ -2,13 +2,14 @@
 
 import mmap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.flat import FlatLayout, span
+from lightning_lockstep.comm.flat import FlatLayout, copy_all, span
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 from lightning_lockstep.optim.shards import Piece
@@ -17,6 +18,7 @@ State = dict[torch.Tensor, dict[str, Any]]
 
 # One number a parameter. Their shape cannot tell them from the element-wise state of a parameter with no dimensions.
 _SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
+_READING = "reading a sharded optimizer's state"
 
 
 class StateOnDemand(MutableMapping[torch.Tensor, dict[str, Any]]):
@@ -105,11 +107,12 @@ class ShardedState:
             piece.state.clear()
             for key, value in whole.get(parameter, {}).items():
                 if _is_ours(key, value, parameter):
+                    device = value.device if key in _SCALAR_KEYS else parameter.device
                     if key not in _SCALAR_KEYS:
                         value = span(FlatLayout([parameter]).conform(0, value), piece.start, piece.stop)
                     place = before.get(key)
                     fits = isinstance(place, torch.Tensor) and place.dtype == value.dtype
-                    value = before[key].copy_(value) if fits else value.clone()
+                    value = before[key].copy_(value) if fits else value.to(device, copy=True)
                 piece.state[key] = value
         self._entries = -1
 
@@ -153,33 +156,53 @@ class ShardedState:
 
     def read_published(self) -> State:
         """A copy of the whole state, which any rank can make alone between two updates."""
-        whole = self._assemble([(index, key, 0, flat) for (index, key), flat in self._published.items()])
+        whole = self._assemble(
+            sorted(((*entry, flat) for entry, flat in self._published.items()), key=lambda part: part[0])
+        )
         for memory in set(self._segments.values()):
             memory.madvise(mmap.MADV_DONTNEED)  # others' pages would otherwise stay in this rank's resident size
         return whole
 
-    def gather(self) -> State:
-        """A copy of the whole state, which all ranks make together."""
-        mine = [
-            (piece.parameter, key, piece.start, value)
-            for piece in self._mine
-            for key, value in piece.state.items()
-            if self._is_sharded(piece, key, value) and (key not in _SCALAR_KEYS or piece.start == 0)
-        ]
-        everyone = self._agreement.gather_objects("reading a sharded optimizer's state", mine)
-        return self._assemble([part for parts in everyone for part in parts])
+    def gather(self, to_host: bool = False, keeps: bool = True) -> State:
+        """A copy of the whole state, which all ranks make together. A rank that `keeps` nothing only helps.
 
-    def _assemble(self, parts: list[tuple[int, str, int, torch.Tensor]]) -> State:
+        It travels one tensor at a time, so a copy for the host takes no more room than that on the device.
+        """
+        mine: dict[tuple[int, str], list[Piece]] = defaultdict(list)
+        for piece in self._mine:
+            for key, value in piece.state.items():
+                if self._is_sharded(piece, key, value) and (key not in _SCALAR_KEYS or piece.start == 0):
+                    mine[piece.parameter, key].append(piece)
+        own = {
+            (i, key): p.state[key] if key in _SCALAR_KEYS else p.state[key].dtype for (i, key), (p, *_) in mine.items()
+        }
+        entries = {
+            entry: found for theirs in self._agreement.gather_objects(_READING, own) for entry, found in theirs.items()
+        }
+        parts = (
+            (index, key, found if key in _SCALAR_KEYS else self._add_up(index, key, found, mine[index, key]))
+            for (index, key), found in sorted(entries.items(), key=lambda item: item[0][0])
+        )
+        return self._assemble((part for part in parts if keeps), to_host)
+
+    def _add_up(self, index: int, key: str, dtype: torch.dtype, pieces: list[Piece]) -> torch.Tensor:
+        """Each byte has one owner, and the other ranks give a zero for it."""
+        parameter = self._parameters[index]
+        flat = torch.zeros(parameter.numel(), dtype=dtype, device=parameter.device)
+        copy_all([flat[piece.start : piece.stop] for piece in pieces], [piece.state[key] for piece in pieces])
+        with self._agreement.calling("weights", _READING) as group:
+            dist.all_reduce(flat.view(torch.uint8), group=group)
+        return flat
+
+    def _assemble(self, parts: Iterable[tuple[int, str, torch.Tensor]], to_host: bool = False) -> State:
         whole: State = defaultdict(dict)
-        for index, key, start, values in sorted(parts, key=lambda part: part[0]):
+        for index, key, values in parts:
             parameter = self._parameters[index]
-            state = whole[parameter]
             if key in _SCALAR_KEYS:
-                state[key] = values.reshape(()).to(self._scalar_device(key), copy=True)
-                continue
-            if key not in state:
-                state[key] = torch.empty_like(parameter, dtype=values.dtype, requires_grad=False)
-            span(state[key], start, start + len(values)).copy_(values)
+                whole[parameter][key] = values.reshape(()).to("cpu" if to_host else self._scalar_device(key), copy=True)
+            else:
+                copy = values.to("cpu" if to_host else parameter.device, copy=True)
+                whole[parameter][key] = copy.as_strided(parameter.shape, parameter.stride())
         for parameter, rest in self._unsharded.items():
             whole[parameter].update({key: value for key, value in rest.items() if key not in whole[parameter]})
         return whole
@@ -191,6 +214,20 @@ class ShardedState:
     def _is_sharded(self, piece: Piece, key: str, value: Any) -> bool:
         unsharded = self._unsharded.get(self._parameters[piece.parameter], {})
         return isinstance(value, torch.Tensor) and unsharded.get(key) is not value
+
+
+def split_saved(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> tuple[dict[str, Any], State]:
+    """A saved `state_dict` without its element-wise tensors, and those by parameter, cast as torch would on loading."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    parameters = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+    rest, tensors = {}, {}
+    for number, state in saved["state"].items():
+        if (parameter := parameters.get(number)) is not None and parameter.numel():
+            large = {key for key, value in state.items() if key not in _SCALAR_KEYS and _is_ours(key, value, parameter)}
+            tensors[parameter] = {key: state[key].to(parameter.dtype) for key in state if key in large}
+            state = {key: value for key, value in state.items() if key not in large}
+        rest[number] = state
+    return {**saved, "state": rest}, tensors
 
 
 def _is_ours(key: str, value: Any, parameter: torch.Tensor) -> bool:

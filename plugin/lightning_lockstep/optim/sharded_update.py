@@ -1,8 +1,10 @@
 """The optimizer step, with each rank doing 1/N of it."""
 
 import inspect
+import zlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +12,14 @@ import torch
 from torch import optim
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.flat import copy_all, is_dense, span
+from lightning_lockstep.comm.flat import is_dense, span
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError, share_memory
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.drift import checksums, words
 from lightning_lockstep.health.notices import warn
 from lightning_lockstep.optim.sharded_state import ShardedState, State, StateOnDemand
-from lightning_lockstep.optim.shards import Piece, WeightExchange, cut
+from lightning_lockstep.optim.shards import GatheredWeights, Piece, SharedWeights, cut
 
 # These treat each element by itself, so updating a tensor in pieces gives the same result. A subclass may not.
 ELEMENT_WISE = (
@@ -58,7 +60,9 @@ class _Survey(NamedTuple):
 class _Plan:
     """The pieces for one set of parameters. All ranks make one together."""
 
-    def __init__(self, agreement: Agreement, optimizer: optim.Optimizer, whole: State, shared: bool) -> None:
+    def __init__(
+        self, agreement: Agreement, optimizer: optim.Optimizer, whole: State, shared: bool, cap_bytes: int
+    ) -> None:
         members = [
             (number, parameter)
             for number, group in enumerate(optimizer.param_groups)
@@ -82,7 +86,7 @@ class _Plan:
             room -= piece.stop - piece.start
         self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
         self.state = ShardedState(agreement, self.parameters, pieces)
-        self.exchange = WeightExchange(agreement, pieces, shared)
+        self.exchange = SharedWeights(agreement, pieces) if shared else GatheredWeights(agreement, pieces, cap_bytes)
         self.words = {id(p): words(p).numpy() for p in self.parameters if p.is_cpu}
         # Each rank counts the updates that it has begun, so a reader can tell that the state changed under it.
         self.begun = np.zeros(agreement.size, np.int64)
@@ -110,11 +114,14 @@ class ShardedUpdate:
         *,
         shared: bool,
         required: bool,
+        cap_bytes: int,
         gradients_may_be_edited: bool,
     ) -> None:
         self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
         self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
+        self._cap_bytes = cap_bytes
         self._plan: _Plan | None = None
+        self._unsettled: list[_Survey] = []
         self._lazy_state = StateOnDemand(self._whole_state)
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
@@ -137,20 +144,50 @@ class ShardedUpdate:
             plan.addresses != _addresses(optimizer) or any(id(p) not in plan.ids and p.numel() for p in with_gradient)
         ):
             plan = None
-        replies = self._agreement.exchange(Phase.UPDATE, (plan is None, self._survey(plan, parameters, with_gradient)))
+        own = self._survey(plan, parameters, with_gradient)
+        if self._agreement.world.defers_collectives and plan is not None and not own.obstacle:
+            self._unsettled.append(own)  # a difference can only end the run, so it may be found at the batch's end
+            replies = [(False, own)]
+        else:
+            replies = self._agreement.exchange(Phase.UPDATE, (plan is None, own))
         surveys = [survey for _, survey in replies]
         if surveys[0].obstacle or surveys.count(surveys[0]) != len(surveys):
             return self._decline(surveys)
         try:
             if plan is None or any(stale for stale, _ in replies):
                 self.release()
-                plan = self._plan = _Plan(self._agreement, optimizer, optimizer.state, self._shared)
+                plan = self._plan = _Plan(self._agreement, optimizer, optimizer.state, self._shared, self._cap_bytes)
             with self._agreement.world.uninterrupted():
                 self._update(plan)
         except SharedMemoryError as error:
             self._run_out_of_memory(error)
             return False
         return True
+
+    @property
+    def digest(self) -> int:
+        """Stands for what the ranks have yet to compare."""
+        return zlib.crc32(repr(self._unsettled).encode()) >> 18 if self._unsettled else 0
+
+    def settle(self, are_equal: bool) -> None:
+        """All ranks call this once they have compared their digests, and raise if those differ."""
+        own, self._unsettled = self._unsettled, []
+        for surveys in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
+            if surveys.count(surveys[0]) != len(surveys):
+                self._decline(list(surveys))
+
+    @contextmanager
+    def state_on_host(self) -> Iterator[None]:
+        """All ranks enter this to save the state, which stays sharded. Of ranks on accelerators only rank 0 sees it."""
+        plan, optimizer, world = self._plan, self._optimizer, self._agreement.world
+        if plan is None or self._shared or optimizer.state is not self._lazy_state or not self.is_whole():
+            yield
+            return
+        optimizer.state = plan.state.gather(to_host=True, keeps=world.rank == 0 or world.device.type == "cpu")  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            optimizer.state = self._lazy_state  # type: ignore[assignment]
 
     def is_whole(self) -> bool:
         """Whether weights and state belong to one step, and this rank can get at all of them."""
@@ -173,10 +210,10 @@ class ShardedUpdate:
         self.release()
         self.paused = True
 
-    def release(self) -> None:
+    def release(self, to_host: bool = False) -> None:
         """Make the optimizer a plain one again. Without shared memory, all ranks call this."""
         if self.is_whole():
-            self._whole_state()
+            self._whole_state(to_host)
         else:
             self._optimizer.state = defaultdict(dict)
             warn(self._agreement.rank, "A rank failed and took its part of the optimizer state along, so it is reset.")
@@ -233,7 +270,7 @@ class ShardedUpdate:
                 weights = [piece.weights for piece in due]
                 twin.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
                 self._step(twin)
-                copy_all([piece.slot for piece in due], weights)
+                plan.exchange.offer(due)
                 for tensor in weights:
                     tensor.grad = None
         changes = self._agreement.exchange(Phase.UPDATE, plan.state.changes()) if self._shared else []
@@ -252,11 +289,11 @@ class ShardedUpdate:
         self._plan, self._out_of_memory = None, True
         warn(self._agreement.rank, f"Every rank makes the whole optimizer step, which is slower: {error}.")
 
-    def _whole_state(self) -> State:
+    def _whole_state(self, to_host: bool = False) -> State:
         if self._plan is not None and self._optimizer.state is self._lazy_state:
             whole = None
             if self.is_whole():
-                whole = self._plan.state.read_published() if self._shared else self._plan.state.gather()
+                whole = self._plan.state.read_published() if self._shared else self._plan.state.gather(to_host)
             if whole is None or not self.is_whole():
                 raise LockstepError("The optimizer state cannot be read whole, since a rank failed with a part of it.")
             self._optimizer.state = whole  # type: ignore[assignment]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import LARGE_ELEMENTS, copy_all, share_of, span
@@ -27,7 +27,6 @@ class Piece:
     start: int
     stop: int
     weights: torch.Tensor
-    slot: torch.Tensor = field(init=False)
     state: dict[str, Any] = field(default_factory=dict)
 
 
@@ -61,34 +60,72 @@ def cut(parameters: Sequence[torch.Tensor], agreement: Agreement, split_all: boo
     return pieces
 
 
-class WeightExchange:
-    """Gives each piece a `slot`. Its owner writes the new weights there, and the others read them after `deliver`.
+class SharedWeights:
+    """Gives each piece a slot in shared memory, which its owner writes. All ranks make one together."""
 
-    The slots lie in shared memory, or else in buffers that are all-gathered. All ranks make one together.
-    """
-
-    def __init__(self, agreement: Agreement, pieces: Sequence[Piece], shared: bool) -> None:
-        self._agreement = agreement
-        self._gathers: list[tuple[list[torch.Tensor], torch.Tensor]] = []
+    def __init__(self, agreement: Agreement, pieces: Sequence[Piece]) -> None:
+        self._slots: dict[Piece, torch.Tensor] = {}
         for dtype in dict.fromkeys(piece.weights.dtype for piece in pieces):
-            owned = [[p for p in pieces if p.weights.dtype == dtype and p.owner == r] for r in range(agreement.size)]
-            width = aligned(max(sum(piece.stop - piece.start for piece in row) for row in owned))
-            if shared:
-                size_bytes = agreement.size * width * dtype.itemsize
-                memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, size_bytes)
-                rows = list(tensor_at(memory, 0, agreement.size * width, dtype).split(width))
-            else:
-                rows = [torch.zeros(width, dtype=dtype, device=agreement.world.device) for _ in owned]
-                self._gathers.append((rows, rows[agreement.rank]))
-            for row, its_pieces in zip(rows, owned, strict=True):
-                counts = [piece.stop - piece.start for piece in its_pieces]
-                for piece, slot in zip(its_pieces, row[: sum(counts)].split(counts), strict=True):
-                    piece.slot = slot
+            table = _Table([piece for piece in pieces if piece.weights.dtype == dtype], agreement.size)
+            memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, table.count * dtype.itemsize)
+            self._slots.update(table.slots(tensor_at(memory, 0, table.count, dtype)))
+
+    def offer(self, pieces: Sequence[Piece]) -> None:
+        """Call this with pieces that this rank has just updated, while they are in its cache."""
+        copy_all([self._slots[piece] for piece in pieces], [piece.weights for piece in pieces])
 
     def deliver(self, pieces: Sequence[Piece]) -> None:
-        """All ranks call this with the pieces that others updated. In shared memory they must meet first."""
-        for rows, mine in self._gathers:
-            group = self._agreement.group("weights")
-            with self._agreement.world.waiting("weights", Phase.UPDATE):
-                dist.all_gather(rows, mine, group=group)
-        copy_all([piece.weights for piece in pieces], [piece.slot for piece in pieces])
+        """All ranks call this, once they have met, with the pieces that others updated."""
+        copy_all([piece.weights for piece in pieces], [self._slots[piece] for piece in pieces])
+
+
+class GatheredWeights:
+    """The same by all-gathers of about `cap_bytes` each, so that the weights never exist twice."""
+
+    def __init__(self, agreement: Agreement, pieces: Sequence[Piece], cap_bytes: int) -> None:
+        self._agreement = agreement
+        runs: list[list[Piece]] = []
+        room_bytes = 0
+        for _, group in groupby(pieces, lambda piece: piece.parameter):
+            of_parameter = list(group)
+            if room_bytes <= 0 or of_parameter[0].weights.dtype != runs[-1][0].weights.dtype:
+                runs.append([])
+                room_bytes = cap_bytes
+            runs[-1] += of_parameter
+            room_bytes -= sum(piece.weights.nbytes for piece in of_parameter)
+        self._tables = [_Table(run, agreement.size) for run in runs]
+
+    def offer(self, pieces: Sequence[Piece]) -> None:
+        """They stay where they are until `deliver`."""
+
+    def deliver(self, pieces: Sequence[Piece]) -> None:
+        wanted = set(pieces)
+        for table in self._tables:
+            self._gather(table, wanted)
+
+    def _gather(self, table: "_Table", wanted: set[Piece]) -> None:
+        agreement = self._agreement
+        flat = torch.empty(table.count, dtype=table.dtype, device=agreement.world.device)
+        slots, mine = table.slots(flat), table.rows[agreement.rank]
+        copy_all([slots[piece] for piece in mine], [piece.weights for piece in mine])
+        with agreement.calling("weights", Phase.UPDATE) as group:
+            as_bytes = flat.view(torch.uint8)
+            group._allgather_base(as_bytes, as_bytes.chunk(agreement.size)[agreement.rank]).wait()
+        theirs = [piece for piece in slots if piece in wanted]
+        copy_all([piece.weights for piece in theirs], [slots[piece] for piece in theirs])
+
+
+class _Table:
+    """Pieces of one dtype in a flat buffer of `count` elements, with a row of equal width for each owner."""
+
+    def __init__(self, pieces: Sequence[Piece], size: int) -> None:
+        self.dtype = pieces[0].weights.dtype
+        self.rows = [[piece for piece in pieces if piece.owner == rank] for rank in range(size)]
+        self._counts = [[piece.stop - piece.start for piece in row] for row in self.rows]
+        self.count = size * aligned(max(map(sum, self._counts)))
+
+    def slots(self, flat: torch.Tensor) -> dict[Piece, torch.Tensor]:
+        slots: dict[Piece, torch.Tensor] = {}
+        for pieces, counts, row in zip(self.rows, self._counts, flat.chunk(len(self.rows)), strict=True):
+            slots.update(zip(pieces, row[: sum(counts)].split(counts), strict=True))
+        return slots

@@ -1,6 +1,6 @@
 """A process per device, with gradients all-reduced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
@@ -17,7 +17,7 @@ from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments
-from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry
+from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry, optimizer_state
 from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
 from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
@@ -232,6 +232,15 @@ class LockstepStrategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         step: Callable[..., Any] = partial(super().optimizer_step, optimizer, model=model, **kwargs)
         return self._run.fit.update(optimizer, closure, step) if self._run and self._run.fit else step(closure)
+
+    @override
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        with optimizer_state.gathered_for_saving(self._run, optimizer):
+            return super().optimizer_state(optimizer)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizer_state.load(self._run, self.optimizers, checkpoint, super().load_optimizer_state_dict)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.gradients.batch_norm import normalise
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.gradients import batch_norm, fused_batch_norm
 
 
 @contextmanager
@@ -32,16 +33,18 @@ def kept_from_lightning(strategy: Any) -> Iterator[bool]:
 
 def sync_batch_norm(context: Context, all_layers: bool) -> None:
     """Sync every BatchNorm layer, or only those that the user has converted to SyncBatchNorm."""
-    engine = context.engine
+    engine, agreement = context.engine, context.agreement
 
     @torch.compiler.disable
     def forward(layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor) -> torch.Tensor:
         if not layer.training:
             return original(input)
         engine.collectives.announce()
-        return normalise(layer, input, context.agreement, not engine.is_standing_in, engine.collectives.crossed)
+        if agreement.world.defers_collectives:
+            return _fused_forward(engine, layer, original, input)
+        return batch_norm.normalise(layer, input, agreement, not engine.is_standing_in, engine.collectives.crossed)
 
-    for layer in context.module.modules() if context.agreement.size > 1 else ():
+    for layer in context.module.modules() if agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):
             wanted = layer.process_group in (None, dist.group.WORLD)
         else:
@@ -55,3 +58,19 @@ def sync_batch_norm(context: Context, all_layers: bool) -> None:
                 "batch norm",
                 f"{type(layer).__name__} has a forward of its own, so its statistics are not synced across ranks.",
             )
+
+
+def _fused_forward(
+    engine: Engine, layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor
+) -> torch.Tensor:
+    """The user's own SyncBatchNorm runs as it is, except on a batch in which it would count a stand-in's samples."""
+    agreement = engine.agreement
+    if isinstance(layer, nn.SyncBatchNorm) and not (engine.in_batch and 0 in engine.batch.plan.counts):
+        with agreement.calling("batch norm", batch_norm.NAME):
+            output = original(input)
+    else:
+        output = fused_batch_norm.normalise(layer, input, agreement, not engine.is_standing_in)
+    if output.grad_fn is not None:
+        engine.backward_calls.expect(layer, output.grad_fn)
+        engine.collectives.crossed(output[:0].clone())  # it leads to the same node, and holds no memory
+    return output

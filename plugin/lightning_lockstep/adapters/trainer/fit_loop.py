@@ -118,7 +118,7 @@ class FitLoop:
             engine.replica.check_equal("save_checkpoint")
         elif world.rank:
             return
-        elif reason := engine.replica.why_not_whole():
+        elif reason := engine.why_not_committed():
             # Raising here would hide the failure that Lightning is handling.
             log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", filepath, reason)
             return

@@ -17,6 +17,7 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.epoch_logs import EpochLogs
 from lightning_lockstep.adapters.trainer.log_entries import SETTINGS, Entries, Key, same_key
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
@@ -39,7 +40,7 @@ class Logs:
     def __init__(self, context: Context, metrics: Metrics) -> None:
         self._context, self._metrics, self._agreement = context, metrics, context.agreement
         self._engine, self._entries = context.engine, Entries(context)
-        self._for_step: dict[str, tuple[Key, float]] = {}
+        self._for_step: dict[str, tuple[Key, Scalar]] = {}
         trainer = context.trainer
         loops = (
             trainer.fit_loop.epoch_loop,
@@ -83,7 +84,7 @@ class Logs:
         logged, self._for_step, fields = self._for_step, {}, []
         trainer, agreement = self._context.trainer, self._agreement
         # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
-        with_states = not agreement.scalars_stay_on_device or trainer._logger_connector.should_update_logs
+        with_states = not agreement.world.defers_collectives or trainer._logger_connector.should_update_logs
         results = trainer._results
         for name, (key, weight) in logged.items():
             result = results.get(name)
@@ -93,7 +94,7 @@ class Logs:
             if state is not None:
                 fields.append(state_field(_Logged(name), key, result.value, state, agreement.size))
             elif value.numel() == 1:
-                on_device = agreement.scalars_stay_on_device and value.device == agreement.world.device
+                on_device = agreement.world.defers_collectives and value.device == agreement.world.device
                 fields.append(value_field(_Logged(name), (key, None), key.reduction, value, weight, on_device))
         return dict(fields)
 
@@ -171,7 +172,7 @@ class Logs:
             return
         size = how.get("batch_size")
         if meta.on_step:
-            self._for_step[name] = (key, float(size or plan.count))
+            self._for_step[name] = (key, plan.count if size is None else size)
         if reduction == "mean" and result.is_tensor:
             self._note_size(results, name, plan, results.batch_size if size is None and meta.on_epoch else size)
 

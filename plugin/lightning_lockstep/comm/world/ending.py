@@ -46,7 +46,7 @@ class Ending:
         processes.end_children(self._world.children.values(), _CHILD_GRACE_S)
         if cause is None:
             return
-        if not known or cause.kind == "terminated":
+        if not known or cause.kind == "terminated" or self._world.device_is_stuck:
             self.abort(cause)
         _tell_torchrun(cause)
         if self._world.size > 1 and self._prints_cause():

@@ -16,7 +16,7 @@ from lightning_lockstep.comm.rendezvous import Member, Rendezvous
 from lightning_lockstep.comm.world.ending import Ending
 from lightning_lockstep.comm.world.groups import groups_alive, init_default_group
 from lightning_lockstep.comm.world.state import World
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.health import processes
 
 _world: World | None = None
@@ -58,6 +58,11 @@ def open_world(
         _world.check()
         _require_place("The ranks already running have", _world.rank, _world.size, rank, size)
         return _world
+
+    if _latest is not None and _latest.device_is_stuck:
+        raise LockstepError(
+            "The device's collectives could not be ended after a failure. Restart this process."
+        )
 
     children = children or {}
     rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)

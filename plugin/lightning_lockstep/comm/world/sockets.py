@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 _TCP_INFO_BYTES_RECEIVED = struct.Struct("128xQ")
+# NCCL's monitor sends a few bytes a second whatever the ranks do. A collective on any working link sends far more.
+_PROGRESS_BYTES = 16 << 10
 
 
 class Traffic:
@@ -26,14 +28,14 @@ class Traffic:
         yield
         self._inodes = self._inodes | {fd: inode for fd, inode in _socket_inodes().items() if inode not in before}
 
-    def bytes_received(self) -> int:
-        """Grows while a large collective is under way, however slow the link."""
+    def progress(self) -> int:
+        """Grows while a large collective is under way, and hardly ever from keep-alives."""
         total = 0
         for connection in _connections(self._inodes) if sys.platform == "linux" else ():
             with suppress(OSError, struct.error):
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_BYTES_RECEIVED.size)
                 total += _TCP_INFO_BYTES_RECEIVED.unpack(info)[0]
-        return total
+        return total // _PROGRESS_BYTES
 
 
 def disconnect_clients(host: str, port: int) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning_lockstep import devices
 from lightning_lockstep.comm import backends
 from lightning_lockstep.comm.rendezvous import Membership
+from lightning_lockstep.comm.world.device_queue import DeviceQueue
 from lightning_lockstep.comm.world.ending import Ending
 from lightning_lockstep.comm.world.groups import Groups
 from lightning_lockstep.errors import LockstepError, PartedWaysError
@@ -64,6 +65,8 @@ class World:
         self._saves = 0
         self._saved_at = 0.0
         self._activity = Activity()
+        self.device_calls = self._activity.device_calls
+        self._device_queue = DeviceQueue(device) if self.defers_collectives else None
         self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
             rank,
@@ -72,7 +75,7 @@ class World:
             membership.early_messages,
             timeout_s=self.timeout_s,
             activity=self._activity,
-            bytes_received=self._groups.traffic.bytes_received,
+            traffic=self._groups.traffic.progress,
             children=children,
         )
         self._ctrl_c = causes.from_exception(rank, KeyboardInterrupt())
@@ -86,10 +89,24 @@ class World:
     def failed(self) -> bool:
         return self._watchdog.cause is not None
 
+    @property
+    def device_is_stuck(self) -> bool:
+        return self._device_queue is not None and self._device_queue.is_stuck
+
+    def note_input(self) -> None:
+        """Say that the collectives that are queued on the device may flow into weights or buffers."""
+        if self._device_queue is not None:
+            self._device_queue.note_input()
+
+    def device_ended_well(self) -> bool:
+        """After a failure: whether what the device holds can be trusted. Calls that were paired wrongly may finish."""
+        has_parted = self.cause is not None and self.cause.kind == "parted"
+        return self._device_queue is None or (not has_parted and self._device_queue.has_ended_well())
+
     def new_group(self, backend: str | None = "gloo", ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
         """All ranks call it, members or not. None means the world's backend. The group ends with the world."""
         self._barrier("new_group")  # torch's own wait for a missing rank cannot be broken
-        with self.waiting("new_group", "new_group"):
+        with self._connecting("new_group"):
             return self._groups.make(backend, ranks)
 
     def on_close(self, callback: Callable[[], object]) -> None:
@@ -179,7 +196,7 @@ class World:
                 self._cleanup.callback(os.environ.pop, name, None)
         try:
             if membership.store is not None:
-                with self.waiting("new_group", "init_process_group"):
+                with self._connecting("init_process_group"):
                     self._groups.make_default(membership.store, self.rank, self.size, self.device)
         finally:  # a group that an interrupt left behind would pass for the user's in the next call
             if owns_default_group:
@@ -212,12 +229,24 @@ class World:
             self.closed = True
             self._interrupts.uninstall()
             if self.failed:
-                self._groups.break_waits()
+                self._break_waits()
             try:
                 self._cleanup.close()
             finally:
                 self.resources.clear()
-                self._groups.destroy()
+                if self.failed and self._device_queue is not None:
+                    self._device_queue.close(self._groups.destroy)
+                else:
+                    self._groups.destroy()
+
+    def _connecting(self, name: str) -> AbstractContextManager[None]:
+        """All ranks have come by now, so however late one is to leave, it needs nobody but itself."""
+        return self.waiting(f"new_group on rank {self.rank}", name, [self.rank])
+
+    def _break_waits(self) -> None:
+        if self._device_queue is not None:
+            self._device_queue.abort()
+        self._groups.break_waits()
 
     def _deliver(self, cause: Cause) -> BaseException:
         """The error for the calling thread to raise."""
@@ -236,7 +265,7 @@ class World:
         now, failed_at = time.monotonic(), self._watchdog.failed_at
         if now - failed_at < _SETTLE_S:
             return
-        self._groups.break_waits()
+        self._break_waits()
         if not self.delivered:
             self._interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended

@@ -1,0 +1,114 @@
+"""The collectives that a rank has queued on its accelerator, and what a comparison of the ranks' lists proves.
+
+Such a call returns at once, so a mismatch shows only later, as a wait for the device that looks like work.
+"""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from lightning_lockstep.health.causes import name_ranks
+
+USERS = 0  # the signature of all the user's calls, since different ones can pair up
+_REMEMBERED = 256
+_MODULUS = 1_048_573  # a prime so small that the ranks' squares add up exactly
+
+
+class QueuedCall(NamedTuple):
+    signature: int
+    name: str
+    where: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}, made at {self.where}" if self.where else self.name
+
+
+class GroupReport(NamedTuple):
+    """A rank has `made` so many calls on a group. The latest that was not asynchronous was number `blocking_count`."""
+
+    members: list[int]
+    made: int
+    recent: Sequence[QueuedCall]
+    blocking_count: int
+    blocking_name: str
+
+
+Reports = Mapping[int, Mapping[str, GroupReport]]  # by rank, then by the group's name
+
+
+class _Group:
+    def __init__(self, members: list[int]) -> None:
+        self.members, self.count, self.is_on_device = members, 0, True
+        self.recent = deque[QueuedCall](maxlen=_REMEMBERED)
+        self.blocking = (0, "")
+        self.digest = 0
+
+
+class DeviceCalls:
+    """`digest` stands for the default group's calls up to Lockstep's latest, which must be the same on all ranks."""
+
+    def __init__(self) -> None:
+        self.count = self.digest = 0
+        self._groups: dict[str, _Group] = {}
+        self._lock = threading.Lock()
+
+    def note(
+        self, group: str, members: Callable[[], list[int]], call: QueuedCall, blocks: bool, is_default: bool
+    ) -> None:
+        log = self._groups.get(group) or self._groups.setdefault(group, _Group(members()))
+        with self._lock:
+            self.count += 1
+            log.recent.append(call)
+            log.count, log.is_on_device = log.count + 1, True
+            log.digest = (log.digest * 31 + call.signature + 1) % _MODULUS
+            if blocks:
+                log.blocking = (log.count, str(call))
+            if is_default and call.signature != USERS:
+                self.digest = log.digest
+
+    def note_on_host(self, group: str) -> None:
+        if group in self._groups:
+            self._groups[group].is_on_device = False
+
+    def is_on_device(self, group: str) -> bool:
+        """Whether the group's latest call was."""
+        return group in self._groups and self._groups[group].is_on_device
+
+    def report(self) -> dict[str, GroupReport]:
+        with self._lock:
+            return {
+                name: GroupReport(log.members, log.count, list(log.recent), *log.blocking)
+                for name, log in self._groups.copy().items()
+            }
+
+
+def from_json(groups: Mapping[str, Sequence]) -> dict[str, GroupReport]:
+    reports = {name: GroupReport(*fields) for name, fields in groups.items()}
+    return {name: r._replace(recent=[QueuedCall(*call) for call in r.recent]) for name, r in reports.items()}
+
+
+def unanswered(reports: Reports, rank: int) -> tuple[str, GroupReport] | None:
+    """A group on which the rank has made a blocking call that another member has yet to make."""
+    for name, report in reports.get(rank, {}).items():
+        theirs = (reports[member].get(name) for member in report.members if member in reports)
+        if any(report.blocking_count > (other.made if other else 0) for other in theirs):
+            return name, report
+    return None
+
+
+def describe_clash(reports: Reports) -> str | None:
+    """The first place at which ranks have queued collectives that cannot pair up, if there is one."""
+    places: dict[tuple[int, str], dict[int, QueuedCall]] = defaultdict(dict)
+    for rank, groups in reports.items():
+        for name, report in groups.items():
+            for number, call in enumerate(report.recent, report.made - len(report.recent)):
+                places[number, name][rank] = call
+    clashes = [place for place, calls in places.items() if len({call.signature for call in calls.values()}) > 1]
+    if not clashes:
+        return None
+    alike = defaultdict(list)
+    for rank, call in places[min(clashes)].items():
+        alike[str(call)].append(rank)
+    lines = (f"  {name_ranks(ranks)}: {text}" for text, ranks in alike.items())
+    return "\n".join(["On the devices, these collectives have met:", *lines])

@@ -1,0 +1,111 @@
+"""What the tests of this folder run on: the machine's CUDA devices, or the simulator."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_lockstep.experiments import simulated
+from tests import toys
+from tests.gpu import simulator
+from tests.ranks import run_ranks, try_ranks
+
+# The ranks are forked from a server, where an import that asked the driver about CUDA would spoil it for them.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+_CYCLES_A_SECOND = 1.5e9
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`size` ranks on `cards` devices. All but `run` and `attempt` is for use on the ranks."""
+
+    device_type: str
+    size: int
+    cards: int
+
+    @classmethod
+    def cuda(cls):
+        return cls("cuda", max(2, torch.cuda.device_count()), torch.cuda.device_count())
+
+    @classmethod
+    def simulated(cls, size=2):
+        return cls("sim", size, size)
+
+    @property
+    def is_simulated(self):
+        return self.device_type == "sim"
+
+    @property
+    def backend(self):
+        return simulator.nccl.NAME if self.is_simulated else "nccl"
+
+    @property
+    def devices(self):
+        return [torch.device(self.device_type, rank % self.cards) for rank in range(self.size)]
+
+    @property
+    def device(self):
+        return self.devices[toys.rank()]
+
+    def run(self, work, **options):
+        return run_ranks(lambda: self._on_rank(work), self.size, **options)
+
+    def attempt(self, work, **options):
+        return try_ranks(lambda: self._on_rank(work), self.size, **options)
+
+    def trainer(self, strategy=None, **options):
+        """`strategy` is a dict of LockstepStrategy's options."""
+        return toys.trainer({"parallel_devices": self.devices, **(strategy or {})}, **self._place(), **options)
+
+    def ddp_trainer(self, strategy, **options):
+        strategy = _Ddp(parallel_devices=self.devices, gradient_as_bucket_view=True, **strategy)
+        return toys.trainer(strategy, **self._place(), **options)
+
+    def lone_trainer(self, **options):
+        """One process, which for the simulator is on the CPU, so that the oracle owes nothing to the simulation."""
+        lone = toys.trainer("auto", accelerator="cpu" if self.is_simulated else "cuda", **options)
+        if not self.is_simulated:
+            lone.strategy.root_device = self.device
+        return lone
+
+    def keep_busy(self, seconds):
+        """Put work in the device's queue, and return at once."""
+        if self.is_simulated:
+            torch.sim.keep_busy(seconds)
+        else:
+            torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+
+    def synchronize(self):
+        torch.get_device_module(self.device).synchronize()
+
+    def reset_peak(self):
+        if self.is_simulated:
+            torch.sim.launch_blocking = True
+            simulated.reset_peaks()
+        else:
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_bytes(self):
+        if self.is_simulated:
+            return simulated.peak_bytes()[self.device.index]
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def _place(self):
+        # Lightning checks `devices` against the cards that exist, and then uses `parallel_devices`.
+        return {"accelerator": simulated.SimulatedAccelerator() if self.is_simulated else "cuda", "devices": 1}
+
+    def _on_rank(self, work):
+        if self.is_simulated:
+            simulator.install(self.cards)
+        elif self.cards < self.size:  # NCCL lets two ranks share a card if it takes them for two machines
+            os.environ.update(NCCL_HOSTID=f"rank{toys.rank()}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+        return work()
+
+
+class _Ddp(DDPStrategy):
+    """Lightning's own, which on any accelerator would ask CUDA for a stream."""
+
+    def determine_ddp_device_ids(self):
+        return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None

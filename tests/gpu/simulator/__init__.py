@@ -1,0 +1,19 @@
+"""A simulated GPU with a simulated NCCL. It registers with torch, and touches nothing of Lockstep's.
+
+Kernels run later than the host's call, on a thread for each stream. A collective returns at once, and spins if a peer
+has died or made another call. An abort releases it with half a sum, and blocks until the device is idle.
+
+It has no autocast, no real kernels and no thread of its own for backward, and its speed means nothing.
+"""
+
+from lightning_lockstep.experiments import simulated
+from tests.gpu.simulator import batch_norm, nccl
+from tests.gpu.simulator.runtime import GpuRuntime
+
+
+def install(device_count):
+    """Make `sim:0` and so on exist, with "simnccl" as their default backend. It cannot be undone in this process."""
+    runtime = GpuRuntime(batch_norm.KERNELS)
+    simulated.enable(device_count, runtime)
+    nccl.register(runtime)
+    return runtime

@@ -1,0 +1,195 @@
+"""`torch.sim` for the simulated GPU: which operators are queued, and which make the host wait."""
+
+import contextlib
+import sys
+import time
+import traceback
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, Runtime, SimulatedTensor, run
+from tests.gpu.simulator.streams import Stream, block_until
+
+aten = torch.ops.aten
+
+_NO_KERNEL = {
+    *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
+    *(aten._unsafe_view, aten.is_same_size, aten.is_pinned, aten._has_compatible_shallow_copy_type),
+}
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_OWN_MODULES = ("torch.", "tests.gpu.simulator", "lightning_lockstep.experiments.simulated", "contextlib")
+_shapes = {}
+
+
+class HostWait(NamedTuple):
+    """The host has waited, at `place`, until the first `launches` kernels had run."""
+
+    launches: int
+    place: str
+
+
+class GpuRuntime(Runtime):
+    """`launches` has the name of every kernel so far, and `waits` every `HostWait`.
+
+    With `launch_blocking`, as with CUDA_LAUNCH_BLOCKING=1, nothing stays queued. Set it to count bytes, since a queued
+    kernel holds on to tensors whose memory CUDA would have reused.
+    """
+
+    def __init__(self, kernels):
+        self.stream = Stream()
+        self.launches, self.waits = [], []
+        self.launch_blocking = False
+        self.Event = partial(_Event, self)
+        self._kernels = kernels
+        self._generator = torch.Generator()
+
+    def dispatch(self, op, /, *args, **kwargs):
+        if op.namespace == "c10d":
+            return _past_python(op, args, kwargs)
+        if op.overloadpacket not in _NO_KERNEL and op.has_kernel_for_dispatch_key(
+            DispatchKey.CompositeImplicitAutograd
+        ):
+            return op.decompose(*args, **kwargs)  # under inference mode these arrive whole
+        if op is aten.native_dropout.default:
+            mask = torch.empty_like(args[0]).bernoulli_(1 - args[1])
+            return args[0] * mask / (1 - args[1]), mask.bool()
+        tensors = _tensors((args, kwargs))
+        on_host = {id(tensor) for tensor in tensors if not isinstance(tensor, SimulatedTensor)}
+        return run(op, args, kwargs, partial(self._launch, on_host, _must_wait(op, tensors, args, kwargs)))
+
+    def current_stream(self, device=None):
+        return self.stream
+
+    def synchronize(self, device=None):
+        event = self.Event()
+        event.record()
+        event.synchronize()
+
+    def keep_busy(self, seconds):
+        self.stream.put(partial(time.sleep, seconds))
+
+    def manual_seed_all(self, seed):
+        self._generator.manual_seed(seed)
+
+    def get_rng_state(self, device=None):
+        return self._generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        self._generator.set_state(state)
+
+    def _launch(self, on_host, must_wait, op, *args, **kwargs):
+        """The arguments hold the CPU tensors behind the device's. `on_host` has the ids of those that are not."""
+        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _NO_KERNEL:
+            return op(*args, **kwargs)
+        self.launches.append(op.overloadpacket.__name__)
+        kernel = self._kernels.get(op, op)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            kernel = self._drawn_now(op, args, kwargs)
+        if must_wait:
+            self.synchronize()
+        elif self.launch_blocking:
+            block_until(self.stream.mark())
+        if must_wait or self.launch_blocking:
+            return kernel(*args, **kwargs)
+
+        def keep(tensor):  # the host may go on to change its own values, or a tensor's shape
+            is_target = op._schema.is_mutable and tensor is args[0]
+            return tensor.clone() if id(tensor) in on_host and not is_target else tensor.detach()
+
+        kept_args, kept_kwargs = _map(keep, (args, kwargs))
+        if op._schema.is_mutable and all(result.alias_info for result in op._schema.returns):
+            self.stream.put(partial(kernel, *kept_args, **kept_kwargs))
+            return kwargs.get("out", args[0]) if op._schema.returns else None
+        results = _unwritten_results(self._kernels.get(op, op), args, kwargs)
+
+        def fill(targets):
+            for target, values in zip(targets, _listed(kernel(*kept_args, **kept_kwargs)), strict=True):
+                if target is not None and values is not None and values.numel():  # the CPU leaves some results empty
+                    target.copy_(values)
+
+        self.stream.put(partial(fill, _map(torch.detach, _listed(results))))
+        return results
+
+    def _drawn_now(self, op, args, kwargs):
+        """As on CUDA, a kernel's random numbers are settled when it is launched. They must not depend on values."""
+        with torch.random.fork_rng(devices=[], device_type=DEVICE_TYPE):
+            torch.default_generator.set_state(self._generator.get_state())
+            drawn = op(*_map(torch.empty_like, args), **kwargs)
+            state = torch.default_generator.get_state()
+        self._generator.set_state(state)
+        return lambda *args, **kwargs: args[0].copy_(drawn) if op._schema.is_mutable else drawn
+
+
+class _Event:
+    def __init__(self, runtime):
+        self._runtime = runtime
+
+    def record(self, stream=None):
+        self._launches, self._reached = len(self._runtime.launches), self._runtime.stream.mark()
+
+    def query(self):
+        return self._reached.is_set()
+
+    def synchronize(self):
+        frames = traceback.walk_stack(sys._getframe())
+        frame, line = next(entry for entry in frames if not entry[0].f_globals["__name__"].startswith(_OWN_MODULES))
+        self._runtime.waits.append(HostWait(self._launches, f"{frame.f_globals['__name__']}:{line}"))
+        block_until(self._reached)
+
+
+def _must_wait(op, tensors, args, kwargs):
+    if op.overloadpacket is aten.index:
+        return any(tensor.dtype is torch.bool for tensor in tensors[1:])
+    if op.overloadpacket in (aten._to_copy, aten.copy_):
+        places = {tensor.device.type for tensor in tensors} | {(kwargs.get("device") or tensors[0].device).type}
+        return len(places) > 1 and not (kwargs.get("non_blocking") or args[2:] == (True,))
+    return not _NEEDS_VALUES.isdisjoint(op.tags)
+
+
+def _unwritten_results(kernel, args, kwargs):
+    """Tensors of the results' shapes. They hold NaN, so that reading one too early shows."""
+
+    def like(tensor, device):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    def unwritten(tensor):
+        result = like(tensor, "cpu")
+        with contextlib.suppress(RuntimeError):  # integers
+            result.fill_(torch.nan)
+        return result
+
+    key = kernel, repr(_map(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs)))
+    if key not in _shapes:
+        args, kwargs = _map(partial(like, device="meta"), (args, kwargs))
+        _shapes[key] = kernel(*args, **({**kwargs, "device": torch.device("meta")} if kwargs.get("device") else kwargs))
+    return _map(unwritten, _shapes[key])
+
+
+def _map(function, value):
+    """Torch's pytree would take most of the simulator's time."""
+    if isinstance(value, dict):
+        return {key: _map(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _listed(results):
+    return [results] if isinstance(results, torch.Tensor) else list(results)
+
+
+def _tensors(value):
+    found = []
+    _map(found.append, value)
+    return found
+
+
+def _past_python(op, args, kwargs):
+    """A CUDA tensor is no subclass, so its collectives go on through the dispatcher's remaining keys."""
+    keys = DispatchKeySet(DispatchKey.PrivateUse1)
+    if op.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
+        keys = keys.add(DispatchKey.BackendSelect)
+    return op.redispatch(keys, *args, **kwargs)

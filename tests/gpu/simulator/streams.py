@@ -1,0 +1,51 @@
+"""Queues of work that run behind the host, and events in them."""
+
+import _thread
+import os
+import queue
+import signal
+import threading
+import traceback
+
+import torch
+
+
+class Stream:
+    def __init__(self):
+        self._kernels = queue.SimpleQueue()
+        start_unlisted(self._run)
+
+    def put(self, kernel):
+        self._kernels.put(kernel)
+
+    def mark(self):
+        """A flag that is set once all that is in the stream now has run."""
+        reached = threading.Event()
+        self.put(reached.set)
+        return reached
+
+    def wait_stream(self, other):
+        self.put(other.mark().wait)
+
+    def _run(self):
+        with torch.inference_mode():
+            while True:
+                try:
+                    self._kernels.get()()
+                except Exception:  # as a fault in a kernel does, it ends the process
+                    traceback.print_exc()
+                    os._exit(70)
+
+
+def start_unlisted(function, *arguments):
+    """The threads of CUDA and NCCL are not among those that `threading` knows."""
+    _thread.start_new_thread(function, arguments)
+
+
+def block_until(reached):
+    """CUDA waits in native code, where Python's signal handlers do not run."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    try:
+        reached.wait()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
