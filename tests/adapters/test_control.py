@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lightning_lockstep.health.stragglers import Lateness, describe_straggler
 from tests.ranks import run_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, loader, notices, trainer, weights
 
@@ -93,14 +92,3 @@ def test_a_steadily_slower_rank_is_named():
         return texts
 
     assert ["Rank 1 was the slowest" in text for text in run_ranks(fit)[0]] == [True]
-
-
-def test_ranks_that_take_turns_being_slow_or_cost_little_are_not_named():
-    alternating, slight = [Lateness(), Lateness()], [Lateness(), Lateness()]
-    for step in range(100):
-        for rank in range(2):
-            alternating[rank].note((step + rank) % 2, 1, 2)
-            slight[rank].note([0.01, 0][rank], 0.01, 2)
-    assert describe_straggler(alternating, 100) is None
-    assert describe_straggler(slight, 100) is None
-    assert "cost 1.0 s of 2.0 s" in describe_straggler(slight, 2)

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from lightning_lockstep.errors import NonFiniteGradientError
 from tests.gpu.hardware import Hardware
 from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, WithAdam, state_of
 from tests.toys import ONE_PARAMETER_A_BUCKET, assert_all_equal, loader, notices, rank
@@ -172,6 +173,27 @@ def test_a_resumed_run_ends_where_the_unbroken_one_does(hardware, tmp_path):
 class Poisoned(WithAdam):
     def training_step(self, ids, index):
         return self.loss(ids) * (torch.nan if (index, self.global_rank) == (1, 1) else 1)
+
+
+@pytest.mark.parametrize("fused", [True, None])
+def test_a_step_that_is_not_finite_is_named_a_step_later(hardware, fused):
+    def work():
+        model, model.fused = Poisoned(), fused
+        with pytest.raises(NonFiniteGradientError, match="in step 1, on rank 1"):
+            hardware.trainer().fit(model, loader(8 * hardware.size))
+        return bool(state_of(model).isfinite().all())
+
+    assert hardware.run(work) == [bool(fused)] * hardware.size
+
+
+def test_a_sharded_update_with_a_rate_that_differs_by_rank_is_refused(hardware):
+    class Model(WithAdam):
+        def on_train_batch_start(self, ids, index):
+            if index == 2:
+                self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 + self.global_rank
+
+    outcomes = hardware.attempt(lambda: hardware.trainer({"shard_optimizer": True}).fit(Model(), loader(64)))
+    assert all("rank 0 and rank 1 have different optimizer settings" in outcome.error for outcome in outcomes)
 
 
 def test_a_step_that_is_not_finite_is_skipped(hardware):

@@ -83,11 +83,14 @@ def die():
 
 
 def test_a_death_in_backward(hardware, fail, tmp_path):
-    def with_a_second_communicator():
-        original = Faulty.on_train_start
-        Faulty.on_train_start = lambda self: (original(self), dist.new_group())
+    def start_a_second_communicator(module):
+        if (group := dist.new_group()) and hardware.is_simulated and rank() == 0:  # its kernel spins from now on
+            dist.all_reduce(torch.ones(1, device=module.device), group=group, async_op=True)
 
-    said = fail(1, with_a_second_communicator, backward=lambda: (hardware.synchronize(), die()))
+    def before():
+        Faulty.on_train_start = start_a_second_communicator
+
+    said = fail(1, before, backward=lambda: (hardware.synchronize(), die()))
     assert "RankFailedError: Rank 1" in said and "died without raising" in said
     assert saved_step(hardware, tmp_path) == STEP
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -104,11 +103,6 @@ class Agreement:
         """All ranks call this. `source` keeps its own value, and the others get a copy as from `gather_objects`."""
         message = self.exchange(name, objects.pack(value) if self.rank == source else b"")[source]
         return value if self.rank == source else objects.unpack(message)
-
-    def broadcast_as_is(self, name: str, value: T, source: int) -> T:
-        """As `torch.distributed.broadcast_object_list`: tensors keep their devices."""
-        message = self.exchange(name, cloudpickle.dumps(value) if self.rank == source else b"")[source]
-        return value if self.rank == source else pickle.loads(message)
 
     def group(self, purpose: str, ranks: list[int] | None = None, backend: str | None = None) -> dist.ProcessGroup:
         """A group, by default on the world's backend, for this purpose alone. All ranks ask at the same point.

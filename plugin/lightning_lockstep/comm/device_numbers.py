@@ -39,4 +39,4 @@ def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> li
     all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
     all_reduce.start(table.view(-1))
     all_reduce.wait(phase)
-    return list(map(Total, sums.unbind(), weights.unbind(), (sums / weights).unbind()))
+    return list(map(Total, sums.unbind(), weights.unbind(), (sums / weights.where(weights != 0, 1)).unbind()))

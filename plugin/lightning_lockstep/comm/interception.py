@@ -6,7 +6,7 @@ when it is smaller. Neither can be caught afterwards.
 
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,6 +50,12 @@ class Call(NamedTuple):
         return self.name in _REDUCTIONS
 
     @property
+    def pools_everyone(self) -> bool:
+        """Whether it is a blocking call on the default group to which each rank gives tensors of its own."""
+        is_one_way = self.name.startswith(("send", "recv_", "broadcast_", "scatter_"))
+        return self.group is dist.group.WORLD and not is_one_way and _blocks(self.name, self.arguments)
+
+    @property
     def is_sum(self) -> bool:
         return self.name == "allreduce_" and self.arguments[2].op() == dist.ReduceOp.SUM.value
 
@@ -70,10 +76,10 @@ class Interception:
                 self._library.impl(name, partial(_intercept, name), "BackendSelect", with_keyset=True)
         _open.append(self)
 
-    def run_checked(self, call: Call, refusal: Refusal, counts: list[int]) -> Any:
+    def run_checked(self, call: Call, refusal: Refusal, counts: Sequence[int] = ()) -> Any:
         """Raises `refusal` if the sizes differ. All ranks of a collective's group use this, or none.
 
-        `counts` has every rank's number of samples.
+        A receive needs `counts`, which has every rank's number of samples.
         """
         if call.name.startswith("recv_") and call.tensors[0].is_cpu and "gloo" in dist.get_backend(call.group):
             self._receives = [work for work in self._receives if not work.is_checked]
@@ -120,9 +126,7 @@ class Interception:
         else:
             stack = stacks.stack_of(sys._getframe())
             call = QueuedCall(USERS, stacks.call_name(stack) or name.strip("_"), stacks.user_location(stack))
-        names = (argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments)
-        blocks = not dict(zip(names, arguments, strict=False)).get("async_op", True)
-        members = partial(dist.get_process_group_ranks, group)
+        blocks, members = _blocks(name, arguments), partial(dist.get_process_group_ranks, group)
         world.device_calls.note(group.group_name, members, call, blocks, group is dist.group.WORLD)
         result = run(*arguments)
         if blocks and not is_own:
@@ -140,10 +144,15 @@ def _intercept(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
     return _open[-1].handle(name, arguments, run) if _open else run(*arguments)
 
 
+def _blocks(name: str, arguments: tuple[Any, ...]) -> bool:
+    names = (argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments)
+    return not dict(zip(names, arguments, strict=False)).get("async_op", True)
+
+
 class _CheckedReceive(dist.Work):
     """Receives into a larger buffer that is filled with a mark, and sees from the marks how much has come."""
 
-    def __init__(self, call: Call, refusal: Refusal, counts: list[int]) -> None:
+    def __init__(self, call: Call, refusal: Refusal, counts: Sequence[int]) -> None:
         super().__init__()
         self.is_checked = False
         self._target, self._refusal, size_bytes = call.tensors[0], refusal, call.tensors[0].nbytes

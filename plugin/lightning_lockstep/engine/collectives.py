@@ -1,7 +1,8 @@
 """The collectives that the user's own code makes, on batches that do not divide evenly among the ranks.
 
 Most steps make none, and then each rank runs on the samples that it has. If earlier batches made calls whose shapes
-follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent.
+follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent,
+and so do those that hooks make between batches from then on.
 """
 
 import threading
@@ -31,13 +32,16 @@ class UserCollectives:
         always_pads: bool,
         notices: Notices,
         watched: Callable[[], tuple[Batch, bool] | None],
+        in_batch: Callable[[], bool],
     ) -> None:
         self._agreement, self._always_pads, self._notices, self._watched = agreement, always_pads, notices, watched
+        self._in_batch = in_batch
         self.calls = 0
-        # All ranks agree on these three, and `_wants_padding` is what this rank has yet to tell them.
+        # All ranks agree on these four, and `_wants_padding` is what this rank has yet to tell them.
         self.padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
+        self._has_been_ragged = False
         self._wants_padding: set[Stage] = set()
         self._loading: Batch | None = None
         self._is_own_call = False
@@ -105,6 +109,7 @@ class UserCollectives:
         """All ranks call this with the record that ended the batch."""
         stage, plan = batch.stage, batch.plan
         self._seen.add(stage)
+        self._has_been_ragged |= record.was_ragged > 0
         if record.communicated:
             self._communicating.add(stage)
         if record.needs_padding:
@@ -139,8 +144,11 @@ class UserCollectives:
     def _on_call(self, call: Call) -> Any:
         assert self._interception is not None
         self.calls += 1
-        if threading.get_ident() != self._thread or not (watched := self._enter()):
+        if threading.get_ident() != self._thread:
             return call.run()
+        if not (watched := self._enter()):
+            is_exposed = self._has_been_ragged and not (self._in_batch() or self._is_own_call) and call.pools_everyone
+            return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
         batch.calls_torch = True
         if self._is_own_call:
@@ -181,10 +189,11 @@ def _follows_batch_size(call: Call, rows: int) -> bool:
     if not call.tensors or rows < 2:
         return False
     tensor = call.tensors[0]
+    if tensor.dtype == torch.uint8 and tensor.dim() == 1:  # a pickle
+        return False
     if call.is_reduction:  # most are of statistics, such as a sum and a count
         return (rows > 2 and rows in tensor.shape) or (tensor.dim() > 1 and len(tensor) == rows * call.group.size())
-    is_pickle = tensor.dtype == torch.uint8 and tensor.dim() == 1
-    return not is_pickle and tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
+    return tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
 
 
 def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
@@ -194,4 +203,12 @@ def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
     return LockstepError(
         f"On a batch with {batch.plan.counts} samples by rank, {batch.stage} or the code around it calls "
         f"torch.distributed's {name.strip('_')} with shapes that differ ({found}). {fix}"
+    )
+
+
+def _refusal_between_batches(name: str, found: str) -> LockstepError:
+    return LockstepError(
+        f"A hook calls torch.distributed's {name.strip('_')} with shapes that differ ({found}). The ranks have had "
+        "different numbers of samples, since none is repeated as under ddp. Use `trainer.strategy.gather_objects"
+        '(value)`, which takes any lengths, or pass LockstepStrategy(last_batch="pad").'
     )

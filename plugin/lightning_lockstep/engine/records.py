@@ -120,6 +120,7 @@ class EndRecord(NamedTuple):
     communicated: float = 0
     called_torch: float = 0
     needs_padding: float = 0
+    was_ragged: float = 0
     buffers_changed: float = 0
     waited_s: float = 0
     update_digest: float = 0

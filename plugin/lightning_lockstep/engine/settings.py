@@ -30,4 +30,5 @@ class Training:
     edits_gradients: bool = True  # between backward and the update
     reads_gradients: bool = True  # the same, so that it needs all of each and not only this rank's shard
     adds_gradients: bool = False  # other than the loss's, or keeps them from one update to the next
+    watches_loss: bool = False  # in a hook at the batch's end, which must get to see one that is not finite
     wraps_backward: bool = False  # and so may look at `.grad` before the sums are in it

@@ -66,8 +66,10 @@ class Engine:
         self.committed_step = 0
         self.logs: Rider | None = None
         self.shares = Shares(agreement)
-        self.lateness = Lateness()
-        self.collectives = UserCollectives(agreement, settings.last_batch == "pad", notices, self._watched_batch)
+        self.lateness = Lateness(agreement.waited_s)
+        self.collectives = UserCollectives(
+            agreement, settings.last_batch == "pad", notices, self._watched_batch, lambda: self.in_batch
+        )
         self.step_records = RecordChannel(agreement, "step records")
         self._end_records = {
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
@@ -75,7 +77,6 @@ class Engine:
         }
         self._trains = self._was_declined = self._is_updating = False
         self._buffers_are_stale, self._buffer_source = True, 0
-        self._waited_s = agreement.waited_s
 
     @property
     def is_standing_in(self) -> bool:
@@ -236,6 +237,8 @@ class Engine:
         batch, agreement, collectives = self.batch, self.agreement, self.collectives
         trains = batch.stage is Stage.TRAINING
         collectives.finish(batch)
+        if trains and self.replica.reducer.guard.raises_late:
+            self.replica.reducer.guard.settle()
         self._is_updating = False  # for an optimizer that was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
         riders = [rider for rider in (self.logs, next_batch) if rider is not None]
@@ -244,7 +247,7 @@ class Engine:
         if buffers is not None:
             buffers_changed, buffer_fields = buffers.outgoing(self._buffer_source)
             fields.update(buffer_fields)
-        waited_s, self._waited_s = agreement.waited_s - self._waited_s, agreement.waited_s
+        waited_s = self.lateness.own_wait_s(agreement.waited_s)
         updates = self.replica.sharded_updates if trains else []
         digest = sum(update.digest for update in updates)
 
@@ -252,6 +255,7 @@ class Engine:
             communicated=batch.calls > 0,
             called_torch=batch.calls_torch,
             needs_padding=collectives.wants_padding(batch.stage),
+            was_ragged=batch.plan.is_ragged,
             buffers_changed=buffers_changed,
             waited_s=waited_s,
             update_digest=digest,
@@ -290,7 +294,7 @@ class Engine:
         self._buffers_are_stale = True
 
     def restart_clock(self) -> None:
-        self.lateness, self._waited_s = Lateness(), self.agreement.waited_s
+        self.lateness = Lateness(self.agreement.waited_s)
 
     def logged(self) -> dict[Field, Any]:
         return dict(self.logs.outgoing()) if self.logs is not None else {}

@@ -35,6 +35,8 @@ class NonFiniteGuard:
 
     def __init__(self, mode: str, agreement: Agreement, notices: Notices, lossy: bool = False) -> None:
         self.skipped_steps = 0
+        self.raises_late = False  # if so, the update is left out and the error waits for `settle`
+        self._error: NonFiniteGradientError | None = None
         self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
         self._on_device = mode != "ignore" and agreement.world.defers_collectives
         self.checks_on_host = mode != "ignore" and not self._on_device
@@ -109,6 +111,8 @@ class NonFiniteGuard:
 
     def settle(self) -> None:
         """Read the verdicts that are still on their way. Nothing may be saved before this."""
+        if self._error is not None:
+            raise self._error
         while self._pending:
             step, flags, arrived = self._pending.pop(0)
             arrived.wait()
@@ -124,9 +128,12 @@ class NonFiniteGuard:
         where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"
         finding = f"A gradient is not finite (NaN or infinity) in step {step}, {where}."
         if self._mode == "raise":
-            raise NonFiniteGradientError(
-                f"{finding} Check that batch and the learning rate, or pass on_nonfinite='skip' to skip such steps."
-            )
+            advice = "Check that batch and the learning rate, or pass on_nonfinite='skip' to skip such steps."
+            error = NonFiniteGradientError(f"{finding} {advice}")
+            if not self.raises_late:
+                raise error
+            self._error = self._error or error
+            return
         self.skipped_steps += 1
         self._notices.once("non-finite", f"{finding} This update and any more like it are skipped.")
 

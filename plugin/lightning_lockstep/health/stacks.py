@@ -71,7 +71,7 @@ def stack_of_error(error: BaseException) -> Stack:
 
 def user_location(stack: Stack) -> str:
     """The innermost line that belongs neither to Python nor to the training libraries."""
-    for frame, line in itertools.chain((entry for entry in stack if _is_users(entry[0])), stack):
+    for frame, line in itertools.chain((entry for entry in stack if is_users(entry[0])), stack):
         return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
     return "an unknown place"
 
@@ -105,7 +105,7 @@ def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
         if thread.ident == main or thread.name.startswith("lockstep") or thread.ident not in frames:
             continue
         stack = stack_of(frames[thread.ident])
-        is_own = any(_is_users(frame) and "-packages" not in frame.f_code.co_filename for frame, _ in stack)
+        is_own = any(is_users(frame) and "-packages" not in frame.f_code.co_filename for frame, _ in stack)
         is_idle = not stack or _module(stack[0][0]) == "concurrent.futures.thread"
         if is_own or not (thread.daemon or is_idle or thread is threading.main_thread()):
             found.append(user_location(stack))
@@ -141,14 +141,14 @@ def _group(stack: Stack) -> dist.ProcessGroup | None:
 
 def _wait_on_handle(frame: FrameType, line: int) -> Collective | None:
     """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's source line has to tell."""
-    statement = _is_users(frame) and _WAIT_STATEMENT.fullmatch(linecache.getline(frame.f_code.co_filename, line or 0))
+    statement = is_users(frame) and _WAIT_STATEMENT.fullmatch(linecache.getline(frame.f_code.co_filename, line or 0))
     if not statement or not isinstance(work := frame.f_locals.get(statement[1]), dist.Work):
         return None
     return Collective(":wait", "the wait() of an asynchronous collective", None, handle=id(work))
 
 
 def _library_part(stack: Stack) -> list[FrameType]:
-    return list(itertools.takewhile(lambda frame: not _is_users(frame), (frame for frame, _ in stack)))
+    return list(itertools.takewhile(lambda frame: not is_users(frame), (frame for frame, _ in stack)))
 
 
 def _c10d_entry(frames: Iterable[FrameType]) -> FrameType | None:
@@ -160,7 +160,7 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
     standard = path.startswith("<frozen") or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
     return not (standard or path.startswith(_PACKAGE)) and _module(frame).partition(".")[0] not in _LIBRARIES

@@ -1,7 +1,8 @@
 """Finding a rank that keeps the others waiting."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _LEAST_STEPS = 5
 _STEADY_SHARE = 0.8
@@ -9,13 +10,31 @@ _LEAST_COST_SHARE = 0.2
 _LEAST_COST_S = 0.3
 
 
-@dataclass
-class Lateness:
-    """One rank's tally. A rank that waits much less in a step than the others do is one that they waited for."""
+class Tally(NamedTuple):
+    steps: int
+    steps_late: int
+    cost_s: float
+    elapsed_s: float
 
-    steps: int = 0
-    steps_late: int = 0
-    cost_s: float = 0.0
+
+class Lateness:
+    """A rank that waits much less in a step than the others do is one that they waited for."""
+
+    def __init__(self, waited_s: float) -> None:
+        self.steps = self.steps_late = 0
+        self.cost_s = 0.0
+        self._waited_s = waited_s
+        self._started = self._read_at = time.perf_counter()
+
+    def own_wait_s(self, waited_s: float) -> float:
+        """The part of the total `waited_s` since the last call. Threads' waits that overlap count once."""
+        now = time.perf_counter()
+        own_s = min(waited_s - self._waited_s, now - self._read_at)
+        self._waited_s, self._read_at = waited_s, now
+        return own_s
+
+    def ended(self) -> Tally:
+        return Tally(self.steps, self.steps_late, self.cost_s, time.perf_counter() - self._started)
 
     def note(self, own_wait_s: float, total_wait_s: float, size: int) -> None:
         others_wait_s = (total_wait_s - own_wait_s) / max(1, size - 1)
@@ -25,7 +44,8 @@ class Lateness:
             self.cost_s += others_wait_s - own_wait_s
 
 
-def describe_straggler(everyone: Sequence[Lateness], elapsed_s: float) -> str | None:
+def describe_straggler(everyone: Sequence[Tally]) -> str | None:
+    elapsed_s = max(tally.elapsed_s for tally in everyone)  # the cost was measured by the other ranks' clocks
     rank, worst = max(enumerate(everyone), key=lambda entry: entry[1].cost_s)
     if worst.steps < _LEAST_STEPS or worst.steps_late < _STEADY_SHARE * worst.steps:
         return None

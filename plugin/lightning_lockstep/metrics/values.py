@@ -1,6 +1,5 @@
 """Combining the numbers that ranks logged under one name."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.device_numbers import Term, Total
 from lightning_lockstep.comm.records import Field, Part
+from lightning_lockstep.gradients.weighting import nonzero
 
 
 def combine(reduction: str, values: Sequence[Scalar]) -> Scalar:
@@ -41,5 +41,4 @@ def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
     combined = combine(reduction, [part.value[0] for part in parts])
     if reduction != "mean":
         return combined
-    weight = sum(part.value[1] for part in parts)
-    return combined / weight if isinstance(weight, torch.Tensor) or weight else math.nan
+    return combined / nonzero(sum(part.value[1] for part in parts))

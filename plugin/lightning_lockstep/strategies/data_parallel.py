@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy, Strategy
 from typing_extensions import override
 
-from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
+from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version, refuse_mps
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
@@ -109,6 +109,10 @@ class DataParallelStrategy(ParallelStrategy):
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": 1, "rank": 0}
+
+    @override
+    def _configure_launcher(self) -> None:
+        refuse_mps(self)
 
     @override
     def setup_environment(self) -> None:

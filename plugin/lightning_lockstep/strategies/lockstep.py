@@ -1,5 +1,6 @@
 """A process per device, with gradients all-reduced."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -19,7 +20,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments
 from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry, optimizer_state
 from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
-from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version
+from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version, refuse_mps
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
 from lightning_lockstep.adapters.trainer.joining import join_world
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
@@ -30,6 +31,7 @@ from lightning_lockstep.adapters.trainer.run import Run
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.reducer import Reducer
+from lightning_lockstep.health.stacks import is_users
 
 T = TypeVar("T")
 
@@ -151,6 +153,7 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        refuse_mps(self)
         self._launcher = LockstepLauncher(self, self._start_method)
 
     @override
@@ -244,15 +247,11 @@ class LockstepStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._peers.lightning_carries_on_alone() and (agreement := self._peers.agreement_for("barrier")):
-            agreement.exchange("barrier")
+        self._peers.barrier(by_user=is_users(sys._getframe(1)))
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if self._peers.lightning_carries_on_alone():
-            return obj
-        agreement = self._peers.agreement_for("broadcast")
-        return agreement.broadcast_as_is("broadcast", obj, src) if agreement else obj
+        return self._peers.broadcast(obj, src, by_user=is_users(sys._getframe(1)))
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:

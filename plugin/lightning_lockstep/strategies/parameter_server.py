@@ -49,6 +49,7 @@ class ParameterServerStrategy(LockstepStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        super()._configure_launcher()
         self._launcher = ServerLauncher(self, self._start_method)
 
     @override

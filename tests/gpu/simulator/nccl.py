@@ -136,7 +136,9 @@ def _enqueue(op, *arguments):
     runtime, stream = communicator.runtime, communicator.stream
     runtime.launches.append(op.overloadpacket.__name__)
     stream.wait_stream(runtime.stream)
-    stream.put(partial(communicator.run, op, tree_map_only(torch.Tensor, lambda t: t.host.detach().view(-1), arguments)))
+    stream.put(
+        partial(communicator.run, op, tree_map_only(torch.Tensor, lambda t: t.host.detach().view(-1), arguments))
+    )
     _kept.append(work := _Work(runtime, stream.mark(), tree_leaves(arguments[0])))
     if op is torch.ops.c10d.barrier.default:
         work.wait()

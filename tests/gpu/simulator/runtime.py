@@ -99,6 +99,8 @@ class GpuRuntime(Runtime):
             is_target = op._schema.is_mutable and tensor is args[0]
             return tensor.clone() if id(tensor) in on_host and not is_target else tensor.detach()
 
+        if isinstance(out := kwargs.get("out"), torch.Tensor) and not out.numel():  # the kernel would resize it
+            out.resize_(_unwritten_results(op, args, kwargs).shape)
         kept_args, kept_kwargs = _map(keep, (args, kwargs))
         if op._schema.is_mutable and all(result.alias_info for result in op._schema.returns):
             self.stream.put(partial(kernel, *kept_args, **kept_kwargs))

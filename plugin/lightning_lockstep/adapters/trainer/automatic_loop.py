@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.phases import Phase
@@ -23,8 +24,9 @@ class BatchCancelled(BaseException):
 class AutomaticLoop:
     """`result` is the step's, from its end until its backward."""
 
-    def __init__(self, context: Context, metrics: Metrics) -> None:
+    def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
+        self._logs = logs
         self.result: ClosureResult | None = None
         self.is_blocked = False
 
@@ -70,6 +72,8 @@ class AutomaticLoop:
         trainer.strategy.post_training_step()
         self.result = result = ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
         result.closure_loss = engine.weigh(result.closure_loss, result.extra.get("weight"), bool(result.extra))
+        if engine.attempt.is_by_weight and not engine.attempt.uses_own_graph:
+            self._logs.drop_empty_means()
         return result
 
     def _lend_extras(self, result: ClosureResult) -> None:

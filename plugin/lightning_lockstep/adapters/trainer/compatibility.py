@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import lightning
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.utilities import compile as compile_utilities
 from packaging.specifiers import SpecifierSet
 
@@ -28,6 +29,15 @@ def check_lightning_version() -> None:
         raise ConfigurationError(
             f"Lockstep relies on Lightning's internals and was not tested with lightning {lightning.__version__}: "
             f"run `pip install 'lightning{TESTED_LIGHTNING}'`."
+        )
+
+
+def refuse_mps(strategy: Any) -> None:
+    """Lightning does this for a Strategy object, and for names with "ddp" in them."""
+    if isinstance(strategy.accelerator, MPSAccelerator):
+        raise ConfigurationError(
+            "Lockstep cannot run on Apple's MPS, which is one device and has no collectives. Pass accelerator='cpu' "
+            "for ranks on the CPU, or strategy='auto' for that one device."
         )
 
 

@@ -1,14 +1,13 @@
 """The loop over epochs, and the parts of a Trainer call that only training needs."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -40,7 +39,7 @@ class FitLoop:
         self._engine.train(context.module, self._optimizers, _describe_training(context))
         self.reducer = self._engine.replica.reducer
         self.entry = checkpoint_entry.CheckpointEntry(context, logs)
-        self._automatic, self._manual = AutomaticLoop(context, metrics), ManualLoop(context, metrics)
+        self._automatic, self._manual = AutomaticLoop(context, metrics, logs), ManualLoop(context, metrics)
         self.training = TrainingLoop(context, batches, logs, self._automatic, self.entry, resuming)
 
     def patch(self) -> None:
@@ -88,10 +87,9 @@ class FitLoop:
     def _run(self, run: Callable[[], None]) -> None:
         self._batches.vote()
         self._engine.restart_clock()
-        started, agreement = time.perf_counter(), self._context.agreement
+        agreement = self._context.agreement
         run()
-        everyone = agreement.exchange("the end of the fit", self._engine.lateness)
-        if report := describe_straggler(everyone, time.perf_counter() - started):
+        if report := describe_straggler(agreement.exchange("the end of the fit", self._engine.lateness.ended())):
             warn(agreement.rank, report)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
@@ -150,5 +148,6 @@ def _describe_training(context: Context) -> Training:
             is_overridden(hook, module) for hook in ("backward", "on_before_backward", "optimizer_zero_grad")
         )
         or any(is_overridden("on_before_backward", callback, Callback) for callback in trainer.callbacks),
+        watches_loss=any(isinstance(callback, SpikeDetection) for callback in trainer.callbacks),
         wraps_backward=is_overridden("backward", module),
     )

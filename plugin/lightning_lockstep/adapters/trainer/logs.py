@@ -21,6 +21,7 @@ from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.batch_sizes import BatchSizes
 from lightning_lockstep.metrics.metric_states import read_state, state_field
 from lightning_lockstep.metrics.values import merged_value, value_field
@@ -41,6 +42,7 @@ class Logs:
         self._context, self._metrics, self._agreement = context, metrics, context.agreement
         self._engine, self._entries = context.engine, Entries(context)
         self._for_step: dict[str, tuple[Key, Scalar]] = {}
+        self._means: list[tuple[str, Any, torch.Tensor, tuple[Any, Any]]] = []  # with the totals before each
         trainer = context.trainer
         loops = (
             trainer.fit_loop.epoch_loop,
@@ -64,7 +66,16 @@ class Logs:
     def start_epoch(self) -> None:
         self.epoch_of(self._context.trainer._results).samples = 0
 
+    def drop_empty_means(self) -> None:
+        """For a step whose `"weight"` is 0. What it logged as a mean over nothing is NaN, and must not count."""
+        for name, result, value, (total, count) in reversed(self._means):
+            if value.isnan():
+                self._for_step.pop(name, None)
+                if result.meta.on_epoch:
+                    result.value, result.cumulated_batch_size = torch.as_tensor(total), torch.as_tensor(count)
+
     def count_samples(self, count: int) -> None:
+        self._means.clear()
         if (results := self._context.trainer._results) is not None:
             self.epoch_of(results).samples += count
 
@@ -135,6 +146,8 @@ class Logs:
         how.pop("sync_dist_fn", None)
         if how.get("reduce_fx") in (sum, max, min):  # as in the entry that another rank's logging may have made here
             how["reduce_fx"] = how["reduce_fx"].__name__
+        if how.get("reduce_fx", "mean") in ("mean", torch.mean) and isinstance(value, torch.Tensor):
+            value = _finite_if_weightless(value, how.get("batch_size"))
         log, name = partial(log, fx, name, value, **how), f"{fx}.{name}"
         if how.get("add_dataloader_idx", True) and results.dataloader_idx is not None:
             name += f".{results.dataloader_idx}"
@@ -145,8 +158,12 @@ class Logs:
                 results[name].reset()
                 results[name]._forward_cache, results[name].has_reset = own, False
             return
+        before = results.get(name)
+        totals = (before.value, getattr(before, "cumulated_batch_size", 0)) if before is not None else (0.0, 0)
         log()
         result = results[name]
+        if fx == Stage.TRAINING and result.is_tensor and result.meta.is_mean_reduction and value.is_cpu:
+            self._means.append((name, result, value, totals))
         if "to" not in vars(result):
             self._context.patches.wrap(result, "to", partial(_move_unless_there, result))
         meta = result.meta
@@ -193,6 +210,13 @@ class Logs:
                 metric: Any = result.value
                 result._computed = self._metrics.compute(metric, [self._metrics.states(metric)])
         return read(result, on_step)
+
+
+def _finite_if_weightless(value: torch.Tensor, batch_size: Any) -> torch.Tensor:
+    """A mean over no samples is NaN, which Lightning would multiply by 0 and add to the epoch's total."""
+    if isinstance(batch_size, torch.Tensor) and batch_size.device == value.device:
+        return value.where(batch_size.reshape(()) != 0, 0)
+    return torch.zeros_like(value) if batch_size is not None and batch_size == 0 else value
 
 
 def _move_unless_there(result: Any, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,28 @@
 """Whether the other ranks are there for a collective, which a script may also ask for between Trainer calls."""
 
+import pickle
 import weakref
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import cloudpickle
+import torch.distributed as dist
 
 from lightning_lockstep.adapters.trainer.compatibility import called_by_lightning
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.errors import LockstepError
+
+T = TypeVar("T")
+
+
+class _AnyObject:
+    """Plain pickle turns this into a copy of `value`, even if that is a lambda or a notebook's class."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (cloudpickle.dumps(self._value),)
 
 
 class Peers:
@@ -27,7 +43,29 @@ class Peers:
         release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
         agreement.world.on_close(lambda: (method := release()) and method())
 
-    def lightning_carries_on_alone(self) -> bool:
+    def barrier(self, by_user: bool) -> None:
+        """The user's own goes by torch's default group, so that as under ddp it can meet a `dist.barrier()`."""
+        if not self._lightning_carries_on_alone() and (agreement := self.agreement_for("barrier")):
+            if by_user:
+                with agreement.world.explaining("barrier"):
+                    dist.barrier()
+            else:
+                agreement.exchange("barrier")
+
+    def broadcast(self, value: T, source: int, by_user: bool) -> T:
+        """The user's own can meet a `dist.broadcast_object_list`. Tensors keep their devices."""
+        if self._lightning_carries_on_alone() or not (agreement := self.agreement_for("broadcast")):
+            return value
+        is_source = agreement.rank == source
+        box = [_AnyObject(value) if is_source else None]
+        if by_user:
+            with agreement.world.explaining("broadcast"):
+                dist.broadcast_object_list(box, source)
+        else:
+            box = [agreement.exchange("broadcast", box[0])[source]]
+        return value if is_source else cast(T, box[0])
+
+    def _lightning_carries_on_alone(self) -> bool:
         """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
         return not self._can_answer() and called_by_lightning()
 

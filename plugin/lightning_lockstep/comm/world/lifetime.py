@@ -60,9 +60,7 @@ def open_world(
         return _world
 
     if _latest is not None and _latest.device_is_stuck:
-        raise LockstepError(
-            "The device's collectives could not be ended after a failure. Restart this process."
-        )
+        raise LockstepError("The device's collectives could not be ended after a failure. Restart this process.")
 
     children = children or {}
     rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)

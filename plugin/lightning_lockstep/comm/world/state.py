@@ -185,6 +185,16 @@ class World:
             self._await_cause(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
         return error if self.cause is None else self._deliver(self.cause)
 
+    @contextmanager
+    def explaining(self, name: str) -> Iterator[None]:
+        """Raise the first cause in place of an error from the call `name` that only says that a peer hung up."""
+        try:
+            yield
+        except RuntimeError as error:
+            if (shown := self.explain(error, name)) is error:
+                raise
+            raise shown from None
+
     def start(self, membership: Membership, one_machine: bool, owns_default_group: bool) -> None:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
         self._watchdog.start(after_failure=self._escalate)
@@ -283,16 +293,12 @@ class World:
 
     @contextmanager
     def _waiting(self, wait: Wait) -> Iterator[None]:
-        self._activity.waits.append(wait)
-        try:
+        with self.explaining(wait.name):
+            self._activity.waits.append(wait)
             try:
                 yield
             finally:
                 self._activity.waits.remove(wait)  # first, since explaining is a wait of its own
-        except RuntimeError as error:
-            if (shown := self.explain(error, wait.name)) is error:
-                raise
-            raise shown from None
 
     def _await_cause(self, channel: str, name: str, where: str) -> None:
         with self._waiting(Wait(channel, name, where=where)):
