@@ -73,10 +73,21 @@ def write_script(path, body):
     return str(path)
 
 
+def without_hydra(folder):
+    """Variables under which no new interpreter can import Hydra or OmegaConf, as if they were not installed."""
+    (folder / "site").mkdir()
+    (folder / "site" / "sitecustomize.py").write_text("import sys\nsys.modules.update(hydra=None, omegaconf=None)\n")
+    return {"PYTHONPATH": _python_path(folder / "site")}
+
+
+def _python_path(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 @contextmanager
 def running(command, folder, log_name="log.txt", env=None):
     """A program in a session of its own, which is emptied afterwards."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore", **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": _python_path(), "PYTHONWARNINGS": "ignore", **(env or {})}
     with open(folder / log_name, "w") as log:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:

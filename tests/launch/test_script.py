@@ -7,10 +7,10 @@ from hydra import compose, initialize
 from hydra.core.hydra_config import HydraConfig
 
 from lightning_lockstep.launch import script
-from tests.launch.jobs import run_python, write_script
+from tests.launch.jobs import run_python, without_hydra, write_script
 
 
-def test_one_script_with_several_trainers_and_a_late_failure(tmp_path):
+def test_one_script_without_hydra_with_several_trainers_and_a_late_failure(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     write_script(
         tmp_path / "train.py",
@@ -18,6 +18,7 @@ def test_one_script_with_several_trainers_and_a_late_failure(tmp_path):
         import pytest, torch.distributed as dist
 
         assert sys.argv.pop() == "an argument" and sys.flags.dont_write_bytecode
+        assert sys.modules["hydra"] is sys.modules["omegaconf"] is None
         os.chdir("elsewhere")
         first, model = trainer(), Model()
         first.fit(model, loader())
@@ -36,7 +37,7 @@ def test_one_script_with_several_trainers_and_a_late_failure(tmp_path):
             raise KeyError("after fit")
         """,
     )
-    code, output = run_python(tmp_path, "-B", "-m", "train", "an argument")
+    code, output = run_python(tmp_path, "-B", "-m", "train", "an argument", env=without_hydra(tmp_path))
     assert {path.name for path in (tmp_path / "elsewhere").iterdir()} == {"done0", "done1"}, output
     assert code == 1 and output.splitlines()[-1] == "Rank 1 raised KeyError: 'after fit'"
 
@@ -74,12 +75,13 @@ def test_a_copy_that_dies_before_joining_is_named(tmp_path):
     assert code == 1 and "Rank 1 exited with code 1 before it joined" in output.splitlines()[-1]
 
 
-def test_code_without_a_file_gets_fresh_ranks(tmp_path):
+def test_code_without_a_file_gets_fresh_ranks_and_needs_no_hydra(tmp_path):
     program = (
-        "from tests.launch.jobs import *; trainer().fit(model := Model(), loader());"
+        "from tests.launch.jobs import *; model = Model(lambda _: sys.modules['omegaconf'] and 1 / 0);"
+        "trainer().fit(model, loader());"
         "torch.testing.assert_close(model.weight, unbroken_weights()); print('once')"
     )
-    code, output = run_python(tmp_path, "-c", program)
+    code, output = run_python(tmp_path, "-c", program, env=without_hydra(tmp_path))
     assert (code, output.splitlines().count("once")) == (0, 1), output
 
 

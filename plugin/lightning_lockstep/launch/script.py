@@ -7,12 +7,9 @@ import threading
 import time
 from contextlib import suppress
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
-
 from lightning_lockstep.comm.world import latest_world
 from lightning_lockstep.health import processes
-from lightning_lockstep.launch.situation import hydra_output_folder, main_module
+from lightning_lockstep.launch.situation import hydra_output_folder, hydra_settings, main_module
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
 _POLL_S = 0.25
@@ -35,7 +32,7 @@ def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes
         flags.append("-u")
     arguments, folder = _arguments(), _first_folder
     if hydra_output_folder():
-        arguments, folder = _with_hydra_overrides(sys.argv[1:], rank), HydraConfig.get().runtime.cwd
+        arguments, folder = _with_hydra_overrides(sys.argv[1:], rank), hydra_settings().runtime.cwd
     return subprocess.Popen(
         [sys.executable, *flags, *target, *arguments],
         env={**os.environ, **environment, _LEADER_VARIABLE: str(os.getpid())},
@@ -77,10 +74,12 @@ def _arguments() -> list[str]:
 
 def _with_hydra_overrides(arguments: list[str], rank: int) -> list[str]:
     """Keep the copy in this job's folder, with a log of its own and without a second `.hydra`."""
-    config = HydraConfig.get()
+    from omegaconf import OmegaConf
+
+    config = hydra_settings()
     folder = str(hydra_output_folder()).replace("'", r"\'")
     added = [f"hydra.run.dir='{folder}'", "hydra.output_subdir=null"]
-    if OmegaConf.select(config, "job_logging.handlers.file.filename"):  # type: ignore[arg-type]
+    if OmegaConf.select(config, "job_logging.handlers.file.filename"):
         added.append(f"hydra.job_logging.handlers.file.filename='{folder}/rank_{rank}.log'")
     # Hydra wants all overrides side by side, and the last one wins.
     given = {*config.overrides.task, *config.overrides.hydra}

@@ -6,9 +6,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
+from typing import Any
 
 # Programs that run the user's code among much else, which a second run would repeat.
 _HOSTS = {"_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"}
@@ -23,7 +21,7 @@ def is_plain_script() -> bool:
         return False
     if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process():
         return False
-    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+    if (hydra := hydra_settings()) and hydra.mode and hydra.mode.name == "MULTIRUN":
         return False
     callers = (
         str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__"))
@@ -38,7 +36,13 @@ def main_module() -> str | None:
     return spec.name if spec and spec.name != "__main__" else None
 
 
+def hydra_settings() -> Any:
+    """The `hydra` node of the running Hydra job's config, or None. A program without Hydra need not install it."""
+    module = sys.modules.get("hydra.core.hydra_config")
+    return module.HydraConfig.get() if module and module.HydraConfig.initialized() else None
+
+
 def hydra_output_folder() -> Path | None:
-    if HydraConfig.initialized() and (folder := getattr(HydraConfig.get().runtime, "output_dir", None)):
+    if (hydra := hydra_settings()) and (folder := getattr(hydra.runtime, "output_dir", None)):
         return Path(folder)
     return None
