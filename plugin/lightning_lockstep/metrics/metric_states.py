@@ -1,6 +1,7 @@
 """Merging the states of a torchmetrics Metric, whatever each rank has seen."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
 from itertools import zip_longest
 from typing import Any
 
@@ -17,16 +18,22 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 
 def snapshot(metric: Metric) -> MetricState:
-    return {name: value.copy() if isinstance(value, list) else value.clone() for name, value in _values(metric).items()}
+    return copied(_values(metric))
+
+
+def copied(state: MetricState) -> MetricState:
+    return {name: value.clone() if isinstance(value, torch.Tensor) else copy(value) for name, value in state.items()}
 
 
 def contribution(metric: Metric) -> MetricState | None:
     """This rank's state, or None if it has seen nothing and so must not count in a mean or a stack."""
     state = _values(metric)
+    return state if has_seen_any(metric, state, metric._update_count) else None
+
+
+def has_seen_any(metric: Metric, state: MetricState, update_count: int) -> bool:
     # A MetricCollection shares states among its members without counting their updates.
-    if metric._update_count or any(not _is_default(state[name], metric._defaults[name]) for name in state):
-        return state
-    return None
+    return bool(update_count) or any(not _is_default(state[name], metric._defaults[name]) for name in state)
 
 
 def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:

@@ -1,0 +1,122 @@
+"""Every torchmetrics Metric in this process, and the way into its sync.
+
+A script may keep a Metric anywhere and make it at any time, so no search of the module finds them all. This is why the
+patches are on the class. They last as long as the process group, since a script may `compute()` after a Trainer call.
+"""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any, Protocol
+
+import torch
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+from torch.utils.weak import WeakIdKeyDictionary
+from torchmetrics import Metric
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.metrics.metric_states import MetricState, contribution, merge_into
+
+COMPUTE = "a metric's compute()"
+_RESOURCE = "metrics"
+
+
+class Listener(Protocol):
+    def on_new_metric(self, metric: Metric) -> None: ...
+
+    def on_batch_state(self, metric: Metric) -> None:
+        """Called within `metric(...)`, while its state is that of the batch alone."""
+
+    def gather_states(self, metric: Metric) -> list[MetricState | None]:
+        """Every rank's state, for a `compute()`."""
+
+
+class MetricRegistry:
+    """One for each world. `listener` is set during a Trainer call."""
+
+    def __init__(self, agreement: Agreement) -> None:
+        self.listener: Listener | None = None
+        self._agreement, self._thread = agreement, threading.get_ident()
+        self._metrics: Any = WeakIdKeyDictionary()  # a Metric's hash changes, and its `==` builds another Metric
+        self._has_searched = False
+        self._wrap("__init__", self._make)
+        self._wrap("__setstate__", self._make)
+        self._wrap("sync", self._sync)
+
+    @classmethod
+    def of(cls, agreement: Agreement) -> "MetricRegistry":
+        resources = agreement.world.resources
+        if _RESOURCE not in resources:
+            resources[_RESOURCE] = cls(agreement)
+        registry = resources[_RESOURCE]
+        assert isinstance(registry, cls)
+        registry._agreement, registry._thread = agreement, threading.get_ident()
+        return registry
+
+    def add(self, metric: Metric) -> None:
+        self._metrics[metric] = None
+
+    def known(self) -> list[Metric]:
+        """Those that were added, made or computed since the world began."""
+        return list(self._metrics)
+
+    def all(self) -> list[Metric]:
+        """The first call asks the garbage collector for the older ones, which takes about a tenth of a second."""
+        if not self._has_searched:
+            self._has_searched, kinds = True, {id(kind) for kind in _subclasses(Metric)} - {id(_ResultMetric)}
+            for found in gc.get_objects():
+                if id(type(found)) in kinds and "_defaults" in vars(found):
+                    self.add(found)
+        return self.known()
+
+    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(Metric, name)
+
+        @wraps(original)
+        def method(metric: Metric, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, metric, *args, **kwargs)
+
+        setattr(Metric, name, method)
+        self._agreement.world.on_close(partial(setattr, Metric, name, original))
+
+    @torch.compiler.disable
+    def _make(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+        original(metric, *args, **kwargs)
+        if not isinstance(metric, _ResultMetric):  # Lightning's own, for a logged value
+            self.add(metric)
+            if self.listener is not None:
+                self.listener.on_new_metric(metric)
+
+    @torch.compiler.disable
+    def _sync(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+        if not syncs_with_all_ranks(metric) or threading.get_ident() != self._thread:
+            return original(metric, *args, **kwargs)
+        if metric._should_unsync:
+            self.add(metric)
+        elif self.listener is not None:
+            self.listener.on_batch_state(metric)
+        vars(metric)["_sync_dist"] = partial(self._sync_dist, metric)  # on the instance, as subclasses override it
+        try:
+            return original(metric, *args, **kwargs)
+        finally:
+            del vars(metric)["_sync_dist"]
+
+    def _sync_dist(self, metric: Metric, gather: Callable[..., Any], process_group: Any = None) -> None:
+        if process_group is not None:
+            type(metric)._sync_dist(metric, gather, process_group=process_group)
+        elif self.listener is not None:
+            merge_into(metric, self.listener.gather_states(metric))
+        else:
+            merge_into(metric, self._agreement.gather_objects(COMPUTE, contribution(metric)))
+
+
+def syncs_with_all_ranks(metric: Metric) -> bool:
+    """A metric with its own group or gather function keeps them."""
+    return metric.process_group is None and metric.dist_sync_fn is None
+
+
+def _subclasses(kind: Any) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
