@@ -7,11 +7,13 @@ from typing import Any
 import cloudpickle
 import torch
 
+_SHARED_FROM_BYTES = 1 << 12
+
 
 def pack(value: Any) -> bytes:
     """Tensors arrive on the CPU, detached, and without the rest of the storage that they may be a view of."""
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    _Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 
@@ -20,18 +22,46 @@ unpack = pickle.loads
 
 def tensor_bytes(tensor: torch.Tensor) -> bytearray:
     """A copy of a CPU tensor's elements, in row-major order."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    return bytearray(flat.view(torch.uint8).numpy().data)
+    return bytearray(_memory(tensor))
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return super().reducer_override(value)
         host = value.detach().cpu()
         if type(host) is not torch.Tensor or host.layout != torch.strided or host.is_quantized or host.is_nested:
             return host.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return _rebuild, (tensor_bytes(host), host.dtype, tuple(host.shape))
+        return self._reduce_dense(host)
+
+    def _reduce_dense(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        return _rebuild, (tensor_bytes(tensor), tensor.dtype, tuple(tensor.shape))
+
+
+class SharingPickler(_Pickler):
+    """As `pack`, into a file, without copies of large tensors on either side.
+
+    Such a tensor arrives in the memory that the unpickler read it into, so like one from numpy it cannot grow in place.
+    """
+
+    def _reduce_dense(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        if tensor.nbytes < _SHARED_FROM_BYTES:
+            return super()._reduce_dense(tensor)
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)  # so that a transpose needs no copy
+        stored = tensor.permute(order)
+        return _permuted_back, (pickle.PickleBuffer(_memory(stored)), tensor.dtype, tuple(stored.shape), order)
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def _permuted_back(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], order: list[int]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape).movedim(list(range(len(order))), order).detach()
 
 
 def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

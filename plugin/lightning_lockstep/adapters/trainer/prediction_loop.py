@@ -1,16 +1,21 @@
 """Prediction batches, and putting all ranks' predictions together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.evaluation_loop import count_as_run, mention_borrowed_batch
+from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data.loaders import shard_of
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.metrics.empty_batches import empty_batch
 from lightning_lockstep.metrics.predictions import Prediction, in_index_order, in_step_order
+
+_NAME = "gathering predictions"
 
 
 def without_padding(predictions: Any, plan: BatchPlan) -> Any:
@@ -22,6 +27,7 @@ class PredictionLoop:
         self._context, self._batches, self._loop = context, batches, context.trainer.predict_loop
         self._indices: dict[int, Any] = {}
         self._places: dict[int, list[tuple[int, Any]]] = {}
+        self._last_count: dict[int, int] = {}
 
     def patch(self) -> None:
         self._context.patches.wrap(self._loop, "_predict_step", self._run_batch)
@@ -48,6 +54,7 @@ class PredictionLoop:
             del predictions[kept[0] :], batch_indices[kept[1] :]
         elif len(predictions) > kept[0]:
             self._places.setdefault(loader, []).append((index, indices))
+            self._last_count[loader] = self._context.engine.batch.plan.count
         self._batches.end(next_reader(loop))
 
     def _batch_indices(self, original: Callable[[Any], Any], loader: Any) -> Any:
@@ -55,20 +62,48 @@ class PredictionLoop:
 
     def _gather(self, end_epoch: Callable[[], Any]) -> Any:
         """After the hooks, so that a BasePredictionWriter writes each sample once, on the rank that made it."""
-        loop, result = self._loop, end_epoch()
-        if result is None or not self._context.options.gather_predictions or self._context.agreement.size == 1:
-            return result
-        mine = [
-            [Prediction(*place, value) for place, value in zip(self._places.get(loader, []), values, strict=True)]
-            for loader, values in enumerate(loop._predictions)
-        ]
-        everyone = self._context.agreement.gather_objects("gathering predictions", mine)
-        loaders: Any = loop._combined_loader
-        loop._predictions = [
-            self._ordered(in_step_order(by_rank), loader)
-            for by_rank, loader in zip(zip(*everyone, strict=True), loaders.flattened, strict=True)
-        ]
+        loop, agreement = self._loop, self._context.agreement
+        if agreement.size == 1:
+            return end_epoch()
+        with self._empty_batches():
+            end_epoch()
+        if not loop.return_predictions:
+            return None
+        if self._context.options.gather_predictions:
+            for index, loader in enumerate(loop._combined_loader.flattened):
+                predictions = in_step_order(gather_lists(agreement, _NAME, self._take_own(index)))
+                loop._predictions[index] = self._ordered(predictions, loader)
         return loop.predictions
+
+    def _take_own(self, loader: int) -> list[Prediction]:
+        values, self._loop._predictions[loader] = self._loop._predictions[loader], []
+        return [Prediction(*place, value) for place, value in zip(self._places.pop(loader, []), values, strict=True)]
+
+    @contextmanager
+    def _empty_batches(self) -> Iterator[None]:
+        """All ranks enter this. Within it, a rank that had no samples of a loader has one batch without any.
+
+        Under ddp every rank has a batch of every loader, so writers call `torch.cat` on their list.
+        """
+        loop, agreement, lent = self._loop, self._context.agreement, []
+        has_some = agreement.exchange(_NAME, [bool(values) for values in loop._predictions])
+        for index, by_rank in enumerate(zip(*has_some, strict=True)):
+            if any(by_rank) and not all(by_rank):
+                own = self._empty_batch(index) if by_rank[agreement.rank] else None
+                empty = agreement.broadcast_object(_NAME, own, by_rank.index(True))
+                if empty is not None and not by_rank[agreement.rank]:
+                    loop._predictions[index].append(empty)
+                    loop.epoch_batch_indices[index].append([])
+                    lent.append(index)
+        yield
+        for index in lent:
+            loop._predictions[index], loop.epoch_batch_indices[index] = [], []
+
+    def _empty_batch(self, index: int) -> Any:
+        loader = self._loop._combined_loader.flattened[index]
+        is_unbatched = getattr(loader, "batch_sampler", True) is None
+        has_one_sample = is_unbatched or getattr(loader, "batch_size", None) == 1
+        return empty_batch(self._loop._predictions[index][-1], self._last_count[index], has_one_sample)
 
     def _ordered(self, predictions: list[Prediction], loader: Any) -> list[Any]:
         shard = shard_of(loader)

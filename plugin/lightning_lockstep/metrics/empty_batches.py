@@ -1,0 +1,36 @@
+"""A batch of predictions with no samples in it, for a rank that had none."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lockstep.data import structures
+from lightning_lockstep.data.rows import leaves, take_rows
+
+
+def empty_batch(prediction: Any, rows: int, has_one_sample: bool) -> Any:
+    """A prediction of `rows` samples with all its arrays and lists of values emptied, or None if a sample would remain.
+
+    Single values stay, as they describe the batch, unless every batch `has_one_sample` and so they may describe that.
+    """
+    empty = _emptied(take_rows(prediction, rows, []))
+    kept = [leaf for leaf in leaves(empty) if not _is_array(leaf) and leaf is not None]
+    holds_no_rows = len(kept) == len(list(leaves(prediction)))
+    return None if kept and (has_one_sample or holds_no_rows) else empty
+
+
+def _emptied(part: Any) -> Any:
+    """Parts whose length is not the number of samples, such as detections, belong to the samples too."""
+    if _is_array(part):
+        return part[:0] if all(part.shape) else part
+    items = structures.parts(part)
+    if items is None:
+        return part
+    if type(part) is list and not any(map(_is_array, leaves(part))):
+        return []
+    return structures.rebuild(part, {key: _emptied(item) for key, item in items.items()})
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
