@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_lockstep import LockstepError, LockstepStrategy
 from lightning_lockstep.errors import ConfigurationError, PartedWaysError, RankFailedError
@@ -57,6 +58,38 @@ def test_the_caller_keeps_the_run_and_can_go_on(method, devices, tmp_path):
     fitted.fit(model, loader())
     fitted.save_checkpoint(tmp_path / "x.ckpt")
     assert torch.load(tmp_path / "x.ckpt")["global_step"] == 2 * -(-23 // (2 * devices))
+
+
+def test_the_caller_can_save_an_optimizer_that_was_spread_over_the_ranks(tmp_path):
+    class Spread(Model):
+        def __init__(self, in_step=None):
+            super().__init__(in_step)
+            self.scale = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self, ids):
+            return super().forward(ids * self.scale)
+
+        def configure_optimizers(self):
+            if self.trainer.world_size == 1:
+                return super().configure_optimizers()
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.1)
+
+    def saved_state(run, data):
+        run.fit(model := Spread(), data)
+        run.test(model, data, verbose=False)
+        run.save_checkpoint(tmp_path / "x.ckpt")
+        return torch.load(tmp_path / "x.ckpt")["optimizer_states"][0]["state"]
+
+    sockets = set(psutil.Process().net_connections("tcp"))
+    expected = saved_state(trainer(1, "auto"), torch.utils.data.DataLoader(torch.arange(23.0), batch_size=4))
+    torch.testing.assert_close(saved_state(fitted := trainer(), loader()), expected, rtol=1e-4, atol=1e-5)
+    assert fitted.optimizers and set(psutil.Process().net_connections("tcp")) <= sockets
+
+    with pytest.raises(RankFailedError):
+        (failed := trainer()).fit(Spread(at(1, 1, lambda _: 1 / 0)), loader())
+    with pytest.raises(LockstepError, match="weights_only=True"):
+        failed.save_checkpoint(tmp_path / "x.ckpt")
+    failed.save_checkpoint(tmp_path / "x.ckpt", weights_only=True)
 
 
 def test_a_collective_after_the_call_raises():

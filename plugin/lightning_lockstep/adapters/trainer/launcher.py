@@ -14,8 +14,9 @@ from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from typing_extensions import override
 
 from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.adapters.trainer import sharded_optimizers
 from lightning_lockstep.adapters.trainer.joining import chosen_port
-from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, current_call, serve
+from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, current_call, ranks_end_with_call, serve
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.interrupts import users_ctrl_c_handler
 from lightning_lockstep.launch import worker_processes
@@ -43,6 +44,7 @@ class LockstepLauncher(_Launcher):
         if (outer := current_call()) and outer.thread == threading.get_ident():
             return work()  # our own pass through Lightning's error handling, or a Trainer call inside a hook
         assert trainer is not None
+        work = partial(_then_collect, trainer, work)
         on_ctrl_c = users_ctrl_c_handler()
         call = None
         try:
@@ -53,6 +55,8 @@ class LockstepLauncher(_Launcher):
         except BaseException as error:
             # Lightning turns Ctrl-C into sys.exit, which would end a REPL.
             ctrl_c = isinstance(error, KeyboardInterrupt) or bool(call and call.ctrl_c and not call.ranks.lasts_for_job)
+            if call and not call.ranks.lasts_for_job:
+                sharded_optimizers.give_up_states(trainer)
             _skip_second_handling(trainer, on_ctrl_c, ctrl_c)
             if ctrl_c:
                 raise SystemExit(1) from None
@@ -86,6 +90,13 @@ class LockstepLauncher(_Launcher):
         address, port = environment.main_address, chosen_port(environment)
         topology = Topology(strategy.num_processes, strategy.num_nodes, strategy.node_rank, address, port)
         return worker_processes.start_local_ranks(self._start_method, topology, work, roots)
+
+
+def _then_collect(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
+    is_fit, result = trainer.state.fn == "fit", work()
+    if is_fit and ranks_end_with_call():
+        sharded_optimizers.collect_states(trainer)
+    return result
 
 
 @contextmanager
