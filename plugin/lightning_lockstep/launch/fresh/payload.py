@@ -12,6 +12,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,35 +20,53 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
+from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch import hook_states
-from lightning_lockstep.launch.fresh import arrays
+from lightning_lockstep.launch.fresh import arrays, compiled
+from lightning_lockstep.launch.fresh.left_out import LeftOut
 from lightning_lockstep.launch.fresh.logs import LogSettings
 from lightning_lockstep.launch.fresh.memory import Block, BlockReader, BlockWriter, anonymous_file
 from lightning_lockstep.launch.fresh.modules import Modules, bind_to_main, in_main, warn_of_edits
 from lightning_lockstep.launch.fresh.state import ProcessState
-from lightning_lockstep.launch.fresh.unpicklable import explain
+from lightning_lockstep.launch.fresh.unpicklable import Failure, find_failure
 
 
 @contextmanager
 def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
     """Pickle `work` once for all ranks. Yields the descriptors of the pickle and of the files that hold its blocks.
 
-    Raises ConfigurationError with the path to whatever cannot be pickled.
+    What cannot be pickled is left out if rank 0 may well be alone in using it. Otherwise this raises
+    ConfigurationError with the path to it.
     """
-    with anonymous_file() as file, BlockWriter() as blocks:
-        pickle.dump(Modules.capture(), file)
-        pickler = _PayloadPickler(file, blocks)
-        state = ProcessState.capture(), LogSettings.capture(log_dir)
-        try:
-            pickler.dump((work, *state))
-        except Exception as error:
-            if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
-                raise
-            raise explain(error, {**roots, "work": work}, lambda sink: _PayloadPickler(sink, None)) from error
-        warn_of_edits(pickler.definitions)
-        pickler.dump(in_main(pickler.definitions))
-        file.flush()
-        yield [file.fileno(), *blocks.descriptors]
+    left_out: dict[int, Failure] = {}
+    content = work, ProcessState.capture(), LogSettings.capture(log_dir)
+    while True:
+        with anonymous_file() as file, BlockWriter() as blocks:
+            pickle.dump(Modules.capture(), file)
+            pickler = _PayloadPickler(file, blocks, left_out)
+            try:
+                pickler.dump(content)
+            except Exception as error:
+                if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+                    raise
+                _leave_out_or_raise(error, {**roots, "work": work}, left_out)
+                continue
+            warn_of_edits(pickler.definitions)
+            pickler.dump(in_main(pickler.definitions))
+            file.flush()
+            yield [file.fileno(), *blocks.descriptors]
+            return
+
+
+def _leave_out_or_raise(error: Exception, roots: dict[str, object], left_out: dict[int, Failure]) -> None:
+    known = len(left_out)
+    while failure := find_failure(roots, partial(_PayloadPickler, blocks=None, left_out=left_out)):
+        spare = failure.spare_part()
+        if spare is None or id(spare.value) in (*left_out, *map(id, roots.values())):
+            raise failure.refusal() from error
+        left_out[id(spare.value)] = spare
+    if len(left_out) == known:
+        raise ConfigurationError(f"The caller's settings cannot be pickled for the other ranks: {error}") from error
 
 
 def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
@@ -70,30 +89,42 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
 class _PayloadPickler(cloudpickle.Pickler):
     """Without `blocks` it is a dry run, which leaves the contents of buffers out."""
 
-    def __init__(self, file: IO[bytes], blocks: BlockWriter | None) -> None:
+    def __init__(self, file: IO[bytes], blocks: BlockWriter | None, left_out: dict[int, Failure]) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.definitions: list[Any] = []
-        self._arrays = arrays.ArrayPickler(blocks)
+        self._arrays, self._left_out = arrays.ArrayPickler(blocks), left_out
 
     def reducer_override(self, obj: Any) -> Any:
+        if failure := self._left_out.get(id(obj)):
+            return LeftOut, (failure.name, str(failure.error))
         if issubclass(type(obj), (type, types.FunctionType)):
             self.definitions.append(obj)
-        elif type(obj) is types.CodeType:
+            by_value = super().reducer_override(obj)
+            return by_value if by_value is NotImplemented else compiled.reduce(obj) or by_value
+        if type(obj) is types.CodeType:
             return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file name, which tracebacks need
         elif _is_module_with_own_class(obj):
             return importlib.import_module, (obj.__name__,)
         elif type(obj) is Block:
             return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
-        elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj)) is not None:
+        elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj) or compiled.reduce(obj)) is not None:
             return reduced
         elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
             return _load_script, (obj.save_to_buffer(),)
-        elif issubclass(type(obj), torch.nn.Module) and parametrize.is_parametrized(obj):
-            # torch refuses these because their class is made on the fly, which is no obstacle to cloudpickle.
-            return copyreg.__newobj__, (type(obj),), super(type(obj), obj).__getstate__()  # type: ignore[attr-defined]
+        elif issubclass(type(obj), torch.nn.Module):
+            return compiled.with_compiled_call(obj, _reduce_parametrized(obj)) or NotImplemented
+        elif type(obj).__module__ == "tqdm.utils":  # its wrappers of streams pickle, and then cannot be unpickled
+            raise TypeError("a progress bar holds this process's stream")
         elif obj is sys.stdout or obj is sys.stderr:
             return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
         return super().reducer_override(obj)
+
+
+def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
+    """Torch refuses these because their class is made on the fly, which is no obstacle to cloudpickle."""
+    if not parametrize.is_parametrized(module):
+        return None
+    return copyreg.__newobj__, (type(module),), super(type(module), module).__getstate__()  # type: ignore
 
 
 def _is_module_with_own_class(obj: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.launch.fresh import compiled
 
 # Attributes under `torch`. In this order: a coarse precision switch overwrites the finer ones below it.
 _FLAGS = (
@@ -58,6 +59,7 @@ _SETTERS = {
 @dataclass
 class ProcessState:
     torch_settings: dict[str, Any]
+    compiler_settings: dict[str, dict[str, Any]]
     deterministic: tuple[bool, bool]
     flushes_denormals: bool
     generators: tuple[Any, ...]
@@ -72,6 +74,7 @@ class ProcessState:
         resolvers = _resolvers()
         return cls(
             torch_settings={name: _read(name) for name in (*_SETTERS, *_FLAGS)},
+            compiler_settings=compiled.changed_settings(),
             deterministic=_determinism(),
             flushes_denormals=sys.float_info.min / 2 == 0,
             generators=(
@@ -96,6 +99,7 @@ class ProcessState:
         for name, value in self.torch_settings.items():
             if value not in (None, _read(name)):
                 _write(name, value)
+        compiled.restore_settings(self.compiler_settings)
         if self.deterministic != _determinism():
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         if self.flushes_denormals:

@@ -1,13 +1,13 @@
 """Finding what cannot be pickled, and saying where it is and what to do."""
 
 import functools
-import inspect
 import io
 import os
 import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +15,56 @@ import torch
 from lightning_lockstep.errors import ConfigurationError
 
 _MAX_DEPTH = 60
+_GLOBAL = ".<global "
+_OUTPUTS = {"tqdm", "SummaryWriter"}
+# Pickle gives no say over the plain containers, and a rank cannot do without the code.
+_INDISPENSABLE = (dict, list, tuple, set, frozenset, type, types.FunctionType, types.MethodType)
 
 
-def explain(error: Exception, roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Exception:
-    """The error to raise for a failed pickle, with the path from one of `roots` to the innermost thing that fails."""
-    trail: list[object] = []
+@dataclass
+class Failure:
+    """`trail` leads from a root to what cannot be pickled, each object with the step that reaches it."""
 
-    def failure(value: object) -> Exception | None:
+    trail: list[tuple[str, object]]
+    error: Exception
+
+    @property
+    def value(self) -> object:
+        return self.trail[-1][1]
+
+    @property
+    def path(self) -> str:
+        return "".join(step for step, _ in self.trail)
+
+    @property
+    def name(self) -> str:
+        kind = type(self.value)
+        return f"`{self.path}` ({kind.__module__}.{kind.__qualname__})"
+
+    def spare_part(self) -> "Failure | None":
+        """What the other ranks may never use: a progress bar, a writer or a log file, or else a global variable."""
+        if _is_output(self.value):
+            return self
+        end = len(self.trail)
+        last_global = max((index for index in range(end) if self.trail[index][0].startswith(_GLOBAL)), default=end)
+        for index in range(last_global, end):
+            if not isinstance(self.trail[index][1], _INDISPENSABLE):
+                return Failure(self.trail[: index + 1], self.error)
+        return None
+
+    def refusal(self) -> ConfigurationError:
+        return ConfigurationError(
+            f"{self.name} cannot be pickled, so it cannot be sent to the other ranks: {self.error}. {_fix(self.value)}"
+        )
+
+
+def find_failure(roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Failure | None:
+    """The way from one of `roots` to the innermost thing that cannot be pickled, if there is any."""
+    trail: list[tuple[str, object]] = []
+
+    def error_of(value: object) -> Exception | None:
         # What is on the trail fails already. A part that only points back to it is not the cause.
-        above = {id(item) for item in trail}
+        above = {id(item) for _, item in trail}
         with open(os.devnull, "wb") as sink:
             pickler = new_pickler(sink)
             pickler.persistent_id = lambda item: 0 if id(item) in above else None  # type: ignore[method-assign]
@@ -33,30 +74,25 @@ def explain(error: Exception, roots: dict[str, object], new_pickler: Callable[[A
                 return found
         return None
 
-    path, parts = "", iter(roots.items())
+    failure, parts = None, iter(roots.items())
     while len(trail) < _MAX_DEPTH:
         for step, part in parts:
-            if (found := failure(part)) is not None:
-                path, error = path + step, found
-                trail.append(part)
-                parts = _parts(part)
+            if (error := error_of(part)) is not None:
+                trail.append((step, part))
+                failure, parts = Failure(trail, error), iter(()) if _is_output(part) else _parts(part)
                 break
         else:
             break
-    if not trail:
-        return ConfigurationError(f"The caller's settings cannot be pickled for the other ranks: {error}")
-    kind = type(trail[-1])
-    return ConfigurationError(
-        f"`{path}` ({kind.__module__}.{kind.__qualname__}) cannot be pickled, so it cannot be sent to the other ranks: "
-        f"{error}. {_fix(trail[-1], path)}"
-    )
+    return failure
 
 
-def _fix(value: object, path: str) -> str:
-    if "<global " in path:
-        return "Code that the ranks run uses this global variable. Create it inside that code, or in `setup()`."
-    if isinstance(value, types.FunctionType):  # `getclosurevars` does not look into nested functions
-        return "Code nested in this function uses such a global variable. Create it inside that code, or in `setup()`."
+def _is_output(value: object) -> bool:
+    if isinstance(value, io.IOBase):
+        return value.closed or value.writable()
+    return any(base.__name__ in _OUTPUTS for base in type(value).__mro__)
+
+
+def _fix(value: object) -> str:
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return "Pass a list or an IterableDataset instead, or create the iterator in `train_dataloader()`."
     return "Create it in `setup()` or on first use, which every rank does for itself, or drop it in `__getstate__`."
@@ -93,12 +129,24 @@ def _is_own(name: str, part: object) -> bool:
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    with suppress(ValueError):  # a variable of its closure has no value yet
-        used = inspect.getclosurevars(function)
-        yield from ((f".<closure {name}>", part) for name, part in used.nonlocals.items())
-        yield from ((f".<global {name}>", part) for name, part in used.globals.items())
+    if original := vars(function).get("_torchdynamo_orig_callable"):
+        yield "", original
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            yield f".<closure {name}>", cell.cell_contents
+    for name in dict.fromkeys(_global_names(function.__code__)):
+        if name in function.__globals__:
+            yield f"{_GLOBAL}{name}>", function.__globals__[name]
     yield ".__defaults__", function.__defaults__
     yield ".__kwdefaults__", function.__kwdefaults__
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    """Also those of nested functions and comprehensions. Names of attributes are among them, which does no harm."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, object]]:
