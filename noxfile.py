@@ -105,9 +105,13 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Mypy on the source, then the tests and notebooks. With arguments after `--`, only pytest, which gets them."""
     use_tests_environment(session)
-    if not session.posargs:
-        run(session, "mypy")  # here, since it needs torch
-    run(session, "pytest", *(session.posargs or [*IN_PARALLEL, "--durations=10"]))
+    if session.posargs:
+        run(session, "pytest", *session.posargs)
+        return
+    run(session, "mypy")  # here, since it needs torch
+    run(session, "pytest", *IN_PARALLEL, "-m", "not simulated_gpu", "--durations=10")
+    # By file, since the tests of one file share their jobs.
+    run(session, "python", "-m", "tests.gpu", "--simulated", *IN_PARALLEL, "--dist=loadfile")
 
 
 @nox.session(python=False)
