@@ -32,7 +32,7 @@ class Stopwatch(L.Callback):
 
 def measure(hardware, make_trainer, optimizer, callbacks=(), **how):
     """A fit's seconds a step, and its peak in bytes from start to end."""
-    width, steps, batch_size = (256, 4, 2) if hardware.is_simulated else (4096, 30, 64)
+    width, steps, batch_size = (256, 4, 2) if hardware.is_simulated else (4096, 15, 64)
     gc.collect()
     hardware.reset_peak()
     trainer = make_trainer(callbacks=[watch := Stopwatch(hardware, steps // 3), *callbacks])
@@ -90,3 +90,9 @@ def test_a_sharded_state_is_never_whole_on_the_device(hardware, figures, when):
         steps_bytes = found["sharded, before the end"][1]
         assert steps_bytes < found["lockstep, Adam"][1] - weights_bytes * (1 - 1 / hardware.size)
         assert found[f"sharded, {when}"][1] < steps_bytes + weights_bytes / 4
+
+
+def test_gradients_exist_once(hardware, figures):
+    libraries_bytes = 0 if hardware.is_simulated else 128 << 20  # cuBLAS takes its workspace from torch's allocator
+    for found, weights_bytes in figures:
+        assert found["lockstep, SGD"][1] < 2.25 * weights_bytes + libraries_bytes

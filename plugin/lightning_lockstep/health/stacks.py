@@ -104,7 +104,7 @@ def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
     for thread in threading.enumerate():
         if thread.ident == main or thread.name.startswith("lockstep") or thread.ident not in frames:
             continue
-        stack = stack_of(frames[thread.ident])
+        stack = stack_of(frames[thread.ident or 0])
         is_own = any(is_users(frame) and "-packages" not in frame.f_code.co_filename for frame, _ in stack)
         is_idle = not stack or _module(stack[0][0]) == "concurrent.futures.thread"
         if is_own or not (thread.daemon or is_idle or thread is threading.main_thread()):
