@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_lockstep.comm.backends import is_lost_peer
 from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, SimulatedTensor
-from tests.gpu.simulator.streams import Stream, block_until, start_unlisted
+from tests.gpu.simulator.streams import Stream, block_until, fault, start_unlisted
 
 NAME = "simnccl"
 _OPERATORS = ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "reduce_scatter_", "alltoall_", "barrier")
@@ -84,14 +85,22 @@ class Communicator(dist.ProcessGroup):
             if any(theirs != mine for theirs in everyone):
                 return
             with torch.inference_mode():
-                result = op.redispatch(DispatchKeySet(DispatchKey.CPU), *self._for_gloo(arguments))
-                dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-        except RuntimeError:  # a kernel knows nothing of its peer's death
+                self._by_gloo(op, arguments)
+        except RuntimeError as error:
+            if not is_lost_peer(error):  # of which a kernel knows nothing
+                fault()
             return
         done.set()
 
-    def _for_gloo(self, arguments):
-        return [self._carrier.boxed() if _is_group(argument) else argument for argument in arguments]
+    def _by_gloo(self, op, arguments):
+        if op is torch.ops.c10d.alltoall_.default:  # older gloo has only the form with one tensor
+            sent = torch.stack(arguments[1])
+            self._carrier.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
+            torch._foreach_copy_(arguments[0], received.unbind())
+            return
+        arguments = [self._carrier.boxed() if _is_group(argument) else argument for argument in arguments]
+        result = op.redispatch(DispatchKeySet(DispatchKey.CPU), *arguments)
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
 class _Work(dist.Work):

@@ -32,9 +32,14 @@ class Stream:
             while True:
                 try:
                     self._kernels.get()()
-                except Exception:  # as a fault in a kernel does, it ends the process
-                    traceback.print_exc()
-                    os._exit(70)
+                except Exception:
+                    fault()
+
+
+def fault():
+    """An error in a kernel ends the process."""
+    traceback.print_exc()
+    os._exit(70)
 
 
 def start_unlisted(function, *arguments):
