@@ -1,79 +1,92 @@
-"""For drawn sizes, rank counts and resume points: weights, metrics and predictions are one process's."""
+"""For drawn habits, sizes, rank counts and moments of a stop: weights, metrics and predictions are one process's.
 
-import random
-from dataclasses import dataclass
+`SEEDS=0:150 pytest tests/strategies/test_property.py` tries each of those seeds on 2 and 3 ranks, and `SEEDS=7:8` one.
+"""
+
+import os
 
 import pytest
 import torch
-import torchmetrics
-from lightning.pytorch.callbacks import ModelCheckpoint
 
+from tests.moments import ALL_HOOKS, BETWEEN_STEPS, Moments, saving, terminate
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, Toy, assert_all_equal, loader, trainer, weights
+from tests.strategies.habits import Draw, Model, training_data
+from tests.toys import assert_all_equal, loader, trainer, weights
 
-DRAWS_PER_RANK_COUNT = 12
-
-
-@dataclass
-class Draw:
-    count: int
-    batch_size: int
-    accumulate: int
-    shuffle: bool
-    split_batches: bool
-    transport: str
-    resume_at: float
-
-    @classmethod
-    def from_seed(cls, seed):
-        draw = random.Random(seed)
-        sizes = draw.randint(1, 30), draw.randint(1, 4), draw.randint(1, 3)
-        return cls(*sizes, draw.random() < 0.7, draw.random() < 0.3, draw.choice(TRANSPORTS), draw.random())
+SEEDS_A_TEST = 10
 
 
-class Model(Toy):
-    def build(self):
-        self.error = torchmetrics.MeanSquaredError()
-
-    def test_step(self, ids, index):
-        self.error.update(self.predict_step(ids, index), ids.double())
-        self.log_dict({"error": self.error, "loss": self.loss(ids)})
-
-    def predict_step(self, ids, index):
-        return self.head(self.hidden(ids)).squeeze(1)
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.02)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+def seeds_by_size():
+    if "SEEDS" not in os.environ:
+        return [(1, range(2)), (2, range(8)), (3, range(6)), (4, range(1))]
+    seeds = range(*map(int, os.environ["SEEDS"].split(":")))
+    return [(size, seeds[start:][:SEEDS_A_TEST]) for start in range(0, len(seeds), SEEDS_A_TEST) for size in (2, 3)]
 
 
-def outcome(draw, size, folder=None):
-    """In one unbroken process, or with `folder` on `size` ranks that stop and resume."""
-    strategy = {"split_batches": draw.split_batches, "transport": draw.transport} if folder else "auto"
-    batch_size = draw.batch_size * (size if draw.split_batches or not folder else 1)
+class Program:
+    def __init__(self, draw, alone):
+        self.draw, self.alone = draw, alone
+        self.data = loader(draw.count, draw.batch_size * (draw.size if alone or draw.split_batches else 1))
 
-    def fit(path=None, **options):
-        model, run = Model(), trainer(strategy, max_epochs=3, accumulate_grad_batches=draw.accumulate, **options)
-        run.fit(model, loader(draw.count, batch_size, shuffle=draw.shuffle), ckpt_path=path)
-        return model, run
+    def fit(self, path, callbacks):
+        draw, habits = self.draw, self.draw.habits
+        torch.manual_seed(draw.seed + (path is not None))
+        strategy = {"split_batches": draw.split_batches, "transport": draw.transport}
+        self.model = Model(habits)
+        self.trainer = trainer(
+            "auto" if self.alone else {**strategy, "shard_iterables": draw.source == "dealt stream"},
+            devices=1 if self.alone else draw.size,
+            max_epochs=3,
+            accumulate_grad_batches=draw.accumulate,
+            gradient_clip_val=0.5 if "clipping" in habits and "manual optimization" not in habits else None,
+            num_sanity_val_steps=2,
+            limit_val_batches=None if "validation" in habits else 0,
+            callbacks=callbacks,
+            enable_checkpointing=len(callbacks) > 1,
+            **draw.limits,
+        )
+        self.trainer.fit(self.model, training_data(draw, self.alone), self.data, ckpt_path=path, weights_only=True)
+        return torch.cat([weights(self.model), torch.tensor([self.trainer.global_step])])
 
-    torch.manual_seed(0)
-    if folder:
-        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-        steps = fit(enable_checkpointing=True, callbacks=[saver])[1].global_step
-    model, run = fit(folder and folder / f"step={1 + int(draw.resume_at * (steps - 1))}.ckpt")
-    data = loader(draw.count, batch_size)
-    return weights(model), run.test(model, data, verbose=False)[0], torch.cat(run.predict(model, data))
+    def evaluate(self):
+        metrics = self.trainer.test(self.model, self.data, verbose=False)[0]
+        return metrics, torch.cat(self.trainer.predict(self.model, self.data))
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_n_ranks_give_one_process_s_answer(size, tmp_path):
-    draws = [Draw.from_seed(100 * size + number) for number in range(DRAWS_PER_RANK_COUNT)]
-    results = run_ranks(lambda: [outcome(draw, size, tmp_path / str(n)) for n, draw in enumerate(draws)], size)
-    for draw, by_rank in zip(draws, zip(*results, strict=True), strict=True):
-        expected_weights, metrics, predictions = outcome(draw, size)
-        print(draw)
-        assert_all_equal([result[0] for result in by_rank], expected_weights, 1e-9)
-        assert_all_equal([result[2] for result in by_rank], predictions, 1e-9)
-        assert [result[1] for result in by_rank] == [pytest.approx(metrics)] * size
+def in_one_process(draw):
+    """The moment at which the ranks are to stop, and what they must end with."""
+    program, moments = Program(draw, alone=True), Moments(ALL_HOOKS if draw.stop_by == "signal" else BETWEEN_STEPS)
+    ending = program.fit(None, [moments])
+    return int(draw.moment * len(moments.names)), (ending, *program.evaluate())
+
+
+def stopped_and_resumed(draw, moment, folder):
+    print(f"{draw}, stopping at moment {moment}")
+    program = Program(draw, alone=False)
+    if draw.stop_by == "signal":
+        unbroken, path = None, terminate(program.fit, folder, moment, draw.seed % draw.size)
+    else:
+        unbroken, path = program.fit(None, [saving(folder, moment)]), folder / f"{moment}.ckpt"
+    return unbroken, program.fit(path, []), *program.evaluate()
+
+
+@pytest.mark.parametrize(("size", "seeds"), seeds_by_size(), ids=str)
+def test_n_ranks_give_one_process_s_answer(size, seeds, tmp_path):
+    draws = [Draw.from_seed(seed, size) for seed in seeds]
+    moments, oracles = zip(*map(in_one_process, draws), strict=True)
+
+    def work():
+        return [stopped_and_resumed(d, m, tmp_path / str(d.seed)) for d, m in zip(draws, moments, strict=True)]
+
+    failures = []
+    for draw, moment, oracle, *by_rank in zip(draws, moments, oracles, *run_ranks(work, size), strict=True):
+        unbroken, resumed, metrics, predictions = zip(*by_rank, strict=True)
+        try:
+            if draw.stop_by == "checkpoint":
+                assert_all_equal(unbroken, oracle[0], 1e-9)
+            assert_all_equal(resumed, oracle[0], 1e-9)
+            assert list(metrics) == [pytest.approx(oracle[1])] * size
+            assert_all_equal(predictions, oracle[2], 1e-9)
+        except AssertionError as error:
+            failures.append(f"{draw}, stopping at moment {moment}\n{error}")
+    assert not failures, "\n".join(failures)

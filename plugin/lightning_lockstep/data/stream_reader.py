@@ -1,6 +1,5 @@
 """The reader of an IterableDataset, or of any other iterable without a sampler."""
 
-import copy
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -17,8 +16,10 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.loaders import Stream
 from lightning_lockstep.data.partition import BatchPlan, Rule, split
+from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Reader
 from lightning_lockstep.data.rows import count_rows, has_rows, leaves, take_rows
+from lightning_lockstep.data.stateful_source import Place, StatefulSource, is_stateful
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
@@ -37,37 +38,74 @@ class StreamReader(Reader):
         self.counts_ahead = rule.kind != "own"
         self._reads = rule.kind == "own" or rule.rank == 0
         self._source = loader.source if isinstance(loader, Stream) else loader
-        self._is_stateful = hasattr(self._source, "state_dict") and hasattr(self._source, "load_state_dict")
+        self._stateful = StatefulSource(self._source) if self._reads and is_stateful(self._source) else None
         self._can_split = False
         self._prints: list[list[int]] | None = [] if expect_shards and rule.kind == "own" and rule.size > 1 else None
+
+    @property
+    def place(self) -> Place | None:
+        """Where a stateful loader is now, if this rank reads one."""
+        return self._stateful and self._stateful.place
+
+    def go_to(self, place: Place) -> None:
+        """Bring a stateful loader to where an earlier epoch left it, for the next pass to begin from there."""
+        random_state = self.capture()
+        self._replay(place, random_state)
+        self.restore(random_state)
+
+    def close(self) -> None:
+        super().close()
+        if self._stateful is not None:
+            self._stateful.close()
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         self.restore(state["random"] if state else None)
         origin = {"lap": self.cycle, "random": self.capture()}
         position = skipped = state["position"] if state else 0
-        if state and self._is_stateful and state.get("loader") is not None:
-            self._source.load_state_dict(state["loader"])
-            skipped = 0
-        rewind = self._unseen_start()
-        batches = self._counted_batches() if self._reads else iter(())
-        self.restore(rewind)
+        if state and self._stateful and state.get("loader"):
+            self._replay(state["loader"], origin["random"])
+            batches, skipped = _counted(self._stateful), 0
+        else:
+            self.leave_restored_pass()
+            rewind = self._unseen_start()
+            batches = self._counted_batches() if self._reads else iter(())
+            self.restore(rewind)
         groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
         for _ in islice(groups, skipped):
             pass
-        return self._items(groups, {**(state or {}), **origin, "position": position})
+        return self._items(groups, {**origin, "position": position, "loader": self.place})
+
+    def _replay(self, place: Place, random_state: RandomState) -> None:
+        assert self._stateful is not None
+        for _ in self._stateful.go_to(place):
+            self.leave_restored_pass()
+            self.restore(random_state)
+
+    def leave_restored_pass(self) -> None:
+        """Before the loader or its data set is read again, by this reader or another."""
+        if self._stateful is None or not self._stateful.is_in_restored_pass:
+            return
+        random_state = self.capture()
+        if not self._stateful.leave_restored_pass():
+            self.notices.once(
+                "cut short",
+                f"The epoch in which {type(self._source).__name__} was resumed ended before its last batch, as with "
+                "`limit_train_batches`. If it rewinds only at its end, as litdata's loader does, later epochs start "
+                "from the checkpoint's place. Limit the data set instead.",
+            )
+        self.restore(random_state)
+        self.ran_before_resume = True  # its persistent workers may have to start again
 
     def _counted_batches(self) -> Iterator[Counted]:
         source = self._source
         if type(source) is DataLoader and source.batch_size is not None:
             return self._open(source, partial(collate_and_count, source.collate_fn))
-        return map(lambda batch: Counted(batch, count_rows(batch)), iter(source))  # noqa: C417
+        return _counted(self._stateful.begin_pass() if self._stateful else iter(source))
 
     def _items(self, groups: Iterator[list[Counted]], before: LoaderState) -> Iterator[Item]:
         while True:
             group = next(groups, None)
-            after = {**before, "position": before["position"] + 1}
-            if self._is_stateful and self._reads:
-                after["loader"] = copy.deepcopy(self._source.state_dict())  # now, since batches are read ahead
+            after = {**before, "position": before["position"] + 1, "loader": self.place}
             if self.counts_ahead:
                 if (group := self.agreement.broadcast_object(Phase.LOAD, group)) is None:
                     return
@@ -122,6 +160,10 @@ class StreamReader(Reader):
                 f"{self.rule.size} times. Pass LockstepStrategy(shard_iterables=True) to have its batches dealt out, "
                 "or shard it by rank yourself.",
             )
+
+
+def _counted(batches: Iterator[Any]) -> Iterator[Counted]:
+    return (Counted(batch, count_rows(batch)) for batch in batches)
 
 
 def _fingerprints(batch: Any) -> list[int]:

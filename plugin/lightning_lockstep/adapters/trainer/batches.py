@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import unwrap
 from typing import Any
+
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
@@ -64,6 +67,22 @@ class Batches:
         self._obey(self._engine.vote(Phase.VOTE, self._votes()), not self._trainer.fit_loop._should_accumulate())
         if self._trainer.training and self._trainer._logger_connector._first_loop_iter is None:
             self._logs.merge()
+
+    def stop_evaluation_if_signalled(self) -> None:
+        """Before an evaluation batch, since Lightning would finish the validation first.
+
+        A sanity check is finished, since a checkpoint from within it would hold its random state. So is the
+        validation before the user's `on_train_epoch_end`, which may need lists that no checkpoint holds.
+        """
+        trainer = self._trainer
+        if not trainer.received_sigterm or trainer.sanity_checking:
+            return
+        if not (trainer.fit_loop.epoch_loop._num_ready_batches_reached() and self._has_own_epoch_end_hook()):
+            raise SIGTERMException
+
+    def _has_own_epoch_end_hook(self) -> bool:
+        hooks = [each.on_train_epoch_end for each in (self._context.module, *self._trainer.callbacks)]
+        return any(not getattr(unwrap(hook), "__module__", "").startswith("lightning.") for hook in hooks)
 
     def _votes(self, validate: bool = False) -> Votes:
         pending = self._signals.pending

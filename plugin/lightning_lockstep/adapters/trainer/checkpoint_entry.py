@@ -12,6 +12,8 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
+from lightning_lockstep.data.stateful_source import Place
+from lightning_lockstep.data.stream_reader import StreamReader
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import ConfigurationError
 
@@ -36,7 +38,20 @@ def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
             f"The checkpoint's '{KEY}' entry has format {found!r}, and this version reads formats 1 to {FORMAT}. "
             "Upgrade lightning-lockstep, or delete the entry to resume as from any Lightning checkpoint."
         )
-    return {**state, "format": FORMAT, "padded_steps": []} if state is not None and found == 1 else state
+    return _from_format_1(state) if state is not None and found == 1 else state
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    def with_place(mark: dict[str, Any] | None) -> dict[str, Any] | None:
+        if mark is None or mark.get("loader") is None:
+            return mark
+        return {**mark, "loader": Place(state=mark["loader"], batches=mark["position"], reads=[0])}
+
+    ranks = [
+        {**rank, "streams": [], "bookmarks": rank["bookmarks"] and list(map(with_place, rank["bookmarks"]))}
+        for rank in state["ranks"]
+    ]
+    return {**state, "format": FORMAT, "padded_steps": [], "ranks": ranks}
 
 
 class CheckpointEntry:
@@ -45,18 +60,26 @@ class CheckpointEntry:
     def __init__(self, context: Context, logs: Logs) -> None:
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.remote: RemoteGradients | None = None
+        self.not_yet_resumed: Callable[[], dict[str, Any] | None] = lambda: None
+        self._before_fit: dict[str, Any] | None = None
         self._before_validation: dict[str, Any] | None = None
         self._steps: list[Fetched] = []
         self._step_number = -1
+        # The loaders' states that this fit resumed from, until its first batch.
+        self._resumed_from: list[Any] | None = None
         # Unwrapped, since asking must not communicate.
         self._validation_is_due = type(self._fit.epoch_loop)._should_check_val_fx
 
     def patch(self) -> None:
         self._context.patches.wrap(self._fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._finish_validation)
+        self._context.patches.wrap(self._context.trainer, "_run_stage", self._begin_fit)
 
     def note(self, steps: list[Fetched]) -> None:
         """`steps` has, or will have, what the batch that begins now fetches."""
         self._steps, self._step_number = steps, self._fit.epoch_loop.batch_progress.current.processed
+
+    def start_epoch(self, resumed_from: list[Any] | None) -> None:
+        self._steps, self._resumed_from = [], resumed_from
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -68,9 +91,13 @@ class CheckpointEntry:
 
     def state(self, together: bool) -> dict[str, Any]:
         """With `together`, all ranks call this. Without, it lacks what only the other ranks know."""
+        if (loaded := self.not_yet_resumed()) is not None:
+            return loaded
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
-        mine = {**(self._before_validation or _random_states(context)), "bookmarks": self._loader_states()}
+        earlier = self._before_validation if progress.total.processed else self._before_fit
+        mine = {**(earlier or _random_states(context)), "bookmarks": self._loader_states()}
+        mine["streams"] = [reader.place if isinstance(reader, StreamReader) else None for reader in readers_of(fit)]
         mine["logged"] = self._logs.epoch_of(fit.epoch_loop._results).totals()
         collectives = context.engine.collectives
         just_trained = progress.current.processed > progress.current.completed
@@ -90,18 +117,21 @@ class CheckpointEntry:
             "padded_steps": [stage.value for stage in Stage if collectives.wants_padding(stage)],
             "window": None,
         }
-        mid_window = context.module.automatic_optimization and progress.current.processed and fit._should_accumulate()
-        if together and mid_window:
+        if together and context.module.automatic_optimization and self._is_mid_window():
             state["window"] = self._window()
         return state
+
+    def _is_mid_window(self) -> bool:
+        progress = self._fit.epoch_loop.batch_progress.current
+        if progress.ready > progress.started:  # Lightning's answer would be about the batch that is about to run
+            return bool(progress.processed % self._context.trainer.accumulate_grad_batches)
+        return bool(progress.processed and self._fit._should_accumulate())
 
     def _loader_states(self) -> list[Any] | None:
         progress = self._fit.epoch_loop.batch_progress.current
         is_under_way = self._step_number == progress.processed
-        if not self._steps or self._step_number not in (progress.processed - 1, progress.processed):
-            return None
-        if is_under_way and progress.ready == progress.processed:
-            return None  # that step was an earlier epoch's
+        if not self._steps:
+            return self._resumed_from
         return [item and (item.before if is_under_way else item.after) for item in self._steps[-1].items]
 
     def _window(self) -> dict[str, Any]:
@@ -117,6 +147,10 @@ class CheckpointEntry:
                     gradients[name] = part if name not in gradients else gradients[name] + part
         totals = {"by_weight": window.by_weight, "first": float(window.first), "total": float(window.total)}
         return {**totals, "gradients": gradients}
+
+    def _begin_fit(self, run: Callable[[], Any]) -> Any:
+        self._before_fit = _random_states(self._context)
+        return run()
 
     def _finish_validation(self, original: Callable[[], None]) -> None:
         original()

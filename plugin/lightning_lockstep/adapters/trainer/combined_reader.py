@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
+from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
@@ -37,7 +38,7 @@ class CombinedReader(CombinedLoader):
         self._on_fetch: Callable[[], Any] | None = None
         self._in_use: list[Reader] = []
         self.on_readers: Callable[[], None] | None = None
-        self.held_states: list[dict[str, Any]] = []
+        self._held_states: list[dict[str, Any]] = []
         self._context, self._make_reader = context, make_reader
         self._readers: list[Reader] | None = None
         self._started = self._ended = False
@@ -157,9 +158,16 @@ class CombinedReader(CombinedLoader):
     def _load_state_dicts(self, states: list[dict[str, Any]]) -> None:
         # These are rank 0's. Whether they are wanted depends on where the run resumes.
         if self.on_hold():
-            self.held_states = states
+            self._held_states = states
         else:
             super()._load_state_dicts(states)
+
+    def load_held_states(self) -> None:
+        """Give streams the states that Lightning saved. A sampler's order is planned here, whatever its loader saved."""
+        stateful = [reader for reader in self.readers if isinstance(reader.loader, _Stateful)]
+        for reader, state in zip(stateful, self._held_states, strict=False):
+            if not isinstance(reader, SamplerReader):
+                reader.loader.load_state_dict(state)
 
     def _prepare(self) -> None:
         self._started = True

@@ -3,21 +3,18 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
-from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.checkpoint_entry import RemoteGradients, describe, read_state, readers_of
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.stream_reader import StreamReader
 from lightning_lockstep.engine.records import Stage
-from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.weighting import Window
 
 
@@ -32,8 +29,13 @@ class Resuming:
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.remote: RemoteGradients | None = None
         self._saved: dict[str, Any] | None = None
-        self._mid_epoch = self._left_to_lightning = self._resumed_at_epochs_end = False
+        self._is_first_epoch = self._left_to_lightning = self._resumed_at_epochs_end = False
         self._validation_states: list[Any] | None = None
+
+    @property
+    def pending(self) -> dict[str, Any] | None:
+        """The checkpoint's entry, until the fit has been put back there."""
+        return self._saved
 
     def patch(self) -> None:
         connector = self._context.trainer._checkpoint_connector
@@ -43,6 +45,9 @@ class Resuming:
     def watch(self, loader: CombinedReader, training: bool) -> None:
         if training:
             loader.on_hold = lambda: self._saved is not None
+            for reader in readers_of(self._fit):  # the loaders that the new one replaces
+                if isinstance(reader, StreamReader):
+                    reader.leave_restored_pass()
         else:
             loader.on_readers = lambda: self._restore_validation(loader)
 
@@ -69,6 +74,16 @@ class Resuming:
         trainer, epoch_loop = self._context.trainer, self._fit.epoch_loop
         trainer._logger_connector._callback_metrics.update(self._saved["callback_metrics"])
         batches, epochs = epoch_loop.batch_progress, self._fit.epoch_progress
+        if not batches.total.processed:
+            self._start_afresh(self._saved)
+            return
+        # What had only begun, such as a batch that raised, begins again.
+        for tracker in (epochs.total, epochs.current):
+            tracker.ready = tracker.started
+        if batches.current.ready > batches.current.processed:
+            batches.is_last_batch = False
+            for tracker in (batches.total, batches.current):
+                tracker.ready = tracker.started = tracker.processed
         if epochs.total.started > epochs.total.processed:
             # Left to itself, Lightning would skip what follows this batch, and the start of the next epoch.
             if batches.total.processed > batches.total.completed and (
@@ -85,21 +100,31 @@ class Resuming:
                 tracker.processed = tracker.completed = tracker.started - 1
             self._fit.restarting = True
 
+    def _start_afresh(self, saved: dict[str, Any]) -> None:
+        """A checkpoint from before the first batch holds the random state that its fit began with."""
+        self._saved, epoch_loop = None, self._fit.epoch_loop
+        for progress in (self._fit.epoch_progress, epoch_loop.batch_progress, epoch_loop.val_loop.batch_progress):
+            progress.reset()
+        for loop in (self._fit, epoch_loop, epoch_loop.val_loop):
+            loop.on_iteration_done()
+        self._restore_global_generators(saved)
+
     def start_fit(self) -> None:
         if self._saved is not None:
             self._restore_random_states(self._saved)
 
-    def start_epoch(self, fetcher: Any) -> None:
+    def start_epoch(self, fetcher: Any) -> list[Any] | None:
+        """Returns the states from which the loaders go on, if the fit resumes within this epoch."""
         saved, self._saved = self._saved, None
         if saved is None:
-            return
+            return None
         epoch_loop, loader = self._fit.epoch_loop, fetcher.combined_loader
         done, mine = epoch_loop.batch_progress.current.ready, self._mine(saved)
-        self._mid_epoch = done > 0
-        over = done > 0 and epoch_loop._num_ready_batches_reached()
+        self._is_first_epoch = True
+        over = self._resumed_at_epochs_end = done > 0 and epoch_loop._num_ready_batches_reached()
         states = self._usable_states(saved, mine, loader) if done == saved["batches_done"] and not over else None
         if states is None:
-            CombinedLoader._load_state_dicts(loader, loader.held_states)
+            self._restore_streams(saved, mine, loader, done)
         loader.start_next_at(states, over)
         iter(fetcher)
         fetcher.fetched += done
@@ -107,38 +132,27 @@ class Resuming:
             self._restore_random_states(saved)
             self._restore_window(saved["window"])
             self._logs.epoch_of(epoch_loop._results).restore([rank["logged"] for rank in saved["ranks"]])
-        self._resumed_at_epochs_end = over
         if done > 0 and saved["validation_due"]:
             epoch_loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
             epoch_loop.val_loop.batch_progress.reset_on_run()
+        return states
 
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:
         """After a resume its hooks may run with no batch before them, and miss a list that those would have filled."""
-        context, patches = self._context, Patches()
-        if self._mid_epoch and self._plateau_can_step():  # Lightning would skip this epoch's ReduceLROnPlateau step
+        if self._is_first_epoch and self._plateau_can_step():  # Lightning would skip its ReduceLROnPlateau step
             self._fit._restarting = False
-        self._mid_epoch = False
-        resumed, self._resumed_at_epochs_end = self._resumed_at_epochs_end, False
-
-        def forgiving(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            try:
-                hook(*args, **kwargs)
-            except (LockstepError, OSError):
-                raise
-            except Exception as error:
-                context.notices.once(
-                    name,
-                    f"The run resumed after the last batch of an epoch, so {name}.on_train_epoch_end ran without that "
-                    f"epoch's batches and raised {error!r}. The run goes on without the rest of that hook.",
-                )
-
-        for owner in (context.module, *context.trainer.callbacks) if resumed else ():
-            patches.wrap(owner, "on_train_epoch_end", partial(forgiving, type(owner).__name__))
+        resumed, self._is_first_epoch, self._resumed_at_epochs_end = self._resumed_at_epochs_end, False, False
         try:
             yield
-        finally:
-            patches.undo()
+        except Exception as error:
+            if resumed:
+                error.add_note(
+                    "The run resumed after this epoch's last batch, so any list that the epoch's batches fill is empty "
+                    "in on_train_epoch_end. If that is the cause, allow for it there, or save the list in "
+                    "on_save_checkpoint."
+                )
+            raise
 
     def reset_quietly(self, reset: Callable[[], None]) -> None:
         with warnings.catch_warnings() if self._saved is not None else nullcontext():
@@ -160,6 +174,19 @@ class Resuming:
         )
         return None
 
+    def _restore_streams(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader, done: int) -> None:
+        """Without states for this epoch's batches. A stateful loader's next pass may depend on its earlier ones."""
+        agreement, trainer = self._context.agreement, self._context.trainer
+        is_same = len(saved["ranks"]) == agreement.size and saved["loaders"] == list(map(describe, loader.readers))
+        # At an epoch's start, a reloaded loader is as new as the unbroken run's was.
+        goes_on = self._resumed_at_epochs_end or not (done or trainer.reload_dataloaders_every_n_epochs)
+        if not (is_same and goes_on and mine["streams"]):
+            loader.load_held_states()
+            return
+        for reader, place in zip(loader.readers, mine["streams"], strict=True):
+            if isinstance(reader, StreamReader) and place is not None:
+                reader.go_to(place)
+
     def _mine(self, saved: dict[str, Any]) -> dict[str, Any]:
         rank, ranks = self._context.agreement.rank, saved["ranks"]
         if rank < len(ranks):
@@ -171,8 +198,7 @@ class Resuming:
         }
 
     def _restore_random_states(self, saved: dict[str, Any]) -> None:
-        agreement, mine = self._context.agreement, self._mine(saved)
-        device = agreement.world.device
+        mine = self._mine(saved)
         for reader, (state, has_run) in zip(readers_of(self._fit), mine["train"], strict=False):
             reader.restore(state)
             reader.ran_before_resume = has_run and not reader.has_run
@@ -182,15 +208,19 @@ class Resuming:
             and validation._readers
         ):
             self._restore_validation(validation)
-        randomness.restore(mine["random"], device)
-        if agreement.rank >= len(saved["ranks"]):
-            randomness.diverge(agreement.rank, device)
+        self._restore_global_generators(saved)
         if len(saved["ranks"]) < saved["world_size"]:
             self._context.notices.once(
                 "resume alone",
                 "The checkpoint was written by rank 0 alone after a failure, so it lacks the other ranks' random "
                 "states and any half-accumulated gradients. The samples are the right ones, but dropout will differ.",
             )
+
+    def _restore_global_generators(self, saved: dict[str, Any]) -> None:
+        agreement = self._context.agreement
+        randomness.restore(self._mine(saved)["random"], agreement.world.device)
+        if agreement.rank >= len(saved["ranks"]):
+            randomness.diverge(agreement.rank, agreement.world.device)
 
     def _restore_validation(self, loader: CombinedReader) -> None:
         states, self._validation_states = self._validation_states, None

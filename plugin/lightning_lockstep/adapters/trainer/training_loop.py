@@ -29,6 +29,7 @@ class TrainingLoop:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._batches, self._logs, self._automatic = batches, logs, automatic
         self._entry, self._resuming = entry, resuming
+        entry.not_yet_resumed = lambda: resuming.pending
         self._fit, self._loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         self._validation_vote: bool | None = None
 
@@ -61,7 +62,7 @@ class TrainingLoop:
         self._logs.start_epoch()
         start(fetcher)
         self._batches.vote()
-        self._resuming.start_epoch(fetcher)
+        self._entry.start_epoch(self._resuming.start_epoch(fetcher))
         self._engine.committed_step = self._trainer.global_step
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

@@ -1,0 +1,114 @@
+"""Taking a stream that has `state_dict` and `load_state_dict` back to an earlier place."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self, TypedDict
+
+from torch.utils.data import IterableDataset
+
+from lightning_lockstep.data.loaders import length_of
+
+
+class Place(TypedDict):
+    """A `state` from after `batches` batches of a pass, and the `reads` of that pass and each later one since then.
+
+    Without a state, the reads are all that the loader has had.
+    """
+
+    state: Any
+    batches: int
+    reads: list[int]
+
+
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+class StatefulSource:
+    """Iterates over a stateful loader, and knows how to bring a new one to the same place.
+
+    Loaders disagree about a state from after their last batch: for some nothing is left, and others begin the next
+    pass. So a place holds the state from before the latest batch, and going back to it reads that batch again.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._place = Place(state=None, batches=0, reads=[])
+        self._batches: Iterator[Any] | None = None
+        self._given = 0
+        self._latest_state: Any = None
+        self.is_in_restored_pass = False
+
+    @property
+    def place(self) -> Place:
+        return {**self._place, "reads": list(self._place["reads"])}
+
+    def begin_pass(self) -> Self:
+        self._batches, self._given, self._latest_state = iter(self._loader), 0, None
+        self._place["reads"].append(0)
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            raise StopIteration
+        self._place["reads"][-1] += 1
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._batches = None
+            raise
+        earlier, self._latest_state = self._latest_state, copy.deepcopy(self._loader.state_dict())
+        self._given += 1
+        # Until each worker has given a batch, the state may still hold its place in the previous pass.
+        if earlier is not None and self._given > getattr(self._loader, "num_workers", 0):
+            self._place = Place(state=earlier, batches=self._given - 1, reads=[1])
+        elif self._place["state"] is None and length_of(self._loader) != 1:  # it may have had a life before this fit
+            self._place = Place(state=self._latest_state, batches=self._given, reads=[0])
+        return batch
+
+    def go_to(self, place: Place) -> Iterator[None]:
+        """Load the place's state and repeat its reads. It yields before each pass, for the caller to prepare it."""
+        self._place = {**place, "reads": []}
+        for number, reads in enumerate(place["reads"]):
+            yield
+            is_restored = number == 0 and place["state"] is not None
+            if is_restored:
+                self._loader.load_state_dict(copy.deepcopy(place["state"]))
+            self.begin_pass()
+            if is_restored:
+                self._given, self.is_in_restored_pass = place["batches"], True
+            for _ in range(reads):
+                next(self, None)
+
+    def leave_restored_pass(self) -> bool:
+        """Have the loader let go of the state that it was given. Returns False if its pass was cut short.
+
+        Lightning stops at a loader's length, and some loaders, such as litdata's, let go only when they are asked for
+        a batch beyond that.
+        """
+        batches, self.is_in_restored_pass = self._batches, False
+        length = length_of(self._loader)
+        if batches is not None and self._given == length:
+            next(batches, None)
+        _forget_hugging_face_state(self._loader)
+        return batches is None or length is None or self._given >= length
+
+    def close(self) -> None:
+        self._batches = None
+
+
+def _forget_hugging_face_state(loader: Any) -> None:
+    """A Hugging Face stream starts every later pass from the state that it was given, until `set_epoch` is called."""
+    dataset = getattr(loader, "dataset", None)
+    if _is_hugging_face_stream(dataset) and getattr(loader, "persistent_workers", False):
+        loader.load_state_dict({})  # torchdata then replaces the workers, whose copies of the stream hold the state
+    parts = vars(dataset).values() if isinstance(dataset, IterableDataset) else ()
+    for stream in filter(_is_hugging_face_stream, (loader, dataset, *parts)):
+        stream._starting_state_dict = None
+
+
+def _is_hugging_face_stream(value: Any) -> bool:
+    return "_starting_state_dict" in getattr(value, "__dict__", ())

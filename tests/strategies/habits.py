@@ -1,0 +1,255 @@
+"""A user's program that is drawn from a seed, for N ranks and for the one process that they must equal."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
+
+from tests.toys import TRANSPORTS, Toy, features, rank, stands_in
+
+SAMPLED = ("in order", "shuffled", "weighted", "sampler with set_epoch", "batch sampler")
+STREAMED = ("dealt stream", "stream a rank", "stateful stream a rank")
+HABITS = (
+    *("teacher", "counter", "rate set in the step", "branch", "None from the step", "clipping", "validation"),
+    *("sum before each batch", "gather before each epoch", "barrier after each batch", "manual optimization"),
+)
+
+
+@dataclass
+class Draw:
+    seed: int
+    size: int
+    count: int
+    batch_size: int
+    accumulate: int
+    source: str
+    collate: str
+    habits: list[str]
+    limits: dict[str, int]
+    has_length: bool
+    drop_last: bool
+    workers: int
+    split_batches: bool
+    transport: str
+    stop_by: str
+    moment: float
+
+    @classmethod
+    def from_seed(cls, seed, size):
+        draw = random.Random(f"{seed} {size}")
+        source = draw.choice(SAMPLED + STREAMED)
+        habits = [habit for habit in HABITS if draw.random() < 0.35]
+        is_regular = source in SAMPLED and source != "batch sampler"
+        count, batch_size = draw.randint(1, 26), draw.randint(1, 4)
+        limits = [{}, {}, {"max_steps": draw.randint(1, 9)}, {"limit_train_batches": draw.randint(1, 4)}]
+        return cls(
+            seed=seed,
+            size=size,
+            count=count,
+            batch_size=batch_size,
+            accumulate=1 if "manual optimization" in habits else draw.randint(1, 3),
+            source=source,
+            collate=draw.choice(["default", "dict", "drops samples"] if source in SAMPLED else ["default", "dict"]),
+            habits=habits,
+            limits=draw.choice(limits[:3] if "stateful" in source else limits),
+            has_length=draw.random() < 0.5,
+            drop_last=is_regular and count >= batch_size * size and draw.random() < 0.2,
+            workers=int(source in SAMPLED and draw.random() < 0.08),
+            split_batches=(is_regular or source == "dealt stream") and draw.random() < 0.3,
+            transport=draw.choice(TRANSPORTS),
+            stop_by=draw.choice(["checkpoint", "signal"]),
+            moment=draw.random(),
+        )
+
+
+class ByEpoch:
+    def __init__(self, count):
+        self.count, self.epoch = count, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(self.count), self.count))
+
+
+class UnevenBatches:
+    """Batches of 1, 2, 3, 1... samples, of which `joined` at a time make one."""
+
+    def __init__(self, sampler, joined):
+        self.sampler = sampler
+        edges = [edge for edge in range(len(sampler)) if edge % 6 in (0, 1, 3)]
+        self.edges = [*edges[::joined], len(sampler)]
+
+    def __len__(self):
+        return len(self.edges) - 1
+
+    def __iter__(self):
+        order = list(self.sampler)
+        yield from (order[start:stop] for start, stop in zip(self.edges, self.edges[1:], strict=False))
+
+
+class Ids(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
+class SizedIds(Ids):
+    def __len__(self):
+        return self.count
+
+
+class Batches:
+    """The streams of `ranks`, which differ in length and by epoch, joined batch by batch."""
+
+    def __init__(self, draw, ranks):
+        edges = [0, *sorted(random.Random(draw.seed).choices(range(draw.count), k=draw.size - 1)), draw.count]
+        own = [range(edges[r] + r, edges[r + 1] + r + 1) for r in ranks]
+        starts = range(0, max(map(len, own)), draw.batch_size)
+        self.batches = [[each for ids in own for each in ids[start : start + draw.batch_size]] for start in starts]
+        self.collate = COLLATES[draw.collate] or torch.tensor
+
+    def __iter__(self):
+        return map(self.collate, self.batches)
+
+
+class StatefulBatches(Batches):
+    """Like litdata's loader, it counts epochs, and lets go of a loaded state only once it is read to its end."""
+
+    at, epoch, is_restored = 0, 0, False
+
+    def __iter__(self):
+        if not self.is_restored:
+            self.at, self.epoch = 0, self.epoch + 1
+        while self.at < len(self.batches):
+            self.at += 1
+            yield self.collate([each + self.epoch for each in self.batches[self.at - 1]])
+        self.is_restored = False
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.at, self.epoch, self.is_restored = state["at"], state["epoch"], state["at"] < len(self.batches)
+
+
+def with_length(kind):
+    return type(kind.__name__, (kind,), {"__len__": lambda self: len(self.batches)})
+
+
+def without_missing(samples):
+    kept = [sample for sample in samples if sample is not None]
+    return torch.tensor(kept) if kept else None
+
+
+COLLATES = {
+    "default": None,
+    "dict": lambda ids: {"ids": torch.tensor(ids), "names": [str(each) for each in ids]},
+    "drops samples": without_missing,
+}
+
+
+def training_data(draw, alone):
+    batch_size = draw.batch_size * (draw.size if alone or draw.split_batches else 1)
+    options = {"collate_fn": COLLATES[draw.collate], "num_workers": draw.workers}
+    if draw.source.endswith("a rank"):
+        kind = StatefulBatches if "stateful" in draw.source else Batches
+        return (with_length(kind) if draw.has_length else kind)(draw, range(draw.size) if alone else [rank()])
+    if draw.source == "dealt stream":
+        return DataLoader((SizedIds if draw.has_length else Ids)(draw.count), batch_size, **options)
+    data = [None if draw.collate == "drops samples" and each % 5 == 3 else each for each in range(draw.count)]
+    if draw.source == "batch sampler":
+        return DataLoader(data, batch_sampler=UnevenBatches(RandomSampler(data), draw.size if alone else 1), **options)
+    sampler = {
+        "in order": None,
+        "shuffled": RandomSampler(data),
+        "weighted": WeightedRandomSampler(range(1, draw.count + 1), draw.count),
+        "sampler with set_epoch": ByEpoch(draw.count),
+    }[draw.source]
+    return DataLoader(data, batch_size, sampler=sampler, drop_last=draw.drop_last, **options)
+
+
+def ids_of(batch):
+    return batch["ids"] if isinstance(batch, dict) else batch
+
+
+class Model(Toy):
+    """Whatever a habit keeps feeds into the loss, so the weights show any difference."""
+
+    def __init__(self, habits):
+        super().__init__()
+        self.habits, self.automatic_optimization = habits, "manual optimization" not in habits
+
+    def build(self):
+        self.error, self.rare = torchmetrics.MeanSquaredError(), nn.Linear(3, 1)
+        self.register_buffer("teacher", self.body.weight.detach().clone())
+        for name in ("calls", "total", "gathered"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def training_step(self, batch, index):
+        ids = ids_of(batch)
+        if "rate set in the step" in self.habits:
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.95
+        if "counter" in self.habits:
+            self.calls += 1
+        errors = self.errors(ids) * (2 + (self.calls + self.total + self.gathered).sin())
+        if "teacher" in self.habits:
+            self.teacher.lerp_(self.body.weight.detach(), 0.3)
+            errors = errors + (self.hidden(ids) - features(ids) @ self.teacher.T).square().mean(1)
+        if "branch" in self.habits and (chosen := ids % 7 == 2).any():
+            errors = errors + self.rare(features(ids)).squeeze(1).square() * chosen
+        loss = errors.mean()
+        self.log("train", loss, on_step=False, on_epoch=True, batch_size=len(ids))
+        if "None from the step" in self.habits and index == 1:
+            return None
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+        return None
+
+    def on_train_batch_start(self, batch, index):
+        if "sum before each batch" in self.habits:
+            total = ids_of(batch).sum() * (not stands_in(self))
+            if self.trainer.world_size > 1:
+                dist.all_reduce(total)
+            self.total += total
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if "barrier after each batch" in self.habits:
+            self.trainer.strategy.barrier()
+
+    def on_train_epoch_start(self):
+        if "gather before each epoch" in self.habits:
+            self.gathered.copy_(self.all_gather(self.head.bias.detach().sum()).mean())
+
+    def validation_step(self, ids, index):
+        self.log("validation", self.loss(ids))
+
+    def test_step(self, ids, index):
+        self.error.update(self.predict_step(ids, index), ids.double())
+        self.log_dict({"error": self.error, "loss": self.loss(ids)})
+
+    def predict_step(self, ids, index):
+        return self.head(self.hidden(ids)).squeeze(1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.02, eps=1e-4)
+        if not self.automatic_optimization:
+            return optimizer
+        schedulers = [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+        if "validation" in self.habits:
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.1)
+            schedulers.append({"scheduler": plateau, "monitor": "validation", "strict": False})
+        return [optimizer], schedulers
