@@ -3,7 +3,6 @@
 import signal
 from contextlib import suppress
 
-
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 

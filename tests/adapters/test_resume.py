@@ -207,11 +207,11 @@ def test_a_chain_of_fits_that_max_steps_cut_short(tmp_path, limit):
 def test_the_epoch_s_hooks_and_logged_values_are_those_of_an_unbroken_run(tmp_path):
     class Model(Toy):
         def build(self):
-            self.mean, self.losses, self.events = torchmetrics.MeanMetric(), [], []
+            self.mean, self.events = torchmetrics.MeanMetric(), []
             self.pearson = torchmetrics.PearsonCorrCoef()
 
         def training_step(self, ids, index):
-            self.losses.append(loss := self.loss(ids))
+            loss = self.loss(ids)
             self.mean.update(ids)
             self.pearson.update(ids.double(), ids.double().sin())
             self.log_dict({"loss": loss, "mean": self.mean, "pearson": self.pearson}, on_step=False, on_epoch=True)
@@ -224,7 +224,6 @@ def test_the_epoch_s_hooks_and_logged_values_are_those_of_an_unbroken_run(tmp_pa
             self.events.append(
                 ("end", *(round(float(self.trainer.callback_metrics[k]), 4) for k in ("loss", "mean", "pearson")))
             )
-            torch.stack(self.losses)
 
     def events(path, callbacks=None):
         model = Model()
@@ -237,9 +236,7 @@ def test_the_epoch_s_hooks_and_logged_values_are_those_of_an_unbroken_run(tmp_pa
         return events(None, [saver])[0], events(saver.paths[0]), events(saver.paths[2])
 
     unbroken, early, late = run_ranks(train)[0]
-    assert early == (unbroken[1:], [])
-    assert late[0] == unbroken[1:]
-    assert ["Model.on_train_epoch_end ran without" in text for text in late[1]] == [True]
+    assert early == late == (unbroken[1:], [])
 
 
 def test_a_checkpoint_is_plain_and_loads_without_this_package(tmp_path):

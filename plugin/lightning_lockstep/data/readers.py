@@ -56,6 +56,7 @@ class Reader(ABC):
         self.loader, self.rule, self.agreement, self.notices, self.padding = loader, rule, agreement, notices, padding
         self.generators = randomness.generators_of(loader)
         self.epoch = 0
+        self.follows_training = False  # whether the fit has had batches before this pass, perhaps of this very loader
         self.cycle = -1
         self.most_steps: int | None = None
         # Persistent workers draw their seed only when they first start, which a resumed run must not do again.

@@ -37,14 +37,24 @@ class StatefulSource:
         self._batches: Iterator[Any] | None = None
         self._given = 0
         self._latest_state: Any = None
+        self._loaded_at: int | None = None
+        self._is_new = False
         self.is_in_restored_pass = False
 
     @property
     def place(self) -> Place:
         return {**self._place, "reads": list(self._place["reads"])}
 
-    def begin_pass(self) -> Self:
-        self._batches, self._given, self._latest_state = iter(self._loader), 0, None
+    def load(self, state: Any, batches: int) -> None:
+        """Have the next pass go on from a state that was taken after so many batches."""
+        self._loader.load_state_dict(copy.deepcopy(state))
+        self._place, self._loaded_at = Place(state=state, batches=batches, reads=[]), batches
+
+    def begin_pass(self, is_new: bool = False) -> Self:
+        """`is_new` says that the loader is as the program made it, and as a resumed program will make it again."""
+        self._is_new |= is_new
+        self._given, self.is_in_restored_pass = self._loaded_at or 0, self._loaded_at is not None
+        self._batches, self._latest_state, self._loaded_at = iter(self._loader), None, None
         self._place["reads"].append(0)
         return self
 
@@ -65,21 +75,17 @@ class StatefulSource:
         # Until each worker has given a batch, the state may still hold its place in the previous pass.
         if earlier is not None and self._given > getattr(self._loader, "num_workers", 0):
             self._place = Place(state=earlier, batches=self._given - 1, reads=[1])
-        elif self._place["state"] is None and length_of(self._loader) != 1:  # it may have had a life before this fit
+        elif self._place["state"] is None and not self._is_new and length_of(self._loader) != 1:
             self._place = Place(state=self._latest_state, batches=self._given, reads=[0])
         return batch
 
     def go_to(self, place: Place) -> Iterator[None]:
         """Load the place's state and repeat its reads. It yields before each pass, for the caller to prepare it."""
-        self._place = {**place, "reads": []}
         for number, reads in enumerate(place["reads"]):
             yield
-            is_restored = number == 0 and place["state"] is not None
-            if is_restored:
-                self._loader.load_state_dict(copy.deepcopy(place["state"]))
-            self.begin_pass()
-            if is_restored:
-                self._given, self.is_in_restored_pass = place["batches"], True
+            if number == 0 and place["state"] is not None:
+                self.load(place["state"], place["batches"])
+            self.begin_pass(is_new=place["state"] is None)
             for _ in range(reads):
                 next(self, None)
 

@@ -49,9 +49,15 @@ class StreamReader(Reader):
 
     def go_to(self, place: Place) -> None:
         """Bring a stateful loader to where an earlier epoch left it, for the next pass to begin from there."""
-        random_state = self.capture()
-        self._replay(place, random_state)
-        self.restore(random_state)
+        if self._stateful is not None:
+            random_state = self.capture()
+            self._replay(place, random_state)
+            self.restore(random_state)
+
+    def load(self, state: Any, batches: int) -> None:
+        """Give a stateful loader a state that is no place of ours, from after so many batches."""
+        if self._stateful is not None:
+            self._stateful.load(state, batches)
 
     def close(self) -> None:
         super().close()
@@ -100,7 +106,7 @@ class StreamReader(Reader):
         source = self._source
         if type(source) is DataLoader and source.batch_size is not None:
             return self._open(source, partial(collate_and_count, source.collate_fn))
-        return _counted(self._stateful.begin_pass() if self._stateful else iter(source))
+        return _counted(self._stateful.begin_pass(is_new=not self.follows_training) if self._stateful else iter(source))
 
     def _items(self, groups: Iterator[list[Counted]], before: LoaderState) -> Iterator[Item]:
         while True:

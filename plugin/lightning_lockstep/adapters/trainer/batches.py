@@ -1,11 +1,9 @@
 """The beginning and the end of a batch, which are the same in all of Lightning's loops."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import unwrap
 from typing import Any
-
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
@@ -68,21 +66,18 @@ class Batches:
         if self._trainer.training and self._trainer._logger_connector._first_loop_iter is None:
             self._logs.merge()
 
-    def stop_evaluation_if_signalled(self) -> None:
-        """Before an evaluation batch, since Lightning would finish the validation first.
+    def validating(self) -> AbstractContextManager[None]:
+        """A signal ends a validation at once, but waits for one after which a resumed run could differ.
 
-        A sanity check is finished, since a checkpoint from within it would hold its random state. So is the
-        validation before the user's `on_train_epoch_end`, which may need lists that no checkpoint holds.
+        That run would repeat a sanity check, and a user's `on_train_epoch_end` may need the epoch's lists.
         """
         trainer = self._trainer
-        if not trainer.received_sigterm or trainer.sanity_checking:
-            return
-        if not (trainer.fit_loop.epoch_loop._num_ready_batches_reached() and self._has_own_epoch_end_hook()):
-            raise SIGTERMException
-
-    def _has_own_epoch_end_hook(self) -> bool:
-        hooks = [each.on_train_epoch_end for each in (self._context.module, *self._trainer.callbacks)]
-        return any(not getattr(unwrap(hook), "__module__", "").startswith("lightning.") for hook in hooks)
+        hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]
+        has_own_hook = any(not getattr(hook, "__module__", "").startswith("lightning.") for hook in hooks)
+        must_finish = trainer.sanity_checking or (
+            has_own_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        )
+        return self._signals.postponed() if must_finish else nullcontext()
 
     def _votes(self, validate: bool = False) -> Votes:
         pending = self._signals.pending

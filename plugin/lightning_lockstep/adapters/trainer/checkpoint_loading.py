@@ -1,5 +1,6 @@
 """Loading a checkpoint: naming a damaged file, and stopping a fit whose ranks have not all found the same one."""
 
+import logging
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients.replication import replicated_parameters
+
+log = logging.getLogger("lightning.pytorch.lockstep")
 
 _VALUES_COMPARED = 64
 
@@ -32,7 +35,23 @@ class Found(NamedTuple):
 
 
 def patch_checkpoint_loading(context: Context) -> None:
-    context.patches.wrap(context.trainer._checkpoint_connector, "resume_start", partial(_load, context))
+    trainer, is_restored = context.trainer, False
+
+    def finish(resume_end: Callable[[], None]) -> None:
+        nonlocal is_restored
+        is_restored = True
+        resume_end()
+
+    def save(save_checkpoint: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """OnExceptionCheckpoint would put an untrained model in the place of the checkpoint that was to be loaded."""
+        if is_restored or not context.agreement.world.failed:
+            save_checkpoint(filepath, *args, **kwargs)
+        elif trainer.is_global_zero:
+            log.error("The checkpoint %s was not written, since set-up failed. Earlier ones are intact.", filepath)
+
+    context.patches.wrap(trainer._checkpoint_connector, "resume_start", partial(_load, context))
+    context.patches.wrap(trainer._checkpoint_connector, "resume_end", finish)
+    context.patches.wrap(trainer, "save_checkpoint", save)
 
 
 def _load(context: Context, load: Callable[..., None], checkpoint_path: Any = None, **options: Any) -> None:

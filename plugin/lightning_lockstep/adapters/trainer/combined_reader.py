@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
@@ -38,7 +37,7 @@ class CombinedReader(CombinedLoader):
         self._on_fetch: Callable[[], Any] | None = None
         self._in_use: list[Reader] = []
         self.on_readers: Callable[[], None] | None = None
-        self._held_states: list[dict[str, Any]] = []
+        self.held_states: list[dict[str, Any]] = []
         self._context, self._make_reader = context, make_reader
         self._readers: list[Reader] | None = None
         self._started = self._ended = False
@@ -158,22 +157,16 @@ class CombinedReader(CombinedLoader):
     def _load_state_dicts(self, states: list[dict[str, Any]]) -> None:
         # These are rank 0's. Whether they are wanted depends on where the run resumes.
         if self.on_hold():
-            self._held_states = states
+            self.held_states = states
         else:
             super()._load_state_dicts(states)
-
-    def load_held_states(self) -> None:
-        """Give streams the states that Lightning saved. A sampler's order is planned here, whatever its loader saved."""
-        stateful = [reader for reader in self.readers if isinstance(reader.loader, _Stateful)]
-        for reader, state in zip(stateful, self._held_states, strict=False):
-            if not isinstance(reader, SamplerReader):
-                reader.loader.load_state_dict(state)
 
     def _prepare(self) -> None:
         self._started = True
         trainer = self._context.trainer
         for index, reader in enumerate(self.readers):
             reader.epoch = trainer.fit_loop.epoch_progress.current.processed
+            reader.follows_training = trainer.fit_loop.total_batch_idx >= 0
             limits = self._limits and (self._limits[index : index + 1] if self._mode == "sequential" else self._limits)
             most = max(limits) if limits else float("inf")
             reader.most_steps = None if most == float("inf") else int(most)

@@ -13,6 +13,7 @@ from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.stateful_source import is_stateful
 from lightning_lockstep.data.stream_reader import StreamReader
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.gradients.weighting import Window
@@ -175,17 +176,19 @@ class Resuming:
         return None
 
     def _restore_streams(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader, done: int) -> None:
-        """Without states for this epoch's batches. A stateful loader's next pass may depend on its earlier ones."""
-        agreement, trainer = self._context.agreement, self._context.trainer
-        is_same = len(saved["ranks"]) == agreement.size and saved["loaders"] == list(map(describe, loader.readers))
+        """Without states for this epoch's batches. A stateful stream's next pass may depend on its earlier ones."""
+        is_same = saved["loaders"] == [describe(reader) for reader in loader.readers]
         # At an epoch's start, a reloaded loader is as new as the unbroken run's was.
-        goes_on = self._resumed_at_epochs_end or not (done or trainer.reload_dataloaders_every_n_epochs)
-        if not (is_same and goes_on and mine["streams"]):
-            loader.load_held_states()
+        is_kept = not done and not self._context.trainer.reload_dataloaders_every_n_epochs
+        if mine["streams"] and (self._resumed_at_epochs_end or is_kept) and (is_same or loader.held_states):
+            for reader, place in zip(loader.readers, mine["streams"], strict=False):
+                if isinstance(reader, StreamReader) and place is not None:
+                    reader.go_to(place)
             return
-        for reader, place in zip(loader.readers, mine["streams"], strict=True):
-            if isinstance(reader, StreamReader) and place is not None:
-                reader.go_to(place)
+        stateful = [reader for reader in loader.readers if is_stateful(reader.loader)]
+        for reader, state in zip(stateful, loader.held_states, strict=False):
+            if isinstance(reader, StreamReader):  # a sampler's order is planned here, whatever its loader saved
+                reader.load(state, done)
 
     def _mine(self, saved: dict[str, Any]) -> dict[str, Any]:
         rank, ranks = self._context.agreement.rank, saved["ranks"]

@@ -9,6 +9,8 @@ import os
 import signal
 import subprocess
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -38,6 +40,7 @@ class FaultGuard:
     def __init__(self, trainer: pl.Trainer, world: World, patches: Patches) -> None:
         self.pending = 0
         self._agreed = 0
+        self._is_postponed = False
         self._trainer = trainer
         self._world, self._patches = world, patches
         world.resources[_RESOURCE] = self
@@ -55,7 +58,7 @@ class FaultGuard:
 
     def act(self, flags: int) -> None:
         """All ranks call it at the same point, with the OR of their `pending`."""
-        if not flags:
+        if not flags or self._is_postponed:
             return
         if not self._agreed and self._world.rank == 0:
             name = "SLURM's requeue signal" if flags & REQUEUE else "SIGTERM"
@@ -66,6 +69,16 @@ class FaultGuard:
         # The fit loop raises by itself, at points from which it can resume.
         if self._trainer.state.fn != "fit":
             raise SIGTERMException
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """All ranks enter it together, and no loop in it stops for a signal."""
+        connector = self._trainer._signal_connector
+        connector.received_sigterm, self._is_postponed = False, True
+        try:
+            yield
+        finally:
+            connector.received_sigterm, self._is_postponed = bool(self._agreed), False
 
     def requeue_if_asked(self) -> None:
         """All ranks call it after the callbacks have saved, since SLURM ends the job as soon as it is asked."""

@@ -116,7 +116,8 @@ class TrainingLoop:
     def _validate(self, run: Callable[[], Any]) -> Any:
         self._engine.sync_buffers()
         with self._entry.validating():
-            result = run()
+            with self._batches.validating():
+                result = run()
             self._batches.vote()
         return result
 
