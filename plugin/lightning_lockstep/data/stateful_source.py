@@ -108,7 +108,7 @@ class StatefulSource:
 
 def _forget_hugging_face_state(loader: Any) -> None:
     """A Hugging Face stream starts every later pass from the state that it was given, until `set_epoch` is called."""
-    dataset = getattr(loader, "dataset", None)
+    dataset: Any = getattr(loader, "dataset", None)
     if _is_hugging_face_stream(dataset) and getattr(loader, "persistent_workers", False):
         loader.load_state_dict({})  # torchdata then replaces the workers, whose copies of the stream hold the state
     parts = vars(dataset).values() if isinstance(dataset, IterableDataset) else ()

@@ -45,7 +45,7 @@ class StreamReader(Reader):
     @property
     def place(self) -> Place | None:
         """Where a stateful loader is now, if this rank reads one."""
-        return self._stateful and self._stateful.place
+        return self._stateful.place if self._stateful else None
 
     def go_to(self, place: Place) -> None:
         """Bring a stateful loader to where an earlier epoch left it, for the next pass to begin from there."""
@@ -66,7 +66,7 @@ class StreamReader(Reader):
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         self.restore(state["random"] if state else None)
-        origin = {"lap": self.cycle, "random": self.capture()}
+        origin: LoaderState = {"lap": self.cycle, "random": self.capture()}
         position = skipped = state["position"] if state else 0
         if state and self._stateful and state.get("loader"):
             self._replay(state["loader"], origin["random"])
