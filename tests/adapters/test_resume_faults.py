@@ -133,3 +133,14 @@ def test_a_last_checkpoint_that_only_rank_zero_finds_is_left_as_it_was(saved, tm
 
     assert all("rank 1 found no checkpoint" in outcome.error for outcome in try_ranks(work))
     assert path.read_bytes() == (saved / "first.ckpt").read_bytes()
+
+
+@pytest.mark.parametrize(("size", "words"), [(2, "rank 0 found no checkpoint"), (1, "no HPC checkpoint was found")])
+def test_an_hpc_checkpoint_that_a_rank_lacks(saved, tmp_path, size, words):
+    (tmp_path / "1").mkdir()
+    shutil.copy(saved / "first.ckpt", tmp_path / "1" / "hpc_ckpt_1.ckpt")
+
+    def work():
+        trainer(max_epochs=3, default_root_dir=tmp_path / str(rank())).fit(NeverTrains(), loader(), ckpt_path="hpc")
+
+    assert all(words in outcome.error for outcome in try_ranks(work, size))

@@ -3,7 +3,8 @@
 import logging
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import fsspec
 import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
+from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError
@@ -32,6 +34,30 @@ class Found(NamedTuple):
         if self.step is not None:
             return f"loaded {self.path} (step {self.step})"
         return f"cannot find {self.path}" if self.path else "found no checkpoint"
+
+
+class _NoneFound(NamedTuple):
+    error: ValueError
+
+
+@contextmanager
+def hpc_error_put_off(trainer: Any) -> Iterator[None]:
+    """Lightning looks for `ckpt_path="hpc"` before the ranks meet, when an error would leave the others waiting."""
+
+    def select(original: Callable[..., Any], function: str, ckpt_path: Any, **options: Any) -> Any:
+        try:
+            return original(function, ckpt_path, **options)
+        except ValueError as error:
+            if ckpt_path != "hpc":
+                raise
+            return _NoneFound(error)
+
+    patches = Patches()
+    patches.wrap(trainer._checkpoint_connector, "_select_ckpt_path", select)
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 def patch_checkpoint_loading(context: Context) -> None:
@@ -56,6 +82,9 @@ def patch_checkpoint_loading(context: Context) -> None:
 
 def _load(context: Context, load: Callable[..., None], checkpoint_path: Any = None, **options: Any) -> None:
     """All ranks call this, with or without a path. Evaluation takes rank 0's weights, so only a fit compares."""
+    if isinstance(checkpoint_path, _NoneFound):
+        _compare(context, Found(None))
+        raise checkpoint_path.error
     trainer, path = context.trainer, str(checkpoint_path) if checkpoint_path else None
     try:
         load(checkpoint_path, **options)
