@@ -65,6 +65,9 @@ class SamplerReader(Reader):
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         self.mention_extra_draws()
         plan = self._plan = EpochPlan(self, state, self._unseen_start())
+        workers_live_on = self.loader.persistent_workers and (self._workers or self.loader._iterator) is not None
+        if self.loader.num_workers and not workers_live_on:
+            iter(self.shard.batches)  # torch starts a sampler twice with new workers, and torchdata's draws each time
         self._restart(plan)  # torch draws the workers' seed here, before the sampler draws its order
         if state is not None:
             plan.begin()

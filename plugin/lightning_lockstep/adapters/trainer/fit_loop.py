@@ -113,6 +113,7 @@ class FitLoop:
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         world, engine = self._context.agreement.world, self._engine
         if not world.failed:
+            engine.collectives.announce()  # a rank may be sitting this evaluation batch out
             self._context.agreement.exchange("save_checkpoint")
             engine.sync_buffers()
             engine.replica.check_equal("save_checkpoint")

@@ -9,6 +9,7 @@ from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import batch_norm
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
+from lightning_lockstep.adapters.trainer.checkpoint_loading import patch_checkpoint_loading
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.evaluation_loop import patch_evaluation_loops
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
@@ -50,6 +51,7 @@ class Run:
         for part in (self.gathering, self.logs, self._loaders, PredictionLoop(context, self._batches)):
             part.patch()
         patch_evaluation_loops(context, self._batches)
+        patch_checkpoint_loading(context)
         if trainer.state.fn == "fit":
             self._resuming.patch()
             Tuning(context, self._resuming).patch()

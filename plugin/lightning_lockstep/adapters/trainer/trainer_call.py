@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.call import _call_and_handle_interrupt
 from lightning.pytorch.utilities.exceptions import SIGTERMException, _TunerExitException
 
+from lightning_lockstep.adapters.trainer.checkpoint_loading import hpc_error_put_off
 from lightning_lockstep.adapters.trainer.signals import FaultGuard, current_guard
 from lightning_lockstep.comm.world import World, close_world
 from lightning_lockstep.errors import LockstepError
@@ -40,7 +41,7 @@ class TrainerCall:
         _call, completed = self, False
         try:
             self.ranks.set_variables()
-            with self._inside:
+            with hpc_error_put_off(self.trainer), self._inside:
                 result = _call_and_handle_interrupt(self.trainer, partial(self._watch, work))
             completed = True
         except BaseException as error:
