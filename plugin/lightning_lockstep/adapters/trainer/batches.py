@@ -1,7 +1,8 @@
 """The beginning and the end of a batch, which are the same in all of Lightning's loops."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import unwrap
 from typing import Any
 
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
@@ -64,6 +65,19 @@ class Batches:
         self._obey(self._engine.vote(Phase.VOTE, self._votes()), not self._trainer.fit_loop._should_accumulate())
         if self._trainer.training and self._trainer._logger_connector._first_loop_iter is None:
             self._logs.merge()
+
+    def validating(self) -> AbstractContextManager[None]:
+        """A signal ends a validation at once, but waits for one after which a resumed run could differ.
+
+        That run would repeat a sanity check, and a user's `on_train_epoch_end` may need the epoch's lists.
+        """
+        trainer = self._trainer
+        hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]
+        has_own_hook = any(not getattr(hook, "__module__", "").startswith("lightning.") for hook in hooks)
+        must_finish = trainer.sanity_checking or (
+            has_own_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        )
+        return self._signals.postponed() if must_finish else nullcontext()
 
     def _votes(self, validate: bool = False) -> Votes:
         pending = self._signals.pending

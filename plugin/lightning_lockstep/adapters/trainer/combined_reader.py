@@ -166,6 +166,7 @@ class CombinedReader(CombinedLoader):
         trainer = self._context.trainer
         for index, reader in enumerate(self.readers):
             reader.epoch = trainer.fit_loop.epoch_progress.current.processed
+            reader.follows_training = trainer.fit_loop.total_batch_idx >= 0
             limits = self._limits and (self._limits[index : index + 1] if self._mode == "sequential" else self._limits)
             most = max(limits) if limits else float("inf")
             reader.most_steps = None if most == float("inf") else int(most)
