@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_lockstep.data.structures import tensors_in
+from lightning_lockstep.data_parallel.copies import copies_on
 from lightning_lockstep.data_parallel.replicate import Replica
 from lightning_lockstep.data_parallel.scatter import Cut
 from lightning_lockstep.health.notices import Notices
@@ -105,6 +106,7 @@ class ChangeMerger:
 
     def _keep_buffers(self, first: ReplicaChanges, others: list[Replica]) -> None:
         """The first replica's values become the original's."""
+        originals, values = {}, []
         for name, owner, buffer in _buffers(first.replica):
             kept = first.replica.tensors[id(buffer)]
             if name not in self._compared_buffers and not isinstance(owner, _NormBase) and first.wrote(kept):
@@ -117,7 +119,10 @@ class ChangeMerger:
                     )
             # BatchNorm's kernel updates its statistics without counting a version.
             if kept is not buffer and (owner.training or first.wrote(kept)):
-                buffer.data.copy_(kept.detach())
+                values.append(kept.detach())
+                originals[id(values[-1])] = buffer
+        for key, value in copies_on(first.replica.root, values):
+            originals[key].data.copy_(value)
 
 
 def _keep_arguments(changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> set[int]:

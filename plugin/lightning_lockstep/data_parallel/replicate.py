@@ -11,6 +11,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_lockstep.data.structures import counting_versions, map_tensors
 from lightning_lockstep.data_parallel import layers
+from lightning_lockstep.data_parallel.copies import copies_on
 from lightning_lockstep.data_parallel.threads import call_on_root
 from lightning_lockstep.errors import ConfigurationError
 
@@ -74,8 +75,9 @@ class Replica:
         self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
         self._watching: list[ForwardWrapper] = []
-        self._root, self._first = root, first
+        self.root, self._first = root, first
         self.module = self._copy(name, module)
+        self._copy_weights()
         for path, original, twin in self.pairs:
             self._carry_attributes(path, original, twin)
             adapt(original, twin, device)
@@ -109,14 +111,24 @@ class Replica:
         self.pairs.append((path, module, twin))
         for table in _MODULE_TABLES:  # or a hook that a replica registers would pile up on the original
             state[table] = state[table].copy()
-        state["_parameters"] = {name: self._tensor(tensor) for name, tensor in module._parameters.items()}
-        state["_buffers"] = {name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()}
         state["_modules"] = {name: self._copy(f"{path}.{name}", child) for name, child in module._modules.items()}
         return twin
 
+    def _copy_weights(self) -> None:
+        if self.device != self.root:
+            tables = [table for _, module, _ in self.pairs for table in (module._parameters, module._buffers)]
+            moving = {id(t): t for table in tables for t in table.values() if t is not None and t.device == self.root}
+            with counting_versions():
+                self.tensors.update(copies_on(self.device, list(moving.values())))
+        for _, module, twin in self.pairs:
+            vars(twin).update(
+                _parameters={name: self._tensor(tensor) for name, tensor in module._parameters.items()},
+                _buffers={name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()},
+            )
+
     def _tensor(self, tensor: Any, private: bool = False) -> Any:
         if tensor is not None and id(tensor) not in self.tensors:
-            device = self.device if tensor.device == self._root else tensor.device
+            device = self.device if tensor.device == self.root else tensor.device
             with counting_versions():
                 self.tensors[id(tensor)] = tensor.to(device, copy=private)
         return self.tensors.get(id(tensor))
@@ -129,7 +141,7 @@ class Replica:
                 self.plain_tensors[f"{path}.{name}"] = value
             elif isinstance(value, list | dict) and len(value) <= _LONGEST_SEARCHED:
                 self.plain_containers[f"{path}.{name}"] = value
-        if isinstance(twin, nn.RNNBase) and self.device != self._root:
+        if isinstance(twin, nn.RNNBase) and self.device != self.root:
             twin._init_flat_weights()
         if layers.sequence_batch_dim(original) is not None and twin is not self.module:
             # Not a hook: a transformer layer leaves its fast path when it finds one.
@@ -152,7 +164,7 @@ class Replica:
             return functools.partial(self._carry(value.func), *map(self._carry, value.args), **keywords)
         if isinstance(value, nn.Module):
             return self.twins.get(id(value), value)
-        if type(value) in (list, tuple, dict) and self.device != self._root and len(value) <= _LONGEST_SEARCHED:
+        if type(value) in (list, tuple, dict) and self.device != self.root and len(value) <= _LONGEST_SEARCHED:
             # Only references to the module's own weights: a list that collects results must stay the shared one.
             return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value)
         return value
