@@ -12,6 +12,8 @@ from lightning_lockstep.comm.flat import copy_all, is_dense
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Parts
 from lightning_lockstep.gradients import replication
+from lightning_lockstep.gradients.lost_updates import FIRST_BATCHES, LostUpdates
+from lightning_lockstep.health.notices import Notices
 
 _WORD_BYTES = 4  # a record's float64 holds 32 bits exactly
 _ALIGNMENT_BYTES = 16
@@ -24,14 +26,18 @@ class BufferSync:
     One whose shape differs by rank is a cache that grew, and is left alone.
     """
 
-    def __init__(self, agreement: Agreement, module: nn.Module) -> None:
+    def __init__(self, agreement: Agreement, module: nn.Module, notices: Notices) -> None:
         self._agreement, self._module = agreement, module
+        self._lost = LostUpdates(module, notices)
+        self._batches = 0
         self._ignored = replication.ignored_names(module)
         self._find_tables()
         self._description: list[Any] = []
         self._common: list[str] = []
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
+        # For each word: which of the common buffers it belongs to, and whether a loss of that one would be news.
+        self._owners, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
         self._views: list[torch.Tensor] = []
         self._in_hand: list[torch.Tensor] = []
 
@@ -46,19 +52,9 @@ class BufferSync:
 
     @torch.no_grad()
     def sync(self, source: int) -> None:
-        """All ranks call this. It looks for new layers too, and has exchanges of its own."""
-        self._find_tables()
-        buffers = self.buffers()
-        self._description = _describe(buffers)
-        first, *others = map(dict, self._agreement.exchange(Phase.BUFFERS, self._description))
-        self._common = [
-            name
-            for name, kind in first.items()
-            if kind is not None and all(theirs.get(name) == kind for theirs in others)
-        ]
-        common = [buffers[name] for name in self._common]
-        replication.broadcast(self._agreement, common, source, Phase.BUFFERS)
-        self._lay_out(common)
+        """All ranks call this between batches. It looks for new layers too, and has exchanges of its own."""
+        self._agree(source, self._lost.take())
+        self._lost.look_again()
 
     @torch.no_grad()
     def outgoing(self, source: int) -> tuple[bool, dict[Field, np.ndarray]]:
@@ -73,20 +69,53 @@ class BufferSync:
         return False, {self._field: self._words}
 
     @torch.no_grad()
-    def incoming(self, source: int, any_changed: bool, parts: Parts) -> None:
+    def incoming(self, source: int, any_changed: bool, parts: Parts, is_standing_in: bool) -> None:
         """All ranks call this with the record that `outgoing` went into."""
         buffers, self._in_hand = self._in_hand, []
+        can_lose = self._agreement.rank != source and not is_standing_in
         if any_changed:
-            self.sync(source)
+            with self._lost.watching(self.buffers() if can_lose else {}):
+                self._agree(source, [])
         elif self._field is None:
-            replication.broadcast(self._agreement, buffers, source, Phase.BUFFERS)
+            with self._lost.watching(dict(zip(self._common, buffers, strict=True)) if can_lose else {}):
+                replication.broadcast(self._agreement, buffers, source, Phase.BUFFERS)
         elif self._agreement.rank != source:
-            self._words[:] = parts[self._field.name][0].value
-            if all(map(is_dense, buffers)) and not any(map(torch.is_inference, buffers)):
-                copy_all([buffer.data for buffer in buffers], self._views)
-            else:
-                for buffer, view in zip(buffers, self._views, strict=True):
-                    replication.overwrite(buffer, view)
+            self._take_words(buffers, parts[self._field.name][0].value, can_lose)
+        self._batches += 1
+        if self._batches == FIRST_BATCHES:
+            self._lost.tell(self._agreement.exchange(Phase.BUFFERS, self._lost.take()))
+
+    def _agree(self, source: int, lost: list[str]) -> None:
+        self._find_tables()
+        buffers = self.buffers()
+        self._description = _describe(buffers)
+        everyone = self._agreement.exchange(Phase.BUFFERS, (self._description, lost))
+        self._lost.tell([names for _, names in everyone])
+        first, *others = (dict(description) for description, _ in everyone)
+        self._common = [
+            name
+            for name, kind in first.items()
+            if kind is not None and all(theirs.get(name) == kind for theirs in others)
+        ]
+        common = [buffers[name] for name in self._common]
+        replication.broadcast(self._agreement, common, source, Phase.BUFFERS)
+        self._lay_out(common)
+
+    def _take_words(self, buffers: list[torch.Tensor], words: np.ndarray, can_lose: bool) -> None:
+        if can_lose and self._unreported.any():
+            copy_all(self._views, buffers)
+            differs = self._words != words
+            if not differs.any():
+                return
+            for index in np.unique(self._owners[differs & self._unreported]):
+                self._lost.note(self._common[index])
+                self._unreported &= self._owners != index
+        self._words[:] = words
+        if all(map(is_dense, buffers)) and not any(map(torch.is_inference, buffers)):
+            copy_all([buffer.data for buffer in buffers], self._views)
+        else:
+            for buffer, view in zip(buffers, self._views, strict=True):
+                replication.overwrite(buffer, view)
 
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
@@ -100,6 +129,8 @@ class BufferSync:
                     for offset, buffer in zip(offsets, buffers, strict=True)
                 ]
             self._words = flat.numpy().view(np.int32)
+            self._owners = np.repeat(np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES)
+            self._unreported = np.array([self._lost.is_news(name) for name in self._common])[self._owners]
             self._field = Field("buffers", len(self._words))
 
     def _find_tables(self) -> None:
