@@ -5,5 +5,6 @@ start_method: auto
 shard_optimizer: auto
 unused_parameters: report
 on_nonfinite: raise
+on_drift: raise
 ddp_comm_hook: ${oc.select:comm_hook.hook,null}
 ddp_comm_state: ${oc.select:comm_hook.state,null}

@@ -5,3 +5,4 @@ transport: auto
 start_method: auto
 unused_parameters: report
 on_nonfinite: raise
+on_drift: raise

@@ -110,29 +110,36 @@ class RankDependentRate(Toy):
 
 class EditsOneWeight(Toy):
     def on_train_batch_end(self, outputs, batch, index):
-        if (self.global_rank, index) == (1, 0):
+        if (self.global_rank, index) == (1, 3):
             self.head.weight.data[0, 3] += 1e-9
-        if index == 1 and hasattr(self, "path"):
+        if index == 3 and hasattr(self, "path"):
             self.trainer.save_checkpoint(self.path)
 
 
-@pytest.mark.parametrize("shard", ["auto", False])
-@pytest.mark.parametrize("model", [RankDependentRate, EditsOneWeight])
-def test_drift_is_caught_at_the_end_of_the_epoch(model, shard):
+@pytest.mark.parametrize(
+    ("model", "shard", "when"),
+    [
+        (RankDependentRate, "auto", "the start of update 2 of this fit"),
+        (RankDependentRate, False, "the start of update 2 of this fit"),
+        (EditsOneWeight, "auto", "the optimizer step"),
+        (EditsOneWeight, False, "the end of epoch 0"),
+    ],
+)
+def test_drift_is_caught_at_the_next_comparison(model, shard, when):
     def train():
         built = model()
         built.body.requires_grad_(False)
-        fitted(built, loader(), {"shard_optimizer": shard})
+        fitted(built, loader(20), {"shard_optimizer": shard})
 
     for outcome in try_ranks(train):
-        assert "the end of epoch 0: parameter 'head.weight'" in outcome.error
+        assert f"{when}: parameter 'head.weight'" in outcome.error
 
 
 def test_drift_is_caught_before_a_checkpoint(tmp_path):
     def train():
         model = EditsOneWeight()
         model.path = tmp_path / "drifted.ckpt"
-        trainer().fit(model, loader())
+        trainer().fit(model, loader(20))
 
     assert all("drifted apart, as found at save_checkpoint" in outcome.error for outcome in try_ranks(train))
     assert not list(tmp_path.iterdir())

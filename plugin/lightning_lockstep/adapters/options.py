@@ -21,6 +21,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "shard_iterables": (False, True),
     "gather_predictions": (True, False),
     "on_nonfinite": ("raise", "skip", "ignore"),
+    "on_drift": ("raise", "warn", "resync"),
     "shard_optimizer": ("auto", True, False),
 }
 _HONOURED = ("bucket_cap_mb", "bucket_cap_mb_list", "broadcast_buffers", "forward_sync_buffers", "init_sync")

@@ -3,6 +3,7 @@
 A state holds only tensors and plain containers, so a checkpoint with one in it loads with `weights_only=True`.
 """
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ import torch
 
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position in them
 
 
 def generators_of(loader: object) -> list[Any]:
@@ -47,6 +49,17 @@ def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
     return state
+
+
+def fingerprint(device: torch.device) -> object:
+    """Equal to an earlier one unless the global generators have been drawn from since. It is quicker than `capture`."""
+    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is np.random.MT19937:  # its `state` takes 50 times as long
+        numpy_state: object = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    else:
+        numpy_state = repr(bits.state)
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [state.numpy().tobytes() for state in states], random.getstate(), numpy_state
 
 
 def restore(state: RandomState, device: torch.device, generators: Sequence[Any] = ()) -> None:

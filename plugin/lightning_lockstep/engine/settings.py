@@ -13,6 +13,7 @@ class Settings:
     last_batch: str = "auto"
     unused_parameters: str = "report"
     on_nonfinite: str = "raise"
+    on_drift: str = "raise"
     shard_optimizer: bool | str = "auto"
     caps_bytes: tuple[int, ...] = DEFAULT_CAPS_BYTES
     sync_at_start: bool = True

@@ -1,13 +1,13 @@
 """Noticing that replicas are no longer equal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import is_dense, span
-from lightning_lockstep.errors import ReplicaMismatchError
+
+Description = dict[str, tuple[tuple[int, ...], int]]  # each parameter's shape and checksum
 
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
 
@@ -28,17 +28,21 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     return torch.stack([words(tensor).sum().to(tensors[0].device) for tensor in tensors if tensor.numel()]).tolist()
 
 
-def check_replicas(agreement: Agreement, names: Sequence[str], parameters: Sequence[torch.Tensor], when: str) -> None:
-    """All ranks call this, and all raise if any parameter differs from rank 0's by so much as a bit."""
-    filled = [index for index, parameter in enumerate(parameters) if parameter.numel()]
-    first, *others = agreement.exchange(when, checksums([parameters[index] for index in filled]))
-    for rank, theirs in enumerate(others, start=1):
-        drifted = [names[index] for index, here, there in zip(filled, first, theirs, strict=True) if here != there]
-        if drifted:
-            more = f" and {len(drifted) - 1} more" if len(drifted) > 1 else ""
-            raise ReplicaMismatchError(
-                f"The replicas have drifted apart, as found at {when}: parameter '{drifted[0]}'{more} "
-                f"differ{'' if more else 's'} between rank 0 and rank {rank}. Look for a learning rate that depends "
-                "on the rank, or for an edit of weights or gradients that only some ranks make or that is random. "
-                "List a parameter that is meant to differ in `_ddp_params_and_buffers_to_ignore`."
-            )
+def describe(parameters: Mapping[str, torch.Tensor]) -> Description:
+    """None of the parameters may be empty."""
+    pairs = zip(parameters.items(), checksums(list(parameters.values())), strict=True)
+    return {name: (tuple(parameter.shape), checksum) for (name, parameter), checksum in pairs}
+
+
+def differences(everyone: Sequence[Description]) -> dict[str, int]:
+    """The parameters that differ from rank 0's by so much as a bit, each with the first rank on which it does.
+
+    One that some rank lacks, or has in another shape, is left out: it can be neither compared nor copied.
+    """
+    found = {}
+    for name, (shape, checksum) in everyone[0].items():
+        if any(name not in theirs or theirs[name][0] != shape for theirs in everyone):
+            continue
+        if ranks := [rank for rank, theirs in enumerate(everyone) if theirs[name][1] != checksum]:
+            found[name] = ranks[0]
+    return found
