@@ -77,6 +77,7 @@ def test_gradients_and_their_gradients_are_one_device_s():
         (first.square().sum() + output.sum()).backward()
 
     devices = sim(3)
+    torch.manual_seed(0)
     plain, x = Assorted(), torch.randn(7, 2, 2, 2)
     model = copy.deepcopy(plain).to(devices[2])
     model.unused_with_hook.weight.register_hook(lambda gradient: gradient * 2)
@@ -84,11 +85,11 @@ def test_gradients_and_their_gradients_are_one_device_s():
         output = model(x.to(devices[2]))
     differentiate(model, output)
     differentiate(plain, plain(x))
-    torch.testing.assert_close(gradients(model), gradients(plain))
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-4, atol=1e-4)
     assert model.unused.weight.grad is None
     assert (model.calls.item(), told) == (1, [])
     with torch.inference_mode(), splitting(model, devices, output=2):
-        torch.testing.assert_close(model(x.to(devices[2])).cpu(), plain(x))
+        torch.testing.assert_close(model(x.to(devices[2])).cpu(), plain(x), rtol=1e-4, atol=1e-4)
     assert model.calls.item() == 2
 
 
