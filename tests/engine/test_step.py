@@ -174,7 +174,7 @@ def test_votes_are_counted_in_any_stage(transport):
 def test_a_step_costs_a_collective_for_each_bucket_and_one_more(caps_bytes, buckets):
     def work():
         counts = []
-        batches = [range(9)] * 5
+        batches = [range(9)] * 6
         train(
             Normalised(),
             "distributed",
@@ -182,6 +182,6 @@ def test_a_step_costs_a_collective_for_each_bucket_and_one_more(caps_bytes, buck
             after_batch=lambda _: counts.append(collectives_so_far()),
             caps_bytes=caps_bytes,
         )
-        return torch.tensor(counts[1:]).diff().tolist()
+        return torch.tensor(counts[2:]).diff().tolist()
 
     assert run_ranks(work, 3) == [[buckets + 1] * 3] * 3

@@ -65,7 +65,9 @@ class ManualStep:
         # Without meetings, each rank must know that its share is 1.
         is_even = plan_is_known and plan.is_certain and not plan.is_ragged
         is_settled = self._rounds.trainable is not None and not self._engine.replica.sharded_updates
-        routine = self._routine if is_even and is_settled and self._keeps_routine else None
+        # Shrunk rows ride in the meetings, and must arrive before the update.
+        may_skip_meetings = is_even and is_settled and self._keeps_routine and not self._engine.shrunk_rows.tables
+        routine = self._routine if may_skip_meetings else None
         self._expected = None if routine is None else routine.copy()
         self._script, self._is_plain = [], True
 

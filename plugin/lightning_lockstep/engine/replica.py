@@ -14,13 +14,14 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
 from lightning_lockstep.comm.transport import DistributedTransport, LoneTransport, Transport
+from lightning_lockstep.engine.drift_guard import DriftGuard
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients import replication, sparse
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
-from lightning_lockstep.gradients.drift import check_replicas
+from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.unused import UnusedParameters
@@ -41,6 +42,7 @@ class Replica:
         module: nn.Module,
         optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
         set_phase: Callable[[Phase], None],
+        shrunk_rows: ShrunkRows,
     ) -> None:
         self.module, self.training = module, training
         self._agreement, self._settings, self._optimizers, self._set_phase = agreement, settings, optimizers, set_phase
@@ -55,7 +57,11 @@ class Replica:
         guard = NonFiniteGuard(mode, agreement, notices, lossy=training.comm_hook is not None)
         self.reducer = Reducer(agreement.size, self._transport(), guard, settings.caps_bytes)
         self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
-        self.buffers = BufferSync(agreement, module) if settings.sync_buffers and agreement.size > 1 else None
+        self.buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
+        self.drift: DriftGuard | None = None
+        if self._must_stay_equal and agreement.size > 1:
+            arrivals = self.reducer.arrivals
+            self.drift = DriftGuard(agreement, notices, settings.on_drift, module, arrivals, optimizers, shrunk_rows)
 
     @property
     def sharded_updates(self) -> list[ShardedUpdate]:
@@ -94,11 +100,10 @@ class Replica:
         return True
 
     def check_equal(self, when: str) -> None:
-        """All ranks call this, and all raise if their weights differ."""
+        """All ranks call this, and if their weights differ, all do as `on_drift` says."""
         self.reducer.guard.settle()
-        if self._must_stay_equal and self._agreement.size > 1:
-            arrivals = self.reducer.arrivals
-            check_replicas(self._agreement, arrivals.names, arrivals.parameters, when)
+        if self.drift is not None:
+            self.drift.check(when)
 
     def show_groups(self) -> None:
         for update in self.updates:
@@ -171,6 +176,7 @@ class Replica:
         stateless = type(optimizer) is torch.optim.SGD and not any(g["momentum"] for g in optimizer.param_groups)
         if wish == "auto" and (problem or stateless or not self._state_can_be_shared()):
             return None
+        assert self.drift is not None
         return ShardedUpdate(
             self._agreement,
             optimizer,
@@ -178,6 +184,7 @@ class Replica:
             shared=self._state_can_be_shared(),
             required=wish is True,
             gradients_may_be_edited=self.training.edits_gradients,
+            mend=self.drift.after_survey,
         )
 
     def _state_can_be_shared(self) -> bool:

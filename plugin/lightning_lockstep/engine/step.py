@@ -44,6 +44,7 @@ from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.engine.shares import Shares
 from lightning_lockstep.engine.snapshot import Snapshot
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.weighting import Window, read_weight
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
@@ -63,6 +64,7 @@ class Engine:
         self.in_batch = False
         self.committed_step = 0
         self.logs: Rider | None = None
+        self.shrunk_rows = ShrunkRows(agreement)
         self.shares = Shares(agreement)
         self.lateness = Lateness()
         self.collectives = UserCollectives(agreement, settings.last_batch == "pad", notices, self._watched_batch)
@@ -82,7 +84,14 @@ class Engine:
     def train(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]], training: Training) -> None:
         """All ranks call this before their first training batch, with replicas that are equal."""
         self.replica = Replica(
-            self.agreement, self._notices, self._settings, training, module, optimizers, self._set_phase
+            self.agreement,
+            self._notices,
+            self._settings,
+            training,
+            module,
+            optimizers,
+            self._set_phase,
+            self.shrunk_rows,
         )
         self.rounds = Rounds(self.agreement, self.replica, self.step_records)
         self._trains = True
@@ -154,6 +163,8 @@ class Engine:
         if attempt.random_state is not None and not self.batch.calls:
             randomness.restore(attempt.random_state, self.agreement.world.device)
         self.replica.unused.end_step()
+        if outcome is Outcome.COMMIT and attempt.accumulation.is_last and self.replica.drift is not None:
+            self.replica.drift.before_update()
         return outcome
 
     def _backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> Outcome:
@@ -229,7 +240,8 @@ class Engine:
         trains = batch.stage is Stage.TRAINING
         collectives.finish(batch)
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
-        riders = [rider for rider in (self.logs, next_batch) if rider is not None]
+        drift = self.replica.drift if trains else None
+        riders = [rider for rider in (self.logs, next_batch, self.shrunk_rows, drift) if rider is not None]
         fields = {field: value for rider in riders for field, value in rider.outgoing().items()}
         buffers, buffers_changed = self.replica.buffers if trains else None, False
         if buffers is not None:
@@ -249,7 +261,7 @@ class Engine:
 
         collectives.learn(batch, record)
         if buffers is not None:
-            buffers.incoming(self._buffer_source, record.buffers_changed > 0, parts)
+            buffers.incoming(self._buffer_source, record.buffers_changed > 0, parts, batch.is_standing_in)
         if trains:
             self.lateness.note(waited_s, record.waited_s, agreement.size)
         for rider in riders:
@@ -279,9 +291,10 @@ class Engine:
         self.lateness, self._waited_s = Lateness(), self.agreement.waited_s
 
     def logged(self) -> dict[Field, Any]:
-        return dict(self.logs.outgoing()) if self.logs is not None else {}
+        return {**(self.logs.outgoing() if self.logs is not None else {}), **self.shrunk_rows.outgoing()}
 
     def merge_logged(self, parts: Parts) -> None:
+        self.shrunk_rows.incoming(parts)
         if self.logs is not None:
             self.logs.incoming(parts)
 
@@ -297,6 +310,8 @@ class Engine:
         if self._buffers_are_stale:
             self.sync_buffers()
             self._buffers_are_stale = False
+        if replica.drift is not None:
+            replica.drift.before_step(accumulation)
         self._buffer_source = next((rank for rank, count in enumerate(self.batch.plan.counts) if count), 0)
         if accumulation.is_first:
             self.shares.window = Window()

@@ -1,5 +1,6 @@
 """Telling the user something once, rather than once a rank and step."""
 
+import sys
 import warnings
 
 from lightning_lockstep.errors import LockstepWarning
@@ -8,7 +9,11 @@ from lightning_lockstep.errors import LockstepWarning
 def warn(rank: int, message: str) -> None:
     """For what all ranks find out together: rank 0 speaks."""
     if rank == 0:
-        warnings.warn(message, LockstepWarning, stacklevel=3)
+        # Lightning prints a warning without its category if the path that it points to contains "lightning".
+        frame, level = sys._getframe(), 1
+        while frame.f_back is not None and "lightning" in frame.f_code.co_filename:
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, LockstepWarning, stacklevel=level)
 
 
 class Notices:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,7 @@ class ShardedUpdate:
 
     With `shared`, the state lives in shared memory and any rank can read it alone. Otherwise reading is collective.
     With `required`, `.grad` may hold only this rank's part of the average, so there is no plain step to fall back on.
+    All ranks call `mend` when their weights or gradients differ, and it returns whether it has changed any.
     """
 
     def __init__(
@@ -111,7 +112,9 @@ class ShardedUpdate:
         shared: bool,
         required: bool,
         gradients_may_be_edited: bool,
+        mend: Callable[[], bool],
     ) -> None:
+        self._mend = mend
         self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
         self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
         self._plan: _Plan | None = None
@@ -139,6 +142,8 @@ class ShardedUpdate:
             plan = None
         replies = self._agreement.exchange(Phase.UPDATE, (plan is None, self._survey(plan, parameters, with_gradient)))
         surveys = [survey for _, survey in replies]
+        if any(survey.checksums != surveys[0].checksums for survey in surveys) and self._mend():
+            return self.step()
         if surveys[0].obstacle or surveys.count(surveys[0]) != len(surveys):
             return self._decline(surveys)
         try:

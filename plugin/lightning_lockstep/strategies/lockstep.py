@@ -49,6 +49,7 @@ class LockstepStrategy(DDPStrategy):
         shard_iterables: have rank 0 read a stream and deal out its batches.
         gather_predictions: have `predict` return all ranks' predictions, in order.
         on_nonfinite: what to do about a gradient that holds NaN or infinity.
+        on_drift: what to do about weights that differ by rank. "resync" takes rank 0's, with a warning.
         shard_optimizer: have each rank update 1/N of the weights. "auto" does so where it makes no visible difference.
     """
 
@@ -77,6 +78,7 @@ class LockstepStrategy(DDPStrategy):
         shard_iterables: bool = False,
         gather_predictions: bool = True,
         on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
+        on_drift: Literal["raise", "warn", "resync"] = "raise",
         shard_optimizer: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
@@ -91,6 +93,7 @@ class LockstepStrategy(DDPStrategy):
             shard_iterables=shard_iterables,
             gather_predictions=gather_predictions,
             on_nonfinite=on_nonfinite,
+            on_drift=on_drift,
             shard_optimizer=shard_optimizer,
         )
         check_ddp_strategy_arguments(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period, timeout)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
+import torch
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 from torch.utils._pytree import tree_unflatten
+from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.comm.records import Field, Fields, Parts
@@ -40,7 +42,7 @@ class CombinedReader(CombinedLoader):
         self.held_states: list[dict[str, Any]] = []
         self._context, self._make_reader = context, make_reader
         self._readers: list[Reader] | None = None
-        self._started = self._ended = False
+        self._started = self._ended = self._has_drawn_seeds = False
         self._next_start: tuple[list[LoaderState | None] | None, bool] = (None, False)
 
     @property
@@ -57,7 +59,7 @@ class CombinedReader(CombinedLoader):
             reader.cycle = -1
         self._iterator = _SUPPORTED_MODES[self._mode]["iterator"](list(self.readers), self._limits)
         (states, self._ended), self._next_start = self._next_start, (None, False)
-        self._started = False
+        self._started = self._has_drawn_seeds = False
         self._fetched.clear()
         if states is not None:
             self._resume(states)
@@ -96,7 +98,23 @@ class CombinedReader(CombinedLoader):
         """All ranks call this, to do what `iter` has put off."""
         if self._iterator is not None and not (self._started or self._ended or self.on_hold()):
             self._prepare()
-            iter(self._iterator)
+            with torch.random.fork_rng(devices=[], enabled=self._has_drawn_seeds):
+                iter(self._iterator)
+
+    def draw_seeds(self) -> None:
+        """Draw now what `start` would, for hooks that one process runs after it has started its loaders.
+
+        Without workers, that is one seed a loader, which nothing uses.
+        """
+        readers = self.readers[:1] if self._mode == "sequential" else self.readers
+        if self._started or self._has_drawn_seeds or self._ended or self.on_hold():
+            return
+        if all(
+            type(r.loader) is DataLoader and isinstance(r, SamplerReader) and not r.loader.num_workers for r in readers
+        ):
+            self._has_drawn_seeds = True
+            for _ in (reader for reader in readers if reader.loader.generator is None):
+                torch.empty((), dtype=torch.int64).random_()
 
     @contextmanager
     def calling(self, on_fetch: Callable[[], Any]) -> Iterator[None]:

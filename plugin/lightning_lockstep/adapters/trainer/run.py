@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer import batch_norm
+from lightning_lockstep.adapters.trainer import batch_norm, weight_edits
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.evaluation_loop import patch_evaluation_loops
@@ -63,7 +63,7 @@ class Run:
         parameters = replication.replicated_parameters(module)
         replication.start_equal(context.agreement, parameters, "Parameter", options.sync_at_start)
         if options.sync_buffers_at_start:
-            buffers = BufferSync(context.agreement, module).buffers()
+            buffers = BufferSync(context.agreement, module, context.notices).buffers()
             replication.start_equal(context.agreement, buffers, "Buffer", options.sync_at_start)
 
     def begin(self, syncs_batch_norm: bool) -> None:
@@ -75,6 +75,9 @@ class Run:
             batch_norm.sync_batch_norm(self.context, syncs_batch_norm)
             self.fit = FitLoop(self.context, self._batches, self.logs, self._metrics, self._resuming)
             self.fit.patch()
+            weight_edits.watch_hooks(self.context)
+            weight_edits.mention_batch_norm(self.context, syncs_batch_norm)
+        weight_edits.watch_embeddings(self.context)
         self._loaders.diverge()
 
     def end(self) -> dict[str, Any] | None:
@@ -103,6 +106,7 @@ class Run:
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         self._metrics.discover()
         result = run()
+        self.engine.shrunk_rows.share()
         self._finished = True
         return result
 
