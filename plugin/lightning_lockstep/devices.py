@@ -5,6 +5,9 @@ registers with torch takes the same branches as CUDA does.
 """
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,16 +37,42 @@ def make_current(device: torch.device) -> None:
         torch.get_device_module(device).set_device(device)
 
 
+def has_queue(device: torch.device) -> bool:
+    """Whether its kernels run later than the host's calls. Such a device has streams, events and a generator."""
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "Event")
+
+
+def generator_of(device: torch.device) -> torch.Generator | None:
+    """The device's own source of random numbers, if it has one."""
+    if not has_queue(device):
+        return None
+    module = torch.get_device_module(device)
+    module.init()
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def thread_settings(device: torch.device) -> list[Callable[[], AbstractContextManager[Any]]]:
+    """What another thread must enter to queue its work where this one would."""
+    if not has_queue(device):
+        return []
+    module = torch.get_device_module(device)
+    return [partial(module.device, device), partial(module.stream, module.current_stream(device))]
+
+
 class Marker:
     """The present end of the device's queue."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_timed: bool = False) -> None:
         module = torch.get_device_module(device)
-        self._event = module.Event()
+        self._event = module.Event(enable_timing=is_timed)
         self._event.record(module.current_stream(device))
 
     def wait(self) -> None:
         self._event.synchronize()
+
+    def seconds_since(self, start: "Marker") -> float:
+        """For two timed markers that have been reached."""
+        return start._event.elapsed_time(self._event) / 1000
 
     def is_reached(self, within_s: float = 0) -> bool:
         """Unlike `wait`, this returns even if the device is stuck. Any thread may ask."""

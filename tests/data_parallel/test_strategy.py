@@ -142,15 +142,3 @@ def test_busy_seconds_has_an_entry_for_every_device_that_worked():
     assert strategy.busy_seconds == [0.0] * 4
     with pytest.raises(LockstepError, match="measure_busy=True"):
         _ = DataParallelStrategy().busy_seconds
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("output_device", [None, -1])
-def test_weights_equal_one_devices_on_cuda(output_device):
-    count = torch.cuda.device_count()
-    if count < 2 and output_device is not None:
-        pytest.skip("needs two CUDA devices")
-    strategy = DataParallelStrategy(output_device, measure_busy=True)
-    found = fitted(Contrastive(), strategy, count, accelerator="cuda")
-    torch.testing.assert_close(found, fitted(Contrastive(), accelerator="cuda"), atol=1e-4, rtol=1e-4)
-    assert all(seconds > 0 for seconds in strategy.busy_seconds[:7])

@@ -17,7 +17,7 @@ def test_kernels_run_after_the_call_and_a_read_waits_for_them():
     hardware = Hardware.simulated(1)
 
     def work():
-        torch.sim.stream.put((gate := threading.Event()).wait)
+        torch.sim.queue.put((gate := threading.Event()).wait)
         early = (doubled := torch.ones(2, device=hardware.device) * 2).to("cpu", non_blocking=True)
         before = early.isnan().tolist(), devices.Marker(hardware.device).is_reached(), len(torch.sim.waits)
         gate.set()

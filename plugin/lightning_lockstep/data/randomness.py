@@ -3,6 +3,7 @@
 A state holds only tensors and plain containers, so a checkpoint with one in it loads with `weights_only=True`.
 """
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterable, Sequence
@@ -11,8 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_lockstep import devices
+
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position in them
 
 
 def generators_of(loader: object) -> list[Any]:
@@ -44,17 +48,28 @@ def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState
         "numpy": _read(np.random),
         "generators": states_of(generators),
     }
-    if device.type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device)
+    if own := devices.generator_of(device):
+        state[device.type] = own.get_state()
     return state
+
+
+def fingerprint(device: torch.device) -> object:
+    """Equal to an earlier one unless the global generators have been drawn from since. It is quicker than `capture`."""
+    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is np.random.MT19937:  # its `state` takes 50 times as long
+        numpy_state: object = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    else:
+        numpy_state = repr(bits.state)
+    states = [torch.get_rng_state(), *([own.get_state()] if (own := devices.generator_of(device)) else [])]
+    return [state.numpy().tobytes() for state in states], random.getstate(), numpy_state
 
 
 def restore(state: RandomState, device: torch.device, generators: Sequence[Any] = ()) -> None:
     torch.set_rng_state(state["torch"])
     _write(random, state["python"])
     _write(np.random, state["numpy"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type in state and (own := devices.generator_of(device)):
+        own.set_state(state[device.type])
     for generator, (kind, value) in zip(generators, state["generators"], strict=False):
         if kind == _read(generator)[0]:
             _write(generator, (kind, value))
@@ -88,8 +103,8 @@ def diverge(rank: int, device: torch.device) -> None:
     if rank:
         seed = digest(torch.get_rng_state(), rank)
         seed_host(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
+        if own := devices.generator_of(device):
+            own.manual_seed(seed)
 
 
 def _read(generator: Any) -> tuple[str, Any]:

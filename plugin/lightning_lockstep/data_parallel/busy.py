@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_lockstep.data.structures import tensors_in
+from lightning_lockstep.devices import Marker, has_queue
 
 _MARK = "lockstep_busy"
 
@@ -28,7 +29,7 @@ class BusyMeter:
         """The totals so far. Waits for CUDA devices to finish what they were given."""
         for index, pending in enumerate(self._pending):
             if pending:
-                torch.cuda.synchronize(self._devices[index])
+                pending[-1][1].wait()
                 self._collect(index)
         return list(self._seconds)
 
@@ -79,11 +80,8 @@ class BusyMeter:
         self._root_since = self._now(self._root_index) if working else None
 
     def _now(self, index: int) -> Any:
-        if self._devices[index].type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._devices[index]))
-        return event
+        device = self._devices[index]
+        return Marker(device, is_timed=True) if has_queue(device) else time.perf_counter()
 
     def _add(self, index: int, start: Any) -> None:
         if isinstance(start, float):
@@ -95,6 +93,6 @@ class BusyMeter:
 
     def _collect(self, index: int) -> None:
         pending = self._pending[index]
-        while pending and pending[0][1].query():
+        while pending and pending[0][1].is_reached():
             start, end = pending.popleft()
-            self._seconds[index] += start.elapsed_time(end) / 1000
+            self._seconds[index] += end.seconds_since(start)

@@ -15,10 +15,11 @@ from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
 from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.changes import ChangeMerger, ReplicaChanges
 from lightning_lockstep.data_parallel.gather import Gather
-from lightning_lockstep.data_parallel.randomness import Seeds, replica_rng_state, separate_cuda_seeds
+from lightning_lockstep.data_parallel.randomness import Seeds, replica_rng_state, separate_device_seeds
 from lightning_lockstep.data_parallel.replicate import Adapt, Replica
 from lightning_lockstep.data_parallel.scatter import Scatter
 from lightning_lockstep.data_parallel.threads import DeviceThreads, Request, first_failure
+from lightning_lockstep.devices import has_queue
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -75,9 +76,9 @@ class ReplicaRunner:
             for index, device in enumerate(devices)
         ]
         changes = [ReplicaChanges(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
-        seeds = None if self.root.type == "cuda" else Seeds()
+        seeds = None if has_queue(self.root) else Seeds()
         if seeds is None:
-            separate_cuda_seeds(self.devices)
+            separate_device_seeds(self.devices)
         jobs = [
             functools.partial(self._run, index, replica, chunk, positional, seeds)
             for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))

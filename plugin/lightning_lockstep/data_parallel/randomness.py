@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_lockstep.devices import generator_of
+
 _default_generator_lock = threading.RLock()
 _thread = threading.local()
 _SWITCHES = ("train", "dropout", "dropout_p")
 
 
-def separate_cuda_seeds(devices: Sequence[torch.device]) -> None:
-    """Each CUDA device has a generator of its own, but `torch.manual_seed` gives them all one seed."""
-    first, *others = (torch.cuda.default_generators[device.index] for device in devices)
+def separate_device_seeds(devices: Sequence[torch.device]) -> None:
+    """Each GPU has a generator of its own, but `torch.manual_seed` gives them all one seed."""
+    first, *others = filter(None, map(generator_of, devices))
     for offset, generator in enumerate(others, 1):
         if generator.initial_seed() == first.initial_seed():
             generator.manual_seed((first.initial_seed() + offset * 0x9E3779B97F4A7C15) % 2**63)

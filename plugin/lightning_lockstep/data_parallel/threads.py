@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from lightning_lockstep.devices import thread_settings
+
 _thread = threading.local()
 
 
@@ -158,6 +160,4 @@ def _callers_modes(device: torch.device) -> list[Callable[[], AbstractContextMan
     cache = torch.is_autocast_cache_enabled()
     for kind in filter(torch.is_autocast_enabled, {"cpu", device.type}):
         modes.append(partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=cache))
-    if device.type == "cuda":
-        modes += [partial(torch.cuda.device, device), partial(torch.cuda.stream, torch.cuda.current_stream(device))]
-    return modes
+    return modes + thread_settings(device)

@@ -13,7 +13,7 @@ from tests.gpu.simulator.runtime import GpuRuntime
 
 def install(device_count):
     """Make `sim:0` and so on exist, with "simnccl" as their default backend. It cannot be undone in this process."""
-    runtime = GpuRuntime(batch_norm.KERNELS)
+    runtime = GpuRuntime(device_count, batch_norm.KERNELS)
     simulated.enable(device_count, runtime)
     nccl.register(runtime)
     return runtime

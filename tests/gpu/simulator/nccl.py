@@ -66,7 +66,7 @@ class Communicator(dist.ProcessGroup):
         self._wait_for_device()
 
     def _wait_for_device(self):
-        for stream in (self.runtime.stream, *(each.stream for each in communicators)):
+        for stream in (self.runtime.queue, *(each.stream for each in communicators)):
             block_until(stream.mark())
 
     def run(self, op, arguments):
@@ -111,7 +111,7 @@ class _Work(dist.Work):
 
     def wait(self, timeout=None):
         """The current stream waits, and the host goes on."""
-        self._runtime.stream.put(self._reached.wait)
+        self._runtime.queue.put(self._reached.wait)
         return True
 
     def is_completed(self):
@@ -144,7 +144,7 @@ def _enqueue(op, *arguments):
         raise ValueError("Tensors must be on the device and contiguous.")
     runtime, stream = communicator.runtime, communicator.stream
     runtime.launches.append(op.overloadpacket.__name__)
-    stream.wait_stream(runtime.stream)
+    stream.wait_stream(runtime.queue)
     stream.put(
         partial(communicator.run, op, tree_map_only(torch.Tensor, lambda t: t.host.detach().view(-1), arguments))
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -32,19 +33,20 @@ class HostWait(NamedTuple):
 
 
 class GpuRuntime(Runtime):
-    """`launches` has the name of every kernel so far, and `waits` every `HostWait`.
+    """`launches` has the name of every kernel so far, and `waits` every `HostWait`. A process has one queue.
 
     With `launch_blocking`, as with CUDA_LAUNCH_BLOCKING=1, nothing stays queued. Set it to count bytes, since a queued
     kernel holds on to tensors whose memory CUDA would have reused.
     """
 
-    def __init__(self, kernels):
-        self.stream = Stream()
+    def __init__(self, device_count, kernels):
+        self.queue = Stream()
         self.launches, self.waits = [], []
         self.launch_blocking = False
         self.Event = partial(_Event, self)
         self._kernels = kernels
-        self._generator = torch.Generator()
+        self.default_generators = [torch.Generator() for _ in range(device_count)]
+        self._drawing = threading.Lock()
 
     def dispatch(self, op, /, *args, **kwargs):
         if op.namespace == "c10d":
@@ -58,10 +60,20 @@ class GpuRuntime(Runtime):
             return args[0] * mask / (1 - args[1]), mask.bool()
         tensors = _tensors((args, kwargs))
         on_host = {id(tensor) for tensor in tensors if not isinstance(tensor, SimulatedTensor)}
-        return run(op, args, kwargs, partial(self._launch, on_host, _must_wait(op, tensors, args, kwargs)))
+        device = kwargs.get("device") or tensors[0].device
+        generator = self.default_generators[self.current_device() if device.index is None else device.index]
+        return run(op, args, kwargs, partial(self._launch, generator, on_host, _must_wait(op, tensors, args, kwargs)))
 
     def current_stream(self, device=None):
-        return self.stream
+        return self.queue
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    stream = device
+
+    def init(self):
+        """There is nothing to start."""
 
     def synchronize(self, device=None):
         event = self.Event()
@@ -69,29 +81,30 @@ class GpuRuntime(Runtime):
         event.synchronize()
 
     def keep_busy(self, seconds):
-        self.stream.put(partial(time.sleep, seconds))
+        self.queue.put(partial(time.sleep, seconds))
 
     def manual_seed_all(self, seed):
-        self._generator.manual_seed(seed)
+        for generator in self.default_generators:
+            generator.manual_seed(seed)
 
     def get_rng_state(self, device=None):
-        return self._generator.get_state()
+        return self.default_generators[self.current_device()].get_state()
 
     def set_rng_state(self, state, device=None):
-        self._generator.set_state(state)
+        self.default_generators[self.current_device()].set_state(state)
 
-    def _launch(self, on_host, must_wait, op, *args, **kwargs):
+    def _launch(self, generator, on_host, must_wait, op, *args, **kwargs):
         """The arguments hold the CPU tensors behind the device's. `on_host` has the ids of those that are not."""
         if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _NO_KERNEL:
             return op(*args, **kwargs)
         self.launches.append(op.overloadpacket.__name__)
         kernel = self._kernels.get(op, op)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            kernel = self._drawn_now(op, args, kwargs)
+            kernel = self._drawn_now(generator, op, args, kwargs)
         if must_wait:
             self.synchronize()
         elif self.launch_blocking:
-            block_until(self.stream.mark())
+            block_until(self.queue.mark())
         if must_wait or self.launch_blocking:
             return kernel(*args, **kwargs)
 
@@ -103,7 +116,7 @@ class GpuRuntime(Runtime):
             out.resize_(_unwritten_results(op, args, kwargs).shape)
         kept_args, kept_kwargs = _map(keep, (args, kwargs))
         if op._schema.is_mutable and all(result.alias_info for result in op._schema.returns):
-            self.stream.put(partial(kernel, *kept_args, **kept_kwargs))
+            self.queue.put(partial(kernel, *kept_args, **kept_kwargs))
             return kwargs.get("out", args[0]) if op._schema.returns else None
         results = _unwritten_results(self._kernels.get(op, op), args, kwargs)
 
@@ -112,25 +125,28 @@ class GpuRuntime(Runtime):
                 if target is not None and values is not None and values.numel():  # the CPU leaves some results empty
                     target.copy_(values)
 
-        self.stream.put(partial(fill, _map(torch.detach, _listed(results))))
+        self.queue.put(partial(fill, _map(torch.detach, _listed(results))))
         return results
 
-    def _drawn_now(self, op, args, kwargs):
+    def _drawn_now(self, generator, op, args, kwargs):
         """As on CUDA, a kernel's random numbers are settled when it is launched. They must not depend on values."""
-        with torch.random.fork_rng(devices=[], device_type=DEVICE_TYPE):
-            torch.default_generator.set_state(self._generator.get_state())
+        with self._drawing, torch.random.fork_rng(devices=[], device_type=DEVICE_TYPE):
+            torch.default_generator.set_state(generator.get_state())
             drawn = op(*_map(torch.empty_like, args), **kwargs)
-            state = torch.default_generator.get_state()
-        self._generator.set_state(state)
+            generator.set_state(torch.default_generator.get_state())
         return lambda *args, **kwargs: args[0].copy_(drawn) if op._schema.is_mutable else drawn
 
 
 class _Event:
-    def __init__(self, runtime):
+    def __init__(self, runtime, enable_timing=False):
         self._runtime = runtime
 
     def record(self, stream=None):
-        self._launches, self._reached = len(self._runtime.launches), self._runtime.stream.mark()
+        self._runtime.queue.put(lambda: setattr(self, "_time_s", time.perf_counter()))
+        self._launches, self._reached = len(self._runtime.launches), self._runtime.queue.mark()
+
+    def elapsed_time(self, end):
+        return (end._time_s - self._time_s) * 1000
 
     def query(self):
         return self._reached.is_set()
