@@ -4,9 +4,10 @@ The answers come from torch's module for the device's type and from its table of
 registers with torch takes the same branches as CUDA does.
 """
 
+import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -87,21 +88,20 @@ class Marker:
 def abort_communicators(device: torch.device) -> None:
     """End the collectives of every group on the device, the user's too. It can block, and any thread may call it.
 
-    One abort waits for the whole device, so they are made as one group. Torch's `_abort_process_group` does that too,
-    but it also forgets the groups, which other threads are still using.
+    One abort waits for the whole device, and so for the other groups' collectives. Therefore all begin at once.
     """
-    make_current(device)
-    groups = [
-        group
-        for group in list(dist.distributed_c10d._world.pg_map)
-        if defers_collectives(dist.get_backend_config(group), device)
-    ]
-    if not groups:
-        return
-    backend: Any = groups[0]._get_backend(device)
-    backend._group_start()
-    try:
-        for group in reversed(groups):
+
+    def abort(group: dist.ProcessGroup) -> None:
+        with suppress(RuntimeError):  # the device has faulted, or the group has been destroyed meanwhile
+            make_current(device)
             group.abort()
-    finally:
-        backend._group_end()
+
+    threads = [
+        threading.Thread(target=abort, args=[group], name="lockstep-abort", daemon=True)
+        for group, config in list(dist.distributed_c10d._world.pg_backend_config.items())
+        if defers_collectives(config, device)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

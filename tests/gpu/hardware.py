@@ -90,7 +90,7 @@ class Hardware:
     def peak_bytes(self):
         if self.is_simulated:
             return simulated.peak_bytes()[self.device.index]
-        return torch.cuda.max_memory_allocated(self.device)
+        return torch.cuda.memory_stats(self.device)["requested_bytes.all.peak"]  # whatever blocks the cache had
 
     def _place(self):
         # Lightning checks `devices` against the cards that exist, and then uses `parallel_devices`.

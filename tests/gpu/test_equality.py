@@ -50,6 +50,12 @@ class TwoViews(Normalised):
         return super().loss(ids) + super().loss(ids + 100)
 
 
+class MovesOnOneRank(WithAdam):
+    def on_train_batch_end(self, outputs, ids, index):
+        if self.global_rank == 0:
+            self.body.weight.data = self.body.weight.data.clone()
+
+
 def bf16(device_type):
     return {"plugins": [MixedPrecision("bf16-mixed", device_type)]}
 
@@ -86,6 +92,7 @@ SCENARIOS = {
     "a gather": Scenario(Contrastive, ONE_PARAMETER_A_BUCKET, left_over=0),
     "fused": Scenario(Fused, tolerance=1e-7),
     "sharded": Scenario(WithAdam, {"shard_optimizer": True}),
+    "sharded, with a weight that moves": Scenario(MovesOnOneRank, {"shard_optimizer": True}),
     "sync BatchNorm": Scenario(Normalised, ONE_PARAMETER_A_BUCKET, SYNCED),
     "sync BatchNorm used twice": Scenario(TwoViews, ONE_PARAMETER_A_BUCKET, SYNCED, left_over=-1),
     "sync BatchNorm and a branch": Scenario(Branching, ONE_PARAMETER_A_BUCKET, SYNCED),
@@ -211,6 +218,16 @@ def test_a_step_that_is_not_finite_is_skipped(hardware):
     assert "in step 1, on rank 1" in by_rank[0][1][0]
     for index in range(2):
         assert_all_equal([found[index] for found, _, _ in by_rank], by_rank[0][2], 1e-7)
+
+
+def test_sync_batch_norm_refuses_a_single_value_as_one_process_does(hardware):
+    class Model(Logged):
+        def build(self):
+            self.body = nn.Sequential(self.body, nn.BatchNorm1d(4))
+            self.body.weight = self.body[0].weight
+
+    outcomes = hardware.attempt(lambda: hardware.trainer(**SYNCED).fit(Model(), loader(2 * hardware.size + 1)))
+    assert all("more than 1 value per channel" in outcome.error for outcome in outcomes)
 
 
 @pytest.mark.gpu

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import threading
 import time
-from datetime import timedelta
+from datetime import threading
 
 import pytest
+import timedelta
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
@@ -174,6 +176,38 @@ def test_slow_ranks_are_not_taken_for_stuck(hardware):
 
         dist.distributed_c10d._new_process_group_helper = start_late
         (trainer := hardware.trainer(STRATEGY)).fit(Behind(), loader(4 * hardware.size))
+        return trainer.global_step
+
+    assert hardware.run(work) == [2] * hardware.size
+
+
+def test_a_barrier_on_one_rank_between_calls_is_named(hardware):
+    def work():
+        (trainer := hardware.trainer(STRATEGY)).fit(model := Logged(), loader(8))
+        if rank() == 0:
+            trainer.strategy.barrier()
+        trainer.validate(model, loader(8))
+
+    assert "waiting in torch.distributed.barrier" in hardware.attempt(work, timeout_s=HANG_S)[1].error
+
+
+def test_a_threads_unanswered_call_is_not_blamed_for_a_slow_main_thread(hardware):
+    class Model(Logged):
+        def on_train_start(self):
+            self.group = dist.new_group()
+            dist.barrier(self.group)
+
+        def report(self):
+            dist.all_reduce(torch.ones(1, device=self.device), group=self.group)
+
+        def on_train_end(self):
+            (thread := threading.Timer(5.5 if self.global_rank else 0, self.report)).start()
+            time.sleep(0 if self.global_rank else 6)
+            self.trainer.strategy.gather_objects(None)
+            thread.join()
+
+    def work():
+        (trainer := hardware.trainer(STRATEGY)).fit(Model(), loader(4 * hardware.size))
         return trainer.global_step
 
     assert hardware.run(work) == [2] * hardware.size

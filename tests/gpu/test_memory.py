@@ -11,7 +11,7 @@ import torch
 from tests.gpu.models import Deep
 from tests.toys import loader
 
-# For the few numbers of a step's record, each of which CUDA's allocator rounds up to 512 bytes.
+# For the few numbers of a step's record.
 SCALARS_BYTES = 16 << 10
 
 
@@ -32,7 +32,7 @@ class Stopwatch(L.Callback):
 
 def measure(hardware, make_trainer, optimizer, callbacks=(), **how):
     """A fit's seconds a step, and its peak in bytes from start to end."""
-    width, steps, batch_size = (256, 4, 2) if hardware.is_simulated else (4096, 15, 64)
+    width, steps, batch_size = (256, 4, 2) if hardware.is_simulated else (4096, 9 if hardware.cards == 1 else 30, 64)
     gc.collect()
     hardware.reset_peak()
     trainer = make_trainer(callbacks=[watch := Stopwatch(hardware, steps // 3), *callbacks])

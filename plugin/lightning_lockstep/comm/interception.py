@@ -5,6 +5,7 @@ when it is smaller. Neither can be caught afterwards.
 """
 
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.health import stacks
 from lightning_lockstep.health.device_calls import USERS, QueuedCall
@@ -67,7 +69,7 @@ class Interception:
     """Hands each call to `handler`, which must run it. It lasts until `close`, and costs other operators nothing."""
 
     def __init__(self, agreement: Agreement, handler: Callable[[Call], Any]) -> None:
-        self._agreement, self._handler = agreement, handler
+        self._agreement, self._handler, self._thread = agreement, handler, threading.get_ident()
         self._receives: list[_CheckedReceive] = []  # torch holds only their C++ halves
         self._library = torch.library.Library("c10d", "IMPL")
         if not _open:
@@ -98,6 +100,7 @@ class Interception:
 
     def close(self) -> None:
         _open.remove(self)
+        self._agreement.world.device_calls.stop_counting()
         self._library._destroy()
 
     def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[..., Any]) -> Any:
@@ -118,7 +121,7 @@ class Interception:
         """A call on the device returns at once, so only the ranks' lists of such calls can show a mismatch."""
         world = self._agreement.world
         tensors = [leaf for leaf in tree_leaves(arguments[:2]) if isinstance(leaf, torch.Tensor)]
-        if not tensors or tensors[0].is_cpu:
+        if not tensors or tensors[0].is_cpu or group not in dist.distributed_c10d._world.pg_group_ranks:
             world.device_calls.note_on_host(group.group_name)
             return run(*arguments)
         if is_own:
@@ -127,8 +130,11 @@ class Interception:
             stack = stacks.stack_of(sys._getframe())
             call = QueuedCall(USERS, stacks.call_name(stack) or name.strip("_"), stacks.user_location(stack))
         blocks, members = _blocks(name, arguments), partial(dist.get_process_group_ranks, group)
-        world.device_calls.note(group.group_name, members, call, blocks, group is dist.group.WORLD)
+        holds_us = blocks and threading.get_ident() == self._thread
+        world.device_calls.note(group.group_name, members, call, holds_us, group is dist.group.WORLD)
         result = run(*arguments)
+        if holds_us:
+            world.device_calls.note_queued(group.group_name, devices.Marker(world.device).is_reached)
         if blocks and not is_own:
             world.note_input()
         return result

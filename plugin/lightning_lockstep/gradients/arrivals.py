@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from lightning_lockstep import devices
+
 
 class Arrivals:
     """The parameters that are kept equal across ranks, each with a hook that reports its gradient's arrival.
@@ -21,6 +23,7 @@ class Arrivals:
         self.unreduced = bytearray()
         self._listener = listener
         self._handles: list[RemovableHandle] = []
+        self._accumulators: dict[int, object] = {}
 
     def add(self, parameters: Mapping[str, torch.Tensor]) -> None:
         for name, parameter in parameters.items():
@@ -51,6 +54,7 @@ class Arrivals:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
+        self._accumulators.clear()
 
     def arrived(self, index: int, _: torch.Tensor | None = None) -> None:
         self.unreduced[index] = 1
@@ -61,6 +65,9 @@ class Arrivals:
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         handle = parameter.register_post_accumulate_grad_hook(partial(self.arrived, index))
+        if devices.has_queue(parameter.device):
+            # A node runs on the stream on which it was made. Kept, as by DDP, all run on one, whatever forward uses.
+            self._accumulators[index] = torch.autograd.graph.get_gradient_edge(parameter).node
         parameter.requires_grad_(trainable)
         return handle
 

@@ -53,7 +53,7 @@ def normalise(
     crossed(everyone)
 
     if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
-        raise LockstepError(f"BatchNorm needs more than 1 value per channel in training, and all ranks have {total:g}.")
+        raise too_few_values(int(total))
     mean, variance = pool_statistics(layer, everyone)
 
     shape = [1, -1] + [1] * (x.dim() - 2)
@@ -64,6 +64,13 @@ def normalise(
     return (result if layer.bias is None else result + layer.bias.view(shape)).to(x.dtype)
 
 
+def too_few_values(total: int) -> LockstepError:
+    return LockstepError(
+        f"BatchNorm needs more than 1 value per channel in training, and all ranks have {total}. "
+        "If this is the epoch's last batch, pass drop_last=True."
+    )
+
+
 def pool_statistics(layer: _BatchNorm, everyone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and variance from each rank's means, variances and counts. They go into the running statistics too."""
     means, variances, counts = everyone[:, 0], everyone[:, 1], everyone[:, 2].detach()
@@ -71,7 +78,7 @@ def pool_statistics(layer: _BatchNorm, everyone: torch.Tensor) -> tuple[torch.Te
     mean = (means * counts).sum(0) / total
     variance = ((variances + (means - mean).square()) * counts).sum(0) / total
     if layer.track_running_stats and layer.running_mean is not None:
-        _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1))
+        _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1).clamp(min=1))
     return mean, variance
 
 

@@ -80,6 +80,7 @@ class Activity:
             if status.device:
                 status.still_s = now - self._position[1]
                 status.progress += f" {self._position[1]}"
+                status.device = self.device_calls.report(asks_device=status.is_still)
         return status
 
     def _is_on_device(self, collective: stacks.Collective) -> bool:

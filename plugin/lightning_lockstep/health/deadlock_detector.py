@@ -14,6 +14,7 @@ NOTICE_AFTER_S = 60.0
 STABLE_S = 2.5
 FRESH_S = 1.5
 STILL_S = 1.0
+_DEFAULT_GROUP = "0"
 _NEW_GROUP = "torch.distributed.new_group"
 
 PARTED = "parted"  # the channel of a rank that knows that the ranks came from different calls
@@ -121,7 +122,8 @@ class DeadlockDetector:
         if status.is_still and (found := device_calls.unanswered({r: s.device for r, s in ranks.items()}, rank)):
             group, report = found
             channels = {**status.channels, f"{group}:device": report.members}
-            return replace(status, wait=report.blocking_name, waited_s=status.still_s, channels=channels)
+            waiting = replace(status, wait=report.blocking_name, waited_s=status.still_s, channels=channels)
+            return replace(waiting, suits_threads=group != _DEFAULT_GROUP)
         return status
 
     def _tell_suspicion(self, ranks: dict[int, Status], done: set[int], threads: list[str]) -> None:

@@ -6,6 +6,7 @@ Such a call returns at once, so a mismatch shows only later, as a wait for the d
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_lockstep.health.causes import name_ranks
@@ -25,7 +26,7 @@ class QueuedCall(NamedTuple):
 
 
 class GroupReport(NamedTuple):
-    """A rank has `made` so many calls on a group. The latest that was not asynchronous was number `blocking_count`."""
+    """A rank has `made` so many calls on a group. The main thread's latest blocking one was number `blocking_count`."""
 
     members: list[int]
     made: int
@@ -42,6 +43,7 @@ class _Group:
         self.members, self.count, self.is_on_device = members, 0, True
         self.recent = deque[QueuedCall](maxlen=_REMEMBERED)
         self.blocking = (0, "")
+        self.has_finished: Callable[[], bool] = bool
         self.digest = 0
 
 
@@ -63,24 +65,42 @@ class DeviceCalls:
             log.count, log.is_on_device = log.count + 1, True
             log.digest = (log.digest * 31 + call.signature + 1) % _MODULUS
             if blocks:
-                log.blocking = (log.count, str(call))
+                log.blocking, log.has_finished = (log.count, str(call)), bool
             if is_default and call.signature != USERS:
                 self.digest = log.digest
+
+    def note_queued(self, group: str, has_finished: Callable[[], bool]) -> None:
+        """After a blocking call has returned. `has_finished` asks the device whether it is past that call."""
+        self._groups[group].has_finished = has_finished
 
     def note_on_host(self, group: str) -> None:
         if group in self._groups:
             self._groups[group].is_on_device = False
 
+    def stop_counting(self) -> None:
+        for group in list(self._groups):
+            self.note_on_host(group)
+
     def is_on_device(self, group: str) -> bool:
-        """Whether the group's latest call was."""
+        """Whether the group's latest call was, and has been counted."""
         return group in self._groups and self._groups[group].is_on_device
 
-    def report(self) -> dict[str, GroupReport]:
+    def report(self, asks_device: bool = False) -> dict[str, GroupReport]:
+        """With `asks_device`, a blocking call that has finished is left out, since it cannot be what holds the host."""
+        finished = {name for name, log in self._groups.copy().items() if asks_device and _ask(log.has_finished)}
         with self._lock:
             return {
-                name: GroupReport(log.members, log.count, list(log.recent), *log.blocking)
+                name: GroupReport(
+                    log.members, log.count, list(log.recent), *((0, "") if name in finished else log.blocking)
+                )
                 for name, log in self._groups.copy().items()
             }
+
+
+def _ask(has_finished: Callable[[], bool]) -> bool:
+    with suppress(RuntimeError):  # the call was only captured in a CUDA graph, or the device has faulted
+        return has_finished()
+    return True
 
 
 def from_json(groups: Mapping[str, Sequence]) -> dict[str, GroupReport]:

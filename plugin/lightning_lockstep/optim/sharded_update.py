@@ -94,6 +94,15 @@ class _Plan:
             memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, self.begun.nbytes)
             self.begun = np.frombuffer(memory, np.int64, agreement.size)
         self.finished = 0
+        self._pieces, self._layouts = pieces, _layouts(optimizer)
+
+    def follow_moves(self, optimizer: optim.Optimizer) -> None:
+        """If parameters have only moved in memory, as by `.data = ...`, point the pieces there. It is local."""
+        if self.addresses != _addresses(optimizer) and self._layouts == _layouts(optimizer):
+            for piece in self._pieces:
+                piece.weights = span(self.parameters[piece.parameter].detach(), piece.start, piece.stop)
+            self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
+            self.addresses = _addresses(optimizer)
 
 
 class ShardedUpdate:
@@ -143,6 +152,8 @@ class ShardedUpdate:
         plan, optimizer = self._plan, self._optimizer
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         with_gradient = [p for p in parameters if p.grad is not None]
+        if plan is not None and self._agreement.world.defers_collectives:
+            plan.follow_moves(optimizer)
         if plan is not None and (
             plan.addresses != _addresses(optimizer) or any(id(p) not in plan.ids and p.numel() for p in with_gradient)
         ):
@@ -303,6 +314,10 @@ class ShardedUpdate:
                 raise LockstepError("The optimizer state cannot be read whole, since a rank failed with a part of it.")
             self._optimizer.state = whole  # type: ignore[assignment]
         return self._optimizer.state
+
+
+def _layouts(optimizer: optim.Optimizer) -> list[Any]:
+    return [[(id(p), p.shape, p.stride(), p.dtype, p.device) for p in g["params"]] for g in optimizer.param_groups]
 
 
 def _addresses(optimizer: optim.Optimizer) -> list[list[int]]:

@@ -46,26 +46,12 @@ class Communicator(dist.ProcessGroup):
     def getBackendName(self):
         return NAME
 
-    def _get_backend(self, device):
-        return self if device.type == DEVICE_TYPE else super()._get_backend(device)
-
     def shutdown(self):
         block_until(self.stream.mark())
 
     def abort(self):
-        """It frees memory, which waits for the whole device. So only aborts in one group get past each other."""
+        """It frees memory, which waits for the whole device. So aborts that come one by one can block for ever."""
         self.is_aborted = not self.abort_never_returns
-        if not _in_group.locked():
-            self._wait_for_device()
-
-    def _group_start(self):
-        _in_group.acquire()
-
-    def _group_end(self):
-        _in_group.release()
-        self._wait_for_device()
-
-    def _wait_for_device(self):
         for stream in (self.runtime.queue, *(each.stream for each in communicators)):
             block_until(stream.mark())
 
@@ -122,9 +108,6 @@ class _Work(dist.Work):
         future = torch.futures.Future()
         future.set_result([reference() for reference in self._results])
         return future
-
-
-_in_group = threading.Lock()
 
 
 def register(runtime):

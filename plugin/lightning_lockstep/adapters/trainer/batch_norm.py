@@ -64,8 +64,11 @@ def _fused_forward(
     engine: Engine, layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor
 ) -> torch.Tensor:
     """The user's own SyncBatchNorm runs as it is, except on a batch in which it would count a stand-in's samples."""
-    agreement = engine.agreement
-    if isinstance(layer, nn.SyncBatchNorm) and not (engine.in_batch and 0 in engine.batch.plan.counts):
+    agreement, counts = engine.agreement, engine.batch.plan.counts
+    has_stand_in = engine.in_batch and 0 in counts
+    if has_stand_in and sum(counts) == 1 and input.dim() > 1 and input.numel() == input.shape[1]:
+        raise batch_norm.too_few_values(1)  # as one process does. The true total is on the device.
+    if isinstance(layer, nn.SyncBatchNorm) and not has_stand_in:
         with agreement.calling("batch norm", batch_norm.NAME):
             output = original(input)
     else:

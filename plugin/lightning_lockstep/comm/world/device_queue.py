@@ -61,8 +61,7 @@ class DeviceQueue:
         self._is_aborting = True  # first, so that an input that is noted from here on counts as spoiled
         if not self._is_drained(0):
             self._is_spoiled = True
-        with suppress(RuntimeError, ValueError):  # the device has faulted, or the user has destroyed the groups
-            devices.abort_communicators(self._device)
+        devices.abort_communicators(self._device)
 
     def _is_drained(self, within_s: float) -> bool:
         with suppress(RuntimeError):  # after a fault in a kernel, every question to the device raises
