@@ -20,7 +20,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from lightning_lockstep.data import epoch_plan
+from lightning_lockstep.data import epoch_plan, order
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import (
     TRANSPORTS,
@@ -203,7 +203,7 @@ def test_an_endless_sampler_is_drawn_in_parts():
     def train(strategy, size):
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(epoch_plan, "_STEPS_PER_UNSIZED_DRAW", 2)
+            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
             patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
             return fitted(Toy(), loader(11, size, sampler=Endless(), num_workers=1), strategy, max_steps=9)
 

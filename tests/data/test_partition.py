@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler
 
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.partition import Rule, ranks_in_proportion
-from lightning_lockstep.data.rows import count_rows, join_rows, padded, take_rows
+from lightning_lockstep.data.rows import count_rows, padded, regroup_rows, take_rows
 
 
 @pytest.mark.parametrize("kind", ["split", "whole"])
@@ -30,6 +30,20 @@ def test_step_by_step_and_rank_by_rank_is_the_sampler_s_order(kind, size, count)
 def test_no_rank_gets_a_single_sample_where_that_can_be_avoided():
     assert [Rule("split", rank, 3, 8).mine(range(5)) for rank in range(3)] == [[[0, 1, 2]], [[3, 4]], []]
     assert [Rule("split", rank, 3).mine(range(5)) for rank in range(3)] == [[[0, 1]], [[2, 3]], [[4]]]
+
+
+@pytest.mark.parametrize("sizes", [(2, 4), (1, 8), (5, 2, 3), (3, 3, 7, 1)])
+def test_unequal_batch_sizes_are_kept_to_in_every_step(sizes):
+    rule = Rule("split", 0, len(sizes), max(sizes), sizes)
+    for count in range(1, sum(sizes) + 1):
+        runs = rule.runs(count)
+        assert [position for run in runs for position in run] == list(range(count))
+        assert all(len(run) <= size for run, size in zip(runs, sizes, strict=True))
+    assert tuple(map(len, runs)) == sizes
+
+
+def test_unequal_batch_sizes_avoid_single_samples_too():
+    assert list(map(len, Rule("split", 0, 3, 4, (2, 5, 3)).runs(5))) == [0, 5, 0]
 
 
 def test_ranks_in_proportion():
@@ -54,7 +68,7 @@ def test_rows_of_nested_batches():
     assert [part.shape for part in longer["list"]] == [(3, 3), (3,)]
     assert (longer["record"].names, longer["scale"]) == (["a", "b", "a"], 2)
     del batch["scale"]
-    again = join_rows([take_rows(batch, 2, [row]) for row in (0, 1)])
+    (again,) = regroup_rows([take_rows(batch, 2, [row]) for row in (1, 0)], [1, 1], [np.array([1, 0])])
     assert torch.equal(again["record"].x, x)
     assert again["record"].names == ["a", "b"]
 

@@ -1,26 +1,21 @@
-"""One pass over a sampler: its order, drawn ahead by rank 0 and partitioned step by step."""
+"""One pass over a sampler: its order, which rank 0 sends out in blocks, partitioned step by step."""
 
-import json
-import zlib
 from collections import deque
-from collections.abc import Iterator, Sized
-from itertools import chain, cycle, islice
+from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.order import Order
 from lightning_lockstep.data.readers import LoaderState
 
 if TYPE_CHECKING:
     from lightning_lockstep.data.sampler_reader import SamplerReader
 
-# An epoch's order is drawn at once, unless the sampler is endless or vast.
-_INDICES_PER_DRAW = 1 << 22
-_STEPS_PER_UNSIZED_DRAW = 1024
 _STEPS_AHEAD = 256
-_INDICES_IN_CHECKPOINT = 1 << 20
 _SPARES = 16
 
 
@@ -67,16 +62,14 @@ class EpochPlan:
         self._rewind = state["random"] if state else rewind
         self.position: int = state["position"] if state else 0
         self.origin: LoaderState = {}
-        self._source: Iterator[list[Any]] | None = None
+        self._order = Order(reader, state)
         # Each group with its number, and by the rule "own" the sizes of all ranks' batches.
         self._unpartitioned: deque[tuple[int, tuple[list[Any], Any]]] = deque()
         self._steps: deque[PlannedStep] = deque()
         self._own_batches: list[Any] = []
         self._loads: deque[Any] = deque()
         self._drawn, self._exhausted, self._seed = 0, False, 0
-        # Digests of the loader's own generators after the first and last group of a draw, and once it is over.
-        self._after_first = self._after_last = self._after_draw = 0
-        self._draws_here = self._rule.kind == "own" or self._rule.rank == 0
+        self._steps_ahead = _STEPS_AHEAD + reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
 
     @property
     def has_loads(self) -> bool:
@@ -85,9 +78,7 @@ class EpochPlan:
     @property
     def drew_extra(self) -> bool:
         """Whether drawing ahead moved the loader's generators further than the steps that were asked for would have."""
-        if self._rule.kind != "split" or self.position > self._drawn:
-            return False
-        return self._after_draw != (self._after_last if self.position == self._drawn else self._after_first)
+        return self._order.drew_beyond(self.position)
 
     def loads(self) -> Iterator[Any]:
         """For the loader, which reads ahead: the indices of the batches that this rank loads."""
@@ -99,14 +90,14 @@ class EpochPlan:
                 self._partition_next()
 
     def begin(self) -> None:
-        if self._source is None:
+        if not self.origin:
             reader = self._reader
             reader.restore(self._rewind)
             self.origin = {"lap": reader.cycle, "random": reader.capture()}
             if reader.seeds_workers:
                 self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
-            self._source = self._rule.groups(reader.shard.batches)
             self._top_up()
+            self.origin.update(self._order.notes)
 
     def next_step(self) -> PlannedStep | None:
         self._top_up()
@@ -117,10 +108,10 @@ class EpochPlan:
 
     def _top_up(self) -> None:
         most = self._reader.most_steps
-        while not self._exhausted and (ahead := len(self._steps) + len(self._unpartitioned)) < _STEPS_AHEAD:
+        while not self._exhausted and (ahead := len(self._steps) + len(self._unpartitioned)) < self._steps_ahead:
             if most is not None and self._drawn >= most and ahead:
                 return
-            groups, self._exhausted = self._draw() if self._draws_here else ([], False)
+            groups, self._exhausted = self._order.next_block()
             if self._rule.kind == "own":
                 steps = self._with_everyones_sizes(groups)
             else:
@@ -130,84 +121,36 @@ class EpochPlan:
             self._drawn += len(steps)
 
     def _with_everyones_sizes(self, groups: list[list[Any]]) -> list[tuple[list[Any], Any]]:
-        """Each rank has drawn from a sampler of its own. They go on as far as all have drawn, or to the end."""
-        assert self._source is not None
-        own_sizes = np.array([self._size(group[0]) for group in groups], np.int32)
+        """Each rank has drawn a block from a sampler of its own. They go on until all have ended."""
+        own_sizes = np.array([self._reader.size_of(group[0]) for group in groups], np.int32)
         everyone = self._reader.agreement.exchange(Phase.LOAD, (own_sizes, self._exhausted))
-        unfinished = [len(sizes) for sizes, exhausted in everyone if not exhausted]
-        length = min(unfinished) if unfinished else max(len(sizes) for sizes, _ in everyone)
-        self._exhausted, self._source = not unfinished, chain(groups[length:], self._source)
+        length, self._exhausted = max(len(sizes) for sizes, _ in everyone), all(ended for _, ended in everyone)
         self._own_batches = [group[0] for group in groups[:_SPARES]] or self._own_batches
-        table = np.stack([np.pad(sizes[:length], (0, max(0, length - len(sizes)))) for sizes, _ in everyone], axis=1)
+        table = np.stack([np.pad(sizes, (0, length - len(sizes))) for sizes, _ in everyone], axis=1)
         return [(groups[step] if step < len(groups) else [], table[step]) for step in range(length)]
-
-    def _draw(self) -> tuple[list[list[Any]], bool]:
-        assert self._source is not None
-        steps, most = self._reader.steps, self._reader.most_steps
-        allowed = _STEPS_PER_UNSIZED_DRAW if steps is None else _INDICES_PER_DRAW
-        # A loop that stops early leaves the sampler unfinished, and finishing it can advance its generator.
-        if most is not None and self._drawn < most and (steps is None or most < steps):
-            allowed = min(allowed, most - self._drawn)
-        groups, indices, exhausted = [], 0, True
-        for group in self._source:
-            groups.append(group)
-            if len(groups) == 1:
-                self._after_first = self._generators_now()
-            if self._drawn + len(groups) in (steps, most):
-                self._after_last = self._generators_now()
-            indices += len(group) if self._rule.kind == "split" else sum(map(self._size, group))
-            if len(groups) >= allowed or indices >= _INDICES_PER_DRAW:
-                exhausted = False
-                break
-        self._after_draw = self._generators_now()
-        if self._drawn == 0 and groups:
-            groups = self._remember(groups, exhausted and indices <= _INDICES_IN_CHECKPOINT)
-        return groups, exhausted
-
-    def _generators_now(self) -> int:
-        return randomness.digest(randomness.states_of(self._reader.generators))
-
-    def _remember(self, groups: list[list[Any]], is_small: bool) -> list[list[Any]]:
-        """Note the order for checkpoints, or on resuming compare it with the one that was noted.
-
-        Torch's samplers repeat from their random state. Any other may not, so its order is stored too.
-        """
-        saved = self._state or {}
-        self.origin["checksum"] = zlib.crc32(repr(groups[:2]).encode())
-        if saved.get("checksum") not in (None, self.origin["checksum"]):
-            stored = saved.get("order")
-            self._reader.notices.once(
-                "sampler",
-                "The sampler gave another order than before the checkpoint, so it depends on more than its random "
-                + ("state. This epoch ends in the saved order" if stored else "state. This epoch may repeat samples")
-                + ", and later ones can differ from an unbroken run's.",
-            )
-            if stored:
-                self.origin.update(checksum=saved["checksum"], order=stored)
-                return json.loads(stored)
-        sampler = getattr(self._reader.shard.source, "sampler", self._reader.shard.source)
-        if is_small and not all(type(s).__module__.startswith("torch.") for s in (sampler, self._reader.shard.source)):
-            try:
-                self.origin["order"] = json.dumps(groups, default=lambda value: value.tolist())
-            except AttributeError:
-                self.origin["order"] = None  # indices of the user's own type: only the checksum is kept
-        return groups
 
     def _partition_next(self) -> None:
         reader, rule = self._reader, self._rule
         number, (group, sizes) = self._unpartitioned.popleft()
         ranks_used = reader.ranks_used(reader.cycle * len(reader) + number) if reader.ranks_used else None
         parts = rule.parts(group, rule.size if reader.padding.always else ranks_used)
-        counts = [sum(map(self._size, part)) for part in parts] if sizes is None else sizes.tolist()
+        counts = [sum(map(reader.size_of, part)) for part in parts] if sizes is None else sizes.tolist()
         own, most = parts[rule.rank] if counts[rule.rank] else [], max(counts)
         load = own
         if reader.counts_ahead and most and not own:
-            load = parts[counts.index(most)]
+            load = self._cut_to_own_size(parts[counts.index(most)])
         elif reader.counts_ahead and own and counts[rule.rank] < most and reader.padding.is_wanted():
             load = [list(islice(cycle(own[0]), most))]
-        spares = self._own_batches if rule.kind == "own" else [part[0] for part in parts if part and part is not own]
+        spares = self._own_batches if rule.kind == "own" else self._spares(parts, own)
         self._steps.append(PlannedStep(counts, own, load, spares))
         self._loads.extend(_Seeded(self._seed + number, batch) if reader.seeds_workers else batch for batch in load)
 
-    def _size(self, batch: Any) -> int:
-        return len(batch) if isinstance(batch, Sized if self._reader.counts_ahead else list) else 1
+    def _spares(self, parts: list[list[Any]], own: list[Any]) -> list[Any]:
+        return self._cut_to_own_size([part[0] for part in parts if part and part is not own])
+
+    def _cut_to_own_size(self, borrowed: list[Any]) -> list[Any]:
+        """A rank with a smaller batch size may not have the memory for another rank's batches."""
+        sizes = self._rule.batch_sizes
+        if sizes is None or self._reader.padding.is_wanted():
+            return borrowed
+        return [batch[: sizes[self._rule.rank]] for batch in borrowed]

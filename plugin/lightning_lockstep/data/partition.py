@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
 
 from lightning_lockstep.comm.flat import share_of
@@ -20,6 +20,25 @@ def ranks_to_use(count: int, size: int, most_per_rank: int) -> int:
     """All ranks, or fewer if that spares one a batch of a single sample, which BatchNorm and some metrics refuse."""
     fewer = max(1, count // 2)
     return fewer if fewer < size and math.ceil(count / fewer) <= most_per_rank else size
+
+
+def split_in_proportion(count: int, sizes: Sequence[int]) -> list[range]:
+    """`count` consecutive positions, at most the sum of `sizes`, as runs that are each at most their rank's size."""
+    total = sum(sizes)
+    edges = [-(-count * edge // total) for edge in accumulate(sizes, initial=0)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def sizes_to_use(count: int, sizes: Sequence[int]) -> Sequence[int]:
+    """As `ranks_to_use`, for unequal batch sizes: the smallest become 0 if that spares a rank a single sample."""
+    kept = list(sizes)
+    for rank in sorted(range(len(sizes)), key=lambda rank: (sizes[rank], -rank)):
+        if all(len(run) != 1 for run in split_in_proportion(count, kept)):
+            return kept
+        kept[rank] = 0
+        if sum(kept) < count:
+            break
+    return sizes
 
 
 def ranks_in_proportion(counts: Iterable[int], size: int) -> int:
@@ -77,13 +96,19 @@ class Rule:
     size: int
     # A rank's usual batch size, where that is known.
     most_per_rank: int | None = None
+    # Each rank's batch size, where they differ.
+    batch_sizes: tuple[int, ...] | None = None
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.size if self.kind == "whole" else 1
 
     def groups(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
         # A batch sampler may fill the same list again.
         source = (batch.copy() if isinstance(batch, list) else batch for batch in batches)
         if self.kind == "split":
             return (list(batch) for batch in source)
-        return iter(lambda: list(islice(source, self.size if self.kind == "whole" else 1)), [])
+        return iter(lambda: list(islice(source, self.batches_per_step)), [])
 
     def steps(self, batches: int) -> int:
         return share_of(batches, self.size, 0)[1] if self.kind == "whole" else batches
@@ -94,9 +119,18 @@ class Rule:
             return [list(group) if rank == self.rank else [] for rank in range(self.size)]
         if self.kind == "whole":
             return [list(group[rank : rank + 1]) for rank in range(self.size)]
+        return [[list(group[run.start : run.stop])] if run else [] for run in self.runs(len(group), ranks_used)]
+
+    def runs(self, count: int, ranks_used: int | None = None) -> list[range]:
+        """By the rule "split", each rank's positions in a group of `count` samples."""
+        sizes = self.batch_sizes
+        if sizes and ranks_used is None:
+            return split_in_proportion(count, sizes_to_use(count, sizes) if self.most_per_rank else sizes)
+        if sizes and ranks_used == self.size:
+            return split_in_proportion(count, sizes)
         if ranks_used is None:
-            ranks_used = ranks_to_use(len(group), self.size, self.most_per_rank) if self.most_per_rank else self.size
-        return [[list(group[run.start : run.stop])] if run else [] for run in split(len(group), self.size, ranks_used)]
+            ranks_used = ranks_to_use(count, self.size, self.most_per_rank) if self.most_per_rank else self.size
+        return split(count, self.size, ranks_used)
 
     def mine(self, group: Sequence[Any], ranks_used: int | None = None) -> list[Any]:
         return self.parts(group, ranks_used)[self.rank]

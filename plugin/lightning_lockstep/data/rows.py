@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -58,18 +59,37 @@ def padded(batch: Any, rows: int, wanted: int) -> Any:
     return take_rows(batch, rows, [row % rows for row in range(wanted)]) if rows < wanted else batch
 
 
-def join_rows(parts: Sequence[Any]) -> Any:
-    """The reverse of `take_rows`, for parts of one structure. Raises TypeError where there is no way to join them."""
-    first = parts[0]
-    if isinstance(first, _ARRAYS) and first.ndim:
-        return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
-    children = _children(first)
-    if children is None:
+def regroup_rows(batches: Sequence[Any], rows: Sequence[int], groups: Sequence[np.ndarray]) -> list[Any]:
+    """A new batch for each of `groups`, which list positions among all the samples of `batches`.
+
+    The batches have one structure, and `rows` samples each. Raises TypeError if a part has no entry for each sample.
+    """
+    first = batches[0]
+    if isinstance(first, _ARRAYS) and all(np.shape(b)[:1] == (n,) for b, n in zip(batches, rows, strict=True)):
+        return _regroup_arrays(batches, groups)
+    if _children(first) is None:
         raise TypeError(f"{type(first).__name__} does not have one entry a sample")
-    if type(first) in (list, tuple) and not _holds_columns(first, count_rows(first)):
-        return type(first)(item for part in parts for item in part)
-    columns = iter(zip(*(_children(part) or () for part in parts), strict=True))
-    return _rebuilt(first, lambda _: join_rows(next(columns)))
+    is_as_long = type(first) in (list, tuple) and list(map(len, batches)) == list(rows)
+    if is_as_long and not all(map(_holds_columns, batches, rows)):
+        items = list(chain.from_iterable(batches))
+        return [type(first)(map(items.__getitem__, group.tolist())) for group in groups]
+    columns = zip(*(_children(batch) or () for batch in batches), strict=True)
+    regrouped = [regroup_rows(column, rows, groups) for column in columns]
+    keys = structures.parts(first) or ()
+    return [
+        structures.rebuild(first, {key: column[number] for key, column in zip(keys, regrouped, strict=True)})
+        for number in range(len(groups))
+    ]
+
+
+def _regroup_arrays(arrays: Sequence[Any], groups: Sequence[np.ndarray]) -> list[Any]:
+    join: Any = torch.cat if isinstance(arrays[0], torch.Tensor) else np.concatenate
+    if len({(array.shape[1:], array.dtype) for array in arrays}) == 1:
+        whole = join(list(arrays))
+        return [whole[group] for group in groups]
+    # Batches that were padded to different lengths can still be joined where each group's samples are alike.
+    samples = [array[row : row + 1] for array in arrays for row in range(len(array))]
+    return [join([samples[position] for position in group]) for group in groups]
 
 
 def _holds_columns(parts: Sequence[Any], rows: int) -> bool:

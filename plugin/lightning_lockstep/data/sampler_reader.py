@@ -10,10 +10,10 @@ from torch.utils.data import BatchSampler, DataLoader, default_collate
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.epoch_plan import EpochPlan, PlannedStep
-from lightning_lockstep.data.loaders import Shard
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Reader
 from lightning_lockstep.data.rows import count_rows
+from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
@@ -44,9 +44,17 @@ class SamplerReader(Reader):
         batches = self.shard.batches
         if self.rule.kind != "split" or type(batches) is not BatchSampler:
             return None
-        if not isinstance(batches.sampler, Sized):
+        if self.shard.samples is None:
             return batches.batch_size
-        return min(batches.batch_size, len(batches.sampler) - step * batches.batch_size)
+        return min(batches.batch_size, self.shard.samples - step * batches.batch_size)
+
+    def size_of(self, indices: Any) -> int:
+        return len(indices) if isinstance(indices, Sized if self.counts_ahead else list) else 1
+
+    def measure(self) -> None:
+        """All ranks call this before an epoch, since a hook may have changed the data set or the batch size."""
+        self.shard.measure(self.agreement)
+        self.rule = self.shard.rule
 
     def close(self) -> None:
         super().close()

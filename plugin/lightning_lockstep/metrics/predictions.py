@@ -1,9 +1,12 @@
 """Putting all ranks' predictions in the data set's order."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
-from lightning_lockstep.data.rows import join_rows, take_rows
+import numpy as np
+
+from lightning_lockstep.data.rows import regroup_rows
 
 
 class Prediction(NamedTuple):
@@ -24,11 +27,13 @@ def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:
     """
     if not all(isinstance(prediction.indices, list) for prediction in predictions):
         raise TypeError("the loader does not batch by index")
-    rows = {
-        index: take_rows(prediction.value, len(prediction.indices), [row])
-        for prediction in predictions
-        for row, index in enumerate(prediction.indices)
-    }
-    order = sorted(rows)
-    step = max((len(prediction.indices) for prediction in predictions), default=1)
-    return [join_rows([rows[index] for index in order[start : start + step]]) for start in range(0, len(order), step)]
+    if not predictions:
+        return []
+    rows = [len(prediction.indices) for prediction in predictions]
+    indices = np.array(list(chain.from_iterable(prediction.indices for prediction in predictions)))
+    _, positions = np.unique(indices, return_index=True, axis=0 if indices.ndim > 1 else None)
+    step = max(rows)
+    if set(rows) == {1}:  # Then a prediction may be of any kind.
+        return [predictions[position].value for position in positions]
+    groups = [positions[start : start + step] for start in range(0, len(positions), step)]
+    return regroup_rows([prediction.value for prediction in predictions], rows, groups)

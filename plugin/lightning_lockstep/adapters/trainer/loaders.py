@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -13,7 +14,8 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data import randomness
-from lightning_lockstep.data.loaders import has_sampler, shard_loader, shard_of, stream_loader
+from lightning_lockstep.data.dealt_stream import DealtStreamReader
+from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
@@ -56,6 +58,10 @@ class Loaders:
         ):
             patches.wrap(loop._data_source, "dataloader", partial(self._request, stage))
             patches.defer(_make_plain, loop)
+        # Lightning reads the loaders' lengths anew in these two, and keeps the loaders from the last epoch.
+        epoch_loop = trainer.fit_loop.epoch_loop
+        patches.wrap(epoch_loop, "on_run_start", partial(_measure_first, trainer.fit_loop))
+        patches.wrap(epoch_loop.val_loop, "reset", partial(_measure_first, epoch_loop.val_loop))
 
     def diverge(self) -> None:
         randomness.diverge(self._context.agreement.rank, self._device)
@@ -92,16 +98,17 @@ class Loaders:
         else:
             iterables, mode = loaders, "max_size_cycle" if training else "sequential"
         combined = CombinedReader(iterables, mode, self._context, partial(self._reader, stage))
+        check_same_kinds(self._context.agreement, combined.flattened, stage)
         self._on_new_loader(combined, training)
         return combined
 
     def _prepare(self, loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         context = self._context
-        if has_sampler(loader):
-            split, stage = context.options.split_batches, mode.dataloader_prefix or "train"
-            return shard_loader(loader, context.agreement, partition=self._partitions, split_batches=split, stage=stage)
-        return stream_loader(
-            loader, context.agreement, context.agreement.size if self._stream_rule.kind == "whole" else 1
+        if not has_sampler(loader):
+            return stream_loader(loader, context.agreement, self._stream_rule)
+        split, stage = context.options.split_batches, mode.dataloader_prefix or "train"
+        return shard_loader(
+            loader, context.agreement, context.notices, partition=self._partitions, split_batches=split, stage=stage
         )
 
     @property
@@ -120,9 +127,11 @@ class Loaders:
                 SamplerReader(loader, shard, context.agreement, context.notices, padding, training),
                 shard.rule,
             )
-        else:
-            rule = self._stream_rule
+        elif (rule := self._stream_rule).kind == "own":
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
+        else:
+            init = _first_ranks_worker_init(loader)
+            reader = DealtStreamReader(loader, rule, context.agreement, context.notices, padding, init)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
                 "split_batches",
@@ -146,6 +155,8 @@ class Loaders:
             batch = "one of the loader's batches" if rule.kind == "split" else f"{rule.size} of the loader's batches"
         elif rule.kind == "split" and self._context.options.split_batches:
             batch = f"{batch_size} (split among the ranks)"
+        elif rule.batch_sizes:
+            batch = f"{sum(rule.batch_sizes)} ({' + '.join(map(str, rule.batch_sizes))} by rank)"
         else:
             batch = f"{batch_size * rule.size} ({batch_size} a rank)"
         if rule.rank == 0:
@@ -154,8 +165,21 @@ class Loaders:
 
 
 def _shuffles(reader: Reader) -> bool:
-    sampler = getattr(reader.loader, "sampler", None)
+    sampler = reader.shard.sampler if isinstance(reader, SamplerReader) else None
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+
+
+def _first_ranks_worker_init(loader: Any) -> Any:
+    """After `seed_everything(workers=True)`, Lightning gives a loader a function that seeds its workers by rank."""
+    init = getattr(loader, "worker_init_fn", None)
+    return partial(init, rank=0) if isinstance(init, partial) and init.func is pl_worker_init_function else init
+
+
+def _measure_first(loop: Any, original: Callable[..., None], *args: Any) -> None:
+    for reader in loop._combined_loader.readers:
+        if isinstance(reader, SamplerReader):
+            reader.measure()
+    original(*args)
 
 
 def _make_plain(loop: Any) -> None:

@@ -1,0 +1,185 @@
+"""The reader of a stream that rank 0 deals out, which makes sure that rank 0's stream is the whole of it.
+
+A stream that shards itself by rank would lose the other ranks' samples. So those ranks read one step's batches from
+their own copies, with rank 0's random state, and rank 0 looks for these samples. They are in its first step unless the
+stream has randomness of its own, and then only the end of a pass can tell.
+"""
+
+import copy
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from functools import partial
+from itertools import count, islice, starmap
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_lockstep.comm import objects
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data.counting import Counted, collate_and_count
+from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.readers import Item, LoaderState, Padding
+from lightning_lockstep.data.rows import count_rows, leaves, take_rows
+from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.health.notices import Notices
+
+T = TypeVar("T")
+
+_STEPS_BEFORE_NOTICE = 100
+_ADVICE = (
+    "If the stream shards itself by rank, as those of webdataset, litdata and split_dataset_by_node do, leave "
+    "shard_iterables out: the ranks' streams may have any lengths. If it only shuffles or augments by a seed of its "
+    "own, give it the same seed on all ranks."
+)
+
+
+class Part(NamedTuple):
+    """A leaf of a sample. It `may_be_id` if it is a string or one whole number."""
+
+    place: int
+    checksum: int
+    may_be_id: bool
+
+
+Sample = tuple[Part, ...]
+
+
+class Verdict(Enum):
+    FOUND = auto()
+    ALTERED = auto()  # only one part of the samples was found, which looks like their id
+    MISSING = auto()
+
+
+class Search:
+    """Looks for the samples that each of the other ranks has read."""
+
+    def __init__(self, by_rank: list[list[Sample]]) -> None:
+        self._by_rank = by_rank
+        self._missing = {sample for samples in by_rank for sample in samples}
+        self._hits = Counter({part: 0 for sample in self._missing for part in sample if part.may_be_id})
+
+    def look_in(self, batches: Iterable[Counted]) -> None:
+        if self.verdict()[0] is not Verdict.FOUND:
+            for sample in samples_of(batches):
+                self._missing.discard(sample)
+                self._hits.update(part for part in sample if part in self._hits)
+
+    def verdict(self) -> tuple[Verdict, int]:
+        """The worst for any rank, and that rank. Most of its samples will do, since `drop_last` may drop some."""
+        verdicts = list(map(self._judge, self._by_rank))
+        worst = max(verdicts, key=lambda verdict: verdict.value)
+        return worst, verdicts.index(worst)
+
+    def _judge(self, samples: list[Sample]) -> Verdict:
+        if not samples or 2 * sum(sample in self._missing for sample in samples) < len(samples):
+            return Verdict.FOUND
+        for parts in zip(*samples, strict=False):
+            if len(set(parts)) == len(parts) and all(self._hits[part] == 1 for part in parts):
+                return Verdict.ALTERED
+        return Verdict.MISSING
+
+
+def samples_of(batches: Iterable[Counted]) -> list[Sample]:
+    """A batch of a class that cannot be taken apart stands for each of its samples."""
+    rows = (take_rows(batch, size, [row]) for batch, size in batches for row in range(size))
+    return [tuple(starmap(_part, enumerate(leaves(row)))) for row in rows]
+
+
+def _part(place: int, leaf: Any) -> Part:
+    is_scalar = isinstance(leaf, torch.Tensor | np.ndarray) and math.prod(leaf.shape) == 1
+    may_be_id = isinstance(leaf.item() if is_scalar else leaf, int | str)
+    return Part(place, zlib.crc32(objects.pack(leaf)), may_be_id)
+
+
+class DealtStreamReader(StreamReader):
+    """`first_ranks_init` is the `worker_init_fn` with which rank 0's DataLoader starts its workers."""
+
+    def __init__(
+        self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices, padding: Padding, first_ranks_init: Any
+    ) -> None:
+        super().__init__(loader, rule, agreement, notices, padding, expect_shards=False)
+        self._first_ranks_init = first_ranks_init
+        self._search: Search | None = None
+        self._is_settled = self._is_searching = False
+        self._unsearched: list[Counted] = []
+
+    def _start(self, state: LoaderState | None) -> Iterator[Item]:
+        self._is_searching = not self._is_settled and state is None  # a resumed pass has gone past some samples
+        if not self._is_searching:
+            return super()._start(state)
+        own = self._as_first_rank(self._open_own_copy) if self._search is None else None
+        return self._searched(super()._start(state), iter(()) if own is None else own)
+
+    def _counted_batches(self) -> Iterator[Counted]:
+        return map(self._keep, super()._counted_batches())
+
+    def _keep(self, batch: Counted) -> Counted:
+        if self._is_searching:
+            self._unsearched.append(batch)
+        return batch
+
+    def _searched(self, items: Iterator[Item], own: Iterator[Counted]) -> Iterator[Item]:
+        mine = None
+        if self._search is None:
+            mine = self._as_first_rank(partial(samples_of, islice(own, self.rule.batches_per_step)))
+        del own  # which ends its workers
+        steps, notice_step = self.steps, min(_STEPS_BEFORE_NOTICE, self.most_steps or _STEPS_BEFORE_NOTICE)
+        for step in count(1):
+            item = next(items, None)
+            if self._search is None:
+                self._search = Search(self.agreement.exchange(Phase.LOAD, mine or []))
+            self._search.look_in(self._unsearched)
+            self._unsearched.clear()
+            has_ended = item is None or step == steps
+            if self._is_searching and (has_ended or step in (1, notice_step)):
+                self._conclude(self._search, has_ended, has_ended or step == notice_step)
+            if item is None:
+                return
+            yield item
+
+    def _conclude(self, search: Search, has_ended: bool, tells: bool) -> None:
+        verdict, rank = self.agreement.exchange(Phase.LOAD, search.verdict())[0]
+        if verdict is Verdict.MISSING and has_ended:
+            raise ConfigurationError(
+                f"With shard_iterables=True only rank 0's stream is read, and it ended without the samples with which "
+                f"rank {rank}'s begins, so those would be lost. {_ADVICE}"
+            )
+        if verdict is not Verdict.FOUND and tells:
+            self.notices.once(
+                "sharded twice",
+                f"With shard_iterables=True only rank 0's stream is read, and so far it has not had the samples with "
+                f"which rank {rank}'s begins, so those may be lost. {_ADVICE}",
+            )
+        if verdict is Verdict.FOUND or has_ended:
+            self._is_settled, self._is_searching = True, False
+
+    def _as_first_rank(self, read: Callable[[], T]) -> T | None:
+        """All ranks call this, and all but rank 0 call `read`."""
+        own = self.capture()
+        first = self.agreement.broadcast_object(Phase.LOAD, own)
+        if self.rule.rank == 0:
+            return None
+        self.restore(first)
+        try:
+            return read()
+        except Exception:  # The option asks only that rank 0 can read the stream, whose files may be on its machine.
+            return None
+        finally:
+            self.restore(own)
+
+    def _open_own_copy(self) -> Iterator[Counted]:
+        source = self._source
+        if isinstance(source, DataLoader):
+            source = copy.copy(source)
+            vars(source).update(worker_init_fn=self._first_ranks_init, persistent_workers=False)
+        if type(source) is DataLoader and source.batch_size is not None:
+            source.collate_fn = partial(collate_and_count, source.collate_fn)
+            return iter(source)
+        return (Counted(batch, count_rows(batch)) for batch in source)

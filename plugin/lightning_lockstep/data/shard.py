@@ -1,0 +1,164 @@
+"""This rank's part of a loader's batches, and the samplers through which a DataLoader and its user see it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data.batching import Batching, check_batches
+from lightning_lockstep.data.partition import Rule
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def longest(lengths: list[int | None]) -> int | None:
+    return None if None in lengths else max(length or 0 for length in lengths)
+
+
+class Shard:
+    """`source` is the user's batch sampler, or the sampler of a loader that does not batch.
+
+    The Trainer's loop sets `plan` before it starts the loader. Anyone else who iterates over the loader, perhaps on
+    one rank alone, gets this rank's part of the local sampler's order, with no communication.
+    """
+
+    # `measure` sets these, alike on all ranks. `rule` makes steps of `batches`, and `samples` is the sampler's length.
+    batches: Iterable[Any]
+    rule: Rule
+    steps: int | None
+    samples: int | None
+
+    def __init__(self, loader: DataLoader[Any], *, partition: bool, split_batches: bool, stage: str) -> None:
+        self.source: Any = loader._index_sampler
+        self.is_batched = loader._auto_collation
+        self.plan: Iterator[Any] | None = None
+        self._has_batch_size = loader.batch_size is not None
+        self._partition, self._split_batches, self._stage = partition, split_batches, stage
+
+    @property
+    def sampler(self) -> Any:
+        """The user's sampler of single indices. A batch sampler may have none."""
+        return getattr(self.source, "sampler", None) if self.is_batched else self.source
+
+    @property
+    def has_distributed_sampler(self) -> bool:
+        return any(isinstance(each, DistributedSampler) for each in (self.source, getattr(self.source, "sampler", 0)))
+
+    def measure(self, agreement: Agreement) -> list[Batching]:
+        """All ranks call this before each epoch. Nothing else calls the user's `__len__`, which may communicate."""
+        everyone = agreement.exchange("measuring a loader", self._describe())
+        check_batches(everyone, self._split_batches, self._stage)
+        first, rank, size = everyone[0], agreement.rank, agreement.size
+        self.batches, self.samples, sizes = self.source, first.samples, tuple(each.batch_size or 0 for each in everyone)
+        if first.keeps_own:
+            self.rule, self.steps = Rule("own", rank, size), longest([each.batches for each in everyone])
+        elif len(set(sizes)) > 1 or (self._has_batch_size and type(self.source) is BatchSampler):
+            joint_size = sizes[0] if self._split_batches else sum(sizes)
+            self.batches = BatchSampler(self.sampler, joint_size, first.drop_last)
+            self.steps = self.samples and (self.samples + (0 if first.drop_last else joint_size - 1)) // joint_size
+            # With a single step, a rank that sat it out would reach its epoch-end hooks with nothing at all.
+            most_per_rank = None if self.steps == 1 else -(-joint_size // size)
+            self.rule = Rule("split", rank, size, most_per_rank, sizes if len(set(sizes)) > 1 else None)
+        else:
+            self.rule = Rule("split" if self._split_batches and self.is_batched else "whole", rank, size)
+            self.steps = first.batches and self.rule.steps(first.batches)
+        return everyone
+
+    def __iter__(self) -> Iterator[Any]:
+        plan, self.plan = self.plan, None
+        if plan is None:
+            plan = chain.from_iterable(map(self.rule.mine, self.rule.groups(self.batches)))
+        yield from plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "plan": None}
+
+    def _describe(self) -> Batching:
+        source = self.source
+        ranks = (getattr(each, name, None) for each in (source, self.sampler) for name in ("rank", "_rank"))
+        batch_size = getattr(source, "batch_size", None) if self.is_batched else None
+        return Batching(
+            keeps_own=self.has_distributed_sampler or not self._partition,
+            is_regular=self.is_batched and (self._has_batch_size or type(source) is BatchSampler),
+            batch_size=batch_size if isinstance(batch_size, int) else None,
+            drop_last=getattr(source, "drop_last", False) is True,
+            samples=length_of(self.sampler) if self.is_batched else None,
+            batches=length_of(source),
+            sampler_rank=next((rank for rank in ranks if isinstance(rank, int)), None),
+        )
+
+
+class ShardView:
+    """Takes the place of one of the user's samplers, whose attributes it reads and writes as its own."""
+
+    _sampler: Any
+    _shard: Shard
+    _own: dict[str, Any]
+
+    def __init__(self, sampler: Any, shard: Shard, /, **own: Any) -> None:
+        vars(self).update(_sampler=sampler, _shard=shard, _own=own)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_own" not in vars(self):
+            raise AttributeError(name)
+        return self._own[name] if name in self._own else getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._own or not hasattr(self._sampler, "__dict__"):
+            self._own[name] = value
+        else:
+            setattr(self._sampler, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._shard)
+
+    def __len__(self) -> int:
+        return self._known(self._shard.steps)
+
+    def _known(self, length: int | None) -> int:
+        if length is None:
+            raise TypeError(f"{type(self._sampler).__name__} has no length")
+        return length
+
+
+class RankSampler(ShardView, DistributedSampler[Any]):
+    """This rank's indices, with the attributes of the DistributedSampler that `ddp` puts in the sampler's place.
+
+    As there, the length is rounded up, so that whatever is derived from it is the same on all ranks.
+    """
+
+    def __init__(self, shard: Shard, dataset: Any) -> None:
+        sampler, seed = shard.sampler, int(os.environ.get("PL_GLOBAL_SEED", 0))
+        usual = {"dataset": dataset, "epoch": 0, "seed": seed, "shuffle": isinstance(sampler, RandomSampler)}
+        usual.update(drop_last=False, rank=shard.rule.rank, num_replicas=shard.rule.size)
+        super().__init__(sampler, shard, **{name: value for name, value in usual.items() if not hasattr(sampler, name)})
+
+    def __getattr__(self, name: str) -> Any:
+        is_a_length = name in ("num_samples", "total_size")
+        if is_a_length and (type(self._sampler) is RandomSampler or not hasattr(self._sampler, name)):
+            return len(self) * (self._shard.rule.size if name == "total_size" else 1)
+        return super().__getattr__(name)
+
+    def set_epoch(self, epoch: int, *args: Any, **kwargs: Any) -> None:
+        if "epoch" in self._own:
+            self.epoch = epoch
+        if callable(set_epoch := getattr(self._sampler, "set_epoch", None)):
+            set_epoch(epoch, *args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._shard) if self._shard.is_batched else iter(self._shard)
+
+    def __len__(self) -> int:
+        shard, rule = self._shard, self._shard.rule
+        if not shard.is_batched:
+            return super().__len__()
+        sizes = rule.batch_sizes or (1,) * rule.size
+        return -(-self._known(shard.samples) * sizes[rule.rank] // sum(sizes))
