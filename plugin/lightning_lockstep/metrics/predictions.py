@@ -1,7 +1,6 @@
 """Putting all ranks' predictions in the data set's order."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +29,18 @@ def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:
     if not predictions:
         return []
     rows = [len(prediction.indices) for prediction in predictions]
-    indices = np.array(list(chain.from_iterable(prediction.indices for prediction in predictions)))
-    _, positions = np.unique(indices, return_index=True, axis=0 if indices.ndim > 1 else None)
+    positions = _positions_by_index(np.concatenate([prediction.indices for prediction in predictions]))
     step = max(rows)
     if set(rows) == {1}:  # Then a prediction may be of any kind.
         return [predictions[position].value for position in positions]
     groups = [positions[start : start + step] for start in range(0, len(positions), step)]
     return regroup_rows([prediction.value for prediction in predictions], rows, groups)
+
+
+def _positions_by_index(indices: np.ndarray) -> np.ndarray:
+    """One position for each distinct index, in the indices' order."""
+    if indices.ndim > 1 or indices.dtype.kind != "i" or not 0 <= indices.min() <= indices.max() < len(indices):
+        return np.unique(indices, return_index=True, axis=0 if indices.ndim > 1 else None)[1]
+    positions = np.full(len(indices), -1)  # A whole data set needs no sorting, which would take longer than the rest.
+    positions[indices] = np.arange(len(indices))
+    return positions[positions >= 0]

@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning_lockstep.experiments.benchmark import all_reduce
 from lightning_lockstep.experiments.benchmark.contenders import Contender, Forked, UnderMpiexec
+from lightning_lockstep.experiments.benchmark.data import FirstStep, HoldPredictions, Predict
 from lightning_lockstep.experiments.benchmark.hosts import Host, NoHosts, two_hosts
 from lightning_lockstep.experiments.benchmark.network import NetworkTraining
 from lightning_lockstep.experiments.benchmark.race import Race, run_races
@@ -22,6 +23,11 @@ GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors":
 OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
 DELAY_MS = 5
 BETWEEN_HOSTS = f"two hosts {DELAY_MS} ms apart, small"
+DATA_CALLS = {
+    **{f"first step of {size:,} samples": (FirstStep, size) for size in (2_000_000, 20_000_000)},
+    **{f"predict {size:,} samples with a DistributedSampler": (Predict, size) for size in (200_000, 2_000_000)},
+    "195 MB of predictions": (HoldPredictions, 195_000_000),
+}
 ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi")
 
 Races = Iterator[tuple[str, Race]]
@@ -92,6 +98,12 @@ class Suite:
             race = Race(skipped_because=str(error))
         yield BETWEEN_HOSTS, race
 
+    def data(self) -> Races:
+        for title, (calls, size) in DATA_CALLS.items():
+            peers = self._among("lockstep", "ddp")
+            starters = {peer: self._forked(calls(peer, self.ranks, size), self.ranks) for peer in peers}
+            yield title, run_races(starters, max(1, self.rounds // 2), self.turn_s)[0]
+
     def _network_race(self, workload: str, hosts: tuple[Host, ...] = ()) -> Race:
         """Always on the CPU, since NCCL would go around the network on one machine."""
         ranks, peers = len(hosts) or self.ranks, self._among("lockstep", "ddp", "tuned")
@@ -124,7 +136,7 @@ class Suite:
         return pooled
 
 
-PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce", "network")
+PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce", "network", "data")
 
 
 def find_mpiexec() -> str | None:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from statistics import mean
 from typing import NamedTuple
 
+from lightning_lockstep.experiments.benchmark.data import HoldPredictions
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
-from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, GROWTH, OVER_LOOPBACK
+from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, DATA_CALLS, GROWTH, OVER_LOOPBACK
 from lightning_lockstep.experiments.benchmark.training import PEERS
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS
 
@@ -28,6 +29,7 @@ _SPEED_UPS = [
     (BETWEEN_HOSTS, "ddp", 1.3),
 ]
 _MOST_COLLECTIVES = {OVER_LOOPBACK["small"]: 2, OVER_LOOPBACK["deep"]: 2}
+_MOST_DATA_COST = 1.5
 _OVERHEADS = [("unused parameters", "with an unused layer", "all used", 2), ("guards", "guards on", "guards off", 3)]
 
 
@@ -43,7 +45,7 @@ class Verdict(NamedTuple):
 
 def judge(races: Mapping[str, Race]) -> list[Verdict]:
     """A verdict on every target whose race was run."""
-    judges = (_speed_ups, _collectives, _gradient_copies, _overheads, _optimizer_state, _growth)
+    judges = (_speed_ups, _collectives, _gradient_copies, _overheads, _optimizer_state, _growth, _data_calls)
     return [verdict for verdicts in judges for verdict in verdicts(races)]
 
 
@@ -149,3 +151,20 @@ def _growth(races: Mapping[str, Race]) -> Iterator[Verdict]:
                 f"{their_large - their_small:+.0f} {unit} ({their_large / their_small:.1f}x)"
             )
             yield Verdict(title, target, measured, large - small <= their_large - their_small)
+
+
+def _data_calls(races: Mapping[str, Race]) -> Iterator[Verdict]:
+    """Under `ddp` a rank holds only its own predictions, so their memory is judged by their size."""
+    most = _MOST_DATA_COST
+    for title, (calls, size) in DATA_CALLS.items():
+        if (race := races.get(title)) is None:
+            continue
+        target = f"adds at most {most}x their size" if calls is HoldPredictions else f"within {most}x of `ddp`'s time"
+        if calls is HoldPredictions and memory_mb(race, "lockstep") is not None:
+            added = max(rank["memory_bytes"] for rank in race.facts["lockstep"])
+            yield Verdict(title, target, f"{added / 1e6:,.0f} MB ({added / size:.2f}x)", added <= most * size)
+        elif calls is not HoldPredictions and {"lockstep", "ddp"} <= race.seconds.keys():
+            ratio = race.ratio("lockstep", "ddp")
+            yield Verdict(title, target, times(ratio), ratio.median <= most, ratio.low < most < ratio.high)
+        else:
+            yield Verdict(title, target, "", None)
