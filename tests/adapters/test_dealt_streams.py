@@ -1,11 +1,15 @@
 """`shard_iterables=True` trains on all of a stream, or says that it cannot."""
 
 import random
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_lockstep.data.loaders import stream_loader
+from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.errors import ConfigurationError
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, fitted, notices, rank, stands_in, world_size
 
@@ -62,6 +66,27 @@ def train(stream, split=False, options=None, **settings):
 )
 def test_a_stream_that_shards_itself_is_refused(run):
     assert all("ConfigurationError: With shard_iterables=True" in outcome.error for outcome in try_ranks(run, 3))
+
+
+def split_by_node(source):
+    return source
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"distributed_env": SimpleNamespace(world_size=2)},
+        {"_distributed": SimpleNamespace(world_size=2)},
+        {"pipeline": [DataLoader(SimpleNamespace(pipeline=[unseeded, split_by_node]))]},
+    ],
+)
+def test_a_library_s_sharded_stream_is_refused_before_it_is_read(marks):
+    agreement, stream = SimpleNamespace(exchange=lambda name, own: [own, own]), Samples()
+    assert stream_loader(stream, agreement, Rule("whole", 0, 2)) is stream
+    vars(stream).update(marks)
+    assert stream_loader(stream, agreement, Rule("own", 0, 2)) is stream
+    with pytest.raises(ConfigurationError, match="Leave shard_iterables out"):
+        stream_loader(DataLoader(stream), agreement, Rule("whole", 0, 2))
 
 
 def test_a_whole_stream_is_dealt_out_in_silence_however_it_shuffles():

@@ -174,6 +174,30 @@ def test_samplers_and_lengths_may_make_collectives(tmp_path):
         assert_all_equal(by_rank, expected, 1e-6)
 
 
+def test_streams_of_unequal_lengths_may_make_collectives_for_them():
+    class Sized(Stream):
+        def __len__(self):
+            return agreed(0) + self.lengths[rank()]
+
+    results = run_ranks(lambda: fitted(Toy(), DataLoader(Sized([5, 2]), 2)))
+    assert_all_equal(results, plain(Toy(), [[0, 1, 5, 6], [2, 3], [4]]))
+
+
+def test_a_resume_finds_its_place_in_a_later_block(tmp_path):
+    def train(checkpoint=None, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
+            patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
+            torch.manual_seed(3)
+            run, model = trainer(max_epochs=2, **options), Toy()
+            run.fit(model, loader(31, 2 + rank(), shuffle=True), ckpt_path=checkpoint)
+            run.save_checkpoint(tmp_path / "last.ckpt")
+        return weights(model)
+
+    for unbroken, _, resumed in run_ranks(lambda: (train(), train(max_steps=5), train(tmp_path / "last.ckpt"))):
+        assert torch.equal(resumed, unbroken)
+
+
 def test_an_order_is_the_same_in_blocks_of_any_length():
     def train(strategy, size):
         with pytest.MonkeyPatch.context() as patch:

@@ -9,8 +9,10 @@ import pytest
 from lightning_lockstep.experiments.benchmark import report
 from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.contenders import ContenderFailed
+from lightning_lockstep.experiments.benchmark.data import FirstStep, HoldPredictions, Predict
 from lightning_lockstep.experiments.benchmark.race import Race, run_races
 from lightning_lockstep.experiments.benchmark.targets import judge
+from tests.ranks import run_ranks
 
 
 def test_a_short_run_reports_every_contender(tmp_path):
@@ -78,6 +80,23 @@ def test_verdicts():
         "time grows no faster than under `ddp`": (True, False),
         "memory grows no faster than under `ddp`": (None, False),
     }
+
+
+def test_verdicts_on_data():
+    races = {
+        "first step of 2,000,000 samples": Race({"lockstep": [1.4], "ddp": [1]}),
+        "first step of 20,000,000 samples": Race({"lockstep": [1.4]}),
+        "predict 200,000 samples with a DistributedSampler": Race({"lockstep": [1.6], "ddp": [1]}),
+        "195 MB of predictions": Race(facts={"lockstep": [{"memory_bytes": 200e6}, {"memory_bytes": 300e6}]}),
+    }
+    assert [verdict.met for verdict in judge(races)] == [True, None, False, False]
+
+
+def test_the_calls_of_the_part_data_run():
+    def measure():
+        return [calls("lockstep", 2, 0).measure(9000) for calls in (FirstStep, Predict, HoldPredictions)]
+
+    assert [list(facts) for _, facts in run_ranks(measure)[0]] == [[], [], ["memory_bytes"]]
 
 
 @pytest.mark.parametrize(

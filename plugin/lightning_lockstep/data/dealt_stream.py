@@ -34,9 +34,8 @@ T = TypeVar("T")
 
 _STEPS_BEFORE_NOTICE = 100
 _ADVICE = (
-    "If the stream shards itself by rank, as those of webdataset, litdata and split_dataset_by_node do, leave "
-    "shard_iterables out: the ranks' streams may have any lengths. If it only shuffles or augments by a seed of its "
-    "own, give it the same seed on all ranks."
+    "If the stream shards itself by rank, leave shard_iterables out: the ranks' streams may have any lengths. If it "
+    "only shuffles or augments by a seed of its own, give it the same seed on all ranks."
 )
 
 

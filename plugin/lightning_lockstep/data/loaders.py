@@ -1,6 +1,7 @@
 """Turning the user's loader into one that yields this rank's shard."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,15 +12,18 @@ from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
 from lightning_lockstep.data.splits import check_same_data
-from lightning_lockstep.errors import ReplicaMismatchError
+from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.health.notices import Notices
 
 
 class Stream:
-    """An iterable whose length on this rank is not the number of steps that the ranks will make."""
+    """An iterable whose length on some rank is not the number of steps that the ranks will make."""
 
     def __init__(self, source: Any, length: int | None) -> None:
-        self.source, self.length, self._unsharded = source, length, source
+        vars(self).update(source=source, length=length, _unsharded=source)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.source, name, value)  # Lightning sets `worker_init_fn`.
 
     def __getattr__(self, name: str) -> Any:
         if name == "source" or name.startswith("__"):
@@ -91,12 +95,32 @@ def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
     """`loader`, or a wrapper if its length is not the number of steps. All ranks call this."""
     loader = loader.source if isinstance(loader, Stream) else loader
     length, batch_size = length_of(loader), loader.batch_size if isinstance(loader, DataLoader) else None
-    everyone = agreement.exchange("measuring a loader", (length, batch_size))
-    if rule.kind != "own" and (found := difference([size or everyone[0][1] for _, size in everyone])):
+    own = (length, batch_size, rule.kind != "own" and _is_known_to_shard(loader))
+    lengths, batch_sizes, sharded = zip(*agreement.exchange("measuring a loader", own), strict=True)
+    if any(sharded):
+        raise ConfigurationError(
+            "With shard_iterables=True only rank 0's stream is read, but this one shards itself by rank, so the other "
+            "ranks' samples would be lost. Leave shard_iterables out: the ranks' streams may have any lengths."
+        )
+    if rule.kind != "own" and (found := difference([size or batch_sizes[0] for size in batch_sizes])):
         raise ReplicaMismatchError(
             f"A stream's batch size is {found}, but with shard_iterables=True rank 0 makes all the batches. Give all "
             "ranks the same, or shard the stream by rank yourself and leave shard_iterables out."
         )
-    batches = longest([length for length, _ in everyone])
+    batches = longest(list(lengths))
     steps = batches and rule.steps(batches)
-    return loader if steps == length else Stream(loader, steps)
+    # All ranks or none, since only a bare loader's `__len__`, which may communicate, is called again.
+    return loader if set(lengths) == {steps} else Stream(loader, steps)
+
+
+def _is_known_to_shard(stream: Any, depth: int = 0) -> bool:
+    """By the marks of webdataset, litdata and Hugging Face's datasets. DealtStreamReader finds out about the others."""
+    if inspect.isfunction(stream):
+        return stream.__name__ == "split_by_node"
+    attributes = getattr(stream, "__dict__", {})
+    worlds = (attributes.get(name) for name in ("distributed_env", "_distributed"))
+    if any(getattr(world, "world_size", 1) > 1 for world in worlds):
+        return True
+    stages = attributes.get("pipeline")
+    inner = [attributes.get("dataset"), *(stages if isinstance(stages, list) else ())]
+    return depth < 8 and any(_is_known_to_shard(each, depth + 1) for each in inner if each is not None)
