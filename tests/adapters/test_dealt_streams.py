@@ -39,6 +39,15 @@ class OnRankZero(Samples):
         return super().__iter__()
 
 
+class Continues(Samples):
+    """Each pass goes on where the last one ended."""
+
+    def __iter__(self):
+        self.ids = [index + 25 for index in self.ids] if rank() == 0 and hasattr(self, "began") else self.ids
+        self.began = True
+        return super().__iter__()
+
+
 class Model(Toy):
     def training_step(self, batch, index):
         self.seen += [] if stands_in(self) else batch[0].tolist()
@@ -102,6 +111,12 @@ def test_a_whole_stream_is_dealt_out_in_silence_however_it_shuffles():
 
     for (first, texts), (second, _) in zip(*run_ranks(run), strict=True):
         assert (sorted(first + second), texts) == (list(range(25)), [])
+
+
+def test_a_reloaded_stream_may_have_moved_on():
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+    (first, texts), (second, _) = run_ranks(lambda: train(Continues(), options=options))
+    assert (sorted(first + second), texts) == (list(range(50)), [])
 
 
 def test_a_doubt_is_reported_and_the_run_goes_on():

@@ -106,11 +106,12 @@ class DealtStreamReader(StreamReader):
         super().__init__(loader, rule, agreement, notices, padding, expect_shards=False)
         self._first_ranks_init = first_ranks_init
         self._search: Search | None = None
-        self._is_settled = self._is_searching = False
+        self._is_searching = True
         self._unsearched: list[Counted] = []
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
-        self._is_searching = not self._is_settled and state is None  # a resumed pass has gone past some samples
+        if state is not None or self.ran_before_resume:  # Rank 0's stream may be past the samples for good.
+            self._is_searching = False
         if not self._is_searching:
             return super()._start(state)
         own = self._as_first_rank(self._open_own_copy) if self._search is None else None
@@ -157,7 +158,7 @@ class DealtStreamReader(StreamReader):
                 f"which rank {rank}'s begins, so those may be lost. {_ADVICE}",
             )
         if verdict is Verdict.FOUND or has_ended:
-            self._is_settled, self._is_searching = True, False
+            self._is_searching = False
 
     def _as_first_rank(self, read: Callable[[], T]) -> T | None:
         """All ranks call this, and all but rank 0 call `read`."""

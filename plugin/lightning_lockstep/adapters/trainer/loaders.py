@@ -42,6 +42,7 @@ class Loaders:
         self._device = context.agreement.world.device
         self._on_new_loader = on_new_loader
         self._announced = False
+        self._first_epochs: dict[Stage, int] = {}
         self._states_were_equal = False
         self._partitions = context.trainer._accelerator_connector.use_distributed_sampler
 
@@ -121,13 +122,15 @@ class Loaders:
     def _reader(self, stage: Stage, loader: Any) -> Reader:
         context, shard, training = self._context, shard_of(loader), stage is Stage.TRAINING
         padding = context.engine.collectives.padding(stage)
+        epoch = context.trainer.current_epoch
+        is_reloaded = self._first_epochs.setdefault(stage, epoch) < epoch
         reader: Reader
         if shard is not None:
             reader, rule = (
                 SamplerReader(loader, shard, context.agreement, context.notices, padding, training),
                 shard.rule,
             )
-        elif (rule := self._stream_rule).kind == "own":
+        elif (rule := self._stream_rule).kind == "own" or is_reloaded:  # By then only rank 0's stream has moved on.
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         else:
             init = _first_ranks_worker_init(loader)
