@@ -116,7 +116,8 @@ def test_a_whole_stream_is_dealt_out_in_silence_however_it_shuffles():
 def test_a_reloaded_stream_may_have_moved_on():
     options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
     (first, texts), (second, _) = run_ranks(lambda: train(Continues(), options=options))
-    assert (sorted(first + second), texts) == (list(range(50)), [])
+    fitted(alone := Model(), DataLoader(Continues(), 6), "auto", **options)
+    assert (sorted(first + second), texts) == (alone.seen, [])
 
 
 def test_a_doubt_is_reported_and_the_run_goes_on():
