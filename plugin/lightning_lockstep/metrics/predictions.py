@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lightning_lockstep.data.rows import join_rows, take_rows
+import numpy as np
+
+from lightning_lockstep.data.rows import regroup_rows
 
 
 class Prediction(NamedTuple):
@@ -24,11 +26,21 @@ def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:
     """
     if not all(isinstance(prediction.indices, list) for prediction in predictions):
         raise TypeError("the loader does not batch by index")
-    rows = {
-        index: take_rows(prediction.value, len(prediction.indices), [row])
-        for prediction in predictions
-        for row, index in enumerate(prediction.indices)
-    }
-    order = sorted(rows)
-    step = max((len(prediction.indices) for prediction in predictions), default=1)
-    return [join_rows([rows[index] for index in order[start : start + step]]) for start in range(0, len(order), step)]
+    if not predictions:
+        return []
+    rows = [len(prediction.indices) for prediction in predictions]
+    positions = _positions_by_index(np.concatenate([prediction.indices for prediction in predictions]))
+    step = max(rows)
+    if set(rows) == {1}:  # Then a prediction may be of any kind.
+        return [predictions[position].value for position in positions]
+    groups = [positions[start : start + step] for start in range(0, len(positions), step)]
+    return regroup_rows([prediction.value for prediction in predictions], rows, groups)
+
+
+def _positions_by_index(indices: np.ndarray) -> np.ndarray:
+    """One position for each distinct index, in the indices' order."""
+    if indices.ndim > 1 or indices.dtype.kind != "i" or not 0 <= indices.min() <= indices.max() < len(indices):
+        return np.unique(indices, return_index=True, axis=0 if indices.ndim > 1 else None)[1]
+    positions = np.full(len(indices), -1)  # A whole data set needs no sorting, which would take longer than the rest.
+    positions[indices] = np.arange(len(indices))
+    return positions[positions >= 0]
