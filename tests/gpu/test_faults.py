@@ -4,10 +4,9 @@ import os
 import signal
 import threading
 import time
-from datetime import threading
+from datetime import timedelta
 
 import pytest
-import timedelta
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data import randomness, rows
-from lightning_lockstep.data.loaders import length_of
 from lightning_lockstep.data.partition import BatchPlan, Rule
+from lightning_lockstep.data.shard import length_of
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 

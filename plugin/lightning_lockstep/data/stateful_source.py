@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict
 
 from torch.utils.data import IterableDataset
 
-from lightning_lockstep.data.loaders import length_of
+from lightning_lockstep.data.shard import length_of
 
 
 class Place(TypedDict):
