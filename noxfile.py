@@ -18,6 +18,7 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
+OLDEST_LIGHTNING = "2.5.0"
 PROJECT = nox.project.load_toml("pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 # A test runs several ranks, so more than one worker a core would only bring it closer to its timeouts.
@@ -164,6 +165,13 @@ def install_wheel(session: nox.Session, folder: Path, lender: Path) -> None:
 def newest_torch(session: nox.Session) -> None:
     """The tests on the newest torch."""
     install(session, *TEST_TOOLS, torch="torch")
+    session.run("pytest", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def oldest_lightning(session: nox.Session) -> None:
+    """The tests on the oldest Lightning that pyproject.toml allows."""
+    install(session, *TEST_TOOLS, f"lightning=={OLDEST_LIGHTNING}", f"pytorch-lightning=={OLDEST_LIGHTNING}")
     session.run("pytest", *(session.posargs or IN_PARALLEL))
 
 

@@ -1,8 +1,10 @@
 """Data-parallel strategies for PyTorch Lightning. Importing the package registers their names."""
 
+from contextlib import suppress
+from importlib import import_module
+
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_lockstep.adapters.trainer.compatibility import explain_other_namespace
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
@@ -12,4 +14,6 @@ __all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "Lockste
 
 DataParallelStrategy.register_strategies(StrategyRegistry)
 LockstepStrategy.register_strategies(StrategyRegistry)
-explain_other_namespace()
+# Whatever keeps `pytorch_lightning` from being imported shows in the programs that use it, and concerns no others.
+with suppress(Exception):
+    import_module("lightning_lockstep.pytorch_lightning")

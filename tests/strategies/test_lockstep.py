@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_lockstep import LockstepError, LockstepStrategy, LockstepWarning
 from lightning_lockstep.adapters import options
-from lightning_lockstep.adapters.trainer import compatibility
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, plain, rank, trainer, weights
 
@@ -58,28 +57,6 @@ def test_a_bad_option_gets_one_sentence(given, message):
 def test_an_averaging_period_without_local_sgd_is_not_dropped_in_silence():
     with pytest.warns(LockstepWarning, match="model_averaging_period=4 has no effect"):
         LockstepStrategy(model_averaging_period=4)
-
-
-def test_an_untested_lightning_is_refused(monkeypatch):
-    monkeypatch.setattr(compatibility.lightning, "__version__", "2.9.0")
-    with pytest.raises(LockstepError, match=r"not tested with lightning 2\.9\.0"):
-        LockstepStrategy()
-
-
-def test_the_other_namespace_is_explained():
-    import pytorch_lightning
-
-    class Old(pytorch_lightning.LightningModule):
-        pass
-
-    for mistake in (
-        lambda: trainer("lockstep", devices=2).fit(Old(), loader()),
-        lambda: pytorch_lightning.Trainer(strategy="lockstep"),
-        lambda: pytorch_lightning.Trainer(strategy=LockstepStrategy()),
-    ):
-        with pytest.raises(LockstepError, match=r"replace `pytorch_lightning` with `lightning\.pytorch`"):
-            mistake()
-    assert pytorch_lightning.Trainer(accelerator="cpu", strategy="ddp").world_size == 1
 
 
 def test_one_line_gives_ranks_transport_and_global_batch_size():

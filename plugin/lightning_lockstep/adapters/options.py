@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.engine.settings import Settings
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
@@ -94,6 +95,15 @@ def check_ddp_strategy_arguments(
             f"model_averaging_period={averaging_period} has no effect unless ddp_comm_state is a PostLocalSGDState.",
             LockstepWarning,
             stacklevel=3,
+        )
+
+
+def refuse_mps(strategy: Any) -> None:
+    """Lightning does this for a Strategy object, and for names with "ddp" in them."""
+    if isinstance(strategy.accelerator, namespace_of(strategy).pl.accelerators.MPSAccelerator):
+        raise ConfigurationError(
+            "Lockstep cannot run on Apple's MPS, which is one device and has no collectives. Pass accelerator='cpu' "
+            "for ranks on the CPU, or strategy='auto' for that one device."
         )
 
 

@@ -15,7 +15,10 @@ from types import FrameType
 
 import torch.distributed as dist
 
-_LIBRARIES = {"torch", "torchmetrics", "lightning", "lightning_utilities", "lightning_lockstep", "typing_extensions"}
+_LIBRARIES = {
+    *("torch", "torchmetrics", "typing_extensions", "lightning_lockstep"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
+}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # a fresh rank runs one of its files as `__main__`
 _C10D = "torch.distributed.distributed_c10d"

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, Precision
-from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
 from typing_extensions import override
 
-from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version, refuse_mps
+from lightning_lockstep.adapters import namespaces
+from lightning_lockstep.adapters.options import refuse_mps
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
@@ -21,8 +23,14 @@ from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
+# The mixin has all the code. Each namespace's class adds that namespace's own ParallelStrategy.
+if TYPE_CHECKING:
+    _Base = ParallelStrategy
+else:
+    _Base = object
 
-class DataParallelStrategy(ParallelStrategy):
+
+class DataParallelMixin(_Base):
     """Runs each step once, on the root device, and splits the forward calls inside it over the devices.
 
     Args:
@@ -52,7 +60,7 @@ class DataParallelStrategy(ParallelStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        check_lightning_version()
+        namespaces.check_version(self)
         super().__init__(accelerator, parallel_devices, None, checkpoint_io, precision_plugin)
         if output_device is not None and type(output_device) is not int:
             raise ConfigurationError(
@@ -124,7 +132,8 @@ class DataParallelStrategy(ParallelStrategy):
         super().setup(trainer)
         assert self.lightning_module is not None
         self._stop_splitting()
-        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt_replica)
+        adapt = partial(adapt_replica, namespaces.namespace_of(self))
+        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt)
         self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
 
     @override
@@ -167,7 +176,12 @@ class DataParallelStrategy(ParallelStrategy):
     def teardown(self) -> None:
         self._stop_splitting()
         with meta_left_alone(self.lightning_module):
-            Strategy.teardown(self)  # ParallelStrategy's would also clear the variables of a cluster that we do not use
+            # ParallelStrategy's would also clear the variables of a cluster that we do not use.
+            namespaces.namespace_of(self).strategies.Strategy.teardown(self)
+
+    @override
+    def __repr__(self) -> str:
+        return namespaces.describe(self)
 
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_meter": None, "_splitter": None}
@@ -195,3 +209,7 @@ class DataParallelStrategy(ParallelStrategy):
     @property
     def _output_index(self) -> int | None:
         return output_index(self.output_device, len(self._devices))
+
+
+class DataParallelStrategy(DataParallelMixin, ParallelStrategy):
+    __doc__ = DataParallelMixin.__doc__

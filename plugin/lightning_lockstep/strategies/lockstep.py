@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import lightning.pytorch as pl
 import torch
@@ -17,10 +17,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
-from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments
+from lightning_lockstep.adapters import namespaces
+from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry, optimizer_state
 from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
-from lightning_lockstep.adapters.trainer.compatibility import check_lightning_version, refuse_mps
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
 from lightning_lockstep.adapters.trainer.joining import join_world
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
@@ -35,8 +35,14 @@ from lightning_lockstep.health.stacks import is_users
 
 T = TypeVar("T")
 
+# The mixin has all the code. Each namespace's class adds that namespace's own DDPStrategy.
+if TYPE_CHECKING:
+    _Base = DDPStrategy
+else:
+    _Base = object
 
-class LockstepStrategy(DDPStrategy):
+
+class LockstepMixin(_Base):
     """N ranks at batch size B compute what one process computes at batch size N times B.
 
     It takes the arguments of `DDPStrategy` and `DistributedDataParallel`, and these of its own.
@@ -84,7 +90,7 @@ class LockstepStrategy(DDPStrategy):
         shard_optimizer: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
-        check_lightning_version()
+        namespaces.check_version(self)
         self.options = Options.checked(
             kwargs,
             init_method=init_method,
@@ -114,7 +120,7 @@ class LockstepStrategy(DDPStrategy):
             start_method,  # type: ignore[arg-type]
             **kwargs,
         )
-        self._launcher: LockstepLauncher = LockstepLauncher(self, start_method)
+        self._launcher: LockstepLauncher = LockstepLauncher(self, start_method)  # type: ignore[assignment]
         self._run: Run | None = None
         self._peers = Peers()
         self._unused_names: list[str] = []
@@ -294,6 +300,10 @@ class LockstepStrategy(DDPStrategy):
                 super().teardown()
 
     @override
+    def __repr__(self) -> str:
+        return namespaces.describe(self)
+
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_run": None}
 
@@ -302,3 +312,7 @@ class LockstepStrategy(DDPStrategy):
         if self._run is None or self._run.fit is None:
             raise LockstepError("Gradients are averaged only during `trainer.fit`, and no fit is running.")
         return self._run.fit
+
+
+class LockstepStrategy(LockstepMixin, DDPStrategy):
+    __doc__ = LockstepMixin.__doc__

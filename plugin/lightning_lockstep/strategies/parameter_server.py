@@ -7,19 +7,19 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
 from lightning_lockstep.adapters.trainer.parameter_server import RemoteRun
 from lightning_lockstep.adapters.trainer.server_rank import ServerLauncher
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.parameter_server.placement import adopt_saved
 from lightning_lockstep.parameter_server.selection import check_names
-from lightning_lockstep.strategies.lockstep import LockstepStrategy
+from lightning_lockstep.strategies.lockstep import LockstepMixin, LockstepStrategy
 
 
-class ParameterServerStrategy(LockstepStrategy):
+class ParameterServerMixin(LockstepMixin):
     """The submodules named in `remote` live on a server, which runs and updates them for all trainers.
 
     The Trainer's `devices` are the trainers. The other arguments are those of `LockstepStrategy`.
@@ -55,7 +55,7 @@ class ParameterServerStrategy(LockstepStrategy):
     @override
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
-        if type(self.checkpoint_io) is TorchCheckpointIO:
+        if type(self.checkpoint_io) is namespace_of(self).plugins.TorchCheckpointIO:
             self.checkpoint_io = MappedCheckpointIO()
 
     @override
@@ -127,3 +127,7 @@ class ParameterServerStrategy(LockstepStrategy):
 
     def _checkpointing(self) -> AbstractContextManager[None]:
         return nullcontext() if self._remote_run is None else self._remote_run.fetching_for_checkpoint()
+
+
+class ParameterServerStrategy(ParameterServerMixin, LockstepStrategy):
+    __doc__ = ParameterServerMixin.__doc__

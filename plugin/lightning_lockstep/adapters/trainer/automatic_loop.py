@@ -1,11 +1,9 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
-from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_lockstep.adapters.trainer.context import Context
@@ -15,6 +13,9 @@ from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.optimization.automatic import ClosureResult
 
 
 class BatchCancelled(BaseException):
@@ -52,7 +53,7 @@ class AutomaticLoop:
         if record.without_result:
             self._metrics.forget_computed()
         if outcome is Outcome.SKIP:
-            Closure.warning_cache.warn(
+            self._context.lightning.Closure.warning_cache.warn(
                 "`training_step` returned `None`. If this was on purpose, ignore this warning..."
             )
             result.loss = None
@@ -65,18 +66,19 @@ class AutomaticLoop:
             self._lend_extras(result)
         return True
 
-    def _step(self, kwargs: dict[str, Any]) -> ClosureResult:
-        trainer, engine = self._trainer, self._engine
+    def _step(self, kwargs: dict[str, Any]) -> "ClosureResult":
+        trainer, engine, lightning = self._trainer, self._engine, self._context.lightning
         with engine.forward(self.accumulation()):
-            output = _call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
+            output = lightning.call._call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
         trainer.strategy.post_training_step()
-        self.result = result = ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+        result = lightning.ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+        self.result = result
         result.closure_loss = engine.weigh(result.closure_loss, result.extra.get("weight"), bool(result.extra))
         if engine.attempt.is_by_weight and not engine.attempt.uses_own_graph:
             self._logs.drop_empty_means()
         return result
 
-    def _lend_extras(self, result: ClosureResult) -> None:
+    def _lend_extras(self, result: "ClosureResult") -> None:
         """The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them."""
         agreement, extras = self._context.agreement, {}
         for key, value in result.extra.items():

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import TorchSyncBatchNorm
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import batch_norm, fused_batch_norm
@@ -23,7 +23,7 @@ def kept_from_lightning(strategy: Any) -> Iterator[bool]:
     Torch's SyncBatchNorm needs a GPU, and cannot leave a rank's samples out. Any other plugin is the user's.
     """
     plugin = strategy._layer_sync
-    is_ours = type(plugin) is TorchSyncBatchNorm
+    is_ours = type(plugin) is namespace_of(strategy).plugins.TorchSyncBatchNorm
     strategy._layer_sync = None if is_ours else plugin
     try:
         yield is_ours

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import unwrap
 from typing import Any
 
+from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
@@ -73,7 +74,7 @@ class Batches:
         """
         trainer = self._trainer
         hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]
-        has_own_hook = any(not getattr(hook, "__module__", "").startswith("lightning.") for hook in hooks)
+        has_own_hook = any(not is_lightnings(getattr(hook, "__module__", "")) for hook in hooks)
         must_finish = trainer.sanity_checking or (
             has_own_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
         )

@@ -16,10 +16,10 @@ import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from typing_extensions import override
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.comm.world import current_world
 
 Save = Callable[[dict[str, Any], IO[bytes]], None]
@@ -43,10 +43,11 @@ def save_whole(strategy: Strategy, checkpoint: dict[str, Any], path: str | Path,
     """All ranks call it, and rank 0 writes. It does not communicate. A user's own CheckpointIO is used as it is."""
     if not strategy.is_global_zero:
         return
-    writer = strategy.checkpoint_io
-    if type(writer) is TorchCheckpointIO:
+    writer, lightning = strategy.checkpoint_io, namespace_of(strategy)
+    plain = lightning.plugins.TorchCheckpointIO
+    if type(writer) is plain:
         writer = WholeCheckpointIO()
-    elif isinstance(writer, _WrappingCheckpointIO) and type(writer.checkpoint_io) is TorchCheckpointIO:
+    elif isinstance(writer, lightning.WrappingCheckpointIO) and type(writer.checkpoint_io) is plain:
         writer._checkpoint_io = WholeCheckpointIO()  # for good, since AsyncCheckpointIO writes later
     world = current_world()
     with world.saving() if world else nullcontext():

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import fsspec
 import torch
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.trainer.context import Context
@@ -136,7 +136,9 @@ def _identify(context: Context, path: str) -> Found:
 
 def _is_damaged(path: str, reader: Any) -> bool:
     """Torch's files are zip archives. A CheckpointIO of the user's own may have any format."""
-    if type(reader) not in (TorchCheckpointIO, AsyncCheckpointIO) and not isinstance(reader, WholeCheckpointIO):
+    plugins = namespace_of(reader).plugins
+    is_lightnings = type(reader) in (plugins.TorchCheckpointIO, plugins.AsyncCheckpointIO)
+    if not (is_lightnings or isinstance(reader, WholeCheckpointIO)):
         return False
     try:
         with fsspec.open(path) as file, zipfile.ZipFile(file) as archive:

@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DataLoader
 
@@ -15,6 +14,11 @@ from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan, ranks_in_proportion
 from lightning_lockstep.data.readers import LoaderState, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
+
+if TYPE_CHECKING:
+    from lightning.pytorch.utilities.combined_loader import CombinedLoader
+else:
+    CombinedLoader = object  # `combine` adds that of the Trainer's namespace
 
 
 class Fetched(NamedTuple):
@@ -57,7 +61,8 @@ class CombinedReader(CombinedLoader):
     def __iter__(self) -> Self:
         for reader in self.readers:
             reader.cycle = -1
-        self._iterator = _SUPPORTED_MODES[self._mode]["iterator"](list(self.readers), self._limits)
+        modes = self._context.lightning.combined_loader._SUPPORTED_MODES
+        self._iterator = modes[self._mode]["iterator"](list(self.readers), self._limits)
         (states, self._ended), self._next_start = self._next_start, (None, False)
         self._started = self._has_drawn_seeds = False
         self._fetched.clear()
@@ -168,7 +173,7 @@ class CombinedReader(CombinedLoader):
     def plain(self) -> CombinedLoader:
         """For after the call: the user's own loaders, with nothing of this rank or its world in them."""
         loaders = [getattr(loader, "__dict__", {}).get("_unsharded", loader) for loader in self.flattened]
-        plain = CombinedLoader(tree_unflatten(loaders, self._spec), self._mode)
+        plain = self._context.lightning.combined_loader.CombinedLoader(tree_unflatten(loaders, self._spec), self._mode)
         plain.limits = self.limits
         return plain
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_lockstep.adapters.namespaces import Namespace
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.comm.agreement import Agreement
@@ -21,3 +22,4 @@ class Context:
     engine: Engine
     patches: Patches
     notices: Notices
+    lightning: Namespace

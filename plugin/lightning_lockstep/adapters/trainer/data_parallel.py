@@ -3,19 +3,18 @@
 from functools import partial
 
 import torch
-from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
-from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import nn
 
+from lightning_lockstep.adapters.namespaces import Namespace
 from lightning_lockstep.data_parallel.threads import call_on_root
 from lightning_lockstep.errors import ConfigurationError
 
 
-def adapt_replica(original: nn.Module, twin: nn.Module, device: torch.device) -> None:
-    if isinstance(twin, _DeviceDtypeModuleMixin):
+def adapt_replica(lightning: Namespace, original: nn.Module, twin: nn.Module, device: torch.device) -> None:
+    if isinstance(twin, lightning.DeviceDtypeModuleMixin):
         vars(twin)["_device"] = device  # `self.device` has no setter, and `to()` would move the shared parameters
-    if isinstance(original, LightningModule):
+    if isinstance(original, lightning.pl.LightningModule):
         # Lightning's results are not thread-safe, and should hold one value a step, for the whole batch.
         vars(twin).update(log=partial(call_on_root, original.log), log_dict=partial(call_on_root, original.log_dict))
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.log_entries import Entries, Key, same_key
@@ -18,7 +17,7 @@ from lightning_lockstep.metrics.values import combine
 class EpochLogs:
     """`keys` and `batch_sizes` are of what this rank has logged since the last merge, and `samples` of the epoch."""
 
-    def __init__(self, context: Context, metrics: Metrics, results: _ResultCollection) -> None:
+    def __init__(self, context: Context, metrics: Metrics, results: Any) -> None:
         self._context, self._agreement, self._metrics = context, context.agreement, metrics
         self.results, self._entries = results, Entries(context)
         self.keys: dict[str, Key] = {}

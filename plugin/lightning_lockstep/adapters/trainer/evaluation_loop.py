@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
 from lightning_lockstep.adapters.trainer.batches import Batches
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.engine.records import Stage
@@ -46,7 +44,7 @@ def _run_batch(
     trainer, reader = context.trainer, loop._combined_loader
     connector, stage = trainer._logger_connector, Stage.TEST if trainer.testing else Stage.VALIDATION
     if trainer.received_sigterm:
-        raise SIGTERMException
+        raise context.lightning.SIGTERMException
     try:
         if iterator is not None:
             with batches.fetched_by_step(stage, reader):

@@ -6,10 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_lockstep.adapters.trainer import checkpoint_entry
 from lightning_lockstep.adapters.trainer.automatic_loop import AutomaticLoop
@@ -52,8 +48,9 @@ class FitLoop:
         patches.wrap(trainer._checkpoint_connector, "dump_checkpoint", self._dump)
         # ModelCheckpoint and EarlyStopping come right after this hook.
         patches.wrap(self._context.module, "on_train_epoch_end", self._merge_logs_after)
-        for callback in trainer.callbacks:
-            if isinstance(callback, ModelCheckpoint):  # it may monitor what another callback logs in the same hook
+        for callback in trainer.checkpoint_callbacks:
+            # It may monitor what another callback logs in the same hook.
+            if isinstance(callback, self._context.lightning.callbacks.ModelCheckpoint):
                 patches.wrap(callback, "_monitor_candidates", self._merge_logs_before)
 
     def on_train_start(self) -> None:
@@ -82,7 +79,7 @@ class FitLoop:
             return self._manual.update(optimizer, closure, step)
 
     def _optimizers(self) -> list[Any]:
-        return [each.optimizer if isinstance(each, LightningOptimizer) else each for each in self._trainer.optimizers]
+        return [self._context.lightning.unwrapped(optimizer) for optimizer in self._trainer.optimizers]
 
     def _run(self, run: Callable[[], None]) -> None:
         self._batches.vote()
@@ -132,11 +129,12 @@ class FitLoop:
 
 def _describe_training(context: Context) -> Training:
     trainer, module, strategy = context.trainer, context.module, context.trainer.strategy
+    is_overridden, callbacks = context.lightning.is_overridden, context.lightning.callbacks
     has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
     edits_gradients = (
         not module.automatic_optimization
         or any(is_overridden(hook, module) for hook in _MODULE_GRADIENT_HOOKS)
-        or any(is_overridden(hook, callback, Callback) for hook in _GRADIENT_HOOKS for callback in trainer.callbacks)
+        or any(is_overridden(hook, callback) for hook in _GRADIENT_HOOKS for callback in trainer.callbacks)
     )
     return Training(
         comm_hook=strategy._ddp_comm_hook,
@@ -148,7 +146,7 @@ def _describe_training(context: Context) -> Training:
         adds_gradients=any(
             is_overridden(hook, module) for hook in ("backward", "on_before_backward", "optimizer_zero_grad")
         )
-        or any(is_overridden("on_before_backward", callback, Callback) for callback in trainer.callbacks),
-        watches_loss=any(isinstance(callback, SpikeDetection) for callback in trainer.callbacks),
+        or any(is_overridden("on_before_backward", callback) for callback in trainer.callbacks),
+        watches_loss=any(isinstance(callback, callbacks.SpikeDetection) for callback in trainer.callbacks),
         wraps_backward=is_overridden("backward", module),
     )

@@ -2,10 +2,11 @@
 
 import os
 
-from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.trainer_call import current_call
 from lightning_lockstep.comm.world import World, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError
@@ -62,7 +63,7 @@ def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
 
 def chosen_port(environment: ClusterEnvironment) -> int:
     """0 if nobody chose one. Lightning's own choice is a port that was free a moment ago."""
-    if type(environment) is not LightningEnvironment:
+    if type(environment) is not namespace_of(environment).environments.LightningEnvironment:
         return environment.main_port
     text = os.environ.get("MASTER_PORT") or "0"
     if not text.isdecimal() or int(text) >= 2**16:

@@ -10,9 +10,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers.launcher import _Launcher
-from typing_extensions import override
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import sharded_optimizers
 from lightning_lockstep.adapters.trainer.joining import chosen_port
@@ -25,8 +24,8 @@ from lightning_lockstep.launch.worker_processes import Origin, Topology, WorkerP
 _one_call = threading.Lock()
 
 
-class LockstepLauncher(_Launcher):
-    """The caller is always a rank, so it holds the run's whole state afterwards."""
+class LockstepLauncher:
+    """A launcher for either namespace. The caller is always a rank, so it holds the run's whole state afterwards."""
 
     def __init__(self, strategy: DDPStrategy, start_method: str) -> None:
         worker_processes.check_start_method(start_method)
@@ -34,11 +33,9 @@ class LockstepLauncher(_Launcher):
         self._start_method = start_method
 
     @property
-    @override
     def is_interactive_compatible(self) -> bool:
         return self._start_method != "popen"
 
-    @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         work = partial(function, *args, **kwargs)
         if (outer := current_call()) and outer.thread == threading.get_ident():
@@ -62,7 +59,6 @@ class LockstepLauncher(_Launcher):
                 raise SystemExit(1) from None
             raise
 
-    @override
     def kill(self, signum: int) -> None:
         call = current_call()
         for child in call.ranks.children.values() if call else ():
@@ -136,6 +132,6 @@ def _skip_second_handling(trainer: pl.Trainer, on_ctrl_c: Any, ctrl_c: bool) -> 
 def _data_roots(args: tuple[Any, ...]) -> dict[str, object]:
     """Names for a Trainer call's data, so that an unpicklable part can be found."""
     loaders = [arg for arg in args[1:] if hasattr(arg, "__iter__") and not isinstance(arg, str)]
-    modules = [arg for arg in args if isinstance(arg, pl.LightningDataModule)]
+    modules = [arg for arg in args if isinstance(arg, namespace_of(arg).pl.LightningDataModule)]
     names = ("dataloader",) if len(loaders) == 1 else ("train_dataloader", "val_dataloader")
     return dict(zip(names, loaders, strict=False)) | dict(zip(("datamodule",), modules, strict=False))

@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from lightning_lockstep.adapters.namespaces import Namespace, combine
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data import randomness
@@ -94,16 +92,17 @@ class Loaders:
         training = stage is Stage.TRAINING
         with self._one_random_state():
             loaders = original()
-        if isinstance(loaders, CombinedLoader):
+        base = self._context.lightning.combined_loader.CombinedLoader
+        if isinstance(loaders, base):
             iterables, mode = loaders.iterables, loaders._mode
         else:
             iterables, mode = loaders, "max_size_cycle" if training else "sequential"
-        combined = CombinedReader(iterables, mode, self._context, partial(self._reader, stage))
+        combined = combine(CombinedReader, base)(iterables, mode, self._context, partial(self._reader, stage))
         check_same_kinds(self._context.agreement, combined.flattened, stage)
         self._on_new_loader(combined, training)
         return combined
 
-    def _prepare(self, loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+    def _prepare(self, loader: Any, shuffle: bool, mode: Any) -> Any:
         context = self._context
         if not has_sampler(loader):
             return stream_loader(loader, context.agreement, self._stream_rule)
@@ -133,7 +132,7 @@ class Loaders:
         elif (rule := self._stream_rule).kind == "own" or is_reloaded:  # By then only rank 0's stream has moved on.
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         else:
-            init = _first_ranks_worker_init(loader)
+            init = _first_ranks_worker_init(context.lightning, loader)
             reader = DealtStreamReader(loader, rule, context.agreement, context.notices, padding, init)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
@@ -172,10 +171,11 @@ def _shuffles(reader: Reader) -> bool:
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
-def _first_ranks_worker_init(loader: Any) -> Any:
+def _first_ranks_worker_init(lightning: Namespace, loader: Any) -> Any:
     """After `seed_everything(workers=True)`, Lightning gives a loader a function that seeds its workers by rank."""
-    init = getattr(loader, "worker_init_fn", None)
-    return partial(init, rank=0) if isinstance(init, partial) and init.func is pl_worker_init_function else init
+    init: Any = getattr(loader, "worker_init_fn", None)
+    is_lightnings = isinstance(init, partial) and init.func is lightning.pl_worker_init_function
+    return partial(init, rank=0) if is_lightnings else init
 
 
 def _measure_first(loop: Any, original: Callable[..., None], *args: Any) -> None:

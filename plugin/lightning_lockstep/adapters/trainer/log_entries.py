@@ -4,12 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import (
-    _get_default_dtype,
-    _Metadata,
-    _ResultMetric,
-    _Sync,
-)
 from torchmetrics import Metric
 
 from lightning_lockstep.adapters.trainer.context import Context
@@ -52,19 +46,20 @@ class Entries:
 
     def __init__(self, context: Context) -> None:
         self._context, self._rank, self._device = context, context.agreement.rank, context.agreement.world.device
+        self._result = context.lightning.result
 
     def get(self, name: str, key: Key) -> Any:
         """The entry for this name, which is made if this rank has not logged it."""
         results = self._context.trainer._results
         if name not in results:
-            meta = _Metadata(
+            meta = self._result._Metadata(
                 **dict(zip(SETTINGS, key.settings, strict=True)),
                 reduce_fx=getattr(torch, key.reduction),
                 dataloader_idx=key.dataloader_idx,
                 metric_attribute=key.metric_attribute,
             )
-            meta.sync = _Sync(fn=_Sync.no_op)
-            results[name] = _ResultMetric(meta, key.metric_attribute is None).to(self._device)
+            meta.sync = self._result._Sync(fn=self._result._Sync.no_op)
+            results[name] = self._result._ResultMetric(meta, key.metric_attribute is None).to(self._device)
             if key.metric_attribute is not None:
                 results[name].value = self._metric_named(key.metric_attribute)
         results[name].has_reset = False
@@ -72,7 +67,7 @@ class Entries:
 
     def tensor(self, value: Scalar, key: Key, own: torch.Tensor | None) -> torch.Tensor:
         """A merged value as Lightning would hold it. With `enable_graph`, it keeps the graph of this rank's own."""
-        dtype = torch.float64 if key.is_double else _get_default_dtype()
+        dtype = torch.float64 if key.is_double else self._result._get_default_dtype()
         merged = torch.as_tensor(value, dtype=dtype, device=self._device)
         return merged + (own - own.detach()) if own is not None and own.requires_grad else merged
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.epoch_logs import EpochLogs
@@ -60,7 +59,7 @@ class Logs:
         patches.wrap(connector, "epoch_end_reached", self._merge_after)
         patches.wrap(connector, "on_epoch_end", self._merge_before)
 
-    def epoch_of(self, results: _ResultCollection) -> EpochLogs:
+    def epoch_of(self, results: Any) -> EpochLogs:
         return self._epochs[id(results)]
 
     def start_epoch(self) -> None:
@@ -136,9 +135,7 @@ class Logs:
         original()
 
     @torch.compiler.disable
-    def _log(
-        self, results: _ResultCollection, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any
-    ) -> None:
+    def _log(self, results: Any, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any) -> None:
         plan = self._engine.batch.plan if self._engine.in_batch else _OUTSIDE_BATCHES
         if plan.is_padded and how.get("batch_size") is None:
             how["batch_size"] = plan.count  # Lightning would count the padding
@@ -193,7 +190,7 @@ class Logs:
         if reduction == "mean" and result.is_tensor:
             self._note_size(results, name, plan, results.batch_size if size is None and meta.on_epoch else size)
 
-    def _note_size(self, results: _ResultCollection, name: str, plan: BatchPlan, size: Any) -> None:
+    def _note_size(self, results: Any, name: str, plan: BatchPlan, size: Any) -> None:
         """`size` is the user's, or for a value of the epoch Lightning's guess from the batch."""
         if isinstance(size, int):
             sizes = self.epoch_of(results).batch_sizes
@@ -201,7 +198,7 @@ class Logs:
                 sizes[name] = BatchSizes(size)
             sizes[name].note(size, plan.count, plan.is_ragged and not plan.is_padded)
 
-    def _read(self, read: Callable[..., Any], result: _ResultMetric, on_step: bool) -> Any:
+    def _read(self, read: Callable[..., Any], result: Any, on_step: bool) -> Any:
         """Until the next merge, a value of the epoch reads as this rank's own."""
         if not on_step and result.meta.on_epoch and result._computed is None:
             if result.is_tensor:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.core.optimizer import do_nothing_closure
-
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.engine.manual import ManualStep
@@ -21,7 +19,8 @@ class ManualLoop:
 
     def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
         """Call `step` with a closure that ends with all of `optimizer`'s gradients averaged, and returns one loss."""
-        result = step(lambda: self.step.before_update(optimizer, None if closure is do_nothing_closure else closure()))
+        is_empty = closure is self._context.lightning.optimizer.do_nothing_closure
+        result = step(lambda: self.step.before_update(optimizer, None if is_empty else closure()))
         self.step.after_update(optimizer)
         return result
 

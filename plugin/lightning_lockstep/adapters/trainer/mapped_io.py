@@ -24,12 +24,11 @@ class MappedCheckpointIO(WholeCheckpointIO):
         super().__init__(archive.save)
 
     @override
-    def load_checkpoint(
-        self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, map_location: Any = "cpu", **options: Any) -> dict[str, Any]:  # type: ignore[override]
         if not os.path.isfile(path) or not zipfile.is_zipfile(path):
-            return super().load_checkpoint(path, map_location, weights_only)
-        checkpoint = torch.load(path, map_location=map_location, weights_only=weights_only, mmap=True)
+            return super().load_checkpoint(path, map_location, **options)
+        # A Lightning that does not pass `weights_only` loads any pickle.
+        checkpoint = torch.load(path, map_location, mmap=True, weights_only=options.get("weights_only", False))
         # Callbacks and hooks keep what they are given, and a map of a file that is written over ends in SIGBUS.
         for key in checkpoint.keys() - _MAY_HOLD_TABLES:
             checkpoint[key] = copy.deepcopy(checkpoint[key])

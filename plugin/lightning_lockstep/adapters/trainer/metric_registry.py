@@ -11,10 +11,10 @@ from functools import partial, wraps
 from typing import Any, Protocol
 
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
+from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.metrics.metric_states import MetricState, contribution, merge_into
 
@@ -64,7 +64,8 @@ class MetricRegistry:
     def all(self) -> list[Metric]:
         """The first call asks the garbage collector for the older ones, which takes about a tenth of a second."""
         if not self._has_searched:
-            self._has_searched, kinds = True, {id(kind) for kind in _subclasses(Metric)} - {id(_ResultMetric)}
+            self._has_searched = True
+            kinds = {id(kind) for kind in _subclasses(Metric) if not is_lightnings(kind.__module__)}
             for found in gc.get_objects():
                 if id(type(found)) in kinds and "_defaults" in vars(found):
                     self.add(found)
@@ -83,7 +84,7 @@ class MetricRegistry:
     @torch.compiler.disable
     def _make(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         original(metric, *args, **kwargs)
-        if not isinstance(metric, _ResultMetric):  # Lightning's own, for a logged value
+        if not is_lightnings(type(metric).__module__):  # Lightning keeps each logged value in a Metric
             self.add(metric)
             if self.listener is not None:
                 self.listener.on_new_metric(metric)

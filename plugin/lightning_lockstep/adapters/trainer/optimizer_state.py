@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from lightning.pytorch.core.optimizer import LightningOptimizer
-
 from lightning_lockstep.adapters.trainer.run import Run
 from lightning_lockstep.optim.sharded_state import split_saved
 from lightning_lockstep.optim.sharded_update import ShardedUpdate
@@ -32,6 +30,7 @@ def load(run: Run | None, optimizers: list[Any], checkpoint: Mapping[str, Any], 
 
 
 def _sharded(run: Run | None, optimizer: Any) -> ShardedUpdate | None:
-    plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-    updates = run.engine.replica.updates if run is not None and run.fit is not None else []
-    return next((update.sharded for update in updates if update.optimizer is plain), None)
+    if run is None or run.fit is None:
+        return None
+    plain = run.context.lightning.unwrapped(optimizer)
+    return next((update.sharded for update in run.engine.replica.updates if update.optimizer is plain), None)

@@ -7,12 +7,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.run import Run
@@ -80,10 +77,10 @@ class RemoteRun:
     def follow_optimizer(self) -> None:
         """All trainers call it between batches, since a callback may have replaced the optimizer."""
         (optimizer,) = self._context.trainer.optimizers
-        optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        optimizer = self._context.lightning.unwrapped(optimizer)
         if self._split is not None and self._split.optimizer is optimizer:
             return
-        if isinstance(optimizer, _MockOptimizer):
+        if isinstance(optimizer, self._context.lightning.optimizer._MockOptimizer):
             raise ConfigurationError("configure_optimizers returned no optimizer, so the server has none to run.")
         if self._split is not None:
             self._split.unhook()
@@ -185,8 +182,10 @@ def _refuse_training(trainer: pl.Trainer, module: pl.LightningModule, roots: dic
             f"{name} uses manual optimization, but Distributed Autograd takes one backward through each batch's graph. "
             "Return the loss from `training_step`, or use strategy='lockstep'."
         )
-    if is_overridden("backward", module) or type(precision).backward is not Precision.backward:
-        culprit = name if is_overridden("backward", module) else type(precision).__name__
+    lightning = namespace_of(trainer)
+    has_own_backward = lightning.is_overridden("backward", module)
+    if has_own_backward or type(precision).backward is not lightning.plugins.Precision.backward:
+        culprit = name if has_own_backward else type(precision).__name__
         raise ConfigurationError(
             f"{culprit} overrides `backward`, which Distributed Autograd has to replace. "
             "Move that code to `on_before_backward` or `on_after_backward`."
@@ -197,7 +196,7 @@ def _refuse_training(trainer: pl.Trainer, module: pl.LightningModule, roots: dic
             "Use 'bf16-mixed' or '32-true'."
         )
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, StochasticWeightAveraging | WeightAveraging | ModelPruning):
+        if isinstance(callback, lightning.weight_copying_callbacks):
             raise ConfigurationError(
                 f"{type(callback).__name__} keeps or edits a copy of all weights on each trainer, which is what a "
                 "parameter server is there to avoid. Remove the callback, or use strategy='lockstep'."

@@ -1,13 +1,15 @@
 """Whether the other ranks are there for a collective, which a script may also ask for between Trainer calls."""
 
 import pickle
+import sys
+import traceback
 import weakref
 from typing import Any, TypeVar, cast
 
 import cloudpickle
 import torch.distributed as dist
 
-from lightning_lockstep.adapters.trainer.compatibility import called_by_lightning
+from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.errors import LockstepError
@@ -67,7 +69,7 @@ class Peers:
 
     def _lightning_carries_on_alone(self) -> bool:
         """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
-        return not self._can_answer() and called_by_lightning()
+        return not self._can_answer() and _called_by_lightning()
 
     def require(self, name: str) -> None:
         """Raise if the collective `name` would need ranks that are gone."""
@@ -97,3 +99,9 @@ class Peers:
     def _release_groups(self) -> None:
         """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
         self._waited_s, self.agreement = self.waited_s, None
+
+
+def _called_by_lightning() -> bool:
+    """Whether the nearest caller outside this package is Lightning, rather than the user's code."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_lightnings(next((name for name in names if not name.startswith("lightning_lockstep.")), ""))

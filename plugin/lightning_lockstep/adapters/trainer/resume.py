@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from lightning.pytorch.loops.evaluation_loop import RestartStage
-from lightning.pytorch.loops.loop import _Loop
-
 from lightning_lockstep.adapters.trainer.checkpoint_entry import RemoteGradients, describe, read_state, readers_of
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
@@ -95,7 +92,7 @@ class Resuming:
             # Checkpoints are written just before the epoch's ReduceLROnPlateau step.
             if epochs.total.processed > epochs.total.completed and self._plateau_can_step():
                 epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            _Loop.restarting.fset(self._fit, False)  # type: ignore[attr-defined]
+            self._context.lightning.Loop.restarting.fset(self._fit, False)
         elif batches.current.completed:  # `max_steps` or `should_stop` cut the epoch short, and it was counted as done
             for tracker in (epochs.total, epochs.current):
                 tracker.processed = tracker.completed = tracker.started - 1
@@ -134,7 +131,7 @@ class Resuming:
             self._restore_window(saved["window"])
             self._logs.epoch_of(epoch_loop._results).restore([rank["logged"] for rank in saved["ranks"]])
         if done > 0 and saved["validation_due"]:
-            epoch_loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
+            epoch_loop.val_loop._restart_stage = self._context.lightning.RestartStage.RESTARTED_MID_EVALUATION
             epoch_loop.val_loop.batch_progress.reset_on_run()
         return states
 

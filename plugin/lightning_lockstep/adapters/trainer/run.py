@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import batch_norm, weight_edits
@@ -36,7 +37,9 @@ class Run:
         trainer, notices, patches = module.trainer, Notices(agreement.rank), Patches()
         self.engine = engine = Engine(agreement, options, notices)
         patches.defer(engine.close)
-        self.context = context = Context(trainer, module, options, agreement, engine, patches, notices)
+        self.context = context = Context(
+            trainer, module, options, agreement, engine, patches, notices, namespace_of(trainer)
+        )
         self.fit: FitLoop | None = None
         self._short_lived = ranks_end_with_call()
         self._finished = False
@@ -85,7 +88,7 @@ class Run:
     def end(self) -> dict[str, Any] | None:
         """Undo every patch. After a fit, returns what a checkpoint that is saved later needs."""
         try:
-            if not (self._finished or tuner_is_leaving()) or self.context.agreement.world.failed:
+            if not (self._finished or tuner_is_leaving(self.context)) or self.context.agreement.world.failed:
                 return None
             state = self.fit.entry.state(together=True) if self.fit and self._finished else None
             if self._short_lived:

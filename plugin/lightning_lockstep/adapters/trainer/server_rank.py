@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.fabric.plugins.environments import ClusterEnvironment
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.joining import chosen_port
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.comm import stores
@@ -65,7 +66,8 @@ def _launched_place(environment: ClusterEnvironment) -> tuple[int, int]:
     """This process's rank and the job's size as its launcher gave them, whatever an earlier Trainer made of them."""
     if not environment.creates_processes_externally:
         return 0, 0
-    if isinstance(environment, LightningEnvironment):  # it only repeats what the strategy told it
+    # Lightning's default environment only repeats what the strategy told it.
+    if isinstance(environment, namespace_of(environment).environments.LightningEnvironment):
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 0)) if "RANK" in os.environ else 0
     return environment.global_rank(), type(environment).world_size(environment)
 

@@ -16,11 +16,9 @@ from types import FrameType
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.plugins.environments import SLURMEnvironment
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.health import workers
@@ -41,7 +39,7 @@ class FaultGuard:
         self.pending = 0
         self._agreed = 0
         self._is_postponed = False
-        self._trainer = trainer
+        self._trainer, self._lightning = trainer, namespace_of(trainer)
         self._world, self._patches = world, patches
         world.resources[_RESOURCE] = self
 
@@ -50,8 +48,9 @@ class FaultGuard:
         if threading.current_thread() is not threading.main_thread():
             return
         self._catch(signal.SIGTERM, TERMINATE, patches)
-        slurm = trainer._accelerator_connector.cluster_environment
-        number = slurm.requeue_signal if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue else None
+        slurm: Any = trainer._accelerator_connector.cluster_environment
+        is_slurm = isinstance(slurm, self._lightning.environments.SLURMEnvironment)
+        number = slurm.requeue_signal if is_slurm and slurm.auto_requeue else None
         # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
         if number and signal.getsignal(number) in (None, signal.SIG_DFL):
             self._catch(number, REQUEUE, patches)
@@ -68,7 +67,7 @@ class FaultGuard:
         self._trainer._signal_connector.received_sigterm = True
         # The fit loop raises by itself, at points from which it can resume.
         if self._trainer.state.fn != "fit":
-            raise SIGTERMException
+            raise self._lightning.SIGTERMException
 
     @contextmanager
     def postponed(self) -> Iterator[None]:
@@ -98,7 +97,7 @@ class FaultGuard:
         if (self.pending | self._agreed) & TERMINATE:
             rank = self._world.rank
             self._world.report(Cause("terminated", rank, f"Rank {rank} received SIGTERM as its Trainer call ended."))
-            raise SIGTERMException
+            raise self._lightning.SIGTERMException
 
     def guard_workers(self, loader: object) -> None:
         """Forked workers are guarded as they fork, spawned ones by their context, and others by `worker_init_fn`."""
@@ -110,7 +109,8 @@ class FaultGuard:
             patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
             loader.multiprocessing_context = workers.GUARDED_SPAWN_CONTEXT
         elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
-            _auto_add_worker_init_fn(loader, self._world.rank)  # Lightning seeds only workers that have none
+            # Lightning seeds only workers that have none.
+            self._lightning.auto_add_worker_init_fn(loader, self._world.rank)
             patches.set(loader, "worker_init_fn", partial(workers.follow_rank, os.getpid(), loader.worker_init_fn))
 
     def _catch(self, number: int, flag: int, patches: Patches) -> None:

@@ -8,10 +8,8 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.call import _call_and_handle_interrupt
-from lightning.pytorch.utilities.exceptions import SIGTERMException, _TunerExitException
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.checkpoint_loading import hpc_error_put_off
 from lightning_lockstep.adapters.trainer.signals import FaultGuard, current_guard
 from lightning_lockstep.comm.world import World, close_world
@@ -32,6 +30,7 @@ class TrainerCall:
         self.ctrl_c = False
         self._guard: FaultGuard | None = None
         self._handled = False
+        self._lightning = namespace_of(trainer)
         self._inside = ExitStack()
         self._older_workers = workers.loader_workers()
 
@@ -42,7 +41,7 @@ class TrainerCall:
         try:
             self.ranks.set_variables()
             with hpc_error_put_off(self.trainer), self._inside:
-                result = _call_and_handle_interrupt(self.trainer, partial(self._watch, work))
+                result = self._lightning.call._call_and_handle_interrupt(self.trainer, partial(self._watch, work))
             completed = True
         except BaseException as error:
             self._after_error(error)
@@ -71,7 +70,7 @@ class TrainerCall:
             if self.world and (guard := current_guard(self.world)):
                 guard.honour_late_signal()
             return result
-        except _TunerExitException:
+        except self._lightning.TunerExitException:
             raise
         except BaseException as error:
             try:
@@ -86,13 +85,13 @@ class TrainerCall:
             raise shown from None
 
     def _announce(self, error: BaseException) -> BaseException:
-        world = self.world
-        if isinstance(error, SIGTERMException):
+        world, is_sigterm = self.world, isinstance(error, self._lightning.SIGTERMException)
+        if is_sigterm and isinstance(error, SystemExit):
             error.code = causes.TERMINATED_EXIT_CODE  # Lightning's exits with 0, as if the run were complete
         if world is not None:
             self._guard = current_guard(world)
             # After a deliberate sys.exit(0) this rank has merely finished. If the others have not, that shows.
-            agreed = isinstance(error, SIGTERMException) and world.preempted
+            agreed = is_sigterm and world.preempted
             if not agreed and not (isinstance(error, SystemExit) and not error.code):
                 error = world.fail(error)
         self.ctrl_c = isinstance(error, KeyboardInterrupt)
@@ -113,7 +112,8 @@ class TrainerCall:
         healthy = completed if world is None else not (world.failed or world.preempted)
         if ranks.lasts_for_job and healthy:
             return
-        if not ranks.lasts_for_job and isinstance(strategy := self.trainer.strategy, DDPStrategy):
+        if not ranks.lasts_for_job:
+            strategy: Any = self.trainer.strategy
             hook_states.forget_ranks(strategy._ddp_comm_state)
             strategy._model_averager = None  # it holds the process group, and each fit makes its own
         try:

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from lightning_lockstep.adapters.trainer.automatic_loop import AutomaticLoop, BatchCancelled
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
 from lightning_lockstep.adapters.trainer.checkpoint_entry import CheckpointEntry
@@ -32,6 +29,8 @@ class TrainingLoop:
         entry.not_yet_resumed = lambda: resuming.pending
         self._fit, self._loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         self._validation_vote: bool | None = None
+        self._lightning = context.lightning
+        self._by_clock = context.lightning.validates_by_clock(self._trainer)
 
     def patch(self) -> None:
         patches, loop, module = self._context.patches, self._loop, self._context.module
@@ -39,18 +38,17 @@ class TrainingLoop:
         patches.wrap(loop, "on_run_start", self._start_epoch)
         patches.wrap(loop, "advance", self._run_batch)
         patches.wrap(loop.val_loop, "run", self._validate)
-        # Lightning broadcasts rank 0's SIGTERM flag before every batch. Ours is a vote at the batch's end.
-        patches.set(loop, "_broadcast_sigterm_tensor", lambda: None)
-        if is_overridden("on_train_batch_start", module):
+        if self._lightning.broadcasts_sigterm:  # It does so before every batch. Ours is a vote at the batch's end.
+            patches.set(loop, "_broadcast_sigterm_tensor", lambda: None)
+        if self._lightning.is_overridden("on_train_batch_start", module):
             patches.wrap(module, "on_train_batch_start", self._decline_together)
-        if self._trainer._val_check_time_interval is not None:
+        if self._by_clock:
             patches.wrap(loop, "_should_check_val_fx", self._validate_together)
         if any(config.reduce_on_plateau and config.interval == "step" for config in self._trainer.lr_scheduler_configs):
             patches.wrap(loop, "on_advance_end", self._vote_after_schedulers)
 
     def end_batch(self) -> None:
-        by_clock = self._trainer._val_check_time_interval is not None
-        reader = next_reader(self._fit)
+        reader, by_clock = next_reader(self._fit), self._by_clock
         # Validation may draw random numbers, so the next batch must not be read before it.
         if reader is not None and reader.can_read_ahead and self._stops_or_validates_next(by_clock):
             reader = None
@@ -75,7 +73,7 @@ class TrainingLoop:
             return step.batch
 
         try:
-            if isinstance(fetcher, _DataLoaderIterDataFetcher):
+            if isinstance(fetcher, self._lightning.DataLoaderIterDataFetcher):
                 with self._batches.fetched_by_step(Stage.TRAINING, reader) as steps:
                     self._entry.note(steps)
                     advance(fetcher)
@@ -90,7 +88,7 @@ class TrainingLoop:
         """A response of -1 ends the epoch."""
         response, module = hook(*args, **kwargs), self._context.module
         is_planned = module.automatic_optimization and not isinstance(
-            self._fit._data_fetcher, _DataLoaderIterDataFetcher
+            self._fit._data_fetcher, self._lightning.DataLoaderIterDataFetcher
         )
         if self._engine.decline(response == -1, self._automatic.accumulation() if is_planned else None):
             return -1
@@ -107,10 +105,11 @@ class TrainingLoop:
         self._context.module._current_fx_name = None
         progress.total.started -= 1
         progress.current.started -= 1
-        progress.increment_by(0, is_last_batch=True)
         progress.increment_processed()
-        for interval in ("step", "epoch"):
-            self._loop.update_lr_schedulers(interval, update_plateau_schedulers=False)
+        if self._lightning.declined_batch_is_last:
+            progress.increment_by(0, is_last_batch=True)
+            for interval in ("step", "epoch"):
+                self._loop.update_lr_schedulers(interval, update_plateau_schedulers=False)
         raise StopIteration
 
     def _validate(self, run: Callable[[], Any]) -> Any:

@@ -4,18 +4,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.callbacks import LearningRateFinder
-from lightning.pytorch.utilities.exceptions import _TunerExitException
-
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.data.sampler_reader import SamplerReader
 
 
-def tuner_is_leaving() -> bool:
+def tuner_is_leaving(context: Context) -> bool:
     """For teardown. `Tuner` ends its fit with an exception, which all ranks raise together."""
-    return isinstance(sys.exception(), _TunerExitException)
+    return isinstance(sys.exception(), context.lightning.TunerExitException)
 
 
 class Tuning:
@@ -33,7 +30,7 @@ class Tuning:
     def patch(self) -> None:
         context = self._context
         for callback in context.trainer.callbacks:
-            if isinstance(callback, LearningRateFinder):
+            if isinstance(callback, context.lightning.callbacks.LearningRateFinder):
                 context.patches.wrap(callback, "lr_find", self._search)
         context.patches.wrap(self._fit, "setup_data", self._setup_data)
 

@@ -7,8 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ModelSummary, ProgressBar, Timer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -27,7 +25,7 @@ _IN_BATCH = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_train_batch_end"),
 )
-_ONLOOKERS = (EarlyStopping, ModelCheckpoint, ModelSummary, ProgressBar, Timer)
+_ONLOOKERS = ("EarlyStopping", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer")
 
 
 def watch_hooks(context: Context) -> None:
@@ -35,8 +33,10 @@ def watch_hooks(context: Context) -> None:
     guard, module = context.engine.replica.drift, context.module
     if guard is None:
         return
+    pl = context.lightning.pl
+    onlookers = tuple(getattr(pl.callbacks, name) for name in _ONLOOKERS)
     for name in (*_BETWEEN_BATCHES, *_IN_BATCH):
-        if _has_own(module, LightningModule, name):
+        if _has_own(module, pl.LightningModule, name):
             context.patches.wrap(module, name, partial(_watched, guard, type(module).__name__, name))
     for name in _BETWEEN_BATCHES:
         context.patches.wrap(module, name, partial(_settled, guard, name))
@@ -45,7 +45,7 @@ def watch_hooks(context: Context) -> None:
         f"[Callback]{callback.state_key}.{name}": (type(callback).__name__, name)
         for callback in context.trainer.callbacks
         for name in (*_BETWEEN_BATCHES, *_CALLBACKS_ONLY, *_IN_BATCH)
-        if _has_own(callback, Callback, name) and not isinstance(callback, _ONLOOKERS)
+        if _has_own(callback, pl.Callback, name) and not isinstance(callback, onlookers)
     }
 
     @contextmanager

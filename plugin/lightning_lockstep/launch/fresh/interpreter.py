@@ -82,6 +82,8 @@ class _ForkServer:
         gc.disable()
         for name in _PRELOADED:
             importlib.import_module(name)
+        with contextlib.suppress(Exception):  # as in the package's `__init__`, which each rank runs
+            importlib.import_module("pytorch_lightning")
         gc.freeze()  # a rank's collector would otherwise copy every page that it shares with us
         gc.enable()
         signal.setitimer(signal.ITIMER_REAL, 0)
