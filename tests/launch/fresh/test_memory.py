@@ -59,7 +59,7 @@ def test_unusual_tensors_arrays_and_modules_arrive_whole(in_rank):
     assert torch.equal(output, normed(x))
 
 
-@on_linux
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="it knows the copy by its memfd's name")
 @pytest.mark.parametrize("make", [torch.ones, lambda n: torch.from_numpy(np.ones(n, "f4")), lambda n: np.ones(n, "f4")])
 def test_ranks_map_a_copy_of_a_large_buffer_and_the_callers_memory_is_left_alone(in_rank, make):
     def memory_files():
