@@ -9,8 +9,10 @@ from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
+from lightning_lockstep.verification.entry import verify
 
 __all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "LockstepWarning", "ParameterServerStrategy"]
+__all__ += ["verify"]
 
 DataParallelStrategy.register_strategies(StrategyRegistry)
 LockstepStrategy.register_strategies(StrategyRegistry)

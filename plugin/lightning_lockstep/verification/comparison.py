@@ -1,0 +1,159 @@
+"""What a fit is observed by, and when two fits count as equal.
+
+Weights alone would not do. Adam hides a gradient's scale, a small learning rate hides all of it, and Adam also turns
+the rounding of a gradient that should be zero into a full step. So every update's gradients are compared too.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_EPS = torch.finfo(torch.float32).eps  # for float64 too, since many modules compute their loss in float32
+_RELATIVE = 1e-5
+_TIMES_NOISE = 8
+_MOST_NOISE = 0.05  # of an update's whole gradient. More than that is not rounding.
+
+
+class Key(NamedTuple):
+    """`update` counts from 0. Weights and buffers are observed at the end, and have -1 there."""
+
+    kind: str
+    name: str
+    update: int = -1
+
+
+@dataclass
+class Record:
+    """`steps` has the step that each update belongs to, and `moves` how far each weight has gone."""
+
+    values: dict[Key, torch.Tensor] = field(default_factory=dict)
+    steps: list[int] = field(default_factory=list)
+    moves: dict[Key, float] = field(default_factory=dict)
+
+    def describe(self, key: Key) -> str:
+        when = f" in step {self.steps[key.update]}" if 0 <= key.update < len(self.steps) else ""
+        return f"the {key.kind} {'of ' * (key.update >= 0)}`{key.name}`{when}"
+
+
+class Observations:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._record = Record()
+        self._start: dict[Key, torch.Tensor] = {}
+        self._latest: dict[Key, torch.Tensor] = {}
+
+    def start(self) -> None:
+        self._start = {key: value for key, value in self._state().items() if key.kind == "weight"}
+
+    def note_update(self, optimizer: Any, step: int) -> None:
+        record, names = self._record, {parameter: name for name, parameter in self._module.named_parameters()}
+        update, self._latest = len(record.steps), {}
+        record.steps.append(step)
+        for index, group in enumerate(optimizer.param_groups):
+            if group.get("lr") is not None:
+                rate = torch.tensor(float(group["lr"]), dtype=torch.float64)
+                record.values[Key("learning rate", f"param_groups[{index}]", update)] = rate
+            for place, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    key = Key("gradient", names.get(parameter, f"param_groups[{index}]['params'][{place}]"), update)
+                    record.values[key], self._latest[key] = _kept(parameter.grad), parameter.grad
+
+    def take_gradients(self, other: Record) -> None:
+        """Put `other`'s gradients in the place of those that were last noted."""
+        for key, gradient in self._latest.items():
+            if key in other.values and not gradient.is_sparse:
+                gradient.detach().copy_(other.values[key])
+
+    def save(self, file: Path) -> None:
+        state = self._state()
+        self._record.values.update(state)
+        self._record.moves = {key: _gap(value, state.get(key)) for key, value in self._start.items()}
+        torch.save(self._record, file)
+
+    def _state(self) -> dict[Key, torch.Tensor]:
+        weights = dict(self._module.named_parameters())
+        saved = self._module.state_dict().keys()
+        buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in saved}
+        kinds: dict[str, dict[str, Any]] = {"weight": weights, "buffer": buffers}
+        return {Key(kind, name): _kept(value) for kind, named in kinds.items() for name, value in named.items()}
+
+
+def load(file: Path) -> Record:
+    return torch.load(file, mmap=True, weights_only=False)
+
+
+def first_difference(found: Record, expected: Record, jittered: Record | None = None) -> str | None:
+    """Words for the first thing that differs by more than rounding, which `jittered` may show to be large."""
+    if found.steps != expected.steps:
+        return f"the number of updates, {len(found.steps)} against {len(expected.steps)}"
+    keys = sorted(expected.values | found.values, key=lambda key: key.update if key.update >= 0 else math.inf)
+    gradients = [key for key in keys if key.kind == "gradient"]
+    sizes = {key: _gap(expected.values.get(key), None) for key in keys}
+    noise = {key: _gap(expected.values.get(key), jittered.values.get(key)) if jittered else 0 for key in keys}
+    wholes = _by_update(gradients, sizes)
+    if not all(total <= _MOST_NOISE * wholes[at] / _TIMES_NOISE for at, total in _by_update(gradients, noise).items()):
+        noise = dict.fromkeys(keys, 0)
+    for key in keys:
+        value, size = expected.values.get(key), sizes[key]
+        eps = max(_EPS, torch.finfo(value.dtype).eps) if value is not None and value.is_floating_point() else _EPS
+        if key.kind == "weight":
+            tolerance = _RELATIVE * expected.moves.get(key, 0) + eps * size
+        else:
+            tolerance = max(_RELATIVE, 2 * eps) * size + _TIMES_NOISE * noise[key]
+            tolerance += eps * wholes[key.update] if key.kind == "gradient" else 0
+        if not (gap := _gap(found.values.get(key), value)) <= tolerance:
+            scale = expected.moves.get(key, 0) if key.kind == "weight" else size
+            amount = f", by {100 * gap / scale:.2g}%".replace("1e+02", "100") if 0 < gap <= scale else ""
+            return expected.describe(key) + amount + " of its change" * bool(amount and key.kind == "weight")
+    return None
+
+
+def max_difference(found: Record, expected: Record) -> float:
+    """The largest gap in a weight or a buffer."""
+    pairs = [(value, expected.values.get(key)) for key, value in found.values.items() if key.update < 0]
+    gaps = [_difference(*pair).abs().max() for pair in pairs if pair[0].numel()]
+    return float(torch.stack(gaps).max()) if gaps else math.nan
+
+
+def not_finite(record: Record) -> str | None:
+    """Words for the first gradient or weight that holds NaN or infinity."""
+    for key, value in record.values.items():
+        if key.kind != "buffer" and not value.isfinite().all():
+            return record.describe(key)
+    return None
+
+
+def has_trained(record: Record) -> bool:
+    """Weight decay moves weights without a gradient. An optimizer that Lightning does not wrap shows none."""
+    gradients = (value for key, value in record.values.items() if key.kind == "gradient")
+    return any(record.moves.values()) and (not record.steps or any(value.any() for value in gradients))
+
+
+def _by_update(keys: Iterable[Key], norms: dict[Key, float]) -> dict[int, float]:
+    totals: dict[int, float] = {}
+    for key in keys:
+        totals[key.update] = math.hypot(totals.get(key.update, 0), norms[key])
+    return totals
+
+
+def _kept(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def _gap(one: torch.Tensor | None, other: torch.Tensor | None) -> float:
+    return float(_difference(one, other).norm())
+
+
+def _difference(one: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor:
+    """A missing tensor counts as zero. A buffer may hold infinity, which then equals itself and has no size."""
+    wide = [each.to(torch.promote_types(each.dtype, torch.float64)) for each in (one, other) if each is not None]
+    if len(wide) < 2:
+        return torch.where(wide[0].isfinite(), wide[0], 0) if wide else torch.zeros(())
+    if wide[0].shape != wide[1].shape:
+        return torch.tensor(math.inf)
+    return torch.where(torch.isclose(wide[0], wide[1], rtol=0, atol=0, equal_nan=True), 0, wide[0] - wide[1])

@@ -1,0 +1,98 @@
+"""`verify` itself: its arguments, and the processes that do all the work."""
+
+import inspect
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_lockstep.adapters.namespaces import is_stand_alone, namespace_of
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.launch.pool import pool_for
+from lightning_lockstep.strategies.lockstep import LockstepMixin, LockstepStrategy
+from lightning_lockstep.strategies.parameter_server import ParameterServerMixin
+from lightning_lockstep.verification import fits
+from lightning_lockstep.verification.diagnosis import Diagnosis
+from lightning_lockstep.verification.verdict import Verdict, not_compared
+
+# Whatever the user says: the fits only train, leave no files, and end after their steps.
+_FIXED = {
+    **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"), False),
+    **dict.fromkeys(("profiler", "min_epochs", "min_steps", "max_time", "val_check_interval"), None),
+    "limit_val_batches": 0,
+    "num_sanity_val_steps": 0,
+    "num_nodes": 1,
+}
+_MIXED = ("16", "bf16", "16-mixed", "bf16-mixed")
+
+
+def verify(
+    module: Any, train_dataloaders: Any = None, *, datamodule: Any = None, steps: int = 3, **trainer_arguments: Any
+) -> Verdict:
+    """Train copies of `module` on N ranks and in one process at the joint batch, and say whether and why they differ.
+
+    The copies train in other processes, so the module, the data and this process stay as they are. Dropout is off.
+
+    Args:
+        module: A LightningModule of either namespace.
+        train_dataloaders: As for `Trainer.fit`. Without it and `datamodule`, the module's own are used.
+        datamodule: As for `Trainer.fit`.
+        steps: The number of updates, or under manual optimization of batches.
+        trainer_arguments: Those of the real run. `devices` is 2 by default, and `strategy` is "lockstep" or a
+            LockstepStrategy.
+    """
+    _check(module, steps, trainer_arguments)
+    strategy = _strategy(module, trainer_arguments.pop("strategy", "lockstep"))
+    # A schedule may go by the length of the run, so the user's limits stay.
+    length = {} if {"max_epochs", "max_steps"} & trainer_arguments.keys() else {"max_epochs": steps}
+    accelerator = "auto" if torch.cuda.device_count() > 1 else "cpu"
+    arguments = {"accelerator": accelerator, "devices": 2, **length, **trainer_arguments, **_FIXED}
+    if is_mixed := str(arguments.get("precision")) in _MIXED:
+        arguments["precision"] = "32-true"
+
+    with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as name:
+        job = fits.Job(module, train_dataloaders, datamodule, steps, strategy, arguments, Path(name))
+        roots = {"module": module, "train_dataloaders": train_dataloaders, "datamodule": datamodule, **arguments}
+        with pool_for(job, roots | {"strategy": strategy}, job.folder) as pool:
+            size = arguments["devices"]
+            if type(size) is not int or size < 1 or strategy.parallel_devices:
+                (size,) = pool.run([fits.count_devices])
+            if size == 1:
+                return not_compared("one device is one process, so there is nothing to compare. Pass devices=2.")
+            verdict = Diagnosis(pool, job.folder, size).run()
+    if is_mixed:
+        remark = "They were compared in float32, since the rounding of 16 bits would hide real differences."
+        return replace(verdict, details=[*verdict.details, remark])
+    return verdict
+
+
+def _check(module: Any, steps: int, arguments: dict[str, Any]) -> None:
+    lightning = namespace_of(module).pl
+    if not isinstance(getattr(module, "_orig_mod", module), lightning.LightningModule):
+        raise ConfigurationError(f"verify needs a LightningModule, and got a {type(module).__name__}.")
+    if type(steps) is not int or steps < 1:
+        raise ConfigurationError(f"steps={steps!r} is not valid: use a whole number from 1 up.")
+    if unknown := arguments.keys() - inspect.signature(lightning.Trainer.__init__).parameters.keys():
+        raise ConfigurationError(
+            f"verify passes `{min(unknown)}` on to the Trainer, which has no such argument. "
+            "Options of the strategy go in strategy=LockstepStrategy(...)."
+        )
+    if arguments.get("num_nodes", 1) != 1:
+        raise ConfigurationError("verify runs on this machine alone. Leave `num_nodes` out, and pass `devices`.")
+
+
+def _strategy(module: Any, strategy: Any) -> Any:
+    if strategy == "lockstep" and is_stand_alone(module):
+        from lightning_lockstep import pytorch_lightning
+
+        return pytorch_lightning.LockstepStrategy()
+    if strategy == "lockstep":
+        return LockstepStrategy()
+    if not isinstance(strategy, LockstepMixin) or isinstance(strategy, ParameterServerMixin):
+        shown = repr(strategy) if isinstance(strategy, str) else type(strategy).__name__
+        raise ConfigurationError(f"verify cannot try strategy={shown}. Pass 'lockstep' or a LockstepStrategy.")
+    if is_stand_alone(strategy) != is_stand_alone(module):
+        raise ConfigurationError(f"The module and the strategy are of different namespaces: {strategy!r}.")
+    return strategy

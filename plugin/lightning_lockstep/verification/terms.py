@@ -1,0 +1,113 @@
+"""Taking a loss apart into terms, and telling from a batch whole and in parts what kind each term is.
+
+A term is what a reduction of a tensor to one number adds to the loss. If it is a mean or a sum, its value for the whole
+batch is a combination of its values for the parts, with factors that do not depend on the weights.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_lockstep.adapters.namespaces import is_lightnings
+from lightning_lockstep.data.structures import tensors_in
+from lightning_lockstep.verification.conditions import Conditions, Site, held
+
+Values = dict[Site, float]
+
+_RELATIVE_ROUNDING = 1e-5
+_ROUNDING_OF_TOTAL = 1e-7
+
+
+class StepMode(TorchFunctionMode):
+    """Around one `training_step`. It applies `conditions`, and keeps the step's reductions."""
+
+    def __init__(self, conditions: Conditions) -> None:
+        super().__init__()
+        self._conditions = conditions
+        self._reductions: dict[Any, tuple[Site, torch.Tensor]] = {}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if not isinstance(result, torch.Tensor):
+            return result
+        if self._conditions.holds_draws:
+            result = held(function, args, kwargs, result)
+        if result.grad_fn is None or result.numel() != 1:
+            return result
+        if not any(each.requires_grad and each.numel() > 1 for each in tensors_in((args, kwargs))):
+            return result
+        site = _site(sys._getframe(1))
+        self._reductions[result.grad_fn] = site, result.detach().clone()
+        return result * 0 + result.detach() if site in self._conditions.muted_terms else result
+
+    def values(self, loss: torch.Tensor) -> Values:
+        """What each outermost reduction adds to `loss`."""
+        found, seen, nodes = [], set(), [loss.grad_fn]
+        while nodes:
+            if (node := nodes.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            if node in self._reductions:
+                found.append(node)
+            else:
+                nodes.extend(child for child, _ in node.next_functions)
+        values: Values = defaultdict(float)
+        if found:
+            # By the edge, since `loss += ...` has since given the first term's tensor another node and value.
+            edges = [torch.autograd.graph.GradientEdge(node, 0) for node in found]
+            factors = torch.autograd.grad(loss.sum(), edges, retain_graph=True)
+            for node, factor in zip(found, factors, strict=True):
+                site, value = self._reductions[node]
+                values[site] += value.item() * factor.item()
+        return values
+
+
+def _site(frame: FrameType | None) -> Site:
+    """The frames from the call up to `training_step`, less torch's and ours."""
+    site = []
+    while frame is not None:
+        name = frame.f_globals.get("__name__", "")
+        if is_lightnings(name) and ".strategies." in name:
+            break
+        if name.partition(".")[0] not in ("torch", "lightning_lockstep"):
+            site.append((frame.f_code.co_filename, frame.f_lineno, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(site)
+
+
+def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]) -> dict[Site, str]:
+    """Each term's cause, or "" if it combines by `shares` as Lockstep combines it.
+
+    `wholes` has the batch's values at several settings of the weights, and `parts` each part's at the same settings.
+    """
+    sites = {site for values in (*wholes, *(each for row in parts for each in row)) for site in values}
+    total = max((sum(map(abs, whole.values())) for whole in wholes), default=0)
+    kinds = {}
+    for site in sites:
+        whole = np.array([values.get(site, 0) for values in wholes])
+        columns = np.array([[values.get(site, 0) for values in row] for row in parts])
+        columns[:, np.isnan(columns).all(axis=0)] = 0  # a mean over nothing
+        if np.isfinite(whole).all() and np.isfinite(columns).all():
+            kinds[site] = _kind(whole, columns, np.array(shares) / sum(shares), total)
+    return kinds
+
+
+def _kind(whole: np.ndarray, parts: np.ndarray, shares: np.ndarray, total: float) -> str:
+    def fits(factors: np.ndarray) -> bool:
+        tolerance = _RELATIVE_ROUNDING * np.abs(whole).max() + _ROUNDING_OF_TOTAL * total
+        return bool(np.abs(parts @ factors - whole).max() <= tolerance)
+
+    if fits(shares):
+        return ""
+    if fits(np.ones(len(shares))):
+        return "summed_loss"
+    return "other_weights" if fits(np.linalg.lstsq(parts, whole, rcond=None)[0]) else "couples_samples"
