@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,17 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _batch_norm = torch.batch_norm
 
 Site = tuple[tuple[str, int, int], ...]
-"""Where a step made a call: a file, a line and an instruction for each frame, the innermost first."""
+
+
+class Term(NamedTuple):
+    """A term of the loss, by the call that reduced it to one number.
+
+    `site` has a file, a line and an instruction for each frame, the innermost first. `turn` counts the step's calls
+    from there, and -1 stands for them all.
+    """
+
+    site: Site
+    turn: int = -1
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Conditions:
 
     holds_draws: bool = False
     freezes_batch_norm: bool = False
-    muted_terms: frozenset[Site] = frozenset()
+    muted_terms: frozenset[Term] = frozenset()
 
 
 @functools.cache

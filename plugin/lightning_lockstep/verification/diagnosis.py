@@ -9,7 +9,7 @@ from lightning_lockstep.errors import LockstepError, NonFiniteGradientError, Par
 from lightning_lockstep.launch.pool import Pool
 from lightning_lockstep.verification import comparison, fits, one_process
 from lightning_lockstep.verification.comparison import Record
-from lightning_lockstep.verification.conditions import Conditions, Site
+from lightning_lockstep.verification.conditions import Conditions, Term
 from lightning_lockstep.verification.fits import Job, RankReport
 from lightning_lockstep.verification.one_process import Variation
 from lightning_lockstep.verification.verdict import ADVICE, Verdict, not_compared
@@ -32,7 +32,7 @@ class Diagnosis:
     def __init__(self, pool: Pool[Job], folder: Path, size: int) -> None:
         self._pool, self._size = pool, size
         self._files = (folder / f"fit_{number}.pt" for number in count())
-        self._causes: dict[str, list[Site]] = {}
+        self._causes: dict[str, list[Term]] = {}
         self._remarks: list[str] = []
 
     def run(self) -> Verdict:
@@ -88,20 +88,20 @@ class Diagnosis:
                 return None
 
         (kinds,) = self._pool.run([partial(one_process.sort_terms, conditions, trial.reports)])
-        suspects = {kind: {site for site in kinds if kinds[site] == kind} for kind in kinds.values() if kind}
+        suspects = {kind: {term for term in kinds if kinds[term] == kind} for kind in kinds.values() if kind}
         if not suspects:
             return trial.difference
         # Lockstep or the module may have a remedy for a term. So each kind is tried alone, and then all the rest.
         mute = partial(self._with_muted, conditions)
-        rest = mute({site for site in kinds if kinds[site]})
+        rest = mute({term for term in kinds if kinds[term]})
         if rest is not None and mute(set(kinds)) is not None:
             return trial.difference  # it is not in the loss, so every term would seem to cause it
-        for kind, sites in suspects.items():
-            if (len(suspects) == 1 and rest is None) or mute(set(kinds) - sites) is not None:
-                self._causes[kind] = sorted(sites)
+        for kind, terms in suspects.items():
+            if (len(suspects) == 1 and rest is None) or mute(set(kinds) - terms) is not None:
+                self._causes[kind] = sorted(terms)
         return rest if rest is not None or suspects.keys() & self._causes else trial.difference
 
-    def _with_muted(self, conditions: Conditions, terms: set[Site]) -> str | None:
+    def _with_muted(self, conditions: Conditions, terms: set[Term]) -> str | None:
         return self._trial(replace(conditions, muted_terms=frozenset(terms))).difference
 
     def _depends_on_seed(self, trial: Trial) -> bool:
@@ -152,8 +152,8 @@ def _why_not_shared(reports: list[RankReport]) -> str | None:
     return None
 
 
-def _places(sites: list[Site]) -> str:
-    places = dict.fromkeys(f"line {site[0][1]}{_of_file(site[0][0])}" for site in sites if site)
+def _places(terms: list[Term]) -> str:
+    places = dict.fromkeys(f"line {site[0][1]}{_of_file(site[0][0])}" for site, _ in terms if site)
     return f" See {', '.join(places)}." if places else ""
 
 

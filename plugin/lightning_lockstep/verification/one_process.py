@@ -12,7 +12,7 @@ from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import verifying
 from lightning_lockstep.data import randomness
 from lightning_lockstep.verification import batches, comparison, fits, terms
-from lightning_lockstep.verification.conditions import Conditions, Site, freeze_layers
+from lightning_lockstep.verification.conditions import Conditions, Term, freeze_layers
 from lightning_lockstep.verification.fits import Job, RankReport, ReplayWatcher
 
 _JITTER = 4 * torch.finfo(torch.float32).eps
@@ -84,7 +84,7 @@ class _Parts(ReplayWatcher):
 
     def __init__(self, job: Job, conditions: Conditions, reports: list[RankReport]) -> None:
         super().__init__(job, conditions, reports)
-        self.kinds: dict[Site, set[str]] = defaultdict(set)
+        self.kinds: dict[Term, set[str]] = defaultdict(set)
         self._mode = terms.StepMode(conditions)
         self._values: terms.Values = {}
 
@@ -118,8 +118,8 @@ class _Parts(ReplayWatcher):
         rows = [[run(setting, [[part] for part in rank]) for rank in by_rank] for setting in settings]
         shares = [share for _, share in rows[0]]
         if len(by_rank) > 1 and sum(shares):
-            for site, kind in terms.kinds_of(wholes, [[values for values, _ in row] for row in rows], shares).items():
-                self.kinds[site].add(kind)
+            for term, kind in terms.kinds_of(wholes, [[values for values, _ in row] for row in rows], shares).items():
+                self.kinds[term].add(kind)
         _restore(module, start)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any) -> Any:
@@ -132,8 +132,8 @@ class _Parts(ReplayWatcher):
         return output
 
     def _note(self, loss: torch.Tensor) -> None:
-        for site, value in self._mode.values(loss).items():
-            self._values[site] += value
+        for term, value in self._mode.values(loss).items():
+            self._values[term] += value
 
 
 def fit(conditions: Conditions, reports: list[RankReport], variation: Variation, file: Path, job: Job) -> None:
@@ -142,12 +142,12 @@ def fit(conditions: Conditions, reports: list[RankReport], variation: Variation,
     watcher.observations.save(file)
 
 
-def sort_terms(conditions: Conditions, reports: list[RankReport], job: Job) -> dict[Site, str]:
+def sort_terms(conditions: Conditions, reports: list[RankReport], job: Job) -> dict[Term, str]:
     """Each term's cause, or "". One batch can hide what another shows, so the most general one counts."""
     watcher = fits.make_watcher(_Parts, job, conditions, reports)
     fits.fit_alone(job, watcher)
     order = ["", "summed_loss", "other_weights", "couples_samples"]
-    return {site: max(kinds, key=order.index) for site, kinds in watcher.kinds.items()}
+    return {term: max(kinds, key=order.index) for term, kinds in watcher.kinds.items()}
 
 
 def _shaking(parameter: torch.Tensor) -> torch.Tensor:

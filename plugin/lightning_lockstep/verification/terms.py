@@ -5,7 +5,7 @@ batch is a combination of its values for the parts, with factors that do not dep
 """
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.data.structures import tensors_in
-from lightning_lockstep.verification.conditions import Conditions, Site, held
+from lightning_lockstep.verification.conditions import Conditions, Site, Term, held
 
-Values = dict[Site, float]
+Values = dict[Term, float]
 
 _RELATIVE_ROUNDING = 1e-5
 _ROUNDING_OF_TOTAL = 1e-7
@@ -30,7 +30,8 @@ class StepMode(TorchFunctionMode):
     def __init__(self, conditions: Conditions) -> None:
         super().__init__()
         self._conditions = conditions
-        self._reductions: dict[Any, tuple[Site, torch.Tensor]] = {}
+        self._reductions: dict[Any, tuple[Term, torch.Tensor]] = {}
+        self._turns = Counter[Site]()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -46,8 +47,10 @@ class StepMode(TorchFunctionMode):
         if not any(each.requires_grad and each.numel() > 1 for each in tensors_in((args, kwargs))):
             return result
         site = _site(sys._getframe(1))
-        self._reductions[result.grad_fn] = site, result.detach().clone()
-        return result * 0 + result.detach() if site in self._conditions.muted_terms else result
+        term = Term(site, self._turns[site])
+        self._turns[site] += 1
+        self._reductions[result.grad_fn] = term, result.detach().clone()
+        return result * 0 + result.detach() if {term, Term(site)} & self._conditions.muted_terms else result
 
     def values(self, loss: torch.Tensor) -> Values:
         """What each outermost reduction adds to `loss`."""
@@ -66,8 +69,8 @@ class StepMode(TorchFunctionMode):
             edges = [torch.autograd.graph.GradientEdge(node, 0) for node in found]
             factors = torch.autograd.grad(loss.sum(), edges, retain_graph=True)
             for node, factor in zip(found, factors, strict=True):
-                site, value = self._reductions[node]
-                values[site] += value.item() * factor.item()
+                term, value = self._reductions[node]
+                values[term] += value.item() * factor.item()
         return values
 
 
@@ -84,21 +87,27 @@ def _site(frame: FrameType | None) -> Site:
     return tuple(site)
 
 
-def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]) -> dict[Site, str]:
+def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]) -> dict[Term, str]:
     """Each term's cause, or "" if it combines by `shares` as Lockstep combines it.
 
     `wholes` has the batch's values at several settings of the weights, and `parts` each part's at the same settings.
     """
-    sites = {site for values in (*wholes, *(each for row in parts for each in row)) for site in values}
+    in_parts = {term for row in parts for values in row for term in values}
+    in_wholes = {term for values in wholes for term in values}
+    in_loops = {term.site for term in in_wholes - in_parts}  # a loop over the samples is one term
     total = max((sum(map(abs, whole.values())) for whole in wholes), default=0)
     kinds = {}
-    for site in sites:
-        whole = np.array([values.get(site, 0) for values in wholes])
-        columns = np.array([[values.get(site, 0) for values in row] for row in parts])
+    for term in {Term(term.site) if term.site in in_loops else term for term in in_wholes | in_parts}:
+        whole = np.array([_value(values, term) for values in wholes])
+        columns = np.array([[_value(values, term) for values in row] for row in parts])
         columns[:, np.isnan(columns).all(axis=0)] = 0  # a mean over nothing
         if np.isfinite(whole).all() and np.isfinite(columns).all():
-            kinds[site] = _kind(whole, columns, np.array(shares) / sum(shares), total)
+            kinds[term] = _kind(whole, columns, np.array(shares) / sum(shares), total)
     return kinds
+
+
+def _value(values: Values, term: Term) -> float:
+    return sum((value for each, value in values.items() if term in (each, Term(each.site))), 0.0)
 
 
 def _kind(whole: np.ndarray, parts: np.ndarray, shares: np.ndarray, total: float) -> str:
