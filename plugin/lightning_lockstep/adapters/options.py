@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -54,6 +54,7 @@ class Options(Settings):
     shard_iterables: bool
     gather_predictions: bool
     sync_buffers_at_start: bool
+    loss_weight: Callable[[Any], Any] | None = None
 
     @classmethod
     def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":
@@ -61,6 +62,10 @@ class Options(Settings):
             if not any(type(own[name]) is type(choice) and own[name] == choice for choice in choices):
                 listed = ", ".join(map(repr, choices))
                 raise ConfigurationError(f"{name}={own[name]!r} is not valid: use one of {listed}.")
+        if not ((loss_weight := own.get("loss_weight")) is None or callable(loss_weight)):
+            raise ConfigurationError(
+                f"loss_weight={loss_weight!r} is not valid: use a function that takes the batch and returns a number."
+            )
         method = own["init_method"]
         if method is not None and not (isinstance(method, str) and method.startswith(("env://", "tcp://", "file://"))):
             raise ConfigurationError(

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.engine.records import Stage, StepRecord
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
@@ -58,6 +60,9 @@ class ManualStep:
         self._routine: Script | None = None
         self._expected: Script | None = None
         self._is_plain = self._keeps_routine = True
+        # The loss's cross-entropies, until a record has carried them, and the rates that a meeting found for them.
+        self._entropies: Fields = {}
+        self._rates: list[Scalar] = []
 
     def begin(self, plan_is_known: bool = True) -> None:
         """Call this within `engine.forward`."""
@@ -67,16 +72,20 @@ class ManualStep:
         is_settled = self._rounds.trainable is not None and not self._engine.replica.sharded_updates
         # Shrunk rows ride in the meetings, and must arrive before the update.
         may_skip_meetings = is_even and is_settled and self._keeps_routine and not self._engine.shrunk_rows.tables
-        routine = self._routine if may_skip_meetings else None
+        routine = self._routine if may_skip_meetings and not self._engine.divisors.are_needed_first else None
         self._expected = None if routine is None else routine.copy()
         self._script, self._is_plain = [], True
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object], sync: bool = True) -> None:
         event = Event.BACKWARD if sync else Event.ACCUMULATE
+        engine = self._engine
+        reading = engine.divisors.read(loss, engine.batch.plan, bool(engine.batch.crossings))
+        self._entropies, self._rates = {} if reading is None else reading.fields, []
         meeting = self._meet(event)
         self._is_plain &= sync
-        # A follower will copy the gradients, so they must be the average.
-        self._run(meeting, sync or meeting.end > 0, lambda: self._engine.differentiate(loss, self._share(meeting), run))
+        with engine.divisors.applied(reading, self._rates):
+            # A follower will copy the gradients, so they must be the average.
+            self._run(meeting, sync or meeting.end > 0, lambda: engine.differentiate(loss, self._share(meeting), run))
         self._weighted.update(index for index, flag in enumerate(self._arrivals.unreduced) if flag)
         self._engine.batch.crossings.clear()
 
@@ -127,7 +136,7 @@ class ManualStep:
         else:
             self._leave_routine(event)
             own = Meeting(*here)._replace(progress=progress, progress_squared=progress**2)
-            fields = self._engine.logged()
+            fields, self._entropies = {**self._engine.logged(), **self._entropies}, {}
             if event is Event.END:
                 own = own._replace(left_unaveraged=any(self._arrivals.unreduced))
             else:
@@ -138,6 +147,8 @@ class ManualStep:
             self._rounds.agree_on_trainable(parts)
             self._engine.merge_logged(parts)
             self._check(meeting, event)
+            means = self._engine.divisors.learn(parts, meeting.samples, came_first=True, can_correct=False)
+            self._rates = [] if means is None else means.rates(meeting.samples)
         if event is not Event.END:
             self._script.append((event, self._rounds.trainable if event is Event.BACKWARD else None))
         return meeting
@@ -186,7 +197,11 @@ class ManualStep:
 
     def _finish_round(self, own: StepRecord, contributes: bool = True) -> bool:
         engine, size = self._engine, self._agreement.size
-        record, parts = self._rounds.send(own, {}, contributes)
+        fields: Fields = {}
+        if contributes:  # cross-entropies are still here if the ranks did not meet
+            own, fields, self._entropies = own._replace(weight=engine.batch.plan.count), self._entropies, {}
+        record, parts = self._rounds.send(own, fields, contributes)
+        engine.divisors.learn(parts, record.weight, came_first=False, can_correct=False)
         if record.absent:
             self._expected, self._keeps_routine = None, False
         if record.absent == size:

@@ -10,7 +10,9 @@ from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.randomness import RandomState
+from lightning_lockstep.engine.divisors import Reading
 from lightning_lockstep.engine.snapshot import Snapshot
+from lightning_lockstep.metrics.means import Means
 
 
 class Stage(StrEnum):
@@ -70,6 +72,7 @@ class Attempt:
     snapshot: Snapshot | None = None
     random_state: RandomState | None = None
     loss: torch.Tensor | None = None
+    reading: Reading | None = None
     weight: Scalar = 0.0
     is_by_weight: bool = False
     has_extras: bool = False
@@ -85,7 +88,7 @@ class StepRecord(NamedTuple):
     with_extras: float = 0
     without_result: float = 0
     weight: float = 0
-    loss: float = 0  # times the weight
+    loss: float = 0  # times the weight, and less any cross-entropies
     cannot_rescale: float = 0
     nonfinite: float = 0
     abandoned: float = 0
@@ -99,6 +102,7 @@ class Totals(NamedTuple):
     record: StepRecord
     weight: Scalar
     mean_loss: Scalar
+    means: Means | None  # of the cross-entropies in the losses
 
 
 class Votes(NamedTuple):

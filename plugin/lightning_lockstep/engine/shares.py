@@ -1,5 +1,6 @@
 """Each rank's share of the loss, such that the averaged gradient is one process's."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.device_numbers import Term
 from lightning_lockstep.comm.records import Field, Parts
 from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.divisors import Divisors
 from lightning_lockstep.engine.records import Attempt, StepRecord, Totals
 from lightning_lockstep.gradients.weighting import Window, nonzero, power_of_two_near
 
@@ -21,19 +23,25 @@ class Shares:
     the sum once its record has told the total. An attempt that `is_exact` has asked for the total first.
     """
 
-    def __init__(self, agreement: Agreement) -> None:
-        self._agreement = agreement
+    def __init__(self, agreement: Agreement, divisors: Divisors) -> None:
+        self._agreement, self._divisors = agreement, divisors
         self.window = Window()
         self.must_be_exact = agreement.size == 1  # which costs a single rank nothing
         self._last_weight: Scalar | None = None
         self._divisor: Scalar = 1.0
         self._guesses: dict[bool, Scalar] = {}  # by whether the losses come with a weight
+        self._guessed_rate: Scalar = 1.0
 
     def own_record(self, attempt: Attempt) -> tuple[StepRecord, dict[Field, Any]]:
         loss, weight = attempt.loss, attempt.weight
         if loss is None or not (isinstance(weight, torch.Tensor) or weight > 0):
             return StepRecord(without_result=loss is None), {}
         record = StepRecord(with_loss=1, with_weight=attempt.is_by_weight, with_extras=attempt.has_extras)
+        if (reading := attempt.reading) is not None:
+            assert not isinstance(weight, torch.Tensor)
+            if isinstance(reading.rest, torch.Tensor):
+                return record._replace(weight=weight), {**reading.fields, _LOSS: Term(reading.rest, weight)}
+            return record._replace(weight=weight, loss=reading.rest * weight), {**reading.fields}
         loss = loss.detach().mean() if loss.dim() else loss.detach()
         if not self._agreement.world.defers_collectives:
             return record._replace(weight=float(weight), loss=loss.item() * float(weight)), {}
@@ -41,7 +49,7 @@ class Shares:
             return record, {_WEIGHT: Term(weight), _LOSS: Term(loss, weight)}
         return record._replace(weight=weight), {_LOSS: Term(loss, weight)}
 
-    def totals(self, record: StepRecord, parts: Parts) -> Totals:
+    def totals(self, record: StepRecord, parts: Parts, came_first: bool) -> Totals:
         """Take in the sum of all ranks' `own_record`."""
         weight = sum((part.value[0] for part in parts.get(_WEIGHT.name, ())), record.weight)
         loss = sum((part.value[0] for part in parts.get(_LOSS.name, ())), record.loss)
@@ -50,7 +58,8 @@ class Shares:
             self._last_weight = nonzero(weight)
         if record.with_loss:
             self._divisor = self.window.add(weight, record.with_loss, record.with_weight)
-        return Totals(record, weight, loss / nonzero(weight))
+        means = self._divisors.learn(parts, record.weight, came_first)
+        return Totals(record, weight, loss / nonzero(weight) if means is None else means.merged(loss, weight), means)
 
     def share(self, attempt: Attempt, plan: BatchPlan) -> Scalar:
         """The factor for this rank's loss. Shares average to about 1."""
@@ -59,10 +68,26 @@ class Shares:
         divisor = self._divisor if attempt.is_exact else self._guesses[attempt.is_by_weight]
         return attempt.weight * self._agreement.size / divisor
 
+    def shared_divisors(self, attempt: Attempt) -> AbstractContextManager[None]:
+        """Around backward, in which the loss's cross-entropies then count by their labels and not by samples."""
+        reading, totals = attempt.reading, attempt.totals
+        self._guessed_rate, rates = self._divisors.guess, []
+        if totals is None:
+            rates = [self._guessed_rate] if reading is not None and reading.terms.is_alone else []
+        elif totals.means is not None:
+            is_guessed = not attempt.is_exact and totals.means.is_one_mean(totals.weight)
+            rates = [self._guessed_rate] if is_guessed else totals.means.rates(totals.weight)
+        return self._divisors.applied(reading, rates)
+
     def scale(self, attempt: Attempt) -> Scalar:
         """The factor for each rank's gradients as they are summed."""
         return (self.window.correction(attempt.accumulation.length) if attempt.is_exact else 1) / self._agreement.size
 
     def correction(self, attempt: Attempt, totals: Totals) -> Scalar:
         """The factor for the sum, which is 1 unless the guess was wrong."""
-        return 1.0 if attempt.is_exact else self._guesses[totals.record.with_weight > 0] / nonzero(totals.weight)
+        if attempt.is_exact:
+            return 1.0
+        guess = self._guesses[totals.record.with_weight > 0]
+        if totals.means is not None and totals.means.is_one_mean(totals.weight):
+            return guess * self._guessed_rate / nonzero(totals.means.terms[0].divisor)
+        return guess / nonzero(totals.weight)

@@ -27,6 +27,7 @@ from lightning_lockstep.data import randomness
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.backward_calls import BackwardCalls
 from lightning_lockstep.engine.collectives import UserCollectives
+from lightning_lockstep.engine.divisors import Divisors
 from lightning_lockstep.engine.records import (
     Accumulation,
     Attempt,
@@ -67,7 +68,8 @@ class Engine:
         self.committed_step = 0
         self.logs: Rider | None = None
         self.shrunk_rows = ShrunkRows(agreement)
-        self.shares = Shares(agreement)
+        self.divisors = Divisors(agreement, notices)
+        self.shares = Shares(agreement, self.divisors)
         self.lateness = Lateness(agreement.waited_s)
         self.collectives = UserCollectives(
             agreement, settings.last_batch == "pad", notices, self._watched_batch, lambda: self.in_batch
@@ -143,7 +145,11 @@ class Engine:
             yield
 
     def weigh(self, loss: torch.Tensor | None, weight: Any = None, has_extras: bool = False) -> torch.Tensor:
-        """Take the step's loss, a mean over its samples or over `weight` units. Returns what to pass to `backward`."""
+        """Take the step's loss, and return what to pass to `backward`.
+
+        It is a mean over `weight` units. Without those, its cross-entropies are means over their labels, and the rest
+        of it is one over the samples.
+        """
         attempt, count = self.attempt, self.batch.plan.count
         units = 1 if weight is None or loss is None else read_weight(weight, self.agreement.world.defers_collectives)
         attempt.loss, attempt.is_by_weight, attempt.has_extras = loss, weight is not None, has_extras
@@ -153,6 +159,9 @@ class Engine:
             zero = torch.zeros((), device=self.agreement.world.device, requires_grad=True)
             return sum((crossing.sum() * 0 for crossing in self.batch.crossings), zero)
         attempt.weight = units if count and weight is not None else count
+        attempt.reading = (
+            self.divisors.read(loss, self.batch.plan, bool(self.batch.crossings)) if weight is None else None
+        )
         return loss
 
     # Backward and outcome
@@ -160,9 +169,10 @@ class Engine:
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object] = torch.Tensor.backward) -> Outcome:
         """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
         self.phase = Phase.BACKWARD
+        self.divisors.reader.forget()
         outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run)
         self.phase = Phase.FORWARD
-        attempt, self.attempt.loss = self.attempt, None
+        attempt, self.attempt.loss, self.attempt.reading = self.attempt, None, None
         self.batch.crossings.clear()
         if attempt.random_state is not None and not self.batch.calls:
             randomness.restore(attempt.random_state, self.agreement.world.device)
@@ -196,7 +206,8 @@ class Engine:
         share = shares.share(attempt, self.batch.plan)
         if attempt.totals is None or attempt.totals.record.with_loss:
             gives_nothing = self.batch.is_standing_in and not (self.batch.calls or cannot_rescale)
-            self.differentiate(loss, share, run, discard=gives_nothing)
+            with shares.shared_divisors(attempt):
+                self.differentiate(loss, share, run, discard=gives_nothing)
 
         if ends_window:
             record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
@@ -290,6 +301,7 @@ class Engine:
     def leave_batch(self) -> None:
         """For a batch that ends early, on all ranks alike."""
         self.in_batch, self.phase = False, Phase.LOAD
+        self.divisors.reader.forget()
 
     # Between batches
 
@@ -325,6 +337,8 @@ class Engine:
         replica = self.replica
         if replica.refresh():
             self.rounds.trainable = None
+        # A loss may take on a term after hooks have run, as at the start of an epoch.
+        needs_divisors = self.divisors.are_needed_first or (self.divisors.are_in_use and self._buffers_are_stale)
         if self._buffers_are_stale:
             self.sync_buffers()
             self._buffers_are_stale = False
@@ -337,14 +351,15 @@ class Engine:
         self.backward_calls, replica.reducer.is_held = BackwardCalls(self.agreement, replica.reducer), False
         # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
         is_exact = accumulation != Accumulation() or self.shares.must_be_exact
-        self.attempt = Attempt(accumulation, is_exact, totals_first=is_exact or self.rounds.trainable is None)
+        totals_first = is_exact or needs_divisors or self.rounds.trainable is None
+        self.attempt = Attempt(accumulation, is_exact, totals_first)
         if may_retry:
             device = self.agreement.world.device
             self.attempt.snapshot = Snapshot(replica.module, replica.reducer.arrivals, self.shares.window, device)
 
     def _take_totals(self, record: StepRecord, parts: Parts) -> Totals:
         self.merge_logged(parts)
-        self.attempt.totals = self.shares.totals(record, parts)
+        self.attempt.totals = self.shares.totals(record, parts, self.attempt.totals_first)
         return self.attempt.totals
 
     def _withdraw(self, record: StepRecord) -> StepRecord:

@@ -12,14 +12,19 @@ from lightning_lockstep.errors import ConfigurationError
 _RESERVED = "The 'weight' key of training_step's result is the number of units (tokens, say) that the loss is a mean of"
 
 
-def read_weight(value: Any, stays_on_device: bool) -> Scalar:
-    """Check the `"weight"` of a step's result."""
+def read_weight(value: Any, stays_on_device: bool, is_from_option: bool = False) -> Scalar:
+    """Check the `"weight"` of a step's result, or what the option `loss_weight` returned."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         if stays_on_device and value.device.type != "cpu":
             return value.detach().reshape(()).double()
         value = value.item()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+        if is_from_option:
+            raise ConfigurationError(
+                f"loss_weight returned {shown}. It must return one number from 0 up: the units of the batch (tokens, "
+                "say) that the loss is a mean of."
+            )
         raise ConfigurationError(f"{_RESERVED}, but it is {shown}. Give one number from 0 up, or rename the key.")
     return float(value)
 

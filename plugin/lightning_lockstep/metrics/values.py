@@ -38,7 +38,12 @@ def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
     """What one process would have logged, from the parts of a `value_field`."""
     if len(parts) == 1 and isinstance(total := parts[0].value, Total):
         return total.mean if reduction == "mean" else total.weighted_sum
-    combined = combine(reduction, [part.value[0] for part in parts])
     if reduction != "mean":
-        return combined
-    return combined / nonzero(sum(part.value[1] for part in parts))
+        return combine(reduction, [part.value[0] for part in parts])
+    total, weight = weighted_sums(parts)
+    return total / nonzero(weight)
+
+
+def weighted_sums(parts: Sequence[Part]) -> tuple[Scalar, Scalar]:
+    """Of a mean's weighted values, and of their weights."""
+    return sum(part.value[0] for part in parts), sum(part.value[1] for part in parts)

@@ -59,6 +59,7 @@ class LockstepMixin(_Base):
         on_nonfinite: what to do about a gradient that holds NaN or infinity.
         on_drift: what to do about weights that differ by rank. "resync" takes rank 0's, with a warning.
         shard_optimizer: have each rank update 1/N of the weights. "auto" does so where it makes no visible difference.
+        loss_weight: takes the batch, and returns the number of units that the loss is a mean of, such as tokens.
     """
 
     strategy_name = "lockstep"
@@ -88,6 +89,7 @@ class LockstepMixin(_Base):
         on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
         on_drift: Literal["raise", "warn", "resync"] = "raise",
         shard_optimizer: bool | Literal["auto"] = "auto",
+        loss_weight: Callable[[Any], float | torch.Tensor] | None = None,
         **kwargs: Any,
     ) -> None:
         namespaces.check_version(self)
@@ -103,6 +105,7 @@ class LockstepMixin(_Base):
             on_nonfinite=on_nonfinite,
             on_drift=on_drift,
             shard_optimizer=shard_optimizer,
+            loss_weight=loss_weight,
         )
         check_ddp_strategy_arguments(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period, timeout)
         super().__init__(

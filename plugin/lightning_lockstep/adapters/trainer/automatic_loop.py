@@ -1,6 +1,6 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,8 @@ from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.gradients.weighting import read_weight
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -49,7 +51,7 @@ class AutomaticLoop:
         if outcome is Outcome.CANCEL:
             raise BatchCancelled
         assert engine.attempt.totals is not None
-        record, _, mean = engine.attempt.totals
+        record, mean = engine.attempt.totals.record, engine.attempt.totals.mean_loss
         if record.without_result:
             self._metrics.forget_computed()
         if outcome is Outcome.SKIP:
@@ -61,6 +63,8 @@ class AutomaticLoop:
         # The optimizer's closure returns this, so LBFGS takes the same path on all ranks. Hooks see it too.
         like = engine.replica.reducer.arrivals.parameters[0] if result.loss is None else result.loss
         shape = like.shape if like is result.loss and like.numel() == 1 else ()
+        if (length := self._trainer.accumulate_grad_batches) > 1:
+            mean = mean / length
         result.loss = torch.as_tensor(mean, dtype=like.dtype, device=loss.device).reshape(shape)
         if record.without_result and record.with_extras:
             self._lend_extras(result)
@@ -68,14 +72,27 @@ class AutomaticLoop:
 
     def _step(self, kwargs: dict[str, Any]) -> "ClosureResult":
         trainer, engine, lightning = self._trainer, self._engine, self._context.lightning
+        if self._context.options.loss_weight is not None and "batch" not in kwargs:
+            raise ConfigurationError(
+                "loss_weight is a function of the batch, but this training_step takes `dataloader_iter` and fetches "
+                'its own. Return {"loss": loss, "weight": units} from the step instead.'
+            )
         with engine.forward(self.accumulation()):
             output = lightning.call._call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
         trainer.strategy.post_training_step()
         result = lightning.ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
         self.result = result
-        result.closure_loss = engine.weigh(result.closure_loss, result.extra.get("weight"), bool(result.extra))
-        if engine.attempt.is_by_weight and not engine.attempt.uses_own_graph:
-            self._logs.drop_empty_means()
+        # The engine reads the user's own loss, and backward gets Lightning's, which is divided for accumulation.
+        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
+        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
+            weight = read_weight(loss_weight(kwargs["batch"]), engine.divisors.stay_on_device, is_from_option=True)
+        weighed = engine.weigh(loss, weight, bool(result.extra))
+        if engine.attempt.uses_own_graph:
+            self._logs.losses.recognise(loss)
+        else:
+            result.closure_loss = weighed
+            if engine.attempt.is_by_weight:
+                self._logs.drop_empty_means()
         return result
 
     def _lend_extras(self, result: "ClosureResult") -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.epoch_logs import EpochLogs
 from lightning_lockstep.adapters.trainer.log_entries import SETTINGS, Entries, Key, same_key
+from lightning_lockstep.adapters.trainer.loss_logs import LossLogs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
@@ -22,8 +23,9 @@ from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.batch_sizes import BatchSizes
+from lightning_lockstep.metrics.means import Means
 from lightning_lockstep.metrics.metric_states import read_state, state_field
-from lightning_lockstep.metrics.values import merged_value, value_field
+from lightning_lockstep.metrics.values import merged_value, value_field, weighted_sums
 
 _OUTSIDE_BATCHES = BatchPlan.of([1], 0)
 
@@ -42,6 +44,7 @@ class Logs:
         self._engine, self._entries = context.engine, Entries(context)
         self._for_step: dict[str, tuple[Key, Scalar]] = {}
         self._means: list[tuple[str, Any, torch.Tensor, tuple[Any, Any]]] = []  # with the totals before each
+        self.losses = LossLogs(context)
         trainer = context.trainer
         loops = (
             trainer.fit_loop.epoch_loop,
@@ -58,6 +61,7 @@ class Logs:
             patches.wrap(epoch.results, "_get_cache", self._read)
         patches.wrap(connector, "epoch_end_reached", self._merge_after)
         patches.wrap(connector, "on_epoch_end", self._merge_before)
+        self.losses.patch()
 
     def epoch_of(self, results: Any) -> EpochLogs:
         return self._epochs[id(results)]
@@ -68,8 +72,10 @@ class Logs:
     def drop_empty_means(self) -> None:
         """For a step whose `"weight"` is 0. What it logged as a mean over nothing is NaN, and must not count."""
         for name, result, value, (total, count) in reversed(self._means):
-            if value.isnan():
+            mean = self.losses.unsent.get(name)
+            if value.isnan() and (mean is None or mean.means is None):  # a cross-entropy's NaN does no harm
                 self._for_step.pop(name, None)
+                self.losses.unsent.pop(name, None)
                 if result.meta.on_epoch:
                     result.value, result.cumulated_batch_size = torch.as_tensor(total), torch.as_tensor(count)
 
@@ -89,13 +95,17 @@ class Logs:
 
     def outgoing(self) -> Fields:
         """What has been logged for this step since the last merge."""
-        if not self._for_step:
+        losses = self.losses.send()
+        if not (self._for_step or losses):
             return {}
         logged, self._for_step, fields = self._for_step, {}, []
         trainer, agreement = self._context.trainer, self._agreement
         # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
         with_states = not agreement.world.defers_collectives or trainer._logger_connector.should_update_logs
         results = trainer._results
+        for name, mean in losses.items():
+            logged.pop(name, None)
+            fields.extend(mean.fields(_Logged(name), agreement.world).items())
         for name, (key, weight) in logged.items():
             result = results.get(name)
             if result is None or not isinstance(value := result._forward_cache, torch.Tensor):
@@ -121,7 +131,11 @@ class Logs:
             key = same_key([(part.rank, key) for part, key, _ in keyed])
             result = self._entries.get(field_name.name, key)
             if values := [part for part, _, shapes in keyed if shapes is None]:
-                merged = merged_value(key.reduction, values)
+                if (means := Means.summed(field_name, parts)) is None:
+                    merged = merged_value(key.reduction, values)
+                else:
+                    merged = means.merged(*weighted_sums(values))
+                    self.losses.replace_in_epoch(field_name.name, result, merged)
                 result._forward_cache = self._entries.tensor(merged, key, result._forward_cache)
             else:
                 result._forward_cache = self._metrics.compute_batch(result.value, [read_state(p) for p, _, _ in keyed])
@@ -188,7 +202,10 @@ class Logs:
         if meta.on_step:
             self._for_step[name] = (key, plan.count if size is None else size)
         if reduction == "mean" and result.is_tensor:
-            self._note_size(results, name, plan, results.batch_size if size is None and meta.on_epoch else size)
+            in_epoch = results.batch_size if size is None and meta.on_epoch else size
+            self._note_size(results, name, plan, in_epoch)
+            if fx == Stage.TRAINING and key.ranks is None:
+                self.losses.note(name, key, value, plan.count if size is None else size, totals[0], in_epoch)
 
     def _note_size(self, results: Any, name: str, plan: BatchPlan, size: Any) -> None:
         """`size` is the user's, or for a value of the epoch Lightning's guess from the batch."""

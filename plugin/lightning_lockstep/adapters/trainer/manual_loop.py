@@ -6,6 +6,7 @@ from typing import Any
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.engine.manual import ManualStep
+from lightning_lockstep.errors import ConfigurationError
 
 
 class ManualLoop:
@@ -26,6 +27,11 @@ class ManualLoop:
 
     def _advance(self, advance: Callable[[dict[str, Any]], None], kwargs: dict[str, Any]) -> None:
         trainer = self._context.trainer
+        if self._context.options.loss_weight is not None:
+            raise ConfigurationError(
+                "loss_weight needs automatic optimization, where a step has one loss, and this module has "
+                "automatic_optimization=False. Leave it out: a mean cross-entropy is weighted by its labels anyway."
+            )
         with self._context.engine.forward():
             self.step.begin(plan_is_known="batch" in kwargs)
             advance(kwargs)
@@ -36,5 +42,5 @@ class ManualLoop:
             self._context.notices.once(
                 "manual weight",
                 "The 'weight' in training_step's result has no effect under manual optimization, since backward is "
-                "over by then. Gradients are weighted by each rank's number of samples.",
+                "over by then. Gradients are weighted by each rank's samples, or a cross-entropy's by its labels.",
             )

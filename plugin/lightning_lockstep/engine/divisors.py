@@ -1,0 +1,110 @@
+"""Giving each cross-entropy in a loss the divisor that it has in one process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement, Scalar
+from lightning_lockstep.comm.records import Fields, Parts
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.gradients.entropy import choose, scalar
+from lightning_lockstep.gradients.loss_graph import LossReader, Terms
+from lightning_lockstep.gradients.weighting import nonzero, power_of_two_near
+from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.metrics.means import Means, samples_held, split
+
+_OWNER = "the loss"
+
+
+class Reading(NamedTuple):
+    """A rank's loss, if it holds a cross-entropy. `fields` go into the record, and are empty on a stand-in."""
+
+    terms: Terms
+    samples: int
+    rest: Scalar
+    fields: Fields
+
+
+class Divisors:
+    """A rank's share of the loss goes by its samples. So each term is to be divided by those samples times the *rate*,
+    the term's divisor for each sample of the global batch, and not by the rank's own divisor.
+
+    For a loss that is one cross-entropy the ranks guess the rate, and correct the sum. Any other loss needs the rates
+    before backward, and `are_needed_first` from the first record that shows one. All ranks agree on that.
+    """
+
+    def __init__(self, agreement: Agreement, notices: Notices) -> None:
+        self._agreement, self._notices = agreement, notices
+        self.stay_on_device = agreement.world.defers_collectives
+        self.reader = LossReader(self.stay_on_device)
+        self.are_needed_first = self.are_in_use = False
+        self.guess: Scalar = 1.0
+
+    def read(self, loss: torch.Tensor, plan: BatchPlan, may_be_global: bool) -> Reading | None:
+        """`may_be_global` says that the loss may be over the samples of all ranks."""
+        if self._agreement.size == 1:
+            return None
+        terms, samples = self.reader.read(loss), samples_held(plan)
+        if terms.is_sum_over(samples) and not may_be_global:
+            self._notices.once(
+                "summed loss",
+                f"The loss is a sum over this rank's samples, and the ranks' losses are averaged, as under ddp. So the "
+                f"gradient is about 1/{self._agreement.size} of one process's. Return a mean, or for one process's sum "
+                "return `lightning_lockstep.gather(losses).sum()`, where `losses` has a row for each sample.",
+            )
+        if not terms.factors:
+            return None
+        rest, means = split(scalar(loss, self.stay_on_device), terms, float(plan.count), plan)
+        return Reading(terms, samples, rest, means.fields(_OWNER) if plan.count else {})
+
+    def learn(self, parts: Parts, samples: float, came_first: bool, can_correct: bool = True) -> Means | None:
+        """All ranks call this with each record that may hold a `Reading`'s fields, and the samples of its losses."""
+        if (means := Means.summed(_OWNER, parts)) is None:
+            return None
+        self.are_in_use = True
+        if counts_differ := any(term.weight != samples for term in means.terms):
+            self._notices.once(
+                "cross-entropies by rank",
+                "The ranks' losses hold different numbers of cross-entropies. They are paired from left to right, and "
+                "a rank counts as having no labels for those that it lacks. To be sure of one process's result, "
+                "compute every term on every rank, even if all of its labels are ignored.",
+            )
+        if isinstance(means.whole.without_rest, float) and means.whole.without_rest:
+            self._notices.once(
+                "hidden rest",
+                "A rank had no labels for a cross-entropy, so its loss was NaN. The gradients are one process's, but "
+                "the loss that is logged has its other terms from the other ranks only. Add `.nan_to_num()` to the "
+                "cross-entropy to make that exact too.",
+            )
+        if can_correct and means.is_one_mean(samples):
+            self.guess = power_of_two_near(nonzero(means.rates(samples)[0]))
+            return means
+        is_irregular = counts_differ or means.whole.irregular > 0
+        was_guessed = means.whole.alone > 0 and (isinstance(self.guess, torch.Tensor) or self.guess != 1)
+        if not came_first and (is_irregular or was_guessed):
+            self._notices.once(
+                "late divisors",
+                "A cross-entropy's divisor came to matter in the middle of the fit, as when a term is added to the "
+                "loss or a label is first ignored. The ranks learned of it after that backward, so that one step "
+                "may differ from one process's. From now on they add up their divisors before backward.",
+            )
+        # An exchange in shared memory costs too little to be worth that risk.
+        self.are_needed_first |= is_irregular or was_guessed or self._agreement.in_shared_memory
+        return means
+
+    @contextmanager
+    def applied(self, reading: Reading | None, rates: Sequence[Scalar]) -> Iterator[None]:
+        """Around backward. A term with no rate, or with one of 0, keeps its own divisor."""
+        handles = []
+        if reading is not None:
+            divisors = {term: nonzero(term.divisor) for term in reading.terms.factors}
+            for term, rate in zip(divisors, rates, strict=False):
+                divisors[term] = choose(rate > 0, reading.samples * rate, divisors[term])
+            handles = self.reader.divide(reading.terms, divisors)
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()

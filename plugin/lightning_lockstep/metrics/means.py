@@ -1,0 +1,143 @@
+"""Merging a value that holds means with divisors of their own, as a loss with cross-entropies in it does.
+
+One process computes `rest + factor * total / divisor + ...`. So the ranks add up each total and each divisor, and the
+rest is a mean over samples like any other value. A rank with fewer terms has no labels for the last ones.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.device_numbers import Term
+from lightning_lockstep.comm.records import Field, Parts
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.gradients.entropy import choose
+from lightning_lockstep.gradients.loss_graph import Terms
+from lightning_lockstep.gradients.weighting import nonzero
+
+# Of the factors' variance, relative to their square. A record among float32 gradients has about 11 digits.
+_FACTOR_TOLERANCE = 1e-9
+
+
+class Whole(NamedTuple):
+    """The first four are counts of ranks. The others are multiplied by the rank's weight, its samples as a rule."""
+
+    ranks: Any = 0.0
+    alone: Any = 0.0
+    irregular: Any = 0.0  # a divisor is not known to be the number of samples
+    by_sample: Any = 0.0  # there is a term for each sample
+    means: Any = 0.0  # the value less its rest
+    without_rest: Any = 0.0  # a mean over nothing has made the value NaN, and so hidden its rest
+
+
+class Mean(NamedTuple):
+    """One term. `total` has the factor in it, and the last two are multiplied by `weight`."""
+
+    total: Any
+    divisor: Any
+    weight: Any
+    factor: Any
+    factor_squared: Any
+
+
+class _Name(NamedTuple):
+    """The name of a record's field that holds an owner's `Whole`, at place 0, or one of its means."""
+
+    owner: Hashable
+    place: int
+
+
+class Means(NamedTuple):
+    """One rank's numbers, or the sum of all ranks'."""
+
+    whole: Whole
+    terms: list[Mean]
+
+    def fields(self, owner: Hashable) -> dict[Field, Any]:
+        fields: dict[Field, Any] = {}
+        for place, numbers in enumerate((self.whole, *self.terms)):
+            name, on_host = _Name(owner, place), list(numbers)
+            for index, number in enumerate(numbers):
+                if isinstance(number, torch.Tensor):
+                    fields[Field(name, 1, index, on_device=True)], on_host[index] = Term(number), 0.0
+            fields[Field(name, len(on_host))] = on_host
+        return fields
+
+    @classmethod
+    def summed(cls, owner: Hashable, parts: Parts) -> "Means | None":
+        """None if no rank gave any."""
+        rows: list[list[Any]] = []
+        while found := parts.get(_Name(owner, len(rows))):
+            on_host = [part.value for part in found if not part.field.on_device]
+            numbers: list[Any] = [float(sum(column)) for column in zip(*on_host, strict=True)]
+            for field, _, total in (part for part in found if part.field.on_device):
+                assert isinstance(field.spec, int)
+                numbers[field.spec] = total[0] + numbers[field.spec] if numbers[field.spec] else total[0]
+            rows.append(numbers)
+        return cls(Whole(*rows[0]), [Mean(*row) for row in rows[1:]]) if rows else None
+
+    def is_one_mean(self, weight: Scalar) -> bool:
+        """Whether the value is one cross-entropy on all the ranks, whose weights add up to `weight`."""
+        return bool(self.whole.alone == self.whole.ranks and self.terms[0].weight == weight)
+
+    def rates(self, weight: Scalar) -> list[Scalar]:
+        """Each term's divisor for a unit of weight, or 0 where the ranks are to keep their own divisors."""
+        verdict = self._are_comparable()
+        return [choose(verdict, term.divisor / weight, 0.0) for term in self.terms]
+
+    def _are_comparable(self) -> Any:
+        """Whether the ranks' terms are parts of the same means. A factor that differs by rank is the user's own
+        weighting, which must not be applied twice.
+        """
+        if self.whole.alone == self.whole.ranks or self.whole.by_sample:
+            return not self.whole.by_sample
+        verdict: Any = True
+        for term in self.terms:
+            verdict = verdict & (term.factor_squared * term.weight <= term.factor**2 * (1 + _FACTOR_TOLERANCE))
+        return verdict
+
+    def merged(self, rest: Scalar, weight: Scalar) -> Scalar:
+        """One process's value, from the sums of the ranks' weighted rests and of their weights."""
+        by_samples = (rest + self.whole.means) / nonzero(weight)
+        value, has_no_labels = rest / nonzero(weight - self.whole.without_rest), False
+        for term in self.terms:
+            value, has_no_labels = value + term.total / nonzero(term.divisor), has_no_labels | (term.divisor == 0)
+        value = choose(has_no_labels & (by_samples != by_samples), by_samples, value)  # NaN, as in one process
+        return choose(self._are_comparable(), value, by_samples)
+
+
+def samples_held(plan: BatchPlan) -> int:
+    """With any that are padding or borrowed."""
+    return (max(plan.rows, plan.count) if plan.is_padded or not plan.count else plan.count) or 1
+
+
+def split(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple[Scalar, Means]:
+    """This rank's rest of `value`, and its other numbers. Call it before the terms' backward, or call it again."""
+    samples = samples_held(plan)
+    kept = plan.count / samples  # padding does not add to a rank's weight
+    means = [
+        Mean(_times(term.total, factor * kept), _times(term.divisor, kept), weight, factor * weight, factor**2 * weight)
+        for term, factor in terms.factors.items()
+    ]
+    rest: Scalar = 0.0
+    is_hidden: Any = False
+    if terms.has_rest:
+        rest = value - sum(factor * term.total / nonzero(term.divisor) for term, factor in terms.factors.items())
+        is_hidden = (rest != rest) & (sum(term.divisor == 0 for term in terms.factors) > 0)
+        rest = choose(is_hidden, 0.0, rest)
+    is_regular = all(term.is_mean_over(samples) for term in terms.factors)
+    flags = 1.0, terms.is_alone, not is_regular, terms.has_one_for_each(samples)
+    return rest, Means(Whole(*flags, _times(value - rest, weight), is_hidden * weight), means)
+
+
+def one_mean(value: Scalar, divisor: Scalar, weight: Scalar) -> Means:
+    """For a value that the user has declared to be a mean over `divisor` units. It has no rest."""
+    mean = Mean(_times(value, divisor), divisor, weight, weight, weight)
+    return Means(Whole(ranks=1.0, alone=1.0, means=_times(value, weight)), [mean])
+
+
+def _times(value: Scalar, weight: Scalar) -> Scalar:
+    """With a weight of 0 a value does not count, even if it is NaN."""
+    return value if not isinstance(weight, torch.Tensor) and weight == 1 else choose(weight != 0, value * weight, 0.0)
