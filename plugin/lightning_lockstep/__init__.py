@@ -5,12 +5,20 @@ from importlib import import_module
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_lockstep.adapters.gather import gather
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
-__all__ = ["DataParallelStrategy", "LockstepError", "LockstepStrategy", "LockstepWarning", "ParameterServerStrategy"]
+__all__ = [
+    "DataParallelStrategy",
+    "LockstepError",
+    "LockstepStrategy",
+    "LockstepWarning",
+    "ParameterServerStrategy",
+    "gather",
+]
 
 DataParallelStrategy.register_strategies(StrategyRegistry)
 LockstepStrategy.register_strategies(StrategyRegistry)

@@ -61,6 +61,7 @@ class BatchPlan:
     is_ragged: bool
     is_padded: bool = False
     is_certain: bool = True
+    parts: tuple["BatchPlan", ...] = ()  # those that it was `joined` from
 
     @classmethod
     def of(cls, counts: list[int], rank: int) -> "BatchPlan":
@@ -79,6 +80,7 @@ class BatchPlan:
             any(plan.is_ragged for plan in plans),
             any(plan.is_padded for plan in plans),
             all(plan.is_certain for plan in plans),
+            tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
 
 

@@ -32,10 +32,10 @@ class UserCollectives:
         always_pads: bool,
         notices: Notices,
         watched: Callable[[], tuple[Batch, bool] | None],
-        in_batch: Callable[[], bool],
+        in_hand: Callable[[], Batch | None],
     ) -> None:
         self._agreement, self._always_pads, self._notices, self._watched = agreement, always_pads, notices, watched
-        self._in_batch = in_batch
+        self._in_hand = in_hand
         self.calls = 0
         # All ranks agree on these four, and `_wants_padding` is what this rank has yet to tell them.
         self.padded_stages: set[Stage] = set()
@@ -62,6 +62,10 @@ class UserCollectives:
 
     def padding(self, stage: Stage) -> Padding:
         return Padding(self._always_pads, partial(self.pads, stage), partial(self._watch_loading, stage))
+
+    def batch_in_hand(self) -> Batch | None:
+        """The batch that is being collated or run, if any."""
+        return self._loading or self._in_hand()
 
     def sits_out(self, batch: Batch) -> bool:
         """All ranks call this as an evaluation batch begins.
@@ -120,7 +124,8 @@ class UserCollectives:
             self._notices.once(
                 "padding",
                 f"{stage} makes collectives whose shapes follow the batch size, so a ragged batch is padded with "
-                "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it.",
+                "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it, "
+                "and so does `lightning_lockstep.gather(x)` in the place of an all_gather.",
             )
         elif record.called_torch and 0 in plan.counts and not self._always_pads:
             self._notices.once(
@@ -147,7 +152,7 @@ class UserCollectives:
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):
-            is_exposed = self._has_been_ragged and not (self._in_batch() or self._is_own_call) and call.pools_everyone
+            is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
             return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
         batch.calls_torch = True
@@ -197,7 +202,10 @@ def _follows_batch_size(call: Call, rows: int) -> bool:
 
 
 def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
-    fix = 'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True.'
+    fix = (
+        'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True. '
+        "To gather rows, `lightning_lockstep.gather(x)` needs neither."
+    )
     if batch.plan.is_padded:
         fix = 'The batch is padded already, as by last_batch="pad", so pad the tensor itself before the call.'
     return LockstepError(
@@ -209,6 +217,6 @@ def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
 def _refusal_between_batches(name: str, found: str) -> LockstepError:
     return LockstepError(
         f"A hook calls torch.distributed's {name.strip('_')} with shapes that differ ({found}). The ranks have had "
-        "different numbers of samples, since none is repeated as under ddp. Use `trainer.strategy.gather_objects"
-        '(value)`, which takes any lengths, or pass LockstepStrategy(last_batch="pad").'
+        "different numbers of samples, since none is repeated as under ddp. Use `lightning_lockstep.gather"
+        '(outputs)`, which takes any lengths, or pass LockstepStrategy(last_batch="pad").'
     )

@@ -47,6 +47,7 @@ class Batch:
 
     stage: Stage
     plan: BatchPlan
+    loader: int = 0
     is_standing_in: bool = False
     is_declined: bool = False
     owes_wake_up: bool = False

@@ -27,6 +27,7 @@ from lightning_lockstep.data import randomness
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.backward_calls import BackwardCalls
 from lightning_lockstep.engine.collectives import UserCollectives
+from lightning_lockstep.engine.gather import Gatherer
 from lightning_lockstep.engine.records import (
     Accumulation,
     Attempt,
@@ -70,8 +71,10 @@ class Engine:
         self.shares = Shares(agreement)
         self.lateness = Lateness(agreement.waited_s)
         self.collectives = UserCollectives(
-            agreement, settings.last_batch == "pad", notices, self._watched_batch, lambda: self.in_batch
+            agreement, settings.last_batch == "pad", notices, self._watched_batch, self._batch_in_hand
         )
+        self.gatherer = Gatherer(agreement, self.collectives, notices, lambda: self.phase is Phase.BACKWARD)
+        self.history = self.gatherer.outputs.history
         self.step_records = RecordChannel(agreement, "step records")
         self._end_records = {
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
@@ -103,9 +106,9 @@ class Engine:
 
     # Plan
 
-    def begin_batch(self, stage: Stage, plan: BatchPlan) -> bool:
+    def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
-        self.batch, self.in_batch, self.phase = Batch(stage, plan), True, Phase.FORWARD
+        self.batch, self.in_batch, self.phase = Batch(stage, plan, loader), True, Phase.FORWARD
         if stage is not Stage.TRAINING and self.collectives.sits_out(self.batch):
             return False
         self.replan(plan)
@@ -248,6 +251,7 @@ class Engine:
         batch, agreement, collectives = self.batch, self.agreement, self.collectives
         trains = batch.stage is Stage.TRAINING
         collectives.finish(batch)
+        self.history.note(batch.stage, batch.loader, batch.plan, batch.is_standing_in)
         if trains and self.replica.reducer.guard.raises_late:
             self.replica.reducer.guard.settle()
         self._is_updating = False  # for an optimizer that was stepped outside `update`
@@ -318,6 +322,7 @@ class Engine:
 
     def close(self) -> None:
         self.collectives.close()
+        self.gatherer.close()
         if self._trains:
             self.replica.close()
 
@@ -383,6 +388,9 @@ class Engine:
         if phase is Phase.UPDATE:
             self._is_updating = True
             self.agreement.world.note_input()
+
+    def _batch_in_hand(self) -> Batch | None:
+        return self.batch if self.in_batch else None
 
     def _watched_batch(self) -> tuple[Batch, bool] | None:
         """The batch to which a collective belongs now, and whether to learn from its shapes.

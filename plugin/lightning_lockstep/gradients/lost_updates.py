@@ -77,7 +77,7 @@ class LostUpdates:
                 ("lost buffer", others[0]),
                 f"The ranks wrote different values to the buffer{'s' * (len(others) > 1)} {listed}. After each batch "
                 "all take rank 0's, as under ddp, so the other ranks' updates are thrown away. Update it from all "
-                "ranks' samples, with `self.all_gather` or an all-reduce, or list it in "
+                "ranks' samples, with `lightning_lockstep.gather` or an all-reduce, or list it in "
                 "`_ddp_params_and_buffers_to_ignore` if each rank is to keep its own.",
             )
 

@@ -175,6 +175,7 @@ class LockstepMixin(_Base):
         self._peers.meet(agreement)
         self._run = Run(self.lightning_module, self.options, agreement)
         self._peers.collectives = self._run.engine.collectives
+        self._peers.outputs = self._run.engine.gatherer.outputs
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:

@@ -23,9 +23,9 @@ class Batches:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._logs, self._metrics, self._signals = logs, metrics, signals
 
-    def begin(self, stage: Stage, plan: BatchPlan) -> bool:
+    def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch."""
-        runs = self._engine.begin_batch(stage, plan)
+        runs = self._engine.begin_batch(stage, plan, loader)
         if 0 in plan.counts or not runs:
             self._metrics.forget_computed()
         if self._engine.is_standing_in:
@@ -33,7 +33,7 @@ class Batches:
         return runs
 
     @contextmanager
-    def fetched_by_step(self, stage: Stage, reader: CombinedReader) -> Iterator[list[Fetched]]:
+    def fetched_by_step(self, stage: Stage, reader: CombinedReader, loader: int = 0) -> Iterator[list[Fetched]]:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
         agreement, steps = self._context.agreement, list[Fetched]()
 
@@ -46,7 +46,7 @@ class Batches:
                 self._metrics.put_back()
             return steps[-1].batch
 
-        self.begin(stage, BatchPlan.of([1] * agreement.size, agreement.rank))
+        self.begin(stage, BatchPlan.of([1] * agreement.size, agreement.rank), loader)
         with reader.calling(follow):
             yield steps
 

@@ -47,10 +47,10 @@ def _run_batch(
         raise context.lightning.SIGTERMException
     try:
         if iterator is not None:
-            with batches.fetched_by_step(stage, reader):
+            with batches.fetched_by_step(stage, reader, loader):
                 run(batch, index, loader, iterator)
             mention_borrowed_batch(context)
-        elif batches.begin(stage, (step := reader.take()).plan):
+        elif batches.begin(stage, (step := reader.take()).plan, loader):
             run(step.batch, index, loader, iterator)
         else:
             connector.on_batch_start(None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None)

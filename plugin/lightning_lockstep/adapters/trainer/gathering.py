@@ -1,9 +1,10 @@
-"""`all_gather` for ranks that hold unequal numbers of samples.
+"""`all_gather` for ranks that hold unequal numbers of samples, and telling `gather` where a loop's passes begin.
 
 Under ddp the sampler pads, so scripts gather their epoch's outputs and count on equal lengths.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,19 @@ class Gathering:
         self._context, self._agreement, self._collectives = context, context.agreement, context.engine.collectives
 
     def patch(self) -> None:
-        self._context.patches.wrap(self._context.module, "all_gather", self._gather_collection)
+        patches, trainer = self._context.patches, self._context.trainer
+        patches.wrap(self._context.module, "all_gather", self._gather_collection)
+        patches.wrap(trainer.fit_loop, "on_advance_start", partial(self._begin_pass, Stage.TRAINING))
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate_within_fit)
+
+    def _begin_pass(self, stage: Stage, begin: Callable[[], Any]) -> Any:
+        self._context.engine.history.begin_pass(stage)
+        return begin()
+
+    def _validate_within_fit(self, run: Callable[[], Any]) -> Any:
+        result = self._begin_pass(Stage.VALIDATION, run)
+        self._context.engine.history.return_to(Stage.TRAINING)
+        return result
 
     @torch.compiler.disable
     def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
@@ -70,9 +83,12 @@ class Gathering:
 
     def _borrow(self, data: Any, lengths: list[int]) -> Any:
         """`data`, or on a rank that has nothing to repeat, the longest rank's."""
-        fix = "For an exact result use `trainer.strategy.gather_objects(value)`, `self.log` or a torchmetrics Metric."
+        fix = "For an exact result use `lightning_lockstep.gather(outputs)`, `self.log` or a torchmetrics Metric."
         if in_batch := self._context.engine.in_batch:
-            fix = 'If the step counts on equal batches, as to find its own rows, pass last_batch="pad" to the strategy.'
+            fix = (
+                "`lightning_lockstep.gather(x)` repeats nothing. If the step counts on equal batches, as to find its "
+                'own rows, pass last_batch="pad" to the strategy.'
+            )
         self._context.notices.once(
             "padding" if in_batch else _NAME,
             f"all_gather got {lengths} entries on the ranks, so the shorter ones are padded with repeats, as ddp's "

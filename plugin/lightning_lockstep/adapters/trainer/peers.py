@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.collectives import UserCollectives
+from lightning_lockstep.engine.outputs import Outputs
 from lightning_lockstep.errors import LockstepError
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Peers:
     def __init__(self) -> None:
         self.agreement: Agreement | None = None
         self.collectives: UserCollectives | None = None
+        self.outputs: Outputs | None = None
         self._size = 1
         self._waited_s = 0.0
 
@@ -67,6 +69,12 @@ class Peers:
             box = [agreement.exchange("broadcast", box[0])[source]]
         return value if is_source else cast(T, box[0])
 
+    def gather_after_loops(self, value: T, loader: int | None) -> T:
+        """`gather` for hooks such as `on_fit_end`, which run after the strategy's teardown."""
+        if self.agreement_for("gather") is None or self.outputs is None:
+            raise LockstepError("gather was called before the ranks have met. Call it in `setup` or a later hook.")
+        return self.outputs.gather(value, loader)
+
     def _lightning_carries_on_alone(self) -> bool:
         """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
         return not self._can_answer() and _called_by_lightning()
@@ -91,14 +99,14 @@ class Peers:
         return self.agreement
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "agreement": None, "collectives": None}
+        return {**vars(self), "agreement": None, "collectives": None, "outputs": None}
 
     def _can_answer(self) -> bool:
         return self.agreement is not None and not (self.agreement.world.closed or self.agreement.world.failed)
 
     def _release_groups(self) -> None:
         """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
-        self._waited_s, self.agreement = self.waited_s, None
+        self._waited_s, self.agreement, self.outputs = self.waited_s, None, None
 
 
 def _called_by_lightning() -> bool:

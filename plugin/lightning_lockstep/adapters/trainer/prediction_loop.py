@@ -39,14 +39,14 @@ class PredictionLoop:
         predictions, batch_indices = loop._predictions[loader], loop.epoch_batch_indices[loader]
         kept = len(predictions), len(batch_indices)
         if iterator is not None:
-            with self._batches.fetched_by_step(Stage.PREDICTION, reader):
+            with self._batches.fetched_by_step(Stage.PREDICTION, reader, loader):
                 run(batch, index, loader, iterator)
             mention_borrowed_batch(self._context)
         else:
             step = reader.take()
             indices = step.items[0].indices
             self._indices = {index: indices if step.plan.count else []}
-            if self._batches.begin(Stage.PREDICTION, step.plan):
+            if self._batches.begin(Stage.PREDICTION, step.plan, loader):
                 run(step.batch, index, loader, iterator)
             else:
                 count_as_run(loop.batch_progress)

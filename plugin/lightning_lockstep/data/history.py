@@ -1,0 +1,83 @@
+"""What each rank held in the latest batches, from which the place of its outputs follows by arithmetic."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_lockstep.data.partition import BatchPlan
+
+_PASSES_KEPT = 8
+
+# For each stage its passes, and of each pass three numbers a batch. Both come with the latest first.
+Passes = list[list[array]]
+
+
+class History:
+    """One rank's. A *pass* is a training epoch, or one run of an evaluation loop over all its loaders."""
+
+    def __init__(self) -> None:
+        self._passes: dict[str, deque[array]] = {}
+
+    def begin_pass(self, stage: str) -> None:
+        self.return_to(stage)
+        self._passes[stage].appendleft(array("i"))
+
+    def return_to(self, stage: str) -> None:
+        """Outputs that fit several stages are taken for this one's."""
+        self._passes[stage] = self._passes.pop(stage, None) or deque([array("i")], _PASSES_KEPT)
+
+    def note(self, stage: str, loader: int, plan: BatchPlan, is_standing_in: bool) -> None:
+        if stage not in self._passes:
+            self.return_to(stage)
+        count = 0 if is_standing_in else plan.count
+        rows = sum(part.rows for part in plan.parts or (plan,)) if count or is_standing_in else 0
+        self._passes[stage][0].extend((loader, rows, count))
+
+    def passes(self) -> Passes:
+        return [[each for each in passes if each] for passes in reversed(self._passes.values())]
+
+
+class Span(NamedTuple):
+    """Batches that a list of outputs may cover. `rows` and `counts` are by batch and rank, as in a `BatchPlan`.
+
+    `age` is the stage's place in `Passes`, and then the number of passes.
+    """
+
+    age: tuple[int, int]
+    rows: np.ndarray
+    counts: np.ndarray
+
+    def holdings(self) -> Iterator[np.ndarray]:
+        """The rows that a rank may have kept of each batch: all, all but a stand-in's, or only its own samples."""
+        yield from (self.rows, self.rows * (self.counts > 0), self.counts)
+
+
+def spans(everyone: Sequence[Passes], loader: int | None) -> Iterator[Span]:
+    """Each stage's latest pass, whole and by loader, and then with earlier ones, for a list that was not cleared."""
+    for stage, by_rank in enumerate(zip(*everyone, strict=True)):
+        tables: list[np.ndarray] = []
+        for one_pass in zip(*by_rank, strict=True):
+            tables.insert(0, np.stack([np.asarray(own, np.int64).reshape(-1, 3) for own in one_pass], axis=-1))
+            table = np.concatenate(tables)
+            loaders = table[:, 0, 0]
+            choices = [table[loaders == index] for index in np.unique(loaders) if loader in (None, index)]
+            for chosen in [table, *choices] if len(choices) > 1 else choices:
+                yield Span((stage, len(tables)), chosen[:, 1], chosen[:, 2])
+
+
+def multiple(held: np.ndarray, lengths: Sequence[int]) -> int:
+    """How many times the ranks' `lengths` are their totals of `held`, or 0 if there is no such number."""
+    totals = held.sum(axis=0)
+    factor = sum(lengths) // max(1, int(totals.sum()))
+    return factor if (totals * factor).tolist() == list(lengths) else 0
+
+
+def positions(held: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The first `kept` of each `held` entries, batch by batch, as positions among all entries, rank after rank."""
+    by_rank = held.T.ravel().astype(np.int64)
+    starts = (by_rank.cumsum() - by_rank).reshape(held.T.shape).T.ravel()
+    sizes = kept.ravel().astype(np.int64)
+    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())

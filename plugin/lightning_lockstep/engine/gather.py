@@ -1,0 +1,234 @@
+"""`gather` during a batch: all ranks' rows, with the gradients that flow back to them.
+
+Every rank computes the same loss from the gathered rows, and backward has the rank's share on it. The shares add up to
+one, so the sum of the ranks' gradients is one process's, and each rank takes its own rows of that sum.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data import structures
+from lightning_lockstep.engine.collectives import UserCollectives
+from lightning_lockstep.engine.outputs import NAME, Outputs, no_rows
+from lightning_lockstep.engine.records import Batch
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+
+_BACKWARD = "gather's backward"
+
+
+class _Form(NamedTuple):
+    """What a rank tells the others about one of its tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class _Layout(NamedTuple):
+    """What the ranks have agreed about one tensor. `lengths` are by rank, and `row` is the shape of each row."""
+
+    lengths: list[int]
+    row: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class Gatherer:
+    """Serves `gather` until `close`. `is_weighted` says whether a backward that runs now has the rank's share on it."""
+
+    def __init__(
+        self, agreement: Agreement, collectives: UserCollectives, notices: Notices, is_weighted: Callable[[], bool]
+    ) -> None:
+        self.agreement, self.is_weighted = agreement, is_weighted
+        self.outputs = Outputs(agreement, notices)
+        self._collectives = collectives
+        self._calls = 0
+        _open.append(self)
+
+    def gather(self, value: Any, loader: int | None = None) -> Any:
+        """All ranks call this."""
+        if self.agreement.size == 1:
+            return value
+        self._collectives.announce()  # with no shape, so it is no reason to pad
+        batch = self._collectives.batch_in_hand()
+        return self.outputs.gather(value, loader) if batch is None else self._gather_rows(value, batch)
+
+    def close(self) -> None:
+        _open.remove(self)
+
+    def _gather_rows(self, value: Any, batch: Batch) -> Any:
+        own: dict[str, Any] = {}
+        _map_columns(lambda path, column: own.setdefault(path, self._own_rows(column, batch)), value)
+        # This also keeps ranks that have parted ways out of the collectives below, in which they could not be told so.
+        everyone = self.agreement.gather_objects(NAME, {path: _describe(column) for path, column in own.items()})
+        _check_same_parts(everyone)
+        self._calls += 1
+
+        results: dict[str, Any] = {}
+        differentiable: dict[str, _Layout] = {}
+        for path, first in everyone[0].items():
+            by_rank = [theirs[path] for theirs in everyone]
+            if isinstance(first, np.ndarray):
+                results[path] = np.concatenate([array for array in by_rank if len(array)] or [first])
+            elif not isinstance(first, _Form):
+                results[path] = type(first)(chain.from_iterable(by_rank))
+            elif (layout := _agree(path, by_rank)).requires_grad:
+                differentiable[path] = layout
+            else:
+                results[path] = _concatenate(self.agreement, layout, own[path])
+        if differentiable:
+            samples = 0 if batch.is_standing_in else batch.plan.count
+            # With the anchor, a rank whose own tensors need no gradient still takes part in backward.
+            anchor = torch.empty(0, device=self.agreement.world.device, requires_grad=True)
+            crossing, *tensors = _Gather.apply(
+                self, self._calls, samples, [*differentiable.values()], anchor, *map(own.get, differentiable)
+            )
+            self._collectives.crossed(crossing)
+            results.update(zip(differentiable, tensors, strict=True))
+        return _map_columns(lambda path, _: results[path], value)
+
+    def _own_rows(self, column: Any, batch: Batch) -> Any:
+        """Without borrowed samples and padding."""
+        plans = batch.plan.parts or (batch.plan,)
+        if batch.is_standing_in or not batch.plan.count:
+            return column[:0]
+        counts = {plan.count for plan in plans if plan.rows == len(column)}
+        if len(counts) == 1:
+            return column[: counts.pop()]
+        if any(plan.count < plan.rows for plan in plans):
+            raise LockstepError(
+                f"gather got {len(column)} rows from a batch that is padded to {[plan.rows for plan in plans]} samples "
+                f"by loader, of which {[plan.count for plan in plans]} are this rank's own, and cannot tell which rows "
+                "are repeats. Give it one row a sample and reshape the result, or pass drop_last=True."
+            )
+        return column
+
+
+# A hook may call another Trainer.
+_open: list[Gatherer] = []
+
+
+def innermost_gatherer() -> Gatherer | None:
+    """That of the engine which was made last, among those that are not closed."""
+    return next((gatherer for gatherer in reversed(_open) if not gatherer.agreement.world.closed), None)
+
+
+class _Gather(torch.autograd.Function):
+    """Its first output is empty, and lets a rank without a loss reach this node."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        gatherer: Gatherer,
+        call: int,
+        samples: int,
+        layouts: list[_Layout],
+        anchor: torch.Tensor,
+        *tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        context.set_materialize_grads(False)
+        context.gatherer, context.call, context.samples, context.layouts = gatherer, call, samples, layouts
+        context.inputs = [(tensor.shape, tensor.device) for tensor in tensors]
+        gathered = [_concatenate(gatherer.agreement, *pair) for pair in zip(layouts, tensors, strict=True)]
+        return torch.empty_like(anchor), *gathered
+
+    @staticmethod
+    def backward(context: Any, _: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        agreement = context.gatherer.agreement
+        if torch.is_grad_enabled():
+            raise LockstepError("gather has no second derivative. Use create_graph=True only before or after it.")
+        everyone = agreement.exchange(_BACKWARD, (context.call, [gradient is not None for gradient in gradients]))
+        if any(call != context.call for call, _ in everyone):
+            raise LockstepError(
+                "The ranks' losses depend on different calls of gather. Each call must reach the loss on all ranks "
+                "or on none."
+            )
+        # In a backward of the user's own the shares come later, on each rank's own gradients.
+        weight = 1 if context.gatherer.is_weighted() else context.samples
+        results: list[torch.Tensor | None] = []
+        for index, (layout, (shape, device)) in enumerate(zip(context.layouts, context.inputs, strict=True)):
+            if any(used[index] for _, used in everyone):
+                own = _own_part_of_sum(agreement, layout, gradients[index], weight)
+                results.append(own.reshape(shape).to(device))
+            else:  # what no rank has used gets no gradient, not one of zero
+                results.append(None)
+        return None, None, None, None, None, *results
+
+
+def _concatenate(agreement: Agreement, layout: _Layout, tensor: torch.Tensor) -> torch.Tensor:
+    """It travels as bytes, since the backends lack some dtypes."""
+    sent = torch.zeros((max(layout.lengths), *layout.row), dtype=layout.dtype, device=agreement.world.device)
+    if len(tensor):
+        sent[: len(tensor)] = tensor.detach()
+    received = [torch.empty_like(sent) for _ in layout.lengths]
+    if sent.numel():
+        with agreement.calling(NAME, NAME) as group:
+            dist.all_gather([_as_bytes(each) for each in received], _as_bytes(sent), group=group)
+    return torch.cat([each[:length] for each, length in zip(received, layout.lengths, strict=True)]).to(tensor.device)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _own_part_of_sum(agreement: Agreement, layout: _Layout, gradient: torch.Tensor | None, weight: int) -> torch.Tensor:
+    dtype, device = torch.promote_types(layout.dtype, torch.float32), agreement.world.device
+    total = torch.zeros((sum(layout.lengths), *layout.row), dtype=dtype, device=device)
+    if gradient is not None and weight:
+        total.add_(gradient.to(device), alpha=weight)
+    if total.numel():
+        with agreement.calling(NAME, _BACKWARD) as group:
+            dist.all_reduce(total, group=group)
+    return total.split(layout.lengths)[agreement.rank] / (weight or 1)
+
+
+def _map_columns(function: Callable[[str, Any], Any], value: Any, path: str = "x") -> Any:
+    """Apply `function` to each part that has rows: tensors, arrays, lists of plain values and tuples of strings."""
+    if value is None:
+        return None
+    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
+        return function(path, value)
+    plain = {list: (str, bytes, int, float), tuple: (str, bytes)}.get(type(value))
+    if plain and all(isinstance(item, plain) for item in value):
+        return function(path, value)
+    if (items := structures.parts(value)) is None:
+        raise no_rows(path, value)
+    mapped = {key: _map_columns(function, item, f"{path}[{key!r}]") for key, item in items.items()}
+    return structures.rebuild(value, mapped)
+
+
+def _describe(column: Any) -> Any:
+    """Anything but a tensor travels whole, in the place of a description."""
+    if not isinstance(column, torch.Tensor):
+        return column
+    return _Form(tuple(column.shape), column.dtype, column.requires_grad and torch.is_grad_enabled())
+
+
+def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:
+    kinds = [{path: "Tensor" if type(c) is _Form else type(c).__name__ for path, c in own.items()} for own in everyone]
+    for rank, theirs in enumerate(kinds):
+        if theirs != kinds[0]:
+            raise LockstepError(
+                f"gather needs the same parts on all ranks, but got {kinds[0]} on rank 0 and {theirs} on rank {rank}. "
+                "During a batch, a list of tensors counts as a nest: concatenate one whose length differs by rank."
+            )
+
+
+def _agree(path: str, forms: Sequence[_Form]) -> _Layout:
+    """A tensor without rows may have any shape and dtype."""
+    filled = [form for form in forms if form.shape[0]] or forms[:1]
+    if len({(form.shape[1:], form.dtype) for form in filled}) > 1:
+        found = ", ".join(f"{form.shape} of {form.dtype} on rank {rank}" for rank, form in enumerate(forms))
+        raise LockstepError(
+            f"gather needs tensors that differ only in their first dimension, but {path} is {found}. "
+            "Pad or pool the rows to one shape, and give them one dtype."
+        )
+    first, lengths = filled[0], [form.shape[0] for form in forms]
+    return _Layout(lengths, first.shape[1:], first.dtype, any(form.requires_grad for form in filled))

@@ -1,0 +1,209 @@
+"""`gather` between batches: the outputs that the ranks have kept, with each sample once, in the data's order.
+
+Nothing in an output says which batch it is of. So the ranks' numbers of outputs are matched against their `History`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.bulk import gather_lists
+from lightning_lockstep.data import structures
+from lightning_lockstep.data.history import History, Span, multiple, positions, spans
+from lightning_lockstep.data.rows import leaves, regroup_rows, take_rows
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+
+NAME = "gather"
+_ARRAYS = (torch.Tensor, np.ndarray)
+_ABSENT = object()
+
+
+class Outputs:
+    def __init__(self, agreement: Agreement, notices: Notices) -> None:
+        self._agreement, self._notices = agreement, notices
+        self.history = History()
+
+    def gather(self, value: Any, loader: int | None) -> Any:
+        """All ranks call this."""
+        agreement = self._agreement
+        value = structures.map_tensors(torch.Tensor.detach, value)
+        on_device = [not tensor.is_cpu for tensor in structures.tensors_in(value)]
+        everyone = gather_lists(agreement, "gathering outputs", [value, on_device, self.history.passes()])
+        values = [_to_device(theirs, iter(flags), agreement.world.device) for theirs, flags, _ in everyone]
+        found = list(spans([passes for _, _, passes in everyone], loader))
+        if loader is not None and not found:
+            raise LockstepError(f"gather got dataloader_idx={loader!r}, but no batch of such a loader has run.")
+        return _Merger(found, self._notices).merge(values, "x")
+
+
+class _Fit(NamedTuple):
+    """One way to read the ranks' entries. The lowest `doubt` wins, and `order` are the positions that it keeps."""
+
+    doubt: tuple[int, ...]
+    order: np.ndarray
+    # For an entry a batch: the rows, the samples and the batch's number of each entry in `order`.
+    batches: np.ndarray | None = None
+
+
+class _Merger:
+    """All ranks give it the same values, so all get the same result or the same error."""
+
+    def __init__(self, found: list[Span], notices: Notices) -> None:
+        self._spans, self._notices = found, notices
+
+    def merge(self, values: list[Any], path: str) -> Any:
+        """`values` are by rank. A rank that has nothing may give None or anything empty."""
+        filled = [value for value in values if not _is_empty(value)]
+        if not filled:
+            return next((value for value in values if value is not None), None)
+        first = filled[0]
+        if any(type(value) is not type(first) for value in filled):
+            found = ", ".join(f"{type(value).__name__} on rank {rank}" for rank, value in enumerate(values))
+            raise LockstepError(f"gather needs the same parts on all ranks, but {path} is {found}.")
+        if isinstance(first, list):
+            return self._merge_lists([[] if _is_empty(value) else value for value in values], path)
+        if isinstance(first, _ARRAYS) and all(value.ndim for value in filled):
+            return self._merge_arrays(values, path)
+        if structures.parts(first) is None:
+            raise no_rows(path, next((value for value in filled if not getattr(value, "ndim", 0)), first))
+        return structures.rebuild(first, self._merge_parts(values, path))
+
+    def _merge_parts(self, values: list[Any], path: str) -> dict[Any, Any]:
+        by_rank = [structures.parts(value) or {} for value in values]
+        keys = dict.fromkeys(chain.from_iterable(by_rank))
+        return {key: self.merge([parts.get(key) for parts in by_rank], f"{path}[{key!r}]") for key in keys}
+
+    def _merge_arrays(self, values: list[Any], path: str) -> Any:
+        lengths = [0 if _is_empty(value) else len(value) for value in values]
+        filled = [value for value, length in zip(values, lengths, strict=True) if length]
+        if len({value.shape[1:] for value in filled}) > 1:
+            raise LockstepError(
+                f"gather needs tensors that differ only in their first dimension, but {path} has the shapes "
+                f"{[tuple(value.shape) for value in filled]}. Gather the list that it was made from."
+            )
+        whole = torch.cat(filled) if isinstance(filled[0], torch.Tensor) else np.concatenate(filled)
+        if fit := _best(self._fits_of_rows(lengths), path):
+            return whole[fit.order]
+        if max(lengths) > 1:  # a single row is the rank's own statistic
+            self._mention_no_fit(path, lengths, "rank after rank")
+        return whole
+
+    def _merge_lists(self, lists: list[list[Any]], path: str) -> list[Any]:
+        lengths, entries = list(map(len, lists)), list(chain.from_iterable(lists))
+        fits = [*self._fits_of_batches(lengths, entries), *self._fits_of_rows(lengths)]
+        if not any(fit.doubt[0] == 0 for fit in fits) and self._is_nest(lists, bool(fits)):
+            return list(self._merge_parts(lists, path).values())
+        if (fit := _best(fits, path)) is None:
+            if max(lengths) > 1:
+                self._mention_no_fit(path, lengths, "in turns, one from each rank")
+            return [each for turn in zip_longest(*lists, fillvalue=_ABSENT) for each in turn if each is not _ABSENT]
+        kept = [entries[position] for position in fit.order]
+        return kept if fit.batches is None else _as_batches(kept, fit.batches, can_join=fit.doubt[0] == 0)
+
+    def _is_nest(self, lists: list[list[Any]], fits_itself: bool) -> bool:
+        """Whether each item holds the outputs of a whole pass, as in a list for each loader."""
+        kinds = list if fits_itself else (list, *_ARRAYS)
+        if not all(isinstance(item, kinds) and getattr(item, "ndim", 1) for items in lists for item in items):
+            return False
+        columns = ([len(item) for item in column] for column in zip_longest(*lists, fillvalue=()))
+        return all(not any(lengths) or any(self._fits_of_rows(lengths)) for lengths in columns)
+
+    def _fits_of_rows(self, lengths: list[int]) -> Iterator[_Fit]:
+        """A row for each sample, a row for each batch, or several for each sample."""
+        for span in self._spans:
+            for held in span.holdings() if span.age[1] == 1 else ():
+                factor = multiple(held, lengths)
+                # Of several rows a sample, those of the padding could be anywhere in their batch.
+                if factor == 1 or (factor and not ((span.counts > 0) & (span.counts < held)).any()):
+                    yield _Fit((1 if factor == 1 else 4, *span.age), positions(held * factor, span.counts * factor))
+                    break
+                if multiple(held > 0, lengths) == 1:
+                    yield _Fit((3, *span.age), positions(held > 0, span.counts > 0))
+                    break
+
+    def _fits_of_batches(self, lengths: list[int], entries: list[Any]) -> Iterator[_Fit]:
+        """An entry for each batch. The fit is beyond doubt if each entry also has as many rows as that batch."""
+        for span in self._spans:
+            fits, is_kept = [], span.counts > 0
+            for held in span.holdings():
+                if multiple(held > 0, lengths) == 1:
+                    order = positions(held > 0, is_kept)
+                    batches = np.stack([held[is_kept], span.counts[is_kept], is_kept.nonzero()[0]], axis=1)
+                    has_rows = all(map(_has_a_row_each, map(entries.__getitem__, order), batches[:, 0]))
+                    fits.append(_Fit((0 if has_rows else 2, *span.age), order, batches))
+            yield from sorted(fits, key=lambda fit: fit.doubt)[:1]
+
+    def _mention_no_fit(self, path: str, lengths: list[int], order: str) -> None:
+        if self._spans:
+            self._notices.once(
+                NAME,
+                f"gather got {lengths} entries of {path} on the ranks, which fits neither their batches nor their "
+                f"samples. So the entries come {order}, with any of a stand-in or of padding. For each sample once, in "
+                "the data's order, keep one output for every batch and filter after gathering.",
+            )
+
+
+def no_rows(path: str, value: Any) -> LockstepError:
+    kind = "a tensor without dimensions" if isinstance(value, torch.Tensor) else f"of type {type(value).__name__}"
+    return LockstepError(
+        f"gather joins the ranks' rows, and {path} has none: it is {kind}. Gather the values that it was computed "
+        "from, or use `self.log` or `strategy.gather_objects(value)`."
+    )
+
+
+def _best(fits: Iterable[_Fit], path: str) -> _Fit | None:
+    ranked = sorted(fits, key=lambda fit: fit.doubt)
+    if any(fit.doubt == ranked[0].doubt and not _are_alike(fit, ranked[0]) for fit in ranked[1:]):
+        raise LockstepError(
+            f"The length of {path} fits several loaders whose batches differ, so gather cannot tell which samples it "
+            "holds. Say which, as in `gather(outputs, dataloader_idx=0)`."
+        )
+    return ranked[0] if ranked else None
+
+
+def _are_alike(first: _Fit, second: _Fit) -> bool:
+    if first.batches is None or second.batches is None:
+        return np.array_equal(first.order, second.order)
+    paddings = (fit[:, 0] - fit[:, 1] for fit in (first.batches, second.batches))
+    return np.array_equal(first.order, second.order) and np.array_equal(*paddings)
+
+
+def _as_batches(entries: list[Any], batches: np.ndarray, can_join: bool) -> list[Any]:
+    """An entry for each batch, as in one process, if the ranks' parts can be joined. Otherwise one for each part."""
+    parts: dict[int, list[tuple[Any, int]]] = {}
+    for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
+        parts.setdefault(number, []).append((take_rows(entry, rows, range(count)) if count < rows else entry, count))
+    if can_join and all(len({_row_shapes(entry) for entry, _ in batch}) == 1 for batch in parts.values()):
+        return [_join(*zip(*batch, strict=True)) for batch in parts.values()]
+    return [entry for batch in parts.values() for entry, _ in batch]
+
+
+def _join(entries: Sequence[Any], counts: Sequence[int]) -> Any:
+    return regroup_rows(entries, counts, [np.arange(sum(counts))])[0]
+
+
+def _row_shapes(entry: Any) -> tuple[Any, ...]:
+    return tuple(leaf.shape[1:] for leaf in leaves(entry) if isinstance(leaf, _ARRAYS))
+
+
+def _has_a_row_each(entry: Any, rows: int) -> bool:
+    try:
+        regroup_rows([entry], [rows], [])
+    except TypeError:
+        return False
+    return True
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, _ARRAYS):
+        return value.shape[:1] == (0,)
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+def _to_device(value: Any, was_there: Iterator[bool], device: torch.device) -> Any:
+    return structures.map_tensors(lambda tensor: tensor.to(device) if next(was_there) else tensor, value)
