@@ -1,9 +1,9 @@
 """`gather` during a batch, against one process at the joint batch size."""
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -23,7 +23,7 @@ class Contrastive(Toy):
 
     def training_step(self, ids, index):
         loss = self.loss(ids)
-        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=len(ids))
+        self.log("loss", loss, on_step=True, on_epoch=True)
         return loss
 
     def validation_step(self, ids, index):
@@ -98,7 +98,7 @@ def outcome(model, strategy, batch_size, samples, **options):
     data = loader(samples, batch_size)
     if isinstance(model, TwoLoaders):
         data = [data, loader(samples, batch_size)]
-    fitter = trainer(strategy, max_epochs=2, **options)
+    fitter = trainer(strategy, **options)
     fitter.fit(model, data, loader(7, batch_size))
     return weights(model), {name: value.item() for name, value in fitter.callback_metrics.items()}
 
@@ -214,8 +214,8 @@ def test_it_returns_its_argument_in_a_hooks_own_trainer_and_after_the_fit():
 
 def test_under_ddp_it_raises_and_in_a_plain_loop_on_such_ranks_it_warns():
     def work():
-        ranks = L.pytorch.plugins.environments.LightningEnvironment()
-        with pytest.raises(ValueError, match="2 ranks under DDPStrategy. Pass strategy='lockstep'"):
+        ranks = LightningEnvironment()
+        with pytest.raises(ValueError, match="2 ranks under DDPStrategy"):
             trainer("ddp", plugins=[ranks]).fit(Contrastive(), loader(8))
         with notices() as told:
             assert gather(ranks) is ranks

@@ -81,7 +81,7 @@ class ByLoader(Keeper):
         by_key = gather({index: batches for index, batches in enumerate(lists) if batches})
         found = [gather(lists), by_key, list(map(gather, lists)), [gather(joined(batches)) for batches in lists]]
         self.seen.append(as_lists(found))
-        super().on_validation_epoch_end()
+        self.seen.append(as_lists(gather(self.kept.pop("validation", []))))
 
 
 # The samples of training and of each validation loader.

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from lightning_lockstep import gather
 from lightning_lockstep.errors import NonFiniteGradientError
 from tests.gpu.hardware import Hardware
 from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, WithAdam, state_of
@@ -43,6 +44,21 @@ class Contrastive(Logged):
         hidden = self.hidden(ids)
         everyone = self.all_gather(hidden, sync_grads=True).view(-1, 4)
         return self.head(hidden - everyone.square().mean(0)).square().mean()
+
+
+class Gathered(Branching):
+    def loss(self, ids):
+        hidden, everyone = gather((self.hidden(ids), ids))
+        return self.head(hidden.cumsum(0) * everyone.sin()[:, None].double()).square().mean()
+
+    def training_step(self, ids, index):
+        self.seen.append(ids)
+        return super().training_step(ids, index)
+
+    def on_train_epoch_end(self):
+        ids, self.seen = torch.cat(gather(self.seen)), []
+        assert ids.device == self.device
+        self.log("order", ids.cumsum(0).sum().double(), reduce_fx="max")
 
 
 class TwoViews(Normalised):
@@ -89,7 +105,8 @@ SCENARIOS = {
     "gradients kept": Scenario(KeepsItsGradients, ONE_PARAMETER_A_BUCKET),
     "manual": Scenario(Manual),
     "a communication hook": Scenario(Logged, {"ddp_comm_hook": allreduce_hook}),
-    "a gather": Scenario(Contrastive, ONE_PARAMETER_A_BUCKET, left_over=0),
+    "gather": Scenario(Gathered, ONE_PARAMETER_A_BUCKET, SYNCED),
+    "an all_gather": Scenario(Contrastive, ONE_PARAMETER_A_BUCKET, left_over=0),
     "fused": Scenario(Fused, tolerance=1e-7),
     "sharded": Scenario(WithAdam, {"shard_optimizer": True}),
     "sharded, with a weight that moves": Scenario(MovesOnOneRank, {"shard_optimizer": True}),

@@ -43,10 +43,11 @@ class History:
 class Span(NamedTuple):
     """Batches that a list of outputs may cover. `rows` and `counts` are by batch and rank, as in a `BatchPlan`.
 
-    `age` is the stage's place in `Passes`, and then the number of passes.
+    `stage` is a place in `Passes`, and `passes` says how many of its latest passes these are.
     """
 
-    age: tuple[int, int]
+    stage: int
+    passes: int
     rows: np.ndarray
     counts: np.ndarray
 
@@ -65,7 +66,7 @@ def spans(everyone: Sequence[Passes], loader: int | None) -> Iterator[Span]:
             loaders = table[:, 0, 0]
             choices = [table[loaders == index] for index in np.unique(loaders) if loader in (None, index)]
             for chosen in [table, *choices] if len(choices) > 1 else choices:
-                yield Span((stage, len(tables)), chosen[:, 1], chosen[:, 2])
+                yield Span(stage, len(tables), chosen[:, 1], chosen[:, 2])
 
 
 def multiple(held: np.ndarray, lengths: Sequence[int]) -> int:

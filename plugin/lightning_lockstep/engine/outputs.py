@@ -4,6 +4,7 @@ Nothing in an output says which batch it is of. So the ranks' numbers of outputs
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum, auto
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
@@ -41,13 +42,31 @@ class Outputs:
         return _Merger(found, self._notices).merge(values, "x")
 
 
-class _Fit(NamedTuple):
-    """One way to read the ranks' entries. The lowest `doubt` wins, and `order` are the positions that it keeps."""
+class _Unit(IntEnum):
+    """What each of a rank's entries or rows stands for. The likeliest comes first."""
 
-    doubt: tuple[int, ...]
+    BATCH_WITH_ITS_ROWS = auto()
+    SAMPLE = auto()
+    BATCH = auto()
+    ROW_FOR_A_BATCH = auto()
+    PART_OF_A_SAMPLE = auto()
+
+
+class _Fit(NamedTuple):
+    """One way to read the ranks' entries. `order` has the positions of those that it keeps."""
+
+    unit: _Unit
+    span: Span
     order: np.ndarray
-    # For an entry a batch: the rows, the samples and the batch's number of each entry in `order`.
+    # For entries that are batches: the rows, the samples and the batch's number of each one in `order`.
     batches: np.ndarray | None = None
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.unit is _Unit.BATCH_WITH_ITS_ROWS
+
+    def doubt(self) -> tuple[int, ...]:
+        return not self.is_confirmed, self.span.stage, self.unit, self.span.passes
 
 
 class _Merger:
@@ -96,14 +115,14 @@ class _Merger:
     def _merge_lists(self, lists: list[list[Any]], path: str) -> list[Any]:
         lengths, entries = list(map(len, lists)), list(chain.from_iterable(lists))
         fits = [*self._fits_of_batches(lengths, entries), *self._fits_of_rows(lengths)]
-        if not any(fit.doubt[0] == 0 for fit in fits) and self._is_nest(lists, bool(fits)):
+        if not any(fit.is_confirmed for fit in fits) and self._is_nest(lists, bool(fits)):
             return list(self._merge_parts(lists, path).values())
         if (fit := _best(fits, path)) is None:
             if max(lengths) > 1:
                 self._mention_no_fit(path, lengths, "in turns, one from each rank")
             return [each for turn in zip_longest(*lists, fillvalue=_ABSENT) for each in turn if each is not _ABSENT]
         kept = [entries[position] for position in fit.order]
-        return kept if fit.batches is None else _as_batches(kept, fit.batches, can_join=fit.doubt[0] == 0)
+        return kept if fit.batches is None else _as_batches(kept, fit.batches, can_join=fit.is_confirmed)
 
     def _is_nest(self, lists: list[list[Any]], fits_itself: bool) -> bool:
         """Whether each item holds the outputs of a whole pass, as in a list for each loader."""
@@ -116,18 +135,19 @@ class _Merger:
     def _fits_of_rows(self, lengths: list[int]) -> Iterator[_Fit]:
         """A row for each sample, a row for each batch, or several for each sample."""
         for span in self._spans:
-            for held in span.holdings() if span.age[1] == 1 else ():
+            for held in span.holdings() if span.passes == 1 else ():
                 factor = multiple(held, lengths)
                 # Of several rows a sample, those of the padding could be anywhere in their batch.
                 if factor == 1 or (factor and not ((span.counts > 0) & (span.counts < held)).any()):
-                    yield _Fit((1 if factor == 1 else 4, *span.age), positions(held * factor, span.counts * factor))
+                    unit = _Unit.SAMPLE if factor == 1 else _Unit.PART_OF_A_SAMPLE
+                    yield _Fit(unit, span, positions(held * factor, span.counts * factor))
                     break
                 if multiple(held > 0, lengths) == 1:
-                    yield _Fit((3, *span.age), positions(held > 0, span.counts > 0))
+                    yield _Fit(_Unit.ROW_FOR_A_BATCH, span, positions(held > 0, span.counts > 0))
                     break
 
     def _fits_of_batches(self, lengths: list[int], entries: list[Any]) -> Iterator[_Fit]:
-        """An entry for each batch. The fit is beyond doubt if each entry also has as many rows as that batch."""
+        """An entry for each batch."""
         for span in self._spans:
             fits, is_kept = [], span.counts > 0
             for held in span.holdings():
@@ -135,8 +155,8 @@ class _Merger:
                     order = positions(held > 0, is_kept)
                     batches = np.stack([held[is_kept], span.counts[is_kept], is_kept.nonzero()[0]], axis=1)
                     has_rows = all(map(_has_a_row_each, map(entries.__getitem__, order), batches[:, 0]))
-                    fits.append(_Fit((0 if has_rows else 2, *span.age), order, batches))
-            yield from sorted(fits, key=lambda fit: fit.doubt)[:1]
+                    fits.append(_Fit(_Unit.BATCH_WITH_ITS_ROWS if has_rows else _Unit.BATCH, span, order, batches))
+            yield from sorted(fits, key=_Fit.doubt)[:1]
 
     def _mention_no_fit(self, path: str, lengths: list[int], order: str) -> None:
         if self._spans:
@@ -157,11 +177,11 @@ def no_rows(path: str, value: Any) -> LockstepError:
 
 
 def _best(fits: Iterable[_Fit], path: str) -> _Fit | None:
-    ranked = sorted(fits, key=lambda fit: fit.doubt)
-    if any(fit.doubt == ranked[0].doubt and not _are_alike(fit, ranked[0]) for fit in ranked[1:]):
+    ranked = sorted(fits, key=_Fit.doubt)
+    if any(fit.doubt() == ranked[0].doubt() and not _are_alike(fit, ranked[0]) for fit in ranked[1:]):
         raise LockstepError(
             f"The length of {path} fits several loaders whose batches differ, so gather cannot tell which samples it "
-            "holds. Say which, as in `gather(outputs, dataloader_idx=0)`."
+            "holds. Say which, as in `gather(outputs, dataloader_idx=0)`, or give it a list with an entry a batch."
         )
     return ranked[0] if ranked else None
 
