@@ -12,6 +12,7 @@ from torch.distributed import rpc
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from lightning_lockstep import gather
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, NonFiniteGradientError
 from lightning_lockstep.experiments.benchmark import rpc_loop
 from tests.parameter_server.models import WORDS, Rnn, alone, loader, served
@@ -21,19 +22,33 @@ pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warn
 EXACT = {"rtol": 0, "atol": 0}
 
 
-def fit_both(kind, remote=("embedding", "decoder"), devices=1, tolerance=None, **options):
+def fit_both(kind, remote=("embedding", "decoder"), devices=1, tolerance=None, samples=11, **options):
     expected, model = kind(), kind()
     torch.manual_seed(1)
     reference = alone(**options)
-    reference.fit(expected, loader(2 * devices))
+    reference.fit(expected, loader(2 * devices, samples))
     torch.manual_seed(1)
     trainer = served(remote, devices=devices, **options)
-    trainer.fit(model, loader(2))
+    trainer.fit(model, loader(2, samples))
     assert_close(model.state_dict(), expected.state_dict(), **tolerance or {})
     assert_close(
         trainer.optimizers[0].state_dict()["state"], reference.optimizers[0].state_dict()["state"], **tolerance or {}
     )
     return model
+
+
+class Contrastive(Rnn):
+    """It gathers a remote module's output and a local one's, and calls a remote module on gathered rows."""
+
+    def loss(self, batch):
+        left = gather(self.embedding(batch[1][:, 0]))
+        right = gather(self.lstm(self.embedding(batch[0]))[0][:, -1])
+        similarities = self.decoder(left) @ self.decoder(right).T
+        return nn.functional.cross_entropy(similarities, torch.arange(len(left)))
+
+
+def test_a_loss_over_gathered_rows_equals_one_processs():
+    fit_both(Contrastive, devices=2, precision="64-true", max_epochs=1, samples=9)
 
 
 def test_one_trainer_equals_one_process_bit_for_bit():
@@ -277,6 +292,20 @@ def test_a_checkpoint_between_the_batches_of_one_update_resumes(tmp_path):
     served(devices=2, accumulate_grad_batches=2).fit(expected, loader(2))
     served(devices=2, accumulate_grad_batches=2).fit(model, loader(2), ckpt_path=tmp_path / "half.ckpt")
     assert_close(model.state_dict(), expected.state_dict())
+
+
+class Contrastive(Rnn):
+    """It gathers a remote module's output and a local one's, and calls a remote module on gathered rows."""
+
+    def loss(self, batch):
+        left = gather(self.embedding(batch[1][:, 0]))
+        right = gather(self.lstm(self.embedding(batch[0]))[0][:, -1])
+        similarities = self.decoder(left) @ self.decoder(right).T
+        return nn.functional.cross_entropy(similarities, torch.arange(len(left)))
+
+
+def test_a_loss_over_gathered_rows_equals_one_processs():
+    fit_both(Contrastive, devices=2, precision="64-true", max_epochs=1, samples=9)
 
 
 def test_one_trainer_equals_a_distributed_optimizer_loop():

@@ -5,15 +5,13 @@ one, so the sum of the ranks' gradients is one process's, and each rank takes it
 """
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.data import structures
+from lightning_lockstep.data.columns import concatenate, is_column, leaves_by_path, map_leaves
 from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.engine.outputs import NAME, Outputs, no_rows
 from lightning_lockstep.engine.records import Batch
@@ -64,8 +62,7 @@ class Gatherer:
         _open.remove(self)
 
     def _gather_rows(self, value: Any, batch: Batch) -> Any:
-        own: dict[str, Any] = {}
-        _map_columns(lambda path, column: own.setdefault(path, self._own_rows(column, batch)), value)
+        own = {path: _own_rows(path, leaf, batch) for path, leaf in leaves_by_path(value).items()}
         # This also keeps ranks that have parted ways out of the collectives below, in which they could not be told so.
         everyone = self.agreement.gather_objects(NAME, {path: _describe(column) for path, column in own.items()})
         _check_same_parts(everyone)
@@ -75,14 +72,12 @@ class Gatherer:
         differentiable: dict[str, _Layout] = {}
         for path, first in everyone[0].items():
             by_rank = [theirs[path] for theirs in everyone]
-            if isinstance(first, np.ndarray):
-                results[path] = np.concatenate([array for array in by_rank if len(array)] or [first])
-            elif not isinstance(first, _Form):
-                results[path] = type(first)(chain.from_iterable(by_rank))
+            if not isinstance(first, _Form):
+                results[path] = concatenate(by_rank)
             elif (layout := _agree(path, by_rank)).requires_grad:
                 differentiable[path] = layout
             else:
-                results[path] = _concatenate(self.agreement, layout, own[path])
+                results[path] = _all_rows(self.agreement, layout, own[path])
         if differentiable:
             samples = 0 if batch.is_standing_in else batch.plan.count
             # With the anchor, a rank whose own tensors need no gradient still takes part in backward.
@@ -92,23 +87,7 @@ class Gatherer:
             )
             self._collectives.crossed(crossing)
             results.update(zip(differentiable, tensors, strict=True))
-        return _map_columns(lambda path, _: results[path], value)
-
-    def _own_rows(self, column: Any, batch: Batch) -> Any:
-        """Without borrowed samples and padding."""
-        plans = batch.plan.parts or (batch.plan,)
-        if batch.is_standing_in or not batch.plan.count:
-            return column[:0]
-        counts = {plan.count for plan in plans if plan.rows == len(column)}
-        if len(counts) == 1:
-            return column[: counts.pop()]
-        if any(plan.count < plan.rows for plan in plans):
-            raise LockstepError(
-                f"gather got {len(column)} rows from a batch that is padded to {[plan.rows for plan in plans]} samples "
-                f"by loader, of which {[plan.count for plan in plans]} are this rank's own, and cannot tell which rows "
-                "are repeats. Give it one row a sample and reshape the result, or pass drop_last=True."
-            )
-        return column
+        return map_leaves(lambda path, _: results[path], value)
 
 
 # A hook may call another Trainer.
@@ -136,7 +115,7 @@ class _Gather(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.gatherer, context.call, context.samples, context.layouts = gatherer, call, samples, layouts
         context.inputs = [(tensor.shape, tensor.device) for tensor in tensors]
-        gathered = [_concatenate(gatherer.agreement, *pair) for pair in zip(layouts, tensors, strict=True)]
+        gathered = [_all_rows(gatherer.agreement, *pair) for pair in zip(layouts, tensors, strict=True)]
         return torch.empty_like(anchor), *gathered
 
     @staticmethod
@@ -162,7 +141,7 @@ class _Gather(torch.autograd.Function):
         return None, None, None, None, None, *results
 
 
-def _concatenate(agreement: Agreement, layout: _Layout, tensor: torch.Tensor) -> torch.Tensor:
+def _all_rows(agreement: Agreement, layout: _Layout, tensor: torch.Tensor) -> torch.Tensor:
     """It travels as bytes, since the backends lack some dtypes."""
     sent = torch.zeros((max(layout.lengths), *layout.row), dtype=layout.dtype, device=agreement.world.device)
     if len(tensor):
@@ -189,19 +168,23 @@ def _own_part_of_sum(agreement: Agreement, layout: _Layout, gradient: torch.Tens
     return total.split(layout.lengths)[agreement.rank] / (weight or 1)
 
 
-def _map_columns(function: Callable[[str, Any], Any], value: Any, path: str = "x") -> Any:
-    """Apply `function` to each part that has rows: tensors, arrays, lists of plain values and tuples of strings."""
-    if value is None:
-        return None
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
-        return function(path, value)
-    plain = {list: (str, bytes, int, float), tuple: (str, bytes)}.get(type(value))
-    if plain and all(isinstance(item, plain) for item in value):
-        return function(path, value)
-    if (items := structures.parts(value)) is None:
-        raise no_rows(path, value)
-    mapped = {key: _map_columns(function, item, f"{path}[{key!r}]") for key, item in items.items()}
-    return structures.rebuild(value, mapped)
+def _own_rows(path: str, column: Any, batch: Batch) -> Any:
+    """Without borrowed samples and padding."""
+    if not is_column(column):
+        raise no_rows(path, column)
+    plans = batch.plan.parts or (batch.plan,)
+    if batch.is_standing_in or not batch.plan.count:
+        return column[:0]
+    counts = {plan.count for plan in plans if plan.rows == len(column)}
+    if len(counts) == 1:
+        return column[: counts.pop()]
+    if any(plan.count < plan.rows for plan in plans):
+        raise LockstepError(
+            f"gather got {len(column)} rows of {path} from a batch padded to {[plan.rows for plan in plans]} samples "
+            f"by loader, of which {[plan.count for plan in plans]} are this rank's own, and cannot tell which rows "
+            "are repeats. Give it one row a sample and reshape the result, or pass drop_last=True."
+        )
+    return column
 
 
 def _describe(column: Any) -> Any:

@@ -14,13 +14,12 @@ import torch
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data import structures
+from lightning_lockstep.data.columns import ARRAYS, concatenate, is_column, leaves_by_path, map_leaves
 from lightning_lockstep.data.history import History, Span, multiple, positions, spans
-from lightning_lockstep.data.rows import leaves, regroup_rows, take_rows
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
 NAME = "gather"
-_ARRAYS = (torch.Tensor, np.ndarray)
 _ABSENT = object()
 
 
@@ -86,7 +85,7 @@ class _Merger:
             raise LockstepError(f"gather needs the same parts on all ranks, but {path} is {found}.")
         if isinstance(first, list):
             return self._merge_lists([[] if _is_empty(value) else value for value in values], path)
-        if isinstance(first, _ARRAYS) and all(value.ndim for value in filled):
+        if isinstance(first, ARRAYS) and all(value.ndim for value in filled):
             return self._merge_arrays(values, path)
         if structures.parts(first) is None:
             raise no_rows(path, next((value for value in filled if not getattr(value, "ndim", 0)), first))
@@ -105,7 +104,7 @@ class _Merger:
                 f"gather needs tensors that differ only in their first dimension, but {path} has the shapes "
                 f"{[tuple(value.shape) for value in filled]}. Gather the list that it was made from."
             )
-        whole = torch.cat(filled) if isinstance(filled[0], torch.Tensor) else np.concatenate(filled)
+        whole = concatenate(filled)
         if fit := _best(self._fits_of_rows(lengths), path):
             return whole[fit.order]
         if max(lengths) > 1:  # a single row is the rank's own statistic
@@ -122,11 +121,29 @@ class _Merger:
                 self._mention_no_fit(path, lengths, "in turns, one from each rank")
             return [each for turn in zip_longest(*lists, fillvalue=_ABSENT) for each in turn if each is not _ABSENT]
         kept = [entries[position] for position in fit.order]
-        return kept if fit.batches is None else _as_batches(kept, fit.batches, can_join=fit.is_confirmed)
+        return kept if fit.batches is None else self._as_batches(kept, fit.batches, can_join=fit.is_confirmed)
+
+    def _as_batches(self, entries: list[Any], batches: np.ndarray, can_join: bool) -> list[Any]:
+        """An entry for each batch, as in one process, if the ranks' parts can be joined. Else one for each part."""
+        parts: dict[int, list[Any]] = {}
+        for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
+            parts.setdefault(number, []).append(self._without_padding(entry, rows, count) if count < rows else entry)
+        if can_join and all(_form(entry) == _form(batch[0]) for batch in parts.values() for entry in batch[1:]):
+            return list(map(_join, parts.values()))
+        return list(chain.from_iterable(parts.values()))
+
+    def _without_padding(self, entry: Any, rows: int, count: int) -> Any:
+        if not _has_a_row_each(entry, rows):
+            self._notices.once(
+                "padded outputs",
+                "A batch was padded with repeated samples. gather takes them out of outputs that have one row a "
+                "sample, and leaves them in the others. drop_last=True avoids padding.",
+            )
+        return map_leaves(lambda _, leaf: leaf[:count] if is_column(leaf) and len(leaf) == rows else leaf, entry)
 
     def _is_nest(self, lists: list[list[Any]], fits_itself: bool) -> bool:
         """Whether each item holds the outputs of a whole pass, as in a list for each loader."""
-        kinds = list if fits_itself else (list, *_ARRAYS)
+        kinds = list if fits_itself else (list, *ARRAYS)
         if not all(isinstance(item, kinds) and getattr(item, "ndim", 1) for items in lists for item in items):
             return False
         columns = ([len(item) for item in column] for column in zip_longest(*lists, fillvalue=()))
@@ -154,7 +171,7 @@ class _Merger:
                 if multiple(held > 0, lengths) == 1:
                     order = positions(held > 0, is_kept)
                     batches = np.stack([held[is_kept], span.counts[is_kept], is_kept.nonzero()[0]], axis=1)
-                    has_rows = all(map(_has_a_row_each, map(entries.__getitem__, order), batches[:, 0]))
+                    has_rows = all(map(_has_a_row_each, entries, held.T[held.T > 0]))
                     fits.append(_Fit(_Unit.BATCH_WITH_ITS_ROWS if has_rows else _Unit.BATCH, span, order, batches))
             yield from sorted(fits, key=_Fit.doubt)[:1]
 
@@ -193,34 +210,22 @@ def _are_alike(first: _Fit, second: _Fit) -> bool:
     return np.array_equal(first.order, second.order) and np.array_equal(*paddings)
 
 
-def _as_batches(entries: list[Any], batches: np.ndarray, can_join: bool) -> list[Any]:
-    """An entry for each batch, as in one process, if the ranks' parts can be joined. Otherwise one for each part."""
-    parts: dict[int, list[tuple[Any, int]]] = {}
-    for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
-        parts.setdefault(number, []).append((take_rows(entry, rows, range(count)) if count < rows else entry, count))
-    if can_join and all(len({_row_shapes(entry) for entry, _ in batch}) == 1 for batch in parts.values()):
-        return [_join(*zip(*batch, strict=True)) for batch in parts.values()]
-    return [entry for batch in parts.values() for entry, _ in batch]
+def _join(entries: Sequence[Any]) -> Any:
+    columns = list(map(leaves_by_path, entries))
+    return map_leaves(lambda path, _: concatenate([theirs[path] for theirs in columns]), entries[0])
 
 
-def _join(entries: Sequence[Any], counts: Sequence[int]) -> Any:
-    return regroup_rows(entries, counts, [np.arange(sum(counts))])[0]
-
-
-def _row_shapes(entry: Any) -> tuple[Any, ...]:
-    return tuple(leaf.shape[1:] for leaf in leaves(entry) if isinstance(leaf, _ARRAYS))
+def _form(entry: Any) -> list[tuple[Any, ...]]:
+    """What entries must have in common to be joined."""
+    return [(path, type(leaf), getattr(leaf, "shape", ())[1:]) for path, leaf in leaves_by_path(entry).items()]
 
 
 def _has_a_row_each(entry: Any, rows: int) -> bool:
-    try:
-        regroup_rows([entry], [rows], [])
-    except TypeError:
-        return False
-    return True
+    return all(is_column(leaf) and len(leaf) == rows for leaf in leaves_by_path(entry).values())
 
 
 def _is_empty(value: Any) -> bool:
-    if isinstance(value, _ARRAYS):
+    if isinstance(value, ARRAYS):
         return value.shape[:1] == (0,)
     return value is None or (isinstance(value, list | tuple | dict) and not value)
 
