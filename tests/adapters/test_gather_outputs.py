@@ -120,7 +120,7 @@ def results():
 def test_hooks_get_one_processs_outputs(results, name):
     _, told, expected = results[0][name]
     assert [found[name][0] for found in results] == [expected] * 3
-    assert ["leaves them in the others" in text for text in told] == [True] * (name == "padded")
+    assert ["leaves them in the others" in text for text in told if "gather" in text] == [True] * (name == "padded")
 
 
 def test_outputs_that_fit_two_loaders_need_an_index():

@@ -41,6 +41,7 @@ class Contrastive(Rnn):
     """It gathers a remote module's output and a local one's, and calls a remote module on gathered rows."""
 
     def loss(self, batch):
+        gather(self.embedding(batch[0]))  # which the loss does not use
         left = gather(self.embedding(batch[1][:, 0]))
         right = gather(self.lstm(self.embedding(batch[0]))[0][:, -1])
         similarities = self.decoder(left) @ self.decoder(right).T
@@ -292,20 +293,6 @@ def test_a_checkpoint_between_the_batches_of_one_update_resumes(tmp_path):
     served(devices=2, accumulate_grad_batches=2).fit(expected, loader(2))
     served(devices=2, accumulate_grad_batches=2).fit(model, loader(2), ckpt_path=tmp_path / "half.ckpt")
     assert_close(model.state_dict(), expected.state_dict())
-
-
-class Contrastive(Rnn):
-    """It gathers a remote module's output and a local one's, and calls a remote module on gathered rows."""
-
-    def loss(self, batch):
-        left = gather(self.embedding(batch[1][:, 0]))
-        right = gather(self.lstm(self.embedding(batch[0]))[0][:, -1])
-        similarities = self.decoder(left) @ self.decoder(right).T
-        return nn.functional.cross_entropy(similarities, torch.arange(len(left)))
-
-
-def test_a_loss_over_gathered_rows_equals_one_processs():
-    fit_both(Contrastive, devices=2, precision="64-true", max_epochs=1, samples=9)
 
 
 def test_one_trainer_equals_a_distributed_optimizer_loop():

@@ -47,7 +47,7 @@ class Gatherer:
         self.agreement, self.is_weighted = agreement, is_weighted
         self.outputs = Outputs(agreement, notices)
         self._collectives = collectives
-        self._calls = 0
+        self._calls, self._is_chained = 0, False
         _open.append(self)
 
     def gather(self, value: Any, loader: int | None = None) -> Any:
@@ -57,6 +57,10 @@ class Gatherer:
         self._collectives.announce()  # with no shape, so it is no reason to pad
         batch = self._collectives.batch_in_hand()
         return self.outputs.gather(value, loader) if batch is None else self._gather_rows(value, batch)
+
+    def keep_backward_in_order(self) -> None:
+        """For Distributed Autograd, which takes nodes as their gradients arrive. A batch may then have one backward."""
+        self._is_chained = True
 
     def close(self) -> None:
         _open.remove(self)
@@ -80,14 +84,19 @@ class Gatherer:
                 results[path] = _all_rows(self.agreement, layout, own[path])
         if differentiable:
             samples = 0 if batch.is_standing_in else batch.plan.count
-            # With the anchor, a rank whose own tensors need no gradient still takes part in backward.
-            anchor = torch.empty(0, device=self.agreement.world.device, requires_grad=True)
+            anchor = self._anchor(batch)
             crossing, *tensors = _Gather.apply(
                 self, self._calls, samples, [*differentiable.values()], anchor, *map(own.get, differentiable)
             )
             self._collectives.crossed(crossing)
             results.update(zip(differentiable, tensors, strict=True))
         return map_leaves(lambda path, _: results[path], value)
+
+    def _anchor(self, batch: Batch) -> torch.Tensor:
+        """An input with which a rank takes part in backward even if its own tensors need no gradient."""
+        if self._is_chained and batch.crossings:  # the previous call's backward then waits for this one's
+            return batch.crossings[-1].flatten()[:0]
+        return torch.empty(0, device=self.agreement.world.device, requires_grad=True)
 
 
 # A hook may call another Trainer.

@@ -68,6 +68,7 @@ class RemoteRun:
     def begin_fit(self, run: Run) -> None:
         assert run.fit is not None
         run.fit.entry.remote = run.fit.resuming.remote = self
+        run.engine.gatherer.keep_backward_in_order()
         precision = self._context.trainer.precision_plugin
         self._patches.wrap(self._context.module, "zero_grad", self._zero_grad)
         self._patches.set(precision, "clip_grad_by_norm", lambda _, limit: self._optimizer.clip_by_norm(limit))
