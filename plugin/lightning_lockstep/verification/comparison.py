@@ -40,6 +40,11 @@ class Record:
         return f"the {key.kind} {'of ' * (key.update >= 0)}`{key.name}`{when}"
 
 
+class Difference(NamedTuple):
+    words: str
+    is_in_gradient: bool = False
+
+
 class Observations:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -87,11 +92,11 @@ def load(file: Path) -> Record:
     return torch.load(file, mmap=True, weights_only=False)
 
 
-def first_difference(found: Record, expected: Record, jittered: Record | None = None) -> str | None:
-    """Words for the first thing that differs by more than rounding, which `jittered` may show to be large."""
+def first_difference(found: Record, expected: Record, jittered: Record | None = None) -> Difference | None:
+    """The first thing that differs by more than rounding, which `jittered` may show to be large."""
     if found.steps != expected.steps:
-        return f"the number of updates, {len(found.steps)} against {len(expected.steps)}"
-    keys = sorted(expected.values | found.values, key=lambda key: key.update if key.update >= 0 else math.inf)
+        return Difference(f"the number of updates, {len(found.steps)} against {len(expected.steps)}")
+    keys = sorted(expected.values | found.values, key=lambda key: (key.update < 0, key.update, key.kind != "gradient"))
     gradients = [key for key in keys if key.kind == "gradient"]
     sizes = {key: _gap(expected.values.get(key), None) for key in keys}
     noise = {key: _gap(expected.values.get(key), jittered.values.get(key)) if jittered else 0 for key in keys}
@@ -107,9 +112,8 @@ def first_difference(found: Record, expected: Record, jittered: Record | None = 
             tolerance = max(_RELATIVE, 2 * eps) * size + _TIMES_NOISE * noise[key]
             tolerance += eps * wholes[key.update] if key.kind == "gradient" else 0
         if not (gap := _gap(found.values.get(key), value)) <= tolerance:
-            scale = expected.moves.get(key, 0) if key.kind == "weight" else size
-            amount = f", by {100 * gap / scale:.2g}%".replace("1e+02", "100") if 0 < gap <= scale else ""
-            return expected.describe(key) + amount + " of its change" * bool(amount and key.kind == "weight")
+            words = f"{expected.describe(key)}, by {gap:.2g} at a size of {size:.2g}"
+            return Difference(words, key.kind == "gradient")
     return None
 
 

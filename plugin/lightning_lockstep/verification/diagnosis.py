@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning_lockstep.errors import LockstepError, NonFiniteGradientError, PartedWaysError, ReplicaMismatchError
 from lightning_lockstep.launch.pool import Pool
 from lightning_lockstep.verification import comparison, fits, one_process
-from lightning_lockstep.verification.comparison import Record
+from lightning_lockstep.verification.comparison import Difference, Record
 from lightning_lockstep.verification.conditions import Conditions, Term
 from lightning_lockstep.verification.fits import Job, RankReport
 from lightning_lockstep.verification.one_process import Variation
@@ -25,7 +25,7 @@ class Trial:
     on_ranks: Record
     alone: Record
     jittered: Record | None = None
-    difference: str | None = None
+    difference: Difference | None = None
 
 
 class Diagnosis:
@@ -61,16 +61,17 @@ class Diagnosis:
         try:
             rest = self._explain(trial)
         except LockstepError as error:
-            rest = f"{trial.difference}. An experiment failed with {str(error).splitlines()[0].rstrip('.')}"
+            rest = trial.difference
+            self._remarks.append(f"The search for causes ended early: {str(error).splitlines()[0]}")
         causes = [cause for cause in ADVICE if cause in self._causes]
         details = [f"{cause}: {ADVICE[cause]}{_places(self._causes[cause])}" for cause in causes] + self._remarks
         if rest is not None:
-            details.append(f"unexplained: {'Besides, they' if causes else 'They'} differ first in {rest}.")
+            details.append(f"unexplained: They differ first in {rest.words}.")
             details += [f"The ranks warned: {warning}" for warning in reports[0].warnings]
         summary = f"Not ok: {self._size} ranks differ from one process, after {span} by up to {gap:.2g} in a weight."
         return Verdict(False, gap, summary, causes, rest is not None, details)
 
-    def _explain(self, trial: Trial) -> str | None:
+    def _explain(self, trial: Trial) -> Difference | None:
         """Take one cause away after another. Returns what then still differs."""
         conditions, inputs = trial.conditions, [report.batch_norm_inputs for report in trial.reports]
         if self._depends_on_seed(trial):
@@ -94,14 +95,14 @@ class Diagnosis:
         # Lockstep or the module may have a remedy for a term. So each kind is tried alone, and then all the rest.
         mute = partial(self._with_muted, conditions)
         rest = mute({term for term in kinds if kinds[term]})
-        if rest is not None and mute(set(kinds)) is not None:
+        if _in_gradient(rest) and _in_gradient(mute(set(kinds))):
             return trial.difference  # it is not in the loss, so every term would seem to cause it
         for kind, terms in suspects.items():
-            if (len(suspects) == 1 and rest is None) or mute(set(kinds) - terms) is not None:
+            if (len(suspects) == 1 and rest is None) or _in_gradient(mute(set(kinds) - terms)):
                 self._causes[kind] = sorted(terms)
-        return rest if rest is not None or suspects.keys() & self._causes else trial.difference
+        return rest if suspects.keys() & self._causes else trial.difference
 
-    def _with_muted(self, conditions: Conditions, terms: set[Term]) -> str | None:
+    def _with_muted(self, conditions: Conditions, terms: set[Term]) -> Difference | None:
         return self._trial(replace(conditions, muted_terms=frozenset(terms))).difference
 
     def _depends_on_seed(self, trial: Trial) -> bool:
@@ -150,6 +151,10 @@ def _why_not_shared(reports: list[RankReport]) -> str | None:
                 "rank, or for a stream pass strategy=LockstepStrategy(shard_iterables=True)."
             )
     return None
+
+
+def _in_gradient(difference: Difference | None) -> bool:
+    return difference is not None and difference.is_in_gradient
 
 
 def _places(terms: list[Term]) -> str:

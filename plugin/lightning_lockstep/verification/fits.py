@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class Job:
             return None
         if isinstance(output, dict) and output.get("weight") is not None:
             return float(output["weight"])
-        loss_weight = getattr(self.strategy.options, "loss_weight", None)
+        loss_weight = self.strategy.options.loss_weight
         return None if loss_weight is None or output is None else float(loss_weight(batch))
 
 
@@ -74,11 +75,12 @@ class Watcher:
     def __init__(self, job: Job, conditions: Conditions) -> None:
         self.job, self.conditions = job, conditions
         self.observations = Observations(job.module)
-        self.batches = 0
+        self.batches = self._steps = 0
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         trainer.callbacks = _needed(module, trainer.callbacks)  # the module may have configured more
-        trainer.save_checkpoint = lambda *_, **__: None
+        trainer.save_checkpoint = _nothing
+        _skip_hooks(trainer, "on_train_end", "on_fit_end")  # they may save a copy as the trained model
         Patches().wrap(trainer.strategy, "process_dataloader", lambda process, loader: self.loader(process(loader)))
         Patches().wrap(trainer.strategy, "training_step", self.step)
 
@@ -99,12 +101,14 @@ class Watcher:
         self.observations.start()
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        self.observations.note_update(optimizer, self.batches // trainer.accumulate_grad_batches + 1)
+        self.observations.note_update(optimizer, self._steps + 1)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.batches += 1
-        if self.batches >= self.job.steps * trainer.accumulate_grad_batches:
-            verifying.stop_unnoticed(trainer)
+        self._steps += (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        if self._steps >= self.job.steps:
+            trainer.should_stop = True
+            _skip_hooks(trainer, "on_train_epoch_end")  # the real epoch goes on
 
 
 class _RankWatcher(Watcher):
@@ -200,6 +204,15 @@ def _arguments(job: Job) -> dict[str, Any]:
     arguments["plugins"] = [each for each in plugins if not isinstance(each, lightning.environments.ClusterEnvironment)]
     arguments["logger"] = arguments.get("logger") is not False and verifying.silent_logger(job.module)
     return arguments | {"default_root_dir": job.folder}
+
+
+def _skip_hooks(trainer: Any, *names: str) -> None:
+    for owner, name in product((trainer.lightning_module, *trainer.callbacks), names):
+        Patches().set(owner, name, _nothing)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _listed(value: Any) -> list[Any]:

@@ -36,12 +36,3 @@ def as_step_gets_it(trainer: pl.Trainer, batches: list[Any]) -> Any:
     batch = trainer.precision_plugin.convert_input(combined._spec.unflatten(batches))
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-
-
-def stop_unnoticed(trainer: pl.Trainer) -> None:
-    """End the fit after this batch, without the hooks that would take that for an epoch's or the training's end."""
-    patches = Patches()
-    trainer.should_stop = True
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        for name in ("on_train_epoch_end", "on_train_end", "on_fit_end"):
-            patches.set(owner, name, lambda *_: None)
