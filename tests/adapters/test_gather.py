@@ -30,6 +30,13 @@ class Contrastive(Toy):
         self.log("validation", self.loss(ids))
 
 
+class Symmetric(Contrastive):
+    def loss(self, ids):
+        scores = gather(self.hidden(ids)) @ gather(self.other(features(2 * ids))).T
+        labels = torch.arange(len(scores))
+        return (functional.cross_entropy(scores, labels) + functional.cross_entropy(scores.T, labels)) / 2
+
+
 class Mixed(Contrastive):
     def loss(self, ids):
         return super().loss(ids) + 0.5 * self.errors(ids).mean()
@@ -105,7 +112,7 @@ def outcome(model, strategy, batch_size, samples, **options):
 
 # The last batch is ragged with 17 samples, has one stand-in with 15, and two with 13.
 SCENARIOS = {
-    "ragged": (Contrastive, 17, {}, {}),
+    "ragged": (Symmetric, 17, {}, {}),
     "stand-ins": (Contrastive, 13, {}, {}),
     "a local term": (Mixed, 17, {"transport": "distributed", "bucket_cap_mb": 0}, {}),
     "accumulation": (Mixed, 15, {}, {"accumulate_grad_batches": 2}),

@@ -25,8 +25,9 @@ def joined(tensors):
 class Keeper(Toy):
     """With `communicates`, a rank without samples stands in for evaluation too."""
 
-    def __init__(self, communicates=False):
+    def __init__(self, communicates=False, is_padded=False):
         super().__init__()
+        self.is_padded = is_padded
         self.communicates, self.kept, self.never_cleared = communicates, defaultdict(list), []
 
     def keep(self, stage, ids):
@@ -55,7 +56,7 @@ class Keeper(Toy):
             "samples": gather(joined(batches).tolist()),
             "with single values": joined([each[0] for each in gather([(ids, ids.sum()) for ids in batches])]),
         }
-        if self.trainer.world_size == 1 or self.trainer.strategy.options.last_batch != "pad":
+        if not self.is_padded:
             found["three rows a sample"] = gather(joined(batches).repeat_interleave(3))
             found["any rows"] = joined(gather([ids[ids % 3 > 0] for ids in batches]))
             found["sum of sums"] = gather(joined([ids.sum()[None] for ids in batches])).sum()
@@ -90,7 +91,7 @@ SCENARIOS = {
     "stand-ins": (Keeper, 13, [15], {}),
     "stand-ins in validation": (lambda: Keeper(True), 15, [13], {}),
     "empty lists": (Keeper, 2, [1], {}),
-    "padded": (Keeper, 17, [7], {"last_batch": "pad"}),
+    "padded": (lambda: Keeper(is_padded=True), 17, [7], {"last_batch": "pad"}),
     "batch sizes by rank": (Keeper, 15, [11], {}),
     "several loaders": (ByLoader, 6, [11, 1, 14], {}),
     "several loaders and stand-ins": (lambda: ByLoader(True), 6, [11, 1, 14], {}),

@@ -1,10 +1,9 @@
-"""`all_gather` for ranks that hold unequal numbers of samples, and telling `gather` where a loop's passes begin.
+"""`all_gather` for ranks that hold unequal numbers of samples.
 
 Under ddp the sampler pads, so scripts gather their epoch's outputs and count on equal lengths.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,19 +23,7 @@ class Gathering:
         self._context, self._agreement, self._collectives = context, context.agreement, context.engine.collectives
 
     def patch(self) -> None:
-        patches, trainer = self._context.patches, self._context.trainer
-        patches.wrap(self._context.module, "all_gather", self._gather_collection)
-        patches.wrap(trainer.fit_loop, "on_advance_start", partial(self._begin_pass, Stage.TRAINING))
-        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate_within_fit)
-
-    def _begin_pass(self, stage: Stage, begin: Callable[[], Any]) -> Any:
-        self._context.engine.history.begin_pass(stage)
-        return begin()
-
-    def _validate_within_fit(self, run: Callable[[], Any]) -> Any:
-        result = self._begin_pass(Stage.VALIDATION, run)
-        self._context.engine.history.return_to(Stage.TRAINING)
-        return result
+        self._context.patches.wrap(self._context.module, "all_gather", self._gather_collection)
 
     @torch.compiler.disable
     def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:

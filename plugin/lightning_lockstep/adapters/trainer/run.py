@@ -18,6 +18,7 @@ from lightning_lockstep.adapters.trainer.gathering import Gathering
 from lightning_lockstep.adapters.trainer.loaders import Loaders
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.passes import mark_passes
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
@@ -56,6 +57,7 @@ class Run:
         patch_evaluation_loops(context, self._batches)
         patch_checkpoint_loading(context)
         if trainer.state.fn == "fit":
+            mark_passes(context)
             self._resuming.patch()
             Tuning(context, self._resuming).patch()
         patches.wrap(trainer._logger_connector, "on_batch_end", self._end_batch)
