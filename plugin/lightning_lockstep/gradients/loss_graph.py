@@ -58,7 +58,7 @@ class Terms(NamedTuple):
         return any(length is None or (samples > 1 and length % samples == 0) for length in self.sums)
 
     def has_one_for_each(self, samples: int) -> bool:
-        """Whether a loop has made a cross-entropy for each sample, so that the loss is a mean over samples after all."""
+        """Whether a loop has made a cross-entropy for each sample, so that the loss is a mean over samples."""
         shapes = [term.target_shape for term in self.factors]
         if self.is_alone or len(shapes) % samples or (samples > 1 and all(s[:1] == (samples,) for s in shapes)):
             return False
