@@ -19,6 +19,7 @@ nox.options.sessions = ["lint", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
 OLDEST_LIGHTNING = "2.5.0"
+LITDATA = "litdata==0.2.78"
 PROJECT = nox.project.load_toml("pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 # A test runs several ranks, so more than one worker a core would only bring it closer to its timeouts.
@@ -187,3 +188,15 @@ def chaos(session: nox.Session) -> None:
     """200 seeded faults at random ranks and moments."""
     use_tests_environment(session)
     run(session, "python", "-m", "tests.chaos", *(session.posargs or ["--rounds", "200", "--seed", "0"]))
+
+
+@nox.session
+def libraries(session: nox.Session) -> None:
+    """A short job in each library of docs/libraries.md, on two ranks and in one process."""
+    wanted = [TORCH, *PROJECT["project"]["dependencies"], *nox.project.dependency_groups(PROJECT, "libraries")]
+    session.install("--no-compile", *wanted)
+    # It requires torchvision, which it needs only for images. The group holds the rest of what it requires.
+    session.install("--no-compile", "--no-deps", LITDATA)
+    # The package is not installed, so that one environment serves several checkouts.
+    env = {"PYTHONPATH": str(Path("plugin").resolve()), "PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", "tests/libraries", *session.posargs, env=env)

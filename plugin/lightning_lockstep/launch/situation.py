@@ -10,6 +10,8 @@ from typing import Any
 
 # Programs that run the user's code among much else, which a second run would repeat.
 _HOSTS = {"_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"}
+# In a second run, a search would draw other trials.
+_HOSTS |= {"optuna"}
 
 
 def is_plain_script() -> bool:

@@ -1,0 +1,44 @@
+import numpy as np
+import pandas as pd
+import torch
+from neuralforecast import NeuralForecast
+from neuralforecast.losses.pytorch import MSE
+from neuralforecast.models import MLP
+from neuralforecast.tsdataset import TimeSeriesDataset, TimeSeriesLoader
+
+from tests.libraries.models import GLOBAL_BATCH, QUIET, devices, result, waves
+
+
+def frame(count=7, length=16):
+    ids, times = np.indices((count, length))
+    return pd.DataFrame({"unique_id": ids.ravel(), "ds": times.ravel(), "y": waves(count, length).ravel()})
+
+
+def network(ranks, strategy):
+    return MLP(
+        h=2,
+        input_size=4,
+        hidden_size=8,
+        loss=MSE(),
+        batch_size=GLOBAL_BATCH // ranks,
+        valid_batch_size=GLOBAL_BATCH // ranks,
+        windows_batch_size=None,  # or else each rank draws its own
+        max_steps=6,
+        val_check_steps=2,
+        learning_rate=0.05,
+        optimizer=torch.optim.SGD,
+        **QUIET,
+        **devices(ranks, strategy),
+    )
+
+
+def run(ranks, strategy="lockstep", count=7):
+    forecaster = NeuralForecast([network(ranks, strategy)], freq=1)
+    forecaster.fit(frame(count), val_size=2)
+    (model,) = forecaster.models
+    return result(model, model.metrics["ptl/val_loss"], forecaster.predict()["MLP"].to_numpy())
+
+
+def parts():
+    dataset, *_ = TimeSeriesDataset.from_df(frame())
+    return network(1, "auto"), TimeSeriesLoader(dataset, batch_size=2)

@@ -1,0 +1,13 @@
+"""`python -m tests.libraries.script LIBRARY` runs that library's job as a plain script, and saves each rank's result."""
+
+import os
+import sys
+from importlib import import_module
+
+import torch
+
+import lightning_lockstep  # noqa: F401
+
+if __name__ == "__main__":
+    result = import_module(f"tests.libraries.models.{sys.argv[1]}").run(2)
+    torch.save(result, f"rank{os.environ['LOCAL_RANK']}.pt")
