@@ -112,11 +112,11 @@ def test_two_ranks_match_one_process_and_resume_in_mid_epoch(tmp_path, write, re
 
     model, alone = Model(), trainer("auto")
     alone.fit(model, DataLoader(batches, batch_size=None), loader(SAMPLES, 4))
-    predictions = torch.cat(alone.predict(model, loader(SAMPLES, 4)))
+    metric, predictions = alone.callback_metrics["val_loss"], torch.cat(alone.predict(model, loader(SAMPLES, 4)))
     assert_all_equal([each["weights"] for each in unbroken], weights(model))
     for each in unbroken:
         assert each["told"] == []
-        torch.testing.assert_close(each["metric"], alone.callback_metrics["val_loss"])
+        torch.testing.assert_close(each["metric"], metric)
         torch.testing.assert_close(each["predictions"][each["predictions"][:, 0].argsort()], predictions)
 
     step = len(batches) // 3 + 3  # in the second epoch

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.batching import check_samplers, difference
@@ -14,6 +14,7 @@ from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_
 from lightning_lockstep.data.splits import check_same_data
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.health.stacks import other_library_of
 
 
 class Stream:
@@ -78,6 +79,8 @@ def shard_loader(
         check_same_data(agreement, loader.dataset, stage)
     if rule.kind != "own":
         check_samplers(everyone, stage, notices)
+    elif rule.size > 1:
+        _mention_a_librarys_sampler(shard, notices)
 
     own = {} if rule.kind == "own" or shard.sampler is None else {"sampler": RankSampler(shard, loader.dataset)}
     vars(sharded).update(own, _iterator=None, _unsharded=loader)
@@ -89,6 +92,18 @@ def shard_loader(
         # A subclass may read `sampler`, and batch by itself.
         vars(sharded).update(batch_size=max(1, len(rule.runs(shard.source.batch_size, rule.size)[rule.rank])))
     return sharded
+
+
+def _mention_a_librarys_sampler(shard: Shard, notices: Notices) -> None:
+    """A library may put one in by itself, on seeing a strategy that it takes for ddp."""
+    for sampler in (shard.source, shard.sampler):
+        if isinstance(sampler, DistributedSampler) and (library := other_library_of(sampler)):
+            notices.once(
+                "a library's sampler",
+                f"{library}'s {type(sampler).__name__} shards the data by itself, so the order is not one process's, "
+                "and samples may be repeated. If you did not ask for it, give the library the strategy as a string. "
+                "For options, first make one with StrategyRegistry.register('name', LockstepStrategy, **options).",
+            )
 
 
 def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:

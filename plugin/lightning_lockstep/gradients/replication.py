@@ -12,7 +12,10 @@ from lightning_lockstep.comm.flat import copy_all, is_dense
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 
 _BROADCAST_BYTES = 1 << 27
-_ADVICE = "Build the same model on every rank."
+_ADVICE = (
+    "Build the same model on every rank. If the script draws its settings, as a search does, "
+    "start_method='spawn' has only rank 0 run it."
+)
 
 
 def ignored_names(module: nn.Module) -> set[str]:

@@ -5,6 +5,7 @@ import itertools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import threading
 import traceback
@@ -161,6 +162,13 @@ def _c10d_entry(frames: Iterable[FrameType]) -> FrameType | None:
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def other_library_of(instance: object) -> str | None:
+    """The installed package that defines its class, unless that is torch, Lightning or the like."""
+    module = type(instance).__module__
+    package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    return package if f"-packages{os.sep}" in path and package not in _LIBRARIES else None
 
 
 def is_users(frame: FrameType) -> bool:

@@ -6,13 +6,16 @@ from typing import Any
 
 from lightning_lockstep.adapters.trainer.batches import Batches
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.errors import LockstepError
 
 
-def patch_evaluation_loops(context: Context, batches: Batches) -> None:
+def patch_evaluation_loops(context: Context, batches: Batches, logs: Logs) -> None:
     trainer = context.trainer
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         context.patches.wrap(loop, "_evaluation_step", partial(_run_batch, context, batches, loop))
+        context.patches.wrap(loop, "_on_evaluation_epoch_end", partial(_end_epoch, context, logs, loop))
 
 
 def count_as_run(progress: Any) -> None:
@@ -28,6 +31,21 @@ def mention_borrowed_batch(context: Context) -> None:
             "A step that takes `dataloader_iter` cannot be sat out, so a rank that has run out of samples is padded "
             "with another rank's batch. Its logs and metrics do not count. See `strategy.is_standing_in`.",
         )
+
+
+def _end_epoch(context: Context, logs: Logs, loop: Any, run_hooks: Callable[[], None]) -> None:
+    """Under ddp every rank has a batch, so a hook may count on a list of outputs that is not empty."""
+    try:
+        run_hooks()
+    except Exception as error:
+        had_no_samples = logs.epoch_of(loop._results).samples == 0
+        if had_no_samples and context.options.last_batch != "pad" and not isinstance(error, LockstepError):
+            error.add_note(
+                f"Rank {context.agreement.rank} had no samples in this evaluation, so any list of its outputs is "
+                "empty. If the hook cannot allow for that, pass last_batch='pad' to the strategy: the rank then runs "
+                "another rank's batch, as under ddp."
+            )
+        raise
 
 
 def _run_batch(

@@ -1,5 +1,6 @@
 """Prediction batches, and putting all ranks' predictions together."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,13 +8,17 @@ from typing import Any
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.evaluation_loop import count_as_run, mention_borrowed_batch
+from lightning_lockstep.adapters.trainer.kept_predictions import list_lengths, mention_kept_predictions
 from lightning_lockstep.comm.bulk import gather_lists
+from lightning_lockstep.data.duplicates import DuplicateLoaders
 from lightning_lockstep.data.loaders import shard_of
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.empty_batches import empty_batch
 from lightning_lockstep.metrics.predictions import Prediction, in_index_order, in_step_order
+
+log = logging.getLogger("lightning.pytorch.lockstep")
 
 _NAME = "gathering predictions"
 
@@ -28,22 +33,32 @@ class PredictionLoop:
         self._indices: dict[int, Any] = {}
         self._places: dict[int, list[tuple[int, Any]]] = {}
         self._last_count: dict[int, int] = {}
+        self._duplicates = DuplicateLoaders(context.agreement)
+        self._lengths_at_start: dict[tuple[int, str], int] | None = None
 
     def patch(self) -> None:
         self._context.patches.wrap(self._loop, "_predict_step", self._run_batch)
         self._context.patches.wrap(self._loop, "_get_batch_indices", self._batch_indices)
         self._context.patches.wrap(self._loop, "_on_predict_epoch_end", self._gather)
 
+    @property
+    def _gathers(self) -> bool:
+        return self._loop.return_predictions and self._context.options.gather_predictions
+
     def _run_batch(self, run: Callable[..., None], batch: Any, index: int, loader: int, iterator: Any) -> None:
         loop, reader, indices = self._loop, self._loop._combined_loader, None
         predictions, batch_indices = loop._predictions[loader], loop.epoch_batch_indices[loader]
         kept = len(predictions), len(batch_indices)
+        if self._lengths_at_start is None:
+            self._lengths_at_start = list_lengths(self._context.trainer.callbacks)
         if iterator is not None:
             with self._batches.fetched_by_step(Stage.PREDICTION, reader):
                 run(batch, index, loader, iterator)
             mention_borrowed_batch(self._context)
         else:
             step = reader.take()
+            if self._gathers:
+                self._duplicates.compare(loader, reader.flattened[loader], step.batch, step.plan)
             indices = step.items[0].indices
             self._indices = {index: indices if step.plan.count else []}
             if self._batches.begin(Stage.PREDICTION, step.plan):
@@ -65,15 +80,18 @@ class PredictionLoop:
         loop, agreement = self._loop, self._context.agreement
         if agreement.size == 1:
             return end_epoch()
+        if self._gathers and self._lengths_at_start is not None:
+            mention_kept_predictions(self._context, self._lengths_at_start, sum(map(len, loop._predictions)))
         with self._empty_batches():
             end_epoch()
-        if not loop.return_predictions:
-            return None
-        if self._context.options.gather_predictions:
-            for index, loader in enumerate(loop._combined_loader.flattened):
-                predictions = in_step_order(gather_lists(agreement, _NAME, self._take_own(index)))
-                loop._predictions[index] = self._ordered(predictions, loader)
-        return loop.predictions
+        for index, loader in enumerate(loop._combined_loader.flattened) if self._gathers else ():
+            by_rank = gather_lists(agreement, _NAME, self._take_own(index))
+            if index in self._duplicates:
+                by_rank = by_rank[:1]
+                if agreement.rank == 0:
+                    log.info("Lockstep: all ranks loaded the same batches, so `predict` returns only rank 0's results.")
+            loop._predictions[index] = self._ordered(in_step_order(by_rank), loader)
+        return loop.predictions if loop.return_predictions else None
 
     def _take_own(self, loader: int) -> list[Prediction]:
         values, self._loop._predictions[loader] = self._loop._predictions[loader], []

@@ -20,6 +20,7 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
 from lightning_lockstep.adapters.trainer.resume import Resuming
+from lightning_lockstep.adapters.trainer.script_copies import compare_settings
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
 from lightning_lockstep.adapters.trainer.trainer_call import ranks_end_with_call
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
@@ -53,7 +54,7 @@ class Run:
 
         for part in (self.gathering, self.logs, self._loaders, PredictionLoop(context, self._batches)):
             part.patch()
-        patch_evaluation_loops(context, self._batches)
+        patch_evaluation_loops(context, self._batches, self.logs)
         patch_checkpoint_loading(context)
         if trainer.state.fn == "fit":
             self._resuming.patch()
@@ -82,6 +83,7 @@ class Run:
             self.fit.patch()
             weight_edits.watch_hooks(self.context)
             weight_edits.mention_batch_norm(self.context, syncs_batch_norm)
+            compare_settings(self.context)
         weight_edits.watch_embeddings(self.context)
         self._loaders.diverge()
 
