@@ -5,8 +5,8 @@ import threading
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback
-from torch.utils.data import DataLoader, DistributedSampler
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_lockstep.launch import script, situation
 from tests.ranks import run_ranks, try_ranks
@@ -75,6 +75,28 @@ def test_only_a_librarys_distributed_sampler_is_mentioned():
     (text,), own, torchs = run_ranks(lambda: [told(module) for module in ("psutil", __name__, "torch.utils.data")])[0]
     assert text.startswith("psutil's Sharder shards the data by itself") and "as a string" in text
     assert own == torchs == []
+
+
+def test_a_stream_that_comes_in_another_order_after_a_resume_is_mentioned(tmp_path):
+    class Rolled(IterableDataset):
+        def __init__(self, shift):
+            self.shift = shift
+
+        def __iter__(self):
+            return iter(torch.arange(11).roll(self.shift) + 11 * rank())
+
+    def told(shift):
+        with notices() as texts:
+            trainer().fit(Toy(), DataLoader(Rolled(shift), batch_size=2), ckpt_path=tmp_path / "step=4.ckpt")
+        return texts
+
+    def work():
+        saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
+        trainer(enable_checkpointing=True, callbacks=saving).fit(Toy(), DataLoader(Rolled(0), batch_size=2))
+        return told(0), told(3)
+
+    same_order, (text,) = run_ranks(work)[0]
+    assert same_order == [] and text.startswith("The stream began this epoch with another batch")
 
 
 class Stacks(Toy):

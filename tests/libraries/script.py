@@ -1,4 +1,4 @@
-"""`python -m tests.libraries.script LIBRARY` runs that library's job as a plain script, and saves each rank's result."""
+"""`python -m tests.libraries.script LIBRARY` runs that job as a plain script, and saves each rank's result."""
 
 import os
 import sys

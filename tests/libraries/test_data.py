@@ -1,4 +1,4 @@
-"""Libraries of data. A library decides which rank reads what, so one process is given the batches that the ranks got."""
+"""Libraries of data. They decide which rank reads what, so one process is given the batches that the ranks got."""
 
 from functools import partial
 
@@ -22,10 +22,10 @@ class Model(Toy):
         self.make_loader, self.steps = make_loader, []
 
     def train_dataloader(self):
-        return self.make_loader(shuffle=True)
+        return self.make_loader(shuffle=True, epoch=self.current_epoch)
 
     def val_dataloader(self):
-        return self.make_loader(shuffle=False)
+        return self.make_loader(shuffle=False, epoch=0)
 
     predict_dataloader = val_dataloader
 
@@ -46,9 +46,9 @@ def write_tars(folder):
             writer.write({"__key__": str(number), "cls": number})
 
 
-def from_tars(folder, workers, shuffle):
+def from_tars(folder, workers, shuffle, epoch):
     tars = webdataset.WebDataset(f"{folder}/{{0..4}}.tar", nodesplitter=webdataset.split_by_node, shardshuffle=False)
-    tars = tars.compose(webdataset.detshuffle(4, initial=4, seed=0)) if shuffle else tars
+    tars = tars.shuffle(4, initial=4, seed=epoch) if shuffle else tars
     return webdataset.WebLoader(tars.decode().map(lambda sample: sample["cls"]), batch_size=2, num_workers=workers)
 
 
@@ -60,12 +60,12 @@ def write_chunks(folder):
     cache.merge()
 
 
-def from_chunks(folder, workers, shuffle):
+def from_chunks(folder, workers, shuffle, epoch):
     chunks = litdata.StreamingDataset(str(folder), shuffle=shuffle, drop_last=False)
     return litdata.StreamingDataLoader(chunks, batch_size=2, num_workers=workers)
 
 
-def stateful_with_a_sampler(folder, workers, shuffle):
+def stateful_with_a_sampler(folder, workers, shuffle, epoch):
     return StatefulDataLoader(torch.arange(SAMPLES), batch_size=2, shuffle=shuffle, num_workers=workers)
 
 
@@ -75,15 +75,15 @@ class Uneven(IterableDataset):
         return iter(ids[worker.id :: worker.num_workers] if worker else ids)
 
 
-def stateful_with_a_stream(folder, workers, shuffle):
+def stateful_with_a_stream(folder, workers, shuffle, epoch):
     return StatefulDataLoader(Uneven(), batch_size=2, num_workers=workers)
 
 
-def job(make_loader, folder, checkpoint=None):
+def job(make_loader, folder, checkpoint=None, **options):
     torch.manual_seed(0)
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-    callbacks = [] if checkpoint else [saving]
-    model, fit = Model(make_loader), trainer(max_epochs=3, enable_checkpointing=not checkpoint, callbacks=callbacks)
+    saves = {} if checkpoint else {"enable_checkpointing": True, "callbacks": [saving]}
+    model, fit = Model(make_loader), trainer(max_epochs=3, **saves, **options)
     with notices() as told:
         fit.fit(model, ckpt_path=checkpoint)
         metric, predictions = fit.callback_metrics["val_loss"], torch.cat(fit.predict(model))
@@ -104,7 +104,9 @@ def test_two_ranks_match_one_process_and_resume_in_mid_epoch(tmp_path, write, re
     (data := tmp_path / "data").mkdir()
     if write:
         write(data)
-    work = partial(job, partial(read, data, workers), tmp_path)
+    work = partial(
+        job, partial(read, data, workers), tmp_path, reload_dataloaders_every_n_epochs=int(read is from_tars)
+    )
     first, second = unbroken = run_ranks(work)
     batches = [torch.tensor(a + b) for a, b in zip(first["steps"], second["steps"], strict=True)]
     for epoch in torch.cat(batches).view(3, -1):

@@ -77,9 +77,16 @@ class StreamReader(Reader):
             batches = self._counted_batches() if self._reads else iter(())
             self.restore(rewind)
         groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
-        for _ in islice(groups, skipped):
-            pass
-        return self._items(groups, {**origin, "position": position, "loader": self.place})
+        checksum = state.get("checksum") if state else None
+        for number, group in enumerate(islice(groups, skipped)):
+            if number == 0 and checksum not in (None, _fingerprints(group[0].batch)):
+                self.notices.once(
+                    "another stream",
+                    "The stream began this epoch with another batch than before the checkpoint. It is read again up to "
+                    "its place, so if its order has changed, this epoch repeats some samples and misses others. Seed "
+                    "its shuffle from `trainer.current_epoch`, or use a loader that has a `state_dict`.",
+                )
+        return self._items(groups, {**origin, "position": position, "loader": self.place, "checksum": checksum})
 
     def _replay(self, place: Place, random_state: RandomState) -> None:
         assert self._stateful is not None
@@ -112,6 +119,8 @@ class StreamReader(Reader):
         while True:
             group = next(groups, None)
             after = {**before, "position": before["position"] + 1, "loader": self.place}
+            if group and before["position"] == 0:
+                after["checksum"] = _fingerprints(group[0].batch)
             if self.counts_ahead:
                 if (group := self.agreement.broadcast_object(Phase.LOAD, group)) is None:
                     return

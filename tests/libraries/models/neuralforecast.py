@@ -1,21 +1,25 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import torch
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MSE
-from neuralforecast.models import MLP
+from neuralforecast.models import MLP, MLPMultivariate
 from neuralforecast.tsdataset import TimeSeriesDataset, TimeSeriesLoader
 
 from tests.libraries.models import GLOBAL_BATCH, QUIET, devices, result, waves
 
 
-def frame(count=7, length=16):
+def frame(count=7, length=16, equal_lengths=True):
     ids, times = np.indices((count, length))
-    return pd.DataFrame({"unique_id": ids.ravel(), "ds": times.ravel(), "y": waves(count, length).ravel()})
+    rows = pd.DataFrame({"unique_id": ids.ravel(), "ds": times.ravel(), "y": waves(count, length).ravel()})
+    return rows if equal_lengths else rows[rows.ds >= rows.unique_id]
 
 
-def network(ranks, strategy):
-    return MLP(
+def network(ranks, strategy, multivariate=False):
+    return (partial(MLPMultivariate, n_series=7) if multivariate else MLP)(
+        alias="forecast",
         h=2,
         input_size=4,
         hidden_size=8,
@@ -32,11 +36,11 @@ def network(ranks, strategy):
     )
 
 
-def run(ranks, strategy="lockstep", count=7):
-    forecaster = NeuralForecast([network(ranks, strategy)], freq=1)
-    forecaster.fit(frame(count), val_size=2)
+def run(ranks, strategy="lockstep", multivariate=False, **data):
+    forecaster = NeuralForecast([network(ranks, strategy, multivariate)], freq=1)
+    forecaster.fit(frame(**data), val_size=2)
     (model,) = forecaster.models
-    return result(model, model.metrics["ptl/val_loss"], forecaster.predict()["MLP"].to_numpy())
+    return result(model, model.metrics["ptl/val_loss"], forecaster.predict()["forecast"].to_numpy())
 
 
 def parts():

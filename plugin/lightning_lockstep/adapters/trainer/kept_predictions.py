@@ -15,13 +15,13 @@ def list_lengths(callbacks: Sequence[Any]) -> dict[tuple[int, str], int]:
 
 
 def mention_kept_predictions(context: Context, before: dict[tuple[int, str], int], batches: int) -> None:
-    """After this rank's `batches` and before the epoch-end hooks, which may empty the list. `before` is from the start."""
+    """After this rank's `batches`, and before the epoch-end hooks can empty a list. `before` is from the start."""
     for callback, name, entries in _lists(context.trainer.callbacks):
         grew_with_batches = 0 < batches == len(entries) - before.get((id(callback), name), 0)
         if grew_with_batches and any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves(entries[-1])):
             context.notices.once(
                 "kept predictions",
-                f"{type(callback).__name__}.{name} has collected only this rank's predictions, so a result that is made "
+                f"{type(callback).__name__}.{name} has collected only this rank's predictions, so a result made "
                 "from it lacks the others'. `trainer.predict` returns them all. If a library calls that for you, have "
                 "it predict with devices=1. If the callback gathers or saves them, pass return_predictions=False.",
             )
