@@ -17,15 +17,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
-from lightning_lockstep.adapters import namespaces
+from lightning_lockstep.adapters import batch_norm, namespaces
+from lightning_lockstep.adapters.checkpoint_io import save_whole
+from lightning_lockstep.adapters.joining import join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
-from lightning_lockstep.adapters.trainer import batch_norm, checkpoint_entry, optimizer_state
-from lightning_lockstep.adapters.trainer.checkpoint_io import save_whole
+from lightning_lockstep.adapters.peers import Peers
+from lightning_lockstep.adapters.trainer import checkpoint_entry, optimizer_state
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
-from lightning_lockstep.adapters.trainer.joining import join_world
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
-from lightning_lockstep.adapters.trainer.peers import Peers
 from lightning_lockstep.adapters.trainer.prediction_loop import without_padding
 from lightning_lockstep.adapters.trainer.run import Run
 from lightning_lockstep.comm.agreement import Agreement

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import fsspec
 import torch
 
+from lightning_lockstep.adapters.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients.replication import replicated_parameters

@@ -2,43 +2,27 @@
 
 import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.strategies import DDPStrategy
 
+from lightning_lockstep.adapters.launching import Launcher, current_call, is_within_call, only_call, ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import sharded_optimizers
-from lightning_lockstep.adapters.trainer.joining import chosen_port
-from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, current_call, ranks_end_with_call, serve
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, serve
 from lightning_lockstep.health.interrupts import users_ctrl_c_handler
-from lightning_lockstep.launch import worker_processes
-from lightning_lockstep.launch.worker_processes import Origin, Topology, WorkerProcesses
-
-_one_call = threading.Lock()
 
 
-class LockstepLauncher:
-    """A launcher for either namespace. The caller is always a rank, so it holds the run's whole state afterwards."""
-
-    def __init__(self, strategy: DDPStrategy, start_method: str) -> None:
-        worker_processes.check_start_method(start_method)
-        self._strategy = strategy
-        self._start_method = start_method
-
-    @property
-    def is_interactive_compatible(self) -> bool:
-        return self._start_method != "popen"
+class LockstepLauncher(Launcher):
+    """A launcher for the Trainer of either namespace."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         work = partial(function, *args, **kwargs)
-        if (outer := current_call()) and outer.thread == threading.get_ident():
+        if is_within_call():
             return work()  # our own pass through Lightning's error handling, or a Trainer call inside a hook
         assert trainer is not None
         work = partial(_then_collect, trainer, work)
@@ -46,8 +30,9 @@ class LockstepLauncher:
         call = None
         try:
             roots = {"model": kwargs.get("model", args[0] if args else None), **_data_roots(args), "trainer": trainer}
-            with _only_call():
-                call = TrainerCall(trainer, self._find_or_start_ranks(partial(serve, trainer, work), roots))
+            with only_call():
+                ranks = self._existing_ranks() or self._start_ranks(partial(serve, trainer, work), roots)
+                call = TrainerCall(trainer, ranks)
                 return call.run(work)
         except BaseException as error:
             # Lightning turns Ctrl-C into sys.exit, which would end a REPL.
@@ -68,24 +53,8 @@ class LockstepLauncher:
 
     def on_exception(self, exception: BaseException) -> None:
         """For `Strategy.on_exception`, which comes after the callbacks have had their chance to save."""
-        if call := current_call():
+        if isinstance(call := current_call(), TrainerCall):
             call.after_callbacks()
-
-    def close(self) -> None:
-        """All ranks call it. Destroys the process group, unless the user made it."""
-        worker_processes.release_ranks()
-
-    def _find_or_start_ranks(self, work: Callable[[Origin], object], roots: dict[str, object]) -> WorkerProcesses:
-        strategy, environment = self._strategy, self._strategy.cluster_environment
-        assert environment is not None
-        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
-        if ranks := worker_processes.existing_ranks(
-            strategy.num_processes, lambda: environment.creates_processes_externally
-        ):
-            return ranks
-        address, port = environment.main_address, chosen_port(environment)
-        topology = Topology(strategy.num_processes, strategy.num_nodes, strategy.node_rank, address, port)
-        return worker_processes.start_local_ranks(self._start_method, topology, work, roots)
 
 
 def _then_collect(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
@@ -93,20 +62,6 @@ def _then_collect(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
     if is_fit and ranks_end_with_call():
         sharded_optimizers.collect_states(trainer)
     return result
-
-
-@contextmanager
-def _only_call() -> Iterator[None]:
-    """It covers the start of the ranks too, which takes seconds."""
-    if not _one_call.acquire(blocking=False):
-        raise ConfigurationError(
-            "Another thread is in a 'lockstep' Trainer call, and a process has only one default process group. "
-            "Run the calls one after the other, or in separate processes."
-        )
-    try:
-        yield
-    finally:
-        _one_call.release()
 
 
 def _skip_second_handling(trainer: pl.Trainer, on_ctrl_c: Any, ctrl_c: bool) -> None:

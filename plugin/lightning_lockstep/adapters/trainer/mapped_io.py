@@ -10,8 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.adapters.trainer import checkpoint_entry
-from lightning_lockstep.adapters.trainer.checkpoint_io import WholeCheckpointIO
 from lightning_lockstep.parameter_server import archive, mapped
 
 _MAY_HOLD_TABLES = ("state_dict", "optimizer_states", checkpoint_entry.KEY)

@@ -5,10 +5,12 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_lockstep.adapters.batch_norm import sync_batch_norm
+from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer import batch_norm, weight_edits
+from lightning_lockstep.adapters.trainer import weight_edits
 from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
 from lightning_lockstep.adapters.trainer.checkpoint_loading import patch_checkpoint_loading
 from lightning_lockstep.adapters.trainer.context import Context
@@ -21,7 +23,6 @@ from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
-from lightning_lockstep.adapters.trainer.trainer_call import ranks_end_with_call
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.step import Engine
@@ -77,7 +78,8 @@ class Run:
         if self._short_lived:
             self._metrics.drop_copies()
         if self.context.trainer.state.fn == "fit":
-            batch_norm.sync_batch_norm(self.context, syncs_batch_norm)
+            context = self.context
+            sync_batch_norm(context.module, self.engine, context.patches, context.notices, syncs_batch_norm)
             self.fit = FitLoop(self.context, self._batches, self.logs, self._metrics, self._resuming)
             self.fit.patch()
             weight_edits.watch_hooks(self.context)

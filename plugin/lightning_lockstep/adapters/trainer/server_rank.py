@@ -9,8 +9,8 @@ from lightning.fabric.plugins.environments import ClusterEnvironment
 from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
+from lightning_lockstep.adapters.launching import chosen_port
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.adapters.trainer.joining import chosen_port
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.comm import stores
 from lightning_lockstep.errors import ConfigurationError

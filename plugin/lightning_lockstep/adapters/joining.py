@@ -1,13 +1,10 @@
 """Opening the world from a strategy's settings and its cluster environment."""
 
-import os
+from typing import Any
 
-from lightning.fabric.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 
-from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.adapters.trainer.trainer_call import current_call
+from lightning_lockstep.adapters.launching import chosen_port, current_call
 from lightning_lockstep.comm.world import World, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch import worker_processes
@@ -15,10 +12,9 @@ from lightning_lockstep.launch.cores import share_cores
 from lightning_lockstep.launch.worker_processes import WorkerProcesses
 
 
-def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
-    """For `setup_distributed`, on all ranks, after `set_world_ranks`."""
+def join_world(strategy: Any, init_method: str | None) -> World:
+    """All ranks call this, once the Trainer's or Fabric's strategy has set their ranks."""
     environment = strategy.cluster_environment
-    assert environment is not None
     call = current_call()
     ranks = call.ranks if call else WorkerProcesses("external")
     size, port = strategy.world_size, chosen_port(environment)
@@ -59,13 +55,3 @@ def join_world(strategy: DDPStrategy, init_method: str | None) -> World:
     if call is not None:
         call.enter(world)
     return world
-
-
-def chosen_port(environment: ClusterEnvironment) -> int:
-    """0 if nobody chose one. Lightning's own choice is a port that was free a moment ago."""
-    if type(environment) is not namespace_of(environment).environments.LightningEnvironment:
-        return environment.main_port
-    text = os.environ.get("MASTER_PORT") or "0"
-    if not text.isdecimal() or int(text) >= 2**16:
-        raise ConfigurationError(f"MASTER_PORT={text!r} is not a port. Use a number up to 65535, or leave it unset.")
-    return int(text)

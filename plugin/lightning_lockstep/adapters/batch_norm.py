@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import batch_norm, fused_batch_norm
+from lightning_lockstep.health.notices import Notices
 
 
 @contextmanager
@@ -31,9 +32,9 @@ def kept_from_lightning(strategy: Any) -> Iterator[bool]:
         strategy._layer_sync = plugin
 
 
-def sync_batch_norm(context: Context, all_layers: bool) -> None:
+def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices: Notices, all_layers: bool) -> None:
     """Sync every BatchNorm layer, or only those that the user has converted to SyncBatchNorm."""
-    engine, agreement = context.engine, context.agreement
+    agreement = engine.agreement
 
     @torch.compiler.disable
     def forward(layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,7 @@ def sync_batch_norm(context: Context, all_layers: bool) -> None:
             return _fused_forward(engine, layer, original, input)
         return batch_norm.normalise(layer, input, agreement, not engine.is_standing_in, engine.collectives.crossed)
 
-    for layer in context.module.modules() if agreement.size > 1 else ():
+    for layer in module.modules() if agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):
             wanted = layer.process_group in (None, dist.group.WORLD)
         else:
@@ -52,9 +53,9 @@ def sync_batch_norm(context: Context, all_layers: bool) -> None:
         if not wanted:
             continue
         if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
-            context.patches.wrap(layer, "forward", partial(forward, layer))
+            patches.wrap(layer, "forward", partial(forward, layer))
         else:
-            context.notices.once(
+            notices.once(
                 "batch norm",
                 f"{type(layer).__name__} has a forward of its own, so its statistics are not synced across ranks.",
             )
