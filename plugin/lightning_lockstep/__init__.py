@@ -5,6 +5,7 @@ from importlib import import_module
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_lockstep import fabric as fabric
 from lightning_lockstep.errors import LockstepError, LockstepWarning
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
@@ -17,3 +18,4 @@ LockstepStrategy.register_strategies(StrategyRegistry)
 # Whatever keeps `pytorch_lightning` from being imported shows in the programs that use it, and concerns no others.
 with suppress(Exception):
     import_module("lightning_lockstep.pytorch_lightning")
+    import_module("lightning_lockstep.lightning_fabric")

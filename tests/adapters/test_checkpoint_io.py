@@ -7,8 +7,8 @@ import pytest
 import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from lightning_lockstep.adapters.checkpoint_io import save_whole, write_whole
 from lightning_lockstep.adapters import checkpoint_io
+from lightning_lockstep.adapters.checkpoint_io import save_whole, write_whole
 from tests.ranks import try_ranks
 
 

@@ -75,6 +75,7 @@ def _fused_forward(
     else:
         output = fused_batch_norm.normalise(layer, input, agreement, not engine.is_standing_in)
     if output.grad_fn is not None:
-        engine.backward_calls.expect(layer, output.grad_fn)
+        if engine.trains:  # Under Fabric that begins with the first backward.
+            engine.backward_calls.expect(layer, output.grad_fn)
         engine.collectives.crossed(output[:0].clone())  # it leads to the same node, and holds no memory
     return output

@@ -30,6 +30,7 @@ class Namespace:
 
         self.pl: Any = import_module(pytorch)
         self.callbacks, self.plugins, self.strategies = self.pl.callbacks, self.pl.plugins, self.pl.strategies
+        self.fabric: Any = import_module(fabric)
         self.environments: Any = import_module(f"{fabric}.plugins.environments")
         self.optimizer: Any = import_module(f"{pytorch}.core.optimizer")
         self.call: Any = import_module(f"{pytorch}.trainer.call")
@@ -39,6 +40,7 @@ class Namespace:
         self.ClosureResult = get(f"{pytorch}.loops.optimization.automatic", "ClosureResult")
         self.DataLoaderIterDataFetcher = get(f"{pytorch}.loops.fetchers", "_DataLoaderIterDataFetcher")
         self.DeviceDtypeModuleMixin = get(f"{fabric}.utilities.device_dtype_mixin", "_DeviceDtypeModuleMixin")
+        self.FabricDataLoader = get(f"{fabric}.wrappers", "_FabricDataLoader")
         self.Loop = get(f"{pytorch}.loops.loop", "_Loop")
         self.RestartStage = get(f"{pytorch}.loops.evaluation_loop", "RestartStage")
         self.SIGTERMException = get(f"{pytorch}.utilities.exceptions", "SIGTERMException")
@@ -47,6 +49,7 @@ class Namespace:
         self.auto_add_worker_init_fn = get(f"{fabric}.utilities.data", "_auto_add_worker_init_fn")
         self.is_overridden = get(f"{pytorch}.utilities.model_helpers", "is_overridden")
         self.pl_worker_init_function = get(f"{fabric}.utilities.seed", "pl_worker_init_function")
+        self.set_sampler_epoch = get(f"{fabric}.utilities.data", "_set_sampler_epoch")
 
         version = Version(self.pl.__version__).release
         self.broadcasts_sigterm = version >= (2, 5, 2)
@@ -97,7 +100,19 @@ def describe(strategy: object) -> str:
     if is_stand_alone(strategy):
         own, other, home = other, own, "lightning_lockstep"
     name = next(base for base in type(strategy).__mro__ if base.__module__.startswith("lightning_lockstep.")).__name__
-    return f"<{type(strategy).__name__} for {own}; a Trainer of {other} needs `from {home} import {name}`>"
+    for_fabric = ", and Fabric the class in lightning_lockstep.fabric" if name == "LockstepStrategy" else ""
+    return f"<{type(strategy).__name__} for {own}; a Trainer of {other} needs `from {home} import {name}`{for_fabric}>"
+
+
+def describe_for_fabric(strategy: object) -> str:
+    """As `describe`, for a strategy of Fabric."""
+    own, other, home = "lightning.fabric", "lightning_fabric", "lightning_lockstep.lightning_fabric"
+    if is_stand_alone(strategy):
+        own, other, home = other, own, "lightning_lockstep.fabric"
+    return (
+        f"<{type(strategy).__name__} for {own}; a Fabric of {other} needs `from {home} import LockstepStrategy`, and "
+        "a Trainer the class in lightning_lockstep>"
+    )
 
 
 @cache

@@ -102,6 +102,10 @@ class UserCollectives:
         if tensor.requires_grad and (watched := self._watched()):
             watched[0].crossings.append(tensor)
 
+    def need_everyone(self, batch: Batch) -> None:
+        """Have the ranks that wait to sit this batch out run it after all."""
+        self._wake(batch, True)
+
     def finish(self, batch: Batch) -> None:
         self._wake(batch, False)
 

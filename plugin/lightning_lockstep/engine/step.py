@@ -77,7 +77,7 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
-        self._trains = self._was_declined = self._is_updating = False
+        self.trains = self._was_declined = self._is_updating = False
         self._buffers_are_stale, self._buffer_source = True, 0
 
     @property
@@ -97,9 +97,16 @@ class Engine:
             self.shrunk_rows,
         )
         self.rounds = Rounds(self.agreement, self.replica, self.step_records)
-        self._trains = True
+        self.trains = True
         self.backward_calls = BackwardCalls(self.agreement, self.replica.reducer)
         self.replica.refresh()
+
+    def stop_training(self) -> None:
+        """Between batches: take the hooks off the model and its optimizers, and let go of them. `train` may follow."""
+        if self.trains:
+            self.replica.close()
+            del self.replica, self.rounds, self.backward_calls
+            self.trains, self._buffers_are_stale = False, True
 
     # Plan
 
@@ -318,7 +325,7 @@ class Engine:
 
     def close(self) -> None:
         self.collectives.close()
-        if self._trains:
+        if self.trains:
             self.replica.close()
 
     def _begin_attempt(self, accumulation: Accumulation, may_retry: bool) -> None:

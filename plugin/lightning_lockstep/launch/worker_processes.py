@@ -146,7 +146,7 @@ def start_local_ranks(
 ) -> WorkerProcesses:
     """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
     global _script_ranks, _first_call
-    origin = _choose_origin(start_method)
+    origin = choose_origin(start_method)
     _first_call = False
     processes.end_children(_earlier_children, 0)
     _earlier_children.clear()
@@ -190,7 +190,7 @@ def release_ranks() -> None:
         _script_ranks.restore_variables()
 
 
-def _choose_origin(start_method: str) -> Origin:
+def choose_origin(start_method: str) -> Origin:
     if start_method == "fork":
         return "fork"
     # A copy started for a later call would run the script from its top, and take an earlier call for that one.

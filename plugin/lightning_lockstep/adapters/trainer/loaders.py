@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_lockstep.adapters.namespaces import Namespace, combine
+from lightning_lockstep.adapters.namespaces import combine
+from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data import randomness
@@ -105,18 +106,11 @@ class Loaders:
     def _prepare(self, loader: Any, shuffle: bool, mode: Any) -> Any:
         context = self._context
         if not has_sampler(loader):
-            return stream_loader(loader, context.agreement, self._stream_rule)
+            return stream_loader(loader, context.agreement, stream_rule(context.options, context.agreement))
         split, stage = context.options.split_batches, mode.dataloader_prefix or "train"
         return shard_loader(
             loader, context.agreement, context.notices, partition=self._partitions, split_batches=split, stage=stage
         )
-
-    @property
-    def _stream_rule(self) -> Rule:
-        options, agreement = self._context.options, self._context.agreement
-        if not options.shard_iterables or agreement.size == 1:
-            return Rule("own", agreement.rank, agreement.size)
-        return Rule("split" if options.split_batches else "whole", agreement.rank, agreement.size)
 
     def _reader(self, stage: Stage, loader: Any) -> Reader:
         context, shard, training = self._context, shard_of(loader), stage is Stage.TRAINING
@@ -129,10 +123,12 @@ class Loaders:
                 SamplerReader(loader, shard, context.agreement, context.notices, padding, training),
                 shard.rule,
             )
-        elif (rule := self._stream_rule).kind == "own" or is_reloaded:  # By then only rank 0's stream has moved on.
+        elif (
+            rule := stream_rule(context.options, context.agreement)
+        ).kind == "own" or is_reloaded:  # By then only rank 0's stream has moved on.
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         else:
-            init = _first_ranks_worker_init(context.lightning, loader)
+            init = first_ranks_worker_init(context.lightning, loader)
             reader = DealtStreamReader(loader, rule, context.agreement, context.notices, padding, init)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
@@ -169,13 +165,6 @@ class Loaders:
 def _shuffles(reader: Reader) -> bool:
     sampler = reader.shard.sampler if isinstance(reader, SamplerReader) else None
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-
-
-def _first_ranks_worker_init(lightning: Namespace, loader: Any) -> Any:
-    """After `seed_everything(workers=True)`, Lightning gives a loader a function that seeds its workers by rank."""
-    init: Any = getattr(loader, "worker_init_fn", None)
-    is_lightnings = isinstance(init, partial) and init.func is lightning.pl_worker_init_function
-    return partial(init, rank=0) if is_lightnings else init
 
 
 def _measure_first(loop: Any, original: Callable[..., None], *args: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
+from lightning_lockstep.adapters.gathering import Gathering
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
@@ -16,7 +17,6 @@ from lightning_lockstep.adapters.trainer.checkpoint_loading import patch_checkpo
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.evaluation_loop import patch_evaluation_loops
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
-from lightning_lockstep.adapters.trainer.gathering import Gathering
 from lightning_lockstep.adapters.trainer.loaders import Loaders
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
@@ -25,6 +25,7 @@ from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.gradients.buffers import BufferSync
@@ -44,7 +45,8 @@ class Run:
         self.fit: FitLoop | None = None
         self._short_lived = ranks_end_with_call()
         self._finished = False
-        self.gathering = Gathering(context)
+        self.gathering = Gathering(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
+        patches.wrap(module, "all_gather", self.gathering.gather_collection)
         self._metrics = Metrics(context)
         self.logs = engine.logs = Logs(context, self._metrics)
         self.signals = FaultGuard(trainer, agreement.world, patches)
@@ -52,7 +54,7 @@ class Run:
         self._resuming = Resuming(context, self.logs)
         self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)
 
-        for part in (self.gathering, self.logs, self._loaders, PredictionLoop(context, self._batches)):
+        for part in (self.logs, self._loaders, PredictionLoop(context, self._batches)):
             part.patch()
         patch_evaluation_loops(context, self._batches)
         patch_checkpoint_loading(context)

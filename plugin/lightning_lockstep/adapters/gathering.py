@@ -9,27 +9,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.rows import padded
 from lightning_lockstep.engine.collectives import is_a_size
-from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
 
 _NAME = "all_gather"
 
 
 class Gathering:
-    def __init__(self, context: Context) -> None:
-        self._context, self._agreement, self._collectives = context, context.agreement, context.engine.collectives
+    """`feeds_loss` says whether a loss may depend on what is gathered. Only then is that a reason to pad batches."""
 
-    def patch(self) -> None:
-        self._context.patches.wrap(self._context.module, "all_gather", self._gather_collection)
+    def __init__(self, engine: Engine, notices: Notices, feeds_loss: Callable[[Any], bool]) -> None:
+        self._engine, self._agreement, self._collectives = engine, engine.agreement, engine.collectives
+        self._notices, self._feeds_loss = notices, feeds_loss
 
     @torch.compiler.disable
     def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
-            self._collectives.announce(tensor.shape if self._is_in_step else (), is_a_size(tensor))
+            self._collectives.announce(tensor.shape if self._feeds_loss(tensor) else (), is_a_size(tensor))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
             with self._collectives.announced():
                 result = gather(tensor if shapes.count(shapes[0]) == len(shapes) else self._pad(tensor, shapes))
@@ -50,7 +50,7 @@ class Gathering:
         return padded(borrowed.to(tensor.device), len(borrowed), max(lengths))
 
     @torch.compiler.disable
-    def _gather_collection(
+    def gather_collection(
         self, original: Callable[..., Any], data: Any, group: Any = None, sync_grads: bool = False
     ) -> Any:
         return original(self._even_lists(data) if self._is_everyone(group) else data, group, sync_grads)
@@ -61,7 +61,7 @@ class Gathering:
             return {key: self._even_lists(value) for key, value in data.items()}
         if type(data) is not list:
             return data
-        self._collectives.announce((len(data),) if self._is_in_step else ())
+        self._collectives.announce((len(data),) if self._feeds_loss(data) else ())
         lengths = self._agreement.exchange(_NAME, len(data))
         if min(lengths) == max(lengths):
             return data
@@ -71,9 +71,9 @@ class Gathering:
     def _borrow(self, data: Any, lengths: list[int]) -> Any:
         """`data`, or on a rank that has nothing to repeat, the longest rank's."""
         fix = "For an exact result use `trainer.strategy.gather_objects(value)`, `self.log` or a torchmetrics Metric."
-        if in_batch := self._context.engine.in_batch:
+        if in_batch := self._engine.in_batch:
             fix = 'If the step counts on equal batches, as to find its own rows, pass last_batch="pad" to the strategy.'
-        self._context.notices.once(
+        self._notices.once(
             "padding" if in_batch else _NAME,
             f"all_gather got {lengths} entries on the ranks, so the shorter ones are padded with repeats, as ddp's "
             f"sampler would have padded them. {fix}",
@@ -82,11 +82,6 @@ class Gathering:
             return data
         lent = self._agreement.broadcast_object(_NAME, data, lengths.index(max(lengths)))
         return data if len(data) else lent
-
-    @property
-    def _is_in_step(self) -> bool:
-        """A hook's gather is no reason to pad the batch, since the loss does not depend on it."""
-        return self._context.module._current_fx_name in tuple(Stage)
 
     def _is_everyone(self, group: Any) -> bool:
         return self._agreement.size > 1 and (group is None or group is dist.group.WORLD)

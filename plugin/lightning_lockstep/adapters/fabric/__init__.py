@@ -1,0 +1,1 @@
+"""The calls of a Fabric loop, turned into calls of the engine."""

@@ -1,0 +1,123 @@
+"""`setup_dataloaders`, in place of Fabric's own, whose sampler pads and shuffles in another order than one process."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch.utils.data import DataLoader
+
+from lightning_lockstep.adapters.fabric.held_batches import Pass, Source
+from lightning_lockstep.adapters.namespaces import namespace_of
+from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
+from lightning_lockstep.data import randomness
+from lightning_lockstep.data.dealt_stream import DealtStreamReader
+from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
+from lightning_lockstep.data.readers import Item, Padding, Reader
+from lightning_lockstep.data.sampler_reader import SamplerReader
+from lightning_lockstep.data.stateful_source import is_stateful
+from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.errors import ConfigurationError, LockstepError
+
+if TYPE_CHECKING:
+    from lightning.fabric.wrappers import _FabricDataLoader
+
+    from lightning_lockstep.adapters.fabric.run import Run
+else:
+    _FabricDataLoader = object  # `combine` adds that of the Fabric's namespace
+
+
+class ShardedLoader(_FabricDataLoader):
+    """All ranks make one together, and iterate over it together."""
+
+    def __init__(self, run: "Run", loader: DataLoader[Any], number: int, partition: bool, device: Any) -> None:
+        agreement, options, lightning = run.engine.agreement, run.options, namespace_of(self)
+        check_same_kinds(agreement, [loader], "setup_dataloaders")
+        lightning.auto_add_worker_init_fn(loader, agreement.rank)
+        if has_sampler(loader):
+            split = options.split_batches
+            loader = self._sharded = shard_loader(
+                loader, agreement, run.notices, partition=partition, split_batches=split, stage="Fabric"
+            )
+            if is_stateful(loader):
+                vars(loader)["load_state_dict"] = _refuse_state
+        else:
+            self._sharded = stream_loader(loader, agreement, stream_rule(options, agreement))
+        super().__init__(loader, device)
+        self._run, self._source, self._partition, self._lightning = run, Source(number), partition, lightning
+        self._idle_readers: list[Reader] = []
+        self._may_be_read_alone = not (partition or options.shard_iterables or options.last_batch == "pad")
+
+    def __len__(self) -> int:
+        return len(self._sharded)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._may_be_read_alone and not torch.is_grad_enabled():
+            return super().__iter__()
+        return self._together()
+
+    def _together(self) -> Iterator[Any]:
+        steps, engine = self._run.steps, self._run.engine
+        self._run.require("A loader from `setup_dataloaders`")
+        steps.end_batch()
+        self._lightning.set_sampler_epoch(self._dataloader, self._num_iter_calls)
+        self._num_iter_calls += 1
+        padding = engine.collectives.padding(Stage.TRAINING if torch.is_grad_enabled() else Stage.VALIDATION)
+        # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
+        reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
+        reader.padding, this_pass, thread, is_exhausted = padding, Pass(self._source), threading.get_ident(), False
+        try:
+            for item in self._items(reader):
+                plan = reader.pad(item)
+                batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
+                if steps.begin_batch(steps.held.add(this_pass, plan, batch)):
+                    yield batch
+                steps.end_batch(this_pass)
+            is_exhausted = True
+            if self._source.has_trained:
+                steps.check_equal("the end of an epoch")
+        except GeneratorExit:
+            # The loop was left. Python would print an error from here and go on, and the next call raises it anyway.
+            with suppress(LockstepError):
+                if thread == threading.get_ident() and not engine.agreement.world.failed:
+                    steps.wake(this_pass)
+            raise
+        finally:
+            steps.held.end_pass(this_pass, is_exhausted)
+            if not self._dataloader.persistent_workers:
+                reader.close()
+            self._idle_readers.append(reader)
+
+    def _items(self, reader: Reader) -> Iterator[Item]:
+        """Only rank 0 draws an order. Ranks whose random states were equal stay so, as they would under ddp."""
+        agreement, name = reader.agreement, f"starting loader {self._source.number}"
+        device = agreement.world.device
+        were_equal = len(set(agreement.exchange(name, randomness.digest(randomness.capture(device))))) == 1
+        if isinstance(reader, SamplerReader):
+            reader.measure()
+        items = iter(reader)
+        item = next(items, None)
+        if were_equal and reader.rule.kind != "own":
+            randomness.restore(agreement.broadcast_object(name, randomness.capture(device)), device)
+        while item is not None:
+            yield item
+            item = next(items, None)
+
+    def _new_reader(self, padding: Padding) -> Reader:
+        loader, agreement, notices = self._sharded, self._run.engine.agreement, self._run.notices
+        if (shard := shard_of(loader)) is not None:
+            return SamplerReader(loader, shard, agreement, notices, padding, training=False)
+        if (rule := stream_rule(self._run.options, agreement)).kind == "own":
+            return StreamReader(loader, rule, agreement, notices, padding, self._partition)
+        init = first_ranks_worker_init(self._lightning, loader)
+        return DealtStreamReader(loader, rule, agreement, notices, padding, init)
+
+
+def _refuse_state(state: object) -> NoReturn:
+    raise ConfigurationError(
+        "A loader with a sampler cannot load a state under Fabric, since its order comes from rank 0. Save the number "
+        "of batches done instead, and skip them with `itertools.islice(loader, done, None)`."
+    )

@@ -1,0 +1,99 @@
+"""The models and optimizers that have been set up, which the engine trains as one replica."""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_lockstep.adapters.options import Options
+from lightning_lockstep.engine.settings import Training
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients import replication
+from lightning_lockstep.gradients.buffers import BufferSync
+from lightning_lockstep.health.notices import Notices
+
+T = TypeVar("T")
+
+
+class Models:
+    """Fabric has no call that ends a model's life. Those that a script has dropped, as in cross-validation, are let go
+    when the next is set up.
+    """
+
+    def __init__(self, engine: Engine, options: Options, notices: Notices, has_scaler: bool) -> None:
+        self._engine, self._agreement, self._options, self._notices = engine, engine.agreement, options, notices
+        self._training = Training(has_scaler=has_scaler)
+        self._known_modules: list[weakref.ref[nn.Module]] = []
+        self._known_optimizers: list[weakref.ref[Optimizer]] = []
+        self._modules: list[nn.Module] = []
+        self.optimizers: list[Optimizer] = []
+        self._blocked: list[nn.Module] = []
+        self._has_trained = False
+
+    def add_module(self, module: nn.Module) -> None:
+        """All ranks call this, and get rank 0's weights."""
+        agreement, options = self._agreement, self._options
+        parameters = replication.replicated_parameters(module)
+        replication.start_equal(agreement, parameters, "Parameter", options.sync_at_start)
+        if options.sync_buffers_at_start:
+            buffers = BufferSync(agreement, module, self._notices).buffers()
+            replication.start_equal(agreement, buffers, "Buffer", options.sync_at_start)
+        self._known_modules.append(weakref.ref(module))
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """All ranks call this. It may hold parameters of no model, which the first forward must find equal too."""
+        owned = {id(p) for known in self._known_modules if (module := known()) is not None for p in module.parameters()}
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        others = {f"optimizer[{index}]": p for index, p in enumerate(held) if id(p) not in owned}
+        replication.start_equal(self._agreement, others, "Parameter", self._options.sync_at_start)
+        self._known_optimizers.append(weakref.ref(optimizer))
+
+    def start_training(self) -> None:
+        """All ranks call this."""
+        if self._has_trained:
+            gc.collect()
+        self._modules, self.optimizers = self._alive(self._known_modules), self._alive(self._known_optimizers)
+        if not self._modules:
+            raise LockstepError("No model has been set up, so no gradients can be averaged. Call `fabric.setup` first.")
+        optimizers, self._has_trained = self.optimizers, True
+        self._engine.train(_as_one(self._modules), lambda: optimizers, self._training)
+
+    def stop_training(self) -> None:
+        self._engine.stop_training()
+        self._modules, self.optimizers = [], []
+
+    @contextmanager
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> Iterator[None]:
+        before, self._blocked = self._blocked, [*self._blocked, *[module] * enabled]
+        try:
+            yield
+        finally:
+            self._blocked = before
+
+    @property
+    def blocks_sync(self) -> bool:
+        """All models' gradients are averaged together. Doing so needlessly costs time, but changes no result."""
+        others = (module for module in self._modules if module not in self._blocked)
+        return bool(self._blocked) and not any(p.requires_grad for module in others for p in module.parameters())
+
+    def _alive(self, known: list[weakref.ref[T]]) -> list[T]:
+        """Those that no rank has dropped."""
+        found = [each() for each in known]
+        everyone = self._agreement.exchange("the first backward", [each is not None for each in found])
+        flags = map(all, zip(*everyone, strict=True))
+        return [each for each, is_alive in zip(found, flags, strict=True) if is_alive and each is not None]
+
+
+def _as_one(modules: list[nn.Module]) -> nn.Module:
+    if len(modules) == 1:
+        return modules[0]
+    whole: Any = nn.ModuleList(modules)
+    whole._ddp_params_and_buffers_to_ignore = [
+        f"{index}.{name}" for index, module in enumerate(modules) for name in replication.ignored_names(module)
+    ]
+    return whole

@@ -1,0 +1,114 @@
+"""One launched Fabric on one rank: it puts the parts of the adapter together, and takes them down again."""
+
+import logging
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_lockstep.adapters.batch_norm import sync_batch_norm
+from lightning_lockstep.adapters.fabric.loaders import ShardedLoader
+from lightning_lockstep.adapters.fabric.models import Models
+from lightning_lockstep.adapters.fabric.steps import Steps
+from lightning_lockstep.adapters.gathering import Gathering
+from lightning_lockstep.adapters.namespaces import combine, namespace_of
+from lightning_lockstep.adapters.options import Options
+from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+
+log = logging.getLogger("lightning.pytorch.lockstep")
+
+_RESOURCE = "fabric"
+
+
+class Run:
+    """All ranks make one together, as soon as they have met. It lasts until they part, or launch another Fabric."""
+
+    def __init__(self, fabric: Any, options: Options, agreement: Agreement) -> None:
+        resources, strategy = agreement.world.resources, fabric.strategy
+        if _RESOURCE not in resources:
+            agreement.world.on_close(lambda: _close(resources[_RESOURCE]))
+        _close(resources.get(_RESOURCE))
+        resources[_RESOURCE] = self
+
+        self.options, self.notices, self.is_open = options, Notices(agreement.rank), True
+        self.engine = engine = Engine(agreement, options, self.notices)
+        self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
+        self.steps = Steps(engine, self.models, self.notices)
+        self.gathering = Gathering(engine, self.notices, lambda value: getattr(value, "requires_grad", False))
+        self._fabric, self._loader_numbers = fabric, count(1)
+
+        self._patches = patches = Patches()
+        patches.defer(engine.close)
+        patches.set(strategy, "_run", self)
+        patches.set(strategy._peers, "collectives", engine.collectives)
+        patches.set(strategy, "_backward_sync_control", self.models)
+        # Fabric refuses `torch.autograd.grad`, and so any gradient penalty, if the strategy's class overrides this.
+        patches.wrap(strategy, "backward", self._backward)
+        patches.wrap(strategy.precision, "convert_input", self._before_forward)
+        patches.wrap(fabric, "_setup_dataloader", self._set_up_loader)
+        patches.wrap(fabric, "all_gather", self.gathering.gather_collection)
+
+    def add_module(self, module: nn.Module) -> None:
+        self.steps.restart()
+        self.models.add_module(module)
+        sync_batch_norm(module, self.engine, self._patches, self.notices, all_layers=False)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.steps.restart()
+        self.models.add_optimizer(optimizer)
+
+    def prepare_to_save(self, path: object) -> bool:
+        """All ranks call this, unless they have failed. Returns whether the state is fit to be written."""
+        engine = self.engine
+        if not engine.agreement.world.failed:
+            self.steps.wake()
+            engine.agreement.exchange("fabric.save")
+            self.steps.check_equal("fabric.save")
+        elif engine.trains and (reason := engine.why_not_committed()):
+            # Raising here would hide the failure that the script is handling.
+            log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", path, reason)
+            return False
+        return True
+
+    def require(self, name: str) -> None:
+        if not self.is_open:
+            raise not_running(name)
+
+    def close(self) -> None:
+        self.is_open = False
+        self._patches.undo()
+
+    def _backward(self, original: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        self.steps.backward(loss, lambda share: original(share, *args, **kwargs))
+
+    @torch.compiler.disable
+    def _before_forward(self, convert: Callable[[Any], Any], inputs: Any) -> Any:
+        self.steps.held.note_forward(inputs)
+        return convert(inputs)
+
+    def _set_up_loader(
+        self, _: object, dataloader: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
+    ) -> Any:
+        self.steps.wake()
+        kind = combine(ShardedLoader, namespace_of(self._fabric).FabricDataLoader)
+        device = self._fabric.device if move_to_device else None
+        return kind(self, dataloader, next(self._loader_numbers), use_distributed_sampler, device)
+
+
+def not_running(name: str) -> LockstepError:
+    return LockstepError(
+        f"{name} needs this Fabric's ranks, which are gone: they have failed or been closed, a later Fabric has been "
+        "launched, or they lasted only for `fabric.launch(function)`. Use it inside that function."
+    )
+
+
+def _close(run: object) -> None:
+    if isinstance(run, Run):
+        run.close()

@@ -1,0 +1,162 @@
+"""Cutting the user's loop into the engine's batches, which it runs as manual optimization.
+
+A batch begins when it is fetched, and becomes a training step at its first backward. It ends when the optimizers have
+stepped, or else at the next fetch. So after `optimizer.step()` no rank owes the others anything, and may `break`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
+from lightning_lockstep.adapters.fabric.models import Models
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.engine.manual import ManualStep
+from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.health.notices import Notices
+
+
+class Steps:
+    """All ranks make the same calls."""
+
+    def __init__(self, engine: Engine, models: Models, notices: Notices) -> None:
+        self._engine, self._models, self._notices = engine, models, notices
+        self.held = HeldBatches(notices)
+        self._manual: ManualStep | None = None
+        self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
+        self._in_step: list[Held] | None = None
+        # Optimizers by id: those that have stepped in this step and in the last, and since the last backward.
+        self._stepped: set[int] = set()
+        self._due: set[int] = set()
+        self._served: set[int] | None = None
+
+    def begin_batch(self, held: Held) -> bool:
+        """Returns whether the loop gets the batch.
+
+        Unless the loader is known to train, a rank without samples waits to see whether the others need it.
+        """
+        trains = held.looks_like_training and (held.origin.source.has_trained or 0 not in held.plan.counts)
+        self._fetched = held
+        runs = self._engine.begin_batch(Stage.TRAINING if trains else Stage.VALIDATION, held.plan)
+        held.was_sat_out = not runs
+        return runs
+
+    def end_batch(self, finished: Pass | None = None) -> None:
+        """`finished` is the pass that is asked for its next batch, so that the loop has done with its last."""
+        engine, held = self._engine, self._fetched
+        if self._in_step is not None:
+            assert self._manual is not None
+            self._manual.end(self._models.optimizers)
+            self._due, self._stepped = self._stepped or self._due, set()
+        elif held is None:
+            return engine.leave_batch()
+        else:
+            if held.origin is not finished:
+                self.wake()
+            held.was_sat_out |= engine.batch.owes_wake_up
+            if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
+                self._mention_stand_in(held)
+            engine.batch.stage = Stage.VALIDATION
+        self._fetched = self._in_step = None
+        engine.end_batch()
+
+    def wake(self, origin: Pass | None = None) -> None:
+        """Have a rank that waits to sit this batch out run it after all. With `origin`, only if it is from there."""
+        if self._fetched is not None and origin in (None, self._fetched.origin):
+            self._engine.collectives.need_everyone(self._engine.batch)
+
+    def restart(self) -> None:
+        """Before a model or an optimizer is added. The next backward starts training anew."""
+        self.end_batch()
+        self._manual, self._due = None, set()
+        self._models.stop_training()
+        self._await_backward(self._even_plan())
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
+        self._step_on(self.held.take_for_backward()).backward(loss, run, sync=not self._models.blocks_sync)
+        self._served = set()
+        if not self._models.optimizers:  # the user's own are not seen to step
+            self._end_step()
+
+    def average(self, optimizer: Optimizer, loss: Any = None) -> Any:
+        """Before `optimizer`'s gradients are used. Returns the ranks' mean of a closure's `loss`."""
+        batches = self._in_step or []
+        if self._served is None or id(optimizer) in self._served:
+            batches = batches or self.held.take_for_backward()
+            self._mention_own_backward(optimizer)
+        return self._step_on(batches).before_update(optimizer, loss)
+
+    def update(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
+        self._started()  # so that the optimizer has its hooks
+        with self._engine.update():
+            if closure is None:
+                self.average(optimizer)
+                result = step()
+            else:
+                result = step(closure=lambda: self.average(optimizer, closure()))
+        self._started().after_update(optimizer)
+        self._served = None if self._served is None else self._served | {id(optimizer)}
+        is_repeated = id(optimizer) in self._stepped
+        self._stepped.add(id(optimizer))
+        if is_repeated or self._stepped >= (self._due or set(map(id, self._models.optimizers))):
+            self._end_step()
+        return result
+
+    def check_equal(self, when: str) -> None:
+        self.wake()
+        if self._manual is not None:
+            self._engine.sync_buffers()
+            self._engine.replica.check_equal(when)
+
+    def _started(self) -> ManualStep:
+        self.wake()
+        if self._manual is None:
+            self._models.start_training()
+            self._manual = ManualStep(self._engine)
+        return self._manual
+
+    def _step_on(self, batches: list[Held]) -> ManualStep:
+        engine, manual = self._engine, self._started()
+        if self._in_step not in (None, batches):
+            self.end_batch()
+        if self._in_step is None:
+            plan = BatchPlan.joined([held.plan for held in batches]) if batches else self._even_plan()
+            if not engine.in_batch:
+                engine.begin_batch(Stage.TRAINING, plan)
+            engine.batch.stage, self._fetched, self._in_step = Stage.TRAINING, None, batches
+            engine.replan(plan)
+            with engine.forward():
+                manual.begin()
+        return manual
+
+    def _end_step(self) -> None:
+        self.end_batch()
+        self._await_backward(self._engine.batch.plan)
+
+    def _await_backward(self, plan: BatchPlan) -> None:
+        """A step may follow with no fetch, and the engine must see its forward's collectives. This costs nothing."""
+        self._engine.begin_batch(Stage.TRAINING, plan)
+
+    def _even_plan(self) -> BatchPlan:
+        return BatchPlan.of([1] * self._engine.agreement.size, self._engine.agreement.rank)
+
+    def _mention_stand_in(self, held: Held) -> None:
+        if held.is_forwarded or self._engine.batch.stage is not Stage.TRAINING:
+            self._notices.once(
+                "padding",
+                "A rank that has run out of samples was given another rank's batch, since the loop communicates, "
+                "reads a second loader, or has gradients on. What the loop adds up counts that batch twice. Reduce "
+                "once after a loop under `torch.no_grad()`, or leave out `fabric.strategy.is_standing_in` batches.",
+            )
+
+    def _mention_own_backward(self, optimizer: Optimizer) -> None:
+        if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+            self._notices.once(
+                "own backward",
+                "Gradients that do not come from fabric.backward are averaged only in fabric.clip_gradients or "
+                "optimizer.step. Until then `.grad` is this rank's own, and accumulating it over a ragged batch is "
+                "not exact. Call `fabric.backward(loss)` in the place of `loss.backward()`.",
+            )

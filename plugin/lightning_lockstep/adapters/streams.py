@@ -1,0 +1,22 @@
+"""How the strategy's options apply to a loader without a sampler."""
+
+from functools import partial
+from typing import Any
+
+from lightning_lockstep.adapters.namespaces import Namespace
+from lightning_lockstep.adapters.options import Options
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data.partition import Rule
+
+
+def stream_rule(options: Options, agreement: Agreement) -> Rule:
+    if not options.shard_iterables or agreement.size == 1:
+        return Rule("own", agreement.rank, agreement.size)
+    return Rule("split" if options.split_batches else "whole", agreement.rank, agreement.size)
+
+
+def first_ranks_worker_init(lightning: Namespace, loader: Any) -> Any:
+    """After `seed_everything(workers=True)`, Lightning gives a loader a function that seeds its workers by rank."""
+    init: Any = getattr(loader, "worker_init_fn", None)
+    is_lightnings = isinstance(init, partial) and init.func is lightning.pl_worker_init_function
+    return partial(init, rank=0) if is_lightnings else init
