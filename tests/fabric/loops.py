@@ -15,7 +15,9 @@ class Net(Toy):
 
 def launched(precision=None, **options):
     """On the ranks of `tests.ranks`."""
-    fabric = L.Fabric(strategy=LockstepStrategy(**options), accelerator="cpu", devices=world_size(), precision=precision)
+    fabric = L.Fabric(
+        strategy=LockstepStrategy(**options), accelerator="cpu", devices=world_size(), precision=precision
+    )
     fabric.launch()
     return fabric
 
