@@ -39,7 +39,9 @@ def assert_as_one_process(models, size=3, strategy=None, tolerance=1e-10, **opti
     for name, (by_rank, _) in found.items():
         expected = history(models[name](), partial(trainer, "auto"), size, **options)
         for got in by_rank:
-            torch.testing.assert_close(got, expected, rtol=0, atol=tolerance, equal_nan=True, msg=f"{name}: {{}}".format)
+            torch.testing.assert_close(
+                got, expected, rtol=0, atol=tolerance, equal_nan=True, msg=f"{name}: {{}}".format
+            )
     told = {name: [text for text in texts if "no gradient" not in text] for name, (_, texts) in found.items()}
     return {name: texts for name, texts in told.items() if texts}
 
@@ -222,7 +224,7 @@ def test_only_a_loss_with_different_divisors_buys_an_exchange():
         automatic = {name: cost(Classifier, kind) for name, kind in kinds.items()}
         return automatic, cost(Manual, "ordinary"), cost(Manual, "tokens")
 
-    assert run_ranks(work) == [({**dict.fromkeys(kinds, {2}), "mixed": {3}}, {3}, {5})] * 2
+    assert run_ranks(work) == [({name: {3 if name == "mixed" else 2} for name in kinds}, {3}, {5})] * 2
 
 
 def masked(model, ids):
