@@ -17,7 +17,7 @@ class Classifier(Toy):
 
     def build(self):
         self.tokens, self.spread = nn.Linear(4, 12), nn.Parameter(torch.tensor([0.3, 0.8]))
-        self.register_buffer("classes", torch.tensor([0.25, 1.0, 3.0]))
+        self.register_buffer("by_class", torch.tensor([0.25, 1.0, 3.0]))
         self.register_buffer("first_two", torch.tensor([0.5, 2.0, 0.0]))
 
     def hidden(self, ids):
@@ -74,13 +74,13 @@ class Manual(Classifier):
 
 ALONE = {
     "ordinary": lambda m, ids: m.by_sample(ids),
-    "class weights": lambda m, ids: m.by_sample(ids, weight=m.classes),
+    "class weights": lambda m, ids: m.by_sample(ids, weight=m.by_class),
     "tokens": lambda m, ids: m.by_token(ids),
     "a rank without labels": lambda m, ids: m.by_token(ids, gappy=True),
     "another ignore_index": lambda m, ids: m.by_sample(ids, ignore_index=1).nan_to_num(),
     "NLL": lambda m, ids: F.nll_loss(m.scores(ids).log_softmax(2).transpose(1, 2), m.labels(ids)),
     "smoothing": lambda m, ids: m.by_token(ids, gappy=True, label_smoothing=0.2),
-    "pixels": lambda m, ids: m.by_pixel(ids, gappy=True, weight=m.classes, label_smoothing=0.1),
+    "pixels": lambda m, ids: m.by_pixel(ids, gappy=True, weight=m.by_class, label_smoothing=0.1),
     "a class that weighs nothing": lambda m, ids: m.weightless(ids),
     "the same with smoothing": lambda m, ids: m.weightless(ids, label_smoothing=0.1),
 }
@@ -88,15 +88,15 @@ COMPOUND = {
     "scaled": lambda m, ids: -(m.by_token(ids, gappy=True) * -3) / 2,
     "with a mean": lambda m, ids: 0.7 * m.by_token(ids, label_smoothing=0.1) + m.squares(ids),
     "with a mean, and no labels": lambda m, ids: m.by_pixel(ids, gappy=True).nan_to_num() + m.squares(ids),
-    "three divisors": lambda m, ids: m.by_token(ids, True) + m.by_sample(ids, weight=m.classes) - m.by_pixel(ids) / 4,
+    "three divisors": lambda m, ids: m.by_token(ids, True) + m.by_sample(ids, weight=m.by_class) - m.by_pixel(ids) / 4,
     "used twice": lambda m, ids: (once := m.by_token(ids)) + 0.5 * (once + m.squares(ids)),
     "stacked": lambda m, ids: torch.stack([m.by_token(ids), m.by_sample(ids), m.squares(ids)]).mean(),
     "stacked with factors": lambda m, ids: (
-        torch.stack([m.by_token(ids), m.by_sample(ids), m.squares(ids)]) * m.classes
+        torch.stack([m.by_token(ids), m.by_sample(ids), m.squares(ids)]) * m.by_class
     ).sum(),
     "learned factors": lambda m, ids: (
         (-m.spread[0]).exp() * (m.by_token(ids) + m.squares(ids))
-        + m.by_sample(ids, weight=m.classes) / (1 + m.spread[1] ** 2)
+        + m.by_sample(ids, weight=m.by_class) / (1 + m.spread[1] ** 2)
         + m.spread.mean()
     ),
 }

@@ -64,6 +64,7 @@ def test_minus_one_on_any_rank_ends_the_epoch_on_all(ranks, accumulate, transpor
     assert progress[0] == 6 // accumulate
 
 
+@pytest.mark.skipif(L.__version__.startswith("2.5"), reason="validation by the clock came with Lightning 2.6")
 def test_validation_by_the_clock_follows_the_first_rank_whose_time_has_come():
     class Model(Validates):
         def on_train_batch_end(self, outputs, batch, index):

@@ -19,6 +19,12 @@ from tests.toys import TRANSPORTS, assert_all_equal, fitted, loader, notices, pl
 NETWORK = {"transport": "distributed"}
 
 
+class LogsOnlyItsLoss(Classifier):
+    def training_step(self, ids, index):
+        self.log("loss", loss := self.loss(ids), on_step=True, on_epoch=True)
+        return loss
+
+
 def on_ranks(models, size=3, strategy=None, **options):
     """Each model's history on each rank, and rank 0's notices. With 13 samples the last batch has stand-ins."""
 
@@ -42,7 +48,9 @@ def assert_as_one_process(models, size=3, strategy=None, tolerance=1e-10, **opti
             torch.testing.assert_close(
                 got, expected, rtol=0, atol=tolerance, equal_nan=True, msg=f"{name}: {{}}".format
             )
-    told = {name: [text for text in texts if "no gradient" not in text] for name, (_, texts) in found.items()}
+    told = {
+        name: [text for text in texts if "No rank had a gradient" not in text] for name, (_, texts) in found.items()
+    }
     return {name: texts for name, texts in told.items() if texts}
 
 
@@ -122,7 +130,7 @@ def test_a_term_that_some_ranks_lack_counts_as_having_no_labels_there():
         return base(model, ids) + 0.3 * model.by_token(ids, gappy=True) if has_labels else base(model, ids)
 
     kinds = {"mean": partial(guarded, base=Classifier.squares), "entropy": partial(guarded, base=Classifier.by_pixel)}
-    told = assert_as_one_process(classifiers(kinds), strategy=NETWORK)
+    told = assert_as_one_process(classifiers(kinds, LogsOnlyItsLoss), strategy=NETWORK)
     assert [["different numbers" in text for text in texts] for texts in told.values()] == [[True]] * 2
 
 
@@ -233,7 +241,7 @@ def masked(model, ids):
 
 def test_loss_weight_stands_for_the_weight_key():
     strategy = {"loss_weight": lambda ids: (ids % 3).sum()}
-    assert assert_as_one_process(classifiers({"masked": masked}), strategy=strategy, count=14) == {}
+    assert assert_as_one_process(classifiers({"masked": masked}, LogsOnlyItsLoss), strategy=strategy, count=14) == {}
     strategy = {"loss_weight": lambda ids: (Classifier.labels(None, ids, gappy=True) >= 0).sum()}
     assert assert_as_one_process(classifiers(["a rank without labels"]), strategy=strategy) == {}
 

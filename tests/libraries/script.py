@@ -2,12 +2,12 @@
 
 import os
 import sys
-from importlib import import_module
 
 import torch
 
 import lightning_lockstep  # noqa: F401
+from tests.libraries.models import job
 
 if __name__ == "__main__":
-    result = import_module(f"tests.libraries.models.{sys.argv[1]}").run(2)
+    result = job(sys.argv[1]).run(2)
     torch.save(result, f"rank{os.environ['LOCAL_RANK']}.pt")

@@ -1,7 +1,6 @@
 """Each library of models on two ranks, against one process at twice the batch size."""
 
 from functools import cache
-from importlib import import_module
 
 import pytest
 import torch
@@ -10,14 +9,7 @@ from pytorch_lightning.strategies import StrategyRegistry as StandAloneRegistry
 
 from lightning_lockstep import LockstepStrategy, LockstepWarning, pytorch_lightning
 from tests.launch.jobs import run_python
-from tests.libraries.models import QUIET, devices
-
-LIBRARIES = ["darts", "neuralforecast", "pytorch_tabular", "pytorch_forecasting", "scvi", "torch_geometric"]
-DIVISOR = pytest.mark.xfail(strict=True, raises=AssertionError, reason="the loss is no mean over the batch's samples")
-
-
-def job(library):
-    return import_module(f"tests.libraries.models.{library}")
+from tests.libraries.models import LIBRARIES, QUIET, devices, job
 
 
 @cache
@@ -30,7 +22,7 @@ def assert_same(result, expected):
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("library", [*LIBRARIES, pytest.param("transformers", marks=DIVISOR)])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_a_script_gives_one_processs_results_on_both_ranks(tmp_path, library):
     code, output = run_python(tmp_path, "-m", "tests.libraries.script", library)
     if code or "Lockstep: 2 ranks" not in output:
@@ -39,11 +31,10 @@ def test_a_script_gives_one_processs_results_on_both_ranks(tmp_path, library):
         assert_same(torch.load(tmp_path / f"rank{rank}.pt"), alone(library))
 
 
-@pytest.mark.parametrize("library", [*LIBRARIES, "transformers"])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_so_does_a_notebook(library):
     """Under pytest, as in a notebook, the other rank gets each Trainer call by pickle."""
-    options = {"padded": False} if library == "transformers" else {}
-    assert_same(job(library).run(2, **options), alone(library, **options))
+    assert_same(job(library).run(2), alone(library))
 
 
 @DIVISOR

@@ -16,7 +16,6 @@ import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
 from typing_extensions import override
 
 from lightning_lockstep.adapters.namespaces import namespace_of
@@ -39,7 +38,7 @@ class WholeCheckpointIO(TorchCheckpointIO):
             super().save_checkpoint(checkpoint, path, storage_options)
 
 
-def save_whole(strategy: Strategy, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+def save_whole(strategy: Any, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
     """All ranks call it, and rank 0 writes. It does not communicate. A user's own CheckpointIO is used as it is."""
     if not strategy.is_global_zero:
         return

@@ -27,7 +27,7 @@ class History:
 
     def return_to(self, stage: str) -> None:
         """Outputs that fit several stages are taken for this one's."""
-        self._passes[stage] = self._passes.pop(stage, None) or deque([array("i")], _PASSES_KEPT)
+        self._passes[stage] = self._passes.pop(stage, deque([array("i")], _PASSES_KEPT))
 
     def note(self, stage: str, loader: int, plan: BatchPlan, is_standing_in: bool) -> None:
         if stage not in self._passes:

@@ -33,7 +33,8 @@ class Outputs:
         agreement = self._agreement
         value = structures.map_tensors(torch.Tensor.detach, value)
         on_device = [not tensor.is_cpu for tensor in structures.tensors_in(value)]
-        everyone = gather_lists(agreement, "gathering outputs", [value, on_device, self.history.passes()])
+        own: list[Any] = [value, on_device, self.history.passes()]
+        everyone = gather_lists(agreement, "gathering outputs", own)
         values = [_to_device(theirs, iter(flags), agreement.world.device) for theirs, flags, _ in everyone]
         found = list(spans([passes for _, _, passes in everyone], loader))
         if loader is not None and not found:

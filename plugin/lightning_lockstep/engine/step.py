@@ -179,8 +179,8 @@ class Engine:
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object] = torch.Tensor.backward) -> Outcome:
         """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
         self.phase = Phase.BACKWARD
-        self.divisors.reader.forget()
         outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run)
+        self.divisors.reader.forget()
         self.phase = Phase.FORWARD
         attempt, self.attempt.loss, self.attempt.reading = self.attempt, None, None
         self.batch.crossings.clear()

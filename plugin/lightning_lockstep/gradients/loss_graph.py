@@ -37,10 +37,10 @@ class _Sum(NamedTuple):
 
 
 class _Product(NamedTuple):
-    """A node whose input number `index` is a learned factor or divisor of its other input, which is `value`."""
+    """A node whose input number `place` is a learned factor or divisor of its other input, which is `value`."""
 
     node: Node
-    index: int
+    place: int
     value: torch.Tensor
     divisor: torch.Tensor | None = None
 
@@ -64,8 +64,9 @@ class Terms(NamedTuple):
             return False
         if all(_is_one_row(child(term.nll), samples) for term in self.factors):
             return True
-        is_mean = all(isinstance(f, float) and isclose(f * samples, 1, rel_tol=1e-6) for f in self.factors.values())
-        return is_mean and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
+        factors = list(self.factors.values())
+        count_alike = all(isinstance(f, float) and isclose(f, factors[0], rel_tol=1e-6) for f in factors)
+        return count_alike and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
 
 
 class LossReader:
@@ -86,14 +87,14 @@ class LossReader:
         """Until the handles are removed, backward runs as if the cross-entropies had had these divisors."""
         handles = [handle for term, divisor in divisors.items() for handle in term.divide_by(divisor)]
         for product in terms.products if handles else ():  # a learned factor's gradient is what it multiplies
-            if factors := self._walk(child(product.node, 1 - product.index)).factors:
+            if factors := self._walk(child(product.node, 1 - product.place)).factors:
                 own = sum(factor * term.total / nonzero(term.divisor) for term, factor in factors.items())
                 rest = scalar(product.value, self._stays_on_device) - own
                 value = sum(factor * term.total / divisors[term] for term, factor in factors.items())
                 value = value + choose(rest == rest, rest, 0.0)
                 if product.divisor is not None:
                     value = -value / scalar(product.divisor, self._stays_on_device) ** 2
-                handles.append(product.node.register_hook(partial(_replace, product.index, value)))
+                handles.append(product.node.register_hook(partial(_replace, product.place, value)))
         return handles
 
     def forget(self) -> None:

@@ -117,7 +117,7 @@ class _Parts(ReplayWatcher):
         wholes = [run(setting, parts)[0] for setting in settings]
         rows = [[run(setting, [[part] for part in rank]) for rank in by_rank] for setting in settings]
         shares = [share for _, share in rows[0]]
-        if len(by_rank) > 1 and sum(shares):
+        if len(by_rank) > 1 and any(shares):
             for term, kind in terms.kinds_of(wholes, [[values for values, _ in row] for row in rows], shares).items():
                 self.kinds[term].add(kind)
         _restore(module, start)
@@ -159,7 +159,7 @@ def _shake(module: torch.nn.Module, seed: int, size: Callable[[torch.Tensor], to
     generator = torch.Generator().manual_seed(seed)
     for parameter in module.parameters():
         if parameter.requires_grad:
-            parameter += size(parameter) * torch.randn(parameter.shape, generator=generator).to(parameter)
+            parameter.add_(size(parameter) * torch.randn(parameter.shape, generator=generator).to(parameter))
 
 
 @torch.no_grad()

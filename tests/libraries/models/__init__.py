@@ -4,10 +4,25 @@
 `parts()` returns a LightningModule and its training loader.
 """
 
+from importlib import import_module
+
 import torch
 
+LIBRARIES = [
+    "darts",
+    "neuralforecast",
+    "pytorch_tabular",
+    "pytorch_forecasting",
+    "scvi",
+    "torch_geometric",
+    "transformers",
+]
 GLOBAL_BATCH = 4
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
+
+def job(library):
+    return import_module(f"{__name__}.{library}")
 
 
 def devices(ranks, strategy):

@@ -40,17 +40,17 @@ def collate(texts):
     return BatchEncoding({"input_ids": pad(), "attention_mask": (labels != -100).long(), "labels": labels})
 
 
-def loader(count, ranks, padded, **options):
-    texts = [(torch.arange(2 + number * 5 % 7 if padded else 6) * 3 + number) % 13 for number in range(count)]
+def loader(count, ranks, **options):
+    texts = [(torch.arange(2 + number * 5 % 7) * 3 + number) % 13 for number in range(count)]
     return DataLoader(texts, batch_size=GLOBAL_BATCH // ranks, collate_fn=collate, **options)
 
 
-def run(ranks, strategy="lockstep", padded=True):
+def run(ranks, strategy="lockstep"):
     model, trainer = LanguageModel(), L.Trainer(max_epochs=2, **QUIET, **devices(ranks, strategy))
-    trainer.fit(model, loader(11, ranks, padded, shuffle=True), loader(7, ranks, padded))
+    trainer.fit(model, loader(11, ranks, shuffle=True), loader(7, ranks))
     metric = trainer.callback_metrics["val_loss"]
-    return result(model, metric, torch.cat(trainer.predict(model, loader(5, ranks, padded))))
+    return result(model, metric, torch.cat(trainer.predict(model, loader(5, ranks))))
 
 
 def parts():
-    return LanguageModel(), loader(11, 2, padded=True)
+    return LanguageModel(), loader(11, 2)

@@ -98,7 +98,8 @@ class Logs:
         losses = self.losses.send()
         if not (self._for_step or losses):
             return {}
-        logged, self._for_step, fields = self._for_step, {}, []
+        logged, self._for_step = self._for_step, {}
+        fields: list[tuple[Field, Any]] = []
         trainer, agreement = self._context.trainer, self._agreement
         # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
         with_states = not agreement.world.defers_collectives or trainer._logger_connector.should_update_logs

@@ -6,6 +6,7 @@ in the place of its own in the epoch's total, which so adds up what one process 
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,8 +88,8 @@ class LossLogs:
         self._riding.add(name)
         if (mean := self._sent.pop(name, None)) is not None and result.meta.on_epoch:
             size = scalar(mean.size, self._divisors.stay_on_device)
-            total = mean.total_before + choose(size != 0, merged * size, 0.0)
-            result.value = torch.as_tensor(total, dtype=result.value.dtype, device=result.value.device)
+            like = partial(torch.as_tensor, dtype=result.value.dtype, device=result.value.device)
+            result.value = like(like(mean.total_before) + choose(size != 0, merged * size, 0.0))
 
     @torch.compiler.disable
     def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:

@@ -21,6 +21,7 @@ from lightning_lockstep.experiments.benchmark.training import PEERS, Training
 SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
 GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors": ("tensors_200", "tensors_2000")}
 OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
+LOSSES = {workload: f"cross-entropy, {workload}" for workload in ("small", "lenet", "transformer_padded")}
 DELAY_MS = 5
 BETWEEN_HOSTS = f"two hosts {DELAY_MS} ms apart, small"
 DATA_CALLS = {
@@ -66,6 +67,14 @@ class Suite:
             "guards on": self._training("lockstep", "lenet"),
         }
         yield "guards", self._close_race(entries)
+
+    def losses(self) -> Races:
+        for workload, title in LOSSES.items():
+            entries = {
+                "by samples": self._training("lockstep", workload, reads_losses=False),
+                "by labels": self._training("lockstep", workload),
+            }
+            yield title, self._close_race(entries)
 
     def growth(self) -> Races:
         for title, pair in GROWTH.items():
@@ -136,7 +145,7 @@ class Suite:
         return pooled
 
 
-PARTS = ("steps", "unused", "guards", "growth", "compiled", "all_reduce", "network", "data")
+PARTS = ("steps", "unused", "guards", "losses", "growth", "compiled", "all_reduce", "network", "data")
 
 
 def find_mpiexec() -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_lockstep.experiments.benchmark.data import HoldPredictions
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
-from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, DATA_CALLS, GROWTH, OVER_LOOPBACK
+from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, DATA_CALLS, GROWTH, LOSSES, OVER_LOOPBACK
 from lightning_lockstep.experiments.benchmark.training import PEERS
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS
 
@@ -30,7 +30,11 @@ _SPEED_UPS = [
 ]
 _MOST_COLLECTIVES = {OVER_LOOPBACK["small"]: 2, OVER_LOOPBACK["deep"]: 2}
 _MOST_DATA_COST = 1.5
-_OVERHEADS = [("unused parameters", "with an unused layer", "all used", 2), ("guards", "guards on", "guards off", 3)]
+_OVERHEADS = [
+    ("unused parameters", "with an unused layer", "all used", 2),
+    ("guards", "guards on", "guards off", 3),
+    *((title, "by labels", "by samples", 1) for title in LOSSES.values()),
+]
 
 
 class Verdict(NamedTuple):

@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, repeat
 from multiprocessing.connection import Connection
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_lockstep.engine.divisors import Divisors
 from lightning_lockstep.experiments.benchmark import workloads
 from lightning_lockstep.experiments.benchmark.turns import Turns
 from lightning_lockstep.gradients import drift
@@ -51,6 +52,7 @@ class Training:
     fused: bool = False
     compiled: bool = False
     guarded: bool = True
+    reads_losses: bool = True
 
     @property
     def processes(self) -> int:
@@ -82,7 +84,10 @@ class Training:
         elif self.peer == "accelerate":
             self._accelerate_loop(task, loader)
         else:
-            with ExitStack() if self.guarded else _without_guards():
+            with (
+                nullcontext() if self.guarded else _without_guards(),
+                nullcontext() if self.reads_losses else mock.patch.object(Divisors, "read", lambda *_: None),
+            ):
                 self._trainer().fit(torch.compile(task) if self.compiled else task, loader)  # type: ignore[arg-type]
 
     def _task(self, network: nn.Module) -> "Task":

@@ -59,12 +59,14 @@ class Workload:
     sample_shape: tuple[int, ...]
     classes: int = 10
     tokens: bool = False
+    padded: bool = False
 
 
 WORKLOADS = {
     "mlp": Workload(partial(MLP, (784,), hidden=(2048, 2048)), 32, (784,)),
     "lenet": Workload(LeNet, 32, (1, 28, 28)),
     "transformer": Workload(partial(Transformer, 8192, 64, 256, 4), 4, (64,), classes=8192, tokens=True),
+    "transformer_padded": Workload(partial(Transformer, 8192, 64, 256, 4), 4, (64,), 8192, tokens=True, padded=True),
     "mlp_unused": Workload(_mlp_with_unused_layer, 32, (784,)),
     "mlp_10x": Workload(partial(MLP, (784,), hidden=(7240, 7240)), 32, (784,)),
     "tensors_200": Workload(partial(SmallLayers, 200), 32, (16,)),
@@ -83,6 +85,8 @@ class _Repeated(Dataset):
         shape = (2048, *workload.sample_shape)
         self._inputs = torch.randint(workload.classes, shape) if workload.tokens else torch.randn(shape)
         self._labels = torch.randint(workload.classes, shape if workload.tokens else shape[:1])
+        if workload.padded:
+            self._labels[torch.arange(shape[1]) > torch.randint(shape[1], (shape[0], 1))] = -100
         self._length = length
 
     def __len__(self) -> int:
