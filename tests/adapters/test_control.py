@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 
+import lightning as L
 import pytest
 import torch
 

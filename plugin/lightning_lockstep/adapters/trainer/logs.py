@@ -19,7 +19,7 @@ from lightning_lockstep.adapters.trainer.loss_logs import LossLogs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.comm.records import Fields, Parts
+from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.batch_sizes import BatchSizes
