@@ -37,9 +37,10 @@ def test_so_does_a_notebook(library):
     assert_same(job(library).run(2), alone(library))
 
 
-@DIVISOR
-def test_neuralforecast_on_series_of_unequal_lengths():
-    assert_same(job("neuralforecast").run(2, equal_lengths=False), alone("neuralforecast", equal_lengths=False))
+def test_neuralforecast_on_series_of_unequal_lengths_with_a_loss_weight():
+    library = job("neuralforecast")
+    StandAloneRegistry.register("lockstep_points", pytorch_lightning.LockstepStrategy, loss_weight=library.points)
+    assert_same(library.run(2, "lockstep_points", equal_lengths=False), alone("neuralforecast", equal_lengths=False))
 
 
 def test_neuralforecasts_multivariate_models_forecast_each_series_once():

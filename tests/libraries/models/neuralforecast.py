@@ -36,6 +36,13 @@ def network(ranks, strategy, multivariate=False):
     )
 
 
+def points(batch, input_size=4, h=2, val_size=2):
+    """The divisor of the training loss: the known points to be forecast, in windows that have any input."""
+    known = batch["temporal"][:, batch["temporal_cols"].get_loc("available_mask"), :-val_size]
+    windows = torch.nn.functional.pad(known, (0, h)).unfold(1, input_size + h, 1)
+    return windows[windows[..., :input_size].any(-1)][:, input_size:].sum()
+
+
 def run(ranks, strategy="lockstep", multivariate=False, **data):
     forecaster = NeuralForecast([network(ranks, strategy, multivariate)], freq=1)
     forecaster.fit(frame(**data), val_size=2)
