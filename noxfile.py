@@ -197,6 +197,8 @@ def libraries(session: nox.Session) -> None:
     session.install("--no-compile", *wanted)
     # It requires torchvision, which it needs only for images. The group holds the rest of what it requires.
     session.install("--no-compile", "--no-deps", LITDATA)
-    # The package is not installed, so that one environment serves several checkouts.
-    env = {"PYTHONPATH": str(Path("plugin").resolve()), "PYTHONDONTWRITEBYTECODE": None}
+    # The package is not installed, so that one environment serves several checkouts. The clone's root comes first
+    # on the path too, since one of the libraries installs a package named `tests`.
+    path = os.pathsep.join(str(Path(folder).resolve()) for folder in ("plugin", "."))
+    env = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": None}
     session.run("pytest", "tests/libraries", *session.posargs, env=env)

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 
 import lightning as L
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_lockstep import LockstepStrategy, LockstepWarning
 
 TRANSPORTS = ["shared_memory", "distributed"]
+LIGHTNING = Version(L.__version__).release
 ONE_PARAMETER_A_BUCKET = {"bucket_cap_mb": 0}
 
 

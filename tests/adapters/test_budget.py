@@ -11,7 +11,7 @@ from tests.adapters.test_results import Recorder
 from tests.adapters.test_steps import Gan, Tokens
 from tests.launch.test_clusters import move_to_node, nodes  # noqa: F401
 from tests.ranks import run_ranks
-from tests.toys import Stream, Toy, collectives_so_far, features, loader, rank, trainer, world_size
+from tests.toys import LIGHTNING, Stream, Toy, collectives_so_far, features, loader, rank, trainer, world_size
 
 STEPS = 7
 
@@ -98,17 +98,21 @@ def test_two_collectives_with_any_kind_of_loader():
     assert run_ranks(work) == [[{2}] * 5] * 2
 
 
+@pytest.mark.skipif(LIGHTNING < (2, 6), reason="validation by the clock came with Lightning 2.6")
+def test_validation_by_the_clock_costs_nothing():
+    assert run_ranks(lambda: costs(Toy, loader(samples()), val_check_interval="00:01:00:00")) == [{2}] * 2
+
+
 def test_what_other_kinds_of_step_cost():
     def work():
         return {
             "by weight": costs(Tokens, loader(samples())),
             "validation": costs(Ordinary, loader(samples()), "validation_step"),
-            "by the clock": costs(Toy, loader(samples()), val_check_interval="00:01:00:00"),
             "accumulation": costs(Toy, loader(samples()), accumulate_grad_batches=2),
             "two manual backwards": costs(Gan, loader(samples())),
         }
 
-    expected = {"by weight": {2}, "validation": {1}, "by the clock": {2}, "accumulation": {2, 3}}
+    expected = {"by weight": {2}, "validation": {1}, "accumulation": {2, 3}}
     assert run_ranks(work) == [{**expected, "two manual backwards": {4}}] * 2
 
 

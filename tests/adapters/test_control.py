@@ -3,12 +3,11 @@
 import time
 from datetime import timedelta
 
-import lightning as L
 import pytest
 import torch
 
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, Toy, assert_all_equal, loader, notices, trainer, weights
+from tests.toys import LIGHTNING, TRANSPORTS, Toy, assert_all_equal, loader, notices, trainer, weights
 
 HOOKS = [
     *("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_after_backward"),
@@ -65,7 +64,7 @@ def test_minus_one_on_any_rank_ends_the_epoch_on_all(ranks, accumulate, transpor
     assert progress[0] == 6 // accumulate
 
 
-@pytest.mark.skipif(L.__version__.startswith("2.5"), reason="validation by the clock came with Lightning 2.6")
+@pytest.mark.skipif(LIGHTNING < (2, 6), reason="validation by the clock came with Lightning 2.6")
 def test_validation_by_the_clock_follows_the_first_rank_whose_time_has_come():
     class Model(Validates):
         def on_train_batch_end(self, outputs, batch, index):

@@ -52,7 +52,7 @@ def resume_everywhere(folder, model, make_data, strategy=None, **options):
         built = model()
         validation = loader(3) if hasattr(model, "validation_step") and issubclass(model, Dropping) else None
         run = trainer(strategy, max_epochs=2, callbacks=callbacks, **options)
-        run.fit(built, make_data(), validation, ckpt_path=path, weights_only=True)
+        run.fit(built, make_data(), validation, ckpt_path=path)
         return weights(built)
 
     saver = SavesEverywhere(folder)
@@ -228,7 +228,7 @@ def test_the_epoch_s_hooks_and_logged_values_are_those_of_an_unbroken_run(tmp_pa
     def events(path, callbacks=None):
         model = Model()
         with notices() as texts:
-            trainer(max_epochs=2, callbacks=callbacks).fit(model, loader(), ckpt_path=path, weights_only=True)
+            trainer(max_epochs=2, callbacks=callbacks).fit(model, loader(), ckpt_path=path)
         return model.events, texts
 
     def train():

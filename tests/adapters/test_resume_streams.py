@@ -98,7 +98,7 @@ def test_every_place_leads_to_the_same_batches(kind, length):
 
 def seen(data, path=None, **options):
     with notices() as texts:
-        trainer(max_epochs=3, **options).fit(model := Toy(), data, ckpt_path=path, weights_only=True)
+        trainer(max_epochs=3, **options).fit(model := Toy(), data, ckpt_path=path)
     return model.seen, texts
 
 

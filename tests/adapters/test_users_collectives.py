@@ -89,7 +89,7 @@ def test_torchs_all_gather_of_unequal_lists_names_a_fix_that_works():
         return model.everyone
 
     for outcome in try_ranks(lambda: validate({}), 3):
-        assert "(4,) on rank 0" in outcome.error and "gather_objects" in outcome.error and '"pad"' in outcome.error
+        assert "(4,) on rank 0" in outcome.error and "gather(outputs)" in outcome.error and '"pad"' in outcome.error
     assert run_ranks(lambda: validate({"last_batch": "pad"}), 3) == [list(range(11))] * 3
 
 

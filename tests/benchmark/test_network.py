@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.experiments.benchmark import report
 from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.hosts import NoHosts, two_hosts
@@ -54,14 +55,15 @@ def test_the_network_part_reports_every_race(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stderr
     races = json.loads((tmp_path / "benchmark.json").read_text())["races"]
-    # DDP reduces each bucket, and broadcasts BatchNorm's buffers in one piece for each dtype. Lightning adds one more.
-    expected = {"network, small": 4, "network, deep": 4, "network, wide": 3, BETWEEN_HOSTS: 4}
+    # DDP reduces each bucket, and broadcasts BatchNorm's buffers in one piece for each dtype. Lightning may add one.
+    expected = {"network, small": 3, "network, deep": 3, "network, wide": 2, BETWEEN_HOSTS: 3}
+    lightnings = namespace_of(None).broadcasts_sigterm
     assert list(races) == list(expected)
     if reason := why_no_hosts():
         assert races.pop(BETWEEN_HOSTS)["skipped_because"] == reason
     for title, race in races.items():
         assert {name: len(times) for name, times in race["seconds"].items()} == {"lockstep": 1, "tuned": 1}
-        assert [rank["collectives_per_step"] for rank in race["facts"]["tuned"]] == [expected[title]] * 2
+        assert [rank["collectives_per_step"] for rank in race["facts"]["tuned"]] == [expected[title] + lightnings] * 2
         # Through shared memory there would be none.
         assert all(rank["collectives_per_step"] >= 1 for rank in race["facts"]["lockstep"])
     assert "| Collectives a step |" in done.stdout

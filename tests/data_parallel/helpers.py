@@ -2,12 +2,14 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 
 import lightning as L
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica
 from lightning_lockstep.data_parallel.batch_dims import Choices
 from lightning_lockstep.data_parallel.busy import BusyMeter
@@ -18,7 +20,8 @@ from lightning_lockstep.health.notices import Notices
 
 def splitter_for(model, devices=2, output=None, parallelize=None, **choices):
     devices = [torch.device("cpu")] * devices if isinstance(devices, int) else devices
-    runner = ReplicaRunner(devices, output, BusyMeter(devices, output or 0, enabled=False), Notices(), adapt_replica)
+    adapt = partial(adapt_replica, namespace_of(L.LightningModule()))
+    runner = ReplicaRunner(devices, output, BusyMeter(devices, output or 0, enabled=False), Notices(), adapt)
     return Splitter(model, runner, Choices(**choices), parallelize)
 
 

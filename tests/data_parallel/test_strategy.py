@@ -36,10 +36,11 @@ def test_manual_optimization_with_two_optimizers(strategy):
 
         def training_step(self, batch, batch_idx):
             for optimizer in self.optimizers():
-                with self.toggled_optimizer(optimizer):
-                    optimizer.zero_grad()
-                    self.manual_backward(self.loss(batch))
-                    optimizer.step()
+                self.toggle_optimizer(optimizer)
+                optimizer.zero_grad()
+                self.manual_backward(self.loss(batch))
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
 
         def configure_optimizers(self):
             return [torch.optim.SGD(self.encoder[index].parameters(), lr=0.05) for index in (0, 2)]

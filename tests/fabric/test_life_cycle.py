@@ -176,8 +176,9 @@ def test_a_model_that_the_script_has_dropped_is_let_go():
     def loop(fabric, _):
         models = []
         for _ in range(3):
-            model, optimizer = with_adam(fabric)
-            step(fabric, model, optimizer, torch.arange(2))
+            net = torch.nn.Linear(2, 1)  # Fabric itself keeps a LightningModule, as a callback
+            model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
+            step(fabric, model, optimizer, torch.ones(2))
             models.append(weakref.ref(model.module))
         gc.collect()
         return [each() is not None for each in models], fabric.strategy.unused_parameter_names

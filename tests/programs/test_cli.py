@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from tests.ranks import run_ranks
-from tests.toys import assert_all_equal
+from tests.toys import LIGHTNING, assert_all_equal
 
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 
@@ -117,11 +117,14 @@ def assert_same(by_rank, alone):
         assert figures == pytest.approx(alone[1])
 
 
+FINDER_KEEPS_VALIDATION = pytest.mark.skipif(LIGHTNING < (2, 6), reason="on 2.5.0 it fails in one process too")
+
+
 @pytest.mark.parametrize(
     ("ours", "both", "options"),
     [
         ([*BY_NAME, "--trainer.sync_batchnorm=true"], ["--model.norm=true"], {"tune": True}),
-        (BY_CLASS, [], {"finder": "LearningRateFinder"}),
+        pytest.param(BY_CLASS, [], {"finder": "LearningRateFinder"}, marks=FINDER_KEEPS_VALIDATION),
         (BY_NAME, ["--data.own_generator=true"], {"tune": True, "steps": 20}),
         (BY_NAME, [], {"finder": f"{__name__}.EveryOtherEpoch"}),
     ],

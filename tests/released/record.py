@@ -118,7 +118,7 @@ def fit(kind, seed, resume=None, callbacks=None):
     def train():
         torch.manual_seed(seed)
         model, run = kind(), trainer(max_epochs=3, accumulate_grad_batches=2, callbacks=callbacks)
-        run.fit(model, loader(17, shuffle=True), ckpt_path=resume, weights_only=True)
+        run.fit(model, loader(17, shuffle=True), ckpt_path=resume)
         return {"weights": weights(model).tolist(), "logged": model.seen}
 
     return run_ranks(train)[0]

@@ -45,7 +45,7 @@ class Program:
             enable_checkpointing=len(callbacks) > 1,
             **draw.limits,
         )
-        self.trainer.fit(self.model, training_data(draw, self.alone), self.data, ckpt_path=path, weights_only=True)
+        self.trainer.fit(self.model, training_data(draw, self.alone), self.data, ckpt_path=path)
         return torch.cat([weights(self.model), torch.tensor([self.trainer.global_step])])
 
     def evaluate(self):

@@ -45,7 +45,13 @@ class UpdateHooks:
         if self.sharded is not None:
             self.sharded.release(to_host)
 
-    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    def _is_wrapper(self, stepped: Any) -> bool:
+        """Once one of Lightning's wrappers has been copied, torch runs the optimizer's hooks around its step too."""
+        return stepped is not self.optimizer and getattr(stepped, "optimizer", None) is self.optimizer
+
+    def _before_step(self, stepped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        if self._is_wrapper(stepped):
+            return None
         positional = len(args) > 1 and callable(args[1])
         closure: Callable[[], Any] | None = args[1] if positional else kwargs.get("closure")
         if closure is None and self.sharded is None:
@@ -66,7 +72,9 @@ class UpdateHooks:
             return (args[0], closure_then_update, *args[2:]), kwargs
         return args, {**kwargs, "closure": closure_then_update}
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, stepped: Any, *_: Any) -> None:
+        if self._is_wrapper(stepped):
+            return
         self.show_groups()
         self._guard.after_update(self.optimizer)
         self._set_phase(Phase.FORWARD)

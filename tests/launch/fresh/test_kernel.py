@@ -65,7 +65,8 @@ def interrupt(model):
 trainer(max_epochs=-1).fit(Model(interrupt), data)
 """,
     "still usable": """
-t, model = trainer(devices=3, callbacks=[RichProgressBar()]), Model()
+bars = [RichProgressBar()] if L.__version__ >= "2.6" else []  # that of 2.5.0 fails with today's rich
+t, model = trainer(devices=3, callbacks=bars), Model()
 t.fit(model, data)
 t.test(model, data)
 assert not torch.distributed.is_initialized() and "LOCAL_RANK" not in os.environ

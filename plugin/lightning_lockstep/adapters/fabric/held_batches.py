@@ -32,6 +32,8 @@ class Pass:
     source: Source
     is_open: bool = True
     may_read_ahead: bool = False
+    has_trained: bool = False
+    is_exhausted: bool = False
 
 
 @dataclass(eq=False)
@@ -67,8 +69,10 @@ class HeldBatches:
     def add(self, origin: Pass, plan: BatchPlan, batch: Any) -> Held:
         if (before := self._latest.pop(origin, None)) and before.is_new and not before.is_forwarded:
             origin.may_read_ahead = True
+        # What was forwarded from another loader, or in a whole pass without a backward, was an evaluation.
+        self._forwarded = [held for held in self._forwarded if held.origin.has_trained or not held.origin.is_exhausted]
         if not any(held.origin.source is origin.source for held in self._forwarded):
-            self._forwarded = []  # an evaluation that was run with gradients
+            self._forwarded = []
         self._latest = {each: held for each, held in self._latest.items() if each.is_open}
         held = self._latest[origin] = Held(origin, plan, torch.is_grad_enabled())
         self._has_been_ragged |= plan.is_ragged and held.looks_like_training
@@ -77,7 +81,7 @@ class HeldBatches:
 
     def end_pass(self, origin: Pass, is_exhausted: bool) -> None:
         """An unused batch outlasts a pass that was left early, as by `next(iter(loader))`."""
-        origin.is_open = False
+        origin.is_open, origin.is_exhausted = False, is_exhausted
         if (held := self._latest.get(origin)) and (is_exhausted or not held.is_new):
             del self._latest[origin]
 
@@ -100,7 +104,7 @@ class HeldBatches:
         used, self._forwarded = self._forwarded or self.current, []
         self._trained = list({held.origin: held for held in used}.values())
         for held in used:
-            held.is_new, held.origin.source.has_trained = False, True
+            held.is_new, held.origin.has_trained, held.origin.source.has_trained = False, True, True
         self._check(used)
         return self._trained
 

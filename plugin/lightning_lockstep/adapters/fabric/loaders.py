@@ -92,16 +92,19 @@ class ShardedLoader(_FabricDataLoader):
             self._idle_readers.append(reader)
 
     def _items(self, reader: Reader) -> Iterator[Item]:
-        """Only rank 0 draws an order. Ranks whose random states were equal stay so, as they would under ddp."""
+        """Only rank 0 draws an order. Generators that were equal on all ranks stay so, as they would under ddp."""
         agreement, name = reader.agreement, f"starting loader {self._source.number}"
         device = agreement.world.device
-        were_equal = len(set(agreement.exchange(name, randomness.digest(randomness.capture(device))))) == 1
+        digests = {kind: randomness.digest(state) for kind, state in randomness.capture(device).items()}
+        everyone = agreement.exchange(name, digests)
+        were_equal = [kind for kind in digests if all(theirs[kind] == digests[kind] for theirs in everyone)]
         if isinstance(reader, SamplerReader):
             reader.measure()
         items = iter(reader)
         item = next(items, None)
-        if were_equal and reader.rule.kind != "own":
-            randomness.restore(agreement.broadcast_object(name, randomness.capture(device)), device)
+        if reader.rule.kind != "own":
+            own = randomness.capture(device)
+            randomness.restore(own | agreement.broadcast_object(name, {kind: own[kind] for kind in were_equal}), device)
         while item is not None:
             yield item
             item = next(items, None)
