@@ -1,6 +1,6 @@
 """Each library of models on two ranks, against one process at twice the batch size."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from pytorch_lightning.strategies import StrategyRegistry as StandAloneRegistry
 from lightning_lockstep import LockstepStrategy, LockstepWarning, pytorch_lightning
 from tests.launch.jobs import run_python
 from tests.libraries.models import LIBRARIES, QUIET, devices, job
+
+UNSHUFFLED_SPLIT = {"shuffle_set_split": False}  # `scvi.settings.seed` does not reach a notebook's other ranks
 
 
 @cache
@@ -34,7 +36,8 @@ def test_a_script_gives_one_processs_results_on_both_ranks(tmp_path, library):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_so_does_a_notebook(library):
     """Under pytest, as in a notebook, the other rank gets each Trainer call by pickle."""
-    assert_same(job(library).run(2), alone(library))
+    options = UNSHUFFLED_SPLIT if library == "scvi" else {}
+    assert_same(job(library).run(2, **options), alone(library, **options))
 
 
 def test_neuralforecast_on_series_of_unequal_lengths_with_a_loss_weight():
@@ -44,9 +47,10 @@ def test_neuralforecast_on_series_of_unequal_lengths_with_a_loss_weight():
 
 
 def test_neuralforecasts_multivariate_models_forecast_each_series_once():
-    """The library gives each rank every second window. This length makes their number even."""
-    options = {"multivariate": True, "length": 17}
-    assert_same(job("neuralforecast").run(2, **options), alone("neuralforecast", **options))
+    library = job("neuralforecast")
+    loss_weight = partial(library.points, multivariate=True)
+    StandAloneRegistry.register("lockstep_windows", pytorch_lightning.LockstepStrategy, loss_weight=loss_weight)
+    assert_same(library.run(2, "lockstep_windows", multivariate=True), alone("neuralforecast", multivariate=True))
 
 
 def test_neuralforecast_validates_a_single_series_with_padding():
@@ -56,9 +60,9 @@ def test_neuralforecast_validates_a_single_series_with_padding():
 
 def test_scvi_with_a_strategy_object_gets_a_notice_whose_fix_works():
     with pytest.warns(LockstepWarning, match="scvi's BatchDistributedSampler shards the data by itself"):
-        job("scvi").run(2, LockstepStrategy())
+        job("scvi").run(2, LockstepStrategy(), **UNSHUFFLED_SPLIT)
     StrategyRegistry.register("lockstep_quiet", LockstepStrategy, unused_parameters="ignore")
-    assert_same(job("scvi").run(2, "lockstep_quiet"), alone("scvi"))
+    assert_same(job("scvi").run(2, "lockstep_quiet", **UNSHUFFLED_SPLIT), alone("scvi", **UNSHUFFLED_SPLIT))
 
 
 def test_pytorch_forecastings_predict_on_two_ranks_gets_a_notice():

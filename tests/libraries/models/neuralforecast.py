@@ -36,10 +36,12 @@ def network(ranks, strategy, multivariate=False):
     )
 
 
-def points(batch, input_size=4, h=2, val_size=2):
+def points(batch, multivariate=False, input_size=4, h=2, val_size=2):
     """The divisor of the training loss: the known points to be forecast, in windows that have any input."""
     known = batch["temporal"][:, batch["temporal_cols"].get_loc("available_mask"), :-val_size]
     windows = torch.nn.functional.pad(known, (0, h)).unfold(1, input_size + h, 1)
+    if multivariate:  # every rank has all series, and the library gives it every Nth window
+        windows = windows[:, torch.distributed.get_rank() :: torch.distributed.get_world_size()]
     return windows[windows[..., :input_size].any(-1)][:, input_size:].sum()
 
 

@@ -28,7 +28,7 @@ def autoencoder():
     return model
 
 
-def run(ranks, strategy="lockstep"):
+def run(ranks, strategy="lockstep", **options):
     model = autoencoder()
     model.train(
         max_epochs=2,
@@ -37,6 +37,7 @@ def run(ranks, strategy="lockstep"):
         check_val_every_n_epoch=1,
         enable_progress_bar=False,
         **devices(ranks, strategy),
+        **options,
     )
     metrics = torch.stack([model.trainer.callback_metrics[name] for name in ("elbo_validation", "validation_loss")])
     return result(model.module, metrics, model.get_latent_representation())
