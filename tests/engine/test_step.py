@@ -10,7 +10,6 @@ from lightning_lockstep.data.partition import BatchPlan, split
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage, Votes
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 from tests.gradients.test_reducer import Large
 from tests.ranks import run_ranks
@@ -18,6 +17,15 @@ from tests.toys import TRANSPORTS, Toy, assert_all_equal, collectives_so_far, pl
 from tests.worlds import open_world_from_env
 
 BATCHES = [range(6), range(6, 12), range(12, 18), range(18, 22), range(22, 23)]
+
+
+class Normalised(Large):
+    def build(self):
+        super().build()
+        self.norm = nn.BatchNorm1d(4)
+
+    def hidden(self, ids):
+        return self.norm(super().hidden(ids))
 
 
 def start(model, transport, **settings):
@@ -28,7 +36,7 @@ def start(model, transport, **settings):
     return engine, optimizer
 
 
-def train(model, transport, batches=BATCHES, length=1, may_retry=False, after_batch=None, **settings):
+def train(model, transport, batches=BATCHES, length=1, after_batch=None, **settings):
     """Returns the weights, and the outcome of each attempt."""
     engine, optimizer = start(model, transport, **settings)
     outcomes = []
@@ -37,18 +45,12 @@ def train(model, transport, batches=BATCHES, length=1, may_retry=False, after_ba
         engine.begin_batch(Stage.TRAINING, BatchPlan.of([len(run) for run in runs], rank()))
         ids = torch.tensor(batch)[runs[rank()] or runs[0]]
         is_first, is_last = index % length == 0, (index + 1) % length == 0 or index + 1 == len(batches)
-        while True:
-            try:
-                with engine.forward(Accumulation(length, is_first, is_last), may_retry):
-                    loss = model.loss(ids)
-                    loss = engine.weigh(None if loss is None else loss / length)
-                if is_first:
-                    optimizer.zero_grad()
-                outcomes.append(engine.backward(loss))
-            except torch.OutOfMemoryError:
-                outcomes.append(engine.abandon())
-            if outcomes[-1] is not Outcome.RETRY:
-                break
+        with engine.forward(Accumulation(length, is_first, is_last)):
+            loss = model.loss(ids)
+            loss = engine.weigh(None if loss is None else loss / length)
+        if is_first:
+            optimizer.zero_grad()
+        outcomes.append(engine.backward(loss))
         if is_last:
             with engine.update():
                 optimizer.step()
@@ -76,63 +78,6 @@ def test_a_batch_without_any_loss_is_skipped(transport):
     results = run_ranks(lambda: train(Skips(), transport, BATCHES[:3]))
     assert_all_equal([result[0] for result in results], plain(Toy(), [range(6), range(15, 18)]))
     assert results[1][1] == [Outcome.COMMIT, Outcome.SKIP, Outcome.COMMIT]
-
-
-class Normalised(Large):
-    def build(self):
-        super().build()
-        self.norm = nn.BatchNorm1d(4)
-
-    def hidden(self, ids):
-        return nn.functional.dropout(self.norm(super().hidden(ids)), 0.3)
-
-
-class RunsOutOfMemory(Normalised):
-    """Rank 1 fails once on each batch: in forward, or so late in backward that most buckets have left."""
-
-    def __init__(self, where):
-        super().__init__()
-        self.where, self.failed = where, set()
-
-    def loss(self, ids):
-        loss, fails = super().loss(ids), rank() == 1 and int(ids[0]) not in self.failed
-        self.failed.add(int(ids[0]))
-        if fails and self.where == "forward":
-            raise torch.OutOfMemoryError
-        if fails:
-            self.handle = self.body.weight.register_hook(self.fail)
-        return loss
-
-    def fail(self, gradient):
-        self.handle.remove()
-        raise torch.OutOfMemoryError
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("length", [1, 2])
-def test_an_abandoned_attempt_counts_for_nothing(transport, length):
-    def work():
-        results = []
-        for model in (Normalised(), RunsOutOfMemory("forward"), RunsOutOfMemory("backward")):
-            torch.manual_seed(rank())
-            ended, outcomes = train(model, transport, BATCHES[:4], length, may_retry=True, caps_bytes=(0,))
-            results.append((torch.cat([ended, model.norm.running_var]), outcomes))
-        return results
-
-    for (unbroken, _), *broken in run_ranks(work):
-        for ended, outcomes in broken:
-            assert torch.equal(ended, unbroken)
-            assert outcomes == [Outcome.RETRY, Outcome.COMMIT] * 4
-
-
-def test_only_an_attempt_that_was_prepared_for_it_can_be_abandoned():
-    def alone():
-        engine, _ = start(Toy(), "auto")
-        engine.begin_batch(Stage.TRAINING, BatchPlan.of([1], 0))
-        with engine.forward(), pytest.raises(LockstepError, match=r"forward\(may_retry=True\)"):
-            engine.abandon()
-
-    run_ranks(alone, 1)
 
 
 def test_the_last_committed_step_is_known_at_every_point():

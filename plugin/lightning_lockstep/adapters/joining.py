@@ -1,15 +1,32 @@
 """Opening the world from a strategy's settings and its cluster environment."""
 
+import logging
+import os
 from typing import Any
 
 from torch.distributed.constants import default_pg_timeout
 
 from lightning_lockstep.adapters.launching import chosen_port, current_call
+from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.comm.world import World, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.cores import share_cores
 from lightning_lockstep.launch.worker_processes import WorkerProcesses
+
+log = logging.getLogger("lightning.pytorch.lockstep")
+
+
+def follow_torchrun(strategy: Any) -> None:
+    """With `--nnodes=MIN:MAX` the number of machines changes from one start to the next, so no script can know it."""
+    environment = strategy.cluster_environment
+    if not isinstance(environment, namespace_of(strategy).environments.TorchElasticEnvironment):
+        return
+    nodes, rest = divmod(environment.world_size(), strategy.num_processes or 1)
+    if nodes != strategy.num_nodes and not rest and os.environ.get("LOCAL_WORLD_SIZE") == str(strategy.num_processes):
+        if environment.global_rank() == 0:
+            log.info("Lockstep: torchrun has started %d node(s), so num_nodes is not %d.", nodes, strategy.num_nodes)
+        strategy.num_nodes = nodes
 
 
 def join_world(strategy: Any, init_method: str | None) -> World:

@@ -38,6 +38,7 @@ class Namespace:
         self.combined_loader: Any = import_module(f"{pytorch}.utilities.combined_loader")
         self.Closure = get(f"{pytorch}.loops.optimization.automatic", "Closure")
         self.ClosureResult = get(f"{pytorch}.loops.optimization.automatic", "ClosureResult")
+        self.DataFetcherWrapper = get(f"{pytorch}.loops.fetchers", "_DataFetcherWrapper")
         self.DataLoaderIterDataFetcher = get(f"{pytorch}.loops.fetchers", "_DataLoaderIterDataFetcher")
         self.DeviceDtypeModuleMixin = get(f"{fabric}.utilities.device_dtype_mixin", "_DeviceDtypeModuleMixin")
         self.FabricDataLoader = get(f"{fabric}.wrappers", "_FabricDataLoader")

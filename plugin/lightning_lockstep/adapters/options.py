@@ -1,10 +1,12 @@
 """LockstepStrategy's options, and what becomes of DistributedDataParallel's."""
 
 import difflib
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
@@ -23,6 +25,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "gather_predictions": (True, False),
     "on_nonfinite": ("raise", "skip", "ignore"),
     "on_drift": ("raise", "warn", "resync"),
+    "on_oom": ("raise", "split"),
     "shard_optimizer": ("auto", True, False),
 }
 _HONOURED = ("bucket_cap_mb", "bucket_cap_mb_list", "broadcast_buffers", "forward_sync_buffers", "init_sync")
@@ -55,17 +58,20 @@ class Options(Settings):
     gather_predictions: bool
     sync_buffers_at_start: bool
     loss_weight: Callable[[Any], Any] | None = None
+    rescue_dir: Path | None = None
 
     @classmethod
     def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":
         for name, choices in _CHOICES.items():
-            if not any(type(own[name]) is type(choice) and own[name] == choice for choice in choices):
+            if name in own and not any(type(own[name]) is type(choice) and own[name] == choice for choice in choices):
                 listed = ", ".join(map(repr, choices))
                 raise ConfigurationError(f"{name}={own[name]!r} is not valid: use one of {listed}.")
         if not ((loss_weight := own.get("loss_weight")) is None or callable(loss_weight)):
             raise ConfigurationError(
                 f"loss_weight={loss_weight!r} is not valid: use a function that takes the batch and returns a number."
             )
+        if own.get("rescue_dir") is not None:
+            own |= _for_rescue(own["rescue_dir"], own["shard_optimizer"])
         method = own["init_method"]
         if method is not None and not (isinstance(method, str) and method.startswith(("env://", "tcp://", "file://"))):
             raise ConfigurationError(
@@ -110,6 +116,17 @@ def refuse_mps(strategy: Any) -> None:
             "Lockstep cannot run on Apple's MPS, which is one device and has no collectives. Pass accelerator='cpu' "
             "for ranks on the CPU, or strategy='auto' for that one device."
         )
+
+
+def _for_rescue(folder: object, shard_optimizer: object) -> dict[str, Any]:
+    if not isinstance(folder, str | os.PathLike) or not str(folder) or "://" in str(folder):
+        raise ConfigurationError(f"rescue_dir={folder!r} is not valid: use a folder on a disk that all ranks share.")
+    if shard_optimizer is True:
+        raise ConfigurationError(
+            "rescue_dir cannot be combined with shard_optimizer=True, since a lost rank would take its part of the "
+            "optimizer's state along. Leave one of them out."
+        )
+    return {"rescue_dir": Path(folder).expanduser().absolute(), "shard_optimizer": False, "awaits_sums": True}
 
 
 def _caps_bytes(ddp: Mapping[str, Any]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_lockstep.data import structures
+from lightning_lockstep.errors import LockstepError
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -80,6 +81,30 @@ def regroup_rows(batches: Sequence[Any], rows: Sequence[int], groups: Sequence[n
         structures.rebuild(first, {key: column[number] for key, column in zip(keys, regrouped, strict=True)})
         for number in range(len(groups))
     ]
+
+
+def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
+    """A step's output for a whole batch, from those for its parts of `rows` samples. Single numbers are means."""
+    first, children = outputs[0], [structures.parts(output) for output in outputs]
+    if isinstance(first, _ARRAYS) and first.ndim:
+        if len({output.shape[1:] for output in outputs}) > 1:
+            shapes = [tuple(output.shape) for output in outputs]
+            raise LockstepError(
+                f"A batch was split for lack of memory, and its parts' outputs of shapes {shapes} cannot be joined. "
+                "Give them one width, or return a list with an entry for each sample."
+            )
+        return torch.cat(list(outputs)) if isinstance(first, torch.Tensor) else np.concatenate(outputs)
+    is_as_long = type(first) in (list, tuple) and list(map(len, outputs)) == list(rows)
+    if is_as_long and not all(map(_holds_columns, outputs, rows)):
+        return type(first)(chain.from_iterable(outputs))
+    if children[0] is not None:
+        joined = {key: join_rows([(child or {})[key] for child in children], rows) for key in children[0]}
+        return structures.rebuild(first, joined)
+    if isinstance(first, float) or (isinstance(first, torch.Tensor) and first.is_floating_point()):
+        return sum(output * count for output, count in zip(outputs, rows, strict=True)) / sum(rows)
+    if isinstance(first, torch.Tensor) or (type(first) is int and len(set(outputs)) > 1) or list(outputs) == list(rows):
+        return sum(outputs)  # a count
+    return first
 
 
 def _regroup_arrays(arrays: Sequence[Any], groups: Sequence[np.ndarray]) -> list[Any]:

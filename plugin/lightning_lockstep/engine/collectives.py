@@ -171,6 +171,11 @@ class UserCollectives:
     def _enter(self) -> tuple[Batch, bool] | None:
         watched = self._watched() if self._loading is None else (self._loading, True)
         if watched is not None:
+            if watched[0].is_split:
+                raise LockstepError(
+                    f"Rank {self._agreement.rank} ran out of memory in {watched[0].stage}, and cannot split its batch, "
+                    "since the step makes collectives, which the other ranks would not repeat. Lower the batch size."
+                )
             watched[0].calls += 1
             self._wake(watched[0], True)
         return watched

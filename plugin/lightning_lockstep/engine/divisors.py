@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.records import Fields, Parts
@@ -19,12 +20,17 @@ _OWNER = "the loss"
 
 
 class Reading(NamedTuple):
-    """A rank's loss, if it holds a cross-entropy. `fields` go into the record, and are empty on a stand-in."""
+    """A rank's loss, if it holds a cross-entropy."""
 
     terms: Terms
     samples: int
     rest: Scalar
-    fields: Fields
+    means: Means
+
+    @property
+    def fields(self) -> Fields:
+        """For the record. A stand-in has none."""
+        return self.means.fields(_OWNER) if self.means.terms[0].weight else {}
 
 
 class Divisors:
@@ -35,8 +41,8 @@ class Divisors:
     before backward, and `are_needed_first` from the first record that shows one. All ranks agree on that.
     """
 
-    def __init__(self, agreement: Agreement, notices: Notices) -> None:
-        self._agreement, self._notices = agreement, notices
+    def __init__(self, agreement: Agreement, notices: Notices, may_split: bool) -> None:
+        self._agreement, self._notices, self._may_split = agreement, notices, may_split
         self.stay_on_device = agreement.world.defers_collectives
         self.reader = LossReader(self.stay_on_device)
         self.are_needed_first = self.are_in_use = False
@@ -44,10 +50,10 @@ class Divisors:
 
     def read(self, loss: torch.Tensor, plan: BatchPlan, may_be_global: bool) -> Reading | None:
         """`may_be_global` says that the loss may be over the samples of all ranks."""
-        if self._agreement.size == 1:
+        if self._agreement.size == 1 and not self._may_split:
             return None
         terms, samples = self.reader.read(loss), samples_held(plan)
-        if terms.is_sum_over(samples) and not may_be_global:
+        if terms.is_sum_over(samples) and not may_be_global and self._agreement.size > 1:
             self._notices.once(
                 "summed loss",
                 f"The loss is a sum over this rank's samples, and the ranks' losses are averaged, as under ddp. So the "
@@ -57,7 +63,7 @@ class Divisors:
         if not terms.factors:
             return None
         rest, means = split(scalar(loss, self.stay_on_device), terms, float(plan.count), plan)
-        return Reading(terms, samples, rest, means.fields(_OWNER) if plan.count else {})
+        return Reading(terms, samples, rest, means)
 
     def learn(self, parts: Parts, samples: float, came_first: bool, can_correct: bool = True) -> Means | None:
         """All ranks call this with each record that may hold a `Reading`'s fields, and the samples of its losses."""
@@ -94,15 +100,17 @@ class Divisors:
         self.are_needed_first |= is_irregular or was_guessed or self._agreement.in_shared_memory
         return means
 
+    def apply(self, terms: Terms, samples: int, rates: Sequence[Scalar]) -> list[RemovableHandle]:
+        """Before backward. A term with no rate, or with one of 0, keeps its own divisor."""
+        divisors = {term: nonzero(term.divisor) for term in terms.factors}
+        for term, rate in zip(divisors, rates, strict=False):
+            divisors[term] = choose(rate > 0, samples * rate, divisors[term])
+        return self.reader.divide(terms, divisors)
+
     @contextmanager
     def applied(self, reading: Reading | None, rates: Sequence[Scalar]) -> Iterator[None]:
-        """Around backward. A term with no rate, or with one of 0, keeps its own divisor."""
-        handles = []
-        if reading is not None:
-            divisors = {term: nonzero(term.divisor) for term in reading.terms.factors}
-            for term, rate in zip(divisors, rates, strict=False):
-                divisors[term] = choose(rate > 0, reading.samples * rate, divisors[term])
-            handles = self.reader.divide(reading.terms, divisors)
+        """Around backward, for a graph that may have another."""
+        handles = [] if reading is None else self.apply(reading.terms, reading.samples, rates)
         try:
             yield
         finally:

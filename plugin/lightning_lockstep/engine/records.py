@@ -11,7 +11,6 @@ from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.engine.divisors import Reading
-from lightning_lockstep.engine.snapshot import Snapshot
 from lightning_lockstep.metrics.means import Means
 
 
@@ -29,7 +28,6 @@ class Outcome(Enum):
 
     COMMIT = "the gradients count"
     SKIP = "no rank had a loss"
-    RETRY = "a rank abandoned the attempt, and all are back where it began"
     CANCEL = "a rank declined the batch, and the gradients are dropped"
 
 
@@ -52,6 +50,7 @@ class Batch:
     loader: int = 0
     is_standing_in: bool = False
     is_declined: bool = False
+    is_split: bool = False  # while this rank runs it in parts
     owes_wake_up: bool = False
     calls: int = 0
     calls_torch: bool = False
@@ -70,7 +69,6 @@ class Attempt:
     accumulation: Accumulation
     is_exact: bool
     totals_first: bool
-    snapshot: Snapshot | None = None
     random_state: RandomState | None = None
     loss: torch.Tensor | None = None
     reading: Reading | None = None
@@ -92,7 +90,6 @@ class StepRecord(NamedTuple):
     loss: float = 0  # times the weight, and less any cross-entropies
     cannot_rescale: float = 0
     nonfinite: float = 0
-    abandoned: float = 0
     declined: float = 0
     absent: float = 0
 
@@ -113,6 +110,7 @@ class Votes(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
+    split: float = 0
 
 
 class EndRecord(NamedTuple):
@@ -122,6 +120,7 @@ class EndRecord(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
+    split: float = 0
     communicated: float = 0
     called_torch: float = 0
     needs_padding: float = 0

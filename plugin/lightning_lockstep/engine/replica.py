@@ -114,8 +114,6 @@ class Replica:
     def why_not_whole(self) -> str | None:
         """After a failure: why this rank's weights and optimizer state must not be saved."""
         self.show_groups()
-        if not self._agreement.world.device_ended_well():
-            return "collectives that the weights depend on had not finished on the device"
         if self.reducer.guard.has_spoiled_weights():
             return "a gradient that was not finite has already reached the weights"
         if not all(update.is_whole() for update in self.sharded_updates):

@@ -14,10 +14,12 @@ class Settings:
     unused_parameters: str = "report"
     on_nonfinite: str = "raise"
     on_drift: str = "raise"
+    on_oom: str = "raise"
     shard_optimizer: bool | str = "auto"
     caps_bytes: tuple[int, ...] = DEFAULT_CAPS_BYTES
     sync_at_start: bool = True
     sync_buffers: bool = True
+    awaits_sums: bool = False  # before each update, so that an aborted one never reaches the weights
 
 
 @dataclass(frozen=True, kw_only=True)

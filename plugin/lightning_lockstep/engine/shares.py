@@ -1,6 +1,5 @@
 """Each rank's share of the loss, such that the averaged gradient is one process's."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -68,16 +67,16 @@ class Shares:
         divisor = self._divisor if attempt.is_exact else self._guesses[attempt.is_by_weight]
         return attempt.weight * self._agreement.size / divisor
 
-    def shared_divisors(self, attempt: Attempt) -> AbstractContextManager[None]:
-        """Around backward, in which the loss's cross-entropies then count by their labels and not by samples."""
+    def rates(self, attempt: Attempt) -> list[Scalar]:
+        """For the loss's cross-entropies, so that they count by their labels and not by samples."""
         reading, totals = attempt.reading, attempt.totals
         self._guessed_rate, rates = self._divisors.guess, []
         if totals is None:
-            rates = [self._guessed_rate] if reading is not None and reading.terms.is_alone else []
+            rates = [self._guessed_rate] if reading is not None and reading.means.is_alone else []
         elif totals.means is not None:
             is_guessed = not attempt.is_exact and totals.means.is_one_mean(totals.weight)
             rates = [self._guessed_rate] if is_guessed else totals.means.rates(totals.weight)
-        return self._divisors.applied(reading, rates)
+        return rates
 
     def scale(self, attempt: Attempt) -> Scalar:
         """The factor for each rank's gradients as they are summed."""

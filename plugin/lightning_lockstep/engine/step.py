@@ -45,12 +45,13 @@ from lightning_lockstep.engine.replica import Replica
 from lightning_lockstep.engine.rounds import Rounds
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.engine.shares import Shares
-from lightning_lockstep.engine.snapshot import Snapshot
-from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.weighting import Window, read_weight
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
+
+# Takes the usual backward, the rank's share and the cross-entropies' rates, and produces those gradients in some way.
+Splitter = Callable[[Callable[[], None], Scalar, Sequence[Scalar]], None]
 
 
 class Engine:
@@ -69,7 +70,7 @@ class Engine:
         self.committed_step = 0
         self.logs: Rider | None = None
         self.shrunk_rows = ShrunkRows(agreement)
-        self.divisors = Divisors(agreement, notices)
+        self.divisors = Divisors(agreement, notices, may_split=settings.on_oom == "split")
         self.shares = Shares(agreement, self.divisors)
         self.lateness = Lateness(agreement.waited_s)
         self.collectives = UserCollectives(
@@ -82,7 +83,7 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
-        self.trains = self._was_declined = self._is_updating = False
+        self.trains = self._was_declined = self.is_updating = False
         self._buffers_are_stale, self._buffer_source = True, 0
 
     @property
@@ -137,7 +138,7 @@ class Engine:
             return any(self.agreement.exchange(Phase.FORWARD, wish))
         if not wish:
             return False
-        self._begin_attempt(accumulation, may_retry=False)
+        self._begin_attempt(accumulation)
         if self._withdraw(StepRecord(declined=1)).declined == self.agreement.size:
             return True
         self.batch.is_declined = self.batch.is_standing_in = self._was_declined = True
@@ -146,9 +147,9 @@ class Engine:
     # Forward
 
     @contextmanager
-    def forward(self, accumulation: Accumulation = Accumulation(), may_retry: bool = False) -> Iterator[None]:
-        """Begins an attempt. `may_retry` allows `abandon`, at the cost of a `Snapshot`."""
-        self._begin_attempt(accumulation, may_retry)
+    def forward(self, accumulation: Accumulation = Accumulation()) -> Iterator[None]:
+        """Begins an attempt."""
+        self._begin_attempt(accumulation)
         if self.batch.is_standing_in:
             self.attempt.random_state = randomness.capture(self.agreement.world.device)
         with self.replica.graphs_split_at_buckets():
@@ -176,10 +177,15 @@ class Engine:
 
     # Backward and outcome
 
-    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object] = torch.Tensor.backward) -> Outcome:
+    def backward(
+        self,
+        loss: torch.Tensor,
+        run: Callable[[torch.Tensor], object] = torch.Tensor.backward,
+        splitter: Splitter | None = None,
+    ) -> Outcome:
         """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
         self.phase = Phase.BACKWARD
-        outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run)
+        outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run, splitter)
         self.divisors.reader.forget()
         self.phase = Phase.FORWARD
         attempt, self.attempt.loss, self.attempt.reading = self.attempt, None, None
@@ -191,7 +197,9 @@ class Engine:
             self.replica.drift.before_update()
         return outcome
 
-    def _backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> Outcome:
+    def _backward(
+        self, loss: torch.Tensor, run: Callable[[torch.Tensor], object], splitter: Splitter | None
+    ) -> Outcome:
         attempt, rounds, shares = self.attempt, self.rounds, self.shares
         ends_window = attempt.accumulation.is_last
         record, fields = shares.own_record(attempt)
@@ -201,8 +209,8 @@ class Engine:
             record, parts = self.step_records.exchange(
                 Phase.WEIGHTS, record, fields | self.logged() | rounds.own_flags()
             )
-            if record.abandoned or record.declined:
-                return self._go_back(record)
+            if record.declined:
+                return self._cancel()
             rounds.agree_on_trainable(parts)
             self._take_totals(record, parts)
             attempt.is_exact |= shares.must_be_exact
@@ -216,15 +224,21 @@ class Engine:
         share = shares.share(attempt, self.batch.plan)
         if attempt.totals is None or attempt.totals.record.with_loss:
             gives_nothing = self.batch.is_standing_in and not (self.batch.calls or cannot_rescale)
-            with shares.shared_divisors(attempt):
-                self.differentiate(loss, share, run, discard=gives_nothing)
+            rates = shares.rates(attempt)
+
+            def whole() -> None:
+                with self.divisors.applied(attempt.reading, rates):
+                    self.differentiate(loss, share, run, discard=gives_nothing)
+
+            if splitter is not None and attempt.uses_own_graph:
+                splitter(whole, share, rates)
+            else:
+                whole()
 
         if ends_window:
             record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
-        elif attempt.snapshot is not None:  # a rank may have abandoned this backward
-            record, parts = self.step_records.exchange(Phase.BACKWARD, record, fields)
-        if record.abandoned or record.declined:
-            return self._go_back(record)
+        if record.declined:
+            return self._cancel()
         totals = attempt.totals or self._take_totals(record, parts)
         if ends_window:
             rounds.finish(record, parts, shares.correction(attempt, totals), self.committed_step)
@@ -240,12 +254,6 @@ class Engine:
         communicated = self.collectives.calls > calls or self.backward_calls.surprises > 0
         self.rounds.backward_communicates = bool(self.rounds.backward_communicates) or communicated
 
-    def abandon(self) -> Outcome:
-        """For a rank whose forward or backward has raised. The others get the same outcome from `backward`."""
-        if self.attempt.snapshot is None:
-            raise LockstepError("Only an attempt that began with `forward(may_retry=True)` can be abandoned.")
-        return self._go_back(self._withdraw(StepRecord(abandoned=1)))
-
     # Update
 
     @contextmanager
@@ -256,11 +264,13 @@ class Engine:
         finally:
             self.replica.show_groups()
         self.committed_step += 1
-        self.phase, self._is_updating = Phase.FORWARD, False
+        self.phase, self.is_updating = Phase.FORWARD, False
 
-    def why_not_committed(self) -> str | None:
+    def why_not_committed(self, sums_were_awaited: bool = False) -> str | None:
         """After a failure: why this rank's weights and optimizer state are not those of `committed_step`."""
-        return self.replica.why_not_whole() or ("an update was under way" if self._is_updating else None)
+        if not (sums_were_awaited or self.agreement.world.device_ended_well()):
+            return "collectives that the weights depend on had not finished on the device"
+        return self.replica.why_not_whole() or ("an update was under way" if self.is_updating else None)
 
     # End of batch
 
@@ -272,7 +282,7 @@ class Engine:
         self.history.note(batch.stage, batch.loader, batch.plan, batch.is_standing_in)
         if trains and self.replica.reducer.guard.raises_late:
             self.replica.reducer.guard.settle()
-        self._is_updating = False  # for an optimizer that was stepped outside `update`
+        self.is_updating = False  # for an optimizer that was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
         drift = self.replica.drift if trains else None
         riders = [rider for rider in (self.logs, next_batch, self.shrunk_rows, drift) if rider is not None]
@@ -345,7 +355,7 @@ class Engine:
         if self.trains:
             self.replica.close()
 
-    def _begin_attempt(self, accumulation: Accumulation, may_retry: bool) -> None:
+    def _begin_attempt(self, accumulation: Accumulation) -> None:
         replica = self.replica
         if replica.refresh():
             self.rounds.trainable = None
@@ -365,9 +375,6 @@ class Engine:
         is_exact = accumulation != Accumulation() or self.shares.must_be_exact
         totals_first = is_exact or needs_divisors or self.rounds.trainable is None
         self.attempt = Attempt(accumulation, is_exact, totals_first)
-        if may_retry:
-            device = self.agreement.world.device
-            self.attempt.snapshot = Snapshot(replica.module, replica.reducer.arrivals, self.shares.window, device)
 
     def _take_totals(self, record: StepRecord, parts: Parts) -> Totals:
         self.merge_logged(parts)
@@ -379,27 +386,19 @@ class Engine:
         attempt, rounds = self.attempt, self.rounds
         self.phase = Phase.BACKWARD
         self.logged()  # what this attempt logged is dropped
-        if attempt.totals_first and attempt.totals is None:
+        if attempt.totals_first:
             record = self.step_records.exchange(Phase.WEIGHTS, record, {})[0]
-        elif attempt.accumulation.is_last:
-            if not self.replica.reducer.in_backward:
-                rounds.begin(1 / self.agreement.size, overlap=False)
+        else:
+            rounds.begin(1 / self.agreement.size, overlap=False)
             record = rounds.send(record, {}, contributes=False)[0]
             rounds.cancel()
-        else:
-            record = self.step_records.exchange(Phase.BACKWARD, record, {})[0]
         self.phase = Phase.FORWARD
         return record
 
-    def _go_back(self, record: StepRecord) -> Outcome:
+    def _cancel(self) -> Outcome:
         self.rounds.cancel()
-        if record.declined:
-            self._was_declined = True
-            return Outcome.CANCEL
-        assert self.attempt.snapshot is not None
-        self.attempt.snapshot.restore()
-        self.shares.window, self.attempt.random_state = self.attempt.snapshot.window, None
-        return Outcome.RETRY
+        self._was_declined = True
+        return Outcome.CANCEL
 
     def _may_overlap(self) -> bool:
         communicates = self.batch.calls > 0 or self.collectives.has_communicated(Stage.TRAINING)
@@ -408,7 +407,9 @@ class Engine:
     def _set_phase(self, phase: Phase) -> None:
         self.phase = phase
         if phase is Phase.UPDATE:
-            self._is_updating = True
+            if self._settings.awaits_sums:
+                self.agreement.world.wait_for_device()
+            self.is_updating = True
             self.agreement.world.note_input()
 
     def _batch_in_hand(self) -> Batch | None:

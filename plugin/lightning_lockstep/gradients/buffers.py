@@ -143,3 +143,24 @@ def _describe(buffers: dict[str, torch.Tensor]) -> list[Any]:
         (name, (buffer.shape, buffer.dtype) if buffer.layout is torch.strided and not buffer.is_meta else None)
         for name, buffer in buffers.items()
     ]
+
+
+class BufferCopy:
+    """A module's buffers as they are now. A step may write into them or replace them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = [
+            (owner, name, buffer)
+            for owner in module.modules()
+            for name, buffer in owner._buffers.items()
+            if buffer is not None and not (buffer.is_meta or nn.parameter.is_lazy(buffer))
+        ]
+        self._values = [buffer.detach().clone() for _, _, buffer in self._places]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def restore(self) -> None:
+        for (owner, name, buffer), values in zip(self._places, self._values, strict=True):
+            owner._buffers[name] = buffer if buffer.shape == values.shape else values.clone()
+            replication.overwrite(owner._buffers[name], values)  # type: ignore[arg-type]

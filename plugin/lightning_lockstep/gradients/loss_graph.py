@@ -69,6 +69,9 @@ class Terms(NamedTuple):
         return count_alike and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
 
 
+NO_TERMS = Terms({}, True, False, [], [])
+
+
 class LossReader:
     """Remembers each node until `forget`, so that a value can be read again once backward has freed its graph."""
 

@@ -78,9 +78,14 @@ class Means(NamedTuple):
             rows.append(numbers)
         return cls(Whole(*rows[0]), [Mean(*row) for row in rows[1:]]) if rows else None
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the value is one cross-entropy wherever it holds any."""
+        return bool(self.whole.alone == self.whole.ranks)
+
     def is_one_mean(self, weight: Scalar) -> bool:
         """Whether the value is one cross-entropy on all the ranks, whose weights add up to `weight`."""
-        return bool(self.whole.alone == self.whole.ranks and self.terms[0].weight == weight)
+        return bool(self.is_alone and self.terms[0].weight == weight)
 
     def rates(self, weight: Scalar) -> list[Scalar]:
         """Each term's divisor for a unit of weight, or 0 where the ranks are to keep their own divisors."""
@@ -91,7 +96,7 @@ class Means(NamedTuple):
         """Whether the ranks' terms are parts of the same means. A factor that differs by rank is the user's own
         weighting, which must not be applied twice.
         """
-        if self.whole.alone == self.whole.ranks or self.whole.by_sample:
+        if self.is_alone or self.whole.by_sample:
             return not self.whole.by_sample
         verdict: Any = True
         for term in self.terms:
@@ -118,7 +123,13 @@ def split(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple
     samples = samples_held(plan)
     kept = plan.count / samples  # padding does not add to a rank's weight
     means = [
-        Mean(_times(term.total, factor * kept), _times(term.divisor, kept), weight, factor * weight, factor**2 * weight)
+        Mean(
+            weighted(term.total, factor * kept),
+            weighted(term.divisor, kept),
+            weight,
+            factor * weight,
+            factor**2 * weight,
+        )
         for term, factor in terms.factors.items()
     ]
     rest: Scalar = 0.0
@@ -129,15 +140,15 @@ def split(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple
         rest = choose(is_hidden, 0.0, rest)
     is_regular = all(term.is_mean_over(samples) for term in terms.factors)
     flags = 1.0, terms.is_alone, not is_regular, terms.has_one_for_each(samples)
-    return rest, Means(Whole(*flags, _times(value - rest, weight), is_hidden * weight), means)
+    return rest, Means(Whole(*flags, weighted(value - rest, weight), is_hidden * weight), means)
 
 
 def one_mean(value: Scalar, divisor: Scalar, weight: Scalar) -> Means:
     """For a value that the user has declared to be a mean over `divisor` units. It has no rest."""
-    mean = Mean(_times(value, divisor), divisor, weight, weight, weight)
-    return Means(Whole(ranks=1.0, alone=1.0, means=_times(value, weight)), [mean])
+    mean = Mean(weighted(value, divisor), divisor, weight, weight, weight)
+    return Means(Whole(ranks=1.0, alone=1.0, means=weighted(value, weight)), [mean])
 
 
-def _times(value: Scalar, weight: Scalar) -> Scalar:
+def weighted(value: Scalar, weight: Scalar) -> Scalar:
     """With a weight of 0 a value does not count, even if it is NaN."""
     return value if not isinstance(weight, torch.Tensor) and weight == 1 else choose(weight != 0, value * weight, 0.0)

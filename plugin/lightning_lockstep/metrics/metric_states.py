@@ -103,6 +103,15 @@ def can_pool(metric: Metric) -> bool:
     return all(reduce or isinstance(metric._defaults[name], list) for name, reduce in metric._reductions.items())
 
 
+def pooled_state(metric: Metric, states: Sequence[MetricState]) -> MetricState:
+    """As `merged`, but in the form of one rank's state. The metric must be one that `can_pool`."""
+    is_listed = {name: isinstance(default, list) for name, default in metric._defaults.items()}
+    return {
+        name: [value] if is_listed[name] and isinstance(value, torch.Tensor) else value
+        for name, value in merged(metric, states).items()
+    }
+
+
 def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     """As `merge_into`, but so that the metric can go on being updated."""
     if present := [state for state in states if state is not None]:

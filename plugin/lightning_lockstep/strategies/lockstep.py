@@ -19,14 +19,13 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters import batch_norm, namespaces
 from lightning_lockstep.adapters.checkpoint_io import save_whole
-from lightning_lockstep.adapters.joining import join_world
+from lightning_lockstep.adapters.joining import follow_torchrun, join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.peers import Peers
 from lightning_lockstep.adapters.trainer import checkpoint_entry, optimizer_state
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
-from lightning_lockstep.adapters.trainer.prediction_loop import without_padding
 from lightning_lockstep.adapters.trainer.run import Run
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
@@ -60,6 +59,8 @@ class LockstepMixin(_Base):
         on_drift: what to do about weights that differ by rank. "resync" takes rank 0's, with a warning.
         shard_optimizer: have each rank update 1/N of the weights. "auto" does so where it makes no visible difference.
         loss_weight: takes the batch, and returns the number of units that the loss is a mean of, such as tokens.
+        on_oom: "split" has a rank that runs out of memory run its batch again in parts.
+        rescue_dir: where the survivors of a lost rank save the last step, and where a fit looks first.
     """
 
     strategy_name = "lockstep"
@@ -90,6 +91,8 @@ class LockstepMixin(_Base):
         on_drift: Literal["raise", "warn", "resync"] = "raise",
         shard_optimizer: bool | Literal["auto"] = "auto",
         loss_weight: Callable[[Any], float | torch.Tensor] | None = None,
+        on_oom: Literal["raise", "split"] = "raise",
+        rescue_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         namespaces.check_version(self)
@@ -106,6 +109,8 @@ class LockstepMixin(_Base):
             on_drift=on_drift,
             shard_optimizer=shard_optimizer,
             loss_weight=loss_weight,
+            on_oom=on_oom,
+            rescue_dir=rescue_dir,
         )
         check_ddp_strategy_arguments(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period, timeout)
         super().__init__(
@@ -166,6 +171,7 @@ class LockstepMixin(_Base):
     @override
     def _configure_launcher(self) -> None:
         refuse_mps(self)
+        follow_torchrun(self)
         self._launcher = LockstepLauncher(self, self._start_method)
 
     @override
@@ -238,11 +244,6 @@ class LockstepMixin(_Base):
     def on_test_start(self) -> None:
         if self._run is not None:
             self._run.logs.start_epoch()
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        predictions = super().predict_step(*args, **kwargs)
-        return predictions if self._run is None else without_padding(predictions, self._run.engine.batch.plan)
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:

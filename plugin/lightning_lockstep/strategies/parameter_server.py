@@ -37,6 +37,11 @@ class ParameterServerMixin(LockstepMixin):
                 "shard_optimizer=True cannot be combined with a parameter server, which already holds a part of the "
                 "optimizer. Leave it out."
             )
+        if options.get("on_oom") == "split" or options.get("rescue_dir") is not None:
+            raise ConfigurationError(
+                "on_oom='split' and rescue_dir cannot be combined with a parameter server, since a rank can neither "
+                "take back nor save what the server holds. Leave them out."
+            )
         if options.get("shard_optimizer", "auto") == "auto":
             options["shard_optimizer"] = False
         super().__init__(**options)

@@ -1,6 +1,7 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,9 +10,11 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import take_rows
+from lightning_lockstep.data.structures import map_tensors
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.gradients.weighting import read_weight
@@ -27,9 +30,9 @@ class BatchCancelled(BaseException):
 class AutomaticLoop:
     """`result` is the step's, from its end until its backward."""
 
-    def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
+    def __init__(self, context: Context, metrics: Metrics, logs: Logs, splitting: Splitting) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
-        self._logs = logs
+        self._logs, self._splitting = logs, splitting
         self.result: ClosureResult | None = None
         self.is_blocked = False
 
@@ -47,7 +50,8 @@ class AutomaticLoop:
         """Returns whether any rank had a loss."""
         engine, result, self.result = self._engine, self.result, None
         assert result is not None
-        outcome = engine.backward(loss, run)
+        splitter = partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
+        outcome = engine.backward(loss, run, splitter)
         if outcome is Outcome.CANCEL:
             raise BatchCancelled
         assert engine.attempt.totals is not None
@@ -87,6 +91,15 @@ class AutomaticLoop:
         if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
             weight = read_weight(loss_weight(kwargs["batch"]), engine.divisors.stay_on_device, is_from_option=True)
         weighed = engine.weigh(loss, weight, bool(result.extra))
+        if self._splitting.is_on:  # these must not keep the graph of a backward that fails
+            result.extra = map_tensors(torch.Tensor.detach, result.extra)
+        if (
+            (parts := self._splitting.loss) is not None
+            and loss is not None
+            and weight is None
+            and engine.attempt.weight
+        ):
+            engine.attempt.weight, engine.attempt.reading = parts.samples, parts.reading()
         if engine.attempt.uses_own_graph:
             self._logs.losses.recognise(loss)
         else:

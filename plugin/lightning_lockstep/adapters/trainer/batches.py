@@ -11,6 +11,7 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, FaultGuard
+from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.records import Stage, Votes
@@ -22,6 +23,7 @@ class Batches:
     def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: FaultGuard) -> None:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._logs, self._metrics, self._signals = logs, metrics, signals
+        self.splitting = Splitting(context, metrics, logs)
 
     def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch."""
@@ -54,7 +56,10 @@ class Batches:
         """All ranks call this after the batch's hooks, with the `reader` that the loop will ask next, if it will."""
         self._metrics.put_back()
         self._logs.count_samples(self._engine.batch.plan.count)
-        return self._obey(self._engine.end_batch(self._votes(validate), reader), can_stop)
+        votes = self._engine.end_batch(self._votes(validate)._replace(split=self.splitting.has_news), reader)
+        if votes.split:
+            self.splitting.tell()
+        return self._obey(votes, can_stop)
 
     def leave(self) -> None:
         """For a batch that ends early."""

@@ -97,7 +97,7 @@ class CheckpointEntry:
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
         earlier = self._before_validation if progress.total.processed else self._before_fit
-        mine = {**(earlier or _random_states(context)), "bookmarks": self._loader_states()}
+        mine = {**(earlier or _random_states(context)), "bookmarks": self.loader_states()}
         mine["streams"] = [reader.place if isinstance(reader, StreamReader) else None for reader in readers_of(fit)]
         mine["logged"] = self._logs.epoch_of(fit.epoch_loop._results).totals()
         collectives = context.engine.collectives
@@ -122,13 +122,17 @@ class CheckpointEntry:
             state["window"] = self._window()
         return state
 
+    def present_state(self) -> dict[str, Any]:
+        """This rank's generators, and its loaders' places."""
+        return {**_random_states(self._context), "bookmarks": self.loader_states()}
+
     def _is_mid_window(self) -> bool:
         progress = self._fit.epoch_loop.batch_progress.current
         if progress.ready > progress.started:  # Lightning's answer would be about the batch that is about to run
             return bool(progress.processed % self._context.trainer.accumulate_grad_batches)
         return bool(progress.processed and self._fit._should_accumulate())
 
-    def _loader_states(self) -> list[Any] | None:
+    def loader_states(self) -> list[Any] | None:
         progress = self._fit.epoch_loop.batch_progress.current
         is_under_way = self._step_number == progress.processed
         if not self._steps:

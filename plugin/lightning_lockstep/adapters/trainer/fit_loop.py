@@ -14,6 +14,7 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.manual_loop import ManualLoop
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.rescue import Rescue
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.training_loop import TrainingLoop
 from lightning_lockstep.engine.settings import Training
@@ -29,17 +30,30 @@ _MODULE_GRADIENT_HOOKS = (*_GRADIENT_HOOKS, "configure_gradient_clipping", "opti
 class FitLoop:
     """All ranks make one together, once the optimizers exist."""
 
-    def __init__(self, context: Context, batches: Batches, logs: Logs, metrics: Metrics, resuming: Resuming) -> None:
+    def __init__(
+        self,
+        context: Context,
+        batches: Batches,
+        logs: Logs,
+        metrics: Metrics,
+        resuming: Resuming,
+        rescue: Rescue | None,
+    ) -> None:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
-        self._batches, self._logs, self.resuming = batches, logs, resuming
+        self._batches, self._logs, self.resuming, self._rescue = batches, logs, resuming, rescue
         self._engine.train(context.module, self._optimizers, _describe_training(context))
         self.reducer = self._engine.replica.reducer
         self.entry = checkpoint_entry.CheckpointEntry(context, logs)
-        self._automatic, self._manual = AutomaticLoop(context, metrics, logs), ManualLoop(context, metrics)
+        self._automatic, self._manual = (
+            AutomaticLoop(context, metrics, logs, batches.splitting),
+            ManualLoop(context, metrics),
+        )
         self.training = TrainingLoop(context, batches, logs, self._automatic, self.entry, resuming)
 
     def patch(self) -> None:
         patches, trainer = self._context.patches, self._trainer
+        if self._rescue is not None:
+            self._rescue.patch_loops(self.entry)
         for part in (self._automatic, self._manual, self.training, self.entry):
             part.patch()
         patches.wrap(trainer.fit_loop, "run", self._run)

@@ -4,7 +4,8 @@ Such a value rides in the step's record even if it is logged for the epoch only.
 in the place of its own in the epoch's total, which so adds up what one process would have logged.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.gradients.entropy import UnreadableError, choose, scalar
 from lightning_lockstep.metrics.means import Means, one_mean, split
+from lightning_lockstep.metrics.pieces import Piece
 from lightning_lockstep.metrics.values import value_field
 
 
@@ -53,6 +55,7 @@ class LossLogs:
         self._sent: dict[str, LoggedMean] = {}
         self._riding: set[str] = set()  # the names for which any rank has had `means`
         self._given: Any = None
+        self._told: Piece | None = None
 
     def patch(self) -> None:
         if self._context.agreement.size > 1 and self._context.trainer.state.fn == "fit":
@@ -61,8 +64,23 @@ class LossLogs:
     def note(self, name: str, key: Key, value: torch.Tensor, weight: Any, total_before: Any, size: Any) -> None:
         """Within `self.log`, for a mean that the step has logged."""
         self.unsent[name] = mean = LoggedMean(key, self._given, value, weight, total_before, size)
-        if isinstance(self._given, torch.Tensor) and self._given.grad_fn is not None:
+        if self._told is not None:
+            mean.rest, mean.means = self._told.rest, self._told.means
+        elif isinstance(self._given, torch.Tensor) and self._given.grad_fn is not None:
             self._split(mean, self._given)
+
+    @contextmanager
+    def told(self, piece: Piece | None) -> Iterator[None]:
+        """What is logged in here was put together from a batch's parts, and has no graph to read."""
+        self._told = piece
+        try:
+            yield
+        finally:
+            self._told = None
+
+    def forget_given(self) -> None:
+        for mean in self.unsent.values():
+            mean.given = None
 
     def recognise(self, loss: torch.Tensor) -> None:
         """After the step. Its loss may have been logged without its graph, or have come with a weight."""
@@ -70,7 +88,7 @@ class LossLogs:
         if attempt.reading is None and not (attempt.is_by_weight and loss.numel() == 1):
             return
         for mean in self.unsent.values():
-            if mean.means is not None or not _is_same(mean.given, loss):
+            if mean.means is not None or not is_same(mean.given, loss):
                 continue
             if attempt.is_by_weight:
                 mean.means = one_mean(scalar(loss, on_device), attempt.weight, scalar(mean.weight, on_device))
@@ -79,9 +97,8 @@ class LossLogs:
 
     def send(self) -> dict[str, LoggedMean]:
         """Those that must ride in the record."""
+        self.forget_given()
         self._sent, self.unsent = self.unsent, {}
-        for mean in self._sent.values():
-            mean.given = None
         return {name: mean for name, mean in self._sent.items() if mean.means is not None or name in self._riding}
 
     def replace_in_epoch(self, name: str, result: Any, merged: Scalar) -> None:
@@ -109,7 +126,7 @@ class LossLogs:
                 return
 
 
-def _is_same(given: Any, loss: torch.Tensor) -> bool:
+def is_same(given: Any, loss: torch.Tensor) -> bool:
     """Whether `given` is the loss. A copy, as from `.detach()` or `.item()`, can be told only on the CPU."""
     if given is loss or not loss.is_cpu:
         return given is loss

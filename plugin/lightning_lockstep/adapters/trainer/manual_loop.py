@@ -1,12 +1,13 @@
 """Manual optimization: the step, whose backwards and updates reach the engine through the strategy."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.engine.manual import ManualStep
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.errors import ConfigurationError, RankFailedError
 
 
 class ManualLoop:
@@ -36,8 +37,10 @@ class ManualLoop:
             self.step.begin(plan_is_known="batch" in kwargs)
             advance(kwargs)
         stateful = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-        if self.step.end([*stateful, trainer.precision_plugin, self._loop.optim_step_progress]):
-            self._metrics.forget_computed()
+        # The step's updates are made, so a survivor goes on to the end of the batch, where it can be rescued.
+        with suppress(RankFailedError) if self._context.options.rescue_dir else nullcontext():
+            if self.step.end([*stateful, trainer.precision_plugin, self._loop.optim_step_progress]):
+                self._metrics.forget_computed()
         if "weight" in self._loop._output:
             self._context.notices.once(
                 "manual weight",

@@ -1,6 +1,7 @@
 """torchmetrics' sync, replaced by one that copes with empty ranks and goes through the agreement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_lockstep.metrics.metric_states import (
     copied,
     has_seen_any,
     merged,
+    pooled_state,
     snapshot,
 )
 
@@ -93,6 +95,40 @@ class Metrics:
             self._while_set_aside.undo()
             for aside in set_aside.values():
                 aside.put_back()
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that takes all metrics back to this moment."""
+        with torch.inference_mode(False):
+            saved = [
+                (metric, snapshot(metric), metric._update_count, metric._forward_cache, self._batch_states.get(metric))
+                for metric in self._registry.all()
+            ]
+
+        def restore() -> None:
+            for metric, state, count, value, batch_state in saved:
+                with torch.inference_mode(False):
+                    vars(metric).update(copied(state), _update_count=count, _forward_cache=value, _computed=None)
+                self._batch_states[metric] = batch_state
+
+        return restore
+
+    @contextmanager
+    def in_parts(self) -> Iterator[Callable[[], None]]:
+        """For a batch that runs in parts, with a function to call after each. A metric's last value is then of all."""
+        by_part: Any = WeakIdKeyDictionary()
+
+        def end_part() -> None:
+            for metric, state in self._batch_states.items():
+                if state is not None:
+                    by_part.setdefault(metric, []).append(state)
+            self._batch_states.clear()
+
+        self._batch_states.clear()
+        yield end_part
+        for metric, states in by_part.items():
+            if len(_metrics_in(metric)) == 1:
+                metric._forward_cache = self.compute_batch(metric, states)
+                self._batch_states[metric] = pooled_state(metric, states) if can_pool(metric) else None
 
     def drop_copies(self) -> None:
         self._copies.drop()

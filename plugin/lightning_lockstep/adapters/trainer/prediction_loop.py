@@ -12,7 +12,6 @@ from lightning_lockstep.adapters.trainer.kept_predictions import list_lengths, m
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data.duplicates import DuplicateLoaders
 from lightning_lockstep.data.loaders import shard_of
-from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.empty_batches import empty_batch
@@ -21,10 +20,6 @@ from lightning_lockstep.metrics.predictions import Prediction, in_index_order, i
 log = logging.getLogger("lightning.pytorch.lockstep")
 
 _NAME = "gathering predictions"
-
-
-def without_padding(predictions: Any, plan: BatchPlan) -> Any:
-    return take_rows(predictions, plan.rows, range(plan.count)) if plan.count < plan.rows else predictions
 
 
 class PredictionLoop:
@@ -37,6 +32,7 @@ class PredictionLoop:
         self._lengths_at_start: dict[tuple[int, str], int] | None = None
 
     def patch(self) -> None:
+        self._context.patches.wrap(self._context.trainer.strategy, "predict_step", self._without_padding)
         self._context.patches.wrap(self._loop, "_predict_step", self._run_batch)
         self._context.patches.wrap(self._loop, "_get_batch_indices", self._batch_indices)
         self._context.patches.wrap(self._loop, "_on_predict_epoch_end", self._gather)
@@ -71,6 +67,10 @@ class PredictionLoop:
             self._places.setdefault(loader, []).append((index, indices))
             self._last_count[loader] = self._context.engine.batch.plan.count
         self._batches.end(next_reader(loop))
+
+    def _without_padding(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        predictions, plan = step(*args, **kwargs), self._context.engine.batch.plan
+        return take_rows(predictions, plan.rows, range(plan.count)) if plan.count < plan.rows else predictions
 
     def _batch_indices(self, original: Callable[[Any], Any], loader: Any) -> Any:
         return self._indices if shard_of(loader) is not None else original(loader)

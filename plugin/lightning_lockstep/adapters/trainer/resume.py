@@ -212,7 +212,7 @@ class Resuming:
         if len(saved["ranks"]) < saved["world_size"]:
             self._context.notices.once(
                 "resume alone",
-                "The checkpoint was written by rank 0 alone after a failure, so it lacks the other ranks' random "
+                "The checkpoint was written by one rank alone after a failure, so it lacks the other ranks' random "
                 "states and any half-accumulated gradients. The samples are the right ones, but dropout will differ.",
             )
 

@@ -22,6 +22,7 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.passes import mark_passes
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
+from lightning_lockstep.adapters.trainer.rescue import Rescue
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.script_copies import compare_settings
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
@@ -45,6 +46,7 @@ class Run:
             trainer, module, options, agreement, engine, patches, notices, namespace_of(trainer)
         )
         self.fit: FitLoop | None = None
+        self.rescue: Rescue | None = None
         self._short_lived = ranks_end_with_call()
         self._finished = False
         self.gathering = Gathering(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
@@ -56,7 +58,7 @@ class Run:
         self._resuming = Resuming(context, self.logs)
         self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)
 
-        for part in (self.logs, self._loaders, PredictionLoop(context, self._batches)):
+        for part in (self.logs, self._loaders, self._batches.splitting, PredictionLoop(context, self._batches)):
             part.patch()
         patch_evaluation_loops(context, self._batches, self.logs)
         patch_checkpoint_loading(context)
@@ -64,6 +66,9 @@ class Run:
             mark_passes(context)
             self._resuming.patch()
             Tuning(context, self._resuming).patch()
+            if options.rescue_dir is not None:
+                self.rescue = Rescue(context, options.rescue_dir)
+                self.rescue.patch_loading()
         patches.wrap(trainer._logger_connector, "on_batch_end", self._end_batch)
         patches.wrap(trainer, "_run_stage", self._run_stage)
 
@@ -85,7 +90,7 @@ class Run:
         if self.context.trainer.state.fn == "fit":
             context = self.context
             sync_batch_norm(context.module, self.engine, context.patches, context.notices, syncs_batch_norm)
-            self.fit = FitLoop(self.context, self._batches, self.logs, self._metrics, self._resuming)
+            self.fit = FitLoop(self.context, self._batches, self.logs, self._metrics, self._resuming, self.rescue)
             self.fit.patch()
             weight_edits.watch_hooks(self.context)
             weight_edits.mention_batch_norm(self.context, syncs_batch_norm)
@@ -99,6 +104,8 @@ class Run:
             if not (self._finished or tuner_is_leaving(self.context)) or self.context.agreement.world.failed:
                 return None
             state = self.fit.entry.state(together=True) if self.fit and self._finished else None
+            if self.rescue and self._finished:
+                self.rescue.finish()
             if self._short_lived:
                 self._metrics.hand_to_first_rank()
             self._loaders.rejoin()

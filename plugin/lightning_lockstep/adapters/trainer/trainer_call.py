@@ -12,6 +12,7 @@ from lightning_lockstep.adapters.launching import Call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.checkpoint_loading import hpc_error_put_off
 from lightning_lockstep.adapters.trainer.signals import FaultGuard, current_guard
+from lightning_lockstep.adapters.trainer.splitting import is_out_of_memory
 from lightning_lockstep.health import causes
 from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.worker_processes import Origin, WorkerProcesses
@@ -25,6 +26,7 @@ class TrainerCall(Call):
         self._guard: FaultGuard | None = None
         self._handled = False
         self._lightning = namespace_of(trainer)
+        self._strategy: Any = trainer.strategy
 
     def after_callbacks(self) -> None:
         self._handled = True
@@ -56,10 +58,18 @@ class TrainerCall(Call):
         world, is_sigterm = self.world, isinstance(error, self._lightning.SIGTERMException)
         if is_sigterm and isinstance(error, SystemExit):
             error.code = causes.TERMINATED_EXIT_CODE  # Lightning's exits with 0, as if the run were complete
+        if is_out_of_memory(error) and self._strategy.options.on_oom == "raise":
+            error.add_note(
+                'With LockstepStrategy(on_oom="split"), a rank that runs out of memory in a step runs its batch again '
+                "in parts."
+            )
         if world is not None:
             self._guard = current_guard(world)
             if not (is_sigterm and world.preempted):
                 error = super()._announce(error)
+            run = self._strategy._run
+            if run is not None and run.rescue is not None and (world.failed or is_sigterm):
+                run.rescue.save()
         self.ctrl_c = isinstance(error, KeyboardInterrupt)
         return error
 
@@ -73,9 +83,8 @@ class TrainerCall(Call):
     @override
     def _end(self, completed: bool) -> None:
         if not self.ranks.lasts_for_job:
-            strategy: Any = self.trainer.strategy
-            hook_states.forget_ranks(strategy._ddp_comm_state)
-            strategy._model_averager = None  # it holds the process group, and each fit makes its own
+            hook_states.forget_ranks(self._strategy._ddp_comm_state)
+            self._strategy._model_averager = None  # it holds the process group, and each fit makes its own
         super()._end(completed)
 
 

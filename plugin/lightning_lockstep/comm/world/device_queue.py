@@ -40,8 +40,11 @@ class DeviceQueue:
 
     def has_ended_well(self) -> bool:
         """After a failure: whether the device has come to rest, with nothing in the model from an aborted sum."""
+        return self.comes_to_rest() and not self._is_spoiled
+
+    def comes_to_rest(self) -> bool:
         with suppress(RuntimeError):
-            return devices.Marker(self._device).is_reached(_DRAIN_S + _ABORT_S) and not self._is_spoiled
+            return devices.Marker(self._device).is_reached(_DRAIN_S + _ABORT_S)
         return False
 
     def close(self, destroy_groups: Callable[[], None]) -> None:

@@ -28,6 +28,7 @@ from lightning_lockstep.health.watchdog import Watchdog
 
 _CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
 _SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
+_PATIENCE_S = 15.0  # after another rank's failure: to reach a point that can be saved
 _GRACE_S = 6.0  # after a failure: to leave the Trainer call
 
 
@@ -58,6 +59,7 @@ class World:
         self.children = children
         self.delivered = False  # whether the failure has been raised in the main thread
         self.ending: Ending | None = None
+        self.is_between_steps: Callable[[], bool] = lambda: False  # if so, another rank's failure waits a while
 
         self._pid = os.getpid()
         self._cleanup = ExitStack()
@@ -102,6 +104,16 @@ class World:
         """After a failure: whether what the device holds can be trusted. Calls that were paired wrongly may finish."""
         has_parted = self.cause is not None and self.cause.kind == "parted"
         return self._device_queue is None or (not has_parted and self._device_queue.has_ended_well())
+
+    def device_is_at_rest(self) -> bool:
+        """After a failure: whether the device can be read."""
+        return self._device_queue is None or self._device_queue.comes_to_rest()
+
+    def wait_for_device(self) -> None:
+        """If this returns, the collectives that were queued have finished, and were not aborted."""
+        if self._device_queue is not None:
+            devices.Marker(self.device).wait()
+            self.check()
 
     def new_group(self, backend: str | None = "gloo", ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
         """All ranks call it, members or not. None means the world's backend. The group ends with the world."""
@@ -276,7 +288,9 @@ class World:
         if now - failed_at < _SETTLE_S:
             return
         self._break_waits()
-        if not self.delivered:
+        if self._is_patient():
+            self._saved_at = now  # the grace has yet to begin
+        elif not self.delivered:
             self._interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended
         overdue = not self._saves and now - max(failed_at, self._saved_at) > _GRACE_S
@@ -285,7 +299,14 @@ class World:
                 self.ending.abort(cause)
             processes.end_children(self.children.values(), 0)
 
+    def _is_patient(self) -> bool:
+        cause, waited_s = self._watchdog.cause, time.monotonic() - self._watchdog.failed_at
+        is_anothers = cause is not None and cause.kind != "interrupted" and cause.rank not in (None, self.rank)
+        return is_anothers and not self.delivered and waited_s < _PATIENCE_S and self.is_between_steps()
+
     def _raise_once(self) -> None:
+        if self._is_patient():
+            return
         if (error := sys.exception()) and backends.is_lost_peer(error):
             return  # a broken collective is on its way to `explain`, and a second error would land in its handler
         if (cause := self._watchdog.cause) and not (self.delivered or self._activity.finished or self._saves):

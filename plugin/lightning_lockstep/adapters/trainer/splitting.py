@@ -1,0 +1,266 @@
+"""`on_oom="split"`: a rank that runs out of memory takes its step back, and runs the batch again in parts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.held_logs import HeldLogs
+from lightning_lockstep.adapters.trainer.logs import Logs
+from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.data import randomness, structures
+from lightning_lockstep.data.partition import split
+from lightning_lockstep.data.rows import has_rows, join_rows, take_rows
+from lightning_lockstep.engine import split_loss
+from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.gradients.buffers import BufferCopy
+from lightning_lockstep.gradients.loss_graph import NO_TERMS
+
+T = TypeVar("T")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_oom_error(error)
+
+
+@dataclass
+class _Step:
+    """The call of the step in hand. `restore` puts back what it may have changed."""
+
+    stage: Stage
+    run: Callable[..., Any]
+    batch: Any
+    more: tuple[Any, ...]
+    rows: int
+    calls_before: int
+    restore: Callable[[], None]
+    loss: SplitLoss | None = None
+    logged: list[Any] = field(default_factory=list)
+
+
+class Splitting:
+    """`most_rows` has the sizes that this rank has come down to, by stage."""
+
+    def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
+        self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
+        self._losses, self._held = logs.losses, HeldLogs(context, logs.losses)
+        self.is_on = context.options.on_oom == "split"
+        self.most_rows: dict[Stage, int] = {}
+        self._step: _Step | None = None
+        self._is_repeating = self._has_told = False
+
+    @property
+    def loss(self) -> SplitLoss | None:
+        """Between a training step and its backward, if the batch was split."""
+        return self._step.loss if self._step else None
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.most_rows) and not self._has_told
+
+    def patch(self) -> None:
+        if self.is_on:
+            self._held.patch()
+            for stage in Stage:
+                self._context.patches.wrap(self._trainer.strategy, stage.value, partial(self._run_step, stage))
+
+    def tell(self) -> None:
+        """All ranks call this, after the first batch in which any `has_news`."""
+        self._has_told = True
+        everyone = self._context.agreement.exchange("splitting batches", dict(self.most_rows))
+        rank, (stage, rows) = next((rank, found.popitem()) for rank, found in enumerate(everyone) if found)
+        self._context.notices.once(
+            "split",
+            f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
+            "Other ranks and stages will do the same if they need to.",
+        )
+        layers = self._context.module.modules()
+        if self._trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):
+            self._context.notices.once(
+                "split batch norm",
+                "In a training batch that is split, BatchNorm takes its statistics from each part, so the result is "
+                "not that of the whole batch. GroupNorm and LayerNorm have no such limit.",
+            )
+
+    def backward(self, graph: Any, whole: Callable[[], None], share: Scalar, rates: Sequence[Scalar]) -> None:
+        """In the place of `whole`, the usual backward. `graph` holds the tensors through which Lightning keeps it."""
+        engine, step, self._step = self._engine, self._step, None
+        assert step is not None
+        gradients: Gradients | None = None
+        if step.loss is None:
+            try:
+                with collected(engine) as found:
+                    whole()
+                gradients = found
+            except Exception as error:
+                self._halve(step, step.rows, error)
+        elif step.loss.is_one_mean:
+            gradients = step.loss.scaled(share, rates)
+        if engine.is_standing_in and (step.loss is not None or gradients is None):
+            return
+        if gradients is None:
+            self._let_go(step, graph)
+            gradients = self._repeat(step, share, rates)
+        hand_over(engine, gradients)
+
+    def _run_step(self, stage: Stage, run: Callable[..., Any], batch: Any, *more: Any) -> Any:
+        engine = self._engine
+        if self._is_repeating:
+            return run(batch, *more)
+        plan = engine.batch.plan
+        rows = plan.count if stage is Stage.TRAINING and 0 < plan.count < plan.rows else plan.rows  # no padding
+        step = _Step(stage, run, batch, more, rows, engine.collectives.calls, self._remember())
+        output, release = self._until_it_fits(step, self._attempt)
+        release()
+        self._step = step if stage is Stage.TRAINING and self._context.module.automatic_optimization else None
+        return output
+
+    def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
+        while True:
+            parts = max(1, -(-step.rows // self.most_rows.get(step.stage, step.rows or 1)))
+            runs = split(step.rows, parts, parts)
+            self._engine.batch.is_split = parts > 1
+            try:
+                return attempt(step, runs)
+            except Exception as error:
+                self._halve(step, len(runs[0]), error)
+            finally:
+                self._engine.batch.is_split = False
+            step.loss, step.logged = None, []
+            self._free()  # here, where the error's traceback no longer holds the attempt's tensors
+            step.restore()
+
+    def _attempt(self, step: _Step, runs: list[range]) -> tuple[Any, Callable[[], None]]:
+        """Returns the step's output, and a function that logs its values."""
+        if len(runs) == 1:
+            with self._held.holding() as calls:
+                return step.run(step.batch, *step.more), partial(self._held.release, calls)
+        with self._metrics.in_parts() as end_part:
+            run_part = partial(self._run_part, step, end_part)
+            outputs = self._train_parts(step, runs, run_part) if step.stage is Stage.TRAINING else map(run_part, runs)
+            kept = [(output, len(run)) for output, run in zip(outputs, runs, strict=True) if output is not None]
+        output = join_rows(*zip(*kept, strict=True)) if kept else None
+        if step.loss is not None and kept:
+            whole, like = step.loss.finish(), output["loss"]
+            output["loss"] = torch.as_tensor(whole.value, dtype=like.dtype, device=like.device).clone().requires_grad_()
+            output.update({"weight": whole.weight} if "weight" in output else {})
+        return output, partial(self._held.release_joined, step.logged, step.rows)
+
+    def _train_parts(self, step: _Step, runs: list[range], run_part: Callable[[range], Any]) -> list[Any]:
+        engine = self._engine
+        step.loss = loss = SplitLoss(engine, self._differentiate, len(runs))
+        if loss.is_one_mean and engine.attempt.accumulation.is_first:
+            self._trainer.optimizers[0].zero_grad()  # Lightning does so only after the step, and memory is short
+        with collected(engine) as loss.gradients:
+            return list(map(run_part, runs))
+
+    def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> Any:
+        part = take_rows(step.batch, self._engine.batch.plan.rows, run)
+        with self._held.holding() as calls:
+            output = step.run(part, *step.more)
+        end_part()
+        loss, weight = self._loss_of(output, part) if step.loss is not None else (None, None)
+        step.logged.append(self._held.read(calls, len(run), loss, weight))
+        if step.loss is not None and loss is not None:
+            step.loss.add(loss, weight, len(run))
+            output = dict(output) if isinstance(output, Mapping) else {"loss": loss}
+        return structures.map_tensors(torch.Tensor.detach, output)
+
+    def _repeat(self, step: _Step, share: Scalar, rates: Sequence[Scalar]) -> Gradients:
+        """Run the parts for their gradients alone. The batch's logs, metrics and buffers have counted already."""
+
+        def run_part(run: range) -> None:
+            part = take_rows(step.batch, self._engine.batch.plan.rows, run)
+            with self._held.holding():
+                output = self._context.lightning.call._call_strategy_hook(self._trainer, step.stage, part, *step.more)
+            loss, weight = self._loss_of(output, part)
+            if loss is not None:
+                loss = split_loss.again(self._engine, loss, weight, len(run), share, rates)
+            if loss is not None:
+                self._differentiate(loss)
+
+        def attempt(_: _Step, runs: list[range]) -> Gradients:
+            with collected(self._engine) as gradients:
+                for run in runs:
+                    run_part(run)
+            return gradients
+
+        restore_counted, self._is_repeating = self._remember(), True
+        try:
+            step.restore()
+            return self._until_it_fits(step, attempt)
+        finally:
+            self._is_repeating = False
+            restore_counted()
+
+    def _loss_of(self, output: Any, part: Any) -> tuple[torch.Tensor | None, Any]:
+        result = self._context.lightning.ClosureResult.from_training_step_output(output)
+        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
+        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
+            weight = loss_weight(part)
+        return loss, weight
+
+    def _differentiate(self, loss: torch.Tensor) -> None:
+        trainer = self._trainer
+        plugin, loss = trainer.precision_plugin, loss / trainer.accumulate_grad_batches
+        scaler = getattr(plugin, "scaler", None)
+        plugin.backward(loss if scaler is None else scaler.scale(loss), self._context.module, trainer.optimizers[0])
+
+    def _remember(self) -> Callable[[], None]:
+        device = self._context.agreement.world.device
+        restore_metrics, buffers = self._metrics.remember(), BufferCopy(self._context.module)
+        random_state = randomness.capture(device)
+
+        def restore() -> None:
+            restore_metrics()
+            buffers.restore()
+            randomness.restore(random_state, device)
+
+        return restore
+
+    def _let_go(self, step: _Step, graph: Any) -> None:
+        """Of a graph whose backward has failed, or of gradients that are of no use."""
+        attempt, step.loss = self._engine.attempt, None
+        for tensor in graph:
+            tensor.detach_()
+        attempt.loss = None if attempt.loss is None else attempt.loss.detach()
+        attempt.reading = attempt.reading and attempt.reading._replace(terms=NO_TERMS)
+        self._losses.forget_given()
+        self._free()
+
+    def _free(self) -> None:
+        self._engine.divisors.reader.forget()
+        garbage_collection_cuda()
+
+    def _halve(self, step: _Step, rows: int, error: Exception) -> None:
+        """Raises `error` unless it is a lack of memory, and another if parts cannot help."""
+        if not is_out_of_memory(error):
+            raise error
+        if reason := self._obstacle(step, rows):
+            rank = self._context.agreement.rank
+            raise LockstepError(f"Rank {rank} ran out of memory in {step.stage}, {reason}") from error
+        self.most_rows[step.stage] = -(-rows // 2)
+
+    def _obstacle(self, step: _Step, rows: int) -> str | None:
+        plan, refusal = self._engine.batch.plan, "and cannot split its batch, since {}. Lower the batch size."
+        if step.stage is Stage.TRAINING and not self._context.module.automatic_optimization:
+            return refusal.format("under manual optimization each part would make its own update")
+        if self._engine.collectives.calls > step.calls_before:
+            return refusal.format("the step makes collectives, which the other ranks would not repeat")
+        if isinstance(step.batch, self._context.lightning.DataFetcherWrapper):
+            return refusal.format("the step takes `dataloader_iter` and fetches for itself")
+        if rows <= 1:
+            return "and even one sample does not fit. Shorten the longest samples, or make the model smaller."
+        if any(part.rows != plan.rows for part in plan.parts):
+            return refusal.format("its loaders give different numbers of samples")
+        if not has_rows(step.batch, plan.rows):
+            return refusal.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
+        return None
