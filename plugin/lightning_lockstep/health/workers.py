@@ -2,7 +2,7 @@
 
 Torch's worker looks for its parent only between batches. It also dies of the SIGTERM that a scheduler sends to every
 process of a job, and so breaks the step that the rank has to finish. A guarded worker has that signal blocked, and a
-thread that waits for the rank's death or for a SIGTERM from the rank itself.
+thread that waits for the rank's death or for a SIGTERM from the rank itself. SLURM's requeue signal is blocked with it.
 
 A `forkserver` worker gets only the thread. It cannot outlive its server, and blocking SIGTERM in the server would block
 it in every other process that the user starts from there.
@@ -15,7 +15,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing import context, resource_tracker
 from multiprocessing.process import BaseProcess
 
@@ -26,6 +28,31 @@ CAN_IGNORE_SIGTERM = hasattr(signal, "sigtimedwait")  # macOS lacks it
 # multiprocessing names a process after its class.
 _WORKER_NAME = re.compile(r"(Fork|Spawn|_GuardedSpawn|ForkServer)?Process-")
 _POLL_S = 0.25
+
+# What a scheduler sends to every process of a job, and only the ranks may act on.
+_job_signals: list[int] = [signal.SIGTERM]
+
+
+def add_job_signal(number: int) -> Callable[[], None]:
+    """Workers that start from now on have it blocked. Returns the way to undo that."""
+    _job_signals.append(number)
+    return partial(_job_signals.remove, number)
+
+
+@contextmanager
+def job_signals_blocked() -> Iterator[None]:
+    """A process that this thread starts meanwhile has them blocked from birth."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_resource_tracker() -> None:
+    """Call it before a loader with spawned workers starts one, which would ignore only SIGINT and SIGTERM."""
+    with job_signals_blocked():
+        resource_tracker.ensure_running()
 
 
 def loader_workers() -> set[BaseProcess]:
@@ -38,7 +65,7 @@ def guard_forked_worker(rank_pid: int) -> None:
     while frame.f_back and not frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
         frame = frame.f_back
     if frame.f_back and CAN_IGNORE_SIGTERM:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals)
         _follow(rank_pid)
 
 
@@ -51,14 +78,11 @@ def follow_rank(rank_pid: int, worker_init_fn: Callable[[int], None] | None, wor
 
 class _GuardedSpawnProcess(context.SpawnProcess):
     def start(self) -> None:
-        """The signal is blocked from birth, which covers the worker's imports and every thread that they start."""
+        """The signals are blocked from birth, which covers the worker's imports and every thread that they start."""
         self._rank_pid = os.getpid()
-        resource_tracker.ensure_running()  # starting it unblocks the signal
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        try:
+        start_resource_tracker()  # first, since starting it unblocks SIGTERM
+        with job_signals_blocked():
             super().start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def run(self) -> None:
         _follow(self._rank_pid)

@@ -28,6 +28,9 @@ def start_orphan_killer(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | N
             except (AttributeError, OSError):
                 return None
             stack.callback(os.close, descriptors[-1])
+        # A scheduler signals every process of a job. The mask is inherited, so it covers the interpreter's start too.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(GRACE_S), str(os.getpid()), *map(str, descriptors)],
             pass_fds=descriptors,
@@ -39,7 +42,6 @@ def start_orphan_killer(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | N
 
 
 def _watch(grace_s: float, leader_pid: int, leader: int, *ranks: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a scheduler signals every process of a job
     poller = select.poll()
     for descriptor in (leader, *ranks):
         poller.register(descriptor, select.POLLIN)

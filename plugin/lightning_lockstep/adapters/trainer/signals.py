@@ -47,13 +47,15 @@ class FaultGuard:
         patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
         if threading.current_thread() is not threading.main_thread():
             return
-        self._catch(signal.SIGTERM, TERMINATE, patches)
+        flags: dict[int, int] = {signal.SIGTERM: TERMINATE}
         slurm: Any = trainer._accelerator_connector.cluster_environment
-        is_slurm = isinstance(slurm, self._lightning.environments.SLURMEnvironment)
-        number = slurm.requeue_signal if is_slurm and slurm.auto_requeue else None
-        # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
-        if number and signal.getsignal(number) in (None, signal.SIG_DFL):
-            self._catch(number, REQUEUE, patches)
+        if isinstance(slurm, self._lightning.environments.SLURMEnvironment) and (number := slurm.requeue_signal):
+            patches.defer(workers.add_job_signal(number))
+            # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
+            if slurm.auto_requeue and signal.getsignal(number) in (None, signal.SIG_DFL):
+                flags[number] = flags.get(number, 0) | REQUEUE
+        for number, flag in flags.items():
+            self._catch(number, flag, patches)
 
     def act(self, flags: int) -> None:
         """All ranks call it at the same point, with the OR of their `pending`."""
@@ -90,6 +92,7 @@ class FaultGuard:
             trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
         if trainer.is_global_zero:
             _requeue()
+        trainer.strategy.barrier()  # under `srun --kill-on-bad-exit`, the first rank to exit would end rank 0
 
     def honour_late_signal(self) -> None:
         """At the end of a call: a SIGTERM that came after the last batch must still end the job."""
@@ -106,6 +109,7 @@ class FaultGuard:
         patches = self._patches
         method = (loader.multiprocessing_context or multiprocessing).get_start_method()
         if method == "spawn" and workers.CAN_IGNORE_SIGTERM:
+            workers.start_resource_tracker()
             patches.defer(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
             loader.multiprocessing_context = workers.GUARDED_SPAWN_CONTEXT
         elif method != "fork" and getattr(loader.worker_init_fn, "func", None) is not workers.follow_rank:
@@ -121,7 +125,8 @@ class FaultGuard:
             self.pending |= flag
             if callable(previous):
                 previous(number, frame)
-            elif os.getpid() != rank_pid:  # a fork, such as a Pool's process, must still die of `terminate()`
+            elif number == signal.SIGTERM and os.getpid() != rank_pid:
+                # A fork, such as a Pool's process, must still die of `terminate()`.
                 signal.signal(number, previous)
                 signal.raise_signal(number)
 
@@ -139,7 +144,8 @@ def _requeue() -> None:
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
+        with workers.job_signals_blocked():  # SLURM answers with a SIGTERM to the job, and `scontrol` is part of it
+            subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         log.error("Could not requeue SLURM job %s: %s. Submit it again, and it resumes by itself.", job, error)
     else:
