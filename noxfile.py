@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -24,6 +26,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 # A test runs several ranks, so more than one worker a core would only bring it closer to its timeouts.
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8")
+SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "ip", "unshare", "nsenter")
 QUICK_FOLDERS = ("engine", "released", "adapters", "gradients", "metrics", "data", "programs")
 
 
@@ -188,6 +191,22 @@ def chaos(session: nox.Session) -> None:
     """200 seeded faults at random ranks and moments."""
     use_tests_environment(session)
     run(session, "python", "-m", "tests.chaos", *(session.posargs or ["--rounds", "200", "--seed", "0"]))
+
+
+@nox.session(python=False)
+def slurm(session: nox.Session) -> None:
+    """Start, requeue, resume and cancel jobs on a real SLURM, which the tests start on loopback. It needs root."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        session.error("SLURM's daemons and their network namespace need root on Linux")
+    if missing := [name for name in SLURM_PROGRAMS if not shutil.which(name)]:
+        session.error(
+            f"Not on the PATH: {', '.join(missing)}. On Debian, run "
+            "`apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2 util-linux`"
+        )
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
+        session.error("Could not make a network namespace. In a container, that needs CAP_SYS_ADMIN and CAP_NET_ADMIN")
+    use_tests_environment(session)
+    run(session, "pytest", "tests/slurm", *session.posargs)
 
 
 @nox.session

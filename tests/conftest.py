@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if (apart := Path(sysconfig.get_path("purelib"), "apart")).is_dir():
     sys.path.append(str(apart))
 
-collect_ignore = ["libraries"]  # `nox -s libraries` names the folder, and installs what it needs
+collect_ignore = ["libraries", "slurm"]  # `nox -s libraries` and `nox -s slurm` name their folders
 
 # Parts of the ids of the tests that start new interpreters, the longest tests first. They run in this order before
 # all others, so that no worker is left with a long test at the end.

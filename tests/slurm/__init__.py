@@ -1,0 +1,1 @@
+"""Jobs on a real SLURM. `nox -s slurm` runs them."""
