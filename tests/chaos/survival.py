@@ -89,11 +89,13 @@ class Model(Logged):
     def hidden(self, ids):
         hidden, plan = super().hidden(ids), self.plan
         if plan.fault == "kill":
-            return self.norm(hidden.view(-1, 4, 1).expand(-1, 4, 2) * self.average.new_tensor([1, -0.5])).mean(2)
+            return self.norm(torch.stack([hidden, hidden.square()], dim=2)).mean(2)
         if self.is_struck and len(ids) > plan.room:
             if plan.fault == "forward" or not hidden.requires_grad:
                 _run_out()
-            hidden.register_hook(_run_out)
+            # An error from a node on the simulated device would abort the process, so this node is on the CPU.
+            (gate := torch.ones((), dtype=hidden.dtype, requires_grad=True) * 1).register_hook(_run_out)
+            return hidden * gate
         return hidden
 
     @property
@@ -180,6 +182,7 @@ def play(plan):
     """Returns what went wrong."""
     with tempfile.TemporaryDirectory() as name:
         folder, problems = Path(name), []
+        (folder / "processes").touch()
         outcomes = first = _start(plan, plan.size, folder, strikes=True)
         if plan.fault == "kill":
             if 0 in (codes := [outcome.exit_code for outcome in outcomes]) or codes[plan.rank] != -signal.SIGKILL:
@@ -192,8 +195,10 @@ def play(plan):
         elif "ran out of memory" not in outcomes[0].output:
             problems.append("no batch was split")
         expected = _unbroken(plan)
-        if any(each.value is None or not torch.allclose(each.value, expected, rtol=0, atol=1e-8) for each in outcomes):
-            problems.append("other weights")
+        if any(each.value is None for each in outcomes):
+            problems.append("it did not finish")
+        elif not (gap := max((each.value - expected).abs().max() for each in outcomes)) < 1e-8:
+            problems.append(f"weights or buffers differ by {gap:.2g}")
         problems += [f"file left: {path.name}" for path in (folder / "rescue").iterdir()]
         problems += [f"process left: {pid}" for pid in _still_there(set((folder / "processes").read_text().split()))]
     logs = [f"--- {each.output[-600:]}\n{(each.error or '')[-600:]}" for each in (*first, *outcomes)]

@@ -5,6 +5,7 @@ batch's parts can be made as one.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class _OfPart(NamedTuple):
     arguments: dict[str, Any]  # with a value that has no graph
     samples: int
     piece: Piece | None  # for a number
+    as_loss: Piece | None  # if it equals the loss, which on one small part may be chance
 
 
 class HeldLogs:
@@ -63,12 +65,13 @@ class HeldLogs:
         """One part's calls, before its backward. `units` is the weight that came with its loss."""
         found: dict[Any, _OfPart] = {}
         for call in calls:
-            name, value, piece = call.arguments["name"], call.value, None
+            name, value, piece, as_loss = call.arguments["name"], call.value, None, None
             if isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                 size = call.arguments.get("batch_size")
-                piece = self._piece(value, samples if size is None else size, samples, loss, units)
+                read = partial(self._piece, samples if size is None else size, samples)
+                piece, as_loss = read(value), read(loss, units) if loss is not None and is_same(value, loss) else None
             arguments = {**call.arguments, "value": value.detach() if isinstance(value, torch.Tensor) else value}
-            found[name, sum(key[0] == name for key in found)] = _OfPart(arguments, samples, piece)
+            found[name, sum(key[0] == name for key in found)] = _OfPart(arguments, samples, piece, as_loss)
         return found
 
     def release_joined(self, parts: list[dict[Any, _OfPart]], rows: int) -> None:
@@ -77,14 +80,12 @@ class HeldLogs:
             with self._losses.told(piece):
                 self._context.module.log(**arguments)
 
-    def _piece(self, value: Any, size: Any, samples: int, loss: Any, units: Any) -> Piece:
+    def _piece(self, size: Any, samples: int, value: Any, units: Any = None) -> Piece:
         on_device, reader = self._divisors.stay_on_device, self._divisors.reader
-        weight, is_loss = scalar(size, on_device), isinstance(loss, torch.Tensor) and is_same(value, loss)
-        source = loss if is_loss else value
-        terms = reader.read(source) if getattr(source, "grad_fn", None) is not None else NO_TERMS
-        piece = piece_of(source, terms, weight, samples, on_device)
-        if is_loss and units is not None and piece.means is None:
-            return piece._replace(rest=0.0, means=one_mean(piece.value, scalar(units, on_device), weight))
+        terms = reader.read(value) if getattr(value, "grad_fn", None) is not None else NO_TERMS
+        piece = piece_of(value, terms, scalar(size, on_device), samples, on_device)
+        if units is not None and piece.means is None:
+            return piece._replace(rest=0.0, means=one_mean(piece.value, scalar(units, on_device), piece.weight))
         return piece
 
     @torch.compiler.disable
@@ -104,6 +105,8 @@ def _joined(parts: list[_OfPart], rows: int) -> tuple[dict[str, Any], Piece | No
     arguments, pieces = dict(parts[-1].arguments), [part.piece for part in parts if part.piece is not None]
     if len(pieces) < len(parts):
         return arguments, None
+    if len(losses := [part.as_loss for part in parts if part.as_loss is not None]) == len(parts):
+        pieces = losses
     sizes = [part.arguments.get("batch_size") for part in parts]
     if None not in sizes and not _is_constant(sizes, [part.samples for part in parts], rows):
         arguments["batch_size"] = sum(sizes)

@@ -113,8 +113,8 @@ class TrainingLoop:
         raise StopIteration
 
     def _validate(self, run: Callable[[], Any]) -> Any:
-        self._engine.sync_buffers()
         with self._entry.validating():
+            self._engine.sync_buffers()
             with self._batches.validating():
                 result = run()
             self._batches.vote()
