@@ -188,9 +188,12 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def chaos(session: nox.Session) -> None:
-    """200 seeded faults at random ranks and moments."""
+    """300 seeded faults: 200 that must stop the job, and 100 that the run must outlive. Then torchrun's restarts."""
     use_tests_environment(session)
-    run(session, "python", "-m", "tests.chaos", *(session.posargs or ["--rounds", "200", "--seed", "0"]))
+    run(session, "python", "-m", "tests.chaos", *session.posargs)
+    if not session.posargs:
+        run(session, "python", "-m", "tests.chaos.survival")
+        run(session, "python", "-m", "tests.chaos.elastic")
 
 
 @nox.session(python=False)

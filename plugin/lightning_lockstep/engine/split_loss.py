@@ -55,7 +55,7 @@ class SplitLoss:
         self._divisors = engine.divisors
         self._pieces: list[Piece] = []
         self._entropies: set[int] = set()  # their numbers in the parts
-        self._norm: Scalar | None = None  # about the sum of the parts' divisors, so that 16-bit gradients stay in range
+        self._norm: Scalar = 1.0  # about the sum of the parts' divisors, so that 16-bit gradients stay in range
         self.is_one_mean = not engine.replica.cannot_rescale
         self.samples = 0
         self.gradients: Gradients = {}
@@ -71,7 +71,7 @@ class SplitLoss:
         has_more = bool(terms.factors and (terms.has_rest or terms.products))
         self.is_one_mean &= self._entropies in ({0}, {1}) and not has_more
         divisor = next((term.divisor for term in terms.factors), units)
-        if self._norm is None:
+        if len(self._pieces) == 1:
             self._norm = nonzero(divisor) * self._parts
         if self.is_one_mean and terms.factors:
             reader.divide(terms, dict.fromkeys(terms.factors, self._norm))

@@ -16,9 +16,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 GRACE_S = 8.0  # a rank that can act has ended itself by then
+RESCUE_GRACE_S = 30.0  # or has saved the run
 
 
-def start_orphan_killer(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | None:
+def start_orphan_killer(rank_pids: Iterable[int], grace_s: float = GRACE_S) -> subprocess.Popen[bytes] | None:
     """It exits with the last of the ranks. None where there are no process descriptors, which came with Linux 5.3."""
     with ExitStack() as stack:
         descriptors = []
@@ -32,7 +33,7 @@ def start_orphan_killer(rank_pids: Iterable[int]) -> subprocess.Popen[bytes] | N
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, str(GRACE_S), str(os.getpid()), *map(str, descriptors)],
+            [sys.executable, "-I", "-S", __file__, str(grace_s), str(os.getpid()), *map(str, descriptors)],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the ranks

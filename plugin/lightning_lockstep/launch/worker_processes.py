@@ -16,7 +16,7 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health import processes
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
-from lightning_lockstep.launch.orphan_killer import start_orphan_killer
+from lightning_lockstep.launch.orphan_killer import GRACE_S, RESCUE_GRACE_S, start_orphan_killer
 
 START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
 
@@ -142,7 +142,7 @@ def existing_ranks(local_size: int, started_externally: Callable[[], bool]) -> W
 
 
 def start_local_ranks(
-    start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object]
+    start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object], rescues: bool
 ) -> WorkerProcesses:
     """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
     global _script_ranks, _first_call
@@ -174,7 +174,8 @@ def start_local_ranks(
                     ranks.children[rank] = ForkedRank(partial(work, origin), variables)
                 else:
                     ranks.children[rank] = script.start_copy(variables, rank)
-            ranks.orphan_killer = start_orphan_killer(child.pid for child in ranks.children.values())
+            pids = [child.pid for child in ranks.children.values()]
+            ranks.orphan_killer = start_orphan_killer(pids, RESCUE_GRACE_S if rescues else GRACE_S)
     except BaseException:
         ranks.shut_down(joined=False, failed=True)
         raise

@@ -164,7 +164,8 @@ def fit_on_rank(conditions: Conditions, rank: int, size: int, file: Path, job: J
     """All ranks call this. Rank 0 saves its observations in `file`."""
     _join(job, {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size})
     watcher = make_watcher(_RankWatcher, job, conditions)
-    job.strategy.options = replace(job.strategy.options, init_method=f"file://{file.with_suffix('.store')}")
+    meeting_point = f"file://{file.with_suffix('.store')}"
+    job.strategy.options = replace(job.strategy.options, init_method=meeting_point, rescue_dir=None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         watcher.report.batch_norm_inputs = _fit(job, watcher, strategy=job.strategy)

@@ -90,7 +90,8 @@ class Rescue:
         if self._folder is not None:  # the Tuner is undoing a trial
             return
         self._folder = RescueFolder(self._path, fingerprint(self._context.module))
-        self._first_step = self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
+        loaded = self._trainer._checkpoint_connector._loaded_checkpoint
+        self._first_step = loaded.get("global_step", self._trainer.global_step)
         latest = self._context.agreement.broadcast_object(_NAME, None if self._world.rank else self._look(self._folder))
         if latest is not None and latest.step > self._first_step:
             if self._world.rank == 0:

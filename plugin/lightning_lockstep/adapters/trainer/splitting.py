@@ -147,7 +147,7 @@ class Splitting:
             run_part = partial(self._run_part, step, end_part)
             outputs = self._train_parts(step, runs, run_part) if step.stage is Stage.TRAINING else map(run_part, runs)
             kept = [(output, len(run)) for output, run in zip(outputs, runs, strict=True) if output is not None]
-        output = join_rows(*zip(*kept, strict=True)) if kept else None
+        output: Any = join_rows(*zip(*kept, strict=True)) if kept else None
         if step.loss is not None and kept:
             whole, like = step.loss.finish(), output["loss"]
             output["loss"] = torch.as_tensor(whole.value, dtype=like.dtype, device=like.device).clone().requires_grad_()
