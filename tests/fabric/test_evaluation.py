@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_lockstep import gather
 from tests.fabric.loops import Net, alone, launched, on_ranks, set_up, step
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS, Stream, assert_all_equal, loader, notices, rank, weights
@@ -101,6 +102,24 @@ def test_fabrics_collectives_work_and_all_gather_pads_unequal_lengths():
         )
 
     assert on_ranks(loop, 2) == [([[0, 1], [10, 10]], [[0, 1], [10, 10]], 0.5, 1, [[0, 1], [10]])] * 2
+
+
+def test_after_each_pass_gather_gives_its_outputs_once_and_in_order():
+    def loop(fabric, batch_size):
+        (model, optimizer), found = set_up(fabric), []
+        batches, others = fabric.setup_dataloaders(loader(13, batch_size), loader(17, batch_size))
+        with notices() as told:
+            for has_gradients in (False, True, False):
+                kept = []
+                for ids in batches:
+                    step(fabric, model, optimizer, ids)
+                    kept.append(ids)
+                found += [*gather(kept), gather(torch.cat(kept))]
+                with torch.set_grad_enabled(has_gradients):
+                    found.append(gather(torch.cat(list(others))))
+        return [ids.tolist() for ids in found], told
+
+    assert on_ranks(loop) == [alone(loop, 6)] * 3
 
 
 def test_gradients_flow_through_all_gather():

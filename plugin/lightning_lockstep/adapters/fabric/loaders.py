@@ -65,7 +65,11 @@ class ShardedLoader(_FabricDataLoader):
         steps.end_batch()
         self._lightning.set_sampler_epoch(self._dataloader, self._num_iter_calls)
         self._num_iter_calls += 1
-        padding = engine.collectives.padding(Stage.TRAINING if torch.is_grad_enabled() else Stage.VALIDATION)
+        stage = Stage.TRAINING if torch.is_grad_enabled() else Stage.VALIDATION
+        padding = engine.collectives.padding(stage)
+        engine.history.begin_pass(Stage.VALIDATION)  # a loop may evaluate with gradients on
+        if stage is Stage.TRAINING:
+            engine.history.begin_pass(stage)
         # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
         reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
         reader.padding, this_pass, thread, is_exhausted = padding, Pass(self._source), threading.get_ident(), False
@@ -77,6 +81,7 @@ class ShardedLoader(_FabricDataLoader):
                     yield batch
                 steps.end_batch(this_pass)
             is_exhausted = True
+            engine.history.return_to(Stage.TRAINING if this_pass.has_trained else Stage.VALIDATION)
             if self._source.has_trained:
                 steps.check_equal("the end of an epoch")
         except GeneratorExit:

@@ -157,6 +157,7 @@ class Steps:
             self._notices.once(
                 "own backward",
                 "Gradients that do not come from fabric.backward are averaged only in fabric.clip_gradients or "
-                "optimizer.step. Until then `.grad` is this rank's own, and accumulating it over a ragged batch is "
-                "not exact. Call `fabric.backward(loss)` in the place of `loss.backward()`.",
+                "optimizer.step. Until then `.grad` is this rank's own. The result is not exact when accumulating "
+                "over a ragged batch, or for a cross-entropy with class weights or ignored labels. Call "
+                "`fabric.backward(loss)` in the place of `loss.backward()`.",
             )
