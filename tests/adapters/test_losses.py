@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_lockstep import LockstepStrategy
+from lightning_lockstep import LockstepStrategy, gather
 from lightning_lockstep.errors import ConfigurationError
 from tests.adapters.test_budget import costs, samples
 from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier, Manual, history
@@ -72,6 +72,24 @@ def test_with_accumulation_each_batch_is_a_mean_of_its_own():
 def test_in_manual_optimization_where_the_loss_is_logged_after_backward():
     models = classifiers(["ordinary", "smoothing", "the same with smoothing", "with a mean", "three divisors"], Manual)
     assert assert_as_one_process(models, 2, NETWORK, count=19) == {}
+
+
+def test_a_closure_returns_one_process_s_loss_so_a_line_search_takes_its_path():
+    class Searching(Manual):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.5, max_iter=3, line_search_fn="strong_wolfe")
+
+        def training_step(self, ids, index):
+            def closure():
+                self.optimizers().zero_grad()
+                self.manual_backward(loss := self.loss(ids))
+                return loss
+
+            self.optimizers().step(closure=closure)
+
+    kinds = "tokens", "a rank without labels", "with a mean"
+    by_rank = run_ranks(lambda: torch.stack([fitted(Searching(kind), loader(13)) for kind in kinds]), 3)
+    assert_all_equal(by_rank, torch.stack([fitted(Searching(kind), loader(13, 6), "auto") for kind in kinds]), 1e-8)
 
 
 def test_with_a_grad_scaler():
@@ -165,6 +183,18 @@ def test_what_was_exact_by_samples_is_not_weighted_again():
 
     kinds = {"by hand": by_hand, "a loop over rows": rows, "a forward a sample": forwards}
     assert assert_as_one_process(classifiers(kinds), count=12) == {}
+
+
+def test_added_terms_are_not_taken_for_one_a_sample_where_a_rank_has_as_many_samples():
+    def masked_words(model, ids):
+        is_kept = (labels := model.labels(ids)) >= 0
+        return F.cross_entropy(model.scores(ids)[is_kept], labels[is_kept]) + model.by_sample(ids)
+
+    def contrastive(model, ids):
+        rows = gather(model.hidden(ids))
+        return F.cross_entropy(rows @ rows.T, torch.arange(len(rows))) + model.by_sample(ids, weight=model.by_class)
+
+    assert assert_as_one_process(classifiers({"words": masked_words, "contrastive": contrastive}), count=11) == {}
 
 
 def test_a_loss_over_gathered_rows_stays_exact():
@@ -280,3 +310,12 @@ def test_a_plain_sum_gets_one_warning_and_keeps_its_result():
     expected = plain(Classifier(lambda m, ids: loss(m, ids) / 2), [*loader(12, 4)] * 2)
     assert_all_equal([got[-len(expected) :] for got in by_rank], expected)
     assert sum("is a sum" in text and "Return a mean" in text for text in told) == 1
+
+
+def test_means_that_are_written_into_a_tensor_and_added_up_get_no_warning():
+    def loss(model, ids):
+        terms = torch.zeros(2, dtype=torch.float64)
+        terms[0], terms[1] = model.by_sample(ids), model.squares(ids)
+        return terms.sum()
+
+    assert assert_as_one_process(classifiers({"slots": loss}), 2) == {}

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.engine.records import Stage, StepRecord
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
+from lightning_lockstep.metrics.means import Means
 
 
 class Event(Enum):
@@ -60,9 +60,9 @@ class ManualStep:
         self._routine: Script | None = None
         self._expected: Script | None = None
         self._is_plain = self._keeps_routine = True
-        # The loss's cross-entropies, until a record has carried them, and the rates that a meeting found for them.
+        # The loss's cross-entropies, until a record has carried them, and their sums as a meeting found them.
         self._entropies: Fields = {}
-        self._rates: list[Scalar] = []
+        self._means: Means | None = None
 
     def begin(self, plan_is_known: bool = True) -> None:
         """Call this within `engine.forward`."""
@@ -80,17 +80,17 @@ class ManualStep:
         event = Event.BACKWARD if sync else Event.ACCUMULATE
         engine = self._engine
         reading = engine.divisors.read(loss, engine.batch.plan, bool(engine.batch.crossings))
-        self._entropies, self._rates = {} if reading is None else reading.fields, []
+        self._entropies, self._means = {} if reading is None else reading.fields, None
         meeting = self._meet(event)
         self._is_plain &= sync
-        with engine.divisors.applied(reading, self._rates):
+        with engine.divisors.applied(reading, [] if self._means is None else self._means.rates(meeting.samples)):
             # A follower will copy the gradients, so they must be the average.
             self._run(meeting, sync or meeting.end > 0, lambda: engine.differentiate(loss, self._share(meeting), run))
         self._weighted.update(index for index, flag in enumerate(self._arrivals.unreduced) if flag)
         self._engine.batch.crossings.clear()
 
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
-        """Average any of the optimizer's gradients that are not yet. Returns the ranks' mean of a closure's `loss`."""
+        """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
         arrivals = self._arrivals
         # From `loss.backward()` or `p.grad = ...`, or accumulated without a sync.
         late = [
@@ -100,6 +100,8 @@ class ManualStep:
             and (arrivals.unreduced[index] or index not in self._averaged)
         ]
         number = float(loss.detach()) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        if number is not None and (reading := self._engine.divisors.read(loss, self._engine.batch.plan, True)):
+            number, self._entropies = float(reading.rest), reading.fields
         meeting = self._meet(Event.UPDATE, bool(late), number)
         self._is_plain &= not (meeting.unaveraged or meeting.with_loss)
         for index in late:
@@ -109,6 +111,8 @@ class ManualStep:
         self._run(meeting, meeting.unaveraged > 0)
         if meeting.with_loss < meeting.update:
             return loss
+        if self._means is not None:
+            return torch.full_like(loss, float(self._means.merged(meeting.loss, meeting.samples)))
         return torch.full_like(loss, meeting.loss / (meeting.samples or 1))
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -147,8 +151,7 @@ class ManualStep:
             self._rounds.agree_on_trainable(parts)
             self._engine.merge_logged(parts)
             self._check(meeting, event)
-            means = self._engine.divisors.learn(parts, meeting.samples, came_first=True, can_correct=False)
-            self._rates = [] if means is None else means.rates(meeting.samples)
+            self._means = self._engine.divisors.learn(parts, meeting.samples, came_first=True, can_correct=False)
         if event is not Event.END:
             self._script.append((event, self._rounds.trainable if event is Event.BACKWARD else None))
         return meeting

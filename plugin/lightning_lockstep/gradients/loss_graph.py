@@ -29,6 +29,12 @@ class _Link(NamedTuple):
     factor: Any = None
     power: int = 1
 
+    def divides_by(self, number: int) -> bool:
+        factor = 1.0 if self.factor is None else scalar(self.factor, stays_on_device=True)
+        if isinstance(factor, torch.Tensor) or not factor:
+            return False
+        return isclose(self.sign * factor**self.power, 1 / number, rel_tol=1e-6)
+
 
 class _Sum(NamedTuple):
     """A node that adds up a tensor. `length` is that of its first dimension, or None for a loss function's."""
@@ -53,6 +59,7 @@ class Terms(NamedTuple):
     is_alone: bool  # the loss is one cross-entropy as it came
     sums: list[int | None]  # if all addends are sums: the `length` of those that have no factor
     products: list[_Product]
+    links: list[_Link]
 
     def is_sum_over(self, samples: int) -> bool:
         return any(length is None or (samples > 1 and length % samples == 0) for length in self.sums)
@@ -66,7 +73,8 @@ class Terms(NamedTuple):
             return True
         factors = list(self.factors.values())
         count_alike = all(isinstance(f, float) and isclose(f, factors[0], rel_tol=1e-6) for f in factors)
-        return count_alike and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
+        is_averaged = count_alike and any(link.divides_by(samples) for link in self.links)
+        return is_averaged and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
 
 
 class LossReader:
@@ -130,6 +138,7 @@ class LossReader:
             is_alone,
             sums if is_all_sums else [],
             [product for node in inner for product in self._products.get(node, ())],
+            [link for links in inner.values() for link in links],
         )
 
     def _factors(self, root: Node, inner: dict[Node, list[_Link]]) -> Mapping[Node, Scalar]:
@@ -200,8 +209,9 @@ def _read_reduction(node: Node, is_mean: bool) -> list[_Link] | _Sum | None:
         factors = [1.0 if is_mean else None] * count if weights is None else weights().expand(shape).flatten().unbind()
         sign = 1 / count if is_mean else 1.0
         return [_Link(each, sign, factor) for (each, _), factor in zip(stack.next_functions, factors, strict=True)]
-    # What has been multiplied or divided before it is added up may well be a mean.
-    return None if is_mean or not count or _kind(below) in ("Mul", "Div", "Mean") else _Sum(shape[0])
+    # What has been multiplied, divided or filled in term by term before it is added up may well be a mean.
+    may_be_mean = is_mean or _kind(below) in ("Mul", "Div", "Mean") or below.name().endswith("CopySlices")
+    return None if may_be_mean or not count else _Sum(shape[0])
 
 
 def _is_one_row(node: Node, samples: int) -> bool:
