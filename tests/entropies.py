@@ -86,6 +86,7 @@ ALONE = {
 }
 COMPOUND = {
     "scaled": lambda m, ids: -(m.by_token(ids, gappy=True) * -3) / 2,
+    "taken from a number": lambda m, ids: 1 - m.by_token(ids) / 4,
     "with a mean": lambda m, ids: 0.7 * m.by_token(ids, label_smoothing=0.1) + m.squares(ids),
     "with a mean, and no labels": lambda m, ids: m.by_pixel(ids, gappy=True).nan_to_num() + m.squares(ids),
     "three divisors": lambda m, ids: m.by_token(ids, True) + m.by_sample(ids, weight=m.by_class) - m.by_pixel(ids) / 4,

@@ -77,7 +77,7 @@ class Terms(NamedTuple):
         return is_averaged and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
 
 
-NO_TERMS = Terms({}, True, False, [], [])
+NO_TERMS = Terms({}, True, False, [], [], [])
 
 
 class LossReader:
@@ -178,6 +178,8 @@ class LossReader:
             return [_Link(inputs[0])]
         if kind == "Neg":
             return [_Link(inputs[0], -1.0)]
+        if kind == "Rsub" and len(inputs) == 1:  # a number less the input
+            return [_Link(inputs[0], -float(node._saved_alpha)), _Link(None)]
         if kind in ("Add", "Sub"):
             sign = getattr(node, "_saved_alpha", 1) * (1.0 if kind == "Add" else -1.0)
             return [_Link(inputs[0]), _Link(inputs[1] if len(inputs) > 1 else None, sign)]
