@@ -16,6 +16,9 @@ ckpt_path: null # resume from this checkpoint, or just test it if its run had en
 warmup_steps: 10 # left out of the timing
 memory_budget: null # for one device, as in 256MB: find the largest batch that fits
 simulate_memory: true # in a sweep on CPUs, take memory per device from simulated devices
+monitor: null # the logged metric by which jobs are ranked; by default a checkpoint's, or a validation loss
+monitor_mode: null # min or max; by default the callback's, or a guess from the name
+verify: false # first check that N ranks match one process on this module
 
 hydra:
   job:

@@ -18,6 +18,18 @@ class Regression(L.LightningModule):
         return torch.optim.SGD(self.parameters(), self.lr)
 
 
+class Validated(Regression):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_error", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := super().configure_optimizers())
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_error"}}
+
+    def configure_callbacks(self):
+        return L.pytorch.callbacks.EarlyStopping("val_error")
+
+
 class FailsOnRank1(Regression):
     def training_step(self, batch, batch_idx):
         if self.global_rank == batch_idx == 1:
@@ -35,3 +47,5 @@ class Points(L.LightningDataModule):
 
     def train_dataloader(self):
         return DataLoader(self.points, self.batch_size)
+
+    val_dataloader = train_dataloader

@@ -63,6 +63,7 @@ def test_large_outputs_fill_the_first_device_unless_they_have_their_own(tmp_path
     assert ddp.largest_batch > dp_output.largest_batch >= dp.largest_batch > 0
     for result in (ddp, dp, dp_output):
         assert (result.samples_per_second, result.busy_share) == (None, None)
+        assert result.largest_batch_samples_per_second > 0
         assert (max(result.peak_bytes) <= 16e6) == (result.largest_batch >= 8)
 
 
@@ -70,11 +71,13 @@ def test_a_script_that_compares_runs_once(tmp_path):
     (tmp_path / "script.py").write_text(
         "from lightning_lockstep.experiments.sweep import compare\n"
         "print('the script starts', flush=True)\n"
-        "rows = compare('hardware=cpu', 'trainer.max_steps=2', 'simulate_memory=false', folder='out').finished\n"
+        "rows = compare('hardware=cpu', 'trainer.max_steps=2', 'simulate_memory=false', 'verify=true',"
+        " 'strategy=lockstep', folder='out').finished\n"
         "print([row.label for row in rows])\n"
     )
     done = python(tmp_path, "script.py")
-    assert done.stdout.splitlines()[-1] == "['ddp']", done.stderr
+    assert done.stdout.splitlines()[-1] == "['lockstep']", done.stderr
+    assert done.stdout.count("verify: ok: 2 ranks match one process") == 1
     assert done.stdout.count("the script starts") == 1
 
 

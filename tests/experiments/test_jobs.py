@@ -11,7 +11,7 @@ from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.utils import instantiate
 from omegaconf import open_dict
 
-from lightning_lockstep.errors import ConfigurationError, RankFailedError
+from lightning_lockstep.errors import ConfigurationError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import Record, Step, fill_in
@@ -73,7 +73,7 @@ def test_the_default_job_learns_digits_and_its_checkpoint_tests_the_same(tmp_pat
     run(tmp_path, "trainer.max_epochs=6")
     written = json.loads((tmp_path / "result.json").read_text())
     assert written["test_accuracy"] > 0.95
-    assert (written["format"], written["strategy"], written["replicas"], written["batch_size"]) == (1, "single", 1, 64)
+    assert (written["format"], written["strategy"], written["replicas"], written["batch_size"]) == (2, "single", 1, 64)
     assert written["samples_per_second"] > 0
     assert written["peak_bytes"] is None
 
@@ -103,6 +103,35 @@ def test_own_classes_get_only_the_arguments_meant_for_them(tmp_path):
     plain = run(tmp_path, OWN_MODEL, OWN_DATA, "batch_size=4")
     assert (result.model, result.data, result.batch_size, result.test_accuracy) == ("Regression", "Points", 4, None)
     assert result.loss_curve[0] == pytest.approx(plain.loss_curve[0])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "nearest"),
+    [
+        ("+lr=0.5", {"lr": "model.lr"}),
+        ("+max_epochs=1 +hardware.seeed=3", {"max_epochs": "trainer.max_epochs", "hardware.seeed": "seed"}),
+        ("+trial=1", {"trial": "apart"}),
+        ("+lr=0.5 model.lr=${lr}", {}),
+        ("+rates.first=0.5 +lr=${rates.first} model.lr=${lr}", {}),
+        ("+trial=1 hydra.sweep.subdir=${trial}", {}),
+        ("+trainer.profiler=simple experiment=large_output ~trainer.precision", {}),
+    ],
+)
+def test_keys_that_nothing_reads_are_named_with_the_nearest_real_one(tmp_path, overrides, nearest):
+    job = Job.from_hydra(*configure(*overrides.split()), tmp_path)
+    assert {key: note.split()[-1].rstrip(".") for key, note in job.ignored.items()} == nearest
+
+
+def test_validation_metrics_are_kept_and_do_not_stop_the_simulation(tmp_path):
+    overrides = f"model._target_={own.__name__}.Validated", OWN_DATA, "batch_size=4", "trainer.max_epochs=2", "+lr=1"
+    with pytest.warns(LockstepWarning, match="lr has no effect"):
+        result = run(tmp_path, *overrides)
+    assert [step for step, _ in result.metric_curves["val_error"]] == [3, 6]
+    assert result.metrics == {"val_error": result.metric_curves["val_error"][-1][1]}
+    assert (result.monitor, result.monitor_mode, result.ignored_keys) == ("val_error", "min", ["lr"])
+    assert Result.read(tmp_path) == result
+    job = Job.read(tmp_path)
+    assert run_ranks(lambda: Probe(job)(4)[0][0] > 0, 1) == [True]
 
 
 def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
@@ -145,6 +174,11 @@ def test_a_built_in_model_is_sized_for_own_data(tmp_path):
         ("hardware=simulated trainer.precision=bf16-mixed", "cannot autocast"),
         ("memory_budget=plenty", "memory_budget=plenty is not a size"),
         ("ckpt_path=absent.ckpt", "absent.ckpt is not a file"),
+        (f"ckpt_path={own.__file__}", "ckpt_path=.* is truncated, or is no checkpoint"),
+        ("model.lr=abc", "model.lr=abc cannot be used"),
+        (f"{OWN_MODEL} {OWN_DATA} model.lr=abc", "model.lr=abc cannot be used"),
+        ("trainer.max_steps=ten", "trainer.max_steps=ten cannot be used"),
+        ("monitor_mode=up", "Give min or max"),
     ],
 )
 def test_a_job_that_cannot_run_says_why_and_records_it(tmp_path, overrides, message):

@@ -40,13 +40,13 @@ def simulated(*peaks):
 def test_the_verdict_follows_the_figures(tmp_path):
     text = said(
         tmp_path,
-        result("ddp", 100, **simulated(4, 4)),
-        result("dp", 200, **simulated(9, 2)),
-        result("dp_output", 50, **simulated(2, 2, 8), output_device=2, busy_share=[0.9, 0.9, 0.25]),
+        result("ddp", 100, **simulated(40, 40)),
+        result("dp", 200, **simulated(90, 20)),
+        result("dp_output", 50, **simulated(20, 20, 80), output_device=2, busy_share=[0.9, 0.9, 0.25]),
     )
     assert "The loss curves coincide" in text
     assert "dp was fastest, at 200 samples a second: 2.00 times ddp, 4.00 times dp_output." in text
-    assert "held 8.0 MB (simulated), leaving 2.0 MB on each computing device, and was idle 75%" in text
+    assert "held 80.0 MB (simulated), leaving 20.0 MB on each computing device, and was idle 75%" in text
     assert text.endswith("Verdict: use dp for speed; use ddp if memory is short.")
 
 
@@ -96,6 +96,67 @@ def test_only_curves_that_part_gradually_are_put_down_to_rounding(tmp_path, gaps
     text = said(tmp_path, result("a", loss_curve=[1.0] * 33), result("b", loss_curve=drifting))
     assert "do not coincide" in text
     assert ("for 30 batches and part gradually" in text) == rounding
+
+
+def over(key, values, **common):
+    return [result("ddp", overrides={key: value}, **common | figures) for value, figures in values.items()]
+
+
+def monitored(value, mode="min", **more):
+    return {"metrics": {"score": value}, "monitor": "score", "monitor_mode": mode, **more}
+
+
+@pytest.mark.parametrize(
+    ("jobs", "ending"),
+    [
+        (
+            over(
+                "lr", {"1": {"train_loss": 8.05, "rate": 200}, "0.1": {"train_loss": 0.64}, "9": {"train_loss": None}}
+            ),
+            "use ddp lr=0.1. By the last train loss, best first: ddp lr=0.1 (0.64), ddp lr=1 (8.05), "
+            "ddp lr=9 (no finite value).",
+        ),
+        (
+            over(
+                "x",
+                {
+                    "a": monitored(0.9, "max"),
+                    "b": monitored(0.899, "max", rate=200),
+                    "c": monitored(0.5, "max", rate=300),
+                },
+            ),
+            "use ddp x=b for speed. By the last score, best first: ddp x=a (0.9), ddp x=b (0.899), ddp x=c (0.5).",
+        ),
+        (
+            over("seed", {"1": monitored(1), "2": monitored(2)}),
+            "differ only in their seed or in keys that have no effect.",
+        ),
+        (over("trial", {"1": {}, "2": {"rate": 200}}, ignored_keys=["trial"]), "in keys that have no effect."),
+        (
+            [
+                result(name, overrides={"seed": str(seed)}, **monitored(value + seed))
+                for name, value in (("a", 1), ("b", 1.5))
+                for seed in (0, 1)
+            ],
+            "use a or b for speed, as this run cannot tell them apart.",
+        ),
+        ([result("a", peak_bytes=[6_900_000]), result("b", 200, peak_bytes=[8_100_000])], "Verdict: use b for speed."),
+    ],
+)
+def test_the_verdict_ranks_by_result_and_gives_no_advice_on_noise(tmp_path, jobs, ending):
+    assert said(tmp_path, *jobs).endswith(ending)
+
+
+def test_logged_metrics_are_in_the_table_the_csv_and_a_chart(tmp_path):
+    logged = {"metrics": {"val_f1": 0.5, ODD_TEXT: 2.0}, "metric_curves": {"val_f1": [[3, 0.25], [6, 0.5]]}}
+    comparison = save(tmp_path, result("ddp", **logged), result("dp"))
+    report.write(comparison, tmp_path)
+    table = report.table(comparison)
+    assert (table.header[-2:], [row[-2] for row in table.rows]) == (["val_f1", ODD_TEXT], ["0.5", "-"])
+    first, _ = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8").splitlines())
+    assert (first["val_f1"], first[f"'{ODD_TEXT}"]) == ("0.5", "2.0")
+    curve, bars = report.figures(comparison)["metrics"].axes
+    assert (list(curve.lines[0].get_ydata()), bars.patches[0].get_width()) == ([0.25, 0.5], 2)
 
 
 def test_rows_are_in_job_order_and_named_by_what_differs(tmp_path):
@@ -148,7 +209,7 @@ def test_the_command_rebuilds_a_report_in_which_text_stays_text(tmp_path, monkey
     [
         ('{"format": 1, "strat', "cannot be read"),
         ("[]", "has format None"),
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         (json.dumps({"format": 1, "strategy": "dp", "peak_bytes": "many"}), "peak_bytes cannot be 'many'"),
     ],
 )

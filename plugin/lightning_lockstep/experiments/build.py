@@ -40,8 +40,8 @@ def build_model(job: Job, data: LightningDataModule) -> LightningModule:
     return _expect(build(node, "model"), LightningModule, "model")
 
 
-def build_trainer(job: Job, callback: Callback, **options: Any) -> Trainer:
-    """A Trainer with the arguments in the config's `trainer`, then `options`, and one more callback."""
+def build_trainer(job: Job, *ours: Callback, **options: Any) -> Trainer:
+    """A Trainer with the arguments in the config's `trainer`, then `options`, and our callbacks."""
     arguments = {"default_root_dir": job.folder, **job.config["trainer"], **options}
     trainer_class = locate(arguments.pop("_target_"), "trainer")
     arguments = {key: value if key in options else build(value, f"trainer.{key}") for key, value in arguments.items()}
@@ -50,7 +50,7 @@ def build_trainer(job: Job, callback: Callback, **options: Any) -> Trainer:
         callbacks = list(callbacks.values())
     callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
     try:
-        return trainer_class(callbacks=[callback, *callbacks], **arguments)
+        return trainer_class(callbacks=[*ours, *callbacks], **arguments)
     except LockstepError:
         raise
     except Exception as error:

@@ -1,7 +1,8 @@
 """One job of the command: its config, cut loose from Hydra so that another process can run it."""
 
 import json
-from dataclasses import dataclass
+import zipfile
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self, cast
@@ -13,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments import keys
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import parse_bytes
 
@@ -31,6 +33,7 @@ class Job:
     names: dict[str, str]
     overrides: dict[str, str]
     folder: Path
+    ignored: dict[str, str] = field(default_factory=dict)  # the overrides that nothing reads, each with a note
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
@@ -50,6 +53,8 @@ class Job:
                     node[key] = str(start / Path(str(node[key])).expanduser())
         job._settle()
         job._check()
+        keys.refuse_text_for_numbers(plain, job.overrides, locate)
+        job.ignored = keys.without_effect(config, hydra, job.overrides)
         return job
 
     @classmethod
@@ -57,7 +62,7 @@ class Job:
         return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
 
     def write(self) -> None:
-        content = {"config": self.config, "names": self.names, "overrides": self.overrides}
+        content = {"config": self.config, "names": self.names, "overrides": self.overrides, "ignored": self.ignored}
         (self.folder / FILE).write_text(json.dumps(content, indent=2, default=str), encoding="utf-8")
 
     def target(self, group: str) -> Any:
@@ -102,6 +107,7 @@ class Job:
             replicas=self.replicas,
             hardware=self.hardware,
             overrides=self.overrides,
+            ignored_keys=list(self.ignored),
             seed=self.config["seed"],
             output_device=output_device % self.devices if isinstance(output_device, int) else None,
             memory_budget_bytes=self.memory_budget_bytes,
@@ -156,8 +162,12 @@ class Job:
                 f"strategy={self.names['strategy']} replicas={self.replicas} needs {needed} GPUs, and there are "
                 f"{torch.cuda.device_count()}. Lower replicas, or use hardware=cpu or hardware=simulated."
             )
-        if self.config["ckpt_path"] and not Path(str(self.config["ckpt_path"])).is_file():
-            raise ConfigurationError(f"ckpt_path={self.config['ckpt_path']} is not a file. Give a .ckpt file.")
+        if self.config.get("monitor_mode") not in (None, "min", "max"):
+            raise ConfigurationError(f"monitor_mode={self.config['monitor_mode']} cannot be used. Give min or max.")
+        if (checkpoint := self.config["ckpt_path"]) and not Path(str(checkpoint)).is_file():
+            raise ConfigurationError(f"ckpt_path={checkpoint} is not a file. Give a .ckpt file.")
+        if checkpoint and "plugins" not in self.config["trainer"] and not zipfile.is_zipfile(str(checkpoint)):
+            raise ConfigurationError(f"ckpt_path={checkpoint} is truncated, or is no checkpoint. Copy it again.")
         if self.config["memory_budget"] is not None:
             parse_bytes(self.config["memory_budget"])
 

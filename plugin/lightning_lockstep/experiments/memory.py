@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from typing_extensions import override
 
 from lightning_lockstep import DataParallelStrategy, LockstepStrategy, ParameterServerStrategy
 from lightning_lockstep.errors import ConfigurationError
@@ -41,6 +43,17 @@ _TWO_STEPS = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+
+
+class _WithoutValidation(Callback):
+    """Lets ReduceLROnPlateau and EarlyStopping do without the metric that they watch."""
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for config in trainer.lr_scheduler_configs:
+            config.strict = False
+        for stopper in trainer.early_stopping_callbacks:
+            stopper.strict = False
 
 
 class Probe:
@@ -90,7 +103,9 @@ class Probe:
         batches = job.config["trainer"].get("accumulate_grad_batches", 1)
         options = {"strategy": strategy, "accelerator": accelerator, "devices": self.devices, **_TWO_STEPS}
         with quiet_lightning():
-            build_trainer(job, meter, limit_train_batches=batches, **options).fit(model, datamodule=data)
+            build_trainer(job, meter, _WithoutValidation(), limit_train_batches=batches, **options).fit(
+                model, datamodule=data
+            )
         return meter
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from lightning_lockstep.errors import ConfigurationError
 
 FILE = "result.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(kw_only=True)
@@ -36,11 +36,17 @@ class Result:
     memory_source: str | None = None
     memory_budget_bytes: int | None = None
     largest_batch: int | None = None
+    largest_batch_samples_per_second: float | None = None
     train_loss: float | None = None
     test_accuracy: float | None = None
     test_metrics: dict[str, float | None] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    monitor: str | None = None
+    monitor_mode: str | None = None
+    ignored_keys: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     loss_curve: list[float | None] = field(default_factory=list)
+    metric_curves: dict[str, list[list[float | None]]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         """Replace the folder's result in one step, so that a killed job leaves a whole file."""
@@ -57,8 +63,10 @@ class Result:
         except (OSError, ValueError) as error:
             raise ConfigurationError(f"{file} cannot be read: {error}. Run the job again.") from None
         found = content.get("format") if isinstance(content, dict) else None
-        if found != FORMAT:
-            raise ConfigurationError(f"{file} has format {found!r}, not {FORMAT}. Run the job again.")
+        if found not in (1, FORMAT):
+            raise ConfigurationError(f"{file} has format {found!r}, not 1 or {FORMAT}. Run the job again.")
+        if found == 1:  # of what the module logged, it has the test's values
+            content |= {"format": FORMAT, "metrics": content.get("test_metrics", {})}
         types = get_type_hints(cls)
         known: dict[str, Any] = {"strategy": None} | {key: value for key, value in content.items() if key in types}
         for key, value in known.items():

@@ -7,15 +7,20 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from lightning_lockstep import LockstepStrategy, verify
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.experiments.build import build_data, build_model
 from lightning_lockstep.experiments.failures import record_failure
 from lightning_lockstep.experiments.job import Job, is_first_rank, task_overrides
 from lightning_lockstep.experiments.memory import Probe
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, train
-from lightning_lockstep.experiments.worker import in_worker
+from lightning_lockstep.experiments.worker import in_worker, time_largest_batches
 
 _UNFINISHED = "The job has not finished: it is still running, or it was stopped or killed."
+_VERIFIED_ARGUMENTS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "sync_batchnorm")
+
+_verdicts: dict[str, str] = {}
 
 
 class WorkerError(LockstepError):
@@ -39,17 +44,36 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
         if is_first_rank():
             job.write()
             replace(result, error=_UNFINISHED).write(folder)
+        verdict = [_verify(job)] if job.config.get("verify") and is_first_rank() else []
         result = _from_worker("train", job) if in_sweep and is_lightning_ddp(job) else train(job)
         if is_first_rank():
+            result.notes += verdict
             result.write(folder)
             if job.needs_memory and (not in_sweep or job.hardware == "cuda"):
                 result = _from_worker("memory", job)
+            if result.largest_batch and not in_sweep:
+                time_largest_batches([job])
+                result = Result.read(folder)
     except WorkerError:
         raise
     except Exception as error:
         record_failure(result, folder, error)
         raise
     return result
+
+
+def _verify(job: Job) -> str:
+    """Once for each module, data set and choice of the Trainer's arguments that bear on it."""
+    arguments = {key: value for key, value in job.config["trainer"].items() if key in _VERIFIED_ARGUMENTS}
+    model = {key: value for key, value in job.config["model"].items() if not isinstance(value, float)}
+    if (key := repr((model, job.config["data"], arguments))) not in _verdicts:
+        data = build_data(job, job.config["batch_size"])
+        place = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu", "devices": max(2, job.config["replicas"])}
+        strategy = LockstepStrategy(split_batches=True)
+        verdict = verify(build_model(job, data), datamodule=data, strategy=strategy, **place, **arguments)
+        print(f"verify: {verdict}", flush=True)
+        _verdicts[key] = f"verify: {' '.join(str(verdict).split())}"
+    return _verdicts[key]
 
 
 def _from_worker(task: str, job: Job) -> Result:

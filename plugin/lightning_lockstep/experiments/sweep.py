@@ -19,7 +19,7 @@ from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.result import FILE, Result
 from lightning_lockstep.experiments.run import run_job
-from lightning_lockstep.experiments.worker import in_worker
+from lightning_lockstep.experiments.worker import in_worker, time_largest_batches
 
 
 def compare(*overrides: str, folder: str | Path) -> report.Comparison:
@@ -78,7 +78,9 @@ def _use_fresh_ranks(strategy: DictConfig) -> None:
 
 
 def _compare(folder: Path, job_folders: list[Path]) -> report.Comparison:
-    _simulate_memory([Job.read(job) for job in job_folders if Result.read(job).error is None])
+    jobs = [Job.read(job) for job in job_folders if Result.read(job).error is None]
+    _simulate_memory(jobs)
+    time_largest_batches(jobs)
     return report.load(folder, job_folders)
 
 

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lightning_lockstep.errors import ConfigurationError, LockstepError, Lockste
 from lightning_lockstep.experiments.build import build, build_data, build_model, build_trainer, takes_batch_size
 from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.logged import Logged, choose_monitor
 from lightning_lockstep.experiments.measure import Meter, fill_in
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
@@ -25,27 +27,34 @@ _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
 _CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
 _NEEDLESS_WARNINGS = (".*does not have many workers", ".*LeafSpec", "GPU available but not used")
 
+_FEW_STEPS = {"max_steps": 7, "max_epochs": -1, "max_time": None, "min_epochs": None, "min_steps": None}
+_FEW_STEPS |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+_FEW_STEPS |= {"callbacks": None, "val_check_interval": None}
 
-def train(job: Job) -> Result:
+
+def train(job: Job, tests: bool = True) -> Result:
     """Fit, then test if there is something to test with. Every rank runs this, and rank 0's result counts."""
     result = job.blank_result()
-    data = build_data(job, _loader_batch_size(job))
-    model = build_model(job, data)
-    result.initial_weights = _fingerprint(model)
     result.notes = _unused_settings(job)
     for note in result.notes:
         warnings.warn(note, LockstepWarning, stacklevel=1)
+    data = build_data(job, _loader_batch_size(job))
+    model = build_model(job, data)
+    result.initial_weights = _fingerprint(model)
 
-    meter = Meter(job.config["warmup_steps"])
+    meter, logged = Meter(job.config["warmup_steps"]), Logged()
     accelerator = "cuda" if job.hardware == "cuda" else "cpu"
     with quiet_lightning():
         strategy = build_strategy(job, torch.device("cuda:0" if accelerator == "cuda" else "cpu"))
         trainer = build_trainer(
-            job, meter, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
+            job, meter, logged, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
         )
         with _explaining_misfit(job, meter):
             trainer.fit(model, datamodule=data, ckpt_path=job.config["ckpt_path"])
-        result.test_metrics = _test(trainer, model, data)
+        result.test_metrics = _test(trainer, model, data) if tests else {}
+    result.metric_curves = logged.curves
+    result.metrics = {name: curve[-1][1] for name, curve in logged.curves.items()} | result.test_metrics
+    choose_monitor(result, job.config, trainer)
     fill_in(result, meter.records, timed=job.hardware != "simulated")
     result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)
     if result.train_loss is None:  # under manual optimization a step need not return its loss
@@ -53,6 +62,16 @@ def train(job: Job) -> Result:
     if isinstance(strategy, ParameterServerStrategy):
         result.notes.append(_server_note(model, strategy.remote))
     return result
+
+
+def speed_at(job: Job, batch_size: int) -> float | None:
+    """Samples a second in a few steps of this size. A job whose memory is simulated runs on the CPU."""
+    config = {**job.config, "batch_size": batch_size, "warmup_steps": 2, "ckpt_path": None}
+    config["trainer"] = {**config["trainer"], **_FEW_STEPS, "limit_train_batches": None}
+    config["hardware"] = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu"}
+    if config["strategy"].get("start_method") == "auto":  # which would run the worker's other jobs once a rank
+        config["strategy"] = {**config["strategy"], "start_method": "spawn"}
+    return train(replace(job, config=config), tests=False).samples_per_second
 
 
 def build_strategy(job: Job, first_device: torch.device) -> Any:
@@ -101,7 +120,7 @@ def _loader_batch_size(job: Job) -> int:
 
 
 def _unused_settings(job: Job) -> list[str]:
-    notes = []
+    notes = list(job.ignored.values())
     if "batch_size" in job.overrides and not takes_batch_size(job):
         notes.append(f"batch_size has no effect, since {job.names['data']} takes no argument of that name.")
     hook_applies = job.config["strategy"].get("ddp_comm_hook") and (job.hardware == "cuda" or not is_lightning_ddp(job))

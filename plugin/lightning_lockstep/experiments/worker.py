@@ -1,4 +1,4 @@
-"""Work that spoils its process gets a process of its own: `python -m ...worker train|memory FOLDER...`.
+"""Work that spoils its process gets a process of its own: `python -m ...worker train|memory|speed FOLDER...`.
 
 Lightning's `ddp` runs the whole command again for each rank and never lets go of the process group, and simulated
 devices cannot be unregistered. Jobs come in, and results go out, as files in the jobs' folders.
@@ -16,19 +16,30 @@ from lightning_lockstep.experiments.failures import reason, record_failure
 from lightning_lockstep.experiments.job import Job, is_first_rank
 from lightning_lockstep.experiments.memory import measure_memory
 from lightning_lockstep.experiments.result import Result
-from lightning_lockstep.experiments.train import train
+from lightning_lockstep.experiments.train import is_lightning_ddp, speed_at, train
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "SLURM_NTASKS")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "SLURM_NTASKS", "MASTER_ADDR", "MASTER_PORT")
 
 
 def in_worker(task: str, jobs: list[Job]) -> int:
     """Have a new interpreter do `task` for each job, and return its exit code."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
-    if task == "memory":  # it runs alone, even when this process is a rank
+    if task != "train":  # it runs alone, even when this process is a rank
         environment = {name: value for name, value in environment.items() if name not in _RANK_VARIABLES}
     command = [sys.executable, "-P", "-m", __name__, task, *(str(job.folder) for job in jobs)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as worker:
         return worker.wait()
+
+
+def time_largest_batches(jobs: list[Job]) -> None:
+    """For those jobs whose result has one. Lightning's `ddp` needs a worker for each."""
+    jobs = [job for job in jobs if Result.read(job.folder).largest_batch]
+    for group in (
+        [job for job in jobs if not is_lightning_ddp(job)],
+        *([job] for job in filter(is_lightning_ddp, jobs)),
+    ):
+        if group and (exit_code := in_worker("speed", group)):
+            print(f"The process that times the largest batch ended with code {exit_code}.", file=sys.stderr)
 
 
 def _exit_with_caller() -> None:
@@ -49,10 +60,20 @@ def _train(job: Job) -> None:
         result.write(job.folder)
 
 
+def _speed(jobs: list[Job]) -> None:
+    for job in jobs:
+        result = Result.read(job.folder)
+        size = result.largest_batch or 0
+        try:
+            whole_batch = size - size % job.replicas if is_lightning_ddp(job) else size
+            result.largest_batch_samples_per_second = speed_at(job, whole_batch)
+        except Exception as error:
+            result.notes.append(f"The largest batch was not timed. {reason(error)}")
+        if is_first_rank():
+            result.write(job.folder)
+
+
 def _memory(jobs: list[Job]) -> None:
-    # The jobs have said all this already, and the search would repeat it for every batch size.
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
     for job in jobs:
         result = Result.read(job.folder)
         try:
@@ -70,9 +91,11 @@ def main() -> None:
     task, *folders = sys.argv[1:]
     jobs = [Job.read(Path(folder)) for folder in folders]
     if task == "train":
-        _train(*jobs)
-    else:
-        _memory(jobs)
+        return _train(*jobs)
+    # The jobs have said all this already, and the search would repeat it for every batch size.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    (_memory if task == "memory" else _speed)(jobs)
 
 
 if __name__ == "__main__":

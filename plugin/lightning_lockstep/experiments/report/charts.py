@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -18,6 +19,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
+from lightning_lockstep.experiments.report.tables import distinct
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # labels come from configs, and may hold dollar signs
@@ -53,11 +55,13 @@ class Chart(Figure):
 
 
 def figures(comparison: Comparison) -> dict[str, Chart]:
-    """The charts for which there are figures, of those in NAMES. "comparison" has all the others side by side."""
+    """The charts for which there are figures, of those in NAMES. "comparison" has those of the strategies together."""
     drawings = {name: draw for name, (applies, draw) in _CHARTS.items() if applies(comparison)}
     charts = {name: _chart(comparison, [draw]) for name, draw in drawings.items()}
     if drawings:
         charts["comparison"] = _chart(comparison, list(drawings.values()))
+    if names := distinct(comparison.metric_names):
+        charts["metrics"] = _chart(comparison, [partial(_metric, name) for name in names])
     return charts
 
 
@@ -161,6 +165,28 @@ def _loss(axes: Axes, comparison: Comparison) -> None:
     axes.grid()
 
 
+def _metric(name: str, axes: Axes, comparison: Comparison) -> None:
+    """Its course over training or, if it was logged once, its value."""
+    rows = [row for row in comparison.finished if name in row.result.metrics]
+    curves = [np.array(row.result.metric_curves.get(name, []), dtype=float).reshape(-1, 2) for row in rows]
+    axes.set_title(name)
+    if max(map(len, curves)) < 2:
+        values = np.array([row.result.metrics[name] for row in rows], dtype=float)
+        bars = axes.barh(range(len(rows)), values, height=0.6, color=[_colour(comparison, row) for row in rows])
+        axes.bar_label(bars, fmt="{:.4g}", padding=5)
+        axes.set_yticks(range(len(rows)), [_short(row.label, 30) for row in rows])
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+        return
+    lines = []
+    for row, curve, dashes in zip(rows, curves, cycle(_DASHES)):
+        lines += axes.plot(*curve.T, color=_colour(comparison, row), linestyle=dashes, marker=".")
+    axes.legend(lines, [_short(row.label, 50) for row in rows])
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    axes.grid()
+
+
 def _series(comparison: Comparison) -> dict[str, dict[int, float]]:
     """Throughput by number of replicas, for each set of jobs that differ in nothing else."""
     series: dict[str, dict[int, float]] = defaultdict(dict)
@@ -191,4 +217,4 @@ _CHARTS: dict[str, tuple[Callable[[Comparison], object], Callable[[Axes, Compari
     "loss": (lambda comparison: comparison.having("loss_curve"), _loss),
     "scaling": (_series, _scaling),
 }
-NAMES = (*_CHARTS, "comparison")
+NAMES = (*_CHARTS, "comparison", "metrics")

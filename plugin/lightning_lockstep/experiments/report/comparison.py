@@ -27,6 +27,10 @@ class Comparison:
     def finished(self) -> list[Row]:
         return [row for row in self.rows if row.result.error is None]
 
+    @property
+    def metric_names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.finished for name in row.result.metrics))
+
     def having(self, figure: str) -> list[Row]:
         """The finished jobs for which that field of the result was measured."""
         return [row for row in self.finished if getattr(row.result, figure) not in (None, [])]
@@ -49,7 +53,8 @@ def load(folder: str | Path, jobs: list[Path] | None = None) -> Comparison:
     rows = []
     for job, result in zip(jobs, results, strict=True):
         swept = {key: result.overrides[key] for key in varying if key in result.overrides}
-        rows.append(Row(describe(result.strategy, swept), job.relative_to(folder).as_posix(), swept, result))
+        shown = {key: value + " (no effect)" * (key in result.ignored_keys) for key, value in swept.items()}
+        rows.append(Row(describe(result.strategy, shown), job.relative_to(folder).as_posix(), swept, result))
     uses = Counter(row.label for row in rows)
     for row in rows:
         if uses[row.label] > 1:

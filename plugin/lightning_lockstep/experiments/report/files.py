@@ -13,7 +13,7 @@ from lightning_lockstep.experiments.report.tables import table
 from lightning_lockstep.experiments.report.verdicts import verdict
 from lightning_lockstep.experiments.result import Result
 
-_NOT_IN_CSV = ("format", "overrides", "test_metrics", "loss_curve")
+_NOT_IN_CSV = ("format", "overrides", "test_metrics", "metrics", "metric_curves", "loss_curve")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere; }
@@ -28,6 +28,7 @@ th:first-child, td.failed { text-align: left; }
 td.failed { color: #b42318; overflow-wrap: anywhere; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); gap: 1.5rem; }
 img { width: 100%; }
+#metrics { grid-column: 1 / -1; width: auto; max-width: 100%; }
 """
 _METHOD = (
     "Throughput is the median over ten stretches of the run, without start-up, warm-up and validation. "
@@ -57,7 +58,8 @@ def _page(comparison: Comparison, images: dict[str, bytes]) -> str:
     *findings, advice = verdict(comparison)
     items = "\n".join(f"<li>{escape(finding)}</li>" for finding in findings)
     pictures = "\n".join(
-        f'<img alt="Chart: {name.replace("_", " ")}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        f'<img id="{name}" alt="Chart: {name.replace("_", " ")}" '
+        f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         for name, png in images.items()
     )
     return f"""<!doctype html>
@@ -97,10 +99,12 @@ def _write_csv(comparison: Comparison, file: Path) -> None:
     swept = list(dict.fromkeys(key for row in comparison.rows for key in row.swept if key not in columns))
     with file.open("w", newline="", encoding="utf-8", errors="replace") as stream:
         writer = csv.writer(stream)
-        writer.writerow(map(_cell, ["job", "folder", *swept, *columns]))
+        taken, metrics = {"job", "folder", *swept, *columns}, comparison.metric_names
+        named = [f"logged {name}" if name in taken else name for name in metrics]
+        writer.writerow(map(_cell, ["job", "folder", *swept, *columns, *named]))
         for row in comparison.rows:
             values = [*map(row.swept.get, swept), *(getattr(row.result, column) for column in columns)]
-            writer.writerow(map(_cell, [row.label, row.folder, *values]))
+            writer.writerow(map(_cell, [row.label, row.folder, *values, *map(row.result.metrics.get, metrics)]))
 
 
 def _cell(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The figures of each job as text, for every place that shows a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from html import escape
 
@@ -35,7 +35,7 @@ class Table:
 def table(comparison: Comparison) -> Table:
     """A row for each job, and a column for each figure that any job has."""
     texts = [cells(row.result) for row in comparison.finished]
-    names = [name for name in _COLUMNS if any(name in text for text in texts)]
+    names = [name for name in dict.fromkeys([*_COLUMNS, *comparison.metric_names]) if any(name in t for t in texts)]
     if len(names) < 2:
         names = list(_COLUMNS)[:2]
     rows = []
@@ -48,7 +48,20 @@ def table(comparison: Comparison) -> Table:
 
 def cells(result: Result) -> dict[str, str]:
     """The measured figures of one result, by column name."""
-    return {name: text for name, write in _COLUMNS.items() if (text := write(result))}
+    logged = {name: "not finite" if value is None else f"{value:.4g}" for name, value in result.metrics.items()}
+    figures = {name: text for name, write in _COLUMNS.items() if (text := write(result))}
+    return figures | {name: logged[name] for name in distinct(logged) if name not in figures}
+
+
+def distinct(names: Collection[str]) -> list[str]:
+    """Less the metrics that other columns show, and the two copies that Lightning makes for the step and the epoch."""
+    copies = {f"{name}_{suffix}" for name in names for suffix in ("step", "epoch")}
+    return [name for name in names if name not in (*copies, "train_loss", "test_accuracy")]
+
+
+def speed_at_largest(result: Result) -> str | None:
+    speed = result.largest_batch_samples_per_second
+    return None if speed is None else f"{speed:,.{0 if speed >= 100 else 1}f}"
 
 
 def _devices(result: Result) -> str | None:
@@ -82,6 +95,11 @@ def _largest_batch(result: Result) -> str | None:
     return f"{result.largest_batch:,} (in {format_bytes(result.memory_budget_bytes or 0)}{label})"
 
 
+def _speed_at_largest(result: Result) -> str | None:
+    speed = speed_at_largest(result)
+    return speed and speed + " (CPU)" * (result.memory_source == "simulated")
+
+
 _COLUMNS: dict[str, Callable[[Result], str | None]] = {
     "devices": _devices,
     "samples/s (quartiles)": _throughput,
@@ -89,6 +107,7 @@ _COLUMNS: dict[str, Callable[[Result], str | None]] = {
     "peak MB": _peaks("cuda"),
     "peak MB (simulated)": _peaks("simulated"),
     "largest batch": _largest_batch,
+    "samples/s at that batch": _speed_at_largest,
     "train loss": lambda result: None if result.train_loss is None else f"{result.train_loss:.4f}",
     "test accuracy": lambda result: None if result.test_accuracy is None else f"{result.test_accuracy:.2%}",
 }

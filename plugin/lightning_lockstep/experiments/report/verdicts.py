@@ -1,18 +1,17 @@
 """What the figures say, in sentences."""
 
 from collections import defaultdict
-from functools import partial
 from itertools import takewhile, zip_longest
 
+from lightning_lockstep.experiments.report.advice import advice, by_speed, listed, peak, rate, too_close
 from lightning_lockstep.experiments.report.comparison import Comparison, Row
+from lightning_lockstep.experiments.report.tables import speed_at_largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 
 CURVE_TOLERANCE = 1e-3
 # Curves that stay this near for this many batches differ by rounding alone.
 _ROUNDING, _LONG_TOGETHER = 1e-5, 20
-# Peaks nearer to each other than this ratio are no reason to choose.
-_MEMORY_MARGIN = 1.05
 _MOST_LISTED = 6
 
 
@@ -21,16 +20,26 @@ def verdict(comparison: Comparison) -> list[str]:
     failed = [row.label for row in comparison.rows if row.result.error]
     paragraphs = [
         f"{len(failed)} of {len(comparison.rows)} jobs failed: {', '.join(failed)}." if failed else "",
-        *(f"{row.label}: {note}" for row in comparison.finished for note in row.result.notes),
+        *_notes(comparison),
         _curves(comparison),
         _speed(comparison),
         _hardware(comparison),
         _memory(comparison),
         *map(_output_device, comparison.having("output_device")),
         _largest_batch(comparison),
-        f"Verdict: {_advice(comparison)}",
+        f"Verdict: {advice(comparison)}",
     ]
     return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    """Each once, with its jobs unless it is of all."""
+    rows_of = defaultdict(list)
+    for row in comparison.finished:
+        for note in row.result.notes:
+            rows_of[note].append(row)
+    is_of_all = {note: len(rows) == len(comparison.finished) > 1 for note, rows in rows_of.items()}
+    return [note if is_of_all[note] else f"{listed(rows, 'and')}: {note}" for note, rows in rows_of.items()]
 
 
 def _curves(comparison: Comparison) -> str:
@@ -85,36 +94,23 @@ def _gaps(first: Row, other: Row) -> list[float]:
     return [0.0 if a == b else float("inf") if a is None or b is None else abs(a - b) for a, b in pairs]
 
 
-def _by_speed(comparison: Comparison) -> list[Row]:
-    return sorted((row for row in comparison.finished if _rate(row)), key=_rate, reverse=True)
-
-
-def _rate(row: Row) -> float:
-    return row.result.samples_per_second or 0.0
-
-
-def _too_close(faster: Row, slower: Row) -> bool:
-    lowest = min(faster.result.samples_per_second_quartiles or [_rate(faster)])
-    return lowest <= max(slower.result.samples_per_second_quartiles or [_rate(slower)])
-
-
 def _speed(comparison: Comparison) -> str:
-    rows = _by_speed(comparison)
+    rows = by_speed(comparison)
     if len(rows) < 2:
         return ""
     best, *others = rows
-    ratios = [f"{_rate(best) / _rate(row):.2f} times {row.label}" for row in others]
+    ratios = [f"{rate(best) / rate(row):.2f} times {row.label}" for row in others]
     span = ", ".join(ratios) if len(ratios) < _MOST_LISTED else f"from {ratios[0]} to {ratios[-1]}"
-    caveat = f" Its spread overlaps that of {others[0].label}." if _too_close(best, others[0]) else ""
-    return f"{best.label} was fastest, at {_rate(best):,.0f} samples a second: {span}.{caveat}"
+    caveat = f" Its spread overlaps that of {others[0].label}." if too_close(best, others[0]) else ""
+    return f"{best.label} was fastest, at {rate(best):,.0f} samples a second: {span}.{caveat}"
 
 
 def _hardware(comparison: Comparison) -> str:
     """Why the speeds may not say what they seem to."""
-    rows = _by_speed(comparison)
+    rows = by_speed(comparison)
     on_cpu = [row for row in rows if row.result.hardware == "cpu"]
     if on_cpu and any(row.result.hardware == "cuda" for row in rows):
-        return f"The jobs had different hardware: {_listed(on_cpu, 'and')} ran on the CPU, and the others on GPUs."
+        return f"The jobs had different hardware: {listed(on_cpu, 'and')} ran on the CPU, and the others on GPUs."
     if len({row.swept.get("replicas") for row in on_cpu}) > 1:
         return (
             "On a CPU the replicas divide the same cores among them, so this shows their cost, and not GPUs' scaling."
@@ -122,24 +118,15 @@ def _hardware(comparison: Comparison) -> str:
     return ""
 
 
-def _listed(rows: list[Row], word: str) -> str:
-    *others, last = (row.label for row in rows)
-    return f"{', '.join(others)} {word} {last}" if others else last
-
-
-def _peak(row: Row) -> int:
-    return max(row.result.peak_bytes or [0])
-
-
 def _label_simulated(results: list[Result]) -> str:
     return " (simulated)" if any(result.memory_source == "simulated" for result in results) else ""
 
 
 def _memory(comparison: Comparison) -> str:
-    rows = sorted(comparison.having("peak_bytes"), key=_peak)
+    rows = sorted(comparison.having("peak_bytes"), key=peak)
     if len(rows) < 2:
         return ""
-    peaks = [f"{format_bytes(_peak(row))} under {row.label}" for row in rows]
+    peaks = [f"{format_bytes(peak(row))} under {row.label}" for row in rows]
     span = ", ".join(peaks) if len(peaks) <= _MOST_LISTED else f"between {peaks[0]} and {peaks[-1]}"
     return f"The fullest device peaked{_label_simulated([row.result for row in rows])} at {span}."
 
@@ -161,45 +148,9 @@ def _largest_batch(comparison: Comparison) -> str:
     rows = sorted(comparison.having("largest_batch"), key=lambda row: -(row.result.largest_batch or 0))
     if not rows:
         return ""
-    batches = ", ".join(f"{row.result.largest_batch:,} under {row.label}" for row in rows)
-    return f"The largest global batch within the budget{_label_simulated([r.result for r in rows])} is {batches}."
-
-
-def _advice(comparison: Comparison) -> str:
-    if len(comparison.finished) < 2:
-        return "there is nothing to choose, as fewer than two jobs finished."
-    advice = []
-    chosen = None
-    if len(timed := _by_speed(comparison)) > 1:
-        if len(level := list(takewhile(partial(_too_close, timed[0]), timed))) > 1:
-            advice.append(f"use {_listed(level, 'or')} for speed, as this run cannot tell them apart")
-        else:
-            chosen = timed[0]
-            advice.append(f"use {chosen.label} for speed")
-    if roomiest := _roomiest(comparison):
-        if roomiest is chosen:
-            advice[0] += " and for memory"
-        else:
-            advice.append(f"use {roomiest.label} if memory is short")
-    if not advice:
-        return "these figures favour none of the jobs."
-    rows = _with_curves(comparison)
-    same = all(_gap(rows[0], row) <= CURVE_TOLERANCE for row in rows[1:])
-    return "; ".join(advice) + ("." if same else ". The jobs did not train alike, so weigh their losses too.")
-
-
-def _roomiest(comparison: Comparison) -> Row | None:
-    """The job that fits the largest batch or, without one budget for all, whose fullest device holds least.
-
-    Among jobs that are about level, it is the one that takes the fewest devices, and then the fastest.
-    """
-    rows = comparison.having("largest_batch")
-    if len(rows) > 1 and len({row.result.memory_budget_bytes for row in rows}) == 1:
-        room = [(float(row.result.largest_batch or 0), row) for row in rows]
-    else:
-        room = [(1 / _peak(row), row) for row in comparison.having("peak_bytes") if _peak(row)]
-    most = max((amount for amount, _ in room), default=0.0)
-    level = [row for amount, row in room if amount * _MEMORY_MARGIN >= most]
-    if len(level) == len(room):
-        return None
-    return min(level, key=lambda row: (len(row.result.peak_bytes or []), -_rate(row)))
+    speeds = [speed and f" at {speed} samples a second" for speed in (speed_at_largest(row.result) for row in rows)]
+    pairs = zip(rows, speeds, strict=True)
+    batches = ", ".join(f"{row.result.largest_batch:,} under {row.label}{speed or ''}" for row, speed in pairs)
+    simulated = _label_simulated([row.result for row in rows])
+    caveat = " Those speeds are the CPU's." if simulated and any(speeds) else ""
+    return f"The largest global batch within the budget{simulated} is {batches}.{caveat}"
