@@ -118,6 +118,20 @@ def test_a_survivor_finishes_the_hooks_that_follow_an_update(tmp_path):
     assert (saved["global_step"], saved["state_dict"]["finished"]) == (4, 4)
 
 
+def test_a_fit_that_was_told_to_stop_trains_no_further(tmp_path):
+    class Stopping(Mortal):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == 4
+
+        def on_train_end(self):
+            if self.global_rank and self.first_step == 0:
+                self.strike()
+
+    try_ranks(lambda: fit(tmp_path, Stopping(), max_epochs=2))
+    assert steps_in(tmp_path) == [4]
+    assert run_ranks(lambda: fit(tmp_path, Stopping(), max_epochs=2)[0]) == [None, None]
+
+
 def test_a_save_that_fails_leaves_the_earlier_file_and_the_first_cause(tmp_path):
     def with_a_full_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -20,6 +20,7 @@ from lightning_lockstep.gradients.buffers import BufferCopy
 log = logging.getLogger("lightning.pytorch.lockstep")
 
 _NAME = "rescue_dir"
+_STOPPING = "should_stop"  # Lightning does not save it, so a fit that EarlyStopping had ended would train on
 _BAD_WEIGHTS = (NonFiniteGradientError.__name__, ReplicaMismatchError.__name__)
 
 
@@ -99,6 +100,7 @@ class Rescue:
                 log.warning("Resuming from the rescued step %d in %s%s.", latest.step, latest.path, instead)
             load(str(latest.path), **options)
             self._first_step = latest.step
+            self._trainer.should_stop |= self._trainer._checkpoint_connector._loaded_checkpoint.get(_STOPPING, False)
 
     def _look(self, folder: RescueFolder) -> Any:
         try:
@@ -166,7 +168,7 @@ class Rescue:
 
     def _write(self, whole: dict[str, Any] | None, path: Path) -> None:
         checkpoint, writer = whole or self._dump_alone(), self._trainer.strategy.checkpoint_io
-        lightning = self._context.lightning
+        checkpoint[_STOPPING], lightning = bool(self._trainer.should_stop), self._context.lightning
         if type(writer) is lightning.plugins.TorchCheckpointIO or isinstance(writer, lightning.WrappingCheckpointIO):
             write_whole(checkpoint, path)
         else:  # it will be the one to read the file
