@@ -12,6 +12,7 @@ from torchmetrics import MeanSquaredError, SumMetric
 from torchmetrics.regression import SpearmanCorrCoef
 
 from lightning_lockstep import LockstepStrategy, ParameterServerStrategy, gather
+from lightning_lockstep.data.rows import join_rows
 from lightning_lockstep.errors import ConfigurationError
 from tests.entropies import LOSSES, Classifier, Manual, Seen
 from tests.ranks import run_ranks, try_ranks
@@ -159,6 +160,41 @@ def test_every_loss_gets_its_gradient(where):
     run_ranks(work)
 
 
+class Editing(Short):
+    def training_step(self, batch, index):
+        batch["ids"] += batch.pop("shift")
+        return super().training_step(batch["ids"], index)
+
+
+class TwoLoaders(Short):
+    def training_step(self, batch, index):
+        return super().training_step(batch[0], index)["loss"] + self.loss(batch[1])
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_step_that_edits_its_batch_several_loaders_and_a_padded_batch(where):
+    def as_dict(ids):
+        return {"ids": torch.stack(ids), "shift": 1}
+
+    def work():
+        for kind in (Classifier.squares, "tokens"):
+            for make, data, strategy in (
+                (Editing, loader(28, 7, collate_fn=as_dict), {}),
+                (TwoLoaders, [loader(28, 7), loader(28, 7)], {}),
+                (Short, loader(3, 7), {"last_batch": "pad"}),  # rank 1 holds its one sample twice
+            ):
+                found = fitted(make(kind, where, room=1), data, {**SPLIT, **strategy})
+                torch.testing.assert_close(found, fitted(make(kind), data, strategy), rtol=0, atol=1e-10)
+
+    run_ranks(work)
+
+
+def test_a_tuple_s_fields_and_a_squeezed_sample_are_joined():
+    parts = [(torch.tensor(1.0), torch.ones(2)), (torch.tensor(3.0), torch.zeros(2))]
+    torch.testing.assert_close(join_rows(parts, [2, 2]), (torch.tensor(2.0), torch.tensor([1.0, 1, 0, 0])))
+    assert join_rows([torch.ones(2), torch.tensor(0.0)], [2, 1]).tolist() == [1, 1, 0]
+
+
 def test_the_size_is_remembered_the_others_only_wait_and_one_notice_is_given():
     def work():
         with notices() as told:
@@ -224,6 +260,10 @@ def gathers_last(model, ids):
     return gathers_first(model, ids)
 
 
+def gathers_later(model, ids):
+    return gathers_first(model, ids) if model.global_step else model.errors(ids).mean()
+
+
 class ShortManual(Manual):
     def training_step(self, ids, index):
         return run_out() if self.global_rank else super().training_step(ids, index)
@@ -236,12 +276,13 @@ class ShortManual(Manual):
         (partial(Short, "ordinary", "backward", room=0), SPLIT, "even one sample does not fit"),
         (partial(Short, gathers_first, "backward"), SPLIT, "the step makes collectives"),
         (partial(Short, gathers_last, "forward"), SPLIT, "the step makes collectives"),
+        (partial(Short, gathers_later, "forward"), SPLIT, "the step makes collectives"),
         (partial(ShortManual, "ordinary"), SPLIT, "under manual optimization"),
         (partial(Short, "ordinary", "forward"), {}, 'LockstepStrategy(on_oom="split")'),
     ],
 )
 def test_all_ranks_stop_with_the_reason(make, strategy, message):
-    for outcome in try_ranks(lambda: fitted(make(), loader(14, 7), strategy)):
+    for outcome in try_ranks(lambda: fitted(make(), loader(28, 7), strategy)):
         assert message in outcome.error
 
 

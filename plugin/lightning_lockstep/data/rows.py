@@ -50,6 +50,13 @@ def take_rows(batch: Any, rows: int, picks: Sequence[int]) -> Any:
     return take(batch)
 
 
+def copied(batch: Any) -> Any:
+    """It shares no container, tensor or array with `batch`."""
+    if isinstance(batch, _ARRAYS):
+        return batch.clone() if isinstance(batch, torch.Tensor) else batch.copy()
+    return _rebuilt(batch, copied)
+
+
 def has_rows(batch: Any, rows: int) -> bool:
     """Whether `take_rows` finds any part with one entry for each of `rows` samples."""
     return list(map(id, leaves(take_rows(batch, rows, [])))) != list(map(id, leaves(batch)))
@@ -87,6 +94,7 @@ def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     """A step's output for a whole batch, from those for its parts of `rows` samples. Single numbers are means."""
     first, children = outputs[0], [structures.parts(output) for output in outputs]
     if isinstance(first, _ARRAYS) and first.ndim:
+        outputs = [output[None] if output.ndim < first.ndim else output for output in outputs]  # one sample, squeezed
         if len({output.shape[1:] for output in outputs}) > 1:
             shapes = [tuple(output.shape) for output in outputs]
             raise LockstepError(
@@ -94,7 +102,9 @@ def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
                 "Give them one width, or return a list with an entry for each sample."
             )
         return torch.cat(list(outputs)) if isinstance(first, torch.Tensor) else np.concatenate(outputs)
-    is_as_long = type(first) in (list, tuple) and list(map(len, outputs)) == list(rows)
+    # Any other tuple holds fields, as `loss, scores` does, even if each part has as many samples.
+    is_list = type(first) is list or (type(first) is tuple and all(isinstance(item, str) for item in first))
+    is_as_long = is_list and list(map(len, outputs)) == list(rows)
     if is_as_long and not all(map(_holds_columns, outputs, rows)):
         return type(first)(chain.from_iterable(outputs))
     if children[0] is not None:

@@ -16,7 +16,7 @@ from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.data import randomness, structures
 from lightning_lockstep.data.partition import split
-from lightning_lockstep.data.rows import has_rows, join_rows, take_rows
+from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
 from lightning_lockstep.engine import split_loss
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over
@@ -33,11 +33,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass
 class _Step:
-    """The call of the step in hand. `restore` puts back what it may have changed."""
+    """The call of the step in hand. It may edit `batch`, so parts are cut from `spare`. `restore` undoes the rest."""
 
     stage: Stage
     run: Callable[..., Any]
     batch: Any
+    spare: Any
     more: tuple[Any, ...]
     rows: int
     calls_before: int
@@ -80,7 +81,8 @@ class Splitting:
         self._context.notices.once(
             "split",
             f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
-            "Other ranks and stages will do the same if they need to.",
+            "Other ranks and stages will do the same if they need to. The parts' losses are averaged, so a loss that "
+            "is a sum over the samples gets smaller.",
         )
         layers = self._context.module.modules()
         if self._trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):
@@ -101,7 +103,7 @@ class Splitting:
                     whole()
                 gradients = found
             except Exception as error:
-                self._halve(step, step.rows, error)
+                self._halve(step, engine.batch.plan.rows, error)
         elif step.loss.is_one_mean:
             gradients = step.loss.scaled(share, rates)
         if engine.is_standing_in and (step.loss is not None or gradients is None):
@@ -115,9 +117,9 @@ class Splitting:
         engine = self._engine
         if self._is_repeating:
             return run(batch, *more)
-        plan = engine.batch.plan
+        plan = (engine.batch.plan.parts or [engine.batch.plan])[0]
         rows = plan.count if stage is Stage.TRAINING and 0 < plan.count < plan.rows else plan.rows  # no padding
-        step = _Step(stage, run, batch, more, rows, engine.collectives.calls, self._remember())
+        step = _Step(stage, run, batch, copied(batch), more, rows, engine.collectives.calls, self._remember())
         output, release = self._until_it_fits(step, self._attempt)
         release()
         self._step = step if stage is Stage.TRAINING and self._context.module.automatic_optimization else None
@@ -125,9 +127,12 @@ class Splitting:
 
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
-            parts = max(1, -(-step.rows // self.most_rows.get(step.stage, step.rows or 1)))
-            runs = split(step.rows, parts, parts)
-            self._engine.batch.is_split = parts > 1
+            held = self._engine.batch.plan.rows
+            most, runs = self.most_rows.get(step.stage, held), [range(held)]
+            if most < held and (self._is_repeating or not self._obstacle(step, held)):
+                parts = -(-step.rows // most)
+                runs = split(step.rows, parts, parts)
+            self._engine.batch.is_split = len(runs[0]) < held
             try:
                 return attempt(step, runs)
             except Exception as error:
@@ -140,7 +145,7 @@ class Splitting:
 
     def _attempt(self, step: _Step, runs: list[range]) -> tuple[Any, Callable[[], None]]:
         """Returns the step's output, and a function that logs its values."""
-        if len(runs) == 1:
+        if not self._engine.batch.is_split:
             with self._held.holding() as calls:
                 return step.run(step.batch, *step.more), partial(self._held.release, calls)
         with self._metrics.in_parts() as end_part:
@@ -163,14 +168,16 @@ class Splitting:
             return list(map(run_part, runs))
 
     def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> Any:
-        part = take_rows(step.batch, self._engine.batch.plan.rows, run)
+        part = self._part(step, run)
         with self._held.holding() as calls:
             output = step.run(part, *step.more)
+        if self._engine.collectives.calls > step.calls_before:  # it made none in the batch that ran out of memory
+            raise self._refusal(step, self._obstacle(step, len(run)))
         end_part()
         loss, weight = self._loss_of(output, part) if step.loss is not None else (None, None)
         step.logged.append(self._held.read(calls, len(run), loss, weight))
         if step.loss is not None and loss is not None:
-            step.loss.add(loss, weight, len(run))
+            step.loss.add(loss, weight, self._samples(run))
             output = dict(output) if isinstance(output, Mapping) else {"loss": loss}
         return structures.map_tensors(torch.Tensor.detach, output)
 
@@ -178,12 +185,12 @@ class Splitting:
         """Run the parts for their gradients alone. The batch's logs, metrics and buffers have counted already."""
 
         def run_part(run: range) -> None:
-            part = take_rows(step.batch, self._engine.batch.plan.rows, run)
+            part = self._part(step, run)
             with self._held.holding():
                 output = self._context.lightning.call._call_strategy_hook(self._trainer, step.stage, part, *step.more)
             loss, weight = self._loss_of(output, part)
             if loss is not None:
-                loss = split_loss.again(self._engine, loss, weight, len(run), share, rates)
+                loss = split_loss.again(self._engine, loss, weight, self._samples(run), share, rates)
             if loss is not None:
                 self._differentiate(loss)
 
@@ -200,6 +207,13 @@ class Splitting:
         finally:
             self._is_repeating = False
             restore_counted()
+
+    def _part(self, step: _Step, run: range) -> Any:
+        return copied(take_rows(step.spare, self._engine.batch.plan.rows, run))
+
+    def _samples(self, run: range) -> int:
+        """A rank's weight counts the samples of all its loaders."""
+        return len(run) * (len(self._engine.batch.plan.parts) or 1)
 
     def _loss_of(self, output: Any, part: Any) -> tuple[torch.Tensor | None, Any]:
         result = self._context.lightning.ClosureResult.from_training_step_output(output)
@@ -245,9 +259,11 @@ class Splitting:
         if not is_out_of_memory(error):
             raise error
         if reason := self._obstacle(step, rows):
-            rank = self._context.agreement.rank
-            raise LockstepError(f"Rank {rank} ran out of memory in {step.stage}, {reason}") from error
+            raise self._refusal(step, reason) from error
         self.most_rows[step.stage] = -(-rows // 2)
+
+    def _refusal(self, step: _Step, reason: str | None) -> LockstepError:
+        return LockstepError(f"Rank {self._context.agreement.rank} ran out of memory in {step.stage}, {reason}")
 
     def _obstacle(self, step: _Step, rows: int) -> str | None:
         plan, refusal = self._engine.batch.plan, "and cannot split its batch, since {}. Lower the batch size."
@@ -259,8 +275,8 @@ class Splitting:
             return refusal.format("the step takes `dataloader_iter` and fetches for itself")
         if rows <= 1:
             return "and even one sample does not fit. Shorten the longest samples, or make the model smaller."
-        if any(part.rows != plan.rows for part in plan.parts):
+        if len({(part.rows, part.count) for part in plan.parts}) > 1:
             return refusal.format("its loaders give different numbers of samples")
-        if not has_rows(step.batch, plan.rows):
+        if not has_rows(step.spare, plan.rows):
             return refusal.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
         return None
