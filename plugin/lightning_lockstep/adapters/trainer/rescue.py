@@ -100,7 +100,8 @@ class Rescue:
                 log.warning("Resuming from the rescued step %d in %s%s.", latest.step, latest.path, instead)
             load(str(latest.path), **options)
             self._first_step = latest.step
-            self._trainer.should_stop |= self._trainer._checkpoint_connector._loaded_checkpoint.get(_STOPPING, False)
+            entry = self._trainer._checkpoint_connector._loaded_checkpoint.get(KEY, {})
+            self._trainer.should_stop |= entry.get(_STOPPING, False)
 
     def _look(self, folder: RescueFolder) -> Any:
         try:
@@ -168,7 +169,7 @@ class Rescue:
 
     def _write(self, whole: dict[str, Any] | None, path: Path) -> None:
         checkpoint, writer = whole or self._dump_alone(), self._trainer.strategy.checkpoint_io
-        checkpoint[_STOPPING], lightning = bool(self._trainer.should_stop), self._context.lightning
+        checkpoint[KEY][_STOPPING], lightning = bool(self._trainer.should_stop), self._context.lightning
         if type(writer) is lightning.plugins.TorchCheckpointIO or isinstance(writer, lightning.WrappingCheckpointIO):
             write_whole(checkpoint, path)
         else:  # it will be the one to read the file

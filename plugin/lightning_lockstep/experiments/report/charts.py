@@ -40,6 +40,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _DASHES = ("-", (0, (4, 2)), (0, (1, 2)), "-.")
 _CURVE_POINTS = 300
 _PANEL_INCHES = (6.0, 3.6)
+_FEW_JOBS = 5  # beyond this, labels no longer fit side by side
 
 
 class Chart(Figure):
@@ -61,15 +62,15 @@ def figures(comparison: Comparison) -> dict[str, Chart]:
     if drawings:
         charts["comparison"] = _chart(comparison, list(drawings.values()))
     if names := distinct(comparison.metric_names):
-        charts["metrics"] = _chart(comparison, [partial(_metric, name) for name in names])
+        charts["metrics"] = _chart(comparison, [partial(_metric, name) for name in names], columns=1)
     return charts
 
 
-def _chart(comparison: Comparison, drawings: list[Callable[[Axes, Comparison], None]]) -> Chart:
-    columns = min(2, len(drawings))
+def _chart(comparison: Comparison, drawings: list[Callable[[Axes, Comparison], None]], columns: int = 2) -> Chart:
+    columns = min(columns, len(drawings))
     lines = math.ceil(len(drawings) / columns)
     jobs = len(comparison.finished)
-    width, height = max(_PANEL_INCHES[0], min(jobs, 30) * 1.1), max(_PANEL_INCHES[1], min(jobs, 60) * 0.4)
+    width, height = max(_PANEL_INCHES[0], min(jobs, 60) * 0.25), max(_PANEL_INCHES[1], min(jobs, 60) * 0.25)
     with matplotlib.rc_context(_STYLE):
         layout = ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1)
         chart = Chart(figsize=(width * columns, height * lines), layout=layout)
@@ -88,6 +89,14 @@ def _short(label: str, width: int) -> str:
     return re.sub(
         r"([=.]) ", r"\1", textwrap.fill(" ".join(words), width, max_lines=4, placeholder="…", break_on_hyphens=False)
     )
+
+
+def _legend(axes: Axes, lines: list[Any], rows: list[Row]) -> None:
+    if len(rows) <= _FEW_JOBS:
+        axes.legend(lines, [_short(row.label, 50) for row in rows])
+    else:  # it would cover the curves
+        labels = [_short(row.label, 35) for row in rows]
+        axes.legend(lines, labels, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, handlelength=3)
 
 
 def _throughput(axes: Axes, comparison: Comparison) -> None:
@@ -120,7 +129,10 @@ def _by_device(axes: Axes, comparison: Comparison, figure: str, scale: float, te
                 bar.set(facecolor="white", hatch="////")
         if most * len(rows) <= 30:
             axes.bar_label(bars, fmt=text, fontsize=8 if most * len(rows) <= 12 else 7, padding=1)
-    axes.set_xticks(range(len(rows)), [_short(row.label, 16) for row in rows], fontsize=10 if len(rows) < 5 else 8)
+    if len(rows) <= _FEW_JOBS:
+        axes.set_xticks(range(len(rows)), [_short(row.label, 16) for row in rows], fontsize=10 if len(rows) < 5 else 8)
+    else:
+        axes.set_xticks(range(len(rows)), [_short(row.label, 30) for row in rows], rotation=90)
     axes.set_xlabel("one bar for each device")
     if any(row.result.output_device is not None for row in rows):
         sample = Patch(facecolor="white", edgecolor="#555555", hatch="////")
@@ -158,7 +170,7 @@ def _loss(axes: Axes, comparison: Comparison) -> None:
         means = np.add.reduceat(losses, starts) / np.diff([*starts, len(losses)])
         seen = (starts + 1) * (row.result.batch_size or 1) if by_samples else starts + 1
         lines += axes.plot(seen, means, color=_colour(comparison, row), linestyle=dashes, linewidth=width)
-    axes.legend(lines, [_short(row.label, 50) for row in rows], loc="upper right")
+    _legend(axes, lines, rows)
     unit = "batches times batch size" if by_samples else "batch"
     axes.set(title="Training loss", xlabel=unit if window == 1 else f"{unit} (means of {window})")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -181,9 +193,9 @@ def _metric(name: str, axes: Axes, comparison: Comparison) -> None:
     lines = []
     for row, curve, dashes in zip(rows, curves, cycle(_DASHES)):
         lines += axes.plot(*curve.T, color=_colour(comparison, row), linestyle=dashes, marker=".")
-    axes.legend(lines, [_short(row.label, 50) for row in rows])
+    _legend(axes, lines, rows)
     axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid()
 
 

@@ -24,11 +24,12 @@ h2 { margin-top: 2rem; font-size: 1.2rem; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
 th, td { padding: .4rem .7rem; border-bottom: 1px solid #e5e7eb; text-align: right; }
+td, th:first-child { white-space: nowrap; }
 th:first-child, td.failed { text-align: left; }
-td.failed { color: #b42318; overflow-wrap: anywhere; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); gap: 1.5rem; }
+td.failed { color: #b42318; white-space: normal; overflow-wrap: anywhere; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); gap: 1.5rem;
+          align-items: start; }
 img { width: 100%; }
-#metrics { grid-column: 1 / -1; width: auto; max-width: 100%; }
 """
 _METHOD = (
     "Throughput is the median over ten stretches of the run, without start-up, warm-up and validation. "
@@ -58,8 +59,7 @@ def _page(comparison: Comparison, images: dict[str, bytes]) -> str:
     *findings, advice = verdict(comparison)
     items = "\n".join(f"<li>{escape(finding)}</li>" for finding in findings)
     pictures = "\n".join(
-        f'<img id="{name}" alt="Chart: {name.replace("_", " ")}" '
-        f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        f'<img alt="Chart: {name.replace("_", " ")}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         for name, png in images.items()
     )
     return f"""<!doctype html>
@@ -70,13 +70,13 @@ def _page(comparison: Comparison, images: dict[str, bytes]) -> str:
 <style>{_STYLE}</style>
 <h1>Lockstep comparison</h1>
 <p class="quiet">{escape(_shared_settings(comparison))}</p>
+<p class="verdict">{escape(advice)}</p>
 <div class="scroll">{table(comparison)._repr_html_()}</div>
 <h2>Charts</h2>
 <div class="charts">{pictures}</div>
 <p class="quiet">{_METHOD}</p>
 <h2>What the figures say</h2>
 <ul>{items}</ul>
-<p class="verdict">{escape(advice)}</p>
 </html>
 """
 

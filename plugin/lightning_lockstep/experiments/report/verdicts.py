@@ -13,6 +13,7 @@ CURVE_TOLERANCE = 1e-3
 # Curves that stay this near for this many batches differ by rounding alone.
 _ROUNDING, _LONG_TOGETHER = 1e-5, 20
 _MOST_LISTED = 6
+_MOST_OUTPUT_DEVICES = 3  # the table has the others' figures
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -25,7 +26,7 @@ def verdict(comparison: Comparison) -> list[str]:
         _speed(comparison),
         _hardware(comparison),
         _memory(comparison),
-        *map(_output_device, comparison.having("output_device")),
+        *map(_output_device, comparison.having("output_device")[:_MOST_OUTPUT_DEVICES]),
         _largest_batch(comparison),
         f"Verdict: {advice(comparison)}",
     ]
