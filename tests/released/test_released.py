@@ -43,7 +43,9 @@ def test_a_run_ends_where_the_release_s_did(release, kind, resumed):
     ending = fit(kind, seed=1, resume=release / f"{kind.__name__}.ckpt") if resumed else fit(kind, seed=0)
     expected = stored(release, "endings.json")[kind.__name__]
     assert ending["weights"] == pytest.approx(expected["weights"], abs=1e-10)
-    assert ending["logged"] == [pytest.approx(epoch) for epoch in expected["logged"]]
+    # That release logged a loss with a weight by its samples, which docs/upgrading.md lists as corrected.
+    for name in ["count"] if kind is ByWeight else ["count", "loss"]:
+        assert [epoch[name] for epoch in ending["logged"]] == pytest.approx([e[name] for e in expected["logged"]])
 
 
 def test_a_result_opens_whole(release):
