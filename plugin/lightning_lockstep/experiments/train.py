@@ -66,7 +66,7 @@ def train(job: Job, tests: bool = True) -> Result:
 
 def speed_at(job: Job, batch_size: int) -> float | None:
     """Samples a second in a few steps of this size. A job whose memory is simulated runs on the CPU."""
-    config = {**job.config, "batch_size": batch_size, "warmup_steps": 2, "ckpt_path": None}
+    config: dict[str, Any] = {**job.config, "batch_size": batch_size, "warmup_steps": 2, "ckpt_path": None}
     config["trainer"] = {**config["trainer"], **_FEW_STEPS, "limit_train_batches": None}
     config["hardware"] = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu"}
     if config["strategy"].get("start_method") == "auto":  # which would run the worker's other jobs once a rank
