@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
+from tests import toys
 from tests.launch.jobs import Model, at, loader, trainer, unbroken_weights, wait_until
 from tests.ranks import run_ranks, try_ranks
 
@@ -161,3 +162,17 @@ def test_busy_workers_end_with_a_killed_rank(tmp_path, context):
     with suppress(psutil.NoSuchProcess):
         worker = psutil.Process(int((tmp_path / "worker").read_text()))
         wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def test_a_rank_that_fails_just_before_a_sharded_update_leaves_the_step_before_to_save(tmp_path):
+    class Failing(toys.Toy):
+        def on_before_optimizer_step(self, optimizer):
+            if (self.global_step, self.global_rank) == (2, 1):
+                raise ValueError("a bad gradient")
+
+    saving = {"callbacks": [OnExceptionCheckpoint(tmp_path)], "enable_checkpointing": True}
+    try_ranks(lambda: toys.fitted(Failing(), toys.loader(), **saving))
+    saved, model = torch.load(tmp_path / "on_exception.ckpt"), toys.Toy()
+    model.load_state_dict(saved["state_dict"])
+    assert saved["global_step"] == 2
+    toys.assert_all_equal([toys.weights(model)], toys.plain(toys.Toy(), toys.loader(8, 4)))

@@ -270,7 +270,8 @@ class Engine:
         """After a failure: why this rank's weights and optimizer state are not those of `committed_step`."""
         if not (sums_were_awaited or self.agreement.world.device_ended_well()):
             return "collectives that the weights depend on had not finished on the device"
-        return self.replica.why_not_whole() or ("an update was under way" if self.is_updating else None)
+        has_begun = self.is_updating and not any(update.awaits_others for update in self.replica.sharded_updates)
+        return self.replica.why_not_whole() or ("an update was under way" if has_begun else None)
 
     # End of batch
 

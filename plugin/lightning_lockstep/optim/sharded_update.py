@@ -138,6 +138,7 @@ class ShardedUpdate:
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
         self.paused = False
+        self.awaits_others = False  # in a step that has changed nothing yet
 
     @property
     def state_bytes(self) -> int | None:
@@ -163,7 +164,9 @@ class ShardedUpdate:
             self._unsettled.append(own)  # a difference can only end the run, so it may be found at the batch's end
             replies = [(False, own)]
         else:
+            self.awaits_others = True
             replies = self._agreement.exchange(Phase.UPDATE, (plan is None, own))
+            self.awaits_others = False
         surveys = [survey for _, survey in replies]
         if any(survey.checksums != surveys[0].checksums for survey in surveys) and self._mend():
             return self.step()
