@@ -15,5 +15,5 @@ from lightning_lockstep.launch.cores import thread_share
     ],
 )
 def test_thread_share(places, usable_cores, shares):
-    members = [Member(rank, len(places), "", host, host, list(cores)) for rank, (host, cores) in enumerate(places)]
+    members = {r: Member(r, len(places), "", host, host, list(cores)) for r, (host, cores) in enumerate(places)}
     assert [thread_share(members, rank, usable_cores) for rank in range(len(members))] == shares

@@ -6,6 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep.comm import neighbours
 from lightning_lockstep.comm.agreement import Agreement
 
 # Up to this size the delay of a message counts for more than the spare copy that a swap needs.
@@ -28,6 +29,17 @@ class AllReduce:
         self._spin_s = 0.0
         self._work: dist.Work | None = None
         self._swapped: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def run(self, flat: torch.Tensor, phase: str) -> None:
+        """For a small tensor on the CPU, on a gloo group, whose sum is needed at once."""
+        if not neighbours.is_large(self._group.size()):
+            self.start(flat)
+            self.wait(phase)
+            return
+        started = time.perf_counter()
+        with self._waiting(self._channel, phase):
+            neighbours.add_up(self._group, flat)
+        self._agreement.waited_s += time.perf_counter() - started
 
     def start(self, flat: torch.Tensor) -> None:
         is_small = flat.is_cpu and flat.nbytes <= _SMALL_BYTES

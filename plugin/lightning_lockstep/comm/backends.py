@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
+from lightning_lockstep.comm import neighbours
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 
 _LOST_PEER = re.compile(
@@ -70,10 +71,18 @@ def abort(group: dist.ProcessGroup) -> None:
         if group._get_backend(torch.device("cpu")).name() == "gloo":
             # Gloo has no abort, but when a receive times out, it closes all of the group's connections on that
             # interface and fails what waits on them. The tag chooses the interface.
-            for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
-                with suppress(RuntimeError):
-                    receive = group.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + interface)
-                    receive.wait(timedelta(milliseconds=1))
+            for tag in range(_UNUSED_TAG, _UNUSED_TAG + neighbours.interface_count()):
+                # A receive from any source would first connect to every rank of a large group.
+                for source in (
+                    neighbours.of(group.rank(), group.size()) if neighbours.is_large(group.size()) else [None]
+                ):
+                    with suppress(RuntimeError):
+                        _receive(group, source, tag).wait(timedelta(milliseconds=1))
+
+
+def _receive(group: dist.ProcessGroup, source: int | None, tag: int) -> dist.Work:
+    room = [torch.empty(1, device="cpu")]
+    return group.recv_anysource(room, tag) if source is None else group.recv(room, source, tag)
 
 
 def _nccl_interface() -> str | None:

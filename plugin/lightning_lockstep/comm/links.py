@@ -1,5 +1,6 @@
 """The two ways in which every rank's bytes reach every other rank."""
 
+import hashlib
 import struct
 from typing import Protocol
 
@@ -20,9 +21,14 @@ class Link(Protocol):
 
 
 class GlooLink:
-    """One fixed-size frame a rank, and one more collective if any message outgrows its frame."""
+    """One fixed-size frame a rank, and one more collective if any message outgrows its frame.
+
+    The frame of a long message holds its digest. Ranks often compare descriptions of their models, and while those
+    are equal they need not travel.
+    """
 
     _FRAME_BYTES = 512
+    _MOST_DIGESTED_BYTES = 1 << 20  # anything longer is data, which differs by rank
 
     def __init__(self, world: World, group: dist.ProcessGroup) -> None:
         self._world, self._group = world, group
@@ -33,11 +39,13 @@ class GlooLink:
 
     def all_gather(self, name: str, message: bytes) -> list[bytes]:
         room = self._FRAME_BYTES - _LENGTH.size
-        _LENGTH.pack_into(self._sent, 0, len(message))
-        if len(message) <= room:
-            self._sent[_LENGTH.size : _LENGTH.size + len(message)] = message
+        is_digested = room < len(message) <= self._MOST_DIGESTED_BYTES
+        content = hashlib.blake2b(message).digest() if is_digested else message[:room]
+        self._sent[:] = _LENGTH.pack(len(message)) + content.ljust(room)
         with self._world.waiting(CHANNEL, name):
             dist.all_gather(self._frames, self._frame, group=self._group)
+            if is_digested and self._received == self._sent * self._world.size:
+                return [message] * self._world.size
             starts = range(_LENGTH.size, len(self._received), self._FRAME_BYTES)
             lengths = [_LENGTH.unpack_from(self._received, start - _LENGTH.size)[0] for start in starts]
             long = self._gather_long(message, {rank: length for rank, length in enumerate(lengths) if length > room})

@@ -91,8 +91,7 @@ class RecordChannel:
         agreement.check()
         if self._all_reduce is None:
             self._all_reduce = AllReduce(agreement, agreement.group(self._name, backend="gloo"), self._name)
-        self._all_reduce.start(torch.from_numpy(vector))
-        self._all_reduce.wait(phase)
+        self._all_reduce.run(torch.from_numpy(vector), phase)
         return vector
 
     def unpack(self, phase: Phase, total: np.ndarray, kind: type[Header], fields: Fields) -> tuple[Header, Parts]:

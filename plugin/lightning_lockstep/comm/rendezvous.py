@@ -10,6 +10,7 @@ import secrets
 import selectors
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
@@ -55,9 +56,13 @@ class Member:
 
 @dataclass
 class Membership:
-    """The result of a rendezvous. Rank 0 has a heartbeat to every other rank, and they have one to it."""
+    """The result of a rendezvous. Rank 0 has a heartbeat to every other rank, and they have one to it.
 
-    members: list[Member]
+    Only rank 0 knows all the `members`, which are by rank. Another rank knows rank 0 and those that share its cores.
+    """
+
+    members: dict[int, Member]
+    machines: list[list[int]]
     heartbeats: dict[int, Heartbeat]
     store: dist.Store | None = None
     store_address: tuple[str, int] | None = None  # where this process serves the store
@@ -109,8 +114,8 @@ class Rendezvous:
             selector.register(listener, selectors.EVENT_READ)
             try:
                 publish(json.dumps({"port": listener.getsockname()[1], "token": token, "loopback": one_machine}))
-                while missing := set(range(self._me.size)) - set(members):
-                    self._keep_waiting(causes.name_ranks(missing))
+                while len(members) < self._me.size:
+                    self._keep_waiting(lambda: causes.name_ranks(set(range(self._me.size)) - set(members)))
                     for key, _ in selector.select(_POLL_S):
                         if key.fileobj is listener:
                             heartbeat = Heartbeat(listener.accept()[0])
@@ -124,13 +129,15 @@ class Rendezvous:
                 heartbeats = {}
                 raise
             finally:
-                for key in selector.get_map().values():
-                    if key.data and key.data not in heartbeats.values():
-                        key.data.close()
-        everyone = [members[rank] for rank in sorted(members)]
-        for heartbeat in heartbeats.values():
-            heartbeat.send(members=[asdict(member) for member in everyone])
-        return Membership(everyone, heartbeats), token
+                for stranger in {key.data for key in selector.get_map().values() if key.data} - {*heartbeats.values()}:
+                    stranger.close()
+        machines, on_kernel = defaultdict(list), defaultdict(list)
+        for rank in sorted(members):
+            machines[members[rank].machine].append(rank)
+            on_kernel[members[rank].kernel].append(asdict(members[rank]))
+        for rank, heartbeat in heartbeats.items():
+            heartbeat.send(members=[asdict(self._me), *on_kernel[members[rank].kernel]], machines=[*machines.values()])
+        return Membership(members, [*machines.values()], heartbeats), token
 
     def _register(
         self, heartbeat: Heartbeat, token: str, members: dict[int, Member], heartbeats: dict[int, Heartbeat]
@@ -165,7 +172,7 @@ class Rendezvous:
     def _find_rank_zero(self, point: stores.StoreLocation) -> tuple[dist.Store, Membership, str]:
         found = None
         while True:
-            self._keep_waiting(f"rank 0 at {point.path or f'{point.address}:{point.port}'}")
+            self._keep_waiting(lambda: f"rank 0 at {point.path or f'{point.address}:{point.port}'}")
             try:
                 if (found := found or stores.find_store(point, self._timeout)) and found[0].check([_ENDPOINT_KEY]):
                     store, address = found
@@ -194,29 +201,29 @@ class Rendezvous:
             selector.register(heartbeat, selectors.EVENT_READ)
             heartbeat.send(token=details["token"], member=asdict(self._me))
             while not heartbeat.ended:
-                self._keep_waiting("the other ranks")
+                self._keep_waiting(lambda: "the other ranks")
                 if selector.select(_POLL_S) and (messages := heartbeat.receive()):
                     if "failed" in messages[0]:
                         raise Cause(**messages[0]["failed"]).error()
                     if "members" not in messages[0]:
                         return None
                     on_failure.pop_all()
-                    members = [Member(**member) for member in messages[0]["members"]]
-                    return Membership(members, {0: heartbeat}, early_messages=messages[1:])
+                    members = {member["rank"]: Member(**member) for member in messages[0]["members"]}
+                    return Membership(members, messages[0]["machines"], {0: heartbeat}, early_messages=messages[1:])
         raise causes.from_disconnect(0, f"at {address}", heartbeat.error).error()
 
-    def _keep_waiting(self, whom: str) -> None:
+    def _keep_waiting(self, whom: Callable[[], str]) -> None:
         self._check_children()
         waited_s = time.monotonic() - self._began
         # Start-up takes seconds however short a timeout the collectives were given.
         if waited_s > max(self._timeout.total_seconds(), 30 if self._children else 0):
             raise RankFailedError(
-                f"Rank {self._me.rank} waited {waited_s:.0f} s for {whom} to join. Check that all {self._me.size} "
+                f"Rank {self._me.rank} waited {waited_s:.0f} s for {whom()} to join. Check that all {self._me.size} "
                 "ranks were started, with the same MASTER_ADDR and MASTER_PORT, or pass a longer `timeout`."
             )
         if waited_s > deadlock_detector.NOTICE_AFTER_S and not self._noticed:
             self._noticed = True
-            log.warning("Rank %d is still waiting for %s to join, after %.0f s.", self._me.rank, whom, waited_s)
+            log.warning("Rank %d is still waiting for %s to join, after %.0f s.", self._me.rank, whom(), waited_s)
 
     def _check_children(self) -> None:
         for rank, child in self._children.items():

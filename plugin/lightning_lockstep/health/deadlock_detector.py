@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,14 +79,16 @@ class DeadlockDetector:
         if not any(status.wait or status.is_still for status in ranks.values()):
             self._stuck = None
             return None
-        ranks = {rank: self._judged(rank, ranks) for rank in ranks}
+        groups_made = min(status.groups_made for status in ranks.values())
+        unanswered = device_calls.unanswered({rank: status.device for rank, status in ranks.items()})
+        ranks = {rank: _judged(status, groups_made, unanswered.get(rank)) for rank, status in ranks.items()}
         waiting = {rank: status for rank, status in ranks.items() if status.wait}
         if _clash(ranks):
             return self._parted(ranks, {rank for rank, status in ranks.items() if status.finished})
         if not waiting:
             self._stuck = None
             return None
-        done = {rank for rank, status in ranks.items() if _is_done(status, list(waiting.values()))}
+        done = _done(ranks, list(waiting.values()))
         working = set(range(self._size)) - done - set(waiting)
         longest = max(waiting.values(), key=lambda status: status.waited_s)
 
@@ -113,18 +116,6 @@ class DeadlockDetector:
         if longest.waited_s > NOTICE_AFTER_S and working:
             self._notice(ranks, waiting, working, longest)
         return None
-
-    def _judged(self, rank: int, ranks: dict[int, Status]) -> Status:
-        """The rank's status, with what only a comparison with the others can tell."""
-        status = ranks[rank]
-        if status.wait == _NEW_GROUP and all(other.groups_made >= status.groups_made for other in ranks.values()):
-            return replace(status, wait=None, channels={})  # all have come, and it is slow to connect
-        if status.is_still and (found := device_calls.unanswered({r: s.device for r, s in ranks.items()}, rank)):
-            group, report = found
-            channels = {**status.channels, f"{group}:device": report.members}
-            waiting = replace(status, wait=report.blocking_name, waited_s=status.still_s, channels=channels)
-            return replace(waiting, suits_threads=group != _DEFAULT_GROUP)
-        return status
 
     def _tell_suspicion(self, ranks: dict[int, Status], done: set[int], threads: list[str]) -> None:
         if (key := (table := self._table(ranks, done),)) not in self._noticed:
@@ -172,6 +163,18 @@ class DeadlockDetector:
         return "\n".join(f"  {name_ranks(members)}: {text}" for text, members in alike.items())
 
 
+def _judged(status: Status, groups_made: int, unanswered_group: str | None) -> Status:
+    """The status, with what only a comparison can tell. All ranks have begun to make `groups_made` groups."""
+    if status.wait == _NEW_GROUP and groups_made >= status.groups_made:
+        return replace(status, wait=None, channels={})  # all have come, and it is slow to connect
+    if status.is_still and unanswered_group is not None:
+        report = status.device[unanswered_group]
+        channels = {**status.channels, f"{unanswered_group}:device": report.members}
+        waiting = replace(status, wait=report.blocking_name, waited_s=status.still_s, channels=channels)
+        return replace(waiting, suits_threads=unanswered_group != _DEFAULT_GROUP)
+    return status
+
+
 def _describe(status: Status | None, done: bool) -> str:
     if status is None:
         return "not answering (stopped, or in native code that holds the GIL)"
@@ -188,20 +191,26 @@ def _clash(ranks: dict[int, Status]) -> str | None:
 
 def _threads_that_may_answer(ranks: dict[int, Status]) -> list[str]:
     """Those of ranks that are missing from a call of the user's which a thread could make."""
+    suiting = [status for status in ranks.values() if status.wait and status.suits_threads]
     missing = {
         rank
-        for status in ranks.values()
-        if status.wait and status.suits_threads
-        for channel, members in status.channels.items()
+        for channel, members in _waits(suiting)
         for rank in members or ranks
         if rank in ranks and channel not in ranks[rank].channels
     }
     return [f"  rank {rank}: a thread at {where}" for rank in sorted(missing) for where in ranks[rank].threads]
 
 
-def _is_done(status: Status, waiting: list[Status]) -> bool:
-    """Whether the rank has left behind everything that the others wait in."""
-    return status.finished or all(other.calls_ended < other.calls_begun <= status.calls_ended for other in waiting)
+def _waits(statuses: Iterable[Status]) -> set[tuple[str, tuple[int, ...]]]:
+    """Each channel that anyone waits on, once, with the ranks that it needs. No ranks means all."""
+    return {(channel, tuple(members or ())) for status in statuses for channel, members in status.channels.items()}
+
+
+def _done(ranks: dict[int, Status], waiting: list[Status]) -> set[int]:
+    """The ranks that have left behind every Trainer call that the others wait in."""
+    are_in_calls = all(status.calls_ended < status.calls_begun for status in waiting)
+    latest = max(status.calls_begun for status in waiting)
+    return {rank for rank, own in ranks.items() if own.finished or (are_in_calls and own.calls_ended >= latest)}
 
 
 def _can_go_on(waiting: dict[int, Status], size: int) -> bool:
@@ -214,7 +223,6 @@ def _can_go_on(waiting: dict[int, Status], size: int) -> bool:
         return True
     return any(
         present[channel] >= set(members or range(size))
-        for status in waiting.values()
-        for channel, members in status.channels.items()
+        for channel, members in _waits(waiting.values())
         if ":send" not in channel and ":recv" not in channel
     )

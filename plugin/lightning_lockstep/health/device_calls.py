@@ -28,7 +28,7 @@ class QueuedCall(NamedTuple):
 class GroupReport(NamedTuple):
     """A rank has `made` so many calls on a group. The main thread's latest blocking one was number `blocking_count`."""
 
-    members: list[int]
+    members: list[int] | None  # None for all ranks
     made: int
     recent: Sequence[QueuedCall]
     blocking_count: int
@@ -39,7 +39,7 @@ Reports = Mapping[int, Mapping[str, GroupReport]]  # by rank, then by the group'
 
 
 class _Group:
-    def __init__(self, members: list[int]) -> None:
+    def __init__(self, members: list[int] | None) -> None:
         self.members, self.count, self.is_on_device = members, 0, True
         self.recent = deque[QueuedCall](maxlen=_REMEMBERED)
         self.blocking = (0, "")
@@ -58,7 +58,7 @@ class DeviceCalls:
     def note(
         self, group: str, members: Callable[[], list[int]], call: QueuedCall, blocks: bool, is_default: bool
     ) -> None:
-        log = self._groups.get(group) or self._groups.setdefault(group, _Group(members()))
+        log = self._groups.get(group) or self._groups.setdefault(group, _Group(None if is_default else members()))
         with self._lock:
             self.count += 1
             log.recent.append(call)
@@ -108,13 +108,18 @@ def from_json(groups: Mapping[str, Sequence]) -> dict[str, GroupReport]:
     return {name: r._replace(recent=[QueuedCall(*call) for call in r.recent]) for name, r in reports.items()}
 
 
-def unanswered(reports: Reports, rank: int) -> tuple[str, GroupReport] | None:
-    """A group on which the rank has made a blocking call that another member has yet to make."""
-    for name, report in reports.get(rank, {}).items():
-        theirs = (reports[member].get(name) for member in report.members if member in reports)
-        if any(report.blocking_count > (other.made if other else 0) for other in theirs):
-            return name, report
-    return None
+def unanswered(reports: Reports) -> dict[int, str]:
+    """By rank, a group on which it has made a blocking call that another member has yet to make."""
+    fewest: dict[tuple[str, tuple[int, ...]], int] = {}
+    found: dict[int, str] = {}
+    for rank, groups in reports.items():
+        for name, report in groups.items():
+            if (key := (name, tuple(report.members or ()))) not in fewest:
+                theirs = [reports[member].get(name) for member in report.members or reports if member in reports]
+                fewest[key] = min(other.made if other else 0 for other in theirs)
+            if report.blocking_count > fewest[key]:
+                found.setdefault(rank, name)
+    return found
 
 
 def describe_clash(reports: Reports) -> str | None:

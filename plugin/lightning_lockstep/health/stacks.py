@@ -95,7 +95,7 @@ def call_name(stack: Stack) -> str | None:
 def group_members(stack: Stack) -> list[int] | None:
     """The ranks of the group in whose collective the stack is. None means all ranks."""
     with suppress(KeyError, ValueError):  # the group was destroyed meanwhile
-        if group := _group(stack):
+        if (group := _group(stack)) and group.size() < dist.get_world_size():
             return dist.get_process_group_ranks(group)
     return None
 

@@ -30,7 +30,8 @@ class Watchdog:
     def __init__(
         self,
         rank: int,
-        process_names: Sequence[str],
+        size: int,
+        process_names: Mapping[int, str],
         heartbeats: Mapping[int, Heartbeat],
         early_messages: Sequence[Message],
         *,
@@ -43,7 +44,7 @@ class Watchdog:
         self.failed_at = 0.0
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
         self.barriers_passed = 0
-        self._rank = rank
+        self._rank, self._size = rank, size
         self._process_names = process_names
         self._heartbeats = dict(heartbeats)
         self._timeout_s = timeout_s
@@ -51,7 +52,7 @@ class Watchdog:
         self._traffic = traffic
         self._children = children
 
-        self._detector = DeadlockDetector(len(self._process_names), timeout_s)
+        self._detector = DeadlockDetector(size, timeout_s)
         self._asked: set[int] = set()
         self._arrivals = Counter[int]()
         self._lost: tuple[Cause, float] | None = None
@@ -151,7 +152,7 @@ class Watchdog:
             self._drop(peer)
         elif subject == "arrived":
             self._arrivals[body] += 1
-            if self._arrivals[body] == len(self._process_names):
+            if self._arrivals[body] == self._size:
                 self._send(passed=body)
                 self.barriers_passed = body
         elif subject == "passed":

@@ -1,7 +1,7 @@
 """Sharing a machine's cores among its ranks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,10 +23,10 @@ def share_cores(world: World) -> None:
         world.on_close(lambda: torch.set_num_threads(before))
 
 
-def thread_share(members: Sequence[Member], rank: int, usable_cores: int) -> int:
+def thread_share(members: Mapping[int, Member], rank: int, usable_cores: int) -> int:
     """Ranks that a scheduler has pinned to cores of their own do not divide those again."""
     me = members[rank]
-    neighbours = [member for member in members if member.kernel == me.kernel]
+    neighbours = [member for member in members.values() if member.kernel == me.kernel]
     rivals = sum(not set(member.cores).isdisjoint(me.cores) for member in neighbours)
     return max(1, min(len(me.cores) // rivals, usable_cores // len(neighbours)))
 

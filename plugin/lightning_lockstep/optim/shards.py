@@ -120,7 +120,9 @@ class _Table:
 
     def __init__(self, pieces: Sequence[Piece], size: int) -> None:
         self.dtype = pieces[0].weights.dtype
-        self.rows = [[piece for piece in pieces if piece.owner == rank] for rank in range(size)]
+        self.rows: list[list[Piece]] = [[] for _ in range(size)]
+        for piece in pieces:
+            self.rows[piece.owner].append(piece)
         self._counts = [[piece.stop - piece.start for piece in row] for row in self.rows]
         self.count = size * aligned(max(map(sum, self._counts)))
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import backends
+from lightning_lockstep.comm import backends, neighbours
 from lightning_lockstep.comm.world import sockets
 
 _BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
@@ -44,9 +44,17 @@ class Groups:
         if self._backend == "mpi":  # it has no store for gloo to meet in, and carries CPU tensors itself
             backend = None
         members = None if ranks is None else list(ranks)
-        with self._making(), _threads_wait_their_turn() if (backend or self._backend) == "gloo" else nullcontext():
-            group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
-        self.own(group)
+        is_gloo = (backend or self._backend) == "gloo"
+        is_large = is_gloo and neighbours.is_large(dist.get_world_size() if members is None else len(members))
+        with self._making():
+            with (
+                _threads_wait_their_turn() if is_gloo else nullcontext(),
+                neighbours.unconnected() if is_large else nullcontext(),
+            ):
+                group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
+            self.own(group)
+            if is_large and isinstance(group, dist.ProcessGroup):
+                neighbours.connect(group)
         return group
 
     def own(self, group: object) -> None:

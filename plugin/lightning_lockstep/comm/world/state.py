@@ -45,14 +45,12 @@ class World:
         children: Mapping[int, processes.Child],
     ) -> None:
         self.rank = rank
-        self.size = len(membership.members)
+        self.size = membership.members[rank].size
         self.device = device
         self.backend = backend
         self.defers_collectives = devices.defers_collectives(backend, device)
         self.timeout_s = timeout.total_seconds()
-        self.members = membership.members
-        names = dict.fromkeys(member.machine for member in self.members)
-        self.machines = [[member.rank for member in self.members if member.machine == name] for name in names]
+        self.members, self.machines = membership.members, membership.machines
         self.resources: dict[str, object] = {}
         self.closed = False
         self.preempted = False
@@ -72,7 +70,8 @@ class World:
         self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
             rank,
-            [member.process for member in self.members],
+            self.size,
+            {member.rank: member.process for member in self.members.values()},
             membership.heartbeats,
             membership.early_messages,
             timeout_s=self.timeout_s,
