@@ -46,8 +46,9 @@ def tensors_of(rank):
     return tensors
 
 
+@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("kind", ["inline", "background", "distributed"])
-def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind):
+def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind, size):
     def add():
         agreement = Agreement.of(open_world_from_env())
         shared = kind != "distributed"
@@ -57,18 +58,19 @@ def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind
         total, wanted = transport.new_sum(FlatLayout(tensors_of(0))), [0, 1, 2, 3, 4]
         for _ in range(3):
             tensors = tensors_of(agreement.rank)
-            total.fill([None if (i, agreement.rank) == (1, 2) else t for i, t in enumerate(tensors)], 0.5)
+            total.fill([None if (i, agreement.rank) == (1, size - 1) else t for i, t in enumerate(tensors)], 0.5)
             total.launch()
             agreement.exchange("test")
             assert total.complete(wanted, check=True)
             agreement.exchange("test")
             total.deliver(wanted, tensors[:5])
+            agreement.exchange("test")
         transport.close()
         return tensors
 
-    results = run_ranks(add, 3)
+    results = run_ranks(add, size)
     for index in range(5):
-        expected = sum(tensors_of(rank)[index] for rank in range(2 if index == 1 else 3)) / 2
+        expected = sum(tensors_of(rank)[index] for rank in range(size - (index == 1))) / 2
         torch.testing.assert_close(results[0][index], expected)
         assert all(torch.equal(result[index], results[0][index]) for result in results)
     assert all(torch.equal(result[5], tensors_of(rank)[5]) for rank, result in enumerate(results))

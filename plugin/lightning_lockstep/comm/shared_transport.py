@@ -17,11 +17,14 @@ from lightning_lockstep.comm.semaphores import SharedBarrier
 from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors, Transport
 
 # A piece is summed and checked while it is still in the core's cache.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 19
 
 
 class SharedMemoryTransport(Transport):
     """Each rank writes its tensors to a slot of its own, and owns one slice of the sum, which it adds in rank order.
+
+    Two ranks that are alone write their terms of each other's slices straight into the sum, where the owner adds its
+    own. That saves a pass over cold memory.
 
     With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so
     the traffic between machines does not depend on the ranks in each.
@@ -40,6 +43,7 @@ class SharedMemoryTransport(Transport):
         self.name = f"shared memory, then {world.backend}" if self.across_machines else "shared memory"
         self.communicates_during_backward = background
         self.has_tails, self.needs_barriers = self.across_machines, not self.across_machines
+        self.fill_overwrites_sums = agreement.size == 2 and not self.across_machines
         self.barrier = SharedBarrier(world, agreement.exchange, machine, "gradients") if background else None
         self.thread = ThreadPoolExecutor(1, "lockstep-reduce") if background else None
         firsts = [ranks[0] for ranks in world.machines]
@@ -82,18 +86,25 @@ class SharedSum(Sum):
             tensor_at(memory, index * slot_bytes, count, layout.dtype) for index in range(len(machine) + 1)
         )
         self._totals = layout.views(self._total)
-        self._views = layout.views(slots[self._me])
         self._tails = [slot[layout.count :] for slot in slots]
         self.tail = self._tails[self._me]
         self._pieces: list[_Piece] = []
         self._for_others: dict[int, list[tuple[torch.Tensor, int, int]]] = {}
-        self._plan(slots, *share_of(layout.count, len(machine), self._me, multiple=16))
+        self._views = layout.views(slots[self._me])
+        low, high = share_of(layout.count, len(machine), self._me, multiple=16)
+        if transport.fill_overwrites_sums:
+            self._own_term = 1
+            self._plan([self._total, slots[self._me]], self._total, low, high)
+        else:
+            self._own_term = self._me
+            self._plan(slots, slots[self._me], low, high)
         self._in_place: dict[int, torch.Tensor] = {}
         self._scale = 1.0
         self._future: Future[bool] | None = None
 
-    def _plan(self, slots: list[torch.Tensor], low: int, high: int) -> None:
-        step = _PIECE_BYTES // self._layout.dtype.itemsize
+    def _plan(self, slots: list[torch.Tensor], outbox: torch.Tensor, low: int, high: int) -> None:
+        """This rank adds up `slots` from `low` to `high`, and leaves its other terms in `outbox`."""
+        step, outgoing = _PIECE_BYTES // self._layout.dtype.itemsize, self._layout.views(outbox)
 
         def add_pieces(start: int, stop: int, tensor: int | None = None, offset: int = 0) -> None:
             for first in range(start, stop, step):
@@ -104,12 +115,14 @@ class SharedSum(Sum):
         planned = low
         for index, (offset, count) in enumerate(zip(self._layout.offsets, self._layout.counts, strict=True)):
             start, stop = max(low, offset), min(high, offset + count)
-            if stop - start >= LARGE_ELEMENTS:
+            if start >= stop:
+                self._views[index] = outgoing[index]
+            elif stop - start >= LARGE_ELEMENTS or stop - start < count:
                 add_pieces(planned, start)
                 add_pieces(start, stop, index, offset)
                 planned = stop
                 self._for_others[index] = [
-                    (slots[self._me][first:last], first - offset, last - offset)
+                    (outbox[first:last], first - offset, last - offset)
                     for first, last in ((offset, start), (stop, offset + count))
                     if first < last
                 ]
@@ -168,13 +181,13 @@ class SharedSum(Sum):
         for total, terms, tensor, start, stop in self._pieces:
             if tensor is not None:
                 terms = terms.copy()
-                terms[self._me] = span(self._in_place[tensor], start, stop)
+                terms[self._own_term] = span(self._in_place[tensor], start, stop)
             torch.mul(terms[0], scale, out=total)
             for term in terms[1:]:
                 total.add_(term, alpha=scale)
             finite = finite and (not check or all_finite(total))
             if finite and tensor in returned:
-                terms[self._me].copy_(total)
+                terms[self._own_term].copy_(total)
         return finite
 
     @torch.no_grad()

@@ -64,11 +64,15 @@ class Sum(ABC):
 
 
 class Transport(ABC):
-    """`needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`."""
+    """`needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`.
+
+    With `fill_overwrites_sums` they must also meet between `deliver` and the next `fill`.
+    """
 
     name: str
     communicates_during_backward = True
     needs_barriers = False
+    fill_overwrites_sums = False
     has_tails = False
 
     @abstractmethod

@@ -91,6 +91,8 @@ class Rounds:
         ):
             guard.reject(step, self._agreement.exchange(Phase.BACKWARD, guard.finding(arrivals)))
         reducer.deliver(sparse_sums, correction)
+        if reducer.transport.fill_overwrites_sums:
+            self._barrier()
 
         self.scale = self.scale * correction
         self.used = bytes(flag or index in sparse_sums for index, flag in enumerate(dense)) if sparse_sums else dense

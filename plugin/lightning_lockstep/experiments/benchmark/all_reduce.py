@@ -67,6 +67,8 @@ def _lockstep(rank: int, ranks: int, device: torch.device) -> Prepare:
             total.complete([0], False)
             agreement.exchange("all-reduce")
             total.deliver([0], [tensor])
+            if transport.fill_overwrites_sums:
+                agreement.exchange("all-reduce")
 
         return all_reduce
 
