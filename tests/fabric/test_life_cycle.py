@@ -18,7 +18,7 @@ from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.fabric import LockstepStrategy
 from tests.fabric.loops import Net, alone, launched, on_ranks, set_up, step, train
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, assert_all_equal, loader, rank, weights
+from tests.toys import TRANSPORTS, assert_all_equal, loader, notices, rank, weights
 
 
 def test_the_name_works_in_both_namespaces():
@@ -136,6 +136,28 @@ def test_ranks_that_read_different_loaders_have_parted_ways():
 
     for outcome in try_ranks(work):
         assert "starting loader 1" in outcome.error and "starting loader 2" in outcome.error
+
+
+@pytest.mark.parametrize("when", ["before the step", "before the update", "after the step"])
+def test_saving_in_a_ragged_batch_gets_no_notice(when, tmp_path):
+    def loop(fabric, batch_size):
+        model, optimizer = set_up(fabric)
+
+        def reach(place):
+            if place == when:
+                fabric.save(tmp_path / "model.ckpt", {"model": model})
+
+        with notices() as told:
+            for ids in fabric.setup_dataloaders(loader(13, batch_size)):
+                reach("before the step")
+                optimizer.zero_grad()
+                fabric.backward(model(ids).mean())
+                reach("before the update")
+                optimizer.step()
+                reach("after the step")
+        return told
+
+    assert on_ranks(loop) == [[]] * 3
 
 
 def test_the_survivor_can_save_the_last_whole_step(tmp_path):

@@ -131,7 +131,7 @@ class UserCollectives:
                 "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it, "
                 "and so does `lightning_lockstep.gather(x)` in the place of an all_gather.",
             )
-        elif record.called_torch and 0 in plan.counts and not self._always_pads:
+        elif record.sent_values and 0 in plan.counts and not self._always_pads:
             self._notices.once(
                 "padding",
                 f"{stage} makes collectives, so a rank that has run out of samples is padded with another rank's "
@@ -159,7 +159,7 @@ class UserCollectives:
             is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
             return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
-        batch.calls_torch = True
+        batch.sent_values |= "barrier" not in call.name
         if self._is_own_call:
             return call.run()
         is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum

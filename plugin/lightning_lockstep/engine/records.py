@@ -53,7 +53,7 @@ class Batch:
     is_split: bool = False  # while this rank runs it in parts
     owes_wake_up: bool = False
     calls: int = 0
-    calls_torch: bool = False
+    sent_values: bool = False  # the user's code has called torch.distributed for more than a barrier
     last_call_sent_size: bool = False
     crossings: list[torch.Tensor] = field(default_factory=list)
 
@@ -122,7 +122,7 @@ class EndRecord(NamedTuple):
     requeue: float = 0
     split: float = 0
     communicated: float = 0
-    called_torch: float = 0
+    sent_values: float = 0
     needs_padding: float = 0
     was_ragged: float = 0
     buffers_changed: float = 0

@@ -298,7 +298,7 @@ class Engine:
 
         own = EndRecord(*votes)._replace(
             communicated=batch.calls > 0,
-            called_torch=batch.calls_torch,
+            sent_values=batch.sent_values,
             needs_padding=collectives.wants_padding(batch.stage),
             was_ragged=batch.plan.is_ragged,
             buffers_changed=buffers_changed,
