@@ -69,6 +69,11 @@ class BatchPlan:
         return cls(counts, counts[rank], counts[rank] or max(counts), min(counts) != max(counts))
 
     @classmethod
+    def even(cls, size: int) -> "BatchPlan":
+        """For a batch whose samples are not known, so that all `size` ranks count alike."""
+        return cls.of([1] * size, 0)
+
+    @classmethod
     def joined(cls, plans: Sequence["BatchPlan"]) -> "BatchPlan":
         """For a step that takes several batches. `rows` is the first one's."""
         if len(plans) == 1:
@@ -82,6 +87,11 @@ class BatchPlan:
             all(plan.is_certain for plan in plans),
             tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
+
+    def is_proportional_to(self, other: "BatchPlan") -> bool:
+        """Whether each rank has the same fraction of the samples in both plans."""
+        total, other_total = sum(self.counts), sum(other.counts)
+        return all(a * other_total == b * total for a, b in zip(self.counts, other.counts, strict=True))
 
 
 @dataclass(frozen=True)

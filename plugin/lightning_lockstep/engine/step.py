@@ -65,7 +65,7 @@ class Engine:
     def __init__(self, agreement: Agreement, settings: Settings, notices: Notices) -> None:
         self.agreement, self._settings, self._notices = agreement, settings, notices
         self.phase = Phase.LOAD
-        self.batch = Batch(Stage.TRAINING, BatchPlan.of([1] * agreement.size, agreement.rank))  # the latest
+        self.batch = Batch(Stage.TRAINING, BatchPlan.even(agreement.size))  # the latest
         self.in_batch = False
         self.committed_step = 0
         self.logs: Rider | None = None

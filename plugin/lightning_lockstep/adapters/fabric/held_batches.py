@@ -124,7 +124,7 @@ class HeldBatches:
                 "batch's: the loop reads ahead or keeps batches, and the model was given none of their own tensors. "
                 f"Call fabric.backward on each batch before fetching the next. {_DROP_LAST}",
             )
-        if not all(_in_proportion(held.plan, used[0].plan) for held in used):
+        if not all(held.plan.is_proportional_to(used[0].plan) for held in used[1:]):
             self._notices.once(
                 "proportions",
                 "In a backward that combines several batches, the ranks' shares differ by batch, so its gradient is "
@@ -135,7 +135,3 @@ class HeldBatches:
 def _tensors(nest: Any) -> list[torch.Tensor]:
     """A view stands for the tensor that it is of."""
     return [leaf if leaf._base is None else leaf._base for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
-
-
-def _in_proportion(one: BatchPlan, other: BatchPlan) -> bool:
-    return all(a * sum(other.counts) == b * sum(one.counts) for a, b in zip(one.counts, other.counts, strict=True))

@@ -73,7 +73,7 @@ class Steps:
         self.end_batch()
         self._manual, self._due = None, set()
         self._models.stop_training()
-        self._await_backward(self._even_plan())
+        self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
         self._step_on(self.held.take_for_backward()).backward(loss, run, sync=not self._models.blocks_sync)
@@ -123,7 +123,9 @@ class Steps:
         if self._in_step not in (None, batches):
             self.end_batch()
         if self._in_step is None:
-            plan = BatchPlan.joined([held.plan for held in batches]) if batches else self._even_plan()
+            plan = (
+                BatchPlan.joined([held.plan for held in batches]) if batches else BatchPlan.even(engine.agreement.size)
+            )
             if not engine.in_batch:
                 engine.begin_batch(Stage.TRAINING, plan)
             engine.batch.stage, self._fetched, self._in_step = Stage.TRAINING, None, batches
@@ -139,9 +141,6 @@ class Steps:
     def _await_backward(self, plan: BatchPlan) -> None:
         """A step may follow with no fetch, and the engine must see its forward's collectives. This costs nothing."""
         self._engine.begin_batch(Stage.TRAINING, plan)
-
-    def _even_plan(self) -> BatchPlan:
-        return BatchPlan.of([1] * self._engine.agreement.size, self._engine.agreement.rank)
 
     def _mention_stand_in(self, held: Held) -> None:
         if held.is_forwarded or self._engine.batch.stage is not Stage.TRAINING:

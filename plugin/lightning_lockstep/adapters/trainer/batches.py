@@ -37,7 +37,7 @@ class Batches:
     @contextmanager
     def fetched_by_step(self, stage: Stage, reader: CombinedReader, loader: int = 0) -> Iterator[list[Fetched]]:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
-        agreement, steps = self._context.agreement, list[Fetched]()
+        steps: list[Fetched] = []
 
         def follow() -> Any:
             steps.append(reader.take())
@@ -48,7 +48,7 @@ class Batches:
                 self._metrics.put_back()
             return steps[-1].batch
 
-        self.begin(stage, BatchPlan.of([1] * agreement.size, agreement.rank), loader)
+        self.begin(stage, BatchPlan.even(self._context.agreement.size), loader)
         with reader.calling(follow):
             yield steps
 

@@ -218,12 +218,10 @@ class CombinedReader(CombinedLoader):
             reader.ranks_used = lambda step: ranks_in_proportion(sizes(step), size)
 
     def _check_proportions(self, step: Fetched) -> None:
-        wholes = step.plan.counts
-        for counts in (item.plan.counts for item in step.items if item is not None):
-            if any(count * sum(wholes) != whole * sum(counts) for count, whole in zip(counts, wholes, strict=True)):
-                self._context.notices.once(
-                    "proportions",
-                    "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "
-                    "not exactly one process's. A rank that has nothing from one loader is padded with another rank's "
-                    "batch. drop_last=True on each loader avoids this.",
-                )
+        if not all(item.plan.is_proportional_to(step.plan) for item in step.items if item is not None):
+            self._context.notices.once(
+                "proportions",
+                "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "
+                "not exactly one process's. A rank that has nothing from one loader is padded with another rank's "
+                "batch. drop_last=True on each loader avoids this.",
+            )

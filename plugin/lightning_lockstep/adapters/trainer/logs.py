@@ -27,7 +27,7 @@ from lightning_lockstep.metrics.means import Means
 from lightning_lockstep.metrics.metric_states import read_state, state_field
 from lightning_lockstep.metrics.values import merged_value, value_field, weighted_sums
 
-_OUTSIDE_BATCHES = BatchPlan.of([1], 0)
+_OUTSIDE_BATCHES = BatchPlan.even(1)
 
 
 class _Logged(NamedTuple):
