@@ -4,7 +4,7 @@ Unlike the guesses in `rows.py`, this goes by type alone, so ranks with differen
 """
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,12 @@ def leaves_by_path(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_leaves(found.setdefault, value)
     return found
+
+
+def in_turns(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    """The first entry of each list, then the second of each, and so on. The lists may differ in length."""
+    absent = object()
+    return [entry for turn in zip_longest(*lists, fillvalue=absent) for entry in turn if entry is not absent]
 
 
 def concatenate(columns: Sequence[Any]) -> Any:

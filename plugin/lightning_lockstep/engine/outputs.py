@@ -14,13 +14,12 @@ import torch
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data import structures
-from lightning_lockstep.data.columns import ARRAYS, concatenate, is_column, leaves_by_path, map_leaves
+from lightning_lockstep.data.columns import ARRAYS, concatenate, in_turns, is_column, leaves_by_path, map_leaves
 from lightning_lockstep.data.history import History, Span, multiple, positions, spans
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
 NAME = "gather"
-_ABSENT = object()
 
 
 class Outputs:
@@ -120,7 +119,7 @@ class _Merger:
         if (fit := _best(fits, path)) is None:
             if max(lengths) > 1:
                 self._mention_no_fit(path, lengths, "in turns, one from each rank")
-            return [each for turn in zip_longest(*lists, fillvalue=_ABSENT) for each in turn if each is not _ABSENT]
+            return in_turns(lists)
         kept = [entries[position] for position in fit.order]
         return kept if fit.batches is None else self._as_batches(kept, fit.batches, can_join=fit.is_confirmed)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from copy import copy
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,42 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 
 from lightning_lockstep.comm.records import Field, Part
+from lightning_lockstep.data.columns import in_turns
 
 MetricState = dict[str, Any]
-_ABSENT = object()
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
+class SavedMetric:
+    """A copy of a metric's state, to which the metric can be taken back any number of times.
+
+    Copies are made outside inference mode, or a metric that is restored in evaluation could not be updated in training.
+    """
+
+    def __init__(self, metric: Metric) -> None:
+        with torch.inference_mode(False):
+            self._metric, self._state, self._update_count = metric, snapshot(metric), metric._update_count
+
+    @property
+    def contribution(self) -> MetricState | None:
+        """What `contribution(metric)` was when the copy was made."""
+        return self._state if _has_seen_any(self._metric, self._state, self._update_count) else None
+
+    def restore(self) -> None:
+        """A state that was added after the copy, as by the metric's constructor, goes back to its default."""
+        with torch.inference_mode(False):
+            _assign(self._metric, _cloned({**self._metric._defaults, **self._state}))
+        self._metric._update_count = self._update_count
+
+
 def snapshot(metric: Metric) -> MetricState:
-    return copied(_values(metric))
-
-
-def copied(state: MetricState) -> MetricState:
-    return {name: value.clone() if isinstance(value, torch.Tensor) else copy(value) for name, value in state.items()}
+    return _cloned(_values(metric))
 
 
 def contribution(metric: Metric) -> MetricState | None:
     """This rank's state, or None if it has seen nothing and so must not count in a mean or a stack."""
     state = _values(metric)
-    return state if has_seen_any(metric, state, metric._update_count) else None
-
-
-def has_seen_any(metric: Metric, state: MetricState, update_count: int) -> bool:
-    # A MetricCollection shares states among its members without counting their updates.
-    return bool(update_count) or any(not _is_default(state[name], metric._defaults[name]) for name in state)
+    return state if _has_seen_any(metric, state, metric._update_count) else None
 
 
 def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
@@ -47,7 +59,7 @@ def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
         items: Any
         if isinstance(parts[0], list):
             # One entry from each rank in turn is the order of the steps, and so of the data set.
-            items = [item for turn in zip_longest(*parts, fillvalue=_ABSENT) for item in turn if item is not _ABSENT]
+            items = in_turns(parts)
             items = [item.to(device) if isinstance(item, torch.Tensor) else item for item in items]
         elif reduce is dim_zero_sum and len(parts) == 1:
             items, reduce = parts[0].to(device), None
@@ -60,9 +72,8 @@ def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
 
 
 def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
-    present = [state for state in states if state is not None]
-    for name, value in merged(metric, present).items() if present else ():
-        setattr(metric, name, value)
+    if present := [state for state in states if state is not None]:
+        _assign(metric, merged(metric, present))
 
 
 def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState, size: int) -> tuple[Field, Any]:
@@ -104,25 +115,30 @@ def can_pool(metric: Metric) -> bool:
 
 
 def pooled_state(metric: Metric, states: Sequence[MetricState]) -> MetricState:
-    """As `merged`, but in the form of one rank's state. The metric must be one that `can_pool`."""
-    is_listed = {name: isinstance(default, list) for name, default in metric._defaults.items()}
-    return {
-        name: [value] if is_listed[name] and isinstance(value, torch.Tensor) else value
-        for name, value in merged(metric, states).items()
-    }
+    """As `merged`, but in the form of one rank's state. Several states need a metric that `can_pool`."""
+    whole = merged(metric, states)
+    for name, value in whole.items():
+        if isinstance(value, torch.Tensor) and isinstance(metric._defaults[name], list):
+            whole[name] = [value]
+        elif isinstance(value, torch.Tensor) and len(states) == 1 and metric._reductions[name] is None:
+            whole[name] = value[0]
+    return whole
 
 
 def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     """As `merge_into`, but so that the metric can go on being updated."""
     if present := [state for state in states if state is not None]:
-        merge_into(metric, present)
-        for name, default in metric._defaults.items():
-            value = getattr(metric, name)
-            if isinstance(default, list) and isinstance(value, torch.Tensor):
-                setattr(metric, name, [value])
-            elif len(present) == 1 and metric._reductions[name] is None and isinstance(value, torch.Tensor):
-                setattr(metric, name, value[0])
+        _assign(metric, pooled_state(metric, present))
         metric._computed, metric._update_count = None, max(1, metric._update_count)
+
+
+def _assign(metric: Metric, state: MetricState) -> None:
+    for name, value in state.items():
+        setattr(metric, name, value)
+
+
+def _cloned(state: MetricState) -> MetricState:
+    return {name: value.clone() if isinstance(value, torch.Tensor) else copy(value) for name, value in state.items()}
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -131,6 +147,11 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
 
 def _values(metric: Metric) -> MetricState:
     return {name: getattr(metric, name) for name in metric._defaults}
+
+
+def _has_seen_any(metric: Metric, state: MetricState, update_count: int) -> bool:
+    # A MetricCollection shares states among its members without counting their updates.
+    return bool(update_count) or any(not _is_default(state[name], metric._defaults[name]) for name in state)
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -15,11 +15,10 @@ from lightning_lockstep.adapters.trainer.metric_copies import MetricCopies
 from lightning_lockstep.adapters.trainer.metric_registry import COMPUTE, MetricRegistry
 from lightning_lockstep.metrics.metric_states import (
     MetricState,
+    SavedMetric,
     absorb,
     can_pool,
     contribution,
-    copied,
-    has_seen_any,
     merged,
     pooled_state,
     snapshot,
@@ -98,17 +97,15 @@ class Metrics:
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that takes all metrics back to this moment."""
-        with torch.inference_mode(False):
-            saved = [
-                (metric, snapshot(metric), metric._update_count, metric._forward_cache, self._batch_states.get(metric))
-                for metric in self._registry.all()
-            ]
+        saved = [
+            (metric, SavedMetric(metric), metric._forward_cache, self._batch_states.get(metric))
+            for metric in self._registry.all()
+        ]
 
         def restore() -> None:
-            for metric, state, count, value, batch_state in saved:
-                with torch.inference_mode(False):
-                    vars(metric).update(copied(state), _update_count=count, _forward_cache=value, _computed=None)
-                self._batch_states[metric] = batch_state
+            for metric, state, value, batch_state in saved:
+                state.restore()
+                metric._forward_cache, metric._computed, self._batch_states[metric] = value, None, batch_state
 
         return restore
 
@@ -171,13 +168,11 @@ class _SetAside:
     """A metric's state from before a batch that does not count. It follows a `reset()` in that batch."""
 
     def __init__(self, metric: Metric) -> None:
-        self._metric, self._in_forward = metric, False
-        self._remember()
+        self._metric, self._saved, self._in_forward = metric, SavedMetric(metric), False
 
     @property
     def contribution(self) -> MetricState | None:
-        counts = not self._in_forward and has_seen_any(self._metric, self._state, self._update_count)
-        return self._state if counts else None
+        return None if self._in_forward else self._saved.contribution
 
     @torch.compiler.disable
     def forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -190,21 +185,14 @@ class _SetAside:
     @torch.compiler.disable
     def reset(self, reset: Callable[[], None]) -> None:
         reset()
-        if not self._in_forward:  # which resets the metric for a moment
-            self._remember()
+        if not self._in_forward:  # `forward` resets the metric for a moment, to compute the batch's own value.
+            self._saved = SavedMetric(self._metric)
 
     def put_back(self) -> None:
-        # A metric that the batch itself made had no states yet when it was set aside.
-        made = {name: default for name, default in self._metric._defaults.items() if name not in self._state}
-        for name, value in {**copied(made), **self._state}.items():
-            setattr(self._metric, name, value)
-        self._metric._update_count = self._update_count
-        if not self._metric.sync_on_compute:  # any other's cached value is that of all ranks, which all have cached
+        self._saved.restore()
+        # The cached value of a metric that syncs is that of all ranks. All have cached it, so all must keep it.
+        if not self._metric.sync_on_compute:
             self._metric._computed = None
-
-    def _remember(self) -> None:
-        with torch.inference_mode(False):  # or a metric that is put back in evaluation could not be updated in training
-            self._state, self._update_count = snapshot(self._metric), self._metric._update_count
 
 
 def _metrics_in(owner: nn.Module) -> list[Metric]:
