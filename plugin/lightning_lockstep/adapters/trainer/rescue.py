@@ -25,13 +25,13 @@ _BAD_WEIGHTS = (NonFiniteGradientError.__name__, ReplicaMismatchError.__name__)
 
 
 class _WindowStart(NamedTuple):
-    """Where a fit was before the first batch of the update under way. Their gradients are lost with a rank."""
+    """Where a fit was before the first batch of the update under way. A lost rank takes its gradients along."""
 
     step: int
     epochs: int
     total: int
     current: int
-    bookmarks: list[Any] | None
+    loader_states: list[Any] | None
     first_rank: dict[str, Any] | None
     buffers: BufferCopy
 
@@ -46,7 +46,7 @@ class Rescue:
         self._first_step = 0
         self._start: _WindowStart | None = None
         self._first_rank: dict[str, Any] | None = None
-        self._laps: list[Any] = []
+        self._cycles: list[Any] = []
 
     def patch_loading(self) -> None:
         self._context.patches.wrap(self._trainer._checkpoint_connector, "resume_start", self._load_latest)
@@ -135,9 +135,10 @@ class Rescue:
         on_batch_start(*args, **kwargs)
         if self._trainer.training:
             # A loader that starts again in mid-epoch, as in a CombinedLoader, draws a new order.
-            marks = zip(self._entry.loader_states() or (), readers_of(self._fit), strict=False)
-            laps, self._laps = self._laps, [mark["lap"] for mark, reader in marks if mark and reader.rule.kind != "own"]
-            if self._first_rank is None or not self._progress.current.processed or laps != self._laps:
+            pairs = zip(self._entry.loader_states() or (), readers_of(self._fit), strict=False)
+            cycles = [state["lap"] for state, reader in pairs if state and reader.rule.kind != "own"]
+            has_restarted, self._cycles = cycles != self._cycles, cycles
+            if self._first_rank is None or not self._progress.current.processed or has_restarted:
                 self._share()
 
     def _after_validation(self, end_epoch: Callable[[], None]) -> None:
@@ -176,26 +177,28 @@ class Rescue:
             writer.save_checkpoint(checkpoint, path)
 
     def _dump_alone(self) -> dict[str, Any]:
+        """A checkpoint made without the other ranks. If an update was under way, it is from before its batches."""
         start = self._start
         assert start is not None
-        if not (goes_back := self._is_in_window(start)) and start.buffers and not self._world.device_ended_well():
+        goes_back = self._is_in_window(start)
+        if lost_buffers := not goes_back and start.buffers and not self._world.device_ended_well():
             log.warning("The buffers of the last step were lost on their way, so those from before it are saved.")
-            start.buffers.restore()
-        if goes_back:
+        if goes_back or lost_buffers:
             start.buffers.restore()
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
         state, loop = checkpoint[KEY], checkpoint["loops"]["fit_loop"]
         (own,) = state["ranks"]
-        first_rank, bookmarks = self._first_rank, own["bookmarks"]
+        first_rank, loader_states = self._first_rank, own["bookmarks"]
         if goes_back:
-            first_rank, bookmarks, progress = start.first_rank, start.bookmarks, loop["epoch_loop.batch_progress"]
+            first_rank, loader_states = start.first_rank, start.loader_states
+            progress = loop["epoch_loop.batch_progress"]
             for name, count in (("total", start.total), ("current", start.current)):
                 progress[name] = dict.fromkeys(progress[name], count)
             progress["is_last_batch"], state["batches_done"], state["validation_due"] = False, start.current, False
         assert first_rank is not None
         # A stream's own state is this rank's alone, so all ranks read theirs again up to the place.
         loop["state_dict"].pop("combined_loader", None)
-        marks = zip(first_rank["bookmarks"] or (), bookmarks or (), strict=False)
-        bookmarks = [mine and {**theirs, "position": mine["position"], "loader": None} for theirs, mine in marks]
-        own.update(first_rank, bookmarks=bookmarks if state["batches_done"] else None, streams=[])
+        pairs = zip(first_rank["bookmarks"] or (), loader_states or (), strict=False)
+        loader_states = [mine and {**theirs, "position": mine["position"], "loader": None} for theirs, mine in pairs]
+        own.update(first_rank, bookmarks=loader_states if state["batches_done"] else None, streams=[])
         return checkpoint
