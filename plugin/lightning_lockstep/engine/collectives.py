@@ -54,8 +54,9 @@ class UserCollectives:
     def wants_padding(self, stage: Stage) -> bool:
         return stage in self._wants_padding or stage in self.padded_stages
 
-    def has_communicated(self, stage: Stage) -> bool:
-        return stage in self._communicating
+    def may_communicate(self, batch: Batch) -> bool:
+        """Whether the user's code has made a collective in this batch, or in an earlier one of its stage."""
+        return batch.calls > 0 or batch.stage in self._communicating
 
     def is_known_silent(self, stage: Stage) -> bool:
         return stage in self._seen and stage not in self._communicating

@@ -8,7 +8,7 @@ import torch
 
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Fields
-from lightning_lockstep.engine.records import Stage, StepRecord
+from lightning_lockstep.engine.records import StepRecord
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
@@ -181,22 +181,22 @@ class ManualStep:
 
     def _follow(self, active: float, is_surprise: bool = False) -> bool:
         """Take part in a round without adding to it. Returns whether any rank did add to it."""
-        self._engine.phase = Phase.BACKWARD
+        self._engine.set_phase(Phase.BACKWARD)
         self._rounds.begin(1 / active, overlap=False)
         return self._finish_round(StepRecord(absent=is_surprise), contributes=False)
 
     def _run(self, meeting: Meeting, sync: bool, differentiate: Callable[[], None] | None = None) -> None:
         engine = self._engine
-        engine.phase = Phase.BACKWARD
+        engine.set_phase(Phase.BACKWARD)
         if sync:
-            communicates = engine.batch.calls > 0 or engine.collectives.has_communicated(Stage.TRAINING)
+            communicates = engine.collectives.may_communicate(engine.batch)
             # A step's backwards differ, so an earlier one says nothing about this one.
             self._rounds.begin(1 / (self._agreement.size - meeting.end), self._rounds.may_overlap(False, communicates))
         if differentiate is not None:
             differentiate()
         if sync:
             self._finish_round(StepRecord())
-        engine.phase = Phase.FORWARD
+        engine.set_phase(Phase.FORWARD)
 
     def _finish_round(self, own: StepRecord, contributes: bool = True) -> bool:
         engine, size = self._engine, self._agreement.size
@@ -213,7 +213,7 @@ class ManualStep:
             self._rounds.finish(record, parts, size / (size - record.absent), engine.committed_step)
             self._weighted.clear()
             self._averaged.update(index for index, flag in enumerate(self._rounds.used) if flag)
-        engine.phase = Phase.FORWARD
+        engine.set_phase(Phase.FORWARD)
         return record.absent < size
 
     def _share(self, meeting: Meeting) -> float:

@@ -83,7 +83,7 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
-        self.trains = self._was_declined = self.is_updating = False
+        self.trains = self.has_cancelled = self.is_updating = False
         self._buffers_are_stale, self._buffer_source = True, 0
 
     @property
@@ -99,7 +99,7 @@ class Engine:
             training,
             module,
             optimizers,
-            self._set_phase,
+            self.set_phase,
             self.shrunk_rows,
         )
         self.rounds = Rounds(self.agreement, self.replica, self.step_records)
@@ -128,32 +128,38 @@ class Engine:
         """For a step that fetches for itself, and so learns its plan late."""
         self.batch.plan, self.batch.is_standing_in = plan, plan.count == 0
 
-    def decline(self, wish: bool, accumulation: Accumulation | None) -> bool:
-        """Before the step: returns whether the ranks drop this batch, as any may wish.
-
-        In automatic optimization, which gives `accumulation`, only a rank that wishes it communicates here. If it turns
-        out to be alone in that, all run the step and get `Outcome.CANCEL`, and from then on they ask each other first.
-        """
-        if accumulation is None or self._was_declined or not self.collectives.is_known_silent(Stage.TRAINING):
-            return any(self.agreement.exchange(Phase.FORWARD, wish))
-        if not wish:
-            return False
-        self._begin_attempt(accumulation)
-        if self._withdraw(StepRecord(declined=1)).declined == self.agreement.size:
-            return True
-        self.batch.is_declined = self.batch.is_standing_in = self._was_declined = True
-        return False
-
     # Forward
 
     @contextmanager
     def forward(self, accumulation: Accumulation = Accumulation()) -> Iterator[None]:
-        """Begins an attempt."""
-        self._begin_attempt(accumulation)
+        """Around the user's step. An optimizer with a closure may make several such attempts at one batch."""
+        self.begin_attempt(accumulation)
         if self.batch.is_standing_in:
             self.attempt.random_state = randomness.capture(self.agreement.world.device)
         with self.replica.graphs_split_at_buckets():
             yield
+
+    def begin_attempt(self, accumulation: Accumulation) -> None:
+        """Bring the replica up to date, and decide whether the ranks add up their weights before backward."""
+        replica = self.replica
+        if replica.refresh():
+            self.rounds.trainable = None
+        # A loss may take on a term after hooks have run, as at the start of an epoch.
+        needs_divisors = self.divisors.are_needed_first or (self.divisors.are_in_use and self._buffers_are_stale)
+        if self._buffers_are_stale:
+            self.sync_buffers()
+            self._buffers_are_stale = False
+        if replica.drift is not None:
+            replica.drift.before_step(accumulation)
+        self._buffer_source = next((rank for rank, count in enumerate(self.batch.plan.counts) if count), 0)
+        if accumulation.is_first:
+            self.shares.window = Window()
+        self.batch.crossings.clear()
+        self.backward_calls, replica.reducer.is_held = BackwardCalls(self.agreement, replica.reducer), False
+        # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
+        is_exact = accumulation != Accumulation() or self.shares.must_be_exact
+        totals_first = is_exact or needs_divisors or self.rounds.trainable is None
+        self.attempt = Attempt(accumulation, is_exact, totals_first)
 
     def weigh(self, loss: torch.Tensor | None, weight: Any = None, has_extras: bool = False) -> torch.Tensor:
         """Take the step's loss, and return what to pass to `backward`.
@@ -186,6 +192,9 @@ class Engine:
         """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
         self.phase = Phase.BACKWARD
         outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run, splitter)
+        if outcome is Outcome.CANCEL:
+            self.rounds.cancel()
+            self.has_cancelled = True
         self.divisors.reader.forget()
         self.phase = Phase.FORWARD
         attempt, self.attempt.loss, self.attempt.reading = self.attempt, None, None
@@ -210,7 +219,7 @@ class Engine:
                 Phase.WEIGHTS, record, fields | self.logged() | rounds.own_flags()
             )
             if record.declined:
-                return self._cancel()
+                return Outcome.CANCEL
             rounds.agree_on_trainable(parts)
             self._take_totals(record, parts)
             attempt.is_exact |= shares.must_be_exact
@@ -238,7 +247,7 @@ class Engine:
         if ends_window:
             record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
         if record.declined:
-            return self._cancel()
+            return Outcome.CANCEL
         totals = attempt.totals or self._take_totals(record, parts)
         if ends_window:
             rounds.finish(record, parts, shares.correction(attempt, totals), self.committed_step)
@@ -325,7 +334,7 @@ class Engine:
         self.in_batch, self.phase = False, Phase.LOAD
         self.divisors.reader.forget()
 
-    # Between batches
+    # Between batches, and for the other files of the engine
 
     def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:
         """An exchange of its own, in which logged values ride too."""
@@ -338,6 +347,14 @@ class Engine:
         if self.replica.buffers is not None:
             self.replica.buffers.sync(self._buffer_source)
         self._buffers_are_stale = True
+
+    def set_phase(self, phase: Phase) -> None:
+        self.phase = phase
+        if phase is Phase.UPDATE:
+            if self._settings.awaits_sums:
+                self.agreement.world.wait_for_device()
+            self.is_updating = True
+            self.agreement.world.note_input()
 
     def restart_clock(self) -> None:
         self.lateness = Lateness(self.agreement.waited_s)
@@ -356,62 +373,14 @@ class Engine:
         if self.trains:
             self.replica.close()
 
-    def _begin_attempt(self, accumulation: Accumulation) -> None:
-        replica = self.replica
-        if replica.refresh():
-            self.rounds.trainable = None
-        # A loss may take on a term after hooks have run, as at the start of an epoch.
-        needs_divisors = self.divisors.are_needed_first or (self.divisors.are_in_use and self._buffers_are_stale)
-        if self._buffers_are_stale:
-            self.sync_buffers()
-            self._buffers_are_stale = False
-        if replica.drift is not None:
-            replica.drift.before_step(accumulation)
-        self._buffer_source = next((rank for rank, count in enumerate(self.batch.plan.counts) if count), 0)
-        if accumulation.is_first:
-            self.shares.window = Window()
-        self.batch.crossings.clear()
-        self.backward_calls, replica.reducer.is_held = BackwardCalls(self.agreement, replica.reducer), False
-        # A wrong guess at the total weight is mended on the sum, which must then hold no other batch's gradient.
-        is_exact = accumulation != Accumulation() or self.shares.must_be_exact
-        totals_first = is_exact or needs_divisors or self.rounds.trainable is None
-        self.attempt = Attempt(accumulation, is_exact, totals_first)
-
     def _take_totals(self, record: StepRecord, parts: Parts) -> Totals:
         self.merge_logged(parts)
         self.attempt.totals = self.shares.totals(record, parts, self.attempt.totals_first)
         return self.attempt.totals
 
-    def _withdraw(self, record: StepRecord) -> StepRecord:
-        """Bring `record`, and nothing else, to the exchange that the other ranks will come to next."""
-        attempt, rounds = self.attempt, self.rounds
-        self.phase = Phase.BACKWARD
-        self.logged()  # what this attempt logged is dropped
-        if attempt.totals_first:
-            record = self.step_records.exchange(Phase.WEIGHTS, record, {})[0]
-        else:
-            rounds.begin(1 / self.agreement.size, overlap=False)
-            record = rounds.send(record, {}, contributes=False)[0]
-            rounds.cancel()
-        self.phase = Phase.FORWARD
-        return record
-
-    def _cancel(self) -> Outcome:
-        self.rounds.cancel()
-        self._was_declined = True
-        return Outcome.CANCEL
-
     def _may_overlap(self) -> bool:
-        communicates = self.batch.calls > 0 or self.collectives.has_communicated(Stage.TRAINING)
-        return self.rounds.may_overlap(communicates, len(self.batch.crossings) > self.backward_calls.expected)
-
-    def _set_phase(self, phase: Phase) -> None:
-        self.phase = phase
-        if phase is Phase.UPDATE:
-            if self._settings.awaits_sums:
-                self.agreement.world.wait_for_device()
-            self.is_updating = True
-            self.agreement.world.note_input()
+        backward_communicates = len(self.batch.crossings) > self.backward_calls.expected
+        return self.rounds.may_overlap(self.collectives.may_communicate(self.batch), backward_communicates)
 
     def _batch_in_hand(self) -> Batch | None:
         return self.batch if self.in_batch else None

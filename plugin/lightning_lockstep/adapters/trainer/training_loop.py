@@ -10,6 +10,7 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.engine.declining import decline
 from lightning_lockstep.engine.records import Stage, Votes
 
 
@@ -90,7 +91,7 @@ class TrainingLoop:
         is_planned = module.automatic_optimization and not isinstance(
             self._fit._data_fetcher, self._lightning.DataLoaderIterDataFetcher
         )
-        if self._engine.decline(response == -1, self._automatic.accumulation() if is_planned else None):
+        if decline(self._engine, response == -1, self._automatic.accumulation() if is_planned else None):
             return -1
         return None if response == -1 else response
 
