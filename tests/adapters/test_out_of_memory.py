@@ -264,6 +264,10 @@ def gathers_later(model, ids):
     return gathers_first(model, ids) if model.global_step else model.errors(ids).mean()
 
 
+def negative_for_parts(ids):
+    return -1 if len(ids) < 7 else 7
+
+
 class ShortManual(Manual):
     def training_step(self, ids, index):
         return run_out() if self.global_rank else super().training_step(ids, index)
@@ -277,6 +281,11 @@ class ShortManual(Manual):
         (partial(Short, gathers_first, "backward"), SPLIT, "the step makes collectives"),
         (partial(Short, gathers_last, "forward"), SPLIT, "the step makes collectives"),
         (partial(Short, gathers_later, "forward"), SPLIT, "the step makes collectives"),
+        (
+            partial(Short, "ordinary", "forward"),
+            {**SPLIT, "loss_weight": negative_for_parts},
+            "loss_weight returned -1",
+        ),
         (partial(ShortManual, "ordinary"), SPLIT, "under manual optimization"),
         (partial(Short, "ordinary", "forward"), {}, 'LockstepStrategy(on_oom="split")'),
     ],

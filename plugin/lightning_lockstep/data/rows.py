@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from lightning_lockstep.data import structures
+from lightning_lockstep.data.columns import ARRAYS
 from lightning_lockstep.errors import LockstepError
-
-_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def leaves(batch: Any) -> Iterator[Any]:
@@ -27,24 +26,27 @@ def count_rows(batch: Any) -> int:
     """A guess, for when no sampler tells: the most common leading dimension, or the length of a list of values."""
     if batch is None:
         return 0
-    lengths = Counter(len(leaf) for leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim)
+    lengths = Counter(len(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim)
     if lengths:
         return lengths.most_common(1)[0][0]
     return len(batch) if isinstance(batch, list) else 1
 
 
-def take_rows(batch: Any, rows: int, picks: Sequence[int]) -> Any:
-    """Those of a batch's `rows` samples that `picks` lists. Parts without one entry a sample are kept as they are."""
-    arrays = [leaf for leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
+def take_rows(batch: Any, rows: int, picks: Sequence[int], keep: Callable[[Any], Any] = lambda part: part) -> Any:
+    """Those of a batch's `rows` samples that `picks` lists.
+
+    An array's rows are copied. A list's items, and an array without a row for each sample, pass through `keep`.
+    """
+    arrays = [leaf for leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
     time_major = not any(array.shape[:1] == (rows,) for array in arrays)
 
     def take(part: Any) -> Any:
-        if isinstance(part, _ARRAYS):
+        if isinstance(part, ARRAYS):
             if part.shape[:1] == (rows,):
                 return part[list(picks)]
-            return part[:, list(picks)] if time_major and part.shape[1:2] == (rows,) else part
+            return part[:, list(picks)] if time_major and part.shape[1:2] == (rows,) else keep(part)
         if type(part) in (list, tuple) and len(part) == rows and not _holds_columns(part, rows):
-            return type(part)(part[pick] for pick in picks)
+            return type(part)(keep(part[pick]) for pick in picks)
         return _rebuilt(part, take)
 
     return take(batch)
@@ -52,7 +54,7 @@ def take_rows(batch: Any, rows: int, picks: Sequence[int]) -> Any:
 
 def copied(batch: Any) -> Any:
     """It shares no container, tensor or array with `batch`."""
-    if isinstance(batch, _ARRAYS):
+    if isinstance(batch, ARRAYS):
         return batch.clone() if isinstance(batch, torch.Tensor) else batch.copy()
     return _rebuilt(batch, copied)
 
@@ -73,7 +75,7 @@ def regroup_rows(batches: Sequence[Any], rows: Sequence[int], groups: Sequence[n
     The batches have one structure, and `rows` samples each. Raises TypeError if a part has no entry for each sample.
     """
     first = batches[0]
-    if isinstance(first, _ARRAYS) and all(np.shape(b)[:1] == (n,) for b, n in zip(batches, rows, strict=True)):
+    if isinstance(first, ARRAYS) and all(np.shape(b)[:1] == (n,) for b, n in zip(batches, rows, strict=True)):
         return _regroup_arrays(batches, groups)
     if _children(first) is None:
         raise TypeError(f"{type(first).__name__} does not have one entry a sample")
@@ -93,7 +95,7 @@ def regroup_rows(batches: Sequence[Any], rows: Sequence[int], groups: Sequence[n
 def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     """A step's output for a whole batch, from those for its parts of `rows` samples. Single numbers are means."""
     first, children = outputs[0], [structures.parts(output) for output in outputs]
-    if isinstance(first, _ARRAYS) and first.ndim:
+    if isinstance(first, ARRAYS) and first.ndim:
         outputs = [output[None] if output.ndim < first.ndim else output for output in outputs]  # one sample, squeezed
         if len({output.shape[1:] for output in outputs}) > 1:
             shapes = [tuple(output.shape) for output in outputs]
@@ -131,7 +133,7 @@ def _holds_columns(parts: Sequence[Any], rows: int) -> bool:
     """Tells `[inputs, labels]` from a list with one item a sample, when there happen to be two samples."""
 
     def is_column(part: Any) -> bool:
-        if isinstance(part, _ARRAYS):
+        if isinstance(part, ARRAYS):
             return part.shape[:1] == (rows,)
         if type(part) in (list, tuple) and len(part) == rows:
             return True

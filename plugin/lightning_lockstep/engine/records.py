@@ -11,6 +11,7 @@ from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.engine.divisors import Reading
+from lightning_lockstep.gradients.loss_graph import NO_TERMS
 from lightning_lockstep.metrics.means import Means
 
 
@@ -77,6 +78,11 @@ class Attempt:
     has_extras: bool = False
     uses_own_graph: bool = False
     totals: "Totals | None" = None
+
+    def drop_graph(self) -> None:
+        """Keep the loss's numbers, but nothing that holds its autograd graph in memory."""
+        self.loss = None if self.loss is None else self.loss.detach()
+        self.reading = self.reading and self.reading._replace(terms=NO_TERMS)
 
 
 class StepRecord(NamedTuple):

@@ -47,7 +47,8 @@ def hand_over(engine: Engine, gradients: Gradients) -> None:
 class SplitLoss:
     """A part's backward must run before the next part's forward, and so before the rank's share is known.
 
-    For a loss that is one mean, a factor at the end mends that. Any other needs the parts to be run `again`.
+    For a loss that is one mean, a factor at the end mends that. Any other needs the parts to be run a second time,
+    with `weighted_part`.
     """
 
     def __init__(self, engine: Engine, differentiate: Callable[[torch.Tensor], object], parts: int) -> None:
@@ -85,21 +86,27 @@ class SplitLoss:
         self._whole = pooled(self._pieces)
         return self._whole
 
-    def reading(self) -> Reading | None:
-        whole = self._whole
-        return None if whole.means is None else Reading(NO_TERMS, self.samples, whole.rest, whole.means)
+    def stand_for_batch(self) -> None:
+        """After `engine.weigh`, which got a loss without a graph: give the attempt the parts' samples and divisors."""
+        attempt = self._engine.attempt
+        if attempt.weight:
+            attempt.weight, attempt.reading = self.samples, self._reading()
 
     def scaled(self, share: Scalar, rates: Sequence[Scalar]) -> Gradients:
         """If it `is_one_mean`: the gradients of `share` times the loss."""
         divisor = self._whole.weight
         if self._whole.means is not None:
-            divisor = divisor * _with_own(rates, self.reading(), self.samples)[0]
+            divisor = divisor * _rates_or_own(rates, self._reading(), self.samples)[0]
         for gradient in self.gradients.values():
             gradient.mul_(share * self._norm / nonzero(divisor))
         return self.gradients
 
+    def _reading(self) -> Reading | None:
+        whole = self._whole
+        return None if whole.means is None else Reading(NO_TERMS, self.samples, whole.rest, whole.means)
 
-def again(
+
+def weighted_part(
     engine: Engine, loss: torch.Tensor, weight: Any, samples: int, share: Scalar, rates: Sequence[Scalar]
 ) -> torch.Tensor | None:
     """What to differentiate for one part, once the rank's `share` and the cross-entropies' `rates` are known."""
@@ -107,12 +114,12 @@ def again(
     units = samples if weight is None else read_weight(weight, divisors.stay_on_device)
     if weight is None:
         terms = divisors.reader.read(loss)
-        divisors.apply(terms, samples, _with_own(rates, attempt.reading, attempt.weight))
+        divisors.apply(terms, samples, _rates_or_own(rates, attempt.reading, attempt.weight))
         divisors.reader.forget()
     return loss * (share * units / nonzero(attempt.weight)) if isinstance(units, torch.Tensor) or units > 0 else None
 
 
-def _with_own(rates: Sequence[Scalar], reading: Reading | None, samples: Scalar) -> list[Scalar]:
+def _rates_or_own(rates: Sequence[Scalar], reading: Reading | None, samples: Scalar) -> list[Scalar]:
     """Where a rank is to keep its own divisor, that is its whole batch's and not a part's."""
     own = [] if reading is None else reading.means.rates(samples)
     return [choose(rate > 0, rate, its_own) for rate, its_own in zip_longest(rates, own, fillvalue=0.0)]

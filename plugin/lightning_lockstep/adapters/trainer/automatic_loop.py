@@ -1,6 +1,6 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +11,13 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.splitting import Splitting
+from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.data.structures import map_tensors
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.gradients.weighting import read_weight
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -87,19 +87,12 @@ class AutomaticLoop:
         result = lightning.ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
         self.result = result
         # The engine reads the user's own loss, and backward gets Lightning's, which is divided for accumulation.
-        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
-        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
-            weight = read_weight(loss_weight(kwargs["batch"]), engine.divisors.stay_on_device, is_from_option=True)
+        loss, weight = loss_and_weight(self._context, output, kwargs.get("batch"))
         weighed = engine.weigh(loss, weight, bool(result.extra))
         if self._splitting.is_on:  # these must not keep the graph of a backward that fails
             result.extra = map_tensors(torch.Tensor.detach, result.extra)
-        if (
-            (parts := self._splitting.loss) is not None
-            and loss is not None
-            and weight is None
-            and engine.attempt.weight
-        ):
-            engine.attempt.weight, engine.attempt.reading = parts.samples, parts.reading()
+        if self._splitting.loss is not None and loss is not None and weight is None:
+            self._splitting.loss.stand_for_batch()
         if engine.attempt.uses_own_graph:
             self._logs.losses.recognise(loss)
         else:

@@ -13,16 +13,15 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.held_logs import HeldLogs
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.data import randomness, structures
 from lightning_lockstep.data.partition import split
 from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
-from lightning_lockstep.engine import split_loss
 from lightning_lockstep.engine.records import Stage
-from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over
+from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over, weighted_part
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.buffers import BufferCopy
-from lightning_lockstep.gradients.loss_graph import NO_TERMS
 
 T = TypeVar("T")
 
@@ -174,7 +173,10 @@ class Splitting:
         if self._engine.collectives.calls > step.calls_before:  # it made none in the batch that ran out of memory
             raise self._refusal(step, self._obstacle(step, len(run)))
         end_part()
-        loss, weight = self._loss_of(output, part) if step.loss is not None else (None, None)
+        loss = weight = None
+        if step.loss is not None:
+            self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed output.
+            loss, weight = loss_and_weight(self._context, output, part)
         step.logged.append(self._held.read(calls, len(run), loss, weight))
         if step.loss is not None and loss is not None:
             step.loss.add(loss, weight, self._samples(run))
@@ -188,9 +190,9 @@ class Splitting:
             part = self._part(step, run)
             with self._held.holding():
                 output = self._context.lightning.call._call_strategy_hook(self._trainer, step.stage, part, *step.more)
-            loss, weight = self._loss_of(output, part)
+            loss, weight = loss_and_weight(self._context, output, part)
             if loss is not None:
-                loss = split_loss.again(self._engine, loss, weight, self._samples(run), share, rates)
+                loss = weighted_part(self._engine, loss, weight, self._samples(run), share, rates)
             if loss is not None:
                 self._differentiate(loss)
 
@@ -209,18 +211,11 @@ class Splitting:
             restore_counted()
 
     def _part(self, step: _Step, run: range) -> Any:
-        return copied(take_rows(step.spare, self._engine.batch.plan.rows, run))
+        return take_rows(step.spare, self._engine.batch.plan.rows, run, keep=copied)
 
     def _samples(self, run: range) -> int:
         """A rank's weight counts the samples of all its loaders."""
         return len(run) * (len(self._engine.batch.plan.parts) or 1)
-
-    def _loss_of(self, output: Any, part: Any) -> tuple[torch.Tensor | None, Any]:
-        result = self._context.lightning.ClosureResult.from_training_step_output(output)
-        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
-        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
-            weight = loss_weight(part)
-        return loss, weight
 
     def _differentiate(self, loss: torch.Tensor) -> None:
         trainer = self._trainer
@@ -241,12 +236,11 @@ class Splitting:
         return restore
 
     def _let_go(self, step: _Step, graph: Any) -> None:
-        """Of a graph whose backward has failed, or of gradients that are of no use."""
-        attempt, step.loss = self._engine.attempt, None
+        """Free a graph whose backward has failed, or the parts' gradients if they are of no use."""
+        step.loss = None
         for tensor in graph:
             tensor.detach_()
-        attempt.loss = None if attempt.loss is None else attempt.loss.detach()
-        attempt.reading = attempt.reading and attempt.reading._replace(terms=NO_TERMS)
+        self._engine.attempt.drop_graph()
         self._losses.forget_given()
         self._free()
 
