@@ -45,6 +45,7 @@ class UserCollectives:
         self._wants_padding: set[Stage] = set()
         self._loading: Batch | None = None
         self._is_own_call = False
+        self._refuse: Callable[[], Exception] | None = None
         self._thread = threading.get_ident()
         self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
 
@@ -101,6 +102,20 @@ class UserCollectives:
             yield
         finally:
             self._is_own_call = False
+
+    @contextmanager
+    def refused(self, refusal: Callable[[], Exception]) -> Iterator[None]:
+        """Around code that only this rank runs. A collective raises `refusal()` before it is sent.
+
+        One that could not be stopped, since another thread made it, raises at the end.
+        """
+        self._refuse, calls = refusal, self.calls
+        try:
+            yield
+        finally:
+            self._refuse = None
+        if self.calls > calls:
+            raise refusal()
 
     def crossed(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose backward is a collective, so that a rank without a loss can still take part in it."""
@@ -172,11 +187,8 @@ class UserCollectives:
     def _enter(self) -> tuple[Batch, bool] | None:
         watched = self._watched() if self._loading is None else (self._loading, True)
         if watched is not None:
-            if watched[0].is_split:
-                raise LockstepError(
-                    f"Rank {self._agreement.rank} ran out of memory in {watched[0].stage}, and cannot split its batch, "
-                    "since the step makes collectives, which the other ranks would not repeat. Lower the batch size."
-                )
+            if self._refuse is not None:
+                raise self._refuse()
             watched[0].calls += 1
             self._wake(watched[0], True)
         return watched

@@ -51,7 +51,6 @@ class Batch:
     loader: int = 0
     is_standing_in: bool = False
     is_declined: bool = False
-    is_split: bool = False  # while this rank runs it in parts
     owes_wake_up: bool = False
     calls: int = 0
     sent_values: bool = False  # the user's code has called torch.distributed for more than a barrier

@@ -25,6 +25,9 @@ from lightning_lockstep.gradients.buffers import BufferCopy
 
 T = TypeVar("T")
 
+_CANNOT_SPLIT = "and cannot split its batch, since {}. Lower the batch size."
+_COMMUNICATES = _CANNOT_SPLIT.format("the step makes collectives, which the other ranks would not repeat")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_oom_error(error)
@@ -131,20 +134,20 @@ class Splitting:
             if most < held and (self._is_repeating or not self._obstacle(step, held)):
                 parts = -(-step.rows // most)
                 runs = split(step.rows, parts, parts)
-            self._engine.batch.is_split = len(runs[0]) < held
             try:
-                return attempt(step, runs)
+                if len(runs[0]) == held:
+                    return attempt(step, runs)
+                with self._engine.collectives.refused(partial(self._refusal, step, _COMMUNICATES)):
+                    return attempt(step, runs)
             except Exception as error:
                 self._halve(step, len(runs[0]), error)
-            finally:
-                self._engine.batch.is_split = False
             step.loss, step.logged = None, []
             self._free()  # here, where the error's traceback no longer holds the attempt's tensors
             step.restore()
 
     def _attempt(self, step: _Step, runs: list[range]) -> tuple[Any, Callable[[], None]]:
         """Returns the step's output, and a function that logs its values."""
-        if not self._engine.batch.is_split:
+        if len(runs[0]) == self._engine.batch.plan.rows:
             with self._held.holding() as calls:
                 return step.run(step.batch, *step.more), partial(self._held.release, calls)
         with self._metrics.in_parts() as end_part:
@@ -170,8 +173,6 @@ class Splitting:
         part = self._part(step, run)
         with self._held.holding() as calls:
             output = step.run(part, *step.more)
-        if self._engine.collectives.calls > step.calls_before:  # it made none in the batch that ran out of memory
-            raise self._refusal(step, self._obstacle(step, len(run)))
         end_part()
         loss = weight = None
         if step.loss is not None:
@@ -256,21 +257,21 @@ class Splitting:
             raise self._refusal(step, reason) from error
         self.most_rows[step.stage] = -(-rows // 2)
 
-    def _refusal(self, step: _Step, reason: str | None) -> LockstepError:
+    def _refusal(self, step: _Step, reason: str) -> LockstepError:
         return LockstepError(f"Rank {self._context.agreement.rank} ran out of memory in {step.stage}, {reason}")
 
     def _obstacle(self, step: _Step, rows: int) -> str | None:
-        plan, refusal = self._engine.batch.plan, "and cannot split its batch, since {}. Lower the batch size."
+        plan = self._engine.batch.plan
         if step.stage is Stage.TRAINING and not self._context.module.automatic_optimization:
-            return refusal.format("under manual optimization each part would make its own update")
+            return _CANNOT_SPLIT.format("under manual optimization each part would make its own update")
         if self._engine.collectives.calls > step.calls_before:
-            return refusal.format("the step makes collectives, which the other ranks would not repeat")
+            return _COMMUNICATES
         if isinstance(step.batch, self._context.lightning.DataFetcherWrapper):
-            return refusal.format("the step takes `dataloader_iter` and fetches for itself")
+            return _CANNOT_SPLIT.format("the step takes `dataloader_iter` and fetches for itself")
         if rows <= 1:
             return "and even one sample does not fit. Shorten the longest samples, or make the model smaller."
         if len({(part.rows, part.count) for part in plan.parts}) > 1:
-            return refusal.format("its loaders give different numbers of samples")
+            return _CANNOT_SPLIT.format("its loaders give different numbers of samples")
         if not has_rows(step.spare, plan.rows):
-            return refusal.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
+            return _CANNOT_SPLIT.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
         return None
