@@ -115,7 +115,6 @@ class Votes(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
-    split: float = 0
 
 
 class EndRecord(NamedTuple):
@@ -125,7 +124,6 @@ class EndRecord(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
-    split: float = 0
     communicated: float = 0
     sent_values: float = 0
     needs_padding: float = 0

@@ -284,8 +284,8 @@ class Engine:
 
     # End of batch
 
-    def end_batch(self, votes: Votes = Votes(), next_batch: Rider | None = None) -> Votes:
-        """After the batch's hooks. Returns how many ranks cast each vote."""
+    def end_batch(self, votes: Votes = Votes(), more_riders: Sequence[Rider | None] = ()) -> Votes:
+        """Call this after the batch's hooks. Returns how many ranks cast each vote."""
         batch, agreement, collectives = self.batch, self.agreement, self.collectives
         trains = batch.stage is Stage.TRAINING
         collectives.finish(batch)
@@ -295,7 +295,7 @@ class Engine:
         self.is_updating = False  # for an optimizer that was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
         drift = self.replica.drift if trains else None
-        riders = [rider for rider in (self.logs, next_batch, self.shrunk_rows, drift) if rider is not None]
+        riders = [rider for rider in (self.logs, *more_riders, self.shrunk_rows, drift) if rider is not None]
         fields = {field: value for rider in riders for field, value in rider.outgoing().items()}
         buffers, buffers_changed = self.replica.buffers if trains else None, False
         if buffers is not None:

@@ -56,9 +56,7 @@ class Batches:
         """All ranks call this after the batch's hooks, with the `reader` that the loop will ask next, if it will."""
         self._metrics.put_back()
         self._logs.count_samples(self._engine.batch.plan.count)
-        votes = self._engine.end_batch(self._votes(validate)._replace(split=self.splitting.has_news), reader)
-        if votes.split:
-            self.splitting.tell()
+        votes = self._engine.end_batch(self._votes(validate), (reader, self.splitting.notice))
         return self._obey(votes, can_stop)
 
     def leave(self) -> None:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.held_logs import HeldLogs
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.split_notice import SplitNotice
 from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.data import randomness, structures
@@ -50,49 +50,27 @@ class _Step:
 
 
 class Splitting:
-    """`most_rows` has the sizes that this rank has come down to, by stage."""
+    """Runs each step so that it can be taken back, and halves the size of its parts until they fit."""
 
     def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
         self._losses, self._held = logs.losses, HeldLogs(context, logs.losses)
         self.is_on = context.options.on_oom == "split"
-        self.most_rows: dict[Stage, int] = {}
+        self._most_rows: dict[Stage, int] = {}  # the size of a part, in each stage that has run out of memory
         self._step: _Step | None = None
-        self._is_repeating = self._has_told = False
+        self._is_repeating = False
+        self.notice = SplitNotice(context, self._most_rows) if self.is_on else None
 
     @property
     def loss(self) -> SplitLoss | None:
         """Between a training step and its backward, if the batch was split."""
         return self._step.loss if self._step else None
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self.most_rows) and not self._has_told
-
     def patch(self) -> None:
         if self.is_on:
             self._held.patch()
             for stage in Stage:
                 self._context.patches.wrap(self._trainer.strategy, stage.value, partial(self._run_step, stage))
-
-    def tell(self) -> None:
-        """All ranks call this, after the first batch in which any `has_news`."""
-        self._has_told = True
-        everyone = self._context.agreement.exchange("splitting batches", dict(self.most_rows))
-        rank, (stage, rows) = next((rank, found.popitem()) for rank, found in enumerate(everyone) if found)
-        self._context.notices.once(
-            "split",
-            f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
-            "Other ranks and stages will do the same if they need to. The parts' losses are averaged, so a loss that "
-            "is a sum over the samples gets smaller.",
-        )
-        layers = self._context.module.modules()
-        if self._trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):
-            self._context.notices.once(
-                "split batch norm",
-                "In a training batch that is split, BatchNorm takes its statistics from each part, so the result is "
-                "not that of the whole batch. GroupNorm and LayerNorm have no such limit.",
-            )
 
     def backward(self, graph: Any, whole: Callable[[], None], share: Scalar, rates: Sequence[Scalar]) -> None:
         """In the place of `whole`, the usual backward. `graph` holds the tensors through which Lightning keeps it."""
@@ -130,7 +108,7 @@ class Splitting:
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
             held = self._engine.batch.plan.rows
-            most, runs = self.most_rows.get(step.stage, held), [range(held)]
+            most, runs = self._most_rows.get(step.stage, held), [range(held)]
             if most < held and (self._is_repeating or not self._obstacle(step, held)):
                 parts = -(-step.rows // most)
                 runs = split(step.rows, parts, parts)
@@ -255,7 +233,7 @@ class Splitting:
             raise error
         if reason := self._obstacle(step, rows):
             raise self._refusal(step, reason) from error
-        self.most_rows[step.stage] = -(-rows // 2)
+        self._most_rows[step.stage] = -(-rows // 2)
 
     def _refusal(self, step: _Step, reason: str) -> LockstepError:
         return LockstepError(f"Rank {self._context.agreement.rank} ran out of memory in {step.stage}, {reason}")
