@@ -205,7 +205,7 @@ class FabricMixin(_Base):
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         self._peers.require("all_gather")
         gather = partial(super().all_gather, group=group, sync_grads=sync_grads)
-        return self._run.gathering.gather(gather, tensor, group) if self._run else gather(tensor)
+        return self._run.all_gather.tensor(gather, tensor, group) if self._run else gather(tensor)
 
     @override
     def __repr__(self) -> str:

@@ -282,7 +282,7 @@ class LockstepMixin(_Base):
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         self._peers.require("all_gather")
         gather = partial(super().all_gather, group=group, sync_grads=sync_grads)
-        return self._run.gathering.gather(gather, tensor, group) if self._run else gather(tensor)
+        return self._run.all_gather.tensor(gather, tensor, group) if self._run else gather(tensor)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:

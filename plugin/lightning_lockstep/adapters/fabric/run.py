@@ -13,11 +13,11 @@ from lightning_lockstep.adapters.batch_norm import sync_batch_norm
 from lightning_lockstep.adapters.fabric.loaders import ShardedLoader
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.adapters.fabric.steps import Steps
-from lightning_lockstep.adapters.gathering import Gathering
 from lightning_lockstep.adapters.namespaces import combine, namespace_of
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.all_gather import PaddedAllGather
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
@@ -41,7 +41,7 @@ class Run:
         self.engine = engine = Engine(agreement, options, self.notices)
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
-        self.gathering = Gathering(engine, self.notices, lambda value: getattr(value, "requires_grad", False))
+        self.all_gather = PaddedAllGather(engine, self.notices, lambda value: getattr(value, "requires_grad", False))
         self._fabric, self._loader_numbers = fabric, count(1)
 
         self._patches = patches = Patches()
@@ -53,7 +53,7 @@ class Run:
         patches.wrap(strategy, "backward", self._backward)
         patches.wrap(strategy.precision, "convert_input", self._before_forward)
         patches.wrap(fabric, "_setup_dataloader", self._set_up_loader)
-        patches.wrap(fabric, "all_gather", self.gathering.gather_collection)
+        patches.wrap(fabric, "all_gather", self.all_gather.collection)
 
     def add_module(self, module: nn.Module) -> None:
         self.steps.restart()

@@ -12,10 +12,8 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
-from lightning_lockstep.comm import objects
-from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.data.structures import map_tensors
+from lightning_lockstep.engine.extras import empty_extras
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
 from lightning_lockstep.errors import ConfigurationError
 
@@ -71,7 +69,9 @@ class AutomaticLoop:
             mean = mean / length
         result.loss = torch.as_tensor(mean, dtype=like.dtype, device=loss.device).reshape(shape)
         if record.without_result and record.with_extras:
-            self._lend_extras(result)
+            # The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them.
+            empty = empty_extras(engine, result.extra)
+            result.extra = result.extra or move_data_to_device(empty, engine.agreement.world.device)
         return True
 
     def _step(self, kwargs: dict[str, Any]) -> "ClosureResult":
@@ -100,16 +100,3 @@ class AutomaticLoop:
             if engine.attempt.is_by_weight:
                 self._logs.drop_empty_means()
         return result
-
-    def _lend_extras(self, result: "ClosureResult") -> None:
-        """The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them."""
-        agreement, extras = self._context.agreement, {}
-        for key, value in result.extra.items():
-            try:
-                extras[key] = objects.pack(0 if key == "weight" else take_rows(value, self._engine.batch.plan.rows, []))
-            except Exception:  # whatever cannot be pickled is None on that rank
-                extras[key] = objects.pack(None)
-        extras = next(filter(None, agreement.exchange(Phase.WEIGHTS, extras)))
-        if not result.extra:
-            unpacked = {key: objects.unpack(value) for key, value in extras.items()}
-            result.extra = move_data_to_device(unpacked, agreement.world.device)

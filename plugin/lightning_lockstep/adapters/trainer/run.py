@@ -6,7 +6,6 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
-from lightning_lockstep.adapters.gathering import Gathering
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
@@ -28,6 +27,7 @@ from lightning_lockstep.adapters.trainer.script_copies import compare_settings
 from lightning_lockstep.adapters.trainer.signals import FaultGuard
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.all_gather import PaddedAllGather
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import replication
@@ -49,8 +49,8 @@ class Run:
         self.rescue: Rescue | None = None
         self._short_lived = ranks_end_with_call()
         self._finished = False
-        self.gathering = Gathering(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
-        patches.wrap(module, "all_gather", self.gathering.gather_collection)
+        self.all_gather = PaddedAllGather(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
+        patches.wrap(module, "all_gather", self.all_gather.collection)
         self._metrics = Metrics(context)
         self.logs = engine.logs = Logs(context, self._metrics)
         self.signals = FaultGuard(trainer, agreement.world, patches)

@@ -18,7 +18,7 @@ from lightning_lockstep.health.notices import Notices
 _NAME = "all_gather"
 
 
-class Gathering:
+class PaddedAllGather:
     """`feeds_loss` says whether a loss may depend on what is gathered. Only then is that a reason to pad batches."""
 
     def __init__(self, engine: Engine, notices: Notices, feeds_loss: Callable[[Any], bool]) -> None:
@@ -26,7 +26,7 @@ class Gathering:
         self._notices, self._feeds_loss = notices, feeds_loss
 
     @torch.compiler.disable
-    def gather(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    def tensor(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
             self._collectives.announce(tensor.shape if self._feeds_loss(tensor) else (), is_a_size(tensor))
@@ -50,9 +50,8 @@ class Gathering:
         return padded(borrowed.to(tensor.device), len(borrowed), max(lengths))
 
     @torch.compiler.disable
-    def gather_collection(
-        self, original: Callable[..., Any], data: Any, group: Any = None, sync_grads: bool = False
-    ) -> Any:
+    def collection(self, original: Callable[..., Any], data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """All ranks of `group` call this. `original` gathers each tensor in `data`, by way of `tensor`."""
         return original(self._even_lists(data) if self._is_everyone(group) else data, group, sync_grads)
 
     def _even_lists(self, data: Any) -> Any:
