@@ -56,7 +56,6 @@ class Options(Settings):
     split_batches: bool
     shard_iterables: bool
     gather_predictions: bool
-    sync_buffers_at_start: bool
     loss_weight: Callable[[Any], Any] | None = None
     rescue_dir: Path | None = None
 

@@ -31,6 +31,14 @@ from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
 
 
+def start_equal(agreement: Agreement, notices: Notices, settings: Settings, module: nn.Module) -> None:
+    """All ranks call this before a module's first batch, and get rank 0's parameters and buffers."""
+    replication.start_equal(agreement, replication.replicated_parameters(module), "Parameter", settings.sync_at_start)
+    if settings.sync_buffers_at_start:
+        buffers = BufferSync(agreement, module, notices).buffers()
+        replication.start_equal(agreement, buffers, "Buffer", settings.sync_at_start)
+
+
 class Replica:
     """All ranks make one together. `optimizers` returns the present ones, since a loop may replace them."""
 

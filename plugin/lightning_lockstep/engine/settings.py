@@ -18,6 +18,7 @@ class Settings:
     shard_optimizer: bool | str = "auto"
     caps_bytes: tuple[int, ...] = DEFAULT_CAPS_BYTES
     sync_at_start: bool = True
+    sync_buffers_at_start: bool = True
     sync_buffers: bool = True
     awaits_sums: bool = False  # before each update, so that an aborted one never reaches the weights
 

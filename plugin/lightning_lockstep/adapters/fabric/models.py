@@ -10,11 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.options import Options
+from lightning_lockstep.engine.replica import start_equal
 from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
-from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.health.notices import Notices
 
 T = TypeVar("T")
@@ -37,12 +37,7 @@ class Models:
 
     def add_module(self, module: nn.Module) -> None:
         """All ranks call this, and get rank 0's weights."""
-        agreement, options = self._agreement, self._options
-        parameters = replication.replicated_parameters(module)
-        replication.start_equal(agreement, parameters, "Parameter", options.sync_at_start)
-        if options.sync_buffers_at_start:
-            buffers = BufferSync(agreement, module, self._notices).buffers()
-            replication.start_equal(agreement, buffers, "Buffer", options.sync_at_start)
+        start_equal(self._agreement, self._notices, self._options, module)
         self._known_modules.append(weakref.ref(module))
 
     def add_optimizer(self, optimizer: Optimizer) -> None:

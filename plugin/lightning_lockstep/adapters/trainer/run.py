@@ -29,9 +29,8 @@ from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.all_gather import PaddedAllGather
 from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.engine.replica import start_equal
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.gradients import replication
-from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.health.notices import Notices
 
 
@@ -75,12 +74,7 @@ class Run:
     def start_equal(self) -> None:
         """Once the model is on its device, and before optimizers copy any of it."""
         context = self.context
-        options, module = context.options, context.module
-        parameters = replication.replicated_parameters(module)
-        replication.start_equal(context.agreement, parameters, "Parameter", options.sync_at_start)
-        if options.sync_buffers_at_start:
-            buffers = BufferSync(context.agreement, module, context.notices).buffers()
-            replication.start_equal(context.agreement, buffers, "Buffer", options.sync_at_start)
+        start_equal(context.agreement, context.notices, context.options, context.module)
 
     def begin(self, syncs_batch_norm: bool) -> None:
         """Once the optimizers exist."""
