@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lightning_lockstep.adapters.trainer.checkpoint_entry import read_state
+from lightning_lockstep.adapters.trainer.checkpoint_entry import read_entry
 from lightning_lockstep.data.stateful_source import StatefulSource
 from tests.adapters.test_resume import SavesEverywhere
 from tests.ranks import run_ranks
@@ -126,7 +126,7 @@ def test_a_resumed_pass_that_is_cut_short_is_reported(tmp_path):
 
 def test_a_loader_s_state_in_format_1_becomes_a_place():
     marks = [None, {"position": 1}, {"position": 2, "loader": {"at": 2}}]
-    (saved,) = read_state({"lockstep": {"format": 1, "ranks": [{"bookmarks": marks}]}})["ranks"]
+    (saved,) = read_entry({"lockstep": {"format": 1, "ranks": [{"bookmarks": marks}]}})["ranks"]
     place = {"state": {"at": 2}, "batches": 2, "reads": [0]}
     assert saved == {"streams": [], "bookmarks": [*marks[:2], {"position": 2, "loader": place}]}
 

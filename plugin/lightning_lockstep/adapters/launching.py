@@ -18,7 +18,7 @@ from lightning_lockstep.health import workers
 from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.worker_processes import Origin, Topology, WorkerProcesses
 
-_call: "Call | None" = None
+_call: "LaunchedCall | None" = None
 _one_call = threading.Lock()
 
 
@@ -51,7 +51,7 @@ class Launcher:
         return worker_processes.start_local_ranks(self._start_method, topology, work, roots, rescues)
 
 
-class Call:
+class LaunchedCall:
     """One rank's part in the call."""
 
     def __init__(self, ranks: WorkerProcesses) -> None:
@@ -147,7 +147,7 @@ class Call:
             ranks.shut_down(joined=world is not None, failed=world is None or world.failed)
 
 
-def current_call() -> Call | None:
+def current_call() -> LaunchedCall | None:
     return _call
 
 

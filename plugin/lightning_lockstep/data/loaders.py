@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.same_data import check_same_data
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
-from lightning_lockstep.data.splits import check_same_data
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stacks import other_library_of
@@ -129,7 +129,7 @@ def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
 
 
 def _is_known_to_shard(stream: Any, depth: int = 0) -> bool:
-    """By the marks of webdataset, litdata and Hugging Face's datasets. DealtStreamReader finds out about the others."""
+    """By the marks of webdataset, litdata and Hugging Face's datasets. PartitionedStreamReader finds out about the others."""
     if inspect.isfunction(stream):
         return stream.__name__ == "split_by_node"
     attributes = getattr(stream, "__dict__", {})

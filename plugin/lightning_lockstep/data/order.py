@@ -40,7 +40,7 @@ class Order:
 
     def __init__(self, reader: "SamplerReader", saved: LoaderState | None) -> None:
         self._reader, self._rule, self._saved = reader, reader.rule, saved or {}
-        self._counts = self._rule.kind == "own" or self._rule.rank == 0
+        self._is_used = self._rule.kind == "own" or self._rule.rank == 0
         batches = reader.shard.batches
         self._regular = batches if type(batches) is BatchSampler else None
         self._source: Iterator[Any] | None = None
@@ -54,7 +54,7 @@ class Order:
     def next_block(self) -> tuple[list[list[Any]], bool]:
         """The next groups, and whether they are the last."""
         if self._taken == self._drawn and not self._exhausted:
-            random_state = None if self._counts else self._reader.capture()
+            random_state = None if self._is_used else self._reader.capture()
             self._draw()
             self._reader.restore(random_state)
         groups = list(islice(self._groups, _STEPS_PER_BLOCK))
@@ -97,7 +97,7 @@ class Order:
                 self._after_last = self._generators_now()
         self._after_draw = self._generators_now()
         self._groups = self._grouped(items)
-        if start == 0 and items and self._counts:
+        if start == 0 and items and self._is_used:
             self._remember(items, self._exhausted and indices <= _INDICES_IN_CHECKPOINT)
 
     def _read(self, steps: int) -> list[Any]:

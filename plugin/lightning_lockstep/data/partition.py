@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
 
-from lightning_lockstep.comm.flat import share_of
-
 
 def split(count: int, size: int, ranks_used: int) -> list[range]:
     """`count` consecutive positions as runs that differ by at most one, over the first `ranks_used` of `size` ranks."""
@@ -123,7 +121,7 @@ class Rule:
         return iter(lambda: list(islice(source, self.batches_per_step)), [])
 
     def steps(self, batches: int) -> int:
-        return share_of(batches, self.size, 0)[1] if self.kind == "whole" else batches
+        return -(-batches // self.batches_per_step)
 
     def parts(self, group: Sequence[Any], ranks_used: int | None = None) -> list[list[Any]]:
         """For each rank, a list that holds its batch or is empty. By the rule "own", only this rank's is known."""

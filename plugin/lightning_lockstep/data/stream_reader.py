@@ -40,7 +40,9 @@ class StreamReader(Reader):
         self._source = loader.source if isinstance(loader, Stream) else loader
         self._stateful = StatefulSource(self._source) if self._reads and is_stateful(self._source) else None
         self._can_split = False
-        self._prints: list[list[int]] | None = [] if expect_shards and rule.kind == "own" and rule.size > 1 else None
+        self._common_checksums: list[list[int]] | None = (
+            [] if expect_shards and rule.kind == "own" and rule.size > 1 else None
+        )
 
     @property
     def place(self) -> Place | None:
@@ -79,7 +81,7 @@ class StreamReader(Reader):
         groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
         checksum = state.get("checksum") if state else None
         for number, group in enumerate(islice(groups, skipped)):
-            if number == 0 and checksum not in (None, _fingerprints(group[0].batch)):
+            if number == 0 and checksum not in (None, _checksums(group[0].batch)):
                 self.notices.once(
                     "another stream",
                     "The stream began this epoch with another batch than before the checkpoint. It is read again up to "
@@ -120,14 +122,14 @@ class StreamReader(Reader):
             group = next(groups, None)
             after = {**before, "position": before["position"] + 1, "loader": self.place}
             if group and before["position"] == 0:
-                after["checksum"] = _fingerprints(group[0].batch)
+                after["checksum"] = _checksums(group[0].batch)
             if self.counts_ahead:
                 if (group := self.agreement.broadcast_object(Phase.LOAD, group)) is None:
                     return
                 batch, plan = self._my_part(group)
                 yield Item(batch, plan.count, plan, None, before, after)
             else:
-                if self._prints is not None:
+                if self._common_checksums is not None:
                     self._compare(group[0] if group else None)
                 batch, count = group[0] if group else (None, ENDED)
                 yield Item(batch, count, None, None, before, after)
@@ -156,18 +158,18 @@ class StreamReader(Reader):
 
     def _compare(self, mine: Counted | None) -> None:
         """Warn if the first batches are the same on all ranks, wholly or in a part such as the labels."""
-        assert self._prints is not None
-        everyone = self.agreement.exchange(Phase.LOAD, None if mine is None else _fingerprints(mine.batch))
+        assert self._common_checksums is not None
+        everyone = self.agreement.exchange(Phase.LOAD, None if mine is None else _checksums(mine.batch))
         if None not in everyone:
-            parts = zip(*(prints or () for prints in everyone), strict=False)
-            self._prints.append([found[0] if len(set(found)) == 1 else -1 for found in parts])
-            if len(self._prints) < _BATCHES_COMPARED:
+            parts = zip(*(checksums or () for checksums in everyone), strict=False)
+            self._common_checksums.append([found[0] if len(set(found)) == 1 else -1 for found in parts])
+            if len(self._common_checksums) < _BATCHES_COMPARED:
                 return
-        elif any(prints is not None for prints in everyone):
-            self._prints.clear()
-        shared = [found for found in zip(*self._prints, strict=False) if -1 not in found]
-        wholly = shared and all(-1 not in prints for prints in self._prints)
-        self._prints = None
+        elif any(checksums is not None for checksums in everyone):
+            self._common_checksums.clear()
+        shared = [found for found in zip(*self._common_checksums, strict=False) if -1 not in found]
+        wholly = shared and all(-1 not in checksums for checksums in self._common_checksums)
+        self._common_checksums = None
         if wholly or any(len(set(found)) > 1 for found in shared):
             self.notices.once(
                 "duplicated stream",
@@ -181,12 +183,14 @@ def _counted(batches: Iterator[Any]) -> Iterator[Counted]:
     return (Counted(batch, count_rows(batch)) for batch in batches)
 
 
-def _fingerprints(batch: Any) -> list[int]:
+def _checksums(batch: Any) -> list[int]:
     """One for each leaf, or -1 for a leaf whose content cannot be read."""
-    prints = []
+    checksums = []
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray):
-            prints.append(zlib.crc32(objects.pack(leaf)))
+            checksums.append(zlib.crc32(objects.pack(leaf)))
         else:
-            prints.append(zlib.crc32(repr(leaf).encode()) if isinstance(leaf, str | bytes | int | float | None) else -1)
-    return prints
+            checksums.append(
+                zlib.crc32(repr(leaf).encode()) if isinstance(leaf, str | bytes | int | float | None) else -1
+            )
+    return checksums

@@ -28,7 +28,7 @@ def decline(engine: Engine, wish: bool, accumulation: Accumulation | None) -> bo
 def _tell_others(engine: Engine) -> StepRecord:
     """Join the exchange that the other ranks will come to in their backward, with no gradients and no logged values."""
     record, rounds = StepRecord(declined=1), engine.rounds
-    engine.logged()  # This takes what the hooks have logged, so that no later record carries it.
+    engine.take_logged()  # What the hooks have logged is dropped.
     if engine.attempt.totals_first:
         return engine.step_records.exchange(Phase.WEIGHTS, record, {})[0]
     rounds.begin(1 / engine.agreement.size, overlap=False)

@@ -14,7 +14,7 @@ from lightning_lockstep.gradients.entropy import choose, scalar
 from lightning_lockstep.gradients.loss_graph import LossReader, Terms
 from lightning_lockstep.gradients.weighting import nonzero, power_of_two_near
 from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.metrics.means import Means, samples_held, split
+from lightning_lockstep.metrics.means import Means, samples_held, separate_means
 
 _OWNER = "the loss"
 
@@ -62,7 +62,7 @@ class Divisors:
             )
         if not terms.factors:
             return None
-        rest, means = split(scalar(loss, self.stay_on_device), terms, float(plan.count), plan)
+        rest, means = separate_means(scalar(loss, self.stay_on_device), terms, float(plan.count), plan)
         return Reading(terms, samples, rest, means)
 
     def learn(self, parts: Parts, samples: float, came_first: bool, can_correct: bool = True) -> Means | None:

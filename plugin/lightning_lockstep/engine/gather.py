@@ -29,7 +29,7 @@ class _Form(NamedTuple):
     requires_grad: bool
 
 
-class _Layout(NamedTuple):
+class _Agreed(NamedTuple):
     """What the ranks have agreed about one tensor. `lengths` are by rank, and `row` is the shape of each row."""
 
     lengths: list[int]
@@ -73,15 +73,15 @@ class Gatherer:
         self._calls += 1
 
         results: dict[str, Any] = {}
-        differentiable: dict[str, _Layout] = {}
+        differentiable: dict[str, _Agreed] = {}
         for path, first in everyone[0].items():
             by_rank = [theirs[path] for theirs in everyone]
             if not isinstance(first, _Form):
                 results[path] = concatenate(by_rank)
-            elif (layout := _agree(path, by_rank)).requires_grad:
-                differentiable[path] = layout
+            elif (agreed := _agree(path, by_rank)).requires_grad:
+                differentiable[path] = agreed
             else:
-                results[path] = _all_rows(self.agreement, layout, own[path])
+                results[path] = _all_rows(self.agreement, agreed, own[path])
         if differentiable:
             samples = 0 if batch.is_standing_in else batch.plan.count
             anchor = self._anchor(batch)
@@ -117,14 +117,14 @@ class _Gather(torch.autograd.Function):
         gatherer: Gatherer,
         call: int,
         samples: int,
-        layouts: list[_Layout],
+        all_agreed: list[_Agreed],
         anchor: torch.Tensor,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         context.set_materialize_grads(False)
-        context.gatherer, context.call, context.samples, context.layouts = gatherer, call, samples, layouts
+        context.gatherer, context.call, context.samples, context.all_agreed = gatherer, call, samples, all_agreed
         context.inputs = [(tensor.shape, tensor.device) for tensor in tensors]
-        gathered = [_all_rows(gatherer.agreement, *pair) for pair in zip(layouts, tensors, strict=True)]
+        gathered = [_all_rows(gatherer.agreement, *pair) for pair in zip(all_agreed, tensors, strict=True)]
         return torch.empty_like(anchor), *gathered
 
     @staticmethod
@@ -141,40 +141,40 @@ class _Gather(torch.autograd.Function):
         # In a backward of the user's own the shares come later, on each rank's own gradients.
         weight = 1 if context.gatherer.is_weighted() else context.samples
         results: list[torch.Tensor | None] = []
-        for index, (layout, (shape, device)) in enumerate(zip(context.layouts, context.inputs, strict=True)):
+        for index, (agreed, (shape, device)) in enumerate(zip(context.all_agreed, context.inputs, strict=True)):
             if any(used[index] for _, used in everyone):
-                own = _own_part_of_sum(agreement, layout, gradients[index], weight)
+                own = _own_part_of_sum(agreement, agreed, gradients[index], weight)
                 results.append(own.reshape(shape).to(device))
             else:  # what no rank has used gets no gradient, not one of zero
                 results.append(None)
         return None, None, None, None, None, *results
 
 
-def _all_rows(agreement: Agreement, layout: _Layout, tensor: torch.Tensor) -> torch.Tensor:
+def _all_rows(agreement: Agreement, agreed: _Agreed, tensor: torch.Tensor) -> torch.Tensor:
     """It travels as bytes, since the backends lack some dtypes."""
-    sent = torch.zeros((max(layout.lengths), *layout.row), dtype=layout.dtype, device=agreement.world.device)
+    sent = torch.zeros((max(agreed.lengths), *agreed.row), dtype=agreed.dtype, device=agreement.world.device)
     if len(tensor):
         sent[: len(tensor)] = tensor.detach()
-    received = [torch.empty_like(sent) for _ in layout.lengths]
+    received = [torch.empty_like(sent) for _ in agreed.lengths]
     if sent.numel():
         with agreement.calling(NAME, NAME) as group:
             dist.all_gather([_as_bytes(each) for each in received], _as_bytes(sent), group=group)
-    return torch.cat([each[:length] for each, length in zip(received, layout.lengths, strict=True)]).to(tensor.device)
+    return torch.cat([each[:length] for each, length in zip(received, agreed.lengths, strict=True)]).to(tensor.device)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _own_part_of_sum(agreement: Agreement, layout: _Layout, gradient: torch.Tensor | None, weight: int) -> torch.Tensor:
-    dtype, device = torch.promote_types(layout.dtype, torch.float32), agreement.world.device
-    total = torch.zeros((sum(layout.lengths), *layout.row), dtype=dtype, device=device)
+def _own_part_of_sum(agreement: Agreement, agreed: _Agreed, gradient: torch.Tensor | None, weight: int) -> torch.Tensor:
+    dtype, device = torch.promote_types(agreed.dtype, torch.float32), agreement.world.device
+    total = torch.zeros((sum(agreed.lengths), *agreed.row), dtype=dtype, device=device)
     if gradient is not None and weight:
         total.add_(gradient.to(device), alpha=weight)
     if total.numel():
         with agreement.calling(NAME, _BACKWARD) as group:
             dist.all_reduce(total, group=group)
-    return total.split(layout.lengths)[agreement.rank] / (weight or 1)
+    return total.split(agreed.lengths)[agreement.rank] / (weight or 1)
 
 
 def _own_rows(path: str, column: Any, batch: Batch) -> Any:
@@ -213,7 +213,7 @@ def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:
             )
 
 
-def _agree(path: str, forms: Sequence[_Form]) -> _Layout:
+def _agree(path: str, forms: Sequence[_Form]) -> _Agreed:
     """A tensor without rows may have any shape and dtype."""
     filled = [form for form in forms if form.shape[0]] or forms[:1]
     if len({(form.shape[1:], form.dtype) for form in filled}) > 1:
@@ -223,4 +223,4 @@ def _agree(path: str, forms: Sequence[_Form]) -> _Layout:
             "Pad or pool the rows to one shape, and give them one dtype."
         )
     first, lengths = filled[0], [form.shape[0] for form in forms]
-    return _Layout(lengths, first.shape[1:], first.dtype, any(form.requires_grad for form in filled))
+    return _Agreed(lengths, first.shape[1:], first.dtype, any(form.requires_grad for form in filled))

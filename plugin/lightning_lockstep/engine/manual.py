@@ -140,7 +140,7 @@ class ManualStep:
         else:
             self._leave_routine(event)
             own = Meeting(*here)._replace(progress=progress, progress_squared=progress**2)
-            fields, self._entropies = {**self._engine.logged(), **self._entropies}, {}
+            fields, self._entropies = {**self._engine.take_logged(), **self._entropies}, {}
             if event is Event.END:
                 own = own._replace(left_unaveraged=any(self._arrivals.unreduced))
             else:

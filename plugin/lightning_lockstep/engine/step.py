@@ -51,7 +51,7 @@ from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
 
 # Takes the usual backward, the rank's share and the cross-entropies' rates, and produces those gradients in some way.
-Splitter = Callable[[Callable[[], None], Scalar, Sequence[Scalar]], None]
+SplitBackward = Callable[[Callable[[], None], Scalar, Sequence[Scalar]], None]
 
 
 class Engine:
@@ -187,11 +187,11 @@ class Engine:
         self,
         loss: torch.Tensor,
         run: Callable[[torch.Tensor], object] = torch.Tensor.backward,
-        splitter: Splitter | None = None,
+        split_backward: SplitBackward | None = None,
     ) -> Outcome:
         """`run` differentiates this rank's share of the loss. At a window's end `.grad` is then one process's."""
         self.phase = Phase.BACKWARD
-        outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run, splitter)
+        outcome = Outcome.CANCEL if self.batch.is_declined else self._backward(loss, run, split_backward)
         if outcome is Outcome.CANCEL:
             self.rounds.cancel()
             self.has_cancelled = True
@@ -207,7 +207,7 @@ class Engine:
         return outcome
 
     def _backward(
-        self, loss: torch.Tensor, run: Callable[[torch.Tensor], object], splitter: Splitter | None
+        self, loss: torch.Tensor, run: Callable[[torch.Tensor], object], split_backward: SplitBackward | None
     ) -> Outcome:
         attempt, rounds, shares = self.attempt, self.rounds, self.shares
         ends_window = attempt.accumulation.is_last
@@ -216,7 +216,7 @@ class Engine:
 
         if attempt.totals_first:
             record, parts = self.step_records.exchange(
-                Phase.WEIGHTS, record, fields | self.logged() | rounds.own_flags()
+                Phase.WEIGHTS, record, fields | self.take_logged() | rounds.own_flags()
             )
             if record.declined:
                 return Outcome.CANCEL
@@ -239,13 +239,13 @@ class Engine:
                 with self.divisors.applied(attempt.reading, rates):
                     self.differentiate(loss, share, run, discard=gives_nothing)
 
-            if splitter is not None and attempt.uses_own_graph:
-                splitter(whole, share, rates)
+            if split_backward is not None and attempt.uses_own_graph:
+                split_backward(whole, share, rates)
             else:
                 whole()
 
         if ends_window:
-            record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.logged())
+            record, parts = rounds.send(record, fields if attempt.totals_first else fields | self.take_logged())
         if record.declined:
             return Outcome.CANCEL
         totals = attempt.totals or self._take_totals(record, parts)
@@ -338,7 +338,7 @@ class Engine:
 
     def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:
         """An exchange of its own, in which logged values ride too."""
-        votes, parts = self.step_records.exchange(phase, votes, self.logged())
+        votes, parts = self.step_records.exchange(phase, votes, self.take_logged())
         self.merge_logged(parts)
         return votes
 
@@ -359,7 +359,8 @@ class Engine:
     def restart_clock(self) -> None:
         self.lateness = Lateness(self.agreement.waited_s)
 
-    def logged(self) -> dict[Field, Any]:
+    def take_logged(self) -> dict[Field, Any]:
+        """The fields for what has been logged, and for the embedding rows shrunk, since the last record."""
         return {**(self.logs.outgoing() if self.logs is not None else {}), **self.shrunk_rows.outgoing()}
 
     def merge_logged(self, parts: Parts) -> None:

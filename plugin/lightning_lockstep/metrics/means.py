@@ -118,7 +118,7 @@ def samples_held(plan: BatchPlan) -> int:
     return (max(plan.rows, plan.count) if plan.is_padded or not plan.count else plan.count) or 1
 
 
-def split(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple[Scalar, Means]:
+def separate_means(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple[Scalar, Means]:
     """This rank's rest of `value`, and its other numbers. Call it before the terms' backward, or call it again."""
     samples = samples_held(plan)
     kept = plan.count / samples  # padding does not add to a rank's weight

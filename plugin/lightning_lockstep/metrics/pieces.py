@@ -11,7 +11,7 @@ from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.gradients.entropy import scalar
 from lightning_lockstep.gradients.loss_graph import Terms
 from lightning_lockstep.gradients.weighting import nonzero
-from lightning_lockstep.metrics.means import Mean, Means, Whole, split, weighted
+from lightning_lockstep.metrics.means import Mean, Means, Whole, separate_means, weighted
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ def piece_of(value: torch.Tensor, terms: Terms, weight: Scalar, samples: int, st
     number = scalar(value, stays_on_device)
     if not terms.factors:
         return Piece(number, weight, number)
-    return Piece(number, weight, *split(number, terms, weight, BatchPlan.of([samples], 0)))
+    return Piece(number, weight, *separate_means(number, terms, weight, BatchPlan.of([samples], 0)))
 
 
 def pooled(pieces: Sequence[Piece]) -> Piece:

@@ -11,7 +11,7 @@ from lightning_lockstep.comm.records import Field, Part
 from lightning_lockstep.gradients.weighting import nonzero
 
 
-def combine(reduction: str, values: Sequence[Scalar]) -> Scalar:
+def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
     """The largest or the least of the values, or else their sum."""
     if reduction not in ("max", "min"):
         return sum(values)
@@ -39,7 +39,7 @@ def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
     if len(parts) == 1 and isinstance(total := parts[0].value, Total):
         return total.mean if reduction == "mean" else total.weighted_sum
     if reduction != "mean":
-        return combine(reduction, [part.value[0] for part in parts])
+        return reduce_values(reduction, [part.value[0] for part in parts])
     total, weight = weighted_sums(parts)
     return total / nonzero(weight)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_lockstep.adapters.launching import Call, Launcher, is_within_call, only_call
+from lightning_lockstep.adapters.launching import LaunchedCall, Launcher, is_within_call, only_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.launch import worker_processes
@@ -25,7 +25,7 @@ class FabricLauncher(Launcher):
             if ranks is None and users is namespace_of(self._strategy).fabric.fabric._do_nothing:
                 ranks = self._ranks_without_function()
             roots = {"function": users, "args": args, "kwargs": kwargs}
-            return Call(ranks or self._start_ranks(partial(_serve, work), roots)).run(work)
+            return LaunchedCall(ranks or self._start_ranks(partial(_serve, work), roots)).run(work)
 
     def _ranks_without_function(self) -> WorkerProcesses | None:
         """Only copies of the script can run the lines that follow `fabric.launch()`. None means: start those."""
@@ -50,4 +50,4 @@ def calling_fabric(strategy: object) -> Any:
 
 
 def _serve(work: Callable[[], Any], origin: Origin) -> None:
-    Call(WorkerProcesses(origin)).serve(work)
+    LaunchedCall(WorkerProcesses(origin)).serve(work)

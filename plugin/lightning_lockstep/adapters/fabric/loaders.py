@@ -13,8 +13,8 @@ from lightning_lockstep.adapters.fabric.held_batches import Pass, Source
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.data import randomness
-from lightning_lockstep.data.dealt_stream import DealtStreamReader
 from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
+from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
 from lightning_lockstep.data.readers import Item, Padding, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stateful_source import is_stateful
@@ -121,7 +121,7 @@ class ShardedLoader(_FabricDataLoader):
         if (rule := stream_rule(self._run.options, agreement)).kind == "own":
             return StreamReader(loader, rule, agreement, notices, padding, self._partition)
         init = first_ranks_worker_init(self._lightning, loader)
-        return DealtStreamReader(loader, rule, agreement, notices, padding, init)
+        return PartitionedStreamReader(loader, rule, agreement, notices, padding, init)
 
 
 def _refuse_state(state: object) -> NoReturn:

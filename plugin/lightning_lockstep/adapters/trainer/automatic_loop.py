@@ -48,8 +48,10 @@ class AutomaticLoop:
         """Returns whether any rank had a loss."""
         engine, result, self.result = self._engine, self.result, None
         assert result is not None
-        splitter = partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
-        outcome = engine.backward(loss, run, splitter)
+        split_backward = (
+            partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
+        )
+        outcome = engine.backward(loss, run, split_backward)
         if outcome is Outcome.CANCEL:
             raise BatchCancelled
         assert engine.attempt.totals is not None

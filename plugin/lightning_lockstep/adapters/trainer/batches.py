@@ -10,7 +10,7 @@ from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, FaultGuard
+from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, SignalGuard
 from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
@@ -20,7 +20,7 @@ from lightning_lockstep.engine.records import Stage, Votes
 class Batches:
     """Lightning reads `trainer.should_stop` between hooks, so the ranks pool it before each such read."""
 
-    def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: FaultGuard) -> None:
+    def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: SignalGuard) -> None:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._logs, self._metrics, self._signals = logs, metrics, signals
         self.splitting = Splitting(context, metrics, logs)

@@ -29,7 +29,7 @@ class RemoteGradients(Protocol):
     def restore_gradients(self, gradients: dict[str, torch.Tensor]) -> None: ...
 
 
-def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+def read_entry(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """The checkpoint's entry in the present format."""
     state = checkpoint.get(KEY)
     found = state.get("format") if isinstance(state, dict) else state
@@ -42,10 +42,13 @@ def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    def with_place(mark: dict[str, Any] | None) -> dict[str, Any] | None:
-        if mark is None or mark.get("loader") is None:
-            return mark
-        return {**mark, "loader": Place(state=mark["loader"], batches=mark["position"], reads=[0])}
+    def with_place(loader_state: dict[str, Any] | None) -> dict[str, Any] | None:
+        if loader_state is None or loader_state.get("loader") is None:
+            return loader_state
+        return {
+            **loader_state,
+            "loader": Place(state=loader_state["loader"], batches=loader_state["position"], reads=[0]),
+        }
 
     ranks = [
         {**rank, "streams": [], "bookmarks": rank["bookmarks"] and list(map(with_place, rank["bookmarks"]))}
@@ -107,7 +110,7 @@ class CheckpointEntry:
             "world_size": agreement.size,
             "ranks": agreement.gather_objects("save_checkpoint", mine) if together else [mine],
             "batches_done": progress.current.processed,
-            "loaders": [describe(reader) for reader in readers_of(fit)],
+            "loaders": [describe_batches(reader) for reader in readers_of(fit)],
             "validation_due": self._before_validation is not None
             or (just_trained and self._validation_is_due(fit.epoch_loop, fit._data_fetcher)),  # type: ignore[arg-type]
             "callback_metrics": {
@@ -177,7 +180,7 @@ def _random_states(context: Context) -> dict[str, Any]:
     }
 
 
-def describe(reader: Reader) -> dict[str, Any]:
+def describe_batches(reader: Reader) -> dict[str, Any]:
     """What must be the same for a loader's state to mean the same samples."""
     split = reader.rule.kind == "split"
     batch_size = reader.global_batch_size() if isinstance(reader, SamplerReader) else None

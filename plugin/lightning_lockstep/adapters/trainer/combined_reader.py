@@ -201,7 +201,7 @@ class CombinedReader(CombinedLoader):
         have the memory for that.
         """
         size = self._context.agreement.size
-        sampled = [f for f in readers if isinstance(f, SamplerReader) and f.steps and f.global_batch_size()]
+        sampled = [r for r in readers if isinstance(r, SamplerReader) and r.steps and r.global_batch_size()]
         if self._mode == "sequential" or len(readers) < 2 or len(sampled) < len(readers):
             return
         if self._context.agreement.world.device.type != "cpu":

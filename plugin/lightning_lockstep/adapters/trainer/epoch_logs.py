@@ -11,7 +11,7 @@ from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.rows import leaves
 from lightning_lockstep.metrics.batch_sizes import BatchSizes, constant_size
-from lightning_lockstep.metrics.values import combine
+from lightning_lockstep.metrics.values import reduce_values
 
 
 class EpochLogs:
@@ -102,7 +102,7 @@ class EpochLogs:
 def _pooled(key: Key, totals: list[tuple[float, float]]) -> tuple[Scalar, float]:
     """Lightning keeps a mean as a weighted sum and a count."""
     values, counts = zip(*totals, strict=True)
-    return combine(key.reduction, values), sum(counts)
+    return reduce_values(key.reduction, values), sum(counts)
 
 
 def _by_samples(given: list[tuple[tuple[float, float], int]]) -> list[tuple[float, float]]:

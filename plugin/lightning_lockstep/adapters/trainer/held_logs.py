@@ -17,10 +17,10 @@ from lightning_lockstep.gradients.entropy import scalar
 from lightning_lockstep.gradients.loss_graph import NO_TERMS
 from lightning_lockstep.metrics.means import one_mean
 from lightning_lockstep.metrics.pieces import Piece, piece_of, pooled
-from lightning_lockstep.metrics.values import combine
+from lightning_lockstep.metrics.values import reduce_values
 
 
-class Call(NamedTuple):
+class LogCall(NamedTuple):
     """`copy` is of a tensor as it was logged, in case the step goes on to change it in place."""
 
     arguments: dict[str, Any]
@@ -44,24 +44,24 @@ class HeldLogs:
     def __init__(self, context: Context, losses: LossLogs) -> None:
         self._context, self._losses, self._divisors = context, losses, context.engine.divisors
         self._signature = inspect.signature(context.lightning.pl.LightningModule.log)
-        self._calls: list[Call] | None = None
+        self._calls: list[LogCall] | None = None
 
     def patch(self) -> None:
         self._context.patches.wrap(self._context.module, "log", self._log)
 
     @contextmanager
-    def holding(self) -> Iterator[list[Call]]:
-        self._calls = calls = list[Call]()
+    def holding(self) -> Iterator[list[LogCall]]:
+        self._calls = calls = list[LogCall]()
         try:
             yield calls
         finally:
             self._calls = None
 
-    def release(self, calls: list[Call]) -> None:
+    def release(self, calls: list[LogCall]) -> None:
         for call in calls:
             self._context.module.log(**{**call.arguments, "value": call.value})
 
-    def read(self, calls: list[Call], samples: int, loss: Any = None, units: Any = None) -> dict[Any, _OfPart]:
+    def read(self, calls: list[LogCall], samples: int, loss: Any = None, units: Any = None) -> dict[Any, _OfPart]:
         """One part's calls, before its backward. `units` is the weight that came with its loss."""
         found: dict[Any, _OfPart] = {}
         for call in calls:
@@ -96,7 +96,7 @@ class HeldLogs:
         value = (arguments := dict(named))["value"]
         is_tensor = isinstance(value, torch.Tensor)
         self._calls.append(
-            Call(arguments, value.clone(), _version(value)) if is_tensor else Call(arguments, None, None)
+            LogCall(arguments, value.clone(), _version(value)) if is_tensor else LogCall(arguments, None, None)
         )
 
 
@@ -115,7 +115,10 @@ def _joined(parts: list[_OfPart], rows: int) -> tuple[dict[str, Any], Piece | No
     reduction = arguments.get("reduce_fx", "mean")
     reduction = str(getattr(reduction, "__name__", reduction)).lower()
     whole = pooled(pieces) if reduction in ("mean", "avg") else None
-    value, like = whole.value if whole else combine(reduction, [piece.value for piece in pieces]), arguments["value"]
+    value, like = (
+        whole.value if whole else reduce_values(reduction, [piece.value for piece in pieces]),
+        arguments["value"],
+    )
     if isinstance(like, torch.Tensor):
         dtype = like.dtype if like.is_floating_point() else torch.get_default_dtype()
         value = torch.as_tensor(value, dtype=dtype, device=like.device)

@@ -12,7 +12,7 @@ import lightning.pytorch as pl
 from lightning_lockstep.adapters.launching import Launcher, current_call, is_within_call, only_call, ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer import sharded_optimizers
+from lightning_lockstep.adapters.trainer import consolidation
 from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, serve
 from lightning_lockstep.health.interrupts import users_ctrl_c_handler
 
@@ -38,7 +38,7 @@ class LockstepLauncher(Launcher):
             # Lightning turns Ctrl-C into sys.exit, which would end a REPL.
             ctrl_c = isinstance(error, KeyboardInterrupt) or bool(call and call.ctrl_c and not call.ranks.lasts_for_job)
             if call and not call.ranks.lasts_for_job:
-                sharded_optimizers.give_up_states(trainer)
+                consolidation.give_up_states(trainer)
             _skip_second_handling(trainer, on_ctrl_c, ctrl_c)
             if ctrl_c:
                 raise SystemExit(1) from None
@@ -60,7 +60,7 @@ class LockstepLauncher(Launcher):
 def _then_collect(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
     is_fit, result = trainer.state.fn == "fit", work()
     if is_fit and ranks_end_with_call():
-        sharded_optimizers.collect_states(trainer)
+        consolidation.collect_states(trainer)
     return result
 
 

@@ -13,9 +13,9 @@ from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data import randomness
-from lightning_lockstep.data.dealt_stream import DealtStreamReader
 from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stream_reader import StreamReader
@@ -129,7 +129,7 @@ class Loaders:
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         else:
             init = first_ranks_worker_init(context.lightning, loader)
-            reader = DealtStreamReader(loader, rule, context.agreement, context.notices, padding, init)
+            reader = PartitionedStreamReader(loader, rule, context.agreement, context.notices, padding, init)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
                 "split_batches",

@@ -18,7 +18,7 @@ from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.gradients.entropy import UnreadableError, choose, scalar
-from lightning_lockstep.metrics.means import Means, one_mean, split
+from lightning_lockstep.metrics.means import Means, one_mean, separate_means
 from lightning_lockstep.metrics.pieces import Piece
 from lightning_lockstep.metrics.values import value_field
 
@@ -67,7 +67,7 @@ class LossLogs:
         if self._told is not None:
             mean.rest, mean.means = self._told.rest, self._told.means
         elif isinstance(self._given, torch.Tensor) and self._given.grad_fn is not None:
-            self._split(mean, self._given)
+            self._read_means(mean, self._given)
 
     @contextmanager
     def told(self, piece: Piece | None) -> Iterator[None]:
@@ -93,7 +93,7 @@ class LossLogs:
             if attempt.is_by_weight:
                 mean.means = one_mean(scalar(loss, on_device), attempt.weight, scalar(mean.weight, on_device))
             else:
-                self._split(mean, loss)
+                self._read_means(mean, loss)
 
     def send(self) -> dict[str, LoggedMean]:
         """Those that must ride in the record."""
@@ -117,11 +117,11 @@ class LossLogs:
         finally:
             self._given = None
 
-    def _split(self, mean: LoggedMean, value: torch.Tensor) -> None:
+    def _read_means(self, mean: LoggedMean, value: torch.Tensor) -> None:
         if (terms := self._divisors.reader.read(value)).factors:
             own, weight = (scalar(each, self._divisors.stay_on_device) for each in (value, mean.weight))
             try:
-                mean.rest, mean.means = split(own, terms, weight, self._engine.batch.plan)
+                mean.rest, mean.means = separate_means(own, terms, weight, self._engine.batch.plan)
             except UnreadableError:  # a backward that Lockstep did not see has freed the graph
                 return
 

@@ -186,9 +186,9 @@ def _refuse_training(trainer: pl.Trainer, module: pl.LightningModule, roots: dic
     lightning = namespace_of(trainer)
     has_own_backward = lightning.is_overridden("backward", module)
     if has_own_backward or type(precision).backward is not lightning.plugins.Precision.backward:
-        culprit = name if has_own_backward else type(precision).__name__
+        owner = name if has_own_backward else type(precision).__name__
         raise ConfigurationError(
-            f"{culprit} overrides `backward`, which Distributed Autograd has to replace. "
+            f"{owner} overrides `backward`, which Distributed Autograd has to replace. "
             "Move that code to `on_before_backward` or `on_after_backward`."
         )
     if precision.precision == "16-mixed":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lightning_lockstep.adapters.checkpoint_io import write_whole
 from lightning_lockstep.adapters.trainer.checkpoint_entry import KEY, CheckpointEntry, readers_of
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.rescue_folder import RescueFolder, fingerprint
+from lightning_lockstep.adapters.trainer.rescue_folder import RescueFolder, model_digest
 from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError, ReplicaMismatchError
 from lightning_lockstep.gradients.buffers import BufferCopy
 
@@ -90,7 +90,7 @@ class Rescue:
         load(checkpoint_path, **options)
         if self._folder is not None:  # the Tuner is undoing a trial
             return
-        self._folder = RescueFolder(self._path, fingerprint(self._context.module))
+        self._folder = RescueFolder(self._path, model_digest(self._context.module))
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint
         self._first_step = loaded.get("global_step", self._trainer.global_step)
         latest = self._context.agreement.broadcast_object(_NAME, None if self._world.rank else self._look(self._folder))

@@ -16,7 +16,7 @@ class Rescued(NamedTuple):
     path: Path
 
 
-def fingerprint(module: Any) -> str:
+def model_digest(module: Any) -> str:
     """Of its class, its parameters' shapes and its plain hyperparameters. A batch size may follow the ranks."""
     shapes = [(name, None if is_lazy(weight) else tuple(weight.shape)) for name, weight in module.named_parameters()]
     settings = {

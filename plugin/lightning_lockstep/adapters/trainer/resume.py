@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from lightning_lockstep.adapters.trainer.checkpoint_entry import RemoteGradients, describe, read_state, readers_of
+from lightning_lockstep.adapters.trainer.checkpoint_entry import (
+    RemoteGradients,
+    describe_batches,
+    read_entry,
+    readers_of,
+)
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
@@ -60,7 +65,7 @@ class Resuming:
 
     def _read(self, restore: Callable[[], None]) -> None:
         checkpoint = self._context.trainer._checkpoint_connector._loaded_checkpoint
-        self._saved = None if self._left_to_lightning else read_state(checkpoint)
+        self._saved = None if self._left_to_lightning else read_entry(checkpoint)
         if self._saved is not None:
             self._context.engine.collectives.padded_stages.update(map(Stage, self._saved["padded_steps"]))
         restore()
@@ -161,7 +166,7 @@ class Resuming:
     def _usable_states(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader) -> list[Any] | None:
         if mine["bookmarks"] is None:
             return None
-        now = [describe(reader) for reader in loader.readers]
+        now = [describe_batches(reader) for reader in loader.readers]
         if now == saved["loaders"]:
             return list(mine["bookmarks"])
         self._context.notices.once(
@@ -174,7 +179,7 @@ class Resuming:
 
     def _restore_streams(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader, done: int) -> None:
         """Without states for this epoch's batches. A stateful stream's next pass may depend on its earlier ones."""
-        is_same = saved["loaders"] == [describe(reader) for reader in loader.readers]
+        is_same = saved["loaders"] == [describe_batches(reader) for reader in loader.readers]
         # At an epoch's start, a reloaded loader is as new as the unbroken run's was.
         is_kept = not done and not self._context.trainer.reload_dataloaders_every_n_epochs
         if mine["streams"] and (self._resumed_at_epochs_end or is_kept) and (is_same or loader.held_states):
@@ -194,7 +199,8 @@ class Resuming:
         states = ranks[0]["bookmarks"]
         return {
             **ranks[0],
-            "bookmarks": states and [mark and {**mark, "loader": None, "checksum": None} for mark in states],
+            "bookmarks": states
+            and [loader_state and {**loader_state, "loader": None, "checksum": None} for loader_state in states],
         }
 
     def _restore_random_states(self, saved: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
 from lightning_lockstep.adapters.trainer.rescue import Rescue
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.script_copies import compare_settings
-from lightning_lockstep.adapters.trainer.signals import FaultGuard
+from lightning_lockstep.adapters.trainer.signals import SignalGuard
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.all_gather import PaddedAllGather
@@ -52,7 +52,7 @@ class Run:
         patches.wrap(module, "all_gather", self.all_gather.collection)
         self._metrics = Metrics(context)
         self.logs = engine.logs = Logs(context, self._metrics)
-        self.signals = FaultGuard(trainer, agreement.world, patches)
+        self.signals = SignalGuard(trainer, agreement.world, patches)
         self._batches = Batches(context, self.logs, self._metrics, self.signals)
         self._resuming = Resuming(context, self.logs)
         self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)

@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 TERMINATE = 1
 REQUEUE = 2
 
-_RESOURCE = "fault guard"
+_RESOURCE = "signal guard"
 
 
-class FaultGuard:
+class SignalGuard:
     """Lasts for one Trainer call. `pending` holds the flags of the signals that this rank has received."""
 
     def __init__(self, trainer: pl.Trainer, world: World, patches: Patches) -> None:
@@ -134,9 +134,9 @@ class FaultGuard:
         patches.defer(signal.signal, number, previous)
 
 
-def current_guard(world: World) -> FaultGuard | None:
+def current_guard(world: World) -> SignalGuard | None:
     guard = world.resources.get(_RESOURCE)
-    return guard if isinstance(guard, FaultGuard) else None
+    return guard if isinstance(guard, SignalGuard) else None
 
 
 def _requeue() -> None:

@@ -8,22 +8,22 @@ from typing import Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
-from lightning_lockstep.adapters.launching import Call
+from lightning_lockstep.adapters.launching import LaunchedCall
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.checkpoint_loading import hpc_error_put_off
-from lightning_lockstep.adapters.trainer.signals import FaultGuard, current_guard
+from lightning_lockstep.adapters.trainer.signals import SignalGuard, current_guard
 from lightning_lockstep.adapters.trainer.splitting import is_out_of_memory
 from lightning_lockstep.health import causes
 from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.worker_processes import Origin, WorkerProcesses
 
 
-class TrainerCall(Call):
+class TrainerCall(LaunchedCall):
     def __init__(self, trainer: pl.Trainer, ranks: WorkerProcesses) -> None:
         super().__init__(ranks)
         self.trainer = trainer
         self.ctrl_c = False
-        self._guard: FaultGuard | None = None
+        self._guard: SignalGuard | None = None
         self._handled = False
         self._lightning = namespace_of(trainer)
         self._strategy: Any = trainer.strategy

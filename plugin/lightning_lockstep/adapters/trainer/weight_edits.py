@@ -25,7 +25,7 @@ _IN_BATCH = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_train_batch_end"),
 )
-_ONLOOKERS = ("EarlyStopping", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer")
+_READ_ONLY_CALLBACKS = ("EarlyStopping", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer")
 
 
 def watch_hooks(context: Context) -> None:
@@ -34,7 +34,7 @@ def watch_hooks(context: Context) -> None:
     if guard is None:
         return
     pl = context.lightning.pl
-    onlookers = tuple(getattr(pl.callbacks, name) for name in _ONLOOKERS)
+    read_only = tuple(getattr(pl.callbacks, name) for name in _READ_ONLY_CALLBACKS)
     for name in (*_BETWEEN_BATCHES, *_IN_BATCH):
         if _has_own(module, pl.LightningModule, name):
             context.patches.wrap(module, name, partial(_watched, guard, type(module).__name__, name))
@@ -45,7 +45,7 @@ def watch_hooks(context: Context) -> None:
         f"[Callback]{callback.state_key}.{name}": (type(callback).__name__, name)
         for callback in context.trainer.callbacks
         for name in (*_BETWEEN_BATCHES, *_CALLBACKS_ONLY, *_IN_BATCH)
-        if _has_own(callback, pl.Callback, name) and not isinstance(callback, onlookers)
+        if _has_own(callback, pl.Callback, name) and not isinstance(callback, read_only)
     }
 
     @contextmanager

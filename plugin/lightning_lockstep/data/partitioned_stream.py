@@ -1,4 +1,4 @@
-"""The reader of a stream that rank 0 deals out, which makes sure that rank 0's stream is the whole of it.
+"""The reader of a stream that rank 0 reads and partitions, which makes sure that rank 0's stream is the whole of it.
 
 A stream that shards itself by rank would lose the other ranks' samples. So those ranks read one step's batches from
 their own copies, with rank 0's random state, and rank 0 looks for these samples. They are in its first step unless the
@@ -39,20 +39,20 @@ _ADVICE = (
 )
 
 
-class Part(NamedTuple):
-    """A leaf of a sample. It `may_be_id` if it is a string or one whole number."""
+class Leaf(NamedTuple):
+    """The checksum of one value in a sample. It `may_be_id` if it is a string or one whole number."""
 
     place: int
     checksum: int
     may_be_id: bool
 
 
-Sample = tuple[Part, ...]
+Sample = tuple[Leaf, ...]
 
 
-class Verdict(Enum):
+class Presence(Enum):
     FOUND = auto()
-    ALTERED = auto()  # only one part of the samples was found, which looks like their id
+    ALTERED = auto()  # Only one value of each sample was found, which looks like its id.
     MISSING = auto()
 
 
@@ -62,42 +62,42 @@ class Search:
     def __init__(self, by_rank: list[list[Sample]]) -> None:
         self._by_rank = by_rank
         self._missing = {sample for samples in by_rank for sample in samples}
-        self._hits = Counter({part: 0 for sample in self._missing for part in sample if part.may_be_id})
+        self._hits = Counter({leaf: 0 for sample in self._missing for leaf in sample if leaf.may_be_id})
 
     def look_in(self, batches: Iterable[Counted]) -> None:
-        if self.verdict()[0] is not Verdict.FOUND:
+        if self.presence()[0] is not Presence.FOUND:
             for sample in samples_of(batches):
                 self._missing.discard(sample)
-                self._hits.update(part for part in sample if part in self._hits)
+                self._hits.update(leaf for leaf in sample if leaf in self._hits)
 
-    def verdict(self) -> tuple[Verdict, int]:
+    def presence(self) -> tuple[Presence, int]:
         """The worst for any rank, and that rank. Most of its samples will do, since `drop_last` may drop some."""
-        verdicts = list(map(self._judge, self._by_rank))
-        worst = max(verdicts, key=lambda verdict: verdict.value)
-        return worst, verdicts.index(worst)
+        presences = list(map(self._judge, self._by_rank))
+        worst = max(presences, key=lambda presence: presence.value)
+        return worst, presences.index(worst)
 
-    def _judge(self, samples: list[Sample]) -> Verdict:
+    def _judge(self, samples: list[Sample]) -> Presence:
         if not samples or 2 * sum(sample in self._missing for sample in samples) < len(samples):
-            return Verdict.FOUND
-        for parts in zip(*samples, strict=False):
-            if len(set(parts)) == len(parts) and all(self._hits[part] == 1 for part in parts):
-                return Verdict.ALTERED
-        return Verdict.MISSING
+            return Presence.FOUND
+        for found in zip(*samples, strict=False):
+            if len(set(found)) == len(found) and all(self._hits[leaf] == 1 for leaf in found):
+                return Presence.ALTERED
+        return Presence.MISSING
 
 
 def samples_of(batches: Iterable[Counted]) -> list[Sample]:
     """A batch of a class that cannot be taken apart stands for each of its samples."""
     rows = (take_rows(batch, size, [row]) for batch, size in batches for row in range(size))
-    return [tuple(starmap(_part, enumerate(leaves(row)))) for row in rows]
+    return [tuple(starmap(_describe_leaf, enumerate(leaves(row)))) for row in rows]
 
 
-def _part(place: int, leaf: Any) -> Part:
+def _describe_leaf(place: int, leaf: Any) -> Leaf:
     is_scalar = isinstance(leaf, torch.Tensor | np.ndarray) and math.prod(leaf.shape) == 1
     may_be_id = isinstance(leaf.item() if is_scalar else leaf, int | str)
-    return Part(place, zlib.crc32(objects.pack(leaf)), may_be_id)
+    return Leaf(place, zlib.crc32(objects.pack(leaf)), may_be_id)
 
 
-class DealtStreamReader(StreamReader):
+class PartitionedStreamReader(StreamReader):
     """`first_ranks_init` is the `worker_init_fn` with which rank 0's DataLoader starts its workers."""
 
     def __init__(
@@ -145,19 +145,19 @@ class DealtStreamReader(StreamReader):
             yield item
 
     def _conclude(self, search: Search, has_ended: bool, tells: bool) -> None:
-        verdict, rank = self.agreement.exchange(Phase.LOAD, search.verdict())[0]
-        if verdict is Verdict.MISSING and has_ended:
+        presence, rank = self.agreement.exchange(Phase.LOAD, search.presence())[0]
+        if presence is Presence.MISSING and has_ended:
             raise ConfigurationError(
                 f"With shard_iterables=True only rank 0's stream is read, and it ended without the samples with which "
                 f"rank {rank}'s begins, so those would be lost. {_ADVICE}"
             )
-        if verdict is not Verdict.FOUND and tells:
+        if presence is not Presence.FOUND and tells:
             self.notices.once(
                 "sharded twice",
                 f"With shard_iterables=True only rank 0's stream is read, and so far it has not had the samples with "
                 f"which rank {rank}'s begins, so those may be lost. {_ADVICE}",
             )
-        if verdict is Verdict.FOUND or has_ended:
+        if presence is Presence.FOUND or has_ended:
             self._is_searching = False
 
     def _as_first_rank(self, read: Callable[[], T]) -> T | None:
