@@ -13,6 +13,7 @@ from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.collectives import UserCollectives
 from lightning_lockstep.engine.outputs import Outputs
+from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 
 T = TypeVar("T")
@@ -29,12 +30,12 @@ class _AnyObject:
 
 
 class Peers:
-    """Lives as long as the strategy. `collectives` is set during a Trainer call."""
+    """The strategy's link to the other ranks. It lives as long as the strategy, and so outlasts each engine."""
 
     def __init__(self) -> None:
         self.agreement: Agreement | None = None
-        self.collectives: UserCollectives | None = None
-        self.outputs: Outputs | None = None
+        self._collectives: UserCollectives | None = None
+        self._outputs: Outputs | None = None
         self._size = 1
         self._waited_s = 0.0
 
@@ -42,10 +43,15 @@ class Peers:
     def waited_s(self) -> float:
         return self.agreement.waited_s if self.agreement else self._waited_s
 
-    def meet(self, agreement: Agreement) -> None:
-        self.agreement, self._size = agreement, agreement.size
+    def attach(self, engine: Engine) -> None:
+        """Until `detach`, the engine is told of each collective. The ranks can be reached until their world ends."""
+        agreement = self.agreement = engine.agreement
+        self._size, self._collectives, self._outputs = agreement.size, engine.collectives, engine.gatherer.outputs
         release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
         agreement.world.on_close(lambda: (method := release()) and method())
+
+    def detach(self) -> None:
+        self._collectives = None
 
     def barrier(self, by_user: bool) -> None:
         """The user's own goes by torch's default group, so that as under ddp it can meet a `dist.barrier()`."""
@@ -71,9 +77,9 @@ class Peers:
 
     def gather_after_loops(self, value: T, loader: int | None) -> T:
         """`gather` for hooks such as `on_fit_end`, which run after the strategy's teardown."""
-        if self.agreement_for("gather") is None or self.outputs is None:
+        if self.agreement_for("gather") is None or self._outputs is None:
             raise LockstepError("gather was called before the ranks have met. Call it in `setup` or a later hook.")
-        return self.outputs.gather(value, loader)
+        return self._outputs.gather(value, loader)
 
     def _lightning_carries_on_alone(self) -> bool:
         """`save_checkpoint` and `log_dir` must work when the other ranks are gone, though they use collectives."""
@@ -82,7 +88,7 @@ class Peers:
     def require(self, name: str) -> None:
         """Raise if the collective `name` would need ranks that are gone."""
         if self._size > 1 and not self._can_answer():
-            if self.agreement is not None and self.agreement.world.failed and self.collectives is not None:
+            if self.agreement is not None and self.agreement.world.failed and self._collectives is not None:
                 self.agreement.world.check()
             raise LockstepError(
                 f"`{name}` needs all {self._size} ranks, but the others are gone: here they exist only during a "
@@ -94,19 +100,19 @@ class Peers:
         self.require(name)
         if not self._can_answer():
             return None
-        if self.collectives is not None:
-            self.collectives.announce()
+        if self._collectives is not None:
+            self._collectives.announce()
         return self.agreement
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "agreement": None, "collectives": None, "outputs": None}
+        return {**vars(self), "agreement": None, "_collectives": None, "_outputs": None}
 
     def _can_answer(self) -> bool:
         return self.agreement is not None and not (self.agreement.world.closed or self.agreement.world.failed)
 
     def _release_groups(self) -> None:
         """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
-        self._waited_s, self.agreement, self.outputs = self.waited_s, None, None
+        self._waited_s, self.agreement, self._outputs = self.waited_s, None, None
 
 
 def _called_by_lightning() -> bool:

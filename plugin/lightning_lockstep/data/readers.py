@@ -97,6 +97,10 @@ class Reader(ABC):
         is_open = self._loaded is not None and self._ahead is None
         return not self.counts_ahead and is_open and all(self._position < limit for limit in limits)
 
+    def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
+        """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""
+        self.epoch, self.follows_training, self.most_steps = epoch, follows_training, most_steps
+
     def read_ahead(self) -> int:
         """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
         assert self._loaded is not None

@@ -6,7 +6,7 @@ and so do those that hooks make between batches from then on.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ class UserCollectives:
         self._in_hand = in_hand
         self.calls = 0
         # All ranks agree on these four, and `_wants_padding` is what this rank has yet to tell them.
-        self.padded_stages: set[Stage] = set()
+        self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
         self._has_been_ragged = False
@@ -49,11 +49,15 @@ class UserCollectives:
         self._thread = threading.get_ident()
         self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
 
+    def pad_from_now_on(self, stages: Iterable[Stage]) -> None:
+        """All ranks call this with the stages that were padded in the run that they resume."""
+        self._padded_stages.update(stages)
+
     def pads(self, stage: Stage) -> bool:
-        return self._always_pads or stage in self.padded_stages
+        return self._always_pads or stage in self._padded_stages
 
     def wants_padding(self, stage: Stage) -> bool:
-        return stage in self._wants_padding or stage in self.padded_stages
+        return stage in self._wants_padding or stage in self._padded_stages
 
     def may_communicate(self, batch: Batch) -> bool:
         """Whether the user's code has made a collective in this batch, or in an earlier one of its stage."""
@@ -137,7 +141,7 @@ class UserCollectives:
         if record.communicated:
             self._communicating.add(stage)
         if record.needs_padding:
-            self.padded_stages.add(stage)
+            self._padded_stages.add(stage)
         if not plan.is_ragged:
             return
         if plan.is_padded and not self._always_pads:

@@ -124,6 +124,10 @@ class Engine:
         self.replan(plan)
         return True
 
+    def restage(self, stage: Stage) -> None:
+        """For a loop that shows only after a batch has begun whether it trains on it."""
+        self.batch.stage = stage
+
     def replan(self, plan: BatchPlan) -> None:
         """For a step that fetches for itself, and so learns its plan late."""
         self.batch.plan, self.batch.is_standing_in = plan, plan.count == 0

@@ -19,7 +19,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters import namespaces
 from lightning_lockstep.adapters.checkpoint_io import save_whole
 from lightning_lockstep.adapters.fabric.launcher import FabricLauncher, calling_fabric
-from lightning_lockstep.adapters.fabric.run import Run, not_running
+from lightning_lockstep.adapters.fabric.run import Run, not_running, open_run
 from lightning_lockstep.adapters.joining import join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.peers import Peers
@@ -137,9 +137,7 @@ class FabricMixin(_Base):
         world = join_world(self, self.options.init_method)
         self._process_group_backend = world.backend
         if self._run is None:
-            agreement = Agreement.of(world, self.options.transport)
-            self._peers.meet(agreement)
-            Run(calling_fabric(self), self.options, agreement)
+            open_run(calling_fabric(self), self.options, Agreement.of(world, self.options.transport))
 
     @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]

@@ -181,10 +181,8 @@ class LockstepMixin(_Base):
         world = join_world(self, self.options.init_method)
         self._process_group_backend = world.backend
         agreement = Agreement.of(world, self.options.transport)
-        self._peers.meet(agreement)
         self._run = Run(self.lightning_module, self.options, agreement)
-        self._peers.collectives = self._run.engine.collectives
-        self._peers.outputs = self._run.engine.gatherer.outputs
+        self._peers.attach(self._run.engine)
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -296,7 +294,8 @@ class LockstepMixin(_Base):
 
     @override
     def teardown(self) -> None:
-        run, self._run, self._peers.collectives = self._run, None, None
+        run, self._run = self._run, None
+        self._peers.detach()
         try:
             if run is not None:
                 self._state_after_fit = run.end() or self._state_after_fit

@@ -27,27 +27,34 @@ log = logging.getLogger("lightning.pytorch.lockstep")
 _RESOURCE = "fabric"
 
 
+def open_run(fabric: Any, options: Options, agreement: Agreement) -> None:
+    """All ranks call this as soon as they have met. The strategy gets a run, and any earlier Fabric's is closed."""
+    resources = agreement.world.resources
+    if _RESOURCE not in resources:
+        agreement.world.on_close(lambda: _close(resources.get(_RESOURCE)))
+    _close(resources.get(_RESOURCE))
+    run = resources[_RESOURCE] = Run(fabric, options, agreement)
+    run.patch()
+
+
 class Run:
-    """All ranks make one together, as soon as they have met. It lasts until they part, or launch another Fabric."""
+    """It lasts until the ranks part, or launch another Fabric."""
 
     def __init__(self, fabric: Any, options: Options, agreement: Agreement) -> None:
-        resources, strategy = agreement.world.resources, fabric.strategy
-        if _RESOURCE not in resources:
-            agreement.world.on_close(lambda: _close(resources[_RESOURCE]))
-        _close(resources.get(_RESOURCE))
-        resources[_RESOURCE] = self
-
+        strategy = fabric.strategy
         self.options, self.notices, self.is_open = options, Notices(agreement.rank), True
         self.engine = engine = Engine(agreement, options, self.notices)
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
         self.all_gather = PaddedAllGather(engine, self.notices, lambda value: getattr(value, "requires_grad", False))
-        self._fabric, self._loader_numbers = fabric, count(1)
+        self._fabric, self._loader_numbers, self._patches = fabric, count(1), Patches()
 
-        self._patches = patches = Patches()
-        patches.defer(engine.close)
+    def patch(self) -> None:
+        patches, fabric, strategy = self._patches, self._fabric, self._fabric.strategy
+        patches.defer(self.engine.close)
+        strategy._peers.attach(self.engine)
+        patches.defer(strategy._peers.detach)
         patches.set(strategy, "_run", self)
-        patches.set(strategy._peers, "collectives", engine.collectives)
         patches.set(strategy, "_backward_sync_control", self.models)
         # Fabric refuses `torch.autograd.grad`, and so any gradient penalty, if the strategy's class overrides this.
         patches.wrap(strategy, "backward", self._backward)

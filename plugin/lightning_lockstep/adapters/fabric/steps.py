@@ -59,7 +59,7 @@ class Steps:
             held.was_sat_out |= engine.batch.owes_wake_up
             if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
                 self._mention_stand_in(held)
-            engine.batch.stage = Stage.VALIDATION
+            engine.restage(Stage.VALIDATION)
         self._fetched = self._in_step = None
         engine.end_batch()
 
@@ -128,7 +128,8 @@ class Steps:
             )
             if not engine.in_batch:
                 engine.begin_batch(Stage.TRAINING, plan)
-            engine.batch.stage, self._fetched, self._in_step = Stage.TRAINING, None, batches
+            self._fetched, self._in_step = None, batches
+            engine.restage(Stage.TRAINING)
             engine.replan(plan)
             with engine.forward():
                 manual.begin()

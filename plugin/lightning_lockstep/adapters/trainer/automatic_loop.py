@@ -1,6 +1,7 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,15 @@ class AutomaticLoop:
         self._context.patches.set(
             self._trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", self._step
         )
+
+    @contextmanager
+    def blocking_sync(self) -> Iterator[None]:
+        """A backward in here only accumulates this rank's gradients."""
+        before, self.is_blocked = self.is_blocked, True
+        try:
+            yield
+        finally:
+            self.is_blocked = before
 
     def accumulation(self) -> Accumulation:
         loop, length = self._trainer.fit_loop.epoch_loop, self._trainer.accumulate_grad_batches

@@ -60,10 +60,11 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
 class CheckpointEntry:
     """Takes down where a fit is. docs/checkpoints.md lists the fields."""
 
-    def __init__(self, context: Context, logs: Logs) -> None:
+    def __init__(self, context: Context, logs: Logs, not_yet_resumed: Callable[[], dict[str, Any] | None]) -> None:
+        """`not_yet_resumed` gives the entry that the fit has loaded, until the fit has been put back there."""
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.remote: RemoteGradients | None = None
-        self.not_yet_resumed: Callable[[], dict[str, Any] | None] = lambda: None
+        self._not_yet_resumed = not_yet_resumed
         self._before_fit: dict[str, Any] | None = None
         self._before_validation: dict[str, Any] | None = None
         self._steps: list[Fetched] = []
@@ -95,7 +96,7 @@ class CheckpointEntry:
 
     def state(self, together: bool) -> dict[str, Any]:
         """With `together`, all ranks call this. Without, it lacks what only the other ranks know."""
-        if (loaded := self.not_yet_resumed()) is not None:
+        if (loaded := self._not_yet_resumed()) is not None:
             return loaded
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress

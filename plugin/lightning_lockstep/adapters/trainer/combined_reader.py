@@ -186,13 +186,12 @@ class CombinedReader(CombinedLoader):
 
     def _prepare(self) -> None:
         self._started = True
-        trainer = self._context.trainer
+        fit = self._context.trainer.fit_loop
+        epoch, follows_training = fit.epoch_progress.current.processed, fit.total_batch_idx >= 0
         for index, reader in enumerate(self.readers):
-            reader.epoch = trainer.fit_loop.epoch_progress.current.processed
-            reader.follows_training = trainer.fit_loop.total_batch_idx >= 0
             limits = self._limits and (self._limits[index : index + 1] if self._mode == "sequential" else self._limits)
             most = max(limits) if limits else float("inf")
-            reader.most_steps = None if most == float("inf") else int(most)
+            reader.prepare(epoch, follows_training, None if most == float("inf") else int(most))
 
     def _keep_in_proportion(self, readers: list[Reader]) -> None:
         """One weight a rank is right only if the rank has the same share of each loader's batch.

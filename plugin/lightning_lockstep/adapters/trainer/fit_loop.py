@@ -1,8 +1,8 @@
 """The loop over epochs, and the parts of a Trainer call that only training needs."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -43,11 +43,9 @@ class FitLoop:
         self._batches, self._logs, self.resuming, self._rescue = batches, logs, resuming, rescue
         self._engine.train(context.module, self._optimizers, _describe_training(context))
         self.reducer = self._engine.replica.reducer
-        self.entry = checkpoint_entry.CheckpointEntry(context, logs)
-        self._automatic, self._manual = (
-            AutomaticLoop(context, metrics, logs, batches.splitting),
-            ManualLoop(context, metrics),
-        )
+        self.entry = checkpoint_entry.CheckpointEntry(context, logs, lambda: resuming.pending)
+        self._automatic = AutomaticLoop(context, metrics, logs, batches.splitting)
+        self._manual = ManualLoop(context, metrics)
         self.training = TrainingLoop(context, batches, logs, self._automatic, self.entry, resuming)
 
     def patch(self) -> None:
@@ -78,13 +76,8 @@ class FitLoop:
         self._manual.step.backward(loss, run, sync=not self._automatic.is_blocked)
         return True
 
-    @contextmanager
-    def blocking_sync(self) -> Iterator[None]:
-        before, self._automatic.is_blocked = self._automatic.is_blocked, True
-        try:
-            yield
-        finally:
-            self._automatic.is_blocked = before
+    def blocking_sync(self) -> AbstractContextManager[None]:
+        return self._automatic.blocking_sync()
 
     def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
         with self._engine.update():

@@ -118,14 +118,11 @@ class Loaders:
         epoch = context.trainer.current_epoch
         is_reloaded = self._first_epochs.setdefault(stage, epoch) < epoch
         reader: Reader
+        rule = stream_rule(context.options, context.agreement) if shard is None else shard.rule
         if shard is not None:
-            reader, rule = (
-                SamplerReader(loader, shard, context.agreement, context.notices, padding, training),
-                shard.rule,
-            )
-        elif (
-            rule := stream_rule(context.options, context.agreement)
-        ).kind == "own" or is_reloaded:  # By then only rank 0's stream has moved on.
+            reader = SamplerReader(loader, shard, context.agreement, context.notices, padding, training)
+        elif rule.kind == "own" or is_reloaded:
+            # The ranks' copies of a reloaded stream cannot be compared, since only rank 0's has moved on.
             reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
         else:
             init = first_ranks_worker_init(context.lightning, loader)

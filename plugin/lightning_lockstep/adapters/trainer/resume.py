@@ -67,7 +67,7 @@ class Resuming:
         checkpoint = self._context.trainer._checkpoint_connector._loaded_checkpoint
         self._saved = None if self._left_to_lightning else read_entry(checkpoint)
         if self._saved is not None:
-            self._context.engine.collectives.padded_stages.update(map(Stage, self._saved["padded_steps"]))
+            self._context.engine.collectives.pad_from_now_on(map(Stage, self._saved["padded_steps"]))
         restore()
 
     def _mend_progress(self, restore: Callable[[], None]) -> None:
@@ -209,11 +209,8 @@ class Resuming:
             reader.restore(state)
             reader.ran_before_resume = has_run and not reader.has_run
         self._validation_states = mine["validation"]
-        if (
-            isinstance(validation := self._fit.epoch_loop.val_loop._combined_loader, CombinedReader)
-            and validation._readers
-        ):
-            self._restore_validation(validation)
+        if readers_of(val_loop := self._fit.epoch_loop.val_loop):
+            self._restore_validation(val_loop._combined_loader)
         self._restore_global_generators(saved)
         if len(saved["ranks"]) < saved["world_size"]:
             self._context.notices.once(

@@ -27,7 +27,6 @@ class TrainingLoop:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._batches, self._logs, self._automatic = batches, logs, automatic
         self._entry, self._resuming = entry, resuming
-        entry.not_yet_resumed = lambda: resuming.pending
         self._fit, self._loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         self._validation_vote: bool | None = None
         self._lightning = context.lightning
