@@ -129,7 +129,7 @@ def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
 
 
 def _is_known_to_shard(stream: Any, depth: int = 0) -> bool:
-    """By the marks of webdataset, litdata and Hugging Face's datasets. PartitionedStreamReader finds out about the others."""
+    """Recognises webdataset, litdata and Hugging Face's datasets. PartitionedStreamReader finds out about others."""
     if inspect.isfunction(stream):
         return stream.__name__ == "split_by_node"
     attributes = getattr(stream, "__dict__", {})

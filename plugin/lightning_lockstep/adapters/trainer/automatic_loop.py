@@ -105,7 +105,7 @@ class AutomaticLoop:
             result.extra = map_tensors(torch.Tensor.detach, result.extra)
         if self._splitting.loss is not None and loss is not None and weight is None:
             self._splitting.loss.stand_for_batch()
-        if engine.attempt.uses_own_graph:
+        if loss is not None and engine.attempt.uses_own_graph:
             self._logs.losses.recognise(loss)
         else:
             result.closure_loss = weighed
