@@ -93,9 +93,9 @@ class Reader(ABC):
     @property
     def can_read_ahead(self) -> bool:
         """Whether the next step will be asked for, and would need an exchange of counts. All ranks answer alike."""
-        limits = [limit for limit in (self.most_steps, self.steps) if limit is not None]
-        is_open = self._loaded is not None and self._ahead is None
-        return not self.counts_ahead and is_open and all(self._position < limit for limit in limits)
+        if self.counts_ahead or self._loaded is None or self._ahead is not None:
+            return False
+        return all(limit is None or self._position < limit for limit in (self.most_steps, self.steps))
 
     def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
         """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""

@@ -1,7 +1,6 @@
 """The reader of a DataLoader that has a sampler. Rank 0's sampler is the truth."""
 
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -114,20 +113,21 @@ class SamplerReader(Reader):
             yield item
 
     def _load_planned(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
-        expected = BatchPlan.of(step.counts, self.rule.rank)
-        size = len(step.load[0]) if step.load else 0
+        counts, size = step.counts, len(step.load[0]) if step.load else 0
+        planned, is_ragged = counts[self.rule.rank], min(counts) != max(counts)
         random_state = None if step.own else self.capture()
-        with self.padding.loading(replace(expected, rows=size, is_padded=self.padding.is_wanted())):
+        with self.padding.loading(BatchPlan(counts, planned, size, is_ragged, is_padded=self.padding.is_wanted())):
             item.batch, rows = _counted(self._next(plan), size) if step.load else (None, 0)
         self.restore(random_state)
-        count = -(-rows * expected.count // size) if rows < size else expected.count  # some rows may be padding
-        if self.rule.kind == "own" and 0 in step.counts:  # its indices mean nothing to another rank
+        # If the collate function dropped rows, some of those may have been padding, so the count falls in proportion.
+        count = -(-rows * planned // size) if rows < size else planned
+        if self.rule.kind == "own" and 0 in counts:  # its indices mean nothing to another rank
             own = item.batch
-            self._share_out(item, step.counts)
-            rows = rows if item.batch is own else max(step.counts)
-        if not rows and any(step.counts):
+            self._share_out(item, counts)
+            rows = rows if item.batch is own else max(counts)
+        if not rows and any(counts):
             item.batch, rows = self._load_spare(step) or (item.batch, 0)
-        item.plan = replace(expected, count=count, rows=rows, is_certain=not self._may_drop_samples)
+        item.plan = BatchPlan(counts, count, rows, is_ragged, is_certain=not self._may_drop_samples)
 
     def _next(self, plan: EpochPlan) -> Any:
         batch = next(self._batches, _NO_MORE)

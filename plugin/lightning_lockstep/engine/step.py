@@ -309,7 +309,8 @@ class Engine:
         updates = self.replica.sharded_updates if trains else []
         digest = sum(update.digest for update in updates)
 
-        own = EndRecord(*votes)._replace(
+        own = EndRecord(
+            *votes,
             communicated=batch.calls > 0,
             sent_values=batch.sent_values,
             needs_padding=collectives.wants_padding(batch.stage),

@@ -97,7 +97,8 @@ class CombinedReader(CombinedLoader):
 
     def _batch_of(self, items: list[Any]) -> Any:
         batches = [item and item.batch for item in items]
-        return batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
+        is_single = self._mode == "sequential" or self._spec.is_leaf()
+        return batches[0] if is_single else tree_unflatten(batches, self._spec)
 
     def start(self) -> None:
         """All ranks call this, to do what `iter` has put off."""
