@@ -4,13 +4,19 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_lockstep.metrics.predictions import Prediction, in_index_order, in_step_order
+from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order
 
 
 def ordered(predict, batch_size, shuffle=True, count=11, ranks=3):
     samplers = [DistributedSampler(range(count), ranks, rank, shuffle) for rank in range(ranks)]
     batches = [enumerate(BatchSampler(sampler, batch_size, False)) for sampler in samplers]
-    return in_index_order(in_step_order([[Prediction(s, ids, predict(ids)) for s, ids in own] for own in batches]))
+    everyone = [[Prediction(step, compact(ids), predict(ids)) for step, ids in own] for own in batches]
+    return in_index_order(in_step_order(everyone))
+
+
+def test_indices_that_are_no_whole_numbers_are_ordered_too():
+    predictions = [Prediction(0, compact(keys), keys) for keys in (["a", "c"], ["b", "a"])]
+    assert in_index_order(predictions) == [["a", "b"], ["c"]]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -1,5 +1,6 @@
 """Putting all ranks' predictions in the data set's order."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,14 @@ class Prediction(NamedTuple):
     value: Any
 
 
+def compact(indices: Any) -> Any:
+    """A batch's list of whole numbers as an array, which is quicker to send and to join. Anything else is kept."""
+    try:
+        return array("q", indices) if isinstance(indices, list) else indices
+    except (TypeError, OverflowError):
+        return indices
+
+
 def in_step_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
     """Step by step, and within a step rank by rank: the order in which the batches were handed out."""
     return sorted((prediction for rank in everyone for prediction in rank), key=lambda prediction: prediction.step)
@@ -24,7 +33,7 @@ def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:
 
     Raises TypeError if the predictions do not have one entry a sample.
     """
-    if not all(isinstance(prediction.indices, list) for prediction in predictions):
+    if not all(isinstance(prediction.indices, list | array) for prediction in predictions):
         raise TypeError("the loader does not batch by index")
     if not predictions:
         return []

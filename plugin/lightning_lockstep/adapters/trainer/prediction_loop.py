@@ -15,7 +15,7 @@ from lightning_lockstep.data.loaders import shard_of
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.metrics.empty_batches import empty_batch
-from lightning_lockstep.metrics.predictions import Prediction, in_index_order, in_step_order
+from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order
 
 log = logging.getLogger("lightning.pytorch.lockstep")
 
@@ -85,17 +85,21 @@ class PredictionLoop:
         with self._empty_batches():
             end_epoch()
         for index, loader in enumerate(loop._combined_loader.flattened) if self._gathers else ():
-            by_rank = gather_lists(agreement, _NAME, self._take_own(index))
+            by_index = (shard := shard_of(loader)) is not None and shard.has_distributed_sampler
+            by_rank = gather_lists(agreement, _NAME, self._take_own(index, by_index))
             if index in self._duplicates:
                 by_rank = by_rank[:1]
                 if agreement.rank == 0:
                     log.info("Lockstep: all ranks loaded the same batches, so `predict` returns only rank 0's results.")
-            loop._predictions[index] = self._ordered(in_step_order(by_rank), loader)
+            loop._predictions[index] = self._ordered(in_step_order(by_rank), by_index)
         return loop.predictions if loop.return_predictions else None
 
-    def _take_own(self, loader: int) -> list[Prediction]:
+    def _take_own(self, loader: int, with_indices: bool) -> list[Prediction]:
         values, self._loop._predictions[loader] = self._loop._predictions[loader], []
-        return [Prediction(*place, value) for place, value in zip(self._places.pop(loader, []), values, strict=True)]
+        return [
+            Prediction(step, compact(indices) if with_indices else None, value)
+            for (step, indices), value in zip(self._places.pop(loader, []), values, strict=True)
+        ]
 
     @contextmanager
     def _empty_batches(self) -> Iterator[None]:
@@ -123,9 +127,8 @@ class PredictionLoop:
         has_one_sample = is_unbatched or getattr(loader, "batch_size", None) == 1
         return empty_batch(self._loop._predictions[index][-1], self._last_count[index], has_one_sample)
 
-    def _ordered(self, predictions: list[Prediction], loader: Any) -> list[Any]:
-        shard = shard_of(loader)
-        if shard is not None and shard.has_distributed_sampler:
+    def _ordered(self, predictions: list[Prediction], by_index: bool) -> list[Any]:
+        if by_index:
             try:
                 return in_index_order(predictions)
             except (TypeError, ValueError, RuntimeError) as error:
