@@ -52,7 +52,7 @@ def gather(x: T, *, dataloader_idx: int | None = None) -> T:
 
 
 def _running_trainer() -> Any:
-    """The innermost on this thread's stack. A hook may run a Trainer of its own, on one device."""
+    """The innermost Trainer on this thread's stack. A hook may run a Trainer of its own, on one device."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_qualname == "Trainer._run" and is_lightnings(frame.f_globals["__name__"]):
             return frame.f_locals["self"]

@@ -80,7 +80,7 @@ class LaunchedCall:
         return result
 
     def serve(self, work: Callable[[], Any]) -> None:
-        """The life of a rank that was started for this call alone."""
+        """Run the call on a rank that was started for it alone, and leave it to the caller to show an error."""
         self.ranks.leader_pid, local_rank = os.getppid(), int(os.environ["LOCAL_RANK"])
         try:
             self.run(work)
@@ -162,7 +162,7 @@ def ranks_end_with_call() -> bool:
 
 @contextmanager
 def only_call() -> Iterator[None]:
-    """It covers the start of the ranks too, which takes seconds."""
+    """Refuse calls from other threads meanwhile. Enter this before starting the ranks, which takes seconds."""
     if not _one_call.acquire(blocking=False):
         raise ConfigurationError(
             "Another thread is in a 'lockstep' Trainer call, and a process has only one default process group. "
@@ -175,7 +175,7 @@ def only_call() -> Iterator[None]:
 
 
 def chosen_port(environment: ClusterEnvironment) -> int:
-    """0 if nobody chose one. Lightning's own choice is a port that was free a moment ago."""
+    """The port that the user or the cluster chose, or 0. Lightning's own pick may be taken by now, so is not used."""
     if type(environment) is not namespace_of(environment).environments.LightningEnvironment:
         return environment.main_port
     text = os.environ.get("MASTER_PORT") or "0"

@@ -109,7 +109,7 @@ def check_ddp_strategy_arguments(
 
 
 def refuse_mps(strategy: Any) -> None:
-    """Lightning does this for a Strategy object, and for names with "ddp" in them."""
+    """Lightning refuses MPS by itself only for a Strategy object, and for names with "ddp" in them."""
     if isinstance(strategy.accelerator, namespace_of(strategy).pl.accelerators.MPSAccelerator):
         raise ConfigurationError(
             "Lockstep cannot run on Apple's MPS, which is one device and has no collectives. Pass accelerator='cpu' "

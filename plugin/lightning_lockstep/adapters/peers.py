@@ -54,7 +54,7 @@ class Peers:
         self._collectives = None
 
     def barrier(self, by_user: bool) -> None:
-        """The user's own goes by torch's default group, so that as under ddp it can meet a `dist.barrier()`."""
+        """The user's barrier uses torch's default group, so that as under ddp it can meet a `dist.barrier()`."""
         if not self._lightning_carries_on_alone() and (agreement := self.agreement_for("barrier")):
             if by_user:
                 with agreement.world.explaining("barrier"):
@@ -63,7 +63,7 @@ class Peers:
                 agreement.exchange("barrier")
 
     def broadcast(self, value: T, source: int, by_user: bool) -> T:
-        """The user's own can meet a `dist.broadcast_object_list`. Tensors keep their devices."""
+        """The user's broadcast can meet a `dist.broadcast_object_list` on another rank. Tensors keep their devices."""
         if self._lightning_carries_on_alone() or not (agreement := self.agreement_for("broadcast")):
             return value
         is_source = agreement.rank == source

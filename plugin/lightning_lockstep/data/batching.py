@@ -26,7 +26,7 @@ class Batching(NamedTuple):
 
 
 def difference(values: Sequence[Any]) -> str | None:
-    """Words for the first of the ranks' values that is not rank 0's."""
+    """For a message, rank 0's value and the first one that differs from it. None if all are equal."""
     rank = next((rank for rank, value in enumerate(values) if value != values[0]), None)
     return None if rank is None else f"{values[0]} on rank 0 and {values[rank]} on rank {rank}"
 
@@ -58,7 +58,7 @@ def check_batches(everyone: Sequence[Batching], split_batches: bool, stage: str)
 
 
 def check_samplers(everyone: Sequence[Batching], stage: str, notices: Notices) -> None:
-    """For a sampler that is dealt out: raise or warn if rank 0's does not seem to stand for the others'."""
+    """For a sampler that is partitioned: raise or warn if rank 0's does not seem to stand for the others'."""
     if found := difference([each.samples for each in everyone]):
         raise ReplicaMismatchError(
             f"The {stage} sampler's length is {found}, and only rank 0's is dealt out. Give every rank the same "

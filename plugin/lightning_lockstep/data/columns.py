@@ -45,7 +45,7 @@ def in_turns(lists: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def concatenate(columns: Sequence[Any]) -> Any:
-    """A column without rows may have any shape and dtype."""
+    """Join columns along their rows. One without rows may have any shape and dtype."""
     filled = [column for column in columns if len(column)] or [columns[0]]
     if isinstance(filled[0], ARRAYS):
         return torch.cat(filled) if isinstance(filled[0], torch.Tensor) else np.concatenate(filled)

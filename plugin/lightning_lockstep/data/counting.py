@@ -7,6 +7,8 @@ from lightning_lockstep.data.rows import count_rows
 
 
 class Counted(NamedTuple):
+    """`rows` is -1 if the data set made the batch itself, so that its samples could not be counted."""
+
     batch: Any
     rows: int
 

@@ -42,8 +42,10 @@ def _seed_worker(seed: int, indices: Any) -> Any:
 
 
 class PlannedStep(NamedTuple):
-    """`own` and `load` each hold one batch's indices or none. `load` is what the loader gets: the rank's own, padded
-    or not, or another rank's. `spares` are other batches, in case the collate function leaves nothing of that one.
+    """One step's indices for this rank. `own` and `load` are lists of one batch, or empty.
+
+    `own` is the rank's part of the step. `load` is what its loader gets: that part, padded or not, or another rank's.
+    `spares` are further batches to load if the collate function drops every sample of that one.
     """
 
     counts: list[int]

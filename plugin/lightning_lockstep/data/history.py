@@ -11,12 +11,13 @@ from lightning_lockstep.data.partition import BatchPlan
 
 _PASSES_KEPT = 8
 
-# For each stage its passes, and of each pass three numbers a batch. Both come with the latest first.
+# A list of passes for each stage. The latest stage comes first, and so does its latest pass.
+# A pass holds three numbers for each batch: its loader, its rows, and how many of those are the rank's own samples.
 Passes = list[list[array]]
 
 
 class History:
-    """One rank's. A *pass* is a training epoch, or one run of an evaluation loop over all its loaders."""
+    """One rank's batches. A *pass* is a training epoch, or one run of an evaluation loop over all its loaders."""
 
     def __init__(self) -> None:
         self._passes: dict[str, deque[array]] = {}
@@ -26,7 +27,7 @@ class History:
         self._passes[stage].appendleft(array("i"))
 
     def return_to(self, stage: str) -> None:
-        """Outputs that fit several stages are taken for this one's."""
+        """Make this the latest stage, which `gather` prefers when outputs fit several."""
         self._passes[stage] = self._passes.pop(stage, deque([array("i")], _PASSES_KEPT))
 
     def note(self, stage: str, loader: int, plan: BatchPlan, is_standing_in: bool) -> None:
@@ -77,7 +78,10 @@ def multiple(held: np.ndarray, lengths: Sequence[int]) -> int:
 
 
 def positions(held: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """The first `kept` of each `held` entries, batch by batch, as positions among all entries, rank after rank."""
+    """Where to find the entries that count, in the data's order, once the ranks' lists are joined end to end.
+
+    Both tables are by batch and rank. A rank `held` so many entries of a batch, and the first `kept` of them count.
+    """
     by_rank = held.T.ravel().astype(np.int64)
     starts = (by_rank.cumsum() - by_rank).reshape(held.T.shape).T.ravel()
     sizes = kept.ravel().astype(np.int64)

@@ -95,7 +95,7 @@ def shard_loader(
 
 
 def _mention_a_librarys_sampler(shard: Shard, notices: Notices) -> None:
-    """A library may put one in by itself, on seeing a strategy that it takes for ddp."""
+    """A library may add a DistributedSampler by itself, on seeing a strategy that it takes for ddp."""
     for sampler in (shard.source, shard.sampler):
         if isinstance(sampler, DistributedSampler) and (library := other_library_of(sampler)):
             notices.once(
@@ -124,7 +124,7 @@ def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
         )
     batches = longest(list(lengths))
     steps = batches and rule.steps(batches)
-    # All ranks or none, since only a bare loader's `__len__`, which may communicate, is called again.
+    # All ranks wrap their loader or none does, since a bare loader's `__len__` is called again and may communicate.
     return loader if set(lengths) == {steps} else Stream(loader, steps)
 
 

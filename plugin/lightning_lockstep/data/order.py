@@ -40,7 +40,7 @@ class Order:
 
     def __init__(self, reader: "SamplerReader", saved: LoaderState | None) -> None:
         self._reader, self._rule, self._saved = reader, reader.rule, saved or {}
-        self._is_used = self._rule.kind == "own" or self._rule.rank == 0
+        self._is_used = self._rule.kind == "own" or self._rule.rank == 0  # Otherwise rank 0's order replaces it.
         batches = reader.shard.batches
         self._regular = batches if type(batches) is BatchSampler else None
         self._source: Iterator[Any] | None = None

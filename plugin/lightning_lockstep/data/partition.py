@@ -63,7 +63,7 @@ class BatchPlan:
 
     @classmethod
     def of(cls, counts: list[int], rank: int) -> "BatchPlan":
-        """For a rank that holds its own samples, or if it has none the fullest rank's."""
+        """The plan of a rank that holds its own samples or, if it has none, the batch of the rank with the most."""
         return cls(counts, counts[rank], counts[rank] or max(counts), min(counts) != max(counts))
 
     @classmethod
@@ -73,7 +73,7 @@ class BatchPlan:
 
     @classmethod
     def joined(cls, plans: Sequence["BatchPlan"]) -> "BatchPlan":
-        """For a step that takes several batches. `rows` is the first one's."""
+        """The plan of a step that takes several batches. Its `rows` are those of the first."""
         if len(plans) == 1:
             return plans[0]
         return cls(

@@ -71,7 +71,7 @@ class Search:
                 self._hits.update(leaf for leaf in sample if leaf in self._hits)
 
     def presence(self) -> tuple[Presence, int]:
-        """The worst for any rank, and that rank. Most of its samples will do, since `drop_last` may drop some."""
+        """The worst result for any rank, and that rank. Most samples are enough, since `drop_last` drops some."""
         presences = list(map(self._judge, self._by_rank))
         worst = max(presences, key=lambda presence: presence.value)
         return worst, presences.index(worst)
@@ -86,7 +86,7 @@ class Search:
 
 
 def samples_of(batches: Iterable[Counted]) -> list[Sample]:
-    """A batch of a class that cannot be taken apart stands for each of its samples."""
+    """Checksums for each sample. If a batch cannot be taken apart, each of its samples gets that of the whole."""
     rows = (take_rows(batch, size, [row]) for batch, size in batches for row in range(size))
     return [tuple(starmap(_describe_leaf, enumerate(leaves(row)))) for row in rows]
 
@@ -129,7 +129,7 @@ class PartitionedStreamReader(StreamReader):
         mine = None
         if self._search is None:
             mine = self._as_first_rank(partial(samples_of, islice(own, self.rule.batches_per_step)))
-        del own  # which ends its workers
+        del own  # This ends its workers.
         steps, notice_step = self.steps, min(_STEPS_BEFORE_NOTICE, self.most_steps or _STEPS_BEFORE_NOTICE)
         for step in count(1):
             item = next(items, None)

@@ -87,7 +87,7 @@ class Reader(ABC):
 
     @property
     def random_state_before_read_ahead(self) -> randomness.RandomState | None:
-        """While a batch is held that nobody has asked for yet: where a resumed run would load it from."""
+        """The random state from before the batch that was read ahead, which a resumed run would load again."""
         return None if self._ahead is None else self._state_before_ahead
 
     @property
@@ -135,7 +135,7 @@ class Reader(ABC):
 
     @abstractmethod
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
-        """This rank's items. Without `counts_ahead` they never end, and those past its source's end count ENDED."""
+        """This rank's items. Without `counts_ahead` they never end: past the source's end their count is ENDED."""
 
     def _open(self, loader: DataLoader[Any], collate: Callable[[Any], Any]) -> Iterator[Any]:
         """Iterate over `loader` with another collate function, which whoever else iterates over it does not get."""
@@ -145,8 +145,8 @@ class Reader(ABC):
         self._workers = private._iterator
         return batches
 
-    def _unseen_start(self) -> randomness.RandomState | None:
-        """The state to go back to once the loader has started, if an unbroken run would not be starting it now."""
+    def _state_before_restart(self) -> randomness.RandomState | None:
+        """The random state to restore after starting persistent workers that an unbroken run would have running."""
         again, self.ran_before_resume = self.ran_before_resume, False
         return self.capture() if again and getattr(self.loader, "persistent_workers", False) else None
 

@@ -53,7 +53,7 @@ def take_rows(batch: Any, rows: int, picks: Sequence[int], keep: Callable[[Any],
 
 
 def copied(batch: Any) -> Any:
-    """It shares no container, tensor or array with `batch`."""
+    """A copy that shares no container, tensor or array with `batch`."""
     if isinstance(batch, ARRAYS):
         return batch.clone() if isinstance(batch, torch.Tensor) else batch.copy()
     return _rebuilt(batch, copied)

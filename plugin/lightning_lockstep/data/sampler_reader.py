@@ -1,4 +1,4 @@
-"""The reader of a DataLoader that has a sampler. Rank 0's sampler is the truth."""
+"""The reader of a DataLoader that has a sampler. All ranks follow the order of rank 0's sampler."""
 
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
@@ -71,7 +71,7 @@ class SamplerReader(Reader):
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         self.mention_extra_draws()
-        plan = self._plan = EpochPlan(self, state, self._unseen_start())
+        plan = self._plan = EpochPlan(self, state, self._state_before_restart())
         workers_live_on = self.loader.persistent_workers and (self._workers or self.loader._iterator) is not None
         if self.loader.num_workers and not workers_live_on:
             iter(self.shard.batches)  # torch starts a sampler twice with new workers, and torchdata's draws each time
@@ -143,7 +143,7 @@ class SamplerReader(Reader):
         return None if batch is _NO_MORE else batch
 
     def _load_spare(self, step: PlannedStep) -> Counted | None:
-        """The others count on this rank to run the step, and cannot know that nothing is left of its batch."""
+        """Load another batch for a rank whose samples were all dropped, since the others expect it to run the step."""
         if self.agreement.size == 1:
             return None
         loader, random_state = self.loader, self.capture()

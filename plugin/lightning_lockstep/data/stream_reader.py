@@ -27,8 +27,9 @@ _BATCHES_COMPARED = 2
 
 
 class StreamReader(Reader):
-    """By the rule "own" each rank reads its own stream. By the others rank 0 alone reads, and sends out the batches:
-    two ranks' copies of a stream that shuffles would not be in the same order.
+    """By the rule "own" each rank reads its own stream. By the other rules rank 0 alone reads, and sends out batches.
+
+    The ranks cannot each pick from a copy, since copies of a stream that shuffles would not be in the same order.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class StreamReader(Reader):
             self.restore(random_state)
 
     def load(self, state: Any, batches: int) -> None:
-        """Give a stateful loader a state that is no place of ours, from after so many batches."""
+        """Give a stateful loader a state that Lightning saved, and not Lockstep, after so many batches."""
         if self._stateful is not None:
             self._stateful.load(state, batches)
 
@@ -75,7 +76,7 @@ class StreamReader(Reader):
             batches, skipped = _counted(self._stateful), 0
         else:
             self.leave_restored_pass()
-            rewind = self._unseen_start()
+            rewind = self._state_before_restart()
             batches = self._counted_batches() if self._reads else iter(())
             self.restore(rewind)
         groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
@@ -97,7 +98,7 @@ class StreamReader(Reader):
             self.restore(random_state)
 
     def leave_restored_pass(self) -> None:
-        """Before the loader or its data set is read again, by this reader or another."""
+        """Have a resumed loader drop its saved state. Call this before any reader reads it or its data set again."""
         if self._stateful is None or not self._stateful.is_in_restored_pass:
             return
         random_state = self.capture()
@@ -184,7 +185,7 @@ def _counted(batches: Iterator[Any]) -> Iterator[Counted]:
 
 
 def _checksums(batch: Any) -> list[int]:
-    """One for each leaf, or -1 for a leaf whose content cannot be read."""
+    """A checksum for each leaf of the batch, or -1 for one whose content cannot be read."""
     checksums = []
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray):

@@ -16,7 +16,7 @@ from lightning_lockstep.gradients.reducer import Reducer
 
 
 class BackwardCalls:
-    """Lasts for one attempt. `surprises` counts the calls that came more often than forward had let expect."""
+    """Lasts for one attempt. `expected` counts the calls that forward announced, and `surprises` any further ones."""
 
     def __init__(self, agreement: Agreement, reducer: Reducer) -> None:
         self._agreement, self._reducer = agreement, reducer

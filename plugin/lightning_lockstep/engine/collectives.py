@@ -24,7 +24,11 @@ from lightning_lockstep.health.notices import Notices
 
 
 class UserCollectives:
-    """`watched` gives the batch to which a call belongs now, if any, and whether to learn from its shapes."""
+    """Watches the user's collectives, and learns from them in which stages a ragged batch must be padded.
+
+    `watched` gives the batch to which a call belongs now, if any, and whether to learn from the call's shapes.
+    `in_hand` gives the batch that has begun and not ended, also while its calls are not watched.
+    """
 
     def __init__(
         self,
@@ -37,12 +41,12 @@ class UserCollectives:
         self._agreement, self._always_pads, self._notices, self._watched = agreement, always_pads, notices, watched
         self._in_hand = in_hand
         self.calls = 0
-        # All ranks agree on these four, and `_wants_padding` is what this rank has yet to tell them.
+        # All ranks agree on the next four.
         self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
         self._has_been_ragged = False
-        self._wants_padding: set[Stage] = set()
+        self._wants_padding: set[Stage] = set()  # This rank has found that, and tells the others at the batch's end.
         self._loading: Batch | None = None
         self._is_own_call = False
         self._refuse: Callable[[], Exception] | None = None
@@ -64,6 +68,7 @@ class UserCollectives:
         return batch.calls > 0 or batch.stage in self._communicating
 
     def is_known_silent(self, stage: Stage) -> bool:
+        """Whether the stage has had batches, and no rank has made a collective in any of them."""
         return stage in self._seen and stage not in self._communicating
 
     def padding(self, stage: Stage) -> Padding:
@@ -94,7 +99,7 @@ class UserCollectives:
         if watched := self._enter():
             batch, learns = watched
             rows = batch.plan.rows
-            # Stricter than the guess about torch's own calls, since our `all_gather` survives unequal lengths.
+            # This is stricter than `_follows_batch_size`, since our `all_gather` copes with unequal lengths.
             per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
             self._note(batch, learns and per_sample, is_size)
 
@@ -131,6 +136,7 @@ class UserCollectives:
         self._wake(batch, True)
 
     def finish(self, batch: Batch) -> None:
+        """Tell the ranks that wait to sit this batch out that it has ended without needing them."""
         self._wake(batch, False)
 
     def learn(self, batch: Batch, record: EndRecord) -> None:
@@ -189,6 +195,7 @@ class UserCollectives:
         return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
 
     def _enter(self) -> tuple[Batch, bool] | None:
+        """Before a collective: count it for its batch, and wake the ranks that wait to sit that batch out."""
         watched = self._watched() if self._loading is None else (self._loading, True)
         if watched is not None:
             if self._refuse is not None:
@@ -216,7 +223,10 @@ def is_a_size(tensor: torch.Tensor) -> bool:
 
 
 def _follows_batch_size(call: Call, rows: int) -> bool:
-    """A guess from one batch. A wrong yes pads a ragged batch, with a notice, and a wrong no ends in `_refusal`."""
+    """Guess from one batch whether the call's shape depends on the number of samples.
+
+    A wrong yes pads a ragged batch, with a notice. A wrong no ends in an error when the ranks' shapes differ.
+    """
     if not call.tensors or rows < 2:
         return False
     tensor = call.tensors[0]

@@ -20,7 +20,7 @@ _OWNER = "the loss"
 
 
 class Reading(NamedTuple):
-    """A rank's loss, if it holds a cross-entropy."""
+    """What a rank has read off a loss that holds cross-entropies. `rest` is the loss without them."""
 
     terms: Terms
     samples: int
@@ -29,16 +29,18 @@ class Reading(NamedTuple):
 
     @property
     def fields(self) -> Fields:
-        """For the record. A stand-in has none."""
+        """The numbers that go into the step's record. A stand-in has none."""
         return self.means.fields(_OWNER) if self.means.terms[0].weight else {}
 
 
 class Divisors:
-    """A rank's share of the loss goes by its samples. So each term is to be divided by those samples times the *rate*,
-    the term's divisor for each sample of the global batch, and not by the rank's own divisor.
+    """A cross-entropy is a mean over labels, but a rank's share of the loss goes by its samples.
+
+    A term's *rate* is its divisor in the global batch, divided by that batch's samples. Each rank divides the term by
+    its own samples times the rate, in the place of its own divisor.
 
     For a loss that is one cross-entropy the ranks guess the rate, and correct the sum. Any other loss needs the rates
-    before backward, and `are_needed_first` from the first record that shows one. All ranks agree on that.
+    before backward, so the first record that shows such a loss sets `are_needed_first` on all ranks.
     """
 
     def __init__(self, agreement: Agreement, notices: Notices, may_split: bool) -> None:
@@ -96,12 +98,12 @@ class Divisors:
                 "loss or a label is first ignored. The ranks learned of it after that backward, so that one step "
                 "may differ from one process's. From now on they add up their divisors before backward.",
             )
-        # An exchange in shared memory costs too little to be worth that risk.
+        # In shared memory an exchange is so cheap that the ranks always make it, and never learn a divisor late.
         self.are_needed_first |= is_irregular or was_guessed or self._agreement.in_shared_memory
         return means
 
     def apply(self, terms: Terms, samples: int, rates: Sequence[Scalar]) -> list[RemovableHandle]:
-        """Before backward. A term with no rate, or with one of 0, keeps its own divisor."""
+        """Call this before backward. A term with no rate, or with one of 0, keeps its own divisor."""
         divisors = {term: nonzero(term.divisor) for term in terms.factors}
         for term, rate in zip(divisors, rates, strict=False):
             divisors[term] = choose(rate > 0, samples * rate, divisors[term])
@@ -109,7 +111,7 @@ class Divisors:
 
     @contextmanager
     def applied(self, reading: Reading | None, rates: Sequence[Scalar]) -> Iterator[None]:
-        """Around backward, for a graph that may have another."""
+        """As `apply`, but undone after the backward in here, since the graph may be differentiated again."""
         handles = [] if reading is None else self.apply(reading.terms, reading.samples, rates)
         try:
             yield

@@ -65,7 +65,7 @@ class DriftGuard:
         self._ask(when)
 
     def before_step(self, accumulation: Accumulation) -> None:
-        """Only a batch's first attempt counts."""
+        """Compare the weights if that is due. It does nothing on a batch's second or later attempt."""
         if self._has_begun:
             return
         self._has_begun = True
@@ -90,14 +90,14 @@ class DriftGuard:
         return {_REDRAWN: 1} if self._redraws.has_found_any() else {}
 
     def incoming(self, parts: Parts) -> None:
-        """With the record that ends a training batch."""
+        """Take in the record that ends a training batch."""
         self._has_begun = False
         self._batches_ended += 1
         if _REDRAWN.name in parts:
             self.check("the end of a training batch", step_has_run=True)
 
     def check(self, when: str, step_has_run: bool = False) -> bool:
-        """Returns whether any weights were copied."""
+        """Compare all weights now. Returns whether any were copied from rank 0."""
         agreement, parameters = self._agreement, self._parameters(with_new_layers=True)
         self._shrunk_rows.share()
         everyone = agreement.exchange(when, (drift.describe(parameters), self._redraws.take()))
@@ -128,7 +128,7 @@ class DriftGuard:
             self.check(when)
 
     def _is_due(self, is_around_first_update: bool) -> bool:
-        """With accumulation, the first batches may be over before the first update."""
+        """Weights are compared in the first batches and around the first update, which accumulation may delay."""
         is_due = self._batches_ended < FIRST_BATCHES or is_around_first_update or self._extra_checks > 0
         self._extra_checks = max(0, self._extra_checks - 1)
         return is_due
@@ -155,7 +155,8 @@ class DriftGuard:
                 f"pass on_drift='resync' to the strategy; on_drift='warn' goes on with unequal ones. {_IGNORING}"
             )
         if self._mode == "resync":
-            self._extra_checks = 3  # past the next update, so an edit that comes in every step is undone in each
+            # Three checks reach past the next update, so an edit that comes in every step is undone in each.
+            self._extra_checks = 3
             outcome = "With on_drift='resync', all ranks take rank 0's weights and optimizer state, now and later."
         else:
             self._has_warned = True

@@ -54,7 +54,7 @@ class Gatherer:
         """All ranks call this."""
         if self.agreement.size == 1:
             return value
-        self._collectives.announce()  # with no shape, so it is no reason to pad
+        self._collectives.announce()  # It is given no shape, since this call never needs a padded batch.
         batch = self._collectives.batch_in_hand()
         return self.outputs.gather(value, loader) if batch is None else self._gather_rows(value, batch)
 
@@ -99,12 +99,12 @@ class Gatherer:
         return torch.empty(0, device=self.agreement.world.device, requires_grad=True)
 
 
-# A hook may call another Trainer.
+# There can be several, since a hook may call another Trainer.
 _open: list[Gatherer] = []
 
 
 def innermost_gatherer() -> Gatherer | None:
-    """That of the engine which was made last, among those that are not closed."""
+    """The gatherer of the latest engine that is still open."""
     return next((gatherer for gatherer in reversed(_open) if not gatherer.agreement.world.closed), None)
 
 
@@ -138,7 +138,8 @@ class _Gather(torch.autograd.Function):
                 "The ranks' losses depend on different calls of gather. Each call must reach the loss on all ranks "
                 "or on none."
             )
-        # In a backward of the user's own the shares come later, on each rank's own gradients.
+        # A backward that the user runs has no share on its loss. Each rank's gradients get theirs later, so the
+        # sum is weighted by samples here, and this rank's weight is taken out again.
         weight = 1 if context.gatherer.is_weighted() else context.samples
         results: list[torch.Tensor | None] = []
         for index, (agreed, (shape, device)) in enumerate(zip(context.all_agreed, context.inputs, strict=True)):
@@ -151,7 +152,7 @@ class _Gather(torch.autograd.Function):
 
 
 def _all_rows(agreement: Agreement, agreed: _Agreed, tensor: torch.Tensor) -> torch.Tensor:
-    """It travels as bytes, since the backends lack some dtypes."""
+    """All ranks' rows of the tensor. They travel as bytes, since the backends lack some dtypes."""
     sent = torch.zeros((max(agreed.lengths), *agreed.row), dtype=agreed.dtype, device=agreement.world.device)
     if len(tensor):
         sent[: len(tensor)] = tensor.detach()
@@ -178,7 +179,7 @@ def _own_part_of_sum(agreement: Agreement, agreed: _Agreed, gradient: torch.Tens
 
 
 def _own_rows(path: str, column: Any, batch: Batch) -> Any:
-    """Without borrowed samples and padding."""
+    """The column's rows for this rank's own samples, without borrowed ones and padding."""
     if not is_column(column):
         raise no_rows(path, column)
     plans = batch.plan.parts or (batch.plan,)
@@ -197,7 +198,7 @@ def _own_rows(path: str, column: Any, batch: Batch) -> Any:
 
 
 def _describe(column: Any) -> Any:
-    """Anything but a tensor travels whole, in the place of a description."""
+    """What the other ranks are told of a column: the form of a tensor, and the whole of anything else."""
     if not isinstance(column, torch.Tensor):
         return column
     return _Form(tuple(column.shape), column.dtype, column.requires_grad and torch.is_grad_enabled())
@@ -214,7 +215,7 @@ def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:
 
 
 def _agree(path: str, forms: Sequence[_Form]) -> _Agreed:
-    """A tensor without rows may have any shape and dtype."""
+    """Raise unless the ranks' tensors can be joined. One without rows may have any shape and dtype."""
     filled = [form for form in forms if form.shape[0]] or forms[:1]
     if len({(form.shape[1:], form.dtype) for form in filled}) > 1:
         found = ", ".join(f"{form.shape} of {form.dtype} on rank {rank}" for rank, form in enumerate(forms))

@@ -29,16 +29,18 @@ class Meeting(NamedTuple):
     accumulate: float = 0
     update: float = 0
     end: float = 0
-    samples: float = 0  # of the ranks that are still in their step, as the next three are
+    # The next four come only from the ranks that are still in their step.
+    samples: float = 0
     unaveraged: float = 0
     with_loss: float = 0
     loss: float = 0  # times the samples
     left_unaveraged: float = 0
     progress: float = 0  # the events that a rank has been through
-    progress_squared: float = 0
+    progress_squared: float = 0  # With both sums, each rank can tell whether all have come equally far.
 
 
-Script = list[tuple[Event, bytes | None]]  # with the parameters that were trainable at a backward
+# A step's events in order. A backward comes with a flag for each parameter that says whether it was trainable.
+Script = list[tuple[Event, bytes | None]]
 
 
 class ManualStep:
@@ -57,8 +59,8 @@ class ManualStep:
         self._averaged: set[int] = set()
         self._script: Script = []
         self._last_script: Script | None = None
-        self._routine: Script | None = None
-        self._expected: Script | None = None
+        self._routine: Script | None = None  # the script that the last two steps had in common
+        self._expected: Script | None = None  # what is left of the routine in this step
         self._is_plain = self._keeps_routine = True
         # The loss's cross-entropies, until a record has carried them, and their sums as a meeting found them.
         self._entropies: Fields = {}
@@ -92,7 +94,7 @@ class ManualStep:
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
         """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
         arrivals = self._arrivals
-        # From `loss.backward()` or `p.grad = ...`, or accumulated without a sync.
+        # These gradients come from `loss.backward()` or `p.grad = ...`, or were accumulated without a sync.
         late = [
             index
             for index in self._indices(optimizer)

@@ -65,6 +65,7 @@ class _Fit(NamedTuple):
         return self.unit is _Unit.BATCH_WITH_ITS_ROWS
 
     def doubt(self) -> tuple[int, ...]:
+        """A sort key that puts the likeliest reading first."""
         return not self.is_confirmed, self.span.stage, self.unit, self.span.passes
 
 
@@ -124,7 +125,7 @@ class _Merger:
         return kept if fit.batches is None else self._as_batches(kept, fit.batches, can_join=fit.is_confirmed)
 
     def _as_batches(self, entries: list[Any], batches: np.ndarray, can_join: bool) -> list[Any]:
-        """An entry for each batch, as in one process, if the ranks' parts can be joined. Else one for each part."""
+        """Join the ranks' parts of each batch into one entry, as in one process, or keep them apart if that fails."""
         parts: dict[int, list[Any]] = {}
         for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
             parts.setdefault(number, []).append(self._without_padding(entry, rows, count) if count < rows else entry)
@@ -150,11 +151,11 @@ class _Merger:
         return all(not any(lengths) or any(self._fits_of_rows(lengths)) for lengths in columns)
 
     def _fits_of_rows(self, lengths: list[int]) -> Iterator[_Fit]:
-        """A row for each sample, a row for each batch, or several for each sample."""
+        """The readings in which the ranks hold a row for each sample, one for each batch, or several a sample."""
         for span in self._spans:
             for held in span.holdings() if span.passes == 1 else ():
                 factor = multiple(held, lengths)
-                # Of several rows a sample, those of the padding could be anywhere in their batch.
+                # With several rows a sample, a padded batch does not fit, since the padding's rows could be anywhere.
                 if factor == 1 or (factor and not ((span.counts > 0) & (span.counts < held)).any()):
                     unit = _Unit.SAMPLE if factor == 1 else _Unit.PART_OF_A_SAMPLE
                     yield _Fit(unit, span, positions(held * factor, span.counts * factor))
@@ -164,7 +165,7 @@ class _Merger:
                     break
 
     def _fits_of_batches(self, lengths: list[int], entries: list[Any]) -> Iterator[_Fit]:
-        """An entry for each batch."""
+        """The readings in which the ranks hold an entry for each batch."""
         for span in self._spans:
             fits, is_kept = [], span.counts > 0
             for held in span.holdings():

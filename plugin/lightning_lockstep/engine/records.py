@@ -42,20 +42,18 @@ class Accumulation(NamedTuple):
 
 @dataclass
 class Batch:
-    """The batch in hand. `calls` counts the collectives that the user's code has made during it, and `crossings` are
-    the tensors whose backward is one.
-    """
+    """The batch in hand, and what the user's code has done in it so far."""
 
     stage: Stage
     plan: BatchPlan
     loader: int = 0
     is_standing_in: bool = False
     is_declined: bool = False
-    owes_wake_up: bool = False
-    calls: int = 0
+    owes_wake_up: bool = False  # a rank waits to hear whether it may sit this batch out
+    calls: int = 0  # of collectives
     sent_values: bool = False  # the user's code has called torch.distributed for more than a barrier
-    last_call_sent_size: bool = False
-    crossings: list[torch.Tensor] = field(default_factory=list)
+    last_call_sent_size: bool = False  # the latest collective sent one whole number, such as a length
+    crossings: list[torch.Tensor] = field(default_factory=list)  # tensors whose backward is a collective
 
 
 @dataclass
@@ -74,8 +72,8 @@ class Attempt:
     reading: Reading | None = None
     weight: Scalar = 0.0
     is_by_weight: bool = False
-    has_extras: bool = False
-    uses_own_graph: bool = False
+    has_extras: bool = False  # the step returned more than its loss
+    uses_own_graph: bool = False  # backward runs on the step's loss, and not on a zero in its place
     totals: "Totals | None" = None
 
     def drop_graph(self) -> None:
@@ -96,7 +94,7 @@ class StepRecord(NamedTuple):
     cannot_rescale: float = 0
     nonfinite: float = 0
     declined: float = 0
-    absent: float = 0
+    absent: float = 0  # in manual optimization, it did not come to a backward that was expected
 
 
 class Totals(NamedTuple):

@@ -59,7 +59,7 @@ class Replica:
         self.updates: list[UpdateHooks] = []
         self._has_own_parameters = False
         self._seen: list[tuple[int, list[list[int]]]] | None = None
-        # The values keep the ids from being used again.
+        # Holding the parameters keeps Python from using their ids again.
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
@@ -79,7 +79,10 @@ class Replica:
 
     @property
     def cannot_rescale(self) -> bool:
-        """Whether `.grad` may hold more than this rank's share of the loss gave it, or some of that lies elsewhere."""
+        """Whether a factor on the summed gradients could not mend a wrong share.
+
+        That is so if something adds to or edits a gradient, or if some parameters are not in the buckets.
+        """
         parameters = self.reducer.arrivals.parameters
         return self.training.adds_gradients or self._has_own_parameters or any(p._backward_hooks for p in parameters)
 

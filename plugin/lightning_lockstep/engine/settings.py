@@ -20,7 +20,7 @@ class Settings:
     sync_at_start: bool = True
     sync_buffers_at_start: bool = True
     sync_buffers: bool = True
-    awaits_sums: bool = False  # before each update, so that an aborted one never reaches the weights
+    awaits_sums: bool = False  # wait for the device before each update, so that aborted sums never reach the weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +30,15 @@ class Training:
     comm_hook: Callable[..., Any] | None = None
     comm_wrapper: Callable[..., Any] | None = None
     comm_state: object = None
-    has_scaler: bool = False  # which finds its own overflows, and leaves those steps out
-    edits_gradients: bool = True  # between backward and the update
-    reads_gradients: bool = True  # the same, so that it needs all of each and not only this rank's shard
-    adds_gradients: bool = False  # other than the loss's, or keeps them from one update to the next
-    watches_loss: bool = False  # in a hook at the batch's end, which must get to see one that is not finite
-    wraps_backward: bool = False  # and so may look at `.grad` before the sums are in it
+    # A loss scaler finds its own overflows, and leaves those steps out.
+    has_scaler: bool = False
+    # The loop may change `.grad` between backward and the update.
+    edits_gradients: bool = True
+    # It may read `.grad` there, and so needs whole gradients and not only this rank's shard.
+    reads_gradients: bool = True
+    # It may add gradients other than the loss's, or keep them from one update to the next.
+    adds_gradients: bool = False
+    # A hook at the batch's end must get to see a loss that is not finite, so our error has to wait for it.
+    watches_loss: bool = False
+    # The user's code calls backward, and so may look at `.grad` before the sums are in it.
+    wraps_backward: bool = False

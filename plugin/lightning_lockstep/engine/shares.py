@@ -25,7 +25,7 @@ class Shares:
     def __init__(self, agreement: Agreement, divisors: Divisors) -> None:
         self._agreement, self._divisors = agreement, divisors
         self.window = Window()
-        self.must_be_exact = agreement.size == 1  # which costs a single rank nothing
+        self.must_be_exact = agreement.size == 1  # A single rank knows the total without an exchange.
         self._last_weight: Scalar | None = None
         self._divisor: Scalar = 1.0
         self._guesses: dict[bool, Scalar] = {}  # by whether the losses come with a weight
@@ -68,7 +68,7 @@ class Shares:
         return attempt.weight * self._agreement.size / divisor
 
     def rates(self, attempt: Attempt) -> list[Scalar]:
-        """For the loss's cross-entropies, so that they count by their labels and not by samples."""
+        """The rate of each cross-entropy in the loss, which makes it count by its labels. `Divisors` explains it."""
         reading, totals = attempt.reading, attempt.totals
         self._guessed_rate, rates = self._divisors.guess, []
         if totals is None:

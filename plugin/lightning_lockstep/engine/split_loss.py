@@ -39,7 +39,7 @@ def collected(engine: Engine) -> Iterator[Gradients]:
 
 
 def hand_over(engine: Engine, gradients: Gradients) -> None:
-    """As if backward produced them now, the last layer's first."""
+    """Give the reducer these gradients as if backward produced them now, the last layer's first."""
     while gradients:
         engine.replica.reducer.accumulate(*gradients.popitem())
 
@@ -55,14 +55,14 @@ class SplitLoss:
         self._engine, self._differentiate, self._parts = engine, differentiate, parts
         self._divisors = engine.divisors
         self._pieces: list[Piece] = []
-        self._entropies: set[int] = set()  # their numbers in the parts
+        self._entropies: set[int] = set()  # how many cross-entropies each part's loss had
         self._norm: Scalar = 1.0  # about the sum of the parts' divisors, so that 16-bit gradients stay in range
         self.is_one_mean = not engine.replica.cannot_rescale
         self.samples = 0
         self.gradients: Gradients = {}
 
     def add(self, loss: torch.Tensor, weight: Any, samples: int) -> None:
-        """Within `collected`, for each part that has a loss."""
+        """Call this within `collected`, for each part that has a loss. It runs the backward if it can."""
         reader, on_device = self._divisors.reader, self._divisors.stay_on_device
         terms = reader.read(loss) if weight is None else NO_TERMS
         units = samples if weight is None else read_weight(weight, on_device)
@@ -93,7 +93,7 @@ class SplitLoss:
             attempt.weight, attempt.reading = self.samples, self._reading()
 
     def scaled(self, share: Scalar, rates: Sequence[Scalar]) -> Gradients:
-        """If it `is_one_mean`: the gradients of `share` times the loss."""
+        """The gradients of `share` times the loss. Only a loss that `is_one_mean` has them."""
         divisor = self._whole.weight
         if self._whole.means is not None:
             divisor = divisor * _rates_or_own(rates, self._reading(), self.samples)[0]

@@ -50,7 +50,7 @@ from lightning_lockstep.gradients.weighting import Window, read_weight
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
 
-# Takes the usual backward, the rank's share and the cross-entropies' rates, and produces those gradients in some way.
+# Runs in the place of the usual backward, which it is given along with the rank's share and the cross-entropies' rates.
 SplitBackward = Callable[[Callable[[], None], Scalar, Sequence[Scalar]], None]
 
 
@@ -335,20 +335,20 @@ class Engine:
         return Votes(*record[: len(votes)])
 
     def leave_batch(self) -> None:
-        """For a batch that ends early, on all ranks alike."""
+        """End a batch without an exchange. All ranks must do so, or none."""
         self.in_batch, self.phase = False, Phase.LOAD
         self.divisors.reader.forget()
 
     # Between batches, and for the other files of the engine
 
     def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:
-        """An exchange of its own, in which logged values ride too."""
+        """All ranks call this. It counts their votes in an exchange of its own, and merges logged values too."""
         votes, parts = self.step_records.exchange(phase, votes, self.take_logged())
         self.merge_logged(parts)
         return votes
 
     def sync_buffers(self) -> None:
-        """Where the loop leaves its batches for hooks. Those may add layers, so the next step syncs again."""
+        """Call this before hooks that run between batches. Those may add layers, so the next step syncs again."""
         if self.replica.buffers is not None:
             self.replica.buffers.sync(self._buffer_source)
         self._buffers_are_stale = True
@@ -394,7 +394,7 @@ class Engine:
     def _watched_batch(self) -> tuple[Batch, bool] | None:
         """The batch to which a collective belongs now, and whether to learn from its shapes.
 
-        Those of an optimizer or a communication hook do not depend on the batch.
+        The collectives of an optimizer or a communication hook belong to no batch.
         """
         if self.in_batch and self.phase is Phase.FORWARD:
             return self.batch, True

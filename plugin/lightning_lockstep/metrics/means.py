@@ -22,10 +22,13 @@ _FACTOR_TOLERANCE = 1e-9
 
 
 class Whole(NamedTuple):
-    """The first four are counts of ranks. The others are multiplied by the rank's weight, its samples as a rule."""
+    """What is known of the value as a whole.
+
+    The first four are counts of ranks. The others are multiplied by the rank's weight, usually its number of samples.
+    """
 
     ranks: Any = 0.0
-    alone: Any = 0.0
+    alone: Any = 0.0  # the value is one cross-entropy and nothing else
     irregular: Any = 0.0  # a divisor is not known to be the number of samples
     by_sample: Any = 0.0  # there is a term for each sample
     means: Any = 0.0  # the value less its rest
@@ -67,7 +70,7 @@ class Means(NamedTuple):
 
     @classmethod
     def summed(cls, owner: Hashable, parts: Parts) -> "Means | None":
-        """None if no rank gave any."""
+        """The ranks' sum, from a record that held their `fields`. None if no rank gave any."""
         rows: list[list[Any]] = []
         while found := parts.get(_Name(owner, len(rows))):
             on_host = [part.value for part in found if not part.field.on_device]
@@ -114,12 +117,15 @@ class Means(NamedTuple):
 
 
 def samples_held(plan: BatchPlan) -> int:
-    """With any that are padding or borrowed."""
+    """The samples that this rank runs, including any that are padding or borrowed. It is at least 1."""
     return (max(plan.rows, plan.count) if plan.is_padded or not plan.count else plan.count) or 1
 
 
 def separate_means(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> tuple[Scalar, Means]:
-    """This rank's rest of `value`, and its other numbers. Call it before the terms' backward, or call it again."""
+    """Take this rank's `value` apart into its rest and its means.
+
+    The first call for these `terms` must come before their backward, which frees the numbers that it reads.
+    """
     samples = samples_held(plan)
     kept = plan.count / samples  # padding does not add to a rank's weight
     means = [
@@ -144,7 +150,7 @@ def separate_means(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan)
 
 
 def one_mean(value: Scalar, divisor: Scalar, weight: Scalar) -> Means:
-    """For a value that the user has declared to be a mean over `divisor` units. It has no rest."""
+    """The means of a value that the user has declared to be one mean over `divisor` units, with no rest."""
     mean = Mean(weighted(value, divisor), divisor, weight, weight, weight)
     return Means(Whole(ranks=1.0, alone=1.0, means=weighted(value, weight)), [mean])
 

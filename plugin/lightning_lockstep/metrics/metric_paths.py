@@ -27,7 +27,7 @@ def metric_paths(roots: Mapping[str, object], barrier: object) -> Iterator[tuple
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    """It goes by the type, since a lazy object or a proxy would run code at the first look."""
+    """An object's items or attributes. This asks only its type, since a proxy would run code at the first look."""
     kind = type(value)
     if issubclass(kind, dict):
         return dict.items(value)

@@ -95,7 +95,7 @@ def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricStat
 
 
 def read_state(part: Part) -> MetricState:
-    """The reverse of `state_field`."""
+    """The state that `state_field` made these numbers from."""
     if part.field.size is None:
         return part.value
     state, start = {}, 0

@@ -15,7 +15,7 @@ from lightning_lockstep.metrics.means import Mean, Means, Whole, separate_means,
 
 
 class Piece(NamedTuple):
-    """`rest` is the value less its `means`."""
+    """A value on one part of a batch, or on all of it. `rest` is the value less its `means`."""
 
     value: Scalar
     weight: Scalar
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 
 def piece_of(value: torch.Tensor, terms: Terms, weight: Scalar, samples: int, stays_on_device: bool) -> Piece:
-    """Call it before the value's backward."""
+    """Read a value on one part of `samples` samples. Call this before the value's backward."""
     number = scalar(value, stays_on_device)
     if not terms.factors:
         return Piece(number, weight, number)
@@ -32,7 +32,7 @@ def piece_of(value: torch.Tensor, terms: Terms, weight: Scalar, samples: int, st
 
 
 def pooled(pieces: Sequence[Piece]) -> Piece:
-    """The parts add up as ranks do."""
+    """The value on the whole batch. The parts add up as ranks do."""
     weight, rest = sum(piece.weight for piece in pieces), sum(weighted(piece.rest, piece.weight) for piece in pieces)
     if not (found := [piece.means for piece in pieces if piece.means is not None]):
         return Piece(rest / nonzero(weight), weight, rest / nonzero(weight))

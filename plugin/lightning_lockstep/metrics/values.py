@@ -45,5 +45,5 @@ def merged_value(reduction: str, parts: Sequence[Part]) -> Scalar:
 
 
 def weighted_sums(parts: Sequence[Part]) -> tuple[Scalar, Scalar]:
-    """Of a mean's weighted values, and of their weights."""
+    """The sum of a mean's weighted values, and the sum of their weights."""
     return sum(part.value[0] for part in parts), sum(part.value[1] for part in parts)

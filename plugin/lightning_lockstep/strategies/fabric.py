@@ -184,7 +184,7 @@ class FabricMixin(_Base):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        """That of `fabric.save` or `fabric.load` is left out once the other ranks are gone."""
+        """Once the other ranks are gone, the user's barrier raises, and the one in `fabric.save` is left out."""
         if is_users(sys._getframe(1)) or is_users(sys._getframe(2)):
             self._peers.require("barrier")
         self._peers.barrier(by_user=True)

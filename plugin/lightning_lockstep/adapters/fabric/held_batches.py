@@ -133,5 +133,5 @@ class HeldBatches:
 
 
 def _tensors(nest: Any) -> list[torch.Tensor]:
-    """A view stands for the tensor that it is of."""
+    """The tensors in a nest, with each view replaced by its base."""
     return [leaf if leaf._base is None else leaf._base for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]

@@ -77,7 +77,7 @@ class Models:
         return bool(self._blocked) and not any(p.requires_grad for module in others for p in module.parameters())
 
     def _alive(self, known: list[weakref.ref[T]]) -> list[T]:
-        """Those that no rank has dropped."""
+        """All ranks call this, and get the objects that no rank has dropped."""
         found = [each() for each in known]
         everyone = self._agreement.exchange("the first backward", [each is not None for each in found])
         flags = map(all, zip(*everyone, strict=True))

@@ -28,10 +28,10 @@ class Steps:
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
         self._in_step: list[Held] | None = None
-        # Optimizers by id: those that have stepped in this step and in the last, and since the last backward.
+        # The ids of the optimizers that have stepped in this step, in the last step, and since the last backward.
         self._stepped: set[int] = set()
-        self._due: set[int] = set()
-        self._served: set[int] | None = None
+        self._stepped_before: set[int] = set()
+        self._stepped_since_backward: set[int] | None = None
 
     def begin_batch(self, held: Held) -> bool:
         """Returns whether the loop gets the batch.
@@ -50,7 +50,7 @@ class Steps:
         if self._in_step is not None:
             assert self._manual is not None
             self._manual.end(self._models.optimizers)
-            self._due, self._stepped = self._stepped or self._due, set()
+            self._stepped_before, self._stepped = self._stepped or self._stepped_before, set()
         elif held is None:
             return engine.leave_batch()
         else:
@@ -71,20 +71,20 @@ class Steps:
     def restart(self) -> None:
         """Before a model or an optimizer is added. The next backward starts training anew."""
         self.end_batch()
-        self._manual, self._due = None, set()
+        self._manual, self._stepped_before = None, set()
         self._models.stop_training()
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
         self._step_on(self.held.take_for_backward()).backward(loss, run, sync=not self._models.blocks_sync)
-        self._served = set()
-        if not self._models.optimizers:  # the user's own are not seen to step
+        self._stepped_since_backward = set()
+        if not self._models.optimizers:  # The step of an optimizer that was not set up cannot be seen.
             self._end_step()
 
     def average(self, optimizer: Optimizer, loss: Any = None) -> Any:
         """Before `optimizer`'s gradients are used. Returns the ranks' mean of a closure's `loss`."""
         batches = self._in_step or []
-        if self._served is None or id(optimizer) in self._served:
+        if self._stepped_since_backward is None or id(optimizer) in self._stepped_since_backward:
             batches = batches or self.held.take_for_backward()
             self._mention_own_backward(optimizer)
         return self._step_on(batches).before_update(optimizer, loss)
@@ -98,10 +98,11 @@ class Steps:
             else:
                 result = step(closure=lambda: self.average(optimizer, closure()))
         self._started().after_update(optimizer)
-        self._served = None if self._served is None else self._served | {id(optimizer)}
+        if self._stepped_since_backward is not None:
+            self._stepped_since_backward.add(id(optimizer))
         is_repeated = id(optimizer) in self._stepped
         self._stepped.add(id(optimizer))
-        if is_repeated or self._stepped >= (self._due or set(map(id, self._models.optimizers))):
+        if is_repeated or self._stepped >= (self._stepped_before or set(map(id, self._models.optimizers))):
             self._end_step()
         return result
 

@@ -27,7 +27,7 @@ class BatchCancelled(BaseException):
 
 
 class AutomaticLoop:
-    """`result` is the step's, from its end until its backward."""
+    """`result` holds what the step returned, from the step's end until its backward."""
 
     def __init__(self, context: Context, metrics: Metrics, logs: Logs, splitting: Splitting) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
@@ -36,7 +36,7 @@ class AutomaticLoop:
         self.is_blocked = False
 
     def patch(self) -> None:
-        # Lightning's own refuses None when there are several ranks.
+        # Lightning's `_training_step` refuses a step that returns None when there are several ranks.
         self._context.patches.set(
             self._trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", self._step
         )

@@ -60,7 +60,7 @@ class Batches:
         return self._obey(votes, can_stop)
 
     def leave(self) -> None:
-        """For a batch that ends early."""
+        """Call this after every batch, since it may have ended early and without `end`."""
         self._metrics.put_back()
         self._engine.leave_batch()
 
@@ -71,9 +71,10 @@ class Batches:
             self._logs.merge()
 
     def validating(self) -> AbstractContextManager[None]:
-        """A signal ends a validation at once, but waits for one after which a resumed run could differ.
+        """Around a validation. A signal usually ends it at once, but waits where a resumed run would then differ.
 
-        That run would repeat a sanity check, and a user's `on_train_epoch_end` may need the epoch's lists.
+        That is a sanity check, which the run would repeat, and an epoch's last validation if the user has an
+        `on_train_epoch_end`, which may need lists that the epoch's batches have filled.
         """
         trainer = self._trainer
         hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]

@@ -58,7 +58,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class CheckpointEntry:
-    """Takes down where a fit is. docs/checkpoints.md lists the fields."""
+    """Takes down where a fit is. docs/checkpoints.md lists the fields, whose names stored checkpoints fix."""
 
     def __init__(self, context: Context, logs: Logs, not_yet_resumed: Callable[[], dict[str, Any] | None]) -> None:
         """`not_yet_resumed` gives the entry that the fit has loaded, until the fit has been put back there."""
@@ -71,7 +71,7 @@ class CheckpointEntry:
         self._step_number = -1
         # The loaders' states that this fit resumed from, until its first batch.
         self._resumed_from: list[Any] | None = None
-        # Unwrapped, since asking must not communicate.
+        # This is the class's method, since our patch on the instance would communicate.
         self._validation_is_due = type(self._fit.epoch_loop)._should_check_val_fx
 
     def patch(self) -> None:
@@ -144,7 +144,7 @@ class CheckpointEntry:
         return [item and (item.before if is_under_way else item.after) for item in self._steps[-1].items]
 
     def _window(self) -> dict[str, Any]:
-        """Gradients accumulated so far. Their mean on every rank is as good as each rank's own."""
+        """The gradients accumulated so far. Only the ranks' mean is saved, since it gives the same update."""
         engine, agreement = self._context.engine, self._context.agreement
         arrivals, window = engine.replica.reducer.arrivals, engine.shares.window
         pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)

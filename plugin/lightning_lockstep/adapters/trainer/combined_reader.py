@@ -39,6 +39,7 @@ class CombinedReader(CombinedLoader):
     def __init__(self, iterables: Any, mode: Any, context: Context, make_reader: Callable[[Any], Reader]) -> None:
         super().__init__(iterables, mode)
         self._fetched: deque[tuple[list[Reader], list[Any]]] = deque()
+        # While this is true the loader yields nothing, since a resumed fit has yet to say where it goes on.
         self.on_hold: Callable[[], bool] = lambda: False
         self._on_fetch: Callable[[], Any] | None = None
         self._in_use: list[Reader] = []
@@ -179,7 +180,7 @@ class CombinedReader(CombinedLoader):
         return plain
 
     def _load_state_dicts(self, states: list[dict[str, Any]]) -> None:
-        # These are rank 0's. Whether they are wanted depends on where the run resumes.
+        # Lightning saved these states on rank 0 alone. Whether they are wanted depends on where the run resumes.
         if self.on_hold():
             self.held_states = states
         else:

@@ -20,7 +20,7 @@ def collect_states(trainer: pl.Trainer) -> None:
 
 
 def give_up_states(trainer: pl.Trainer) -> None:
-    """For those that were not collected, since the fit failed."""
+    """After a failed fit, have the optimizers whose state was not collected refuse to be saved."""
     for optimizer in _spread(trainer):
         _detach(optimizer, _refuse)
 

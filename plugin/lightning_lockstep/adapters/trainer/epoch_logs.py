@@ -15,7 +15,7 @@ from lightning_lockstep.metrics.values import reduce_values
 
 
 class EpochLogs:
-    """`keys` and `batch_sizes` are of what this rank has logged since the last merge, and `samples` of the epoch."""
+    """`keys` and `batch_sizes` cover what this rank has logged since the last merge, and `samples` the whole epoch."""
 
     def __init__(self, context: Context, metrics: Metrics, results: Any) -> None:
         self._context, self._agreement, self._metrics = context, context.agreement, metrics

@@ -1,5 +1,6 @@
-"""Calls of `self.log` that wait for the end of their step, so that a failed attempt's can be dropped, and those of a
-batch's parts can be made as one.
+"""Holding calls of `self.log` back until their step has ended.
+
+The calls of an attempt that runs out of memory can then be dropped, and those of a batch's parts can be made as one.
 """
 
 import inspect
@@ -21,7 +22,7 @@ from lightning_lockstep.metrics.values import reduce_values
 
 
 class LogCall(NamedTuple):
-    """`copy` is of a tensor as it was logged, in case the step goes on to change it in place."""
+    """`copy` holds a tensor as it was when it was logged, in case the step goes on to change it in place."""
 
     arguments: dict[str, Any]
     copy: torch.Tensor | None
@@ -62,7 +63,7 @@ class HeldLogs:
             self._context.module.log(**{**call.arguments, "value": call.value})
 
     def read(self, calls: list[LogCall], samples: int, loss: Any = None, units: Any = None) -> dict[Any, _OfPart]:
-        """One part's calls, before its backward. `units` is the weight that came with its loss."""
+        """Read the values of one part's calls, before its backward. `units` is the weight that came with its loss."""
         found: dict[Any, _OfPart] = {}
         for call in calls:
             name, value, piece, as_loss = call.arguments["name"], call.value, None, None

@@ -58,6 +58,7 @@ class LockstepLauncher(Launcher):
 
 
 def _then_collect(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
+    """Do the work, and bring optimizer states to rank 0 if the other ranks are about to end."""
     is_fit, result = trainer.state.fn == "fit", work()
     if is_fit and ranks_end_with_call():
         consolidation.collect_states(trainer)

@@ -42,7 +42,7 @@ def same_key(given: Sequence[tuple[int | None, Key]]) -> Key:
 
 
 class Entries:
-    """Those of the loop that is running."""
+    """Finds and makes Lightning's entries in the results of the loop that is running."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._rank, self._device = context, context.agreement.rank, context.agreement.world.device

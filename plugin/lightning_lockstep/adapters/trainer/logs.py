@@ -43,7 +43,8 @@ class Logs:
         self._context, self._metrics, self._agreement = context, metrics, context.agreement
         self._engine, self._entries = context.engine, Entries(context)
         self._for_step: dict[str, tuple[Key, Scalar]] = {}
-        self._means: list[tuple[str, Any, torch.Tensor, tuple[Any, Any]]] = []  # with the totals before each
+        # Each mean that this step has logged: its name, its entry, its value, and the epoch's totals before it.
+        self._means: list[tuple[str, Any, torch.Tensor, tuple[Any, Any]]] = []
         self.losses = LossLogs(context)
         trainer = context.trainer
         loops = (
@@ -156,7 +157,8 @@ class Logs:
             how["batch_size"] = plan.count  # Lightning would count the padding
         synced, group = how.pop("sync_dist", False), how.pop("sync_dist_group", None)
         how.pop("sync_dist_fn", None)
-        if how.get("reduce_fx") in (sum, max, min):  # as in the entry that another rank's logging may have made here
+        # Another rank's logging may have made the entry here, with torch's function, which a name also gives.
+        if how.get("reduce_fx") in (sum, max, min):
             how["reduce_fx"] = how["reduce_fx"].__name__
         if how.get("reduce_fx", "mean") in ("mean", torch.mean) and isinstance(value, torch.Tensor):
             value = _finite_if_weightless(value, how.get("batch_size"))

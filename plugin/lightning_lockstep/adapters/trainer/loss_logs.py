@@ -37,7 +37,7 @@ class LoggedMean:
     means: Means | None = None
 
     def fields(self, name: Hashable, world: World) -> Fields:
-        """Where other values have their field, one with `means` has its rest."""
+        """The fields for a record. With `means`, the usual field for the value holds only its rest."""
         value = self.value
         if self.means is not None:
             value = self.rest if isinstance(self.rest, torch.Tensor) else torch.full_like(value, self.rest)
@@ -83,7 +83,7 @@ class LossLogs:
             mean.given = None
 
     def recognise(self, loss: torch.Tensor) -> None:
-        """After the step. Its loss may have been logged without its graph, or have come with a weight."""
+        """After the step, find the logged values that are its loss, and give them its divisors or its weight."""
         attempt, on_device = self._engine.attempt, self._divisors.stay_on_device
         if attempt.reading is None and not (attempt.is_by_weight and loss.numel() == 1):
             return
@@ -96,7 +96,7 @@ class LossLogs:
                 self._read_means(mean, loss)
 
     def send(self) -> dict[str, LoggedMean]:
-        """Those that must ride in the record."""
+        """Take the unsent means, and return those that must ride in the step's record."""
         self.forget_given()
         self._sent, self.unsent = self.unsent, {}
         return {name: mean for name, mean in self._sent.items() if mean.means is not None or name in self._riding}
@@ -110,7 +110,7 @@ class LossLogs:
 
     @torch.compiler.disable
     def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning detaches the value before it hands it on."""
+        """Keep the user's value with its graph, since Lightning detaches it before `note` gets to see it."""
         self._given = value
         try:
             log(name, value, *args, **kwargs)

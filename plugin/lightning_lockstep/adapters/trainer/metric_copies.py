@@ -18,7 +18,7 @@ class MetricCopies:
         self._copies: list[weakref.ref[Metric]] = []
 
     def drop(self) -> None:
-        """What the caller's metrics had seen must count once, not once a rank."""
+        """Reset the copied metrics on all ranks but the caller, so that what they had seen counts only once."""
         if self._context.agreement.rank:
             for metric in filter(syncs_with_all_ranks, self._registry.all()):
                 self._copies.append(weakref.ref(metric))

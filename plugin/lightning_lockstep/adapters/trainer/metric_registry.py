@@ -58,11 +58,11 @@ class MetricRegistry:
         self._metrics[metric] = None
 
     def known(self) -> list[Metric]:
-        """Those that were added, made or computed since the world began."""
+        """The metrics that were added, made or computed since the world began."""
         return list(self._metrics)
 
     def all(self) -> list[Metric]:
-        """The first call asks the garbage collector for the older ones, which takes about a tenth of a second."""
+        """Older metrics too. The first call asks the garbage collector for them, which takes about 0.1 s."""
         if not self._has_searched:
             self._has_searched = True
             kinds = {id(kind) for kind in _subclasses(Metric) if not is_lightnings(kind.__module__)}

@@ -40,7 +40,7 @@ class Metrics:
         context.patches.set(self._registry, "listener", self)
 
     def discover(self) -> None:
-        """The registry's own search misses what `gc.freeze()` has hidden."""
+        """Register the module's metrics, since the registry's own search misses what `gc.freeze()` has hidden."""
         for metric in _metrics_in(self._context.module):
             self._registry.add(metric)
 

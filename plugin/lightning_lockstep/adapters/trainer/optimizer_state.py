@@ -16,7 +16,7 @@ def gathered_for_saving(run: Run | None, optimizer: Any) -> AbstractContextManag
 
 
 def load(run: Run | None, optimizers: list[Any], checkpoint: Mapping[str, Any], plainly: Callable[[Any], None]) -> None:
-    """`plainly` would copy every tensor to the device, so it does not get to see those that will be sharded."""
+    """`plainly` is Lightning's loading. It copies all to the device, so it does not get what will be sharded."""
     visible, withheld = [], []
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         on_device = _sharded(run, optimizer) is not None and run and run.context.agreement.world.device.type != "cpu"

@@ -76,7 +76,7 @@ class PredictionLoop:
         return self._indices if shard_of(loader) is not None else original(loader)
 
     def _gather(self, end_epoch: Callable[[], Any]) -> Any:
-        """After the hooks, so that a BasePredictionWriter writes each sample once, on the rank that made it."""
+        """Gather after the hooks, so that a BasePredictionWriter writes each sample once, on the rank that made it."""
         loop, agreement = self._loop, self._context.agreement
         if agreement.size == 1:
             return end_epoch()

@@ -52,7 +52,7 @@ class Rescue:
         self._context.patches.wrap(self._trainer._checkpoint_connector, "resume_start", self._load_latest)
 
     def patch_loops(self, entry: CheckpointEntry) -> None:
-        """Before `entry.patch`, so that a validation counts as done only once its effects have been shared."""
+        """Call this before `entry.patch`, so that a validation counts as done only once its effects are shared."""
         self._entry, patches = entry, self._context.patches
         patches.wrap(self._fit.epoch_loop, "advance", self._before_batch)
         patches.wrap(self._trainer._logger_connector, "on_batch_start", self._after_fetch)
@@ -60,7 +60,7 @@ class Rescue:
         patches.set(self._world, "is_between_steps", self._is_between_steps)
 
     def save(self) -> None:
-        """For a fit that has failed, or that all ranks are stopping for a signal. It never hides that with an error."""
+        """Save a fit that has failed or is stopping for a signal. An error of its own is only logged."""
         world, step, cause = self._world, self._trainer.global_step, self._world.cause
         if self._folder is None or self._start is None or step <= self._first_step:
             return

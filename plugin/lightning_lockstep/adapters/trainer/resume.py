@@ -178,7 +178,7 @@ class Resuming:
         return None
 
     def _restore_streams(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader, done: int) -> None:
-        """Without states for this epoch's batches. A stateful stream's next pass may depend on its earlier ones."""
+        """Where no loader resumes in mid-epoch, still restore stateful streams, whose passes follow earlier ones."""
         is_same = saved["loaders"] == [describe_batches(reader) for reader in loader.readers]
         # At an epoch's start, a reloaded loader is as new as the unbroken run's was.
         is_kept = not done and not self._context.trainer.reload_dataloaders_every_n_epochs

@@ -72,12 +72,12 @@ class Run:
         patches.wrap(trainer, "_run_stage", self._run_stage)
 
     def start_equal(self) -> None:
-        """Once the model is on its device, and before optimizers copy any of it."""
+        """Call this once the model is on its device, and before optimizers copy any of it."""
         context = self.context
         start_equal(context.agreement, context.notices, context.options, context.module)
 
     def begin(self, syncs_batch_norm: bool) -> None:
-        """Once the optimizers exist."""
+        """Call this once the optimizers exist."""
         self._metrics.discover()
         if self._short_lived:
             self._metrics.drop_copies()

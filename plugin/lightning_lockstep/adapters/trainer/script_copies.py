@@ -29,6 +29,6 @@ def compare_settings(context: Context) -> None:
 
 
 def _numbers(prefix: str, settings: Any) -> dict[str, str]:
-    """Only numbers, since names and paths often differ by rank. As text, a NaN equals itself."""
+    """The numeric settings, since names and paths often differ by rank. They become text, so a NaN equals itself."""
     items = settings.items() if isinstance(settings, dict) else ()
     return {f"{prefix}{name}": str(value) for name, value in items if isinstance(value, Real) and name not in _OWN}

@@ -73,7 +73,7 @@ def _launched_place(environment: ClusterEnvironment) -> tuple[int, int]:
 
 
 def _hide_last_rank(environment: ClusterEnvironment, trainers: int, serves: bool) -> None:
-    """On the instance, because Lightning recognises SLURM by the environment's class. It lasts, as the ranks do."""
+    """Change the instance, because Lightning recognises SLURM by its class. The change lasts as long as the ranks."""
     own = vars(environment)
     own.update(world_size=lambda: trainers, validate_settings=lambda num_devices, num_nodes: None)
     if serves:

@@ -35,7 +35,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass
 class _Step:
-    """The call of the step in hand. It may edit `batch`, so parts are cut from `spare`. `restore` undoes the rest."""
+    """The call of the step in hand.
+
+    The step may edit `batch`, so parts are cut from its copy `spare`. `restore` takes metrics, buffers and the random
+    state back to before the step.
+    """
 
     stage: Stage
     run: Callable[..., Any]
@@ -73,7 +77,7 @@ class Splitting:
                 self._context.patches.wrap(self._trainer.strategy, stage.value, partial(self._run_step, stage))
 
     def backward(self, graph: Any, whole: Callable[[], None], share: Scalar, rates: Sequence[Scalar]) -> None:
-        """In the place of `whole`, the usual backward. `graph` holds the tensors through which Lightning keeps it."""
+        """Run `whole`, the usual backward, or else parts. `graph` has Lightning's tensors that keep the graph alive."""
         engine, step, self._step = self._engine, self._step, None
         assert step is not None
         gradients: Gradients | None = None
@@ -228,7 +232,7 @@ class Splitting:
         garbage_collection_cuda()
 
     def _halve(self, step: _Step, rows: int, error: Exception) -> None:
-        """Raises `error` unless it is a lack of memory, and another if parts cannot help."""
+        """Halve the parts. Raises `error` unless it is a lack of memory, and another if parts cannot help."""
         if not is_out_of_memory(error):
             raise error
         if reason := self._obstacle(step, rows):

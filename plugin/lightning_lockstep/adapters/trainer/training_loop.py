@@ -38,7 +38,7 @@ class TrainingLoop:
         patches.wrap(loop, "on_run_start", self._start_epoch)
         patches.wrap(loop, "advance", self._run_batch)
         patches.wrap(loop.val_loop, "run", self._validate)
-        if self._lightning.broadcasts_sigterm:  # It does so before every batch. Ours is a vote at the batch's end.
+        if self._lightning.broadcasts_sigterm:  # The vote at each batch's end makes that broadcast needless.
             patches.set(loop, "_broadcast_sigterm_tensor", lambda: None)
         if self._lightning.is_overridden("on_train_batch_start", module):
             patches.wrap(module, "on_train_batch_start", self._decline_together)
@@ -85,7 +85,7 @@ class TrainingLoop:
             self._batches.leave()
 
     def _decline_together(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A response of -1 ends the epoch."""
+        """Have all ranks end the epoch if `on_train_batch_start` returns -1 on any."""
         response, module = hook(*args, **kwargs), self._context.module
         is_planned = module.automatic_optimization and not isinstance(
             self._fit._data_fetcher, self._lightning.DataLoaderIterDataFetcher
@@ -132,7 +132,7 @@ class TrainingLoop:
         return bool(type(self._loop)._should_check_val_fx(self._loop, self._fit._data_fetcher))
 
     def _stops_or_validates_next(self, by_clock: bool) -> bool:
-        """By what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
+        """It goes only by what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
         should_stop, self._trainer.should_stop = self._trainer.should_stop, False
         answer = self._loop._is_training_done or (not by_clock and self._validation_is_due())
         self._trainer.should_stop = should_stop

@@ -91,7 +91,7 @@ def watch_embeddings(context: Context) -> None:
 
 
 def mention_batch_norm(context: Context, is_synced: bool) -> None:
-    """For layers whose running statistics, if they have any, are not synced, and so never show that they differ."""
+    """Warn of BatchNorm layers without synced running statistics. The sync of buffers warns of the others."""
     if is_synced or context.agreement.size == 1:
         return
 
@@ -113,7 +113,7 @@ def _has_own(owner: object, base: type, name: str) -> bool:
 
 
 def _after_loaders_seeds(loop: Any, run_hooks: Callable[[], None]) -> None:
-    """Later epochs start their loader after their hooks, in one process too."""
+    """One process starts the first epoch's loader and each validation's before the hooks, so draw their seeds first."""
     if loop is not loop.trainer.fit_loop or loop.trainer.current_epoch == 0:
         loop._combined_loader.draw_seeds()
     run_hooks()
