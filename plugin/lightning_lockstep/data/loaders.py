@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.same_data import check_same_data
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
-from lightning_lockstep.data.splits import check_same_data
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stacks import other_library_of
@@ -95,7 +95,7 @@ def shard_loader(
 
 
 def _mention_a_librarys_sampler(shard: Shard, notices: Notices) -> None:
-    """A library may put one in by itself, on seeing a strategy that it takes for ddp."""
+    """A library may add a DistributedSampler by itself, on seeing a strategy that it takes for ddp."""
     for sampler in (shard.source, shard.sampler):
         if isinstance(sampler, DistributedSampler) and (library := other_library_of(sampler)):
             notices.once(
@@ -124,12 +124,12 @@ def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
         )
     batches = longest(list(lengths))
     steps = batches and rule.steps(batches)
-    # All ranks or none, since only a bare loader's `__len__`, which may communicate, is called again.
+    # All ranks wrap their loader or none does, since a bare loader's `__len__` is called again and may communicate.
     return loader if set(lengths) == {steps} else Stream(loader, steps)
 
 
 def _is_known_to_shard(stream: Any, depth: int = 0) -> bool:
-    """By the marks of webdataset, litdata and Hugging Face's datasets. DealtStreamReader finds out about the others."""
+    """Recognises webdataset, litdata and Hugging Face's datasets. PartitionedStreamReader finds out about others."""
     if inspect.isfunction(stream):
         return stream.__name__ == "split_by_node"
     attributes = getattr(stream, "__dict__", {})

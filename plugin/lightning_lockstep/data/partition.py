@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
 
-from lightning_lockstep.comm.flat import share_of
-
 
 def split(count: int, size: int, ranks_used: int) -> list[range]:
     """`count` consecutive positions as runs that differ by at most one, over the first `ranks_used` of `size` ranks."""
@@ -65,12 +63,17 @@ class BatchPlan:
 
     @classmethod
     def of(cls, counts: list[int], rank: int) -> "BatchPlan":
-        """For a rank that holds its own samples, or if it has none the fullest rank's."""
+        """The plan of a rank that holds its own samples or, if it has none, the batch of the rank with the most."""
         return cls(counts, counts[rank], counts[rank] or max(counts), min(counts) != max(counts))
 
     @classmethod
+    def even(cls, size: int) -> "BatchPlan":
+        """For a batch whose samples are not known, so that all `size` ranks count alike."""
+        return cls.of([1] * size, 0)
+
+    @classmethod
     def joined(cls, plans: Sequence["BatchPlan"]) -> "BatchPlan":
-        """For a step that takes several batches. `rows` is the first one's."""
+        """The plan of a step that takes several batches. Its `rows` are those of the first."""
         if len(plans) == 1:
             return plans[0]
         return cls(
@@ -82,6 +85,11 @@ class BatchPlan:
             all(plan.is_certain for plan in plans),
             tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
+
+    def is_proportional_to(self, other: "BatchPlan") -> bool:
+        """Whether each rank has the same fraction of the samples in both plans."""
+        total, other_total = sum(self.counts), sum(other.counts)
+        return all(a * other_total == b * total for a, b in zip(self.counts, other.counts, strict=True))
 
 
 @dataclass(frozen=True)
@@ -113,7 +121,7 @@ class Rule:
         return iter(lambda: list(islice(source, self.batches_per_step)), [])
 
     def steps(self, batches: int) -> int:
-        return share_of(batches, self.size, 0)[1] if self.kind == "whole" else batches
+        return -(-batches // self.batches_per_step)
 
     def parts(self, group: Sequence[Any], ranks_used: int | None = None) -> list[list[Any]]:
         """For each rank, a list that holds its batch or is empty. By the rule "own", only this rank's is known."""

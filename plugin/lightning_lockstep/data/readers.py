@@ -87,15 +87,19 @@ class Reader(ABC):
 
     @property
     def random_state_before_read_ahead(self) -> randomness.RandomState | None:
-        """While a batch is held that nobody has asked for yet: where a resumed run would load it from."""
+        """The random state from before the batch that was read ahead, which a resumed run would load again."""
         return None if self._ahead is None else self._state_before_ahead
 
     @property
     def can_read_ahead(self) -> bool:
         """Whether the next step will be asked for, and would need an exchange of counts. All ranks answer alike."""
-        limits = [limit for limit in (self.most_steps, self.steps) if limit is not None]
-        is_open = self._loaded is not None and self._ahead is None
-        return not self.counts_ahead and is_open and all(self._position < limit for limit in limits)
+        if self.counts_ahead or self._loaded is None or self._ahead is not None:
+            return False
+        return all(limit is None or self._position < limit for limit in (self.most_steps, self.steps))
+
+    def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
+        """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""
+        self.epoch, self.follows_training, self.most_steps = epoch, follows_training, most_steps
 
     def read_ahead(self) -> int:
         """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
@@ -131,7 +135,7 @@ class Reader(ABC):
 
     @abstractmethod
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
-        """This rank's items. Without `counts_ahead` they never end, and those past its source's end count ENDED."""
+        """This rank's items. Without `counts_ahead` they never end: past the source's end their count is ENDED."""
 
     def _open(self, loader: DataLoader[Any], collate: Callable[[Any], Any]) -> Iterator[Any]:
         """Iterate over `loader` with another collate function, which whoever else iterates over it does not get."""
@@ -141,8 +145,8 @@ class Reader(ABC):
         self._workers = private._iterator
         return batches
 
-    def _unseen_start(self) -> randomness.RandomState | None:
-        """The state to go back to once the loader has started, if an unbroken run would not be starting it now."""
+    def _state_before_restart(self) -> randomness.RandomState | None:
+        """The random state to restore after starting persistent workers that an unbroken run would have running."""
         again, self.ran_before_resume = self.ran_before_resume, False
         return self.capture() if again and getattr(self.loader, "persistent_workers", False) else None
 

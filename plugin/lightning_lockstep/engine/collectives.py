@@ -6,7 +6,7 @@ and so do those that hooks make between batches from then on.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,7 +24,11 @@ from lightning_lockstep.health.notices import Notices
 
 
 class UserCollectives:
-    """`watched` gives the batch to which a call belongs now, if any, and whether to learn from its shapes."""
+    """Watches the user's collectives, and learns from them in which stages a ragged batch must be padded.
+
+    `watched` gives the batch to which a call belongs now, if any, and whether to learn from the call's shapes.
+    `in_hand` gives the batch that has begun and not ended, also while its calls are not watched.
+    """
 
     def __init__(
         self,
@@ -37,27 +41,34 @@ class UserCollectives:
         self._agreement, self._always_pads, self._notices, self._watched = agreement, always_pads, notices, watched
         self._in_hand = in_hand
         self.calls = 0
-        # All ranks agree on these four, and `_wants_padding` is what this rank has yet to tell them.
-        self.padded_stages: set[Stage] = set()
+        # All ranks agree on the next four.
+        self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
         self._has_been_ragged = False
-        self._wants_padding: set[Stage] = set()
+        self._wants_padding: set[Stage] = set()  # This rank has found that, and tells the others at the batch's end.
         self._loading: Batch | None = None
         self._is_own_call = False
+        self._refuse: Callable[[], Exception] | None = None
         self._thread = threading.get_ident()
         self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
 
+    def pad_from_now_on(self, stages: Iterable[Stage]) -> None:
+        """All ranks call this with the stages that were padded in the run that they resume."""
+        self._padded_stages.update(stages)
+
     def pads(self, stage: Stage) -> bool:
-        return self._always_pads or stage in self.padded_stages
+        return self._always_pads or stage in self._padded_stages
 
     def wants_padding(self, stage: Stage) -> bool:
-        return stage in self._wants_padding or stage in self.padded_stages
+        return stage in self._wants_padding or stage in self._padded_stages
 
-    def has_communicated(self, stage: Stage) -> bool:
-        return stage in self._communicating
+    def may_communicate(self, batch: Batch) -> bool:
+        """Whether the user's code has made a collective in this batch, or in an earlier one of its stage."""
+        return batch.calls > 0 or batch.stage in self._communicating
 
     def is_known_silent(self, stage: Stage) -> bool:
+        """Whether the stage has had batches, and no rank has made a collective in any of them."""
         return stage in self._seen and stage not in self._communicating
 
     def padding(self, stage: Stage) -> Padding:
@@ -88,7 +99,7 @@ class UserCollectives:
         if watched := self._enter():
             batch, learns = watched
             rows = batch.plan.rows
-            # Stricter than the guess about torch's own calls, since our `all_gather` survives unequal lengths.
+            # This is stricter than `_follows_batch_size`, since our `all_gather` copes with unequal lengths.
             per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
             self._note(batch, learns and per_sample, is_size)
 
@@ -101,6 +112,20 @@ class UserCollectives:
         finally:
             self._is_own_call = False
 
+    @contextmanager
+    def refused(self, refusal: Callable[[], Exception]) -> Iterator[None]:
+        """Around code that only this rank runs. A collective raises `refusal()` before it is sent.
+
+        One that could not be stopped, since another thread made it, raises at the end.
+        """
+        self._refuse, calls = refusal, self.calls
+        try:
+            yield
+        finally:
+            self._refuse = None
+        if self.calls > calls:
+            raise refusal()
+
     def crossed(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose backward is a collective, so that a rank without a loss can still take part in it."""
         if tensor.requires_grad and (watched := self._watched()):
@@ -111,6 +136,7 @@ class UserCollectives:
         self._wake(batch, True)
 
     def finish(self, batch: Batch) -> None:
+        """Tell the ranks that wait to sit this batch out that it has ended without needing them."""
         self._wake(batch, False)
 
     def learn(self, batch: Batch, record: EndRecord) -> None:
@@ -121,7 +147,7 @@ class UserCollectives:
         if record.communicated:
             self._communicating.add(stage)
         if record.needs_padding:
-            self.padded_stages.add(stage)
+            self._padded_stages.add(stage)
         if not plan.is_ragged:
             return
         if plan.is_padded and not self._always_pads:
@@ -131,7 +157,7 @@ class UserCollectives:
                 "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it, "
                 "and so does `lightning_lockstep.gather(x)` in the place of an all_gather.",
             )
-        elif record.called_torch and 0 in plan.counts and not self._always_pads:
+        elif record.sent_values and 0 in plan.counts and not self._always_pads:
             self._notices.once(
                 "padding",
                 f"{stage} makes collectives, so a rank that has run out of samples is padded with another rank's "
@@ -159,7 +185,7 @@ class UserCollectives:
             is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
             return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
-        batch.calls_torch = True
+        batch.sent_values |= "barrier" not in call.name
         if self._is_own_call:
             return call.run()
         is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
@@ -169,13 +195,11 @@ class UserCollectives:
         return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
 
     def _enter(self) -> tuple[Batch, bool] | None:
+        """Before a collective: count it for its batch, and wake the ranks that wait to sit that batch out."""
         watched = self._watched() if self._loading is None else (self._loading, True)
         if watched is not None:
-            if watched[0].is_split:
-                raise LockstepError(
-                    f"Rank {self._agreement.rank} ran out of memory in {watched[0].stage}, and cannot split its batch, "
-                    "since the step makes collectives, which the other ranks would not repeat. Lower the batch size."
-                )
+            if self._refuse is not None:
+                raise self._refuse()
             watched[0].calls += 1
             self._wake(watched[0], True)
         return watched
@@ -199,7 +223,10 @@ def is_a_size(tensor: torch.Tensor) -> bool:
 
 
 def _follows_batch_size(call: Call, rows: int) -> bool:
-    """A guess from one batch. A wrong yes pads a ragged batch, with a notice, and a wrong no ends in `_refusal`."""
+    """Guess from one batch whether the call's shape depends on the number of samples.
+
+    A wrong yes pads a ragged batch, with a notice. A wrong no ends in an error when the ranks' shapes differ.
+    """
     if not call.tensors or rows < 2:
         return False
     tensor = call.tensors[0]

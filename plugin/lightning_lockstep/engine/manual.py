@@ -8,7 +8,7 @@ import torch
 
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Fields
-from lightning_lockstep.engine.records import Stage, StepRecord
+from lightning_lockstep.engine.records import StepRecord
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
@@ -29,16 +29,18 @@ class Meeting(NamedTuple):
     accumulate: float = 0
     update: float = 0
     end: float = 0
-    samples: float = 0  # of the ranks that are still in their step, as the next three are
+    # The next four come only from the ranks that are still in their step.
+    samples: float = 0
     unaveraged: float = 0
     with_loss: float = 0
     loss: float = 0  # times the samples
     left_unaveraged: float = 0
     progress: float = 0  # the events that a rank has been through
-    progress_squared: float = 0
+    progress_squared: float = 0  # With both sums, each rank can tell whether all have come equally far.
 
 
-Script = list[tuple[Event, bytes | None]]  # with the parameters that were trainable at a backward
+# A step's events in order. A backward comes with a flag for each parameter that says whether it was trainable.
+Script = list[tuple[Event, bytes | None]]
 
 
 class ManualStep:
@@ -57,8 +59,8 @@ class ManualStep:
         self._averaged: set[int] = set()
         self._script: Script = []
         self._last_script: Script | None = None
-        self._routine: Script | None = None
-        self._expected: Script | None = None
+        self._routine: Script | None = None  # the script that the last two steps had in common
+        self._expected: Script | None = None  # what is left of the routine in this step
         self._is_plain = self._keeps_routine = True
         # The loss's cross-entropies, until a record has carried them, and their sums as a meeting found them.
         self._entropies: Fields = {}
@@ -92,7 +94,7 @@ class ManualStep:
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
         """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
         arrivals = self._arrivals
-        # From `loss.backward()` or `p.grad = ...`, or accumulated without a sync.
+        # These gradients come from `loss.backward()` or `p.grad = ...`, or were accumulated without a sync.
         late = [
             index
             for index in self._indices(optimizer)
@@ -140,7 +142,7 @@ class ManualStep:
         else:
             self._leave_routine(event)
             own = Meeting(*here)._replace(progress=progress, progress_squared=progress**2)
-            fields, self._entropies = {**self._engine.logged(), **self._entropies}, {}
+            fields, self._entropies = {**self._engine.take_logged(), **self._entropies}, {}
             if event is Event.END:
                 own = own._replace(left_unaveraged=any(self._arrivals.unreduced))
             else:
@@ -181,22 +183,22 @@ class ManualStep:
 
     def _follow(self, active: float, is_surprise: bool = False) -> bool:
         """Take part in a round without adding to it. Returns whether any rank did add to it."""
-        self._engine.phase = Phase.BACKWARD
+        self._engine.set_phase(Phase.BACKWARD)
         self._rounds.begin(1 / active, overlap=False)
         return self._finish_round(StepRecord(absent=is_surprise), contributes=False)
 
     def _run(self, meeting: Meeting, sync: bool, differentiate: Callable[[], None] | None = None) -> None:
         engine = self._engine
-        engine.phase = Phase.BACKWARD
+        engine.set_phase(Phase.BACKWARD)
         if sync:
-            communicates = engine.batch.calls > 0 or engine.collectives.has_communicated(Stage.TRAINING)
+            communicates = engine.collectives.may_communicate(engine.batch)
             # A step's backwards differ, so an earlier one says nothing about this one.
             self._rounds.begin(1 / (self._agreement.size - meeting.end), self._rounds.may_overlap(False, communicates))
         if differentiate is not None:
             differentiate()
         if sync:
             self._finish_round(StepRecord())
-        engine.phase = Phase.FORWARD
+        engine.set_phase(Phase.FORWARD)
 
     def _finish_round(self, own: StepRecord, contributes: bool = True) -> bool:
         engine, size = self._engine, self._agreement.size
@@ -213,7 +215,7 @@ class ManualStep:
             self._rounds.finish(record, parts, size / (size - record.absent), engine.committed_step)
             self._weighted.clear()
             self._averaged.update(index for index, flag in enumerate(self._rounds.used) if flag)
-        engine.phase = Phase.FORWARD
+        engine.set_phase(Phase.FORWARD)
         return record.absent < size
 
     def _share(self, meeting: Meeting) -> float:

@@ -11,6 +11,7 @@ from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.engine.divisors import Reading
+from lightning_lockstep.gradients.loss_graph import NO_TERMS
 from lightning_lockstep.metrics.means import Means
 
 
@@ -41,21 +42,18 @@ class Accumulation(NamedTuple):
 
 @dataclass
 class Batch:
-    """The batch in hand. `calls` counts the collectives that the user's code has made during it, and `crossings` are
-    the tensors whose backward is one.
-    """
+    """The batch in hand, and what the user's code has done in it so far."""
 
     stage: Stage
     plan: BatchPlan
     loader: int = 0
     is_standing_in: bool = False
     is_declined: bool = False
-    is_split: bool = False  # while this rank runs it in parts
-    owes_wake_up: bool = False
-    calls: int = 0
-    calls_torch: bool = False
-    last_call_sent_size: bool = False
-    crossings: list[torch.Tensor] = field(default_factory=list)
+    owes_wake_up: bool = False  # a rank waits to hear whether it may sit this batch out
+    calls: int = 0  # of collectives
+    sent_values: bool = False  # the user's code has called torch.distributed for more than a barrier
+    last_call_sent_size: bool = False  # the latest collective sent one whole number, such as a length
+    crossings: list[torch.Tensor] = field(default_factory=list)  # tensors whose backward is a collective
 
 
 @dataclass
@@ -74,9 +72,14 @@ class Attempt:
     reading: Reading | None = None
     weight: Scalar = 0.0
     is_by_weight: bool = False
-    has_extras: bool = False
-    uses_own_graph: bool = False
+    has_extras: bool = False  # the step returned more than its loss
+    uses_own_graph: bool = False  # backward runs on the step's loss, and not on a zero in its place
     totals: "Totals | None" = None
+
+    def drop_graph(self) -> None:
+        """Keep the loss's numbers, but nothing that holds its autograd graph in memory."""
+        self.loss = None if self.loss is None else self.loss.detach()
+        self.reading = self.reading and self.reading._replace(terms=NO_TERMS)
 
 
 class StepRecord(NamedTuple):
@@ -91,7 +94,7 @@ class StepRecord(NamedTuple):
     cannot_rescale: float = 0
     nonfinite: float = 0
     declined: float = 0
-    absent: float = 0
+    absent: float = 0  # in manual optimization, it did not come to a backward that was expected
 
 
 class Totals(NamedTuple):
@@ -110,7 +113,6 @@ class Votes(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
-    split: float = 0
 
 
 class EndRecord(NamedTuple):
@@ -120,9 +122,8 @@ class EndRecord(NamedTuple):
     validate: float = 0
     terminate: float = 0
     requeue: float = 0
-    split: float = 0
     communicated: float = 0
-    called_torch: float = 0
+    sent_values: float = 0
     needs_padding: float = 0
     was_ragged: float = 0
     buffers_changed: float = 0

@@ -31,6 +31,14 @@ from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
 
 
+def start_equal(agreement: Agreement, notices: Notices, settings: Settings, module: nn.Module) -> None:
+    """All ranks call this before a module's first batch, and get rank 0's parameters and buffers."""
+    replication.start_equal(agreement, replication.replicated_parameters(module), "Parameter", settings.sync_at_start)
+    if settings.sync_buffers_at_start:
+        buffers = BufferSync(agreement, module, notices).buffers()
+        replication.start_equal(agreement, buffers, "Buffer", settings.sync_at_start)
+
+
 class Replica:
     """All ranks make one together. `optimizers` returns the present ones, since a loop may replace them."""
 
@@ -51,7 +59,7 @@ class Replica:
         self.updates: list[UpdateHooks] = []
         self._has_own_parameters = False
         self._seen: list[tuple[int, list[list[int]]]] | None = None
-        # The values keep the ids from being used again.
+        # Holding the parameters keeps Python from using their ids again.
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
@@ -71,7 +79,10 @@ class Replica:
 
     @property
     def cannot_rescale(self) -> bool:
-        """Whether `.grad` may hold more than this rank's share of the loss gave it, or some of that lies elsewhere."""
+        """Whether a factor on the summed gradients could not mend a wrong share.
+
+        That is so if something adds to or edits a gradient, or if some parameters are not in the buckets.
+        """
         parameters = self.reducer.arrivals.parameters
         return self.training.adds_gradients or self._has_own_parameters or any(p._backward_hooks for p in parameters)
 

@@ -19,7 +19,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters import namespaces
 from lightning_lockstep.adapters.checkpoint_io import save_whole
 from lightning_lockstep.adapters.fabric.launcher import FabricLauncher, calling_fabric
-from lightning_lockstep.adapters.fabric.run import Run, not_running
+from lightning_lockstep.adapters.fabric.run import Run, not_running, open_run
 from lightning_lockstep.adapters.joining import join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.peers import Peers
@@ -137,9 +137,7 @@ class FabricMixin(_Base):
         world = join_world(self, self.options.init_method)
         self._process_group_backend = world.backend
         if self._run is None:
-            agreement = Agreement.of(world, self.options.transport)
-            self._peers.meet(agreement)
-            Run(calling_fabric(self), self.options, agreement)
+            open_run(calling_fabric(self), self.options, Agreement.of(world, self.options.transport))
 
     @override
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
@@ -186,7 +184,7 @@ class FabricMixin(_Base):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        """That of `fabric.save` or `fabric.load` is left out once the other ranks are gone."""
+        """Once the other ranks are gone, the user's barrier raises, and the one in `fabric.save` is left out."""
         if is_users(sys._getframe(1)) or is_users(sys._getframe(2)):
             self._peers.require("barrier")
         self._peers.barrier(by_user=True)
@@ -205,7 +203,7 @@ class FabricMixin(_Base):
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         self._peers.require("all_gather")
         gather = partial(super().all_gather, group=group, sync_grads=sync_grads)
-        return self._run.gathering.gather(gather, tensor, group) if self._run else gather(tensor)
+        return self._run.all_gather.tensor(gather, tensor, group) if self._run else gather(tensor)
 
     @override
     def __repr__(self) -> str:

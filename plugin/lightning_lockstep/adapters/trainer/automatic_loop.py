@@ -1,6 +1,7 @@
 """Automatic optimization: the closure that runs `training_step` and its backward."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,11 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.splitting import Splitting
-from lightning_lockstep.comm import objects
-from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.data.rows import take_rows
+from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.data.structures import map_tensors
+from lightning_lockstep.engine.extras import empty_extras
 from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.gradients.weighting import read_weight
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -28,7 +27,7 @@ class BatchCancelled(BaseException):
 
 
 class AutomaticLoop:
-    """`result` is the step's, from its end until its backward."""
+    """`result` holds what the step returned, from the step's end until its backward."""
 
     def __init__(self, context: Context, metrics: Metrics, logs: Logs, splitting: Splitting) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
@@ -37,10 +36,19 @@ class AutomaticLoop:
         self.is_blocked = False
 
     def patch(self) -> None:
-        # Lightning's own refuses None when there are several ranks.
+        # Lightning's `_training_step` refuses a step that returns None when there are several ranks.
         self._context.patches.set(
             self._trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", self._step
         )
+
+    @contextmanager
+    def blocking_sync(self) -> Iterator[None]:
+        """A backward in here only accumulates this rank's gradients."""
+        before, self.is_blocked = self.is_blocked, True
+        try:
+            yield
+        finally:
+            self.is_blocked = before
 
     def accumulation(self) -> Accumulation:
         loop, length = self._trainer.fit_loop.epoch_loop, self._trainer.accumulate_grad_batches
@@ -50,8 +58,10 @@ class AutomaticLoop:
         """Returns whether any rank had a loss."""
         engine, result, self.result = self._engine, self.result, None
         assert result is not None
-        splitter = partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
-        outcome = engine.backward(loss, run, splitter)
+        split_backward = (
+            partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
+        )
+        outcome = engine.backward(loss, run, split_backward)
         if outcome is Outcome.CANCEL:
             raise BatchCancelled
         assert engine.attempt.totals is not None
@@ -71,7 +81,9 @@ class AutomaticLoop:
             mean = mean / length
         result.loss = torch.as_tensor(mean, dtype=like.dtype, device=loss.device).reshape(shape)
         if record.without_result and record.with_extras:
-            self._lend_extras(result)
+            # The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them.
+            empty = empty_extras(engine, result.extra)
+            result.extra = result.extra or move_data_to_device(empty, engine.agreement.world.device)
         return True
 
     def _step(self, kwargs: dict[str, Any]) -> "ClosureResult":
@@ -87,36 +99,16 @@ class AutomaticLoop:
         result = lightning.ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
         self.result = result
         # The engine reads the user's own loss, and backward gets Lightning's, which is divided for accumulation.
-        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
-        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
-            weight = read_weight(loss_weight(kwargs["batch"]), engine.divisors.stay_on_device, is_from_option=True)
+        loss, weight = loss_and_weight(self._context, output, kwargs.get("batch"))
         weighed = engine.weigh(loss, weight, bool(result.extra))
         if self._splitting.is_on:  # these must not keep the graph of a backward that fails
             result.extra = map_tensors(torch.Tensor.detach, result.extra)
-        if (
-            (parts := self._splitting.loss) is not None
-            and loss is not None
-            and weight is None
-            and engine.attempt.weight
-        ):
-            engine.attempt.weight, engine.attempt.reading = parts.samples, parts.reading()
-        if engine.attempt.uses_own_graph:
+        if self._splitting.loss is not None and loss is not None and weight is None:
+            self._splitting.loss.stand_for_batch()
+        if loss is not None and engine.attempt.uses_own_graph:
             self._logs.losses.recognise(loss)
         else:
             result.closure_loss = weighed
             if engine.attempt.is_by_weight:
                 self._logs.drop_empty_means()
         return result
-
-    def _lend_extras(self, result: "ClosureResult") -> None:
-        """The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them."""
-        agreement, extras = self._context.agreement, {}
-        for key, value in result.extra.items():
-            try:
-                extras[key] = objects.pack(0 if key == "weight" else take_rows(value, self._engine.batch.plan.rows, []))
-            except Exception:  # whatever cannot be pickled is None on that rank
-                extras[key] = objects.pack(None)
-        extras = next(filter(None, agreement.exchange(Phase.WEIGHTS, extras)))
-        if not result.extra:
-            unpacked = {key: objects.unpack(value) for key, value in extras.items()}
-            result.extra = move_data_to_device(unpacked, agreement.world.device)

@@ -10,7 +10,7 @@ from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, FaultGuard
+from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, SignalGuard
 from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
@@ -20,7 +20,7 @@ from lightning_lockstep.engine.records import Stage, Votes
 class Batches:
     """Lightning reads `trainer.should_stop` between hooks, so the ranks pool it before each such read."""
 
-    def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: FaultGuard) -> None:
+    def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: SignalGuard) -> None:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._logs, self._metrics, self._signals = logs, metrics, signals
         self.splitting = Splitting(context, metrics, logs)
@@ -37,7 +37,7 @@ class Batches:
     @contextmanager
     def fetched_by_step(self, stage: Stage, reader: CombinedReader, loader: int = 0) -> Iterator[list[Fetched]]:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
-        agreement, steps = self._context.agreement, list[Fetched]()
+        steps: list[Fetched] = []
 
         def follow() -> Any:
             steps.append(reader.take())
@@ -48,7 +48,7 @@ class Batches:
                 self._metrics.put_back()
             return steps[-1].batch
 
-        self.begin(stage, BatchPlan.of([1] * agreement.size, agreement.rank), loader)
+        self.begin(stage, BatchPlan.even(self._context.agreement.size), loader)
         with reader.calling(follow):
             yield steps
 
@@ -56,13 +56,11 @@ class Batches:
         """All ranks call this after the batch's hooks, with the `reader` that the loop will ask next, if it will."""
         self._metrics.put_back()
         self._logs.count_samples(self._engine.batch.plan.count)
-        votes = self._engine.end_batch(self._votes(validate)._replace(split=self.splitting.has_news), reader)
-        if votes.split:
-            self.splitting.tell()
+        votes = self._engine.end_batch(self._votes(validate), (reader, self.splitting.notice))
         return self._obey(votes, can_stop)
 
     def leave(self) -> None:
-        """For a batch that ends early."""
+        """Call this after every batch, since it may have ended early and without `end`."""
         self._metrics.put_back()
         self._engine.leave_batch()
 
@@ -73,9 +71,10 @@ class Batches:
             self._logs.merge()
 
     def validating(self) -> AbstractContextManager[None]:
-        """A signal ends a validation at once, but waits for one after which a resumed run could differ.
+        """Around a validation. A signal usually ends it at once, but waits where a resumed run would then differ.
 
-        That run would repeat a sanity check, and a user's `on_train_epoch_end` may need the epoch's lists.
+        That is a sanity check, which the run would repeat, and an epoch's last validation if the user has an
+        `on_train_epoch_end`, which may need lists that the epoch's batches have filled.
         """
         trainer = self._trainer
         hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]

@@ -29,7 +29,7 @@ class RemoteGradients(Protocol):
     def restore_gradients(self, gradients: dict[str, torch.Tensor]) -> None: ...
 
 
-def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+def read_entry(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """The checkpoint's entry in the present format."""
     state = checkpoint.get(KEY)
     found = state.get("format") if isinstance(state, dict) else state
@@ -42,10 +42,13 @@ def read_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    def with_place(mark: dict[str, Any] | None) -> dict[str, Any] | None:
-        if mark is None or mark.get("loader") is None:
-            return mark
-        return {**mark, "loader": Place(state=mark["loader"], batches=mark["position"], reads=[0])}
+    def with_place(loader_state: dict[str, Any] | None) -> dict[str, Any] | None:
+        if loader_state is None or loader_state.get("loader") is None:
+            return loader_state
+        return {
+            **loader_state,
+            "loader": Place(state=loader_state["loader"], batches=loader_state["position"], reads=[0]),
+        }
 
     ranks = [
         {**rank, "streams": [], "bookmarks": rank["bookmarks"] and list(map(with_place, rank["bookmarks"]))}
@@ -55,19 +58,20 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class CheckpointEntry:
-    """Takes down where a fit is. docs/checkpoints.md lists the fields."""
+    """Takes down where a fit is. docs/checkpoints.md lists the fields, whose names stored checkpoints fix."""
 
-    def __init__(self, context: Context, logs: Logs) -> None:
+    def __init__(self, context: Context, logs: Logs, not_yet_resumed: Callable[[], dict[str, Any] | None]) -> None:
+        """`not_yet_resumed` gives the entry that the fit has loaded, until the fit has been put back there."""
         self._context, self._logs, self._fit = context, logs, context.trainer.fit_loop
         self.remote: RemoteGradients | None = None
-        self.not_yet_resumed: Callable[[], dict[str, Any] | None] = lambda: None
+        self._not_yet_resumed = not_yet_resumed
         self._before_fit: dict[str, Any] | None = None
         self._before_validation: dict[str, Any] | None = None
         self._steps: list[Fetched] = []
         self._step_number = -1
         # The loaders' states that this fit resumed from, until its first batch.
         self._resumed_from: list[Any] | None = None
-        # Unwrapped, since asking must not communicate.
+        # This is the class's method, since our patch on the instance would communicate.
         self._validation_is_due = type(self._fit.epoch_loop)._should_check_val_fx
 
     def patch(self) -> None:
@@ -92,7 +96,7 @@ class CheckpointEntry:
 
     def state(self, together: bool) -> dict[str, Any]:
         """With `together`, all ranks call this. Without, it lacks what only the other ranks know."""
-        if (loaded := self.not_yet_resumed()) is not None:
+        if (loaded := self._not_yet_resumed()) is not None:
             return loaded
         context, fit = self._context, self._fit
         agreement, progress = context.agreement, fit.epoch_loop.batch_progress
@@ -107,7 +111,7 @@ class CheckpointEntry:
             "world_size": agreement.size,
             "ranks": agreement.gather_objects("save_checkpoint", mine) if together else [mine],
             "batches_done": progress.current.processed,
-            "loaders": [describe(reader) for reader in readers_of(fit)],
+            "loaders": [describe_batches(reader) for reader in readers_of(fit)],
             "validation_due": self._before_validation is not None
             or (just_trained and self._validation_is_due(fit.epoch_loop, fit._data_fetcher)),  # type: ignore[arg-type]
             "callback_metrics": {
@@ -140,7 +144,7 @@ class CheckpointEntry:
         return [item and (item.before if is_under_way else item.after) for item in self._steps[-1].items]
 
     def _window(self) -> dict[str, Any]:
-        """Gradients accumulated so far. Their mean on every rank is as good as each rank's own."""
+        """The gradients accumulated so far. Only the ranks' mean is saved, since it gives the same update."""
         engine, agreement = self._context.engine, self._context.agreement
         arrivals, window = engine.replica.reducer.arrivals, engine.shares.window
         pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
@@ -177,7 +181,7 @@ def _random_states(context: Context) -> dict[str, Any]:
     }
 
 
-def describe(reader: Reader) -> dict[str, Any]:
+def describe_batches(reader: Reader) -> dict[str, Any]:
     """What must be the same for a loader's state to mean the same samples."""
     split = reader.rule.kind == "split"
     batch_size = reader.global_batch_size() if isinstance(reader, SamplerReader) else None

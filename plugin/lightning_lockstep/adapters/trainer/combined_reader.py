@@ -39,6 +39,7 @@ class CombinedReader(CombinedLoader):
     def __init__(self, iterables: Any, mode: Any, context: Context, make_reader: Callable[[Any], Reader]) -> None:
         super().__init__(iterables, mode)
         self._fetched: deque[tuple[list[Reader], list[Any]]] = deque()
+        # While this is true the loader yields nothing, since a resumed fit has yet to say where it goes on.
         self.on_hold: Callable[[], bool] = lambda: False
         self._on_fetch: Callable[[], Any] | None = None
         self._in_use: list[Reader] = []
@@ -97,7 +98,8 @@ class CombinedReader(CombinedLoader):
 
     def _batch_of(self, items: list[Any]) -> Any:
         batches = [item and item.batch for item in items]
-        return batches[0] if self._mode == "sequential" else tree_unflatten(batches, self._spec)
+        is_single = self._mode == "sequential" or self._spec.is_leaf()
+        return batches[0] if is_single else tree_unflatten(batches, self._spec)
 
     def start(self) -> None:
         """All ranks call this, to do what `iter` has put off."""
@@ -178,7 +180,7 @@ class CombinedReader(CombinedLoader):
         return plain
 
     def _load_state_dicts(self, states: list[dict[str, Any]]) -> None:
-        # These are rank 0's. Whether they are wanted depends on where the run resumes.
+        # Lightning saved these states on rank 0 alone. Whether they are wanted depends on where the run resumes.
         if self.on_hold():
             self.held_states = states
         else:
@@ -186,13 +188,12 @@ class CombinedReader(CombinedLoader):
 
     def _prepare(self) -> None:
         self._started = True
-        trainer = self._context.trainer
+        fit = self._context.trainer.fit_loop
+        epoch, follows_training = fit.epoch_progress.current.processed, fit.total_batch_idx >= 0
         for index, reader in enumerate(self.readers):
-            reader.epoch = trainer.fit_loop.epoch_progress.current.processed
-            reader.follows_training = trainer.fit_loop.total_batch_idx >= 0
             limits = self._limits and (self._limits[index : index + 1] if self._mode == "sequential" else self._limits)
             most = max(limits) if limits else float("inf")
-            reader.most_steps = None if most == float("inf") else int(most)
+            reader.prepare(epoch, follows_training, None if most == float("inf") else int(most))
 
     def _keep_in_proportion(self, readers: list[Reader]) -> None:
         """One weight a rank is right only if the rank has the same share of each loader's batch.
@@ -201,7 +202,7 @@ class CombinedReader(CombinedLoader):
         have the memory for that.
         """
         size = self._context.agreement.size
-        sampled = [f for f in readers if isinstance(f, SamplerReader) and f.steps and f.global_batch_size()]
+        sampled = [r for r in readers if isinstance(r, SamplerReader) and r.steps and r.global_batch_size()]
         if self._mode == "sequential" or len(readers) < 2 or len(sampled) < len(readers):
             return
         if self._context.agreement.world.device.type != "cpu":
@@ -218,12 +219,10 @@ class CombinedReader(CombinedLoader):
             reader.ranks_used = lambda step: ranks_in_proportion(sizes(step), size)
 
     def _check_proportions(self, step: Fetched) -> None:
-        wholes = step.plan.counts
-        for counts in (item.plan.counts for item in step.items if item is not None):
-            if any(count * sum(wholes) != whole * sum(counts) for count, whole in zip(counts, wholes, strict=True)):
-                self._context.notices.once(
-                    "proportions",
-                    "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "
-                    "not exactly one process's. A rank that has nothing from one loader is padded with another rank's "
-                    "batch. drop_last=True on each loader avoids this.",
-                )
+        if not all(item.plan.is_proportional_to(step.plan) for item in step.items if item is not None):
+            self._context.notices.once(
+                "proportions",
+                "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "
+                "not exactly one process's. A rank that has nothing from one loader is padded with another rank's "
+                "batch. drop_last=True on each loader avoids this.",
+            )

@@ -18,7 +18,7 @@ from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.gradients.entropy import UnreadableError, choose, scalar
-from lightning_lockstep.metrics.means import Means, one_mean, split
+from lightning_lockstep.metrics.means import Means, one_mean, separate_means
 from lightning_lockstep.metrics.pieces import Piece
 from lightning_lockstep.metrics.values import value_field
 
@@ -37,7 +37,7 @@ class LoggedMean:
     means: Means | None = None
 
     def fields(self, name: Hashable, world: World) -> Fields:
-        """Where other values have their field, one with `means` has its rest."""
+        """The fields for a record. With `means`, the usual field for the value holds only its rest."""
         value = self.value
         if self.means is not None:
             value = self.rest if isinstance(self.rest, torch.Tensor) else torch.full_like(value, self.rest)
@@ -67,7 +67,7 @@ class LossLogs:
         if self._told is not None:
             mean.rest, mean.means = self._told.rest, self._told.means
         elif isinstance(self._given, torch.Tensor) and self._given.grad_fn is not None:
-            self._split(mean, self._given)
+            self._read_means(mean, self._given)
 
     @contextmanager
     def told(self, piece: Piece | None) -> Iterator[None]:
@@ -83,7 +83,7 @@ class LossLogs:
             mean.given = None
 
     def recognise(self, loss: torch.Tensor) -> None:
-        """After the step. Its loss may have been logged without its graph, or have come with a weight."""
+        """After the step, find the logged values that are its loss, and give them its divisors or its weight."""
         attempt, on_device = self._engine.attempt, self._divisors.stay_on_device
         if attempt.reading is None and not (attempt.is_by_weight and loss.numel() == 1):
             return
@@ -93,10 +93,10 @@ class LossLogs:
             if attempt.is_by_weight:
                 mean.means = one_mean(scalar(loss, on_device), attempt.weight, scalar(mean.weight, on_device))
             else:
-                self._split(mean, loss)
+                self._read_means(mean, loss)
 
     def send(self) -> dict[str, LoggedMean]:
-        """Those that must ride in the record."""
+        """Take the unsent means, and return those that must ride in the step's record."""
         self.forget_given()
         self._sent, self.unsent = self.unsent, {}
         return {name: mean for name, mean in self._sent.items() if mean.means is not None or name in self._riding}
@@ -110,18 +110,18 @@ class LossLogs:
 
     @torch.compiler.disable
     def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning detaches the value before it hands it on."""
+        """Keep the user's value with its graph, since Lightning detaches it before `note` gets to see it."""
         self._given = value
         try:
             log(name, value, *args, **kwargs)
         finally:
             self._given = None
 
-    def _split(self, mean: LoggedMean, value: torch.Tensor) -> None:
+    def _read_means(self, mean: LoggedMean, value: torch.Tensor) -> None:
         if (terms := self._divisors.reader.read(value)).factors:
             own, weight = (scalar(each, self._divisors.stay_on_device) for each in (value, mean.weight))
             try:
-                mean.rest, mean.means = split(own, terms, weight, self._engine.batch.plan)
+                mean.rest, mean.means = separate_means(own, terms, weight, self._engine.batch.plan)
             except UnreadableError:  # a backward that Lockstep did not see has freed the graph
                 return
 

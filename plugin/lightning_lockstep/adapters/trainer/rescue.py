@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lightning_lockstep.adapters.checkpoint_io import write_whole
 from lightning_lockstep.adapters.trainer.checkpoint_entry import KEY, CheckpointEntry, readers_of
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.rescue_folder import RescueFolder, fingerprint
+from lightning_lockstep.adapters.trainer.rescue_folder import RescueFolder, model_digest
 from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError, ReplicaMismatchError
 from lightning_lockstep.gradients.buffers import BufferCopy
 
@@ -25,13 +25,13 @@ _BAD_WEIGHTS = (NonFiniteGradientError.__name__, ReplicaMismatchError.__name__)
 
 
 class _WindowStart(NamedTuple):
-    """Where a fit was before the first batch of the update under way. Their gradients are lost with a rank."""
+    """Where a fit was before the first batch of the update under way. A lost rank takes its gradients along."""
 
     step: int
     epochs: int
     total: int
     current: int
-    bookmarks: list[Any] | None
+    loader_states: list[Any] | None
     first_rank: dict[str, Any] | None
     buffers: BufferCopy
 
@@ -46,13 +46,13 @@ class Rescue:
         self._first_step = 0
         self._start: _WindowStart | None = None
         self._first_rank: dict[str, Any] | None = None
-        self._laps: list[Any] = []
+        self._cycles: list[Any] = []
 
     def patch_loading(self) -> None:
         self._context.patches.wrap(self._trainer._checkpoint_connector, "resume_start", self._load_latest)
 
     def patch_loops(self, entry: CheckpointEntry) -> None:
-        """Before `entry.patch`, so that a validation counts as done only once its effects have been shared."""
+        """Call this before `entry.patch`, so that a validation counts as done only once its effects are shared."""
         self._entry, patches = entry, self._context.patches
         patches.wrap(self._fit.epoch_loop, "advance", self._before_batch)
         patches.wrap(self._trainer._logger_connector, "on_batch_start", self._after_fetch)
@@ -60,7 +60,7 @@ class Rescue:
         patches.set(self._world, "is_between_steps", self._is_between_steps)
 
     def save(self) -> None:
-        """For a fit that has failed, or that all ranks are stopping for a signal. It never hides that with an error."""
+        """Save a fit that has failed or is stopping for a signal. An error of its own is only logged."""
         world, step, cause = self._world, self._trainer.global_step, self._world.cause
         if self._folder is None or self._start is None or step <= self._first_step:
             return
@@ -90,7 +90,7 @@ class Rescue:
         load(checkpoint_path, **options)
         if self._folder is not None:  # the Tuner is undoing a trial
             return
-        self._folder = RescueFolder(self._path, fingerprint(self._context.module))
+        self._folder = RescueFolder(self._path, model_digest(self._context.module))
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint
         self._first_step = loaded.get("global_step", self._trainer.global_step)
         latest = self._context.agreement.broadcast_object(_NAME, None if self._world.rank else self._look(self._folder))
@@ -135,9 +135,10 @@ class Rescue:
         on_batch_start(*args, **kwargs)
         if self._trainer.training:
             # A loader that starts again in mid-epoch, as in a CombinedLoader, draws a new order.
-            marks = zip(self._entry.loader_states() or (), readers_of(self._fit), strict=False)
-            laps, self._laps = self._laps, [mark["lap"] for mark, reader in marks if mark and reader.rule.kind != "own"]
-            if self._first_rank is None or not self._progress.current.processed or laps != self._laps:
+            pairs = zip(self._entry.loader_states() or (), readers_of(self._fit), strict=False)
+            cycles = [state["lap"] for state, reader in pairs if state and reader.rule.kind != "own"]
+            has_restarted, self._cycles = cycles != self._cycles, cycles
+            if self._first_rank is None or not self._progress.current.processed or has_restarted:
                 self._share()
 
     def _after_validation(self, end_epoch: Callable[[], None]) -> None:
@@ -176,26 +177,28 @@ class Rescue:
             writer.save_checkpoint(checkpoint, path)
 
     def _dump_alone(self) -> dict[str, Any]:
+        """A checkpoint made without the other ranks. If an update was under way, it is from before its batches."""
         start = self._start
         assert start is not None
-        if not (goes_back := self._is_in_window(start)) and start.buffers and not self._world.device_ended_well():
+        goes_back = self._is_in_window(start)
+        if lost_buffers := not goes_back and start.buffers and not self._world.device_ended_well():
             log.warning("The buffers of the last step were lost on their way, so those from before it are saved.")
-            start.buffers.restore()
-        if goes_back:
+        if goes_back or lost_buffers:
             start.buffers.restore()
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
         state, loop = checkpoint[KEY], checkpoint["loops"]["fit_loop"]
         (own,) = state["ranks"]
-        first_rank, bookmarks = self._first_rank, own["bookmarks"]
+        first_rank, loader_states = self._first_rank, own["bookmarks"]
         if goes_back:
-            first_rank, bookmarks, progress = start.first_rank, start.bookmarks, loop["epoch_loop.batch_progress"]
+            first_rank, loader_states = start.first_rank, start.loader_states
+            progress = loop["epoch_loop.batch_progress"]
             for name, count in (("total", start.total), ("current", start.current)):
                 progress[name] = dict.fromkeys(progress[name], count)
             progress["is_last_batch"], state["batches_done"], state["validation_due"] = False, start.current, False
         assert first_rank is not None
         # A stream's own state is this rank's alone, so all ranks read theirs again up to the place.
         loop["state_dict"].pop("combined_loader", None)
-        marks = zip(first_rank["bookmarks"] or (), bookmarks or (), strict=False)
-        bookmarks = [mine and {**theirs, "position": mine["position"], "loader": None} for theirs, mine in marks]
-        own.update(first_rank, bookmarks=bookmarks if state["batches_done"] else None, streams=[])
+        pairs = zip(first_rank["bookmarks"] or (), loader_states or (), strict=False)
+        loader_states = [mine and {**theirs, "position": mine["position"], "loader": None} for theirs, mine in pairs]
+        own.update(first_rank, bookmarks=loader_states if state["batches_done"] else None, streams=[])
         return checkpoint

@@ -6,7 +6,6 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
-from lightning_lockstep.adapters.gathering import Gathering
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
@@ -25,13 +24,13 @@ from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
 from lightning_lockstep.adapters.trainer.rescue import Rescue
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.adapters.trainer.script_copies import compare_settings
-from lightning_lockstep.adapters.trainer.signals import FaultGuard
+from lightning_lockstep.adapters.trainer.signals import SignalGuard
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.engine.all_gather import PaddedAllGather
 from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.engine.replica import start_equal
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.gradients import replication
-from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.health.notices import Notices
 
 
@@ -49,11 +48,11 @@ class Run:
         self.rescue: Rescue | None = None
         self._short_lived = ranks_end_with_call()
         self._finished = False
-        self.gathering = Gathering(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
-        patches.wrap(module, "all_gather", self.gathering.gather_collection)
+        self.all_gather = PaddedAllGather(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
+        patches.wrap(module, "all_gather", self.all_gather.collection)
         self._metrics = Metrics(context)
         self.logs = engine.logs = Logs(context, self._metrics)
-        self.signals = FaultGuard(trainer, agreement.world, patches)
+        self.signals = SignalGuard(trainer, agreement.world, patches)
         self._batches = Batches(context, self.logs, self._metrics, self.signals)
         self._resuming = Resuming(context, self.logs)
         self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)
@@ -73,17 +72,12 @@ class Run:
         patches.wrap(trainer, "_run_stage", self._run_stage)
 
     def start_equal(self) -> None:
-        """Once the model is on its device, and before optimizers copy any of it."""
+        """Call this once the model is on its device, and before optimizers copy any of it."""
         context = self.context
-        options, module = context.options, context.module
-        parameters = replication.replicated_parameters(module)
-        replication.start_equal(context.agreement, parameters, "Parameter", options.sync_at_start)
-        if options.sync_buffers_at_start:
-            buffers = BufferSync(context.agreement, module, context.notices).buffers()
-            replication.start_equal(context.agreement, buffers, "Buffer", options.sync_at_start)
+        start_equal(context.agreement, context.notices, context.options, context.module)
 
     def begin(self, syncs_batch_norm: bool) -> None:
-        """Once the optimizers exist."""
+        """Call this once the optimizers exist."""
         self._metrics.discover()
         if self._short_lived:
             self._metrics.drop_copies()

@@ -7,24 +7,26 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.held_logs import HeldLogs
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.split_notice import SplitNotice
+from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.data import randomness, structures
 from lightning_lockstep.data.partition import split
 from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
-from lightning_lockstep.engine import split_loss
 from lightning_lockstep.engine.records import Stage
-from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over
+from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over, weighted_part
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.buffers import BufferCopy
-from lightning_lockstep.gradients.loss_graph import NO_TERMS
 
 T = TypeVar("T")
+
+_CANNOT_SPLIT = "and cannot split its batch, since {}. Lower the batch size."
+_COMMUNICATES = _CANNOT_SPLIT.format("the step makes collectives, which the other ranks would not repeat")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -33,7 +35,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass
 class _Step:
-    """The call of the step in hand. It may edit `batch`, so parts are cut from `spare`. `restore` undoes the rest."""
+    """The call of the step in hand.
+
+    The step may edit `batch`, so parts are cut from its copy `spare`. `restore` takes metrics, buffers and the random
+    state back to before the step.
+    """
 
     stage: Stage
     run: Callable[..., Any]
@@ -48,24 +54,21 @@ class _Step:
 
 
 class Splitting:
-    """`most_rows` has the sizes that this rank has come down to, by stage."""
+    """Runs each step so that it can be taken back, and halves the size of its parts until they fit."""
 
     def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
         self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
         self._losses, self._held = logs.losses, HeldLogs(context, logs.losses)
         self.is_on = context.options.on_oom == "split"
-        self.most_rows: dict[Stage, int] = {}
+        self._most_rows: dict[Stage, int] = {}  # the size of a part, in each stage that has run out of memory
         self._step: _Step | None = None
-        self._is_repeating = self._has_told = False
+        self._is_repeating = False
+        self.notice = SplitNotice(context, self._most_rows) if self.is_on else None
 
     @property
     def loss(self) -> SplitLoss | None:
         """Between a training step and its backward, if the batch was split."""
         return self._step.loss if self._step else None
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self.most_rows) and not self._has_told
 
     def patch(self) -> None:
         if self.is_on:
@@ -73,27 +76,8 @@ class Splitting:
             for stage in Stage:
                 self._context.patches.wrap(self._trainer.strategy, stage.value, partial(self._run_step, stage))
 
-    def tell(self) -> None:
-        """All ranks call this, after the first batch in which any `has_news`."""
-        self._has_told = True
-        everyone = self._context.agreement.exchange("splitting batches", dict(self.most_rows))
-        rank, (stage, rows) = next((rank, found.popitem()) for rank, found in enumerate(everyone) if found)
-        self._context.notices.once(
-            "split",
-            f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
-            "Other ranks and stages will do the same if they need to. The parts' losses are averaged, so a loss that "
-            "is a sum over the samples gets smaller.",
-        )
-        layers = self._context.module.modules()
-        if self._trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):
-            self._context.notices.once(
-                "split batch norm",
-                "In a training batch that is split, BatchNorm takes its statistics from each part, so the result is "
-                "not that of the whole batch. GroupNorm and LayerNorm have no such limit.",
-            )
-
     def backward(self, graph: Any, whole: Callable[[], None], share: Scalar, rates: Sequence[Scalar]) -> None:
-        """In the place of `whole`, the usual backward. `graph` holds the tensors through which Lightning keeps it."""
+        """Run `whole`, the usual backward, or else parts. `graph` has Lightning's tensors that keep the graph alive."""
         engine, step, self._step = self._engine, self._step, None
         assert step is not None
         gradients: Gradients | None = None
@@ -128,24 +112,24 @@ class Splitting:
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
             held = self._engine.batch.plan.rows
-            most, runs = self.most_rows.get(step.stage, held), [range(held)]
+            most, runs = self._most_rows.get(step.stage, held), [range(held)]
             if most < held and (self._is_repeating or not self._obstacle(step, held)):
                 parts = -(-step.rows // most)
                 runs = split(step.rows, parts, parts)
-            self._engine.batch.is_split = len(runs[0]) < held
             try:
-                return attempt(step, runs)
+                if len(runs[0]) == held:
+                    return attempt(step, runs)
+                with self._engine.collectives.refused(partial(self._refusal, step, _COMMUNICATES)):
+                    return attempt(step, runs)
             except Exception as error:
                 self._halve(step, len(runs[0]), error)
-            finally:
-                self._engine.batch.is_split = False
             step.loss, step.logged = None, []
             self._free()  # here, where the error's traceback no longer holds the attempt's tensors
             step.restore()
 
     def _attempt(self, step: _Step, runs: list[range]) -> tuple[Any, Callable[[], None]]:
         """Returns the step's output, and a function that logs its values."""
-        if not self._engine.batch.is_split:
+        if len(runs[0]) == self._engine.batch.plan.rows:
             with self._held.holding() as calls:
                 return step.run(step.batch, *step.more), partial(self._held.release, calls)
         with self._metrics.in_parts() as end_part:
@@ -171,10 +155,11 @@ class Splitting:
         part = self._part(step, run)
         with self._held.holding() as calls:
             output = step.run(part, *step.more)
-        if self._engine.collectives.calls > step.calls_before:  # it made none in the batch that ran out of memory
-            raise self._refusal(step, self._obstacle(step, len(run)))
         end_part()
-        loss, weight = self._loss_of(output, part) if step.loss is not None else (None, None)
+        loss = weight = None
+        if step.loss is not None:
+            self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed output.
+            loss, weight = loss_and_weight(self._context, output, part)
         step.logged.append(self._held.read(calls, len(run), loss, weight))
         if step.loss is not None and loss is not None:
             step.loss.add(loss, weight, self._samples(run))
@@ -188,9 +173,9 @@ class Splitting:
             part = self._part(step, run)
             with self._held.holding():
                 output = self._context.lightning.call._call_strategy_hook(self._trainer, step.stage, part, *step.more)
-            loss, weight = self._loss_of(output, part)
+            loss, weight = loss_and_weight(self._context, output, part)
             if loss is not None:
-                loss = split_loss.again(self._engine, loss, weight, self._samples(run), share, rates)
+                loss = weighted_part(self._engine, loss, weight, self._samples(run), share, rates)
             if loss is not None:
                 self._differentiate(loss)
 
@@ -209,18 +194,11 @@ class Splitting:
             restore_counted()
 
     def _part(self, step: _Step, run: range) -> Any:
-        return copied(take_rows(step.spare, self._engine.batch.plan.rows, run))
+        return take_rows(step.spare, self._engine.batch.plan.rows, run, keep=copied)
 
     def _samples(self, run: range) -> int:
         """A rank's weight counts the samples of all its loaders."""
         return len(run) * (len(self._engine.batch.plan.parts) or 1)
-
-    def _loss_of(self, output: Any, part: Any) -> tuple[torch.Tensor | None, Any]:
-        result = self._context.lightning.ClosureResult.from_training_step_output(output)
-        loss, weight = output["loss"] if isinstance(output, Mapping) else output, result.extra.get("weight")
-        if weight is None and loss is not None and (loss_weight := self._context.options.loss_weight) is not None:
-            weight = loss_weight(part)
-        return loss, weight
 
     def _differentiate(self, loss: torch.Tensor) -> None:
         trainer = self._trainer
@@ -241,12 +219,11 @@ class Splitting:
         return restore
 
     def _let_go(self, step: _Step, graph: Any) -> None:
-        """Of a graph whose backward has failed, or of gradients that are of no use."""
-        attempt, step.loss = self._engine.attempt, None
+        """Free a graph whose backward has failed, or the parts' gradients if they are of no use."""
+        step.loss = None
         for tensor in graph:
             tensor.detach_()
-        attempt.loss = None if attempt.loss is None else attempt.loss.detach()
-        attempt.reading = attempt.reading and attempt.reading._replace(terms=NO_TERMS)
+        self._engine.attempt.drop_graph()
         self._losses.forget_given()
         self._free()
 
@@ -255,28 +232,28 @@ class Splitting:
         garbage_collection_cuda()
 
     def _halve(self, step: _Step, rows: int, error: Exception) -> None:
-        """Raises `error` unless it is a lack of memory, and another if parts cannot help."""
+        """Halve the parts. Raises `error` unless it is a lack of memory, and another if parts cannot help."""
         if not is_out_of_memory(error):
             raise error
         if reason := self._obstacle(step, rows):
             raise self._refusal(step, reason) from error
-        self.most_rows[step.stage] = -(-rows // 2)
+        self._most_rows[step.stage] = -(-rows // 2)
 
-    def _refusal(self, step: _Step, reason: str | None) -> LockstepError:
+    def _refusal(self, step: _Step, reason: str) -> LockstepError:
         return LockstepError(f"Rank {self._context.agreement.rank} ran out of memory in {step.stage}, {reason}")
 
     def _obstacle(self, step: _Step, rows: int) -> str | None:
-        plan, refusal = self._engine.batch.plan, "and cannot split its batch, since {}. Lower the batch size."
+        plan = self._engine.batch.plan
         if step.stage is Stage.TRAINING and not self._context.module.automatic_optimization:
-            return refusal.format("under manual optimization each part would make its own update")
+            return _CANNOT_SPLIT.format("under manual optimization each part would make its own update")
         if self._engine.collectives.calls > step.calls_before:
-            return refusal.format("the step makes collectives, which the other ranks would not repeat")
+            return _COMMUNICATES
         if isinstance(step.batch, self._context.lightning.DataFetcherWrapper):
-            return refusal.format("the step takes `dataloader_iter` and fetches for itself")
+            return _CANNOT_SPLIT.format("the step takes `dataloader_iter` and fetches for itself")
         if rows <= 1:
             return "and even one sample does not fit. Shorten the longest samples, or make the model smaller."
         if len({(part.rows, part.count) for part in plan.parts}) > 1:
-            return refusal.format("its loaders give different numbers of samples")
+            return _CANNOT_SPLIT.format("its loaders give different numbers of samples")
         if not has_rows(step.spare, plan.rows):
-            return refusal.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
+            return _CANNOT_SPLIT.format(f"no tensor or list in it has an entry for each of its {plan.rows} samples")
         return None

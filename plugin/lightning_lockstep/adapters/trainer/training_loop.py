@@ -10,6 +10,7 @@ from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.resume import Resuming
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.engine.declining import decline
 from lightning_lockstep.engine.records import Stage, Votes
 
 
@@ -26,7 +27,6 @@ class TrainingLoop:
         self._context, self._engine, self._trainer = context, context.engine, context.trainer
         self._batches, self._logs, self._automatic = batches, logs, automatic
         self._entry, self._resuming = entry, resuming
-        entry.not_yet_resumed = lambda: resuming.pending
         self._fit, self._loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         self._validation_vote: bool | None = None
         self._lightning = context.lightning
@@ -38,7 +38,7 @@ class TrainingLoop:
         patches.wrap(loop, "on_run_start", self._start_epoch)
         patches.wrap(loop, "advance", self._run_batch)
         patches.wrap(loop.val_loop, "run", self._validate)
-        if self._lightning.broadcasts_sigterm:  # It does so before every batch. Ours is a vote at the batch's end.
+        if self._lightning.broadcasts_sigterm:  # The vote at each batch's end makes that broadcast needless.
             patches.set(loop, "_broadcast_sigterm_tensor", lambda: None)
         if self._lightning.is_overridden("on_train_batch_start", module):
             patches.wrap(module, "on_train_batch_start", self._decline_together)
@@ -85,12 +85,12 @@ class TrainingLoop:
             self._batches.leave()
 
     def _decline_together(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A response of -1 ends the epoch."""
+        """Have all ranks end the epoch if `on_train_batch_start` returns -1 on any."""
         response, module = hook(*args, **kwargs), self._context.module
         is_planned = module.automatic_optimization and not isinstance(
             self._fit._data_fetcher, self._lightning.DataLoaderIterDataFetcher
         )
-        if self._engine.decline(response == -1, self._automatic.accumulation() if is_planned else None):
+        if decline(self._engine, response == -1, self._automatic.accumulation() if is_planned else None):
             return -1
         return None if response == -1 else response
 
@@ -132,7 +132,7 @@ class TrainingLoop:
         return bool(type(self._loop)._should_check_val_fx(self._loop, self._fit._data_fetcher))
 
     def _stops_or_validates_next(self, by_clock: bool) -> bool:
-        """By what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
+        """It goes only by what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
         should_stop, self._trainer.should_stop = self._trainer.should_stop, False
         answer = self._loop._is_training_done or (not by_clock and self._validation_is_due())
         self._trainer.should_stop = should_stop

@@ -25,7 +25,7 @@ _IN_BATCH = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_train_batch_end"),
 )
-_ONLOOKERS = ("EarlyStopping", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer")
+_READ_ONLY_CALLBACKS = ("EarlyStopping", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer")
 
 
 def watch_hooks(context: Context) -> None:
@@ -34,7 +34,7 @@ def watch_hooks(context: Context) -> None:
     if guard is None:
         return
     pl = context.lightning.pl
-    onlookers = tuple(getattr(pl.callbacks, name) for name in _ONLOOKERS)
+    read_only = tuple(getattr(pl.callbacks, name) for name in _READ_ONLY_CALLBACKS)
     for name in (*_BETWEEN_BATCHES, *_IN_BATCH):
         if _has_own(module, pl.LightningModule, name):
             context.patches.wrap(module, name, partial(_watched, guard, type(module).__name__, name))
@@ -45,7 +45,7 @@ def watch_hooks(context: Context) -> None:
         f"[Callback]{callback.state_key}.{name}": (type(callback).__name__, name)
         for callback in context.trainer.callbacks
         for name in (*_BETWEEN_BATCHES, *_CALLBACKS_ONLY, *_IN_BATCH)
-        if _has_own(callback, pl.Callback, name) and not isinstance(callback, onlookers)
+        if _has_own(callback, pl.Callback, name) and not isinstance(callback, read_only)
     }
 
     @contextmanager
@@ -91,7 +91,7 @@ def watch_embeddings(context: Context) -> None:
 
 
 def mention_batch_norm(context: Context, is_synced: bool) -> None:
-    """For layers whose running statistics, if they have any, are not synced, and so never show that they differ."""
+    """Warn of BatchNorm layers without synced running statistics. The sync of buffers warns of the others."""
     if is_synced or context.agreement.size == 1:
         return
 
@@ -113,7 +113,7 @@ def _has_own(owner: object, base: type, name: str) -> bool:
 
 
 def _after_loaders_seeds(loop: Any, run_hooks: Callable[[], None]) -> None:
-    """Later epochs start their loader after their hooks, in one process too."""
+    """One process starts the first epoch's loader and each validation's before the hooks, so draw their seeds first."""
     if loop is not loop.trainer.fit_loop or loop.trainer.current_epoch == 0:
         loop._combined_loader.draw_seeds()
     run_hooks()
