@@ -1,6 +1,7 @@
 """A round of the reducer with all its exchanges: `begin`, a backward, `send`, and `finish` or `cancel`."""
 
 from collections.abc import Hashable
+from functools import reduce
 
 import numpy as np
 import torch
@@ -120,4 +121,5 @@ def _flags(name: str, flags: bytes) -> dict[Field, np.ndarray]:
 
 def _union(parts: Parts, name: Hashable) -> bytes:
     """The flags that any rank has set."""
-    return np.any([part.value for part in parts[name]], axis=0).tobytes()
+    first, *others = (part.value for part in parts[name])
+    return reduce(np.logical_or, others, first != 0).tobytes()

@@ -1,5 +1,6 @@
 """Noticing that replicas are no longer equal."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from lightning_lockstep.comm.flat import is_dense, span
 Description = dict[str, tuple[tuple[int, ...], int]]  # each parameter's shape and checksum
 
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
+# Up to this length a call of NumPy's costs more than a CRC does.
+_FEW_WORDS = 1024
 
 
 def words(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,6 +29,11 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     if all(tensor.device.type == "cpu" for tensor in tensors):
         return [int(np.add.reduce(words(tensor).numpy())) if tensor.numel() else 0 for tensor in tensors]
     return torch.stack([words(tensor).sum().to(tensors[0].device) for tensor in tensors if tensor.numel()]).tolist()
+
+
+def joint_checksum(arrays: Sequence[np.ndarray]) -> int:
+    """One number for the `words` of several tensors on the CPU."""
+    return zlib.crc32(b"".join([array if len(array) <= _FEW_WORDS else np.add.reduce(array) for array in arrays]))
 
 
 def describe(parameters: Mapping[str, torch.Tensor]) -> Description:

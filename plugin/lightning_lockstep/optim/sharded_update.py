@@ -16,7 +16,7 @@ from lightning_lockstep.comm.flat import is_dense, span
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError, share_memory
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.gradients.drift import checksums, words
+from lightning_lockstep.gradients.drift import joint_checksum, words
 from lightning_lockstep.health.notices import warn
 from lightning_lockstep.optim.sharded_state import ShardedState, State, StateOnDemand
 from lightning_lockstep.optim.shards import GatheredWeights, Piece, SharedWeights, cut
@@ -152,11 +152,12 @@ class ShardedUpdate:
             return False
         plan, optimizer = self._plan, self._optimizer
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        with_gradient = [p for p in parameters if p.grad is not None]
+        with_gradient = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
         if plan is not None and self._agreement.world.defers_collectives:
             plan.follow_moves(optimizer)
         if plan is not None and (
-            plan.addresses != _addresses(optimizer) or any(id(p) not in plan.ids and p.numel() for p in with_gradient)
+            plan.addresses != _addresses(optimizer)
+            or any(id(p) not in plan.ids and p.numel() for p, _ in with_gradient)
         ):
             plan = None
         own = self._survey(plan, parameters, with_gradient)
@@ -238,7 +239,7 @@ class ShardedUpdate:
             warn(self._agreement.rank, "A rank failed and took its part of the optimizer state along, so it is reset.")
         self._plan = None
 
-    def _survey(self, plan: _Plan | None, parameters: list[Any], with_gradient: list[Any]) -> _Survey:
+    def _survey(self, plan: _Plan | None, parameters: list[Any], with_gradient: list[tuple[Any, Any]]) -> _Survey:
         settings = [
             value.tolist() if isinstance(value, torch.Tensor) else value
             for group in self._optimizer.param_groups
@@ -246,13 +247,13 @@ class ShardedUpdate:
             if isinstance(value, _PLAIN_SETTINGS) or (isinstance(value, torch.Tensor) and value.is_cpu)
         ]
         problem = obstacle(self._optimizer, self._replicated) if plan is None else None
-        if any(p.grad.is_sparse or p.grad.stride() != p.stride() for p in with_gradient):
+        if any(gradient.is_sparse or gradient.stride() != p.stride() for p, gradient in with_gradient):
             problem = "a gradient is sparse, or laid out differently from its parameter"
         # Pieces from other ranks would overwrite an edit made on one rank, and hide that the replicas had drifted.
-        on_host = [] if problem else [p for p in with_gradient if p.is_cpu and p.numel()]
-        sums = checksums(on_host) if plan is None else [int(np.add.reduce(plan.words[id(p)])) for p in on_host]
+        on_host = [] if problem else [p for p, _ in with_gradient if p.is_cpu and p.numel()]
+        sums = [joint_checksum([words(p).numpy() if plan is None else plan.words[id(p)] for p in on_host])]
         if self._check_gradients:
-            sums += checksums([p.grad for p in on_host])
+            sums.append(joint_checksum([words(p.grad).numpy() for p in on_host]))
         return _Survey([repr(s) for s in settings], bytes([p.grad is not None for p in parameters]), sums, problem)
 
     def _decline(self, surveys: list[_Survey]) -> bool:

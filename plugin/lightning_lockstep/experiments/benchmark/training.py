@@ -184,8 +184,7 @@ def _without_guards() -> Iterator[None]:
     with (
         mock.patch.object(Watchdog, "_tick", lambda _: False),
         mock.patch.object(drift, "checksums", lambda tensors: [0] * len(tensors)),
-        mock.patch.object(sharded_update, "checksums", lambda _: []),
-        mock.patch.object(sharded_update, "words", lambda _: torch.zeros(0, dtype=torch.int64)),
+        mock.patch.object(sharded_update, "joint_checksum", lambda _: 0),
     ):
         yield
 
