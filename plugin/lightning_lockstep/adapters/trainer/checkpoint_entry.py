@@ -14,6 +14,7 @@ from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stateful_source import Place
 from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.engine.accumulated import mean_gradients
 from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import ConfigurationError
 
@@ -145,15 +146,10 @@ class CheckpointEntry:
 
     def _window(self) -> dict[str, Any]:
         """The gradients accumulated so far. Only the ranks' mean is saved, since it gives the same update."""
-        engine, agreement = self._context.engine, self._context.agreement
-        arrivals, window = engine.replica.reducer.arrivals, engine.shares.window
-        pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
+        engine, window = self._context.engine, self._context.engine.shares.window
         gradients = self.remote.save_gradients() if self.remote else {}
-        for theirs in agreement.gather_objects("save_checkpoint", {n: p.grad for n, p, new in pairs if new}):
-            for name, gradient in theirs.items():
-                if gradient is not None:
-                    part = gradient / agreement.size
-                    gradients[name] = part if name not in gradients else gradients[name] + part
+        for name, mean in mean_gradients(engine.agreement, engine.replica.reducer.arrivals, "save_checkpoint").items():
+            gradients[name] = gradients[name] + mean if name in gradients else mean
         totals = {"by_weight": window.by_weight, "first": float(window.first), "total": float(window.total)}
         return {**totals, "gradients": gradients}
 
