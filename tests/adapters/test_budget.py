@@ -7,6 +7,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import RecordChannel
 from tests.adapters.test_results import Recorder
 from tests.adapters.test_steps import Gan, Tokens
 from tests.launch.test_clusters import move_to_node, nodes  # noqa: F401
@@ -122,3 +124,32 @@ def test_two_collectives_between_machines_that_have_several_ranks_each(nodes):  
         return costs(Ordinary, loader(8 * STEPS), strategy={"transport": "auto"}, devices=2, num_nodes=2)
 
     assert run_ranks(work, 4) == [{2}, {1}] * 2  # only a machine's first rank sends gradients
+
+
+class Summable(Ordinary):
+    """Without the maximum and the list state, of which each rank must send its own."""
+
+    def training_step(self, ids, index):
+        loss = self.loss(ids)
+        self.accuracy(ids % 3, ids // 2 % 3)
+        self.log_dict({"loss": loss, "accuracy": self.accuracy}, on_step=True, on_epoch=True)
+        return loss
+
+
+def test_collectives_and_the_bytes_of_records_are_the_same_at_2_4_and_8_ranks():
+    def work():
+        sizes, pack = {}, RecordChannel.pack
+
+        def measuring(self, phase, *rest):
+            sizes[phase] = (vector := pack(self, phase, *rest)).nbytes
+            return vector
+
+        RecordChannel.pack = measuring
+        found = []
+        for data in (loader(samples()), DataLoader(Stream([2 * STEPS] * world_size()), batch_size=2)):
+            found.append((costs(Summable, data), sizes[Phase.BACKWARD], sizes[Phase.TRAINING_END]))
+        return found
+
+    at_2, at_4, at_8 = (run_ranks(work, size)[-1] for size in (2, 4, 8))
+    assert at_2 == at_4 == at_8
+    assert at_8 == [({2}, 408, 272), ({2}, 408, 296)]

@@ -47,7 +47,7 @@ class CombinedReader(CombinedLoader):
         self.held_states: list[dict[str, Any]] = []
         self._context, self._make_reader = context, make_reader
         self._readers: list[Reader] | None = None
-        self._started = self._ended = self._has_drawn_seeds = False
+        self._started = self._ended = self._has_drawn_seeds = self._counts_have_differed = False
         self._next_start: tuple[list[LoaderState | None] | None, bool] = (None, False)
 
     @property
@@ -137,17 +137,29 @@ class CombinedReader(CombinedLoader):
         return any(reader.can_read_ahead for reader in self._in_use)
 
     def outgoing(self) -> Fields:
-        """Read the next batch of each loader whose counts are not known ahead, so that they ride in this record."""
-        return {
-            Field(("count", index), 1, per_rank=True): (reader.read_ahead(),)
-            for index, reader in enumerate(self._in_use)
-            if reader.can_read_ahead
-        }
+        """Read the next batch of each loader whose counts are not known ahead, so that they ride in this record.
+
+        The sums of the counts and of their squares show whether all are equal. Only once they have differed does each
+        rank take a place of its own, which makes the record grow with the ranks.
+        """
+        counts = {index: reader.read_ahead() for index, reader in enumerate(self._in_use) if reader.can_read_ahead}
+        if self._counts_have_differed:
+            return {Field(("count", index), 1, per_rank=True): (count,) for index, count in counts.items()}
+        return {Field(("count", index), 2): (count, count**2) for index, count in counts.items()}
 
     def incoming(self, parts: Parts) -> None:
+        size = self._context.agreement.size
         for index, reader in enumerate(self._in_use):
-            if counts := parts.get(("count", index)):
-                reader.expect([int(part.value[0]) for part in counts])
+            if not (found := parts.get(("count", index))):
+                continue
+            if found[0].field.per_rank:
+                reader.expect([int(part.value[0]) for part in found])
+                continue
+            total, squares = (sum(int(part.value[place]) for part in found) for place in (0, 1))
+            if total**2 == squares * size:
+                reader.expect([total // size] * size)
+            else:  # The reader will ask for this batch's counts itself.
+                self._counts_have_differed = True
 
     def start_next_at(self, states: list[LoaderState | None] | None, at_end: bool) -> None:
         """Have the next `iter` yield nothing, or go on from states. A loader that had ended has None for one."""
