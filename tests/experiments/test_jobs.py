@@ -82,6 +82,23 @@ def test_the_default_job_learns_digits_and_its_checkpoint_tests_the_same(tmp_pat
     assert (again.test_accuracy, again.samples_per_second) == (written["test_accuracy"], None)
 
 
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy format"])
+def test_a_checkpoint_resumes_in_either_format_unless_it_is_truncated(tmp_path, is_zip):
+    run(tmp_path, OWN_MODEL, OWN_DATA, "batch_size=4")
+    (saved,) = (tmp_path / "checkpoints").iterdir()
+    file = tmp_path / "copy.ckpt"
+    torch.save(torch.load(saved), file, _use_new_zipfile_serialization=is_zip)
+    overrides = OWN_MODEL, OWN_DATA, "batch_size=4", "trainer.max_epochs=2", f"ckpt_path='{file}'"
+    assert len(run(tmp_path / "resumed", *overrides).loss_curve) == 3
+
+    whole = file.read_bytes()
+    for size in (0, len(whole) // 2, len(whole) - 1):
+        file.write_bytes(whole[:size])
+        for strategy in ("single", "ddp"):
+            with pytest.raises(ConfigurationError, match=r"\Ackpt_path=.* is truncated.*\Z"):
+                run(tmp_path / "truncated", *overrides, f"strategy={strategy}")
+
+
 @pytest.mark.parametrize("job", ["model=mlp", f"{OWN_MODEL} {OWN_DATA} batch_size=5"])
 def test_three_ranks_report_what_one_process_does(tmp_path, job):
     overrides = [*job.split(), "trainer.max_epochs=2"]

@@ -1,7 +1,6 @@
 """One job of the command: its config, cut loose from Hydra so that another process can run it."""
 
 import json
-import zipfile
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -166,8 +165,6 @@ class Job:
             raise ConfigurationError(f"monitor_mode={self.config['monitor_mode']} cannot be used. Give min or max.")
         if (checkpoint := self.config["ckpt_path"]) and not Path(str(checkpoint)).is_file():
             raise ConfigurationError(f"ckpt_path={checkpoint} is not a file. Give a .ckpt file.")
-        if checkpoint and "plugins" not in self.config["trainer"] and not zipfile.is_zipfile(str(checkpoint)):
-            raise ConfigurationError(f"ckpt_path={checkpoint} is truncated, or is no checkpoint. Copy it again.")
         if self.config["memory_budget"] is not None:
             parse_bytes(self.config["memory_budget"])
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,9 +11,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.utilities.migration import pl_legacy_patch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model, build_trainer, takes_batch_size
 from lightning_lockstep.experiments.failures import reason
@@ -49,6 +53,8 @@ def train(job: Job, tests: bool = True) -> Result:
         trainer = build_trainer(
             job, meter, logged, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
         )
+        if checkpoint := job.config["ckpt_path"]:
+            _refuse_damaged_checkpoint(str(checkpoint), trainer.strategy)
         with _explaining_misfit(job, meter):
             trainer.fit(model, datamodule=data, ckpt_path=job.config["ckpt_path"])
         result.test_metrics = _test(trainer, model, data) if tests else {}
@@ -136,6 +142,23 @@ def _server_note(model: LightningModule, remote: list[str]) -> str:
         f"The figures by device leave out the server, a process on the CPU. It held {' and '.join(remote)}: "
         f"{size} of weights, with their gradients and optimizer state."
     )
+
+
+def _refuse_damaged_checkpoint(path: str, strategy: Strategy) -> None:
+    """Raise before any rank starts. A file that is no zip archive may be in torch's old format, so try to load it."""
+    is_default_reader = type(strategy.checkpoint_io) in (TorchCheckpointIO, MappedCheckpointIO)
+    if not is_default_reader or type(strategy).load_checkpoint is not Strategy.load_checkpoint:
+        return  # the user's own code may read any format
+    if zipfile.is_zipfile(path):
+        return
+    try:
+        with pl_legacy_patch():
+            strategy.checkpoint_io.load_checkpoint(path)
+    except Exception as error:
+        raise ConfigurationError(
+            f"ckpt_path={path} is truncated, or is no checkpoint that Lightning can load ({type(error).__name__}). "
+            "Copy it again."
+        ) from error
 
 
 @contextmanager
