@@ -18,7 +18,7 @@ memory_budget: null # for one device, as in 256MB: find the largest batch that f
 simulate_memory: true # in a sweep on CPUs, take memory per device from simulated devices
 monitor: null # the logged metric by which jobs are ranked; by default a checkpoint's, or a validation loss
 monitor_mode: null # min or max; by default the callback's, or a guess from the name
-verify: false # first check that N ranks match one process on this module
+verify: null # if true, first check that N ranks match one process on this module
 
 hydra:
   job:

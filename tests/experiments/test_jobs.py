@@ -156,6 +156,11 @@ def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
     assert (config["batch_size"], config["trainer"]["max_epochs"]) == (7, -1)
 
 
+@pytest.mark.parametrize("setting", ["verify=true", "monitor=loss", "monitor_mode=max"])
+def test_keys_that_once_needed_a_plus_still_take_one(setting):
+    assert configure(f"+{setting}")[0] == configure(setting)[0] != configure()[0]
+
+
 def test_the_default_length_follows_the_data():
     lengths = [configure(choice)[0].trainer.max_epochs for choice in ("data=digits", "data=idx", "experiment=memory")]
     assert lengths == [12, 6, 1]
