@@ -20,7 +20,6 @@ from lightning_lockstep.experiments.sizes import parse_bytes
 FILE = "job.json"
 _GROUPS = ("strategy", "model", "data")
 _COUNTS = {"replicas": 1, "batch_size": 1, "seed": 0, "warmup_steps": 1}
-_KEYS = (*_COUNTS, "hardware", "trainer", "comm_hook", "ckpt_path", "memory_budget", "simulate_memory")
 _SET_ELSEWHERE = {"devices": "replicas", "accelerator": "hardware", "strategy": "strategy"}
 
 
@@ -42,7 +41,7 @@ class Job:
         except OmegaConfBaseException as error:
             raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
         job = cls(plain, {}, task_overrides(hydra), folder)
-        if missing := [key for key in _KEYS if key not in plain]:
+        if missing := keys.missing(plain):
             raise ConfigurationError(f"The config lacks {', '.join(missing)}. Start its defaults list with `config`.")
         for group in _GROUPS:
             job._adopt(group, hydra.runtime.choices.get(group))

@@ -1,4 +1,4 @@
-"""Overrides that cannot do what their author meant: keys that nothing reads, and text in the place of a number."""
+"""The keys of a job's config: which are missing, which nothing reads, and which hold text in the place of a number."""
 
 import copy
 import difflib
@@ -12,17 +12,23 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lockstep.errors import ConfigurationError
 
-# All that a job reads. Whatever is under one of the first four goes to a class, which refuses what it does not know.
-_READ = (
-    *("strategy", "model", "data", "trainer", "hardware.accelerator", "comm_hook.hook", "comm_hook.state"),
-    *("replicas", "batch_size", "seed", "ckpt_path", "warmup_steps", "memory_budget", "simulate_memory"),
-    *("monitor", "monitor_mode", "verify"),
+# A job passes all that is under these keys to a class, which refuses what it does not know.
+_ARGUMENTS = ("strategy", "model", "data", "trainer")
+_REQUIRED = (
+    *("replicas", "batch_size", "seed", "warmup_steps", "ckpt_path", "memory_budget", "simulate_memory"),
+    *("trainer", "hardware.accelerator", "comm_hook.hook"),
 )
+_READ = (*_ARGUMENTS, *_REQUIRED, "comm_hook.state", "monitor", "monitor_mode", "verify")
 _NUMBER_WORDS = {"int", "float", "None", "NoneType", "Optional", "Union", "typing", "class"}
 
 
+def missing(config: dict[str, Any]) -> list[str]:
+    """The top-level keys that every job needs and this config lacks."""
+    return [name for key in _REQUIRED if (name := key.partition(".")[0]) not in config]
+
+
 def without_effect(config: DictConfig, hydra: Any, overrides: Iterable[str]) -> dict[str, str]:
-    """Each of these keys that no job reads, not even by interpolation, with a sentence that says so."""
+    """Find the overridden keys that nothing reads, not even by interpolation. Each maps to a note for the user."""
     launching = OmegaConf.to_yaml({name: hydra.get(name) for name in ("run", "sweep", "launcher")})
     found = {}
     for key in overrides:

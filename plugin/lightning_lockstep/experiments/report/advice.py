@@ -12,7 +12,7 @@ from lightning_lockstep.experiments.report.comparison import Comparison, Row, de
 _RESULT_MARGIN, _LEAST_RESULT_GAP = 0.02, 1e-3
 _BATCH_MARGIN = 1.05
 _PEAK_MARGIN, _LEAST_PEAK_GAP_BYTES = 1.25, 32e6
-_MOST_LISTED = 6
+MOST_LISTED = 6
 
 
 def advice(comparison: Comparison) -> str:
@@ -50,8 +50,8 @@ def too_close(faster: Row, slower: Row) -> bool:
 
 def listed(rows: list[Row], word: str) -> str:
     labels = [row.label for row in rows]
-    if len(labels) > _MOST_LISTED:
-        labels[_MOST_LISTED - 1 :] = [f"{len(labels) - _MOST_LISTED + 1} others"]
+    if len(labels) > MOST_LISTED:
+        labels[MOST_LISTED - 1 :] = [f"{len(labels) - MOST_LISTED + 1} others"]
     *others, last = labels
     return f"{', '.join(others)} {word} {last}" if others else last
 
@@ -95,8 +95,8 @@ def _best_by_result(groups: dict[str, list[Row]]) -> tuple[list[Row], str]:
         return list(rows.values()), ""
     places = [f"{label} ({value:.4g})" for label, value in means.items()]
     places += [f"{label} (no finite value)" for label in rows if label not in means]
-    if len(places) > _MOST_LISTED:
-        places[_MOST_LISTED - 1 : -1] = [f"{len(places) - _MOST_LISTED} others"]
+    if len(places) > MOST_LISTED:
+        places[MOST_LISTED - 1 : -1] = [f"{len(places) - MOST_LISTED} others"]
     return level, f"By the last {monitor or 'train loss'}, best first: {', '.join(places)}."
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import takewhile, zip_longest
 
-from lightning_lockstep.experiments.report.advice import advice, by_speed, listed, peak, rate, too_close
+from lightning_lockstep.experiments.report.advice import MOST_LISTED, advice, by_speed, listed, peak, rate, too_close
 from lightning_lockstep.experiments.report.comparison import Comparison, Row
 from lightning_lockstep.experiments.report.tables import speed_at_largest
 from lightning_lockstep.experiments.result import Result
@@ -12,7 +12,6 @@ from lightning_lockstep.experiments.sizes import format_bytes
 CURVE_TOLERANCE = 1e-3
 # Curves that stay this near for this many batches differ by rounding alone.
 _ROUNDING, _LONG_TOGETHER = 1e-5, 20
-_MOST_LISTED = 6
 _MOST_OUTPUT_DEVICES = 3  # the table has the others' figures
 
 
@@ -101,7 +100,7 @@ def _speed(comparison: Comparison) -> str:
         return ""
     best, *others = rows
     ratios = [f"{rate(best) / rate(row):.2f} times {row.label}" for row in others]
-    span = ", ".join(ratios) if len(ratios) < _MOST_LISTED else f"from {ratios[0]} to {ratios[-1]}"
+    span = ", ".join(ratios) if len(ratios) < MOST_LISTED else f"from {ratios[0]} to {ratios[-1]}"
     caveat = f" Its spread overlaps that of {others[0].label}." if too_close(best, others[0]) else ""
     return f"{best.label} was fastest, at {rate(best):,.0f} samples a second: {span}.{caveat}"
 
@@ -128,7 +127,7 @@ def _memory(comparison: Comparison) -> str:
     if len(rows) < 2:
         return ""
     peaks = [f"{format_bytes(peak(row))} under {row.label}" for row in rows]
-    span = ", ".join(peaks) if len(peaks) <= _MOST_LISTED else f"between {peaks[0]} and {peaks[-1]}"
+    span = ", ".join(peaks) if len(peaks) <= MOST_LISTED else f"between {peaks[0]} and {peaks[-1]}"
     return f"The fullest device peaked{_label_simulated([row.result for row in rows])} at {span}."
 
 
