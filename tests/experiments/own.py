@@ -18,6 +18,11 @@ class Regression(L.LightningModule):
         return torch.optim.SGD(self.parameters(), self.lr)
 
 
+class ChoosesItsRate(Regression):
+    def __init__(self, lr=0.1):
+        super().__init__(lr=0.01 if lr == "auto" else lr)
+
+
 class Validated(Regression):
     def validation_step(self, batch, batch_idx):
         self.log("val_error", self.training_step(batch, batch_idx))

@@ -151,6 +151,12 @@ def test_validation_metrics_are_kept_and_do_not_stop_the_simulation(tmp_path):
     assert run_ranks(lambda: Probe(job)(4)[0][0] > 0, 1) == [True]
 
 
+def test_an_own_class_may_take_text_where_its_default_is_a_number(tmp_path):
+    with pytest.warns(LockstepWarning, match="model.lr=auto is text, but .* suggests a number"):
+        result = run(tmp_path, f"model._target_={own.__name__}.ChoosesItsRate", OWN_DATA, "model.lr=auto")
+    assert result.train_loss > 0
+
+
 def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
     config = Job.from_hydra(*configure("+data.batch_size=7", "trainer.max_steps=900"), tmp_path).config
     assert (config["batch_size"], config["trainer"]["max_epochs"]) == (7, -1)
@@ -198,7 +204,6 @@ def test_a_built_in_model_is_sized_for_own_data(tmp_path):
         ("ckpt_path=absent.ckpt", "absent.ckpt is not a file"),
         (f"ckpt_path={own.__file__}", "ckpt_path=.* is truncated, or is no checkpoint"),
         ("model.lr=abc", "model.lr=abc cannot be used"),
-        (f"{OWN_MODEL} {OWN_DATA} model.lr=abc", "model.lr=abc cannot be used"),
         ("trainer.max_steps=ten", "trainer.max_steps=ten cannot be used"),
         ("monitor_mode=up", "Give min or max"),
     ],

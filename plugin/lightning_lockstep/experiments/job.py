@@ -32,6 +32,7 @@ class Job:
     overrides: dict[str, str]
     folder: Path
     ignored: dict[str, str] = field(default_factory=dict)  # the overrides that nothing reads, each with a note
+    notes: list[str] = field(default_factory=list)  # about overrides that may be mistakes
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
@@ -51,7 +52,7 @@ class Job:
                     node[key] = str(start / Path(str(node[key])).expanduser())
         job._settle()
         job._check()
-        keys.refuse_text_for_numbers(plain, job.overrides, locate)
+        job.notes = keys.check_numbers(plain, job.overrides, locate)
         job.ignored = keys.without_effect(config, hydra, job.overrides)
         return job
 
@@ -60,7 +61,7 @@ class Job:
         return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
 
     def write(self) -> None:
-        content = {"config": self.config, "names": self.names, "overrides": self.overrides, "ignored": self.ignored}
+        content = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / FILE).write_text(json.dumps(content, indent=2, default=str), encoding="utf-8")
 
     def target(self, group: str) -> Any:

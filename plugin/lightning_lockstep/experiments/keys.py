@@ -42,19 +42,29 @@ def without_effect(config: DictConfig, hydra: Any, overrides: Iterable[str]) -> 
     return found
 
 
-def refuse_text_for_numbers(
-    config: dict[str, Any], overrides: Iterable[str], locate: Callable[[str, str], Any]
-) -> None:
-    """Such a value often passes the constructor, and fails far from its key."""
+def check_numbers(config: dict[str, Any], overrides: Iterable[str], locate: Callable[[str, str], Any]) -> list[str]:
+    """Find text given for a numeric argument, which often passes the constructor and fails far from its key.
+
+    This raises for the classes of Lockstep and Lightning. Any other class may accept the text, whatever its signature
+    suggests, so for those it returns a note.
+    """
+    notes = []
     for key in overrides:
         *path, name = key.split(".")
         node: Any = config
         for part in path:
             node = node.get(part) if isinstance(node, dict) else None
-        if isinstance(node, dict) and isinstance(node.get(name), str) and "_target_" in node and name != "_target_":
+        if not (isinstance(node, dict) and isinstance(node.get(name), str) and "_target_" in node):
+            continue
+        try:
             parameter = inspect.signature(locate(node["_target_"], ".".join(path))).parameters.get(name)
-            if parameter is not None and _takes_numbers_only(parameter):
+        except (TypeError, ValueError):  # it has no signature, or building it will report the error
+            continue
+        if parameter is not None and _takes_numbers_only(parameter):
+            if node["_target_"].startswith(("lightning_lockstep.", "lightning.")):
                 raise ConfigurationError(f"{key}={node[name]} cannot be used. Give a number.")
+            notes.append(f"{key}={node[name]} is text, but the signature of {node['_target_']} suggests a number.")
+    return notes
 
 
 def _takes_numbers_only(parameter: inspect.Parameter) -> bool:

@@ -39,7 +39,7 @@ _FEW_STEPS |= {"callbacks": None, "val_check_interval": None}
 def train(job: Job, tests: bool = True) -> Result:
     """Fit, then test if there is something to test with. Every rank runs this, and rank 0's result counts."""
     result = job.blank_result()
-    result.notes = _unused_settings(job)
+    result.notes = [*job.notes, *_unused_settings(job)]
     for note in result.notes:
         warnings.warn(note, LockstepWarning, stacklevel=1)
     data = build_data(job, _loader_batch_size(job))
