@@ -20,6 +20,7 @@ from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.run import run_job
 from lightning_lockstep.experiments.sizes import parse_bytes
 from tests.experiments import own
+from tests.gpu.hardware import Hardware
 from tests.ranks import run_ranks
 
 QUICK = ("strategy=single", "hardware=cpu", "trainer.max_epochs=1", "trainer.enable_progress_bar=false")
@@ -266,6 +267,24 @@ def test_a_trainers_simulated_memory_leaves_out_what_the_server_holds(tmp_path):
     ((small, large, whole),) = run_ranks(measure, 1)
     assert small == large == [small[0]] * 2
     assert 0 < large[0] < whole[0] - 2 * 5000 * 8 * 4
+
+
+@pytest.mark.simulated_gpu
+def test_the_memory_of_one_rank_alone_is_what_it_holds_among_others(tmp_path):
+    hardware = Hardware.simulated(2)
+    jobs = [Job.from_hydra(*configure(f"strategy={s}", "hardware=cpu"), tmp_path) for s in ("ddp", "lightning_ddp")]
+
+    def fit():
+        data = build_data(jobs[0], 4)
+        model = build_model(jobs[0], data)
+        hardware.reset_peak()
+        hardware.trainer(limit_train_batches=3, precision="32-true").fit(model, datamodule=data)
+        return hardware.peak_bytes(), sum(parameter.nbytes for parameter in model.parameters())
+
+    peak_bytes, weights_bytes = hardware.run(fit)[0]
+    ((ours, lightnings),) = run_ranks(lambda: [Probe(job)(8)[0][0] for job in jobs], 1)
+    assert ours == pytest.approx(peak_bytes, rel=1e-3)
+    assert lightnings == ours + weights_bytes
 
 
 @pytest.mark.gpu

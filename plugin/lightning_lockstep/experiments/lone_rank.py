@@ -1,13 +1,14 @@
 """One process that holds what a rank would, so that a rank's memory can be measured without the others."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from typing_extensions import override
 
+from lightning_lockstep import LockstepStrategy
 from lightning_lockstep.data.structures import move
 from lightning_lockstep.parameter_server.selection import select
 
@@ -15,12 +16,16 @@ _CPU = torch.device("cpu")
 
 
 class LoneRank(SingleDeviceStrategy):
-    """The submodules named in `remote` stay on the CPU, as on a parameter server. The model is changed for good."""
+    """Takes the place of `strategy`, and changes the model for good.
 
-    def __init__(self, device: torch.device, remote: Sequence[str] = ()) -> None:
+    Under a parameter server's strategy the remote submodules stay on the CPU, as they would on the server.
+    """
+
+    def __init__(self, device: torch.device, strategy: Strategy) -> None:
         super().__init__(device)
-        self.remote = list(remote)
-        self._buckets: list[torch.Tensor] = []
+        self.remote = list(getattr(strategy, "remote", ()))
+        self._replaced = strategy
+        self._second_copy: list[torch.Tensor] = []
         self._remote_depth = 0
 
     @override
@@ -31,9 +36,9 @@ class LoneRank(SingleDeviceStrategy):
         for name in roots:
             model.set_submodule(name, nn.Identity())
         model.to(self.root_device)
-        # Buckets hold one more copy of the gradients.
-        trained = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-        self._buckets = [torch.empty_like(parameter) for parameter in trained]
+        if self._holds_gradients_twice():
+            trained = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+            self._second_copy = [torch.empty_like(parameter) for parameter in trained]
         for name, root in roots.items():
             model.set_submodule(name, root)
         for module in nn.ModuleList(roots.values()).modules():
@@ -41,8 +46,15 @@ class LoneRank(SingleDeviceStrategy):
 
     @override
     def teardown(self) -> None:
-        self._buckets = []
+        self._second_copy = []
         super().teardown()
+
+    def _holds_gradients_twice(self) -> bool:
+        """On a GPU, Lockstep's buckets are the gradients, unless the module has a `backward` of its own.
+
+        By default Lightning's `ddp` keeps its buckets beside `.grad`, and Distributed Autograd keeps a copy in its context.
+        """
+        return type(self._replaced) is not LockstepStrategy or is_overridden("backward", self.lightning_module)
 
     def _keep_on_cpu(self, module: Any) -> None:
         if any(parameter.is_meta for parameter in module.parameters(recurse=False)):

@@ -98,7 +98,7 @@ class Probe:
         first = torch.device("sim:0" if self.simulated else "cuda:0")
         strategy = build_strategy(job, first)
         if self.by_rank:
-            strategy = LoneRank(first, getattr(strategy, "remote", ()))
+            strategy = LoneRank(first, strategy)
         meter = Meter(warmup_steps=1)
         batches = job.config["trainer"].get("accumulate_grad_batches", 1)
         options = {"strategy": strategy, "accelerator": accelerator, "devices": self.devices, **_TWO_STEPS}
