@@ -14,7 +14,7 @@ from omegaconf import open_dict
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
-from lightning_lockstep.experiments.measure import Record, Step, fill_in
+from lightning_lockstep.experiments.measure import MeasuredBatch, RankFigures, fill_in
 from lightning_lockstep.experiments.memory import Probe, largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.run import run_job
@@ -238,10 +238,14 @@ def test_another_app_can_use_the_config_groups(tmp_path):
 
 
 def test_figures_weigh_ranks_by_their_samples_and_leave_out_the_warm_up():
-    first = [Step(0, 0, 2, 2, 9.0, None), Step(1, 0, 2, 2, 1.0, 0.5), Step(1, 1, 1, 1, 6.0, 0.25)]
-    second = [Step(0, 0, 1, 1, 3.0, None), Step(1, 0, 1, 1, 4.0, 0.5)]
+    first = [
+        MeasuredBatch(0, 0, 2, 2, 9.0, None),
+        MeasuredBatch(1, 0, 2, 2, 1.0, 0.5),
+        MeasuredBatch(1, 1, 1, 1, 6.0, 0.25),
+    ]
+    second = [MeasuredBatch(0, 0, 1, 1, 3.0, None), MeasuredBatch(1, 0, 1, 1, 4.0, 0.5)]
     result = Result(strategy="ddp")
-    fill_in(result, [Record(first, 2.0, [1.0]), Record(second, 2.0, [0.5])], timed=True)
+    fill_in(result, [RankFigures(first, 2.0, [1.0]), RankFigures(second, 2.0, [0.5])], timed=True)
     assert (result.loss_curve, result.train_loss, result.batch_size) == ([7.0, 2.0, 6.0], 3.0, 3)
     assert (result.samples_per_second, result.samples_per_second_quartiles) == (5.0, [4.5, 5.5])
     assert result.busy_share == [0.5, 0.25]

@@ -1,21 +1,36 @@
-"""From a job's config to its DataModule, LightningModule and Trainer."""
+"""From a job's config to its DataModule, LightningModule, Strategy and Trainer."""
 
 import inspect
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.experiments.job import Job, locate
 
-# What a model may learn from the data, and the kind of data that knows it.
+# The arguments that a model can get from the DataModule, each with the kind of data that has it.
 _FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
 _ADVICE = {"images": "data=digits or data=idx", "text": "data=text"}
 _BATCHES_TO_INSPECT = 1000
+_CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
+_NEEDLESS_WARNINGS = (".*does not have many workers", ".*LeafSpec", "GPU available but not used")
+
+
+# The Trainer's arguments for a fit that is only measured: it ends after its steps, and shows and saves nothing.
+SHORT_FIT: dict[str, Any] = {
+    **dict.fromkeys(("min_epochs", "min_steps", "max_time", "val_check_interval", "callbacks"), None),
+    **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+}
 
 
 def takes_batch_size(job: Job) -> bool:
@@ -38,6 +53,13 @@ def build_model(job: Job, data: LightningDataModule) -> LightningModule:
     node = _fit_to_data(job.config["model"], "model", job, data)
     seed_everything(job.config["seed"], workers=True, verbose=False)
     return _expect(build(node, "model"), LightningModule, "model")
+
+
+def build_strategy(job: Job, first_device: torch.device) -> Any:
+    node = job.config["strategy"]
+    if job.target("strategy") is SingleDeviceStrategy:  # the one strategy that Lightning does not give its devices
+        node = {"device": str(first_device), **node}
+    return build(node, "strategy")
 
 
 def build_trainer(job: Job, *ours: Callback, **options: Any) -> Trainer:
@@ -70,6 +92,24 @@ def build(node: Any, key: str) -> Any:
         raise ConfigurationError(f"{key} cannot be built from its config: {type(cause).__name__}: {cause}") from cause
 
 
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide advice that does not apply here, and lines that a sweep would repeat for every job."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(_CHATTER)
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            for message in _NEEDLESS_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        logger.removeFilter(is_news)
+
+
 def _expect(built: Any, kind: type, key: str) -> Any:
     if not isinstance(built, kind):
         raise ConfigurationError(
@@ -79,7 +119,7 @@ def _expect(built: Any, kind: type, key: str) -> Any:
 
 
 def _fit_to_data(node: Any, key: str, job: Job, data: LightningDataModule) -> Any:
-    """A copy of `node` in which each class that takes one of the data's facts gets it."""
+    """Copy `node`, filling in each argument that the data determines, such as the number of classes."""
     if not isinstance(node, dict):
         return node
     node = {name: _fit_to_data(value, f"{key}.{name}", job, data) for name, value in node.items()}
@@ -111,7 +151,7 @@ def _is_ours(target: Any) -> bool:
 
 
 def _inspect(job: Job, key: str, names: list[str]) -> dict[str, Any]:
-    """Read the facts off the batches of a user's DataModule: a spare one, as setting it up may change it."""
+    """Infer these arguments from the batches of a user's DataModule. It builds a new one, as `setup` may edit it."""
     data = build_data(job, job.config["batch_size"])
     data.prepare_data()
     data.setup("fit")

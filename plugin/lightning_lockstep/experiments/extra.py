@@ -1,4 +1,4 @@
-"""The commands are installed with the library, and what they need is not."""
+"""Checking for the `experiments` extra, since the commands are installed even without it."""
 
 import sys
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""One job of the command: its config, cut loose from Hydra so that another process can run it."""
+"""One job of the command. Its config is a plain dict, so that a process without Hydra's state can run it."""
 
 import json
 from dataclasses import dataclass, field
@@ -45,12 +45,12 @@ class Job:
         if missing := keys.missing(plain):
             raise ConfigurationError(f"The config lacks {', '.join(missing)}. Start its defaults list with `config`.")
         for group in _GROUPS:
-            job._adopt(group, hydra.runtime.choices.get(group))
+            job._name_choice(group, hydra.runtime.choices.get(group))
         if (start := Path(hydra.runtime.cwd)) != Path.cwd():  # under hydra.job.chdir
             for node, key in ((plain["data"], "path"), (plain, "ckpt_path")):
                 if node.get(key):
                     node[key] = str(start / Path(str(node[key])).expanduser())
-        job._settle()
+        job._resolve_overlapping_keys()
         job._check()
         job.notes = keys.check_numbers(plain, job.overrides, locate)
         job.ignored = keys.without_effect(config, hydra, job.overrides)
@@ -94,7 +94,7 @@ class Job:
 
     @property
     def needs_memory(self) -> bool:
-        """Whether memory figures are what the job was run for, so that it has failed without them."""
+        """Whether the user asked for memory figures. If so, a job that cannot measure them has failed."""
         return self.hardware == "simulated" or self.config["memory_budget"] is not None
 
     def blank_result(self) -> Result:
@@ -112,7 +112,7 @@ class Job:
             memory_budget_bytes=self.memory_budget_bytes,
         )
 
-    def _adopt(self, group: str, choice: str | None) -> None:
+    def _name_choice(self, group: str, choice: str | None) -> None:
         """Name the group's choice. If `_target_` was replaced, take out the arguments meant for our own class."""
         node = self.config.get(group)
         if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
@@ -130,7 +130,7 @@ class Job:
             if untouched and f"{group}.{key}" not in self.overrides:
                 node.pop(key, None)
 
-    def _settle(self) -> None:
+    def _resolve_overlapping_keys(self) -> None:
         """Where two keys set one thing, a default gives way to what the user wrote."""
         own_batch_size = self.config["data"].get("batch_size")
         if own_batch_size is not None and "batch_size" not in self.overrides:

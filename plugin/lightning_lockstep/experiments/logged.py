@@ -27,7 +27,7 @@ class Logged(Callback):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._note(trainer)  # the epoch before has its last values only after all its hooks
+        self._note(trainer)  # the previous epoch's values are final only after all its hooks
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -44,7 +44,10 @@ class Logged(Callback):
 
 
 def choose_monitor(result: Result, config: dict[str, Any], trainer: Any) -> None:
-    """The config's, or else that of a checkpoint or of early stopping, or else the likeliest by its name."""
+    """Set the metric by which jobs are ranked.
+
+    It is the config's `monitor`, or else that of a checkpoint or of early stopping, or else a guess from the names.
+    """
     watchers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
     modes = {each.monitor: each.mode for each in watchers if getattr(each, "monitor", None) in result.metrics}
     wanted = config.get("monitor")

@@ -25,7 +25,7 @@ _LOSSES_ON_DEVICE = 1000
 
 
 @dataclass
-class Step:
+class MeasuredBatch:
     """One rank's part of a training batch. `seconds` is None during the warm-up."""
 
     epoch: int
@@ -36,14 +36,15 @@ class Step:
     seconds: float | None
 
     def fetch(self) -> None:
+        """Turn tensors into numbers, which makes the host wait for a GPU."""
         self.weight, self.loss = float(self.weight), None if self.loss is None else float(self.loss)
 
 
 @dataclass
-class Record:
-    """What one rank saw. Its lists by device have one entry, except under DataParallel."""
+class RankFigures:
+    """What one rank measured. Its lists by device have one entry, except under DataParallel."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[MeasuredBatch] = field(default_factory=list)
     timed_s: float = 0.0
     busy_s: list[float] = field(default_factory=list)
     peak_bytes: list[int] = field(default_factory=list)
@@ -57,8 +58,8 @@ class Meter(Callback):
 
     def __init__(self, warmup_steps: int):
         self.warmup_steps = warmup_steps
-        self.own = Record()
-        self.records: list[Record] = []
+        self.own = RankFigures()
+        self.ranks: list[RankFigures] = []
         self.first_batch: str | None = None
         self.logged_loss: float | None = None
         self._started: tuple[float, list[float]] | None = None
@@ -90,8 +91,10 @@ class Meter(Callback):
         if loss is not None:  # Lightning has divided it for accumulation
             loss = loss.detach().mean() * trainer.accumulate_grad_batches
         steps = self.own.steps
-        steps.append(Step(trainer.current_epoch, batch_idx, samples, outputs.get("weight", samples), loss, seconds))
-        if len(steps) % _LOSSES_ON_DEVICE == 0:  # seldom, since reading a loss makes the host wait for the GPU
+        steps.append(
+            MeasuredBatch(trainer.current_epoch, batch_idx, samples, outputs.get("weight", samples), loss, seconds)
+        )
+        if len(steps) % _LOSSES_ON_DEVICE == 0:
             self._fetch()
         self._resume(trainer)
 
@@ -113,8 +116,8 @@ class Meter(Callback):
         if (logged := trainer.callback_metrics.get("train_loss")) is not None:
             self.logged_loss = float(logged)
         self.own.peak_bytes = [torch.cuda.max_memory_allocated(device) for device in _gpus(trainer)]
-        # Every strategy can broadcast, whatever else it offers.
-        self.records = [trainer.strategy.broadcast(self.own, src=rank) for rank in range(trainer.world_size)]
+        # Broadcasting is the one way to send an object that every strategy has.
+        self.ranks = [trainer.strategy.broadcast(self.own, src=rank) for rank in range(trainer.world_size)]
 
     def _fetch(self) -> None:
         for step in self.own.steps[-_LOSSES_ON_DEVICE:]:
@@ -135,11 +138,11 @@ class Meter(Callback):
         self._started = None
 
 
-def fill_in(result: Result, records: list[Record], timed: bool) -> None:
-    """Turn all ranks' records into the figures of `result`."""
-    batches: dict[tuple[int, int], list[Step]] = defaultdict(list)
-    for record in records:
-        for step in record.steps:
+def fill_in(result: Result, ranks: list[RankFigures], timed: bool) -> None:
+    """Combine what all ranks measured into the figures of `result`."""
+    batches: dict[tuple[int, int], list[MeasuredBatch]] = defaultdict(list)
+    for rank in ranks:
+        for step in rank.steps:
             batches[step.epoch, step.index].append(step)
     if not batches:
         return
@@ -148,7 +151,7 @@ def fill_in(result: Result, records: list[Record], timed: bool) -> None:
     result.loss_curve = [_mean_loss(parts) for parts in ordered]
     last_epoch = ordered[-1][0].epoch
     result.train_loss = _mean_loss([step for parts in ordered for step in parts if step.epoch == last_epoch])
-    if peaks := [peak for record in records for peak in record.peak_bytes]:
+    if peaks := [peak for rank in ranks for peak in rank.peak_bytes]:
         result.peak_bytes, result.memory_source = peaks, "cuda"
     if not timed:
         return
@@ -158,8 +161,8 @@ def fill_in(result: Result, records: list[Record], timed: bool) -> None:
     result.samples_per_second = statistics.median(rates)
     if len(rates) > 1:
         result.samples_per_second_quartiles = statistics.quantiles(rates, method="inclusive")[::2]
-    if all(record.timed_s and record.busy_s for record in records):
-        result.busy_share = [min(1.0, max(0.0, s / record.timed_s)) for record in records for s in record.busy_s]
+    if all(rank.timed_s and rank.busy_s for rank in ranks):
+        result.busy_share = [min(1.0, max(0.0, s / rank.timed_s)) for rank in ranks for s in rank.busy_s]
 
 
 def count_samples(batch: Any) -> int:
@@ -170,14 +173,14 @@ def count_samples(batch: Any) -> int:
         return 0
 
 
-def _mean_loss(steps: list[Step]) -> float | None:
+def _mean_loss(steps: list[MeasuredBatch]) -> float | None:
     weighted = [(step.loss, step.weight) for step in steps if step.loss is not None and step.weight]
     total = sum(weight for _, weight in weighted)
     return sum(loss * weight for loss, weight in weighted) / total if total else None
 
 
 def _rates(steps: list[tuple[int, float]]) -> list[float]:
-    """Samples a second in each of a few equal stretches of the run. One step alone is too noisy to tell a spread."""
+    """Samples a second in each of a few equal stretches of the run, since single steps are too noisy."""
     count = min(_STRETCHES, len(steps))
     edges = [math.ceil(len(steps) * i / count) for i in range(count + 1)] if count else []
     return [sum(n for n, _ in steps[a:b]) / sum(s for _, s in steps[a:b]) for a, b in pairwise(edges)]

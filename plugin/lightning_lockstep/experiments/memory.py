@@ -16,32 +16,31 @@ from typing_extensions import override
 from lightning_lockstep import DataParallelStrategy, LockstepStrategy, ParameterServerStrategy
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments import simulated
-from lightning_lockstep.experiments.build import build_data, build_model, build_trainer, takes_batch_size
+from lightning_lockstep.experiments.build import (
+    SHORT_FIT,
+    build_data,
+    build_model,
+    build_strategy,
+    build_trainer,
+    quiet_lightning,
+    takes_batch_size,
+)
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.lone_rank import LoneRank
 from lightning_lockstep.experiments.measure import Meter
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
-from lightning_lockstep.experiments.train import build_strategy, quiet_lightning
 
 _TWO_STEPS = {
+    **SHORT_FIT,
     # The optimizer's state exists from the second step on. Taking each from a new epoch keeps both batches full.
     "max_epochs": 2,
-    "min_epochs": None,
     "max_steps": -1,
-    "min_steps": None,
-    "max_time": None,
     "fast_dev_run": False,
     "limit_val_batches": 0,
-    "val_check_interval": None,
     "num_nodes": 1,
     "sync_batchnorm": False,
-    "callbacks": None,
-    "logger": False,
     "profiler": None,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
 }
 
 
@@ -135,7 +134,7 @@ def measure_memory(job: Job, result: Result) -> None:
 
 
 def largest(fits: Callable[[int], bool], start: int) -> int:
-    """The largest number that `fits`, given that all below it do too, or 0."""
+    """Find the largest number that `fits`, or 0 if none does. All numbers below one that fits must fit too."""
     low, high = 0, start
     while fits(high):
         low, high = high, 2 * high

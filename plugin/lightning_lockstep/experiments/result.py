@@ -65,7 +65,7 @@ class Result:
         found = content.get("format") if isinstance(content, dict) else None
         if found not in (1, FORMAT):
             raise ConfigurationError(f"{file} has format {found!r}, not 1 or {FORMAT}. Run the job again.")
-        if found == 1:  # of what the module logged, it has the test's values
+        if found == 1:  # format 1 kept only the values that the test logged
             content |= {"format": FORMAT, "metrics": content.get("test_metrics", {})}
         types = get_type_hints(cls)
         known: dict[str, Any] = {"strategy": None} | {key: value for key, value in content.items() if key in types}

@@ -20,7 +20,7 @@ from lightning_lockstep.experiments.worker import in_worker, time_largest_batche
 _UNFINISHED = "The job has not finished: it is still running, or it was stopped or killed."
 _VERIFIED_ARGUMENTS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "sync_batchnorm")
 
-_verdicts: dict[str, str] = {}
+_verify_notes: dict[str, str] = {}
 
 
 class WorkerError(LockstepError):
@@ -63,17 +63,17 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
 
 
 def _verify(job: Job) -> str:
-    """Once for each module, data set and choice of the Trainer's arguments that bear on it."""
+    """Run `verify`, and return its verdict as a note. Jobs share one if their module, data and Trainer are alike."""
     arguments = {key: value for key, value in job.config["trainer"].items() if key in _VERIFIED_ARGUMENTS}
     model = {key: value for key, value in job.config["model"].items() if not isinstance(value, float)}
-    if (key := repr((model, job.config["data"], arguments))) not in _verdicts:
+    if (key := repr((model, job.config["data"], arguments))) not in _verify_notes:
         data = build_data(job, job.config["batch_size"])
         place = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu", "devices": max(2, job.config["replicas"])}
         strategy = LockstepStrategy(split_batches=True)
         verdict = verify(build_model(job, data), datamodule=data, strategy=strategy, **place, **arguments)
         print(f"verify: {verdict}", flush=True)
-        _verdicts[key] = f"verify: {' '.join(str(verdict).split())}"
-    return _verdicts[key]
+        _verify_notes[key] = f"verify: {' '.join(str(verdict).split())}"
+    return _verify_notes[key]
 
 
 def _from_worker(task: str, job: Job) -> Result:

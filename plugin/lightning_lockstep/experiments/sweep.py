@@ -72,7 +72,7 @@ class ReportCallback(Callback):
 
 
 def _use_fresh_ranks(strategy: DictConfig) -> None:
-    """Outside Hydra's own sweep, "auto" would run a calling script, and so all its jobs, once a rank."""
+    """Outside Hydra's own sweep, "auto" would have each rank run the calling script again, with all its jobs."""
     if strategy.get("start_method") == "auto" and strategy.get("_target_", "").startswith("lightning_lockstep."):
         strategy.start_method = "spawn"
 
@@ -105,7 +105,7 @@ def _simulate_memory(jobs: list[Job]) -> None:
 
 
 def _choices(text: str) -> list[str]:
-    """`a=1,2` as `a=1` and `a=2`."""
+    """Expand an override such as `a=1,2` into `a=1` and `a=2`."""
     parsed = OverridesParser.create().parse_override(text)
     if not parsed.is_sweep_override():
         return [text]

@@ -1,7 +1,6 @@
 """Training and testing one job's model, in this process."""
 
 import hashlib
-import logging
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -12,13 +11,21 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
-from lightning_lockstep.experiments.build import build, build_data, build_model, build_trainer, takes_batch_size
+from lightning_lockstep.experiments.build import (
+    SHORT_FIT,
+    build_data,
+    build_model,
+    build_strategy,
+    build_trainer,
+    quiet_lightning,
+    takes_batch_size,
+)
 from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.logged import Logged, choose_monitor
@@ -28,12 +35,7 @@ from lightning_lockstep.experiments.sizes import format_bytes
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
-_CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
-_NEEDLESS_WARNINGS = (".*does not have many workers", ".*LeafSpec", "GPU available but not used")
-
-_FEW_STEPS = {"max_steps": 7, "max_epochs": -1, "max_time": None, "min_epochs": None, "min_steps": None}
-_FEW_STEPS |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-_FEW_STEPS |= {"callbacks": None, "val_check_interval": None}
+_FEW_STEPS = {**SHORT_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batches": None}
 
 
 def train(job: Job, tests: bool = True) -> Result:
@@ -55,13 +57,13 @@ def train(job: Job, tests: bool = True) -> Result:
         )
         if checkpoint := job.config["ckpt_path"]:
             _refuse_damaged_checkpoint(str(checkpoint), trainer.strategy)
-        with _explaining_misfit(job, meter):
+        with _explaining_first_batch_errors(job, meter):
             trainer.fit(model, datamodule=data, ckpt_path=job.config["ckpt_path"])
         result.test_metrics = _test(trainer, model, data) if tests else {}
     result.metric_curves = logged.curves
     result.metrics = {name: curve[-1][1] for name, curve in logged.curves.items()} | result.test_metrics
     choose_monitor(result, job.config, trainer)
-    fill_in(result, meter.records, timed=job.hardware != "simulated")
+    fill_in(result, meter.ranks, timed=job.hardware != "simulated")
     result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)
     if result.train_loss is None:  # under manual optimization a step need not return its loss
         result.train_loss = meter.logged_loss
@@ -71,46 +73,21 @@ def train(job: Job, tests: bool = True) -> Result:
 
 
 def speed_at(job: Job, batch_size: int) -> float | None:
-    """Samples a second in a few steps of this size. A job whose memory is simulated runs on the CPU."""
+    """Measure the samples a second in a few steps at this batch size. A job whose memory is simulated runs on the CPU."""
     config: dict[str, Any] = {**job.config, "batch_size": batch_size, "warmup_steps": 2, "ckpt_path": None}
-    config["trainer"] = {**config["trainer"], **_FEW_STEPS, "limit_train_batches": None}
+    config["trainer"] = {**config["trainer"], **_FEW_STEPS}
     config["hardware"] = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu"}
-    if config["strategy"].get("start_method") == "auto":  # which would run the worker's other jobs once a rank
+    if config["strategy"].get("start_method") == "auto":  # each rank would run all the worker's jobs again
         config["strategy"] = {**config["strategy"], "start_method": "spawn"}
     return train(replace(job, config=config), tests=False).samples_per_second
-
-
-def build_strategy(job: Job, first_device: torch.device) -> Any:
-    node = job.config["strategy"]
-    if job.target("strategy") is SingleDeviceStrategy:  # the one strategy that Lightning does not give its devices
-        node = {"device": str(first_device), **node}
-    return build(node, "strategy")
 
 
 def is_lightning_ddp(job: Job) -> bool:
     return job.target("strategy") is DDPStrategy
 
 
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Hide advice that does not apply here, and lines that a sweep would repeat for every job."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(_CHATTER)
-
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addFilter(is_news)
-    try:
-        with warnings.catch_warnings():
-            for message in _NEEDLESS_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            yield
-    finally:
-        logger.removeFilter(is_news)
-
-
 def _loader_batch_size(job: Job) -> int:
-    """`batch_size` is global, and a rank's loader is to give only its part unless the strategy splits batches."""
+    """The config's `batch_size` is global. Unless the strategy splits batches, each loader gets a rank's part."""
     batch_size, target = job.config["batch_size"], job.target("strategy")
     splits = job.config["strategy"].get(
         "split_batches", not (isinstance(target, type) and issubclass(target, DDPStrategy))
@@ -162,7 +139,7 @@ def _refuse_damaged_checkpoint(path: str, strategy: Strategy) -> None:
 
 
 @contextmanager
-def _explaining_misfit(job: Job, meter: Meter) -> Iterator[None]:
+def _explaining_first_batch_errors(job: Job, meter: Meter) -> Iterator[None]:
     """A model that raises on its very first batch most likely does not fit the data, so show that batch."""
     try:
         yield

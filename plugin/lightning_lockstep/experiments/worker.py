@@ -1,4 +1,4 @@
-"""Work that spoils its process gets a process of its own: `python -m ...worker train|memory|speed FOLDER...`.
+"""Work that changes its process for good runs in a new one: `python -m ...worker train|memory|speed FOLDER...`.
 
 Lightning's `ddp` runs the whole command again for each rank and never lets go of the process group, and simulated
 devices cannot be unregistered. Jobs come in, and results go out, as files in the jobs' folders.
@@ -32,7 +32,7 @@ def in_worker(task: str, jobs: list[Job]) -> int:
 
 
 def time_largest_batches(jobs: list[Job]) -> None:
-    """For those jobs whose result has one. Lightning's `ddp` needs a worker for each."""
+    """Time each job at its largest batch, if it has one. Every job under Lightning's `ddp` needs its own worker."""
     jobs = [job for job in jobs if Result.read(job.folder).largest_batch]
     for group in (
         [job for job in jobs if not is_lightning_ddp(job)],

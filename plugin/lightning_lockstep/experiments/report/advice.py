@@ -8,7 +8,7 @@ from statistics import mean, median
 
 from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
 
-# Results nearer to each other than this share, or than repeated jobs are, count as level.
+# Two results count as level if their gap is below this share of the best, this least gap, or that of repeated jobs.
 _RESULT_MARGIN, _LEAST_RESULT_GAP = 0.02, 1e-3
 _BATCH_MARGIN = 1.05
 _PEAK_MARGIN, _LEAST_PEAK_GAP_BYTES = 1.25, 32e6
@@ -57,7 +57,7 @@ def listed(rows: list[Row], word: str) -> str:
 
 
 def _repeats(comparison: Comparison) -> dict[str, list[Row]]:
-    """Jobs that differ only in their seed or in keys without effect, by what they have in common."""
+    """Group the jobs that differ only in their seed or in keys without effect, under a label for each group."""
     groups = defaultdict(list)
     for row in comparison.finished:
         settings = {key: value for key, value in row.swept.items() if key not in ("seed", *row.result.ignored_keys)}
@@ -65,8 +65,8 @@ def _repeats(comparison: Comparison) -> dict[str, list[Row]]:
     return groups
 
 
-def _as_one(label: str, rows: list[Row]) -> Row:
-    """Its spread of speeds covers all of theirs."""
+def _merge_repeats(label: str, rows: list[Row]) -> Row:
+    """Make one row of repeated jobs, with their median speed and a spread that covers them all."""
     if len(rows) == 1 or not all(map(rate, rows)):
         return replace(rows[0], label=label)
     ends = [end for row in rows for end in row.result.samples_per_second_quartiles or [rate(row)]]
@@ -75,8 +75,8 @@ def _as_one(label: str, rows: list[Row]) -> Row:
 
 
 def _best_by_result(groups: dict[str, list[Row]]) -> tuple[list[Row], str]:
-    """The jobs that are level with the best, and if any are not, a sentence that ranks all."""
-    rows = {label: _as_one(label, group) for label, group in groups.items()}
+    """Return the jobs that are level with the best, and a sentence that ranks all jobs, or "" if all are level."""
+    rows = {label: _merge_repeats(label, group) for label, group in groups.items()}
     results = [row.result for group in groups.values() for row in group]
     monitor = results[0].monitor if len({(each.monitor, each.monitor_mode) for each in results}) == 1 else None
     sign = -1 if monitor and results[0].monitor_mode == "max" else 1
@@ -108,15 +108,15 @@ def _by_speed_and_memory(comparison: Comparison) -> str:
         else:
             chosen = timed[0]
             choices.append(f"use {chosen.label} for speed")
-    if roomiest := _roomiest(comparison):
-        if roomiest is chosen:
+    if best_for_memory := _best_for_memory(comparison):
+        if best_for_memory is chosen:
             choices[0] += " and for memory"
         else:
-            choices.append(f"use {roomiest.label} if memory is short")
+            choices.append(f"use {best_for_memory.label} if memory is short")
     return "; ".join(choices)
 
 
-def _roomiest(comparison: Comparison) -> Row | None:
+def _best_for_memory(comparison: Comparison) -> Row | None:
     """The job that fits the largest batch or, without one budget for all, whose fullest device holds least.
 
     Among jobs that are about level, it is the one that takes the fewest devices, and then the fastest.

@@ -56,7 +56,7 @@ class Chart(Figure):
 
 
 def figures(comparison: Comparison) -> dict[str, Chart]:
-    """The charts for which there are figures, of those in NAMES. "comparison" has those of the strategies together."""
+    """Draw each chart in NAMES for which the jobs have figures. "comparison" combines all but "metrics"."""
     drawings = {name: draw for name, (applies, draw) in _CHARTS.items() if applies(comparison)}
     charts = {name: _chart(comparison, [draw]) for name, draw in drawings.items()}
     if drawings:
@@ -178,7 +178,7 @@ def _loss(axes: Axes, comparison: Comparison) -> None:
 
 
 def _metric(name: str, axes: Axes, comparison: Comparison) -> None:
-    """Its course over training or, if it was logged once, its value."""
+    """Draw a logged metric as curves over training, or as bars if it was logged only once."""
     rows = [row for row in comparison.finished if name in row.result.metrics]
     curves = [np.array(row.result.metric_curves.get(name, []), dtype=float).reshape(-1, 2) for row in rows]
     axes.set_title(name)

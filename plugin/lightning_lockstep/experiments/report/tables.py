@@ -8,7 +8,7 @@ from lightning_lockstep.experiments.report.comparison import Comparison
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 
-ABSENT = "-"
+_ABSENT = "-"
 
 
 @dataclass(repr=False)
@@ -41,7 +41,7 @@ def table(comparison: Comparison) -> Table:
     rows = []
     for row in comparison.rows:
         text = cells(row.result)
-        figures = [f"failed: {row.result.error}"] if row.result.error else [text.get(name, ABSENT) for name in names]
+        figures = [f"failed: {row.result.error}"] if row.result.error else [text.get(name, _ABSENT) for name in names]
         rows.append([row.label, *figures])
     return Table(["job", *names], rows)
 
@@ -54,7 +54,7 @@ def cells(result: Result) -> dict[str, str]:
 
 
 def distinct(names: Collection[str]) -> list[str]:
-    """Less the metrics that other columns show, and the two copies that Lightning makes for the step and the epoch."""
+    """Leave out the metrics that other columns show, and Lightning's `_step` and `_epoch` copies of a metric."""
     copies = {f"{name}_{suffix}" for name in names for suffix in ("step", "epoch")}
     return [name for name in names if name not in (*copies, "train_loss", "test_accuracy")]
 

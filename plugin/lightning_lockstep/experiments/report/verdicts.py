@@ -9,7 +9,7 @@ from lightning_lockstep.experiments.report.tables import speed_at_largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 
-CURVE_TOLERANCE = 1e-3
+_CURVE_TOLERANCE = 1e-3
 # Curves that stay this near for this many batches differ by rounding alone.
 _ROUNDING, _LONG_TOGETHER = 1e-5, 20
 _MOST_OUTPUT_DEVICES = 3  # the table has the others' figures
@@ -33,7 +33,7 @@ def verdict(comparison: Comparison) -> list[str]:
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    """Each once, with its jobs unless it is of all."""
+    """Give each distinct note once, and name the jobs that have it unless all do."""
     rows_of = defaultdict(list)
     for row in comparison.finished:
         for note in row.result.notes:
@@ -54,7 +54,7 @@ def _curves(comparison: Comparison) -> str:
     among = "" if len(groups[0]) == len(rows) else " of jobs with the same seed, initial weights and global batch"
     if gap == 0:
         return f"The loss curves{among} coincide exactly."
-    if gap <= CURVE_TOLERANCE:
+    if gap <= _CURVE_TOLERANCE:
         return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
     amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
     drift = _drift(first, other)
@@ -62,7 +62,7 @@ def _curves(comparison: Comparison) -> str:
 
 
 def _drift(first: Row, other: Row) -> str:
-    """Jobs that compute different things part at once. Sums in another order take many steps to matter."""
+    """Say if two curves part so gradually that rounding explains it. A real difference would show at once."""
     gaps = _gaps(first, other)
     together = len(list(takewhile(lambda gap: gap <= _ROUNDING, gaps)))
     if together < _LONG_TOGETHER or gaps[together] > 10 * _ROUNDING:
@@ -106,7 +106,7 @@ def _speed(comparison: Comparison) -> str:
 
 
 def _hardware(comparison: Comparison) -> str:
-    """Why the speeds may not say what they seem to."""
+    """Warn where the hardware makes the comparison of speeds misleading."""
     rows = by_speed(comparison)
     on_cpu = [row for row in rows if row.result.hardware == "cpu"]
     if on_cpu and any(row.result.hardware == "cuda" for row in rows):
@@ -132,7 +132,7 @@ def _memory(comparison: Comparison) -> str:
 
 
 def _output_device(row: Row) -> str:
-    """Both sides of giving a device to the outputs."""
+    """Say how much memory the output device took off the others, and how long it was idle."""
     result, index = row.result, row.result.output_device
     parts = []
     peaks, shares = dict(enumerate(result.peak_bytes or [])), dict(enumerate(result.busy_share or []))
