@@ -1,1 +1,1 @@
-"""`verify`: the promise, tried on the user's own module. `diagnosis.py` has the experiments in order."""
+"""`verify`, which checks that N ranks match one process. `diagnosis.py` has its experiments in order."""

@@ -18,7 +18,7 @@ from lightning_lockstep.errors import ConfigurationError
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalBatch:
     """One rank's share of one loader's batch. `samples` and `batch` are pickles, so each use gets new objects."""
 
     count: int
@@ -50,8 +50,8 @@ def keep_samples(loader: Any, folder: Path) -> Any:
     return loader
 
 
-def part_of(item: Item | None, folder: Path) -> Part | None:
-    """None if the loader has ended, or has no samples for this rank."""
+def local_batch(item: Item | None, folder: Path) -> LocalBatch | None:
+    """Keep what a loader gave this rank. Returns None if the loader has ended, or has no samples for this rank."""
     if item is None or item.plan is None or not item.plan.count:
         return None
     batch, count, file = item.batch, item.plan.count, _samples_file(folder, item.batch)
@@ -59,10 +59,10 @@ def part_of(item: Item | None, folder: Path) -> Part | None:
     if item.plan.rows > count:  # One process does not pad.
         batch = rows.take_rows(batch, item.plan.rows, range(count))
         samples = samples and objects.pack(objects.unpack(samples)[:count])
-    return Part(count, item.indices, samples, objects.pack(batch))
+    return LocalBatch(count, item.indices, samples, objects.pack(batch))
 
 
-def joined(loader: Any, parts: Sequence[Part | None]) -> Any:
+def joined(loader: Any, parts: Sequence[LocalBatch | None]) -> Any:
     """The batch that `loader` makes of all these samples."""
     given = [part for part in parts if part is not None]
     if not given:
@@ -86,7 +86,9 @@ def joined(loader: Any, parts: Sequence[Part | None]) -> Any:
 class Replay:
     """Takes a loader's place in one process. It has the length of the ranks' loaders, so schedules are theirs."""
 
-    def __init__(self, loader: Any, length: int | None, this_epoch: Callable[[], list[list[Part | None]]]) -> None:
+    def __init__(
+        self, loader: Any, length: int | None, this_epoch: Callable[[], list[list[LocalBatch | None]]]
+    ) -> None:
         self.loader, self._length, self._this_epoch = loader, length, this_epoch
 
     def __getattr__(self, name: str) -> Any:
@@ -103,7 +105,7 @@ class Replay:
 
 
 def _loaded(loader: DataLoader[Any], indices: list[Any]) -> Any:
-    """For a loader whose data set makes the batches, or that works on them after collating."""
+    """Load these indices again as one batch. It is for loaders whose samples could not be kept as they were collated."""
     whole = np.concatenate(indices) if isinstance(indices[0], np.ndarray) else [i for each in indices for i in each]
     private = copy.copy(loader)
     vars(private).update({"batch_sampler" if loader._auto_collation else "sampler": [whole]}, _iterator=None)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-_EPS = torch.finfo(torch.float32).eps  # for float64 too, since many modules compute their loss in float32
+_EPS = torch.finfo(torch.float32).eps  # it applies to float64 too, since many modules compute their loss in float32
 _RELATIVE = 1e-5
 _TIMES_NOISE = 8
-_MOST_NOISE = 0.05  # of an update's whole gradient. More than that is not rounding.
+_MOST_NOISE = 0.05  # Noise beyond this share of an update's whole gradient is not rounding.
 
 
-class Key(NamedTuple):
+class Quantity(NamedTuple):
     """`update` counts from 0. Weights and buffers are observed at the end, and have -1 there."""
 
     kind: str
@@ -28,14 +28,14 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Record:
+class Observations:
     """`steps` has the step that each update belongs to, and `moves` how far each weight has gone."""
 
-    values: dict[Key, torch.Tensor] = field(default_factory=dict)
+    values: dict[Quantity, torch.Tensor] = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
-    moves: dict[Key, float] = field(default_factory=dict)
+    moves: dict[Quantity, float] = field(default_factory=dict)
 
-    def describe(self, key: Key) -> str:
+    def describe(self, key: Quantity) -> str:
         when = f" in step {self.steps[key.update]}" if 0 <= key.update < len(self.steps) else ""
         return f"the {key.kind} {'of ' * (key.update >= 0)}`{key.name}`{when}"
 
@@ -45,30 +45,34 @@ class Difference(NamedTuple):
     is_in_gradient: bool = False
 
 
-class Observations:
+class Observer:
+    """Collects the gradients and learning rates of each update, and the weights and buffers at the end."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._record = Record()
-        self._start: dict[Key, torch.Tensor] = {}
-        self._latest: dict[Key, torch.Tensor] = {}
+        self._observed = Observations()
+        self._start: dict[Quantity, torch.Tensor] = {}
+        self._latest: dict[Quantity, torch.Tensor] = {}
 
     def start(self) -> None:
         self._start = {key: value for key, value in self._state().items() if key.kind == "weight"}
 
     def note_update(self, optimizer: Any, step: int) -> None:
-        record, names = self._record, {parameter: name for name, parameter in self._module.named_parameters()}
-        update, self._latest = len(record.steps), {}
-        record.steps.append(step)
+        observed, names = self._observed, {parameter: name for name, parameter in self._module.named_parameters()}
+        update, self._latest = len(observed.steps), {}
+        observed.steps.append(step)
         for index, group in enumerate(optimizer.param_groups):
             if group.get("lr") is not None:
                 rate = torch.tensor(float(group["lr"]), dtype=torch.float64)
-                record.values[Key("learning rate", f"param_groups[{index}]", update)] = rate
+                observed.values[Quantity("learning rate", f"param_groups[{index}]", update)] = rate
             for place, parameter in enumerate(group["params"]):
                 if parameter.grad is not None:
-                    key = Key("gradient", names.get(parameter, f"param_groups[{index}]['params'][{place}]"), update)
-                    record.values[key], self._latest[key] = _kept(parameter.grad), parameter.grad
+                    key = Quantity(
+                        "gradient", names.get(parameter, f"param_groups[{index}]['params'][{place}]"), update
+                    )
+                    observed.values[key], self._latest[key] = _cpu_copy(parameter.grad), parameter.grad
 
-    def take_gradients(self, other: Record) -> None:
+    def take_gradients(self, other: Observations) -> None:
         """Put `other`'s gradients in the place of those that were last noted."""
         for key, gradient in self._latest.items():
             if key in other.values and not gradient.is_sparse:
@@ -76,24 +80,31 @@ class Observations:
 
     def save(self, file: Path) -> None:
         state = self._state()
-        self._record.values.update(state)
-        self._record.moves = {key: _gap(value, state.get(key)) for key, value in self._start.items()}
-        torch.save(self._record, file)
+        self._observed.values.update(state)
+        self._observed.moves = {key: _gap(value, state.get(key)) for key, value in self._start.items()}
+        torch.save(self._observed, file)
 
-    def _state(self) -> dict[Key, torch.Tensor]:
+    def _state(self) -> dict[Quantity, torch.Tensor]:
         weights = dict(self._module.named_parameters())
         saved = self._module.state_dict().keys()
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in saved}
         kinds: dict[str, dict[str, Any]] = {"weight": weights, "buffer": buffers}
-        return {Key(kind, name): _kept(value) for kind, named in kinds.items() for name, value in named.items()}
+        return {
+            Quantity(kind, name): _cpu_copy(value) for kind, named in kinds.items() for name, value in named.items()
+        }
 
 
-def load(file: Path) -> Record:
+def load(file: Path) -> Observations:
     return torch.load(file, mmap=True, weights_only=False)
 
 
-def first_difference(found: Record, expected: Record, jittered: Record | None = None) -> Difference | None:
-    """The first thing that differs by more than rounding, which `jittered` may show to be large."""
+def first_difference(
+    found: Observations, expected: Observations, jittered: Observations | None = None
+) -> Difference | None:
+    """Find the first quantity that differs by more than rounding.
+
+    `jittered` is the expected fit from weights whose last bits were changed. It shows how much rounding can do.
+    """
     if found.steps != expected.steps:
         return Difference(f"the number of updates, {len(found.steps)} against {len(expected.steps)}")
     keys = sorted(expected.values | found.values, key=lambda key: (key.update < 0, key.update, key.kind != "gradient"))
@@ -117,35 +128,38 @@ def first_difference(found: Record, expected: Record, jittered: Record | None = 
     return None
 
 
-def max_difference(found: Record, expected: Record) -> float:
+def max_difference(found: Observations, expected: Observations) -> float:
     """The largest gap in a weight or a buffer."""
     pairs = [(value, expected.values.get(key)) for key, value in found.values.items() if key.update < 0]
     gaps = [_difference(*pair).abs().max() for pair in pairs if pair[0].numel()]
     return float(torch.stack(gaps).max()) if gaps else math.nan
 
 
-def not_finite(record: Record) -> str | None:
+def not_finite(observed: Observations) -> str | None:
     """Words for the first gradient or weight that holds NaN or infinity."""
-    for key, value in record.values.items():
+    for key, value in observed.values.items():
         if key.kind != "buffer" and not value.isfinite().all():
-            return record.describe(key)
+            return observed.describe(key)
     return None
 
 
-def has_trained(record: Record) -> bool:
-    """Weight decay moves weights without a gradient. An optimizer that Lightning does not wrap shows none."""
-    gradients = (value for key, value in record.values.items() if key.kind == "gradient")
-    return any(record.moves.values()) and (not record.steps or any(value.any() for value in gradients))
+def has_trained(observed: Observations) -> bool:
+    """Whether a gradient moved a weight, since weight decay alone proves nothing.
+
+    An optimizer that Lightning does not wrap shows no updates and no gradients, so there any movement counts.
+    """
+    gradients = (value for key, value in observed.values.items() if key.kind == "gradient")
+    return any(observed.moves.values()) and (not observed.steps or any(value.any() for value in gradients))
 
 
-def _by_update(keys: Iterable[Key], norms: dict[Key, float]) -> dict[int, float]:
+def _by_update(keys: Iterable[Quantity], norms: dict[Quantity, float]) -> dict[int, float]:
     totals: dict[int, float] = {}
     for key in keys:
         totals[key.update] = math.hypot(totals.get(key.update, 0), norms[key])
     return totals
 
 
-def _kept(tensor: torch.Tensor) -> torch.Tensor:
+def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
 
 

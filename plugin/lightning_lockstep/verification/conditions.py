@@ -1,4 +1,4 @@
-"""What an experiment holds still. These are changes to torch itself, made in processes that end with `verify`."""
+"""Switching off causes of a difference. These are changes to torch itself, in processes that end with `verify`."""
 
 import functools
 from collections.abc import Callable
@@ -13,32 +13,32 @@ _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropo
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _batch_norm = torch.batch_norm
 
-Site = tuple[tuple[str, int, int], ...]
+CallSite = tuple[tuple[str, int, int], ...]
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """A term of the loss, by the call that reduced it to one number.
 
     `site` has a file, a line and an instruction for each frame, the innermost first. `turn` counts the step's calls
     from there, and -1 stands for them all.
     """
 
-    site: Site
+    site: CallSite
     turn: int = -1
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """`muted_terms` are terms of the loss that keep their value and give no gradient."""
+    """`detached_terms` are terms of the loss that keep their value and give no gradient."""
 
-    holds_draws: bool = False
+    replaces_draws: bool = False
     freezes_batch_norm: bool = False
-    muted_terms: frozenset[Term] = frozenset()
+    detached_terms: frozenset[LossTerm] = frozenset()
 
 
 @functools.cache
 def switch_off_dropout() -> torch.library.Library:
-    """At the dispatcher, which every layer, function, thread and compiler goes through. It lasts for the process."""
+    """Switch dropout off for good at the dispatcher, which every layer, function, thread and compiler goes through."""
     aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
     operators = [getattr(aten, name + suffix).default for name in _DROPOUTS for suffix in ("", "_")]
     operators += [getattr(getattr(aten, name), overload) for name in _RECURRENT for overload in ("input", "data")]
@@ -55,7 +55,7 @@ def _without_dropout(operator: Any, place: int, *args: Any, **kwargs: Any) -> An
 
 
 def watch_batch_norm(is_frozen: bool) -> list[float]:
-    """The list gets a number for the input of each call that normalises by its own statistics.
+    """Patch `torch.batch_norm`. The returned list gets a checksum of the input of each call that uses batch statistics.
 
     A layer that is synced across ranks makes no such call. `is_frozen` has all calls use fixed statistics.
     """
@@ -68,7 +68,7 @@ def watch_batch_norm(is_frozen: bool) -> list[float]:
                 mean, variance = input.new_zeros(input.shape[1]), input.new_ones(input.shape[1])
             return _batch_norm(input, weight, bias, mean, variance, False, *rest)
         if training:
-            has_values = type(input) in (torch.Tensor, nn.Parameter)  # a compiler's has none, and counts as unequal
+            has_values = type(input) in (torch.Tensor, nn.Parameter)  # a traced tensor has none
             inputs.append(input.detach().double().square().sum().item() if has_values else float("nan"))
         return _batch_norm(input, *args)
 
@@ -77,14 +77,14 @@ def watch_batch_norm(is_frozen: bool) -> list[float]:
 
 
 def freeze_layers(module: nn.Module) -> None:
-    """Synced layers go by their mode alone."""
+    """Put BatchNorm layers in eval mode, since a synced layer bypasses the patch of `watch_batch_norm`."""
     for layer in module.modules():
         if isinstance(layer, _BatchNorm):
             layer.eval()
 
 
-def held(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Any) -> Any:
-    """If `function` draws each element by itself: a constant in the place of `drawn`, whatever the batch's size."""
+def with_constant_draw(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Any) -> Any:
+    """If `function` draws independent random elements, fill its result `drawn` with a constant from their range."""
 
     def argument(index: int, name: str, default: Any) -> Any:
         return kwargs.get(name, args[index] if index < len(args) else default)

@@ -8,9 +8,9 @@ from pathlib import Path
 from lightning_lockstep.errors import LockstepError, NonFiniteGradientError, PartedWaysError, ReplicaMismatchError
 from lightning_lockstep.launch.pool import Pool
 from lightning_lockstep.verification import comparison, fits, one_process
-from lightning_lockstep.verification.comparison import Difference, Record
-from lightning_lockstep.verification.conditions import Conditions, Term
-from lightning_lockstep.verification.fits import Job, RankReport
+from lightning_lockstep.verification.callbacks import Inputs, RankReport
+from lightning_lockstep.verification.comparison import Difference, Observations
+from lightning_lockstep.verification.conditions import Conditions, LossTerm
 from lightning_lockstep.verification.one_process import Variation
 from lightning_lockstep.verification.verdict import ADVICE, Verdict, not_compared
 
@@ -22,17 +22,17 @@ class Trial:
     conditions: Conditions
     reports: list[RankReport]
     file: Path
-    on_ranks: Record
-    alone: Record
-    jittered: Record | None = None
+    on_ranks: Observations
+    alone: Observations
+    jittered: Observations | None = None
     difference: Difference | None = None
 
 
 class Diagnosis:
-    def __init__(self, pool: Pool[Job], folder: Path, size: int) -> None:
+    def __init__(self, pool: Pool[Inputs], folder: Path, size: int) -> None:
         self._pool, self._size = pool, size
         self._files = (folder / f"fit_{number}.pt" for number in count())
-        self._causes: dict[str, list[Term]] = {}
+        self._causes: dict[str, list[LossTerm]] = {}
         self._remarks: list[str] = []
 
     def run(self) -> Verdict:
@@ -46,8 +46,8 @@ class Diagnosis:
         if reason := _why_not_shared(reports):
             return not_compared(reason)
         trial = self._compare(Conditions(), reports, file)
-        for record, where in ((trial.on_ranks, "on the ranks"), (trial.alone, "in one process")):
-            if found := comparison.not_finite(record):
+        for observed, where in ((trial.on_ranks, "on the ranks"), (trial.alone, "in one process")):
+            if found := comparison.not_finite(observed):
                 return not_compared(f"{found} holds NaN or infinity {where}.")
         steps = max(trial.on_ranks.steps, default=len(reports[0].steps))
         span = f"{steps} step{'s' * (steps > 1)}"
@@ -75,7 +75,7 @@ class Diagnosis:
         """Take one cause away after another. Returns what then still differs."""
         conditions, inputs = trial.conditions, [report.batch_norm_inputs for report in trial.reports]
         if self._depends_on_seed(trial):
-            self._causes["random"], conditions = [], replace(conditions, holds_draws=True)
+            self._causes["random"], conditions = [], replace(conditions, replaces_draws=True)
         if any(own != inputs[0] for own in inputs):
             self._causes["batch_norm"] = []
         # A synced layer is frozen as well, since it would couple the samples of a batch that is run in parts.
@@ -84,26 +84,27 @@ class Diagnosis:
             trial = self._trial(conditions)
             if trial.difference is None:
                 return None
-            if conditions.holds_draws and self._depends_on_seed(trial):
-                self._remarks.append("These draws cannot be held still, so they may hide other causes.")
+            if conditions.replaces_draws and self._depends_on_seed(trial):
+                self._remarks.append("These draws cannot be with_constant_draw still, so they may hide other causes.")
                 return None
 
-        (kinds,) = self._pool.run([partial(one_process.sort_terms, conditions, trial.reports)])
+        (kinds,) = self._pool.run([partial(one_process.classify_terms, conditions, trial.reports)])
         suspects = {kind: {term for term in kinds if kinds[term] == kind} for kind in kinds.values() if kind}
         if not suspects:
             return trial.difference
-        # Lockstep or the module may have a remedy for a term. So each kind is tried alone, and then all the rest.
-        mute = partial(self._with_muted, conditions)
-        rest = mute({term for term in kinds if kinds[term]})
-        if _in_gradient(rest) and _in_gradient(mute(set(kinds))):
+        # Lockstep or the module may already correct a suspect term. So a kind counts as a cause only if the gradients
+        # differ while all other terms are detached.
+        detach = partial(self._with_detached, conditions)
+        rest = detach({term for term in kinds if kinds[term]})
+        if _in_gradient(rest) and _in_gradient(detach(set(kinds))):
             return trial.difference  # it is not in the loss, so every term would seem to cause it
         for kind, terms in suspects.items():
-            if (len(suspects) == 1 and rest is None) or _in_gradient(mute(set(kinds) - terms)):
+            if (len(suspects) == 1 and rest is None) or _in_gradient(detach(set(kinds) - terms)):
                 self._causes[kind] = sorted(terms)
         return rest if suspects.keys() & self._causes else trial.difference
 
-    def _with_muted(self, conditions: Conditions, terms: set[Term]) -> Difference | None:
-        return self._trial(replace(conditions, muted_terms=frozenset(terms))).difference
+    def _with_detached(self, conditions: Conditions, terms: set[LossTerm]) -> Difference | None:
+        return self._trial(replace(conditions, detached_terms=frozenset(terms))).difference
 
     def _depends_on_seed(self, trial: Trial) -> bool:
         reseeded = self._alone(trial.conditions, trial.reports, Variation(trial.file, reseeds=True))
@@ -124,14 +125,14 @@ class Diagnosis:
         file, size = next(self._files), self._size
         return self._pool.run([partial(fits.fit_on_rank, conditions, rank, size, file) for rank in range(size)]), file
 
-    def _alone(self, conditions: Conditions, reports: list[RankReport], variation: Variation) -> Record:
+    def _alone(self, conditions: Conditions, reports: list[RankReport], variation: Variation) -> Observations:
         file = next(self._files)
         self._pool.run([partial(one_process.fit, conditions, reports, variation, file)])
         return comparison.load(file)
 
 
 def _why_not_shared(reports: list[RankReport]) -> str | None:
-    """Unless ranks had samples of their own, agreeing with one process proves nothing."""
+    """Say why the ranks did not divide the samples, if so. Agreeing with one process would then prove nothing."""
     if not reports[0].steps:
         return "no step ran. Check that the loader has batches, and the Trainer's limits."
     steps = [
@@ -142,10 +143,10 @@ def _why_not_shared(reports: list[RankReport]) -> str | None:
     if not shared:
         return "no step had samples on more than one rank. Give it more data."
     for loader in range(len(shared[0][0])):
-        marks = [
+        contents = [
             [part and (part.batch, repr(part.indices)) for part in (own[loader] for own in ranks)] for ranks in shared
         ]
-        if all(len(set(step)) == 1 and step[0] for step in marks):
+        if all(len(set(step)) == 1 and step[0] for step in contents):
             return (
                 "all ranks got the same batches, so each sample would count once for each rank. Shard the data by "
                 "rank, or for a stream pass strategy=LockstepStrategy(shard_iterables=True)."
@@ -157,7 +158,7 @@ def _in_gradient(difference: Difference | None) -> bool:
     return difference is not None and difference.is_in_gradient
 
 
-def _places(terms: list[Term]) -> str:
+def _places(terms: list[LossTerm]) -> str:
     places = dict.fromkeys(f"line {site[0][1]}{_of_file(site[0][0])}" for site, _ in terms if site)
     return f" See {', '.join(places)}." if places else ""
 

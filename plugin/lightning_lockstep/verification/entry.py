@@ -14,10 +14,11 @@ from lightning_lockstep.launch.pool import pool_for
 from lightning_lockstep.strategies.lockstep import LockstepMixin, LockstepStrategy
 from lightning_lockstep.strategies.parameter_server import ParameterServerMixin
 from lightning_lockstep.verification import fits
+from lightning_lockstep.verification.callbacks import Inputs
 from lightning_lockstep.verification.diagnosis import Diagnosis
 from lightning_lockstep.verification.verdict import Verdict, not_compared
 
-# Whatever the user says: the fits only train, leave no files, and end after their steps.
+# These override the user's arguments, so that the fits only train, leave no files, and end after their steps.
 _FIXED = {
     **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"), False),
     **dict.fromkeys(("profiler", "min_epochs", "min_steps", "max_time", "val_check_interval"), None),
@@ -53,15 +54,15 @@ def verify(
         arguments["precision"] = "32-true"
 
     with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as name:
-        job = fits.Job(module, train_dataloaders, datamodule, steps, strategy, arguments, Path(name))
+        inputs = Inputs(module, train_dataloaders, datamodule, steps, strategy, arguments, Path(name))
         roots = {"module": module, "train_dataloaders": train_dataloaders, "datamodule": datamodule, **arguments}
-        with pool_for(job, roots | {"strategy": strategy}, job.folder) as pool:
+        with pool_for(inputs, roots | {"strategy": strategy}, inputs.folder) as pool:
             size = arguments["devices"]
             if type(size) is not int or size < 1 or strategy.parallel_devices:
                 (size,) = pool.run([fits.count_devices])
             if size == 1:
                 return not_compared("one device is one process, so there is nothing to compare. Pass devices=2.")
-            verdict = Diagnosis(pool, job.folder, size).run()
+            verdict = Diagnosis(pool, inputs.folder, size).run()
     if is_mixed:
         remark = "They were compared in float32, since the rounding of 16 bits would hide real differences."
         return replace(verdict, details=[*verdict.details, remark])

@@ -12,12 +12,13 @@ from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import verifying
 from lightning_lockstep.data import randomness
 from lightning_lockstep.verification import batches, comparison, fits, terms
-from lightning_lockstep.verification.conditions import Conditions, Term, freeze_layers
-from lightning_lockstep.verification.fits import Job, RankReport, ReplayWatcher
+from lightning_lockstep.verification.callbacks import Inputs, RankReport, ReplayCallback, make_callback
+from lightning_lockstep.verification.conditions import Conditions, LossTerm, freeze_layers
 
 _JITTER = 4 * torch.finfo(torch.float32).eps
-_SHAKE = 0.3  # of a parameter's size
-_SPARE_SETTINGS = 4  # beyond those that a term's factors take up
+_PERTURBATION = 0.3  # of a parameter's size
+# Solving for a term's factors takes one setting of the weights for each rank. These further settings test the solution.
+_SPARE_SETTINGS = 4
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,16 @@ class Variation:
     reseeds: bool = False
 
 
-class _Reference(ReplayWatcher):
-    def __init__(self, job: Job, conditions: Conditions, reports: list[RankReport], variation: Variation) -> None:
-        super().__init__(job, conditions, reports)
+class _Reference(ReplayCallback):
+    def __init__(self, inputs: Inputs, conditions: Conditions, reports: list[RankReport], variation: Variation) -> None:
+        super().__init__(inputs, conditions, reports)
         self._variation = variation
         self._followed = variation.follows and comparison.load(variation.follows)
         self._weights: list[float] = []
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self._variation.jitters:
-            _shake(module, 0, lambda parameter: _JITTER * parameter)
+            _perturb(module, 0, lambda parameter: _JITTER * parameter)
         if self._variation.reseeds:
             randomness.diverge(1, module.device)
             for generator in (each for layer in module.modules() for each in randomness.generators_of(layer)):
@@ -53,17 +54,17 @@ class _Reference(ReplayWatcher):
         super().on_train_start(trainer, module)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        # Rank 0's random numbers are one process's, and it has also drawn its loaders' seeds.
+        # Start from rank 0's random state, which its loaders have advanced by drawing their seeds.
         states = self.reports[0].random_states
         if not self._variation.reseeds and self.batches < len(states):
             randomness.restore(states[self.batches], module.device)
 
     def step(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Lightning knows no weights. With them, the loss is a mean over the units of all accumulated batches."""
+        """Apply the step's "weight", which Lightning ignores, so that accumulated batches count by their weights."""
         output = super().step(step, *args)
-        if self.job.module.trainer.accumulate_grad_batches == 1:
+        if self.inputs.module.trainer.accumulate_grad_batches == 1:
             return output
-        if (weight := self.job.weight_of(args[0], output)) is None:
+        if (weight := self.inputs.weight_of(args[0], output)) is None:
             return output
         self._weights.append(weight)
         result = output if isinstance(output, dict) else {"loss": output}
@@ -76,15 +77,15 @@ class _Reference(ReplayWatcher):
                 parameter.grad.mul_(trainer.accumulate_grad_batches / total)
         super().on_before_optimizer_step(trainer, module, optimizer)
         if self._followed:
-            self.observations.take_gradients(self._followed)
+            self.observer.take_gradients(self._followed)
 
 
-class _Parts(ReplayWatcher):
-    """It makes no update, so only the shaking changes the weights."""
+class _TermClassifier(ReplayCallback):
+    """Runs each batch whole and rank by rank, at several perturbed weights. It never updates the weights."""
 
-    def __init__(self, job: Job, conditions: Conditions, reports: list[RankReport]) -> None:
-        super().__init__(job, conditions, reports)
-        self.kinds: dict[Term, set[str]] = defaultdict(set)
+    def __init__(self, inputs: Inputs, conditions: Conditions, reports: list[RankReport]) -> None:
+        super().__init__(inputs, conditions, reports)
+        self.kinds: dict[LossTerm, set[str]] = defaultdict(set)
         self._mode = terms.StepMode(conditions)
         self._values: terms.Values = {}
 
@@ -100,17 +101,17 @@ class _Parts(ReplayWatcher):
         pass
 
     def step(self, step: Callable[..., Any], *args: Any) -> None:
-        module = self.job.module
+        module = self.inputs.module
         parts = [self.parts(self.batches, loader) for loader in range(len(self.loaders))]
         by_rank = [rank for rank in zip(*parts, strict=True) if any(rank)]
         start = {name: value.clone() for name, value in module.state_dict().items() if torch.is_tensor(value)}
 
         def run(setting: int, chosen: Any) -> tuple[terms.Values, float]:
             _restore(module, start)
-            _shake(module, setting, _shaking)
+            _perturb(module, setting, _perturbation_size)
             made = [batches.joined(loader, own) for loader, own in zip(self.loaders, chosen, strict=True)]
             batch = verifying.as_step_gets_it(module.trainer, made)
-            weight = self.job.weight_of(batch, self._evaluate(step, batch, *args[1:]))
+            weight = self.inputs.weight_of(batch, self._evaluate(step, batch, *args[1:]))
             return self._values, sum(part.count for own in chosen for part in own if part) if weight is None else weight
 
         settings = range(len(by_rank) + _SPARE_SETTINGS)
@@ -124,10 +125,10 @@ class _Parts(ReplayWatcher):
 
     def _evaluate(self, step: Callable[..., Any], *args: Any) -> Any:
         self._mode, self._values = terms.StepMode(self.conditions), defaultdict(float)
-        freeze_layers(self.job.module)
+        freeze_layers(self.inputs.module)
         with torch.compiler.set_stance("force_eager"), self._mode:
             output = step(*args)
-        if self.job.module.automatic_optimization and output is not None:
+        if self.inputs.module.automatic_optimization and output is not None:
             self._note(output["loss"] if isinstance(output, dict) else output)
         return output
 
@@ -136,26 +137,26 @@ class _Parts(ReplayWatcher):
             self._values[term] += value
 
 
-def fit(conditions: Conditions, reports: list[RankReport], variation: Variation, file: Path, job: Job) -> None:
-    watcher = fits.make_watcher(_Reference, job, conditions, reports, variation)
-    fits.fit_alone(job, watcher)
-    watcher.observations.save(file)
+def fit(conditions: Conditions, reports: list[RankReport], variation: Variation, file: Path, inputs: Inputs) -> None:
+    callback = make_callback(_Reference, inputs, conditions, reports, variation)
+    fits.fit_alone(inputs, callback)
+    callback.observer.save(file)
 
 
-def sort_terms(conditions: Conditions, reports: list[RankReport], job: Job) -> dict[Term, str]:
-    """Each term's cause, or "". One batch can hide what another shows, so the most general one counts."""
-    watcher = fits.make_watcher(_Parts, job, conditions, reports)
-    fits.fit_alone(job, watcher)
+def classify_terms(conditions: Conditions, reports: list[RankReport], inputs: Inputs) -> dict[LossTerm, str]:
+    """Give each term's cause of a difference, or "" for none. Where batches disagree, the most general cause counts."""
+    callback = make_callback(_TermClassifier, inputs, conditions, reports)
+    fits.fit_alone(inputs, callback)
     order = ["", "summed_loss", "other_weights", "couples_samples"]
-    return {term: max(kinds, key=order.index) for term, kinds in watcher.kinds.items()}
+    return {term: max(kinds, key=order.index) for term, kinds in callback.kinds.items()}
 
 
-def _shaking(parameter: torch.Tensor) -> torch.Tensor:
-    return _SHAKE * parameter.abs().mean().clamp(min=0.03)
+def _perturbation_size(parameter: torch.Tensor) -> torch.Tensor:
+    return _PERTURBATION * parameter.abs().mean().clamp(min=0.03)
 
 
 @torch.no_grad()
-def _shake(module: torch.nn.Module, seed: int, size: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _perturb(module: torch.nn.Module, seed: int, size: Callable[[torch.Tensor], torch.Tensor]) -> None:
     generator = torch.Generator().manual_seed(seed)
     for parameter in module.parameters():
         if parameter.requires_grad:

@@ -16,22 +16,22 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.data.structures import tensors_in
-from lightning_lockstep.verification.conditions import Conditions, Site, Term, held
+from lightning_lockstep.verification.conditions import CallSite, Conditions, LossTerm, with_constant_draw
 
-Values = dict[Term, float]
+Values = dict[LossTerm, float]
 
 _RELATIVE_ROUNDING = 1e-5
 _ROUNDING_OF_TOTAL = 1e-7
 
 
 class StepMode(TorchFunctionMode):
-    """Around one `training_step`. It applies `conditions`, and keeps the step's reductions."""
+    """Applies `conditions` during one `training_step`, and keeps the step's reductions."""
 
     def __init__(self, conditions: Conditions) -> None:
         super().__init__()
         self._conditions = conditions
-        self._reductions: dict[Any, tuple[Term, torch.Tensor]] = {}
-        self._turns = Counter[Site]()
+        self._reductions: dict[Any, tuple[LossTerm, torch.Tensor]] = {}
+        self._turns = Counter[CallSite]()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -40,17 +40,17 @@ class StepMode(TorchFunctionMode):
         result = function(*args, **kwargs)
         if not isinstance(result, torch.Tensor):
             return result
-        if self._conditions.holds_draws:
-            result = held(function, args, kwargs, result)
+        if self._conditions.replaces_draws:
+            result = with_constant_draw(function, args, kwargs, result)
         if result.grad_fn is None or result.numel() != 1:
             return result
         if not any(each.requires_grad and each.numel() > 1 for each in tensors_in((args, kwargs))):
             return result
         site = _site(sys._getframe(1))
-        term = Term(site, self._turns[site])
+        term = LossTerm(site, self._turns[site])
         self._turns[site] += 1
         self._reductions[result.grad_fn] = term, result.detach().clone()
-        return result * 0 + result.detach() if {term, Term(site)} & self._conditions.muted_terms else result
+        return result * 0 + result.detach() if {term, LossTerm(site)} & self._conditions.detached_terms else result
 
     def values(self, loss: torch.Tensor) -> Values:
         """What each outermost reduction adds to `loss`."""
@@ -65,7 +65,7 @@ class StepMode(TorchFunctionMode):
                 nodes.extend(child for child, _ in node.next_functions)
         values: Values = defaultdict(float)
         if found:
-            # By the edge, since `loss += ...` has since given the first term's tensor another node and value.
+            # Differentiate by graph edge, because `loss += ...` gives the first term's tensor another node and value.
             edges = [torch.autograd.graph.GradientEdge(node, 0) for node in found]
             factors = torch.autograd.grad(loss.sum(), edges, retain_graph=True)
             for node, factor in zip(found, factors, strict=True):
@@ -74,8 +74,8 @@ class StepMode(TorchFunctionMode):
         return values
 
 
-def _site(frame: FrameType | None) -> Site:
-    """The frames from the call up to `training_step`, less torch's and ours."""
+def _site(frame: FrameType | None) -> CallSite:
+    """The frames from the call up to `training_step`, without torch's and ours."""
     site = []
     while frame is not None:
         name = frame.f_globals.get("__name__", "")
@@ -87,7 +87,9 @@ def _site(frame: FrameType | None) -> Site:
     return tuple(site)
 
 
-def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]) -> dict[Term, str]:
+def kinds_of(
+    wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]
+) -> dict[LossTerm, str]:
     """Each term's cause, or "" if it combines by `shares` as Lockstep combines it.
 
     `wholes` has the batch's values at several settings of the weights, and `parts` each part's at the same settings.
@@ -97,7 +99,7 @@ def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares
     in_loops = {term.site for term in in_wholes - in_parts}  # a loop over the samples is one term
     total = max((sum(map(abs, whole.values())) for whole in wholes), default=0)
     kinds = {}
-    for term in {Term(term.site) if term.site in in_loops else term for term in in_wholes | in_parts}:
+    for term in {LossTerm(term.site) if term.site in in_loops else term for term in in_wholes | in_parts}:
         whole = np.array([_value(values, term) for values in wholes])
         columns = np.array([[_value(values, term) for values in row] for row in parts])
         columns[:, np.isnan(columns).all(axis=0)] = 0  # a mean over nothing
@@ -106,8 +108,8 @@ def kinds_of(wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares
     return kinds
 
 
-def _value(values: Values, term: Term) -> float:
-    return sum((value for each, value in values.items() if term in (each, Term(each.site))), 0.0)
+def _value(values: Values, term: LossTerm) -> float:
+    return sum((value for each, value in values.items() if term in (each, LossTerm(each.site))), 0.0)
 
 
 def _kind(whole: np.ndarray, parts: np.ndarray, shares: np.ndarray, total: float) -> str:
