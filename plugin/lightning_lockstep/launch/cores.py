@@ -24,11 +24,11 @@ def share_cores(world: World) -> None:
 
 
 def thread_share(members: Sequence[Member], rank: int, usable_cores: int) -> int:
-    """Ranks that a scheduler has pinned to cores of their own do not divide those again."""
+    """Count the threads for `rank`. Cores that a scheduler has pinned to it alone are not divided again."""
     me = members[rank]
     neighbours = [member for member in members if member.kernel == me.kernel]
-    rivals = sum(not set(member.cores).isdisjoint(me.cores) for member in neighbours)
-    return max(1, min(len(me.cores) // rivals, usable_cores // len(neighbours)))
+    sharing = sum(not set(member.cores).isdisjoint(me.cores) for member in neighbours)
+    return max(1, min(len(me.cores) // sharing, usable_cores // len(neighbours)))
 
 
 def _usable_cores() -> int:

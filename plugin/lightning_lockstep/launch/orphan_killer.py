@@ -15,12 +15,12 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
-GRACE_S = 8.0  # a rank that can act has ended itself by then
-RESCUE_GRACE_S = 30.0  # or has saved the run
+GRACE_S = 8.0  # A rank that is still running Python ends itself within this time.
+RESCUE_GRACE_S = 30.0  # With `rescue_dir`, it first saves a checkpoint.
 
 
 def start_orphan_killer(rank_pids: Iterable[int], grace_s: float = GRACE_S) -> subprocess.Popen[bytes] | None:
-    """It exits with the last of the ranks. None where there are no process descriptors, which came with Linux 5.3."""
+    """Start the process, which exits with the last rank. Returns None without the process descriptors of Linux 5.3."""
     with ExitStack() as stack:
         descriptors = []
         for pid in (os.getpid(), *rank_pids):

@@ -80,7 +80,7 @@ class Pool(Generic[S]):
 
     def _collect(self, count: int) -> list[Any]:
         results: dict[int, Any] = {}
-        echo: Exception | None = None
+        secondhand_error: Exception | None = None
         deadline = float("inf")
         while len(results) < count and time.monotonic() < deadline:
             waiting = {self._connections[index]: index for index in range(count) if index not in results}
@@ -95,12 +95,12 @@ class Pool(Generic[S]):
                     results[index], error = objects.unpack(connection.recv_bytes())
                 except (EOFError, OSError):
                     raise self._death(index) from None
-                if isinstance(error, errors.RankFailedError):  # the rank that failed tells it better
-                    echo, deadline = error, min(deadline, time.monotonic() + _FIRST_CAUSE_WAIT_S)
+                if isinstance(error, errors.RankFailedError):  # wait a little for the failed rank's own error
+                    secondhand_error, deadline = error, min(deadline, time.monotonic() + _FIRST_CAUSE_WAIT_S)
                 elif error is not None:
                     raise error
-        if echo is not None:
-            raise echo
+        if secondhand_error is not None:
+            raise secondhand_error
         return [results[index] for index in range(count)]
 
     def _log(self, index: int) -> Path:
@@ -148,7 +148,7 @@ def _serve(address: Path, log: Path) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """Any other library's error may not survive pickling, so it travels as its traceback."""
+    """Keep the class of our own errors. Any other may not survive pickling, so it travels as its traceback."""
     if type(error).__module__ == errors.__name__:
         return type(error)(str(error))
     summary = traceback.format_exception_only(error)[0].strip()

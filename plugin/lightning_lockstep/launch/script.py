@@ -20,7 +20,7 @@ _first_folder = "."
 with suppress(OSError):
     _first_folder = os.getcwd()  # the script may change folder before it reaches the Trainer, and will do so again
 
-# The process that started this one as a rank. Removed, since our own children are not its ranks.
+# The process that started this one as a rank. The variable is removed, since our own children are not its ranks.
 leader_pid = int(os.environ.pop(_LEADER_VARIABLE, 0)) or None
 
 
@@ -41,7 +41,7 @@ def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes
 
 
 def follow(pid: int) -> None:
-    """End this process when its parent `pid` is gone. Covers the times at which no heartbeat exists."""
+    """End this process when its parent `pid` is gone, also before and between Trainer calls, with no heartbeat."""
 
     def watch() -> None:
         while os.getppid() == pid:

@@ -48,21 +48,17 @@ class Session:
         self._connection: ControlConnection | None = None
         self._store: dist.Store | None = None
         wire.require_rpc()
-        # The world's error can be raised at any line. It must neither cut the clean-up short nor slip past it.
+        # Another rank's failure can be raised here at any line. `uninterrupted` holds it back, so the inner clean-up
+        # runs whole. The outer clean-up is for a failure that is raised as `uninterrupted` ends.
         with self._closed_on_error(), self._world.uninterrupted(), self._closed_on_error():
-            rpc_group = agreement.exchange("starting the parameter server", self._open(site) if self._leads else None)[
-                0
-            ]
+            opened = self._open(site) if self._world.rank == 0 else None
+            rpc_group = agreement.exchange("starting the parameter server", opened)[0]
             assert rpc_group is not None
             self.server = rpc_group.server
             wire.join(rpc_group, self._world.rank, self._world.check)
 
-    @property
-    def _leads(self) -> bool:
-        return self._world.rank == 0
-
     def salvageable(self) -> bool:
-        """After a failure: whether this trainer can still ask the server for its weights."""
+        """After a failure, tell whether this trainer can still ask the server for its weights."""
         return self._connection is not None and self._connection.answers()
 
     def close(self, *, sound: bool) -> None:
@@ -111,12 +107,12 @@ class Session:
 
 
 def prepare(site: Site) -> None:
-    """On rank 0, before the other trainers are started."""
+    """Get ready for a server. Rank 0 calls this before it starts the other trainers."""
     if site.extra_rank:
         atexit.unregister(_release_unused_server)
         atexit.register(_release_unused_server, site)
     else:
-        fresh.warm_up()  # its imports then overlap with theirs
+        fresh.warm_up()  # the server's imports then overlap with the trainers'
 
 
 def serve_as_extra_rank(site: Site, timeout: timedelta) -> None:

@@ -47,7 +47,10 @@ class Topology:
 
 @dataclass
 class WorkerProcesses:
-    """One rank's view. `children` are the ranks that it started, and `variables` what it sets while they work."""
+    """What one rank knows of the ranks' processes.
+
+    `children` are the ranks that it started, and `variables` the environment variables that it sets while they work.
+    """
 
     origin: Origin
     local_size: int = 0

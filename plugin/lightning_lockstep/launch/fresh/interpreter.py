@@ -46,7 +46,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _kill_group(pid: int) -> None:
-    """A resource tracker is spared: it removes the named semaphores and segments of the dead, and then exits."""
+    """Kill a process group but for its resource trackers, which remove the named semaphores and segments of the dead."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, 0 if sys.platform == "linux" else signal.SIGKILL)
         killed: set[int] = set()
@@ -74,7 +74,7 @@ class _ForkServer:
         self.stamps: dict[str, tuple[int, int] | None] = {}
 
     def preload(self) -> None:
-        # A timer and not PR_SET_PDEATHSIG, which fires when the parent's *thread* ends.
+        # A timer watches the parent, because PR_SET_PDEATHSIG would fire as soon as the parent's *thread* ends.
         signal.signal(signal.SIGALRM, self.check_parent)
         signal.signal(STOP, self.exit)
         signal.signal(signal.SIGTERM, self.exit_if_idle)
@@ -95,7 +95,7 @@ class _ForkServer:
             self.exit()
 
     def exit_if_idle(self, *_: Any) -> None:
-        """Ranks die with this process, and those of a pre-empted job have a step to finish and a checkpoint to save."""
+        """Ignore SIGTERM while ranks run. They would die with this process, before they had saved their checkpoint."""
         if not self.connections:
             self.exit()
 

@@ -18,7 +18,7 @@ class LeftOut:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # pickle, copy and others look for their protocols so
+        if name.startswith("_"):  # pickle and copy probe for such names, and expect AttributeError
             raise AttributeError(name)
         self._refuse()
 

@@ -34,7 +34,7 @@ class _Handler:
             logging.Handler.__init__(handler)
             vars(handler).update(attributes)
         elif isinstance(self.target, Path):
-            # Appending, and never rotating: the file is the caller's.
+            # The file belongs to the caller, so a rank only appends to it and never rotates it.
             handler = logging.FileHandler(log if self.in_job_folder and log else self.target, "a", "utf-8", delay=True)
         elif self.target is not None:
             handler = logging.StreamHandler(getattr(sys, self.target))
@@ -97,10 +97,11 @@ class LogSettings:
 
 
 def _filters_for_shown_warnings() -> Iterator[tuple[Any, ...]]:
-    """Python shows a warning once for each place, and new ranks would show it again in every call."""
+    """Ignore the warnings that this process has shown already, or each call's new ranks would show them again."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
-            shown = object.__getattribute__(module, "__dict__").get("__warningregistry__", ())  # lazy modules stay so
+            # `getattr` would make a lazy module import itself.
+            shown = object.__getattribute__(module, "__dict__").get("__warningregistry__", ())
             for text, category, line in [key for key in list(shown) if isinstance(key, tuple) and len(key) == 3]:
                 yield "ignore", re.compile(re.escape(text) + r"\Z"), category, name, line
 
@@ -129,7 +130,7 @@ def _describe_handler(handler: logging.Handler, log_dir: Path | None) -> _Handle
     elif type(handler) is not logging.StreamHandler and _pickles((type(handler), attributes)):
         described.custom = type(handler), attributes
     else:
-        # Also for a handler that cannot be rebuilt: its records are printed and not lost.
+        # A handler that cannot be rebuilt ends up here too, so that its records are printed and not lost.
         described.target = "stdout" if stream in (sys.stdout, sys.__stdout__) else "stderr"
     return described
 

@@ -28,7 +28,7 @@ class Region:
         return os.path.isfile(self.path) and os.stat(self.path).st_ino == self.inode
 
     def is_still_mapped(self) -> bool:
-        """False also where the kernel does not say."""
+        """Whether these addresses still map this file. It is also false where the kernel does not say."""
         with suppress(OSError):
             return os.readlink(f"/proc/self/map_files/{self.start:x}-{self.end:x}") == self.path
         return False
@@ -61,6 +61,6 @@ class MappedFiles:
 
     @cached_property
     def _unedited(self) -> set[int]:
-        """The starts of the maps without pages of their own. A private map gets one for each page that is written."""
+        """The start addresses of the maps that were never written to. A write to a private map makes an anonymous page."""
         maps = psutil.Process().memory_maps(grouped=False)
         return {int(entry.addr.partition("-")[0], 16) for entry in maps if not entry.anonymous and not entry.swap}

@@ -15,7 +15,7 @@ import psutil
 
 from lightning_lockstep.errors import LockstepWarning
 
-# By a module's name: its spec, which a reload replaces, and a time after which a change to its file is not loaded.
+# Each module's spec, which a reload replaces, and the time at which it was loaded, as near as is known.
 _load_times: dict[str, tuple[ModuleSpec | None, float]] = {}
 
 
@@ -30,7 +30,7 @@ class Modules:
     def capture(cls) -> Self:
         files = {name: file for name, module in list(sys.modules.items()) if (file := _own_source(module))}
         main = sys.modules["__main__"]
-        # Source without a file has no modification time.
+        # A notebook's cells are the entries without a modification time.
         cells = {name: entry for name, entry in linecache.cache.copy().items() if len(entry) == 4 and entry[1] is None}
         spec = getattr(main, "__spec__", None)
         return cls(getattr(main, "__file__", None), spec and spec.name, files, cells)
@@ -70,8 +70,8 @@ def warn_of_edits(definitions: list[Any]) -> None:
 
 
 def _was_edited(module: Any, file: str) -> bool:
-    """Python keeps no time of import. Until a rank imports the module, the time of its .pyc file is the nearest."""
-    with suppress(OSError):  # the ranks' import will say so
+    """Python keeps no time of import, so this takes that of the .pyc file, and notes it before a rank rewrites that."""
+    with suppress(OSError):  # if the file is gone, the ranks' import reports it
         modified_at, spec = os.path.getmtime(file), module.__spec__
         if module.__name__ not in _load_times or _load_times[module.__name__][0] is not spec:
             cached = spec and not sys.dont_write_bytecode and spec.cached

@@ -28,7 +28,7 @@ from lightning_lockstep.launch.fresh.logs import LogSettings
 from lightning_lockstep.launch.fresh.memory import Block, BlockReader, BlockWriter, anonymous_file
 from lightning_lockstep.launch.fresh.modules import Modules, bind_to_main, in_main, warn_of_edits
 from lightning_lockstep.launch.fresh.state import ProcessState
-from lightning_lockstep.launch.fresh.unpicklable import Failure, find_failure
+from lightning_lockstep.launch.fresh.unpicklable import Unpicklable, find_unpicklable
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | N
     What cannot be pickled is left out if rank 0 may well be alone in using it. Otherwise this raises
     ConfigurationError with the path to it.
     """
-    left_out: dict[int, Failure] = {}
+    left_out: dict[int, Unpicklable] = {}
     content = work, ProcessState.capture(), LogSettings.capture(log_dir)
     while True:
         with anonymous_file() as file, BlockWriter() as blocks:
@@ -58,24 +58,24 @@ def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | N
             return
 
 
-def _leave_out_or_raise(error: Exception, roots: dict[str, object], left_out: dict[int, Failure]) -> None:
+def _leave_out_or_raise(error: Exception, roots: dict[str, object], left_out: dict[int, Unpicklable]) -> None:
     known = len(left_out)
-    while failure := find_failure(roots, partial(_PayloadPickler, blocks=None, left_out=left_out)):
-        spare = failure.spare_part()
-        if spare is None or id(spare.value) in (*left_out, *map(id, roots.values())):
+    while failure := find_unpicklable(roots, partial(_PayloadPickler, blocks=None, left_out=left_out)):
+        dispensable = failure.dispensable_part()
+        if dispensable is None or id(dispensable.value) in (*left_out, *map(id, roots.values())):
             raise failure.refusal() from error
-        left_out[id(spare.value)] = spare
+        left_out[id(dispensable.value)] = dispensable
     if len(left_out) == known:
         raise ConfigurationError(f"The caller's settings cannot be pickled for the other ranks: {error}") from error
 
 
 def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
-    """In a rank: make this process like the caller, and return the work."""
+    """Give this rank's process the caller's state, and return the work."""
     # Every rank has the same open file and so the same position in it. A map has a position of its own.
     with mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ) as file:
         pickle.load(file).restore()
         unpickler = _PayloadUnpickler(file, BlockReader(descriptors[1:]))
-        with warnings.catch_warnings(action="ignore"):  # the caller heard these when it imported and built the same
+        with warnings.catch_warnings(action="ignore"):  # the caller has shown the same warnings already
             work, state, logs = unpickler.load()
         bind_to_main(unpickler.load())
     for descriptor in descriptors:
@@ -89,7 +89,7 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
 class _PayloadPickler(cloudpickle.Pickler):
     """Without `blocks` it is a dry run, which leaves the contents of buffers out."""
 
-    def __init__(self, file: IO[bytes], blocks: BlockWriter | None, left_out: dict[int, Failure]) -> None:
+    def __init__(self, file: IO[bytes], blocks: BlockWriter | None, left_out: dict[int, Unpicklable]) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.definitions: list[Any] = []
         self._arrays, self._left_out = arrays.ArrayPickler(blocks), left_out
@@ -121,14 +121,14 @@ class _PayloadPickler(cloudpickle.Pickler):
 
 
 def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
-    """Torch refuses these because their class is made on the fly, which is no obstacle to cloudpickle."""
+    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send that class."""
     if not parametrize.is_parametrized(module):
         return None
     return copyreg.__newobj__, (type(module),), super(type(module), module).__getstate__()  # type: ignore
 
 
 def _is_module_with_own_class(obj: Any) -> bool:
-    """Such as `torch.backends.cudnn`, which cloudpickle takes for an ordinary object."""
+    """Cloudpickle takes a module with a class of its own, such as `torch.backends.cudnn`, for an ordinary object."""
     kind = type(obj)
     return kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj
 

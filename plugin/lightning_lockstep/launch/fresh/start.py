@@ -10,12 +10,12 @@ from pathlib import Path
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch.fresh.payload import pack
 from lightning_lockstep.launch.fresh.process import RankProcess
-from lightning_lockstep.launch.fresh.template import Template
+from lightning_lockstep.launch.fresh.warm_interpreter import WarmInterpreter
 
-WARM_VARIABLE = "LOCKSTEP_WARM"
+_WARM_VARIABLE = "LOCKSTEP_WARM"
 
 _lock = threading.RLock()
-_template: Template | None = None
+_interpreter: WarmInterpreter | None = None
 
 
 def start_ranks(
@@ -38,9 +38,9 @@ def start_ranks(
     ranks: list[RankProcess] = []
     with _lock:
         try:
-            _current_template()  # a cold one imports while we pickle
+            _current_interpreter()  # a cold one imports while we pickle
             with pack(work, roots, log_dir) as payload:
-                template = _ready_template()
+                interpreter = _ready_interpreter()
                 for index, added in enumerate(environments):
                     name = added.get("RANK", added.get("LOCAL_RANK", str(index + 1)))
                     request = {
@@ -52,13 +52,13 @@ def start_ranks(
                         "threads": threads,
                         "log": log_dir and log_dir.absolute() / f"rank_{name}.log",
                     }
-                    ranks.append(template.fork(request, payload))
+                    ranks.append(interpreter.fork(request, payload))
         except BaseException:
             for rank in ranks:
                 rank.kill()
                 rank.wait()
             if not keep_warm:
-                stop_warm_interpreter()
+                _stop()
             raise
         if not keep_warm:
             _retire()
@@ -68,66 +68,66 @@ def start_ranks(
 def warm_up() -> None:
     """Have the interpreter begin its imports, for a `start_ranks` that is soon to come."""
     with _lock:
-        _current_template()
+        _current_interpreter()
 
 
 def replenish() -> None:
-    """Between calls: replace a warm interpreter that has died or no longer fits. Returns without waiting for it."""
+    """Between Trainer calls, replace a warm interpreter that has died or no longer fits. Returns without waiting for it."""
     with _lock:
         if not _keeps_warm():
             _retire()
-        elif _template is not None:
-            _current_template()
+        elif _interpreter is not None:
+            _current_interpreter()
 
 
-def stop_warm_interpreter() -> None:
+def _stop() -> None:
     """End the warm interpreter, and any ranks that it still runs. The next call starts cold."""
-    global _template
+    global _interpreter
     with _lock:
-        template, _template = _template, None
-    if template is not None:
-        template.stop()
+        interpreter, _interpreter = _interpreter, None
+    if interpreter is not None:
+        interpreter.stop()
 
 
 def _keeps_warm() -> bool:
-    value = os.environ.get(WARM_VARIABLE) or "1"
+    value = os.environ.get(_WARM_VARIABLE) or "1"
     if value.lower() not in ("0", "1", "false", "true", "off", "on", "no", "yes"):
         raise ConfigurationError(
-            f"{WARM_VARIABLE}={value!r} is neither on nor off. Set it to 1 to keep an interpreter warm, or to 0."
+            f"{_WARM_VARIABLE}={value!r} is neither on nor off. Set it to 1 to keep an interpreter warm, or to 0."
         )
     return value.lower() in ("1", "true", "on", "yes")
 
 
-def _current_template() -> Template:
-    global _template
-    if _template is not None and not _template.fits():
+def _current_interpreter() -> WarmInterpreter:
+    global _interpreter
+    if _interpreter is not None and not _interpreter.fits():
         _retire()
-    if _template is None:
-        _template = Template()
-    return _template
+    if _interpreter is None:
+        _interpreter = WarmInterpreter()
+    return _interpreter
 
 
-def _ready_template() -> Template:
-    if not _current_template().is_up_to_date():
+def _ready_interpreter() -> WarmInterpreter:
+    if not _current_interpreter().is_up_to_date():
         _retire()
-        _current_template().is_up_to_date()
-    return _current_template()
+        _current_interpreter().is_up_to_date()
+    return _current_interpreter()
 
 
 def _retire() -> None:
-    global _template
-    template, _template = _template, None
-    if template is not None:
-        template.retire()
+    global _interpreter
+    interpreter, _interpreter = _interpreter, None
+    if interpreter is not None:
+        interpreter.retire()
 
 
 def _disown() -> None:
     """A forked child, such as a DataLoader worker, must neither use nor stop its parent's interpreter."""
-    global _lock, _template
-    if _template is not None:
-        _template.disown()
-    _lock, _template = threading.RLock(), None
+    global _lock, _interpreter
+    if _interpreter is not None:
+        _interpreter.disown()
+    _lock, _interpreter = threading.RLock(), None
 
 
-atexit.register(stop_warm_interpreter)
+atexit.register(_stop)
 os.register_at_fork(after_in_child=_disown)

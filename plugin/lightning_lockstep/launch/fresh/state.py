@@ -128,7 +128,7 @@ class ProcessState:
 
 
 def _read(name: str) -> Any:
-    """None for a setting that this torch lacks, or refuses to sum up because finer ones disagree."""
+    """Read a setting. It is None if this torch lacks it, or refuses to give it because finer settings disagree."""
     try:
         found = attrgetter(name)(torch)
         return found() if name in _SETTERS else found
@@ -149,7 +149,7 @@ def _determinism() -> tuple[bool, bool]:
 
 
 def _resolvers() -> dict[str, Callable[..., Any]]:
-    """OmegaConf has no public way to list them."""
+    """List the user's resolvers, which OmegaConf has no public way to do."""
     module = sys.modules.get("omegaconf.basecontainer")
     registered = module.BaseContainer._resolvers if module else {}
     return {name: resolver for name, resolver in registered.items() if not name.startswith("oc.")}

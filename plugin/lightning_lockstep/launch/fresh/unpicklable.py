@@ -17,12 +17,12 @@ from lightning_lockstep.errors import ConfigurationError
 _MAX_DEPTH = 60
 _GLOBAL = ".<global "
 _OUTPUTS = {"tqdm", "SummaryWriter"}
-# Pickle gives no say over the plain containers, and a rank cannot do without the code.
+# These are never left out: a pickler cannot replace plain containers, and a rank cannot do without code.
 _INDISPENSABLE = (dict, list, tuple, set, frozenset, type, types.FunctionType, types.MethodType)
 
 
 @dataclass
-class Failure:
+class Unpicklable:
     """`trail` leads from a root to what cannot be pickled, each object with the step that reaches it."""
 
     trail: list[tuple[str, object]]
@@ -41,7 +41,7 @@ class Failure:
         kind = type(self.value)
         return f"`{self.path}` ({kind.__module__}.{kind.__qualname__})"
 
-    def spare_part(self) -> "Failure | None":
+    def dispensable_part(self) -> "Unpicklable | None":
         """What the other ranks may never use: a progress bar, a writer or a log file, or else a global variable."""
         if _is_output(self.value):
             return self
@@ -49,7 +49,7 @@ class Failure:
         last_global = max((index for index in range(end) if self.trail[index][0].startswith(_GLOBAL)), default=end)
         for index in range(last_global, end):
             if not isinstance(self.trail[index][1], _INDISPENSABLE):
-                return Failure(self.trail[: index + 1], self.error)
+                return Unpicklable(self.trail[: index + 1], self.error)
         return None
 
     def refusal(self) -> ConfigurationError:
@@ -58,7 +58,7 @@ class Failure:
         )
 
 
-def find_failure(roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Failure | None:
+def find_unpicklable(roots: dict[str, object], new_pickler: Callable[[Any], pickle.Pickler]) -> Unpicklable | None:
     """The way from one of `roots` to the innermost thing that cannot be pickled, if there is any."""
     trail: list[tuple[str, object]] = []
 
@@ -79,7 +79,7 @@ def find_failure(roots: dict[str, object], new_pickler: Callable[[Any], pickle.P
         for step, part in parts:
             if (error := error_of(part)) is not None:
                 trail.append((step, part))
-                failure, parts = Failure(trail, error), iter(()) if _is_output(part) else _parts(part)
+                failure, parts = Unpicklable(trail, error), iter(()) if _is_output(part) else _parts(part)
                 break
         else:
             break
@@ -142,7 +142,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
-    """Also those of nested functions and comprehensions. Names of attributes are among them, which does no harm."""
+    """List the names that `code` and the functions nested in it use. Attributes are among them, which does no harm."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

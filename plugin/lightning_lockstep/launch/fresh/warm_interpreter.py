@@ -33,7 +33,7 @@ def _import_settings() -> dict[str, str]:
     }
 
 
-class Template:
+class WarmInterpreter:
     """An interpreter that has imported torch and Lightning, never computes, and forks a child for each rank."""
 
     def __init__(self) -> None:
