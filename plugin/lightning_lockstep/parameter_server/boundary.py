@@ -3,20 +3,18 @@
 Distributed Autograd expects a gradient for every tensor that was sent, and waits out its timeout for one that the loss
 does not use: an LSTM's last state, say. So each message's tensors are tied to an anchor, and backward starts from all
 anchors as well as from the loss. What is unused would then get zeros, which weight decay and momentum would act on.
-So a vector of marks travels with the tensors, and its gradient tells the sender which of theirs are real.
+So a vector, `marks`, travels with the tensors. Its gradient tells the sender which of them really got a gradient.
 """
 
 import io
-import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-Named = Callable[[str], Tensor]
+from lightning_lockstep.parameter_server.pickling import SkeletonPickler, SkeletonUnpickler, TensorByName
 
 
 class Message(NamedTuple):
@@ -36,12 +34,13 @@ def seal(
     name_of: Callable[[Tensor], str | None] = lambda _: None,
     on_backward: Callable[[], None] | None = None,
 ) -> Message:
-    """Without `graph`, no gradient comes back. `after` is an anchor that backward must reach by way of this message.
+    """Turn `value` into a message. Without `graph`, no gradient comes back.
 
-    A tensor for which `name_of` gives a name is sent as that name. `on_backward` is called when gradients come back.
+    `after` is an anchor that backward must reach by way of this message. A tensor for which `name_of` gives a name is
+    sent as that name. `on_backward` is called when gradients come back.
     """
     buffer = io.BytesIO()
-    pickler = _MessagePickler(buffer, name_of)
+    pickler = SkeletonPickler(buffer, name_of)
     pickler.dump(value)
     tensors = [tensor.cpu() for tensor in pickler.tensors]
     tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
@@ -56,7 +55,7 @@ def seal(
 def unseal(
     message: Message,
     device: torch.device,
-    named: Named | None,
+    named: TensorByName | None,
     on_backward: Callable[[], None] | None = None,
 ) -> tuple[Any, Tensor | None]:
     """The value, and the anchor from which backward must start if the message is part of a distributed graph."""
@@ -67,7 +66,7 @@ def unseal(
         anchor, *opened = _Unseal.apply(on_backward, marks, *(tensors[index] for index in message.tracked))
         for index, tensor in zip(message.tracked, opened, strict=True):
             tensors[index] = tensor
-    value = _MessageUnpickler(message.skeleton, [tensor.to(device) for tensor in tensors], named).load()
+    value = SkeletonUnpickler(message.skeleton, [tensor.to(device) for tensor in tensors], named).load()
     return value, None if message.marks is None else anchor
 
 
@@ -103,33 +102,3 @@ class _Unseal(Function):
             ctx.on_backward()
         real = [gradient is not None for gradient in gradients]
         return None, torch.tensor([*real, False], dtype=ctx.marks_dtype), *gradients
-
-
-class _MessagePickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, name_of: Callable[[Tensor], str | None]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[Tensor] = []
-        self._name_of = name_of
-        self._index_of: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> int | str | None:
-        if not isinstance(value, Tensor):
-            return None
-        if (name := self._name_of(value)) is not None:
-            return name
-        if id(value) not in self._index_of:  # attention checks whether its query *is* its key
-            self._index_of[id(value)] = len(self.tensors)
-            self.tensors.append(value)
-        return self._index_of[id(value)]
-
-
-class _MessageUnpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Sequence[Tensor], named: Named | None) -> None:
-        super().__init__(io.BytesIO(data))
-        self._tensors, self._named = tensors, named
-
-    def persistent_load(self, key: int | str) -> Tensor:
-        if isinstance(key, int):
-            return self._tensors[key]
-        assert self._named is not None
-        return self._named(key)

@@ -3,16 +3,15 @@
 import copyreg
 import io
 import math
-import pickle
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.distributed import rpc
 from torch.nn.utils import parametrize
 
 from lightning_lockstep.parameter_server import mapped, stream
+from lightning_lockstep.parameter_server.pickling import SkeletonPickler, SkeletonUnpickler
 
 
 class _Entry(NamedTuple):
@@ -53,9 +52,7 @@ def take(offered: Offer, *, in_files: bool) -> Any:
             else:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype) if entry.content is None else entry.content
             tensors.append(tensor if entry.requires_grad is None else nn.Parameter(tensor, entry.requires_grad))
-    unpickler = _BulkUnpickler(io.BytesIO(offered.skeleton))
-    unpickler.tensors = tensors
-    return unpickler.load()
+    return SkeletonUnpickler(offered.skeleton, tensors).load()
 
 
 def _entry(tensor: Tensor) -> _Entry:
@@ -68,28 +65,8 @@ def _entry(tensor: Tensor) -> _Entry:
     return _Entry(content, tuple(tensor.shape), tensor.dtype, tensor.requires_grad if is_parameter else None)
 
 
-class _BulkPickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[Tensor] = []
-        self._index_of: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Tensor):
-            return None
-        if id(value) not in self._index_of:
-            self._index_of[id(value)] = len(self.tensors)
-            self.tensors.append(value)
-        return self._index_of[id(value)]
-
+class _BulkPickler(SkeletonPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these
             return copyreg.__newobj__, (type(value),), super(type(value), value).__getstate__()  # type: ignore[attr-defined]
         return super().reducer_override(value)
-
-
-class _BulkUnpickler(pickle.Unpickler):
-    tensors: list[Tensor]
-
-    def persistent_load(self, index: int) -> Tensor:
-        return self.tensors[index]

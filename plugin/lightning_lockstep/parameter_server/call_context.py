@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.parameter_server import boundary, remote_tensor
+from lightning_lockstep.parameter_server.pickling import TensorByName
 
 Place = tuple[str, str]  # a module's name, and an attribute's
 
@@ -41,7 +42,7 @@ class CallRecorder:
         self._parts = {id(module): _parts(module) for module in modules.values()}
 
     def describe(self, name: str, members: Mapping[str, nn.Module], context: int | None) -> CallContext:
-        """For a call of `name`. `members` are it and its descendants."""
+        """Record the state for a call of the module `name`. `members` are that module and its descendants."""
         changes: dict[Place, Any] = {}
         for member_name, member in members.items():
             self._require_same_parts(member_name, member)
@@ -62,7 +63,7 @@ class CallRecorder:
         )
 
     def _newly_set(self, name: str, module: nn.Module) -> dict[Place, Any]:
-        """Such as a dropout rate that a callback anneals."""
+        """Find the attributes that were set since the last call, such as a dropout rate that a callback anneals."""
         known = self._attributes[id(module)]
         changed = {key: value for key, value in vars(module).items() if known.get(key, _ABSENT) is not value}
         known.update(changed)
@@ -104,8 +105,8 @@ class CallReplayer:
         self._in_graphs: set[Tensor] = set()
 
     @contextmanager
-    def set_for(self, name: str, call: CallContext, named: boundary.Named) -> Iterator[None]:
-        """Around one call of the module `name`. `named` gives a weight by its name."""
+    def set_for(self, name: str, call: CallContext, named: TensorByName) -> Iterator[None]:
+        """Take on a trainer's state for one call of the module `name`. `named` gives a weight by its name."""
         module = self._modules[name]
         for member, training in zip(module.modules(), call.training, strict=True):
             member.training = bool(training)

@@ -21,7 +21,7 @@ from lightning_lockstep.parameter_server.stream import BrokenStream
 from lightning_lockstep.parameter_server.update import StepRequest
 
 _CAUSE_WAIT_S = 3.0
-_LARGE_BYTES = 1 << 20
+_NOTICE_FROM_BYTES = 1 << 20
 _TRANSPORT_FAULTS = ("RPCErr", "originated at tensorpipe", "RPC ran for more", "RPC is not currently running")
 
 
@@ -55,7 +55,7 @@ class Client:
             return _checked(rpc.rpc_sync(self._server, host.answer, (request, self._steps, *arguments)))
 
     def fetch(self, request: str, *arguments: Any) -> Any:
-        """For requests that are answered with whole tables. Large ones arrive as maps of temporary files."""
+        """Make a request that is answered with whole tables. Large ones arrive as maps of temporary files."""
         with self.explained():
             return bulk.take(self.ask(request, *arguments), in_files=True)
 
@@ -86,11 +86,11 @@ class Client:
         """A copy of a remote weight. Its gradient goes back to the server."""
         differentiable = differentiable and torch.is_grad_enabled()
         graph = self._recording() if differentiable else None
-        if self._graph is None:  # an evaluation has no end of a batch that would let go of them
+        if self._graph is None:  # evaluation never calls `end_batch`, which would release the earlier copies
             self._check_copies()
         message = self.ask("read", name, differentiable, self.rank, graph.context if graph else None)
         copy = self._open(name, message, graph)
-        if copy.nbytes > _LARGE_BYTES:
+        if copy.nbytes > _NOTICE_FROM_BYTES:
             self._notices.once(
                 name,
                 f"'{name}' is used outside its module, which copies its {copy.nbytes >> 20} MiB from the parameter "
@@ -100,7 +100,7 @@ class Client:
         return copy
 
     def write(self, name: str, value: Tensor) -> None:
-        """All trainers call it, and rank 0's value counts. Each may have computed its own from the old one."""
+        """All trainers call it, and rank 0's value counts. It waits until all have finished reading the old value."""
         if value.is_meta:
             raise ConfigurationError(f"A tensor on the meta device has no values to copy into '{name}'.")
         self._barrier()
@@ -152,21 +152,22 @@ class Client:
         self._check_copies()
 
     def zero_grad(self) -> None:
-        """An update leaves the server no gradients, so there is something to forget only if one was left out."""
+        """The server drops its gradients at each update, so it has to be asked only if an update was left out."""
         self.gradients_are_ready = False
         if self._server_has_gradients:
             self._server_has_gradients = False
             host.not_finite.clear()
             self.ask("forget", self.rank)
 
-    def settle(self) -> str | None:
-        """After an update's last backward. Returns the name of a remote gradient of this trainer that is not finite."""
-        spoiled = next(iter(host.not_finite), None)
+    def take_not_finite(self) -> str | None:
+        """After an update's last backward, name a remote gradient of this trainer that is not finite, if there is one."""
+        not_finite_name = next(iter(host.not_finite), None)
         host.not_finite.clear()
-        return spoiled
+        return not_finite_name
 
     def step(self, step: StepRequest) -> None:
         """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
+        self.gradients_are_ready = False
         self.end_batch()
         with self.explained():
             rpc.rpc_async(self._server, host.answer, ("step", self._steps, self.rank, step))
@@ -179,7 +180,7 @@ class Client:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """RPC reports a dead server as a closed pipe, and rank 0 soon knows better."""
+        """Replace RPC's error for a dead server, which is only a closed pipe, with the cause that rank 0 soon reports."""
         try:
             yield
         except RuntimeError as error:
@@ -222,7 +223,7 @@ def _require_backward(name: str, graph: _Graph | None) -> None:
 
 
 def _checked(answer: Any) -> Any:
-    if not isinstance(answer, host.Failure):
+    if not isinstance(answer, host.ServerError):
         return answer
     if answer.is_refusal:
         raise ConfigurationError(answer.text)

@@ -17,7 +17,7 @@ from lightning_lockstep.parameter_server.wire import RpcGroup
 _POLL_S = 0.05
 _LEAVE_S = 8
 _RELEASE_S = 4.0
-# A scheduler's SIGTERM reaches every process within this time. Only one that came to the server alone is passed on.
+# A scheduler's SIGTERM reaches every process within this time. Only one that came to the server locked is passed on.
 _SIGTERM_DELAY_S = 1.0
 
 
@@ -44,7 +44,7 @@ class ControlConnection:
 
     @property
     def own_address(self) -> str:
-        """Rank 0, as the server reaches it."""
+        """The address at which the server reaches rank 0."""
         return self._heartbeat.connection.getsockname()[0].removeprefix("::ffff:")
 
     @property
@@ -63,13 +63,13 @@ class ControlConnection:
         self._watcher.start()
 
     def release(self) -> None:
-        """After a failure: have the server answer without waiting for updates that will not come, or end it."""
+        """After a failure, have the server answer without waiting for updates that will not come, or end it."""
         if self._release_by is None:
             self._release_by = time.monotonic() + _RELEASE_S
             self._heartbeat.send(release=True)
 
     def answers(self) -> bool:
-        """After a failure: whether the server still takes requests."""
+        """After a failure, tell whether the server still takes requests."""
         self.release()
         while not self.ended and not self._release_is_overdue():
             if self._released.wait(_POLL_S):
@@ -77,7 +77,7 @@ class ControlConnection:
         return False
 
     def end(self, *, sound: bool) -> None:
-        """The server then leaves RPC with the trainers, or else exits."""
+        """End the Trainer call. If `sound`, the server leaves RPC with the trainers, and otherwise it exits."""
         self._stop.set()
         if self._watcher is not None:
             self._watcher.join()

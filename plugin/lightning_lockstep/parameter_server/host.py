@@ -27,7 +27,7 @@ _CPU = torch.device("cpu")
 _POLL_S = 0.1
 
 
-class Failure(NamedTuple):
+class ServerError(NamedTuple):
     """An error on the server, as the answer to a request. RPC's own way garbles the text and prints it twice."""
 
     text: str
@@ -51,14 +51,14 @@ class Host:
         self._steps = 0
         self._asked: dict[int, StepRequest] = {}
         self._collected: dict[int, int] = {}
-        self._failure: Failure | None = None
+        self._failure: ServerError | None = None
         self._released = self._updating = False
         # One request at a time, since they share the modules' modes and the random generator.
-        self._turn = threading.Condition()
+        self._lock = threading.Condition()
 
     def answer(self, request: str, steps: int, arguments: tuple[Any, ...]) -> Any:
-        with self._turn:
-            self._turn.wait_for(lambda: self._steps >= steps or self._released)
+        with self._lock:
+            self._lock.wait_for(lambda: self._steps >= steps or self._released)
             if self._failure is not None and not self._released:
                 return self._failure
             try:
@@ -66,26 +66,26 @@ class Host:
             except Exception as error:
                 refused = isinstance(error, ConfigurationError)
                 text = f"{type(error).__name__}: {error}\n\nOn the server:\n{traceback.format_exc()}"
-                failure = Failure(str(error) if refused else text, refused)
+                failure = ServerError(str(error) if refused else text, refused)
                 if request == "step":  # nobody is waiting for this answer
                     self._failure = failure
                 return failure
 
     def release(self) -> None:
-        """A trainer has failed, so the step that requests wait for may never come.
+        """Stop requests from waiting for a step, which may never come once a trainer has failed.
 
         It returns once requests are sure to be answered, which a module's endless `forward` prevents.
         """
         self._released = True
-        while not self._turn.acquire(timeout=_POLL_S):
-            if self._updating:  # however long that takes, it ends, and wakes the others
+        while not self._lock.acquire(timeout=_POLL_S):
+            if self._updating:  # an update always ends, and then wakes the waiting requests
                 return
-        self._turn.notify_all()
-        self._turn.release()
+        self._lock.notify_all()
+        self._lock.release()
 
     @contextmanager
-    def alone(self, inner: AbstractContextManager[Any]) -> Iterator[None]:
-        with self._turn, inner:
+    def locked(self, inner: AbstractContextManager[Any]) -> Iterator[None]:
+        with self._lock, inner:
             yield
 
     def install(self, offered: bulk.Offer, uninitialised: list[str], generator: bytes) -> None:
@@ -148,7 +148,7 @@ class Host:
                 self._updating = False
                 self._steps += 1
                 self._replayer.end_update()
-                self._turn.notify_all()
+                self._lock.notify_all()
 
     def optimizer_state(self) -> bulk.Offer:
         return bulk.offer(self._update.state() if self._updater else {})
@@ -168,13 +168,13 @@ class Host:
         The trainer's backward has not returned yet. So it needs no request to hand them over, and none to learn that
         they are finite: it is told if they are not.
         """
-        with self._turn:
+        with self._lock:
             if self._collected.get(rank) == context:  # each of the graph's messages leads here
                 return
             self._collected[rank] = context
-            spoiled = self._update.add(rank, dist_autograd.get_gradients(context))
-        if spoiled is not None:
-            rpc.rpc_sync(rank, _note_not_finite, (spoiled,))
+            not_finite_name = self._update.add(rank, dist_autograd.get_gradients(context))
+        if not_finite_name is not None:
+            rpc.rpc_sync(rank, _note_not_finite, (not_finite_name,))
 
     @property
     def _update(self) -> Updater:
@@ -200,7 +200,7 @@ def hosting(trainers: int) -> Iterator[Callable[[], None]]:
     _host = host = Host(trainers)
     # The trainers' backwards run side by side. Activation checkpointing replays dropout in them, under this function.
     fork_rng = torch.random.fork_rng
-    torch.random.fork_rng = lambda *args, **kwargs: host.alone(fork_rng(*args, **kwargs))  # type: ignore[assignment]
+    torch.random.fork_rng = lambda *args, **kwargs: host.locked(fork_rng(*args, **kwargs))  # type: ignore[assignment]
     try:
         yield host.release
     finally:

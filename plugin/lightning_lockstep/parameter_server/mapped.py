@@ -109,7 +109,7 @@ def _reserve(size_bytes: int) -> IO[bytes] | None:
 
 
 def _map(descriptor: int, size_bytes: int) -> ctypes.Array:
-    """Python's `mmap` would keep a descriptor open for each table."""
+    """Map the file through libc, because Python's `mmap` would keep a descriptor open for each table."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
     address = _libc().mmap(None, size_bytes, access, flags, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:

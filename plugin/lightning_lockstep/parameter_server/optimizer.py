@@ -1,4 +1,4 @@
-"""One optimizer in two places: the user's steps the local parameters, and its twin on the server the remote ones."""
+"""One optimizer in two places: the user's steps the local parameters, and a copy on the server the remote ones."""
 
 import copy
 import math
@@ -21,7 +21,7 @@ _PLAIN = (bool, int, float, str, tuple, type(None))
 
 
 def take_remote_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Remove the placeholders' state. Returns what has values: the server creates the state on meta anew."""
+    """Remove and return the placeholders' state. State on the meta device is dropped, and the server makes it anew."""
     taken = {p.remote_name: optimizer.state.pop(p) for p in list(optimizer.state) if isinstance(p, RemoteTensor)}
     return {
         name: entry
@@ -55,7 +55,7 @@ class SplitOptimizer:
         self._clips: list[Clip] = []
         self._skip: bool | None = None
         self._skipped_locally = self._guard.skipped_steps
-        self._steps_begun = 0  # and not yet sent to the server
+        self._steps_begun = 0  # the optimizer's steps that have begun and are not yet sent to the server
         state = {**early_state, **take_remote_state(optimizer)}
         if client.rank == 0:
             attributes = {k: v for k, v in vars(optimizer).items() if type(v) in _PLAIN}
@@ -73,7 +73,7 @@ class SplitOptimizer:
 
     def clip_by_norm(self, limit: float) -> None:
         """All trainers call it. The norm is that of the whole model's gradient."""
-        if self._settle():
+        if self._agree_on_skipping():
             return
         local = self._local_parameters()
         remote = self._client.ask("squared_norm", self._groups(), float(self._engine.rounds.scale), self._clips)
@@ -110,7 +110,7 @@ class SplitOptimizer:
             handle.remove()
 
     def close(self, parameters: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-        """Make it an ordinary optimizer of `parameters`, which have come home."""
+        """Make it an ordinary optimizer of `parameters`, which are back from the server."""
         self.unhook()
         for group in self.optimizer.param_groups:
             group["params"] = [parameters[p.remote_name] if isinstance(p, RemoteTensor) else p for p in group["params"]]
@@ -132,13 +132,17 @@ class SplitOptimizer:
     def _begin_step(self, *_: Any) -> None:
         self._steps_begun += 1
 
-    def _settle(self) -> bool:
+    def _agree_on_skipping(self) -> bool:
         """All trainers call it. Returns, once the server has every gradient, whether this update is left out."""
         if self._skip is None:
-            spoiled = self._engine.agreement.exchange("the server's gradients", self._client.settle())
+            not_finite = self._engine.agreement.exchange("the server's gradients", self._client.take_not_finite())
             self._guard.settle()
-            if any(spoiled) and self._guard.skipped_steps == self._skipped_locally and self._on_nonfinite != "ignore":
-                self._guard.reject(self._engine.committed_step, spoiled)
+            if (
+                any(not_finite)
+                and self._guard.skipped_steps == self._skipped_locally
+                and self._on_nonfinite != "ignore"
+            ):
+                self._guard.reject(self._engine.committed_step, not_finite)
             self._skip = self._guard.skipped_steps > self._skipped_locally
             self._skipped_locally = self._guard.skipped_steps
         return self._skip
@@ -155,8 +159,7 @@ class SplitOptimizer:
                 "server cannot follow. Use an optimizer that evaluates it once."
             )
         self._steps_begun -= 1
-        self._client.gradients_are_ready = False
-        skip = self._settle()
+        skip = self._agree_on_skipping()
         scale = float(self._engine.rounds.scale)
         self._client.step(StepRequest(self._groups(), scale, self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None

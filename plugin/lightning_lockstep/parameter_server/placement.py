@@ -44,7 +44,7 @@ class Placement:
         return dict(self._originals)
 
     def placeholder_for(self, tensor: Tensor) -> Tensor:
-        """For an optimizer that was made before the Trainer call."""
+        """Give the placeholder of a remote weight, or else `tensor`. An optimizer made earlier holds the originals."""
         return self._placeholders.get(self._name_of.get(id(tensor), ""), tensor)
 
     def send(self) -> None:
@@ -66,7 +66,7 @@ class Placement:
             for module, key, name in self._places.values():
                 setattr(module, key, self._placeholders[name])
             for original in self._originals.values():
-                if isinstance(original, nn.Parameter) and not original.is_meta:  # whoever else refers to it
+                if isinstance(original, nn.Parameter) and not original.is_meta:  # free it even if others refer to it
                     original.grad, original.data = None, original.new_empty(0)
         self._originals = {n: t if isinstance(t, nn.Parameter) else t.new_empty(0) for n, t in self._originals.items()}
         self._name_of = {id(t): name for name, t in self._originals.items()}
@@ -132,7 +132,7 @@ class Placement:
 
 
 def adopt_saved(model: nn.Module, roots: list[str], saved: Mapping[str, Any]) -> None:
-    """Before a checkpoint is loaded: give remote weights that are on the meta device the checkpoint's own tensors.
+    """Before a checkpoint is loaded, give remote weights that are on the meta device the checkpoint's own tensors.
 
     Loading would otherwise skip them, and the server would initialise them anew.
     """

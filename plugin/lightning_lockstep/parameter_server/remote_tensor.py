@@ -19,7 +19,7 @@ _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """The trainer's way to the real weights."""
 
     device: torch.device
@@ -38,10 +38,10 @@ class RemoteTensor(Tensor):
     """
 
     remote_name: str
-    source: Source
+    source: WeightSource
 
     @staticmethod
-    def of(tensor: Tensor, name: str, source: Source) -> "RemoteTensor":
+    def of(tensor: Tensor, name: str, source: WeightSource) -> "RemoteTensor":
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         placeholder = Tensor._make_subclass(RemoteTensor, empty, tensor.requires_grad)
         vars(placeholder).update(

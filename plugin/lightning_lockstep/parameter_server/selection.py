@@ -22,7 +22,7 @@ def check_names(remote: Any) -> list[str]:
 
 
 def select(model: nn.Module, names: list[str]) -> dict[str, nn.Module]:
-    """The named submodules, less those inside another. Raises ConfigurationError if they cannot go to a server."""
+    """The named submodules that are not inside another. Raises ConfigurationError if they cannot go to a server."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for name in names:
         if name not in modules:

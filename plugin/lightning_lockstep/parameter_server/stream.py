@@ -75,7 +75,7 @@ class Streams:
     @contextmanager
     def _connection(self, owner: str, ticket: int) -> Iterator[socket.socket]:
         with stores.listen(self._address) as listener:
-            # Without a limit for the whole, which may be huge. The sockets have one for each piece.
+            # The request has no timeout, since a table may be huge. The sockets have one for each piece.
             request = rpc.rpc_async(owner, _send, (ticket, *listener.getsockname()[:2]), timeout=0)
             for _ in range(int(self._timeout_s / _POLL_S) + 1):
                 if select.select([listener], [], [], _POLL_S)[0]:

@@ -53,15 +53,15 @@ class Updater:
 
     def add(self, rank: int, gradients: Mapping[Tensor, Tensor]) -> str | None:
         """Keep one backward's gradients. Returns the name of the first that is not finite."""
-        pending, spoiled = self._pending.setdefault(rank, {}), None
+        pending, not_finite_name = self._pending.setdefault(rank, {}), None
         for parameter, gradient in gradients.items():
             if (name := self._names.get(id(parameter))) is not None:
                 if gradient.is_sparse:  # its values may be another gradient's too, and are scaled in place later
                     gradient = gradient.clone()
                 pending[name] = _add(pending.get(name), gradient)
-                if spoiled is None and not sparse.is_finite(gradient):
-                    spoiled = name
-        return spoiled
+                if not_finite_name is None and not sparse.is_finite(gradient):
+                    not_finite_name = name
+        return not_finite_name
 
     def accumulated(self) -> dict[str, Tensor]:
         """The sum of the trainers' gradients so far, for a checkpoint between the batches of one update."""
@@ -79,7 +79,7 @@ class Updater:
         self._drop_sums()
 
     def squared_norm(self, groups: list[Group], scale: float, clips: list[Clip]) -> float:
-        """Of the averaged gradient, after `clips`. Every trainer's must have been added."""
+        """Give the squared norm of the averaged gradient after `clips`. Every trainer's must have been added."""
         self._sum(scale)
         total = 0.0
         for name in (name for group in groups for name in group["params"]):
@@ -91,7 +91,7 @@ class Updater:
     def step(self, step: StepRequest) -> None:
         try:
             if not step.skip:
-                self._follow(step.groups)
+                self._set_groups(step.groups)
                 self._sum(step.scale)
                 for parameter in self._parameters.values() if step.clips else ():
                     if (gradient := parameter.grad) is not None:
@@ -108,8 +108,8 @@ class Updater:
         return {name: state[parameter] for name, parameter in self._parameters.items() if state.get(parameter)}
 
     def load(self, groups: list[Group], state: Mapping[str, Any]) -> None:
-        """By way of `load_state_dict`, which converts dtypes and upgrades old checkpoints."""
-        self._follow(groups)
+        """Load the state through `load_state_dict`, which converts dtypes and upgrades old checkpoints."""
+        self._set_groups(groups)
         saved = self.optimizer.state_dict()
         names = [name for group in groups for name in group["params"]]
         saved["state"] = {index: state[name] for index, name in enumerate(names) if name in state}
@@ -118,12 +118,12 @@ class Updater:
     def _resolve(self, group: Group) -> dict[str, Any]:
         return {**group, "params": [self._parameters[name] for name in group["params"]]}
 
-    def _follow(self, groups: list[Group]) -> None:
+    def _set_groups(self, groups: list[Group]) -> None:
         """Take on the trainers' learning rates, and any group that they have added."""
         self.optimizer.param_groups[:] = map(self._resolve, groups)
 
     def _sum(self, scale: float) -> None:
-        """In rank order, whatever order they came in, so that a run can be repeated bit for bit."""
+        """Sum the trainers' gradients in rank order, so that a run can be repeated bit for bit."""
         if not self._pending:  # they have been summed for a norm
             return
         for rank in sorted(self._pending):
