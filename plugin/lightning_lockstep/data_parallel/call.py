@@ -16,7 +16,7 @@ from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.changes import ChangeMerger, ReplicaChanges
 from lightning_lockstep.data_parallel.gather import Gather
 from lightning_lockstep.data_parallel.randomness import Seeds, replica_rng_state, separate_device_seeds
-from lightning_lockstep.data_parallel.replicate import Adapt, Replica
+from lightning_lockstep.data_parallel.replicate import Adapt, ModuleReplica
 from lightning_lockstep.data_parallel.scatter import Scatter
 from lightning_lockstep.data_parallel.threads import DeviceThreads, Request, first_failure
 from lightning_lockstep.devices import has_queue
@@ -26,7 +26,7 @@ from lightning_lockstep.health.notices import Notices
 _thread = threading.local()
 
 
-def running_replica() -> Replica | None:
+def running_replica() -> ModuleReplica | None:
     """The replica that this thread is running, if any."""
     return getattr(_thread, "replica", None)
 
@@ -66,13 +66,13 @@ class ReplicaRunner:
             self._device_threads.close()
             self._device_threads = None
 
-    def call(self, layout: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
+    def call(self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
         """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
         devices = self.devices[: len(sizes)]
         self.meter.claim_graph(arguments)
-        scatter = Scatter(arguments, layout, sizes, self.root, devices, self.notices)
+        scatter = Scatter(arguments, dims, sizes, self.root, devices, self.notices)
         replicas = [
-            Replica(layout.name, layout.module, self.root, device, first=index == 0, adapt=self._adapt)
+            ModuleReplica(dims.name, dims.module, self.root, device, first=index == 0, adapt=self._adapt)
             for index, device in enumerate(devices)
         ]
         changes = [ReplicaChanges(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
@@ -85,36 +85,40 @@ class ReplicaRunner:
         ]
         self._device_threads = self._device_threads or DeviceThreads(self.devices)
         with self.meter.root(working=False), replica_rng_state() if seeds else nullcontext():
-            outcomes = self._device_threads.run(jobs, functools.partial(self._serve, layout, sizes, replicas))
+            results = self._device_threads.run(jobs, functools.partial(self._serve, dims, sizes, replicas))
 
-        layers.refuse_cut_along_time(layout.name, sizes, [replica.extents for replica in replicas])
-        if (failed := first_failure(outcomes)) is not None:
-            where = f"replica {failed} of '{layout.name}' on {devices[failed]}"
-            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.cuts)}."
-            raise _named(outcomes[failed].error, where, detail)
-        self._merger.settle(layout.name, changes, scatter.cut_tensors)
+        layers.refuse_cut_along_time(dims.name, sizes, [replica.extents for replica in replicas])
+        if (failed := first_failure(results)) is not None:
+            where = f"replica {failed} of '{dims.name}' on {devices[failed]}"
+            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.descriptions)}."
+            raise _named(results[failed].error, where, detail)
+        self._merger.merge(dims.name, changes, scatter.cuts)
         for replica in replicas:
             replica.release()
-        for index, outcome in zip(self._indices, outcomes, strict=False):
-            self.meter.claim_graph(outcome.value, index)
+        for index, result in zip(self._indices, results, strict=False):
+            self.meter.claim_graph(result.value, index)
         shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
-        gather = Gather(layout, sizes, self.root, devices, self.notices, shared)
-        return gather([outcome.value for outcome in outcomes])
+        gather = Gather(dims, sizes, self.root, devices, self.notices, shared)
+        return gather([result.value for result in results])
 
-    def _run(self, index: int, replica: Replica, chunk: dict[str, Any], positional: int, seeds: Seeds | None) -> Any:
+    def _run(
+        self, index: int, replica: ModuleReplica, chunk: dict[str, Any], positional: int, seeds: Seeds | None
+    ) -> Any:
         items = list(chunk.items())
         _thread.replica = replica
         try:
             with self.meter.span(self._indices[index]), seeds.used_by(index) if seeds else nullcontext():
-                # Not `__call__`: the module's own hooks have run already, on the whole batch.
+                # This bypasses `__call__`, because the module's own hooks have run already, on the whole batch.
                 return replica.module.forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
         finally:
             _thread.replica = None
 
-    def _serve(self, layout: BatchDims, sizes: list[int], replicas: list[Replica], asked: dict[int, Request]) -> list:
+    def _serve(
+        self, dims: BatchDims, sizes: list[int], replicas: list[ModuleReplica], asked: dict[int, Request]
+    ) -> list:
         """Make a metric's or a logger's call once, with the replicas' arguments joined."""
         devices = [replicas[index].device for index in asked]
-        plain = BatchDims(layout.name, nn.Module(), Choices(layout.choices.default))
+        plain = BatchDims(dims.name, nn.Module(), Choices(dims.choices.default))
         gather = Gather(plain, [sizes[index] for index in asked], self.root, devices, self.notices)
         requests = list(asked.values())
         function = requests[0].function
@@ -131,7 +135,7 @@ class ReplicaRunner:
         return [move(result, self.root, device) for device in devices]
 
 
-def _with_originals(value: Any, replica: Replica) -> Any:
+def _with_originals(value: Any, replica: ModuleReplica) -> Any:
     """Put the original in place of each copied module, as for `self.log("accuracy", self.accuracy)`."""
     if isinstance(value, nn.Module):
         return replica.originals.get(id(value), value)

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.data_parallel.copies import copies_on
-from lightning_lockstep.data_parallel.replicate import Replica
+from lightning_lockstep.data_parallel.replicate import ModuleReplica
 from lightning_lockstep.data_parallel.scatter import Cut
 from lightning_lockstep.health.notices import Notices
 
@@ -17,7 +17,7 @@ from lightning_lockstep.health.notices import Notices
 class ReplicaChanges:
     """Made before a replica's call, and asked after it what the call changed."""
 
-    def __init__(self, replica: Replica, chunk: dict[str, Any]) -> None:
+    def __init__(self, replica: ModuleReplica, chunk: dict[str, Any]) -> None:
         self.replica = replica
         self._arguments = [(name, tensor) for name, value in chunk.items() for tensor in tensors_in(value)]
         watched = [*replica.tensors.values(), *(tensor for _, tensor in self._arguments)]
@@ -65,13 +65,13 @@ class ReplicaChanges:
 
 
 class ChangeMerger:
-    """Settles what the replicas of each call have changed."""
+    """Copies the replicas' changes to buffers and arguments back, and warns of the changes that are lost."""
 
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._compared_buffers: set[str] = set()
 
-    def settle(self, module_name: str, changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> None:
+    def merge(self, module_name: str, changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> None:
         kept = _keep_arguments(changes, cuts)
         for of_replica in changes:
             self._warn(module_name, of_replica, kept)
@@ -104,7 +104,7 @@ class ChangeMerger:
                 "Return them from forward, and store them in the step.",
             )
 
-    def _keep_buffers(self, first: ReplicaChanges, others: list[Replica]) -> None:
+    def _keep_buffers(self, first: ReplicaChanges, others: list[ModuleReplica]) -> None:
         """The first replica's values become the original's."""
         originals, values = {}, []
         for name, owner, buffer in _buffers(first.replica):
@@ -136,7 +136,7 @@ def _keep_arguments(changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> s
     return kept
 
 
-def _buffers(replica: Replica) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
+def _buffers(replica: ModuleReplica) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
     """The original's buffers, each with its name and its module."""
     for path, original, _ in replica.pairs:
         for name, buffer in original._buffers.items():

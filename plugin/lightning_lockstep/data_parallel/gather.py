@@ -31,20 +31,20 @@ class Gather:
 
     def __init__(
         self,
-        layout: BatchDims,
+        dims: BatchDims,
         sizes: Sequence[int],
         root: torch.device,
         devices: Sequence[torch.device],
         notices: Notices,
         shared: Collection[int] = (),
     ) -> None:
-        self._layout, self._sizes, self._root, self._devices = layout, list(sizes), root, devices
+        self._dims, self._sizes, self._root, self._devices = dims, list(sizes), root, devices
         self._notices, self._shared = notices, shared
         self._uneven = len(set(sizes)) > 1
 
     def __call__(self, values: Sequence[Any], path: Path = ("output",)) -> Any:
         first = values[0]
-        if len(values) == 1 or id(first) in self._shared or self._layout.is_unbatched(path):
+        if len(values) == 1 or id(first) in self._shared or self._dims.is_unbatched(path):
             return self._first(values)
         if any(type(value) is not type(first) for value in values) and not _all_numbers(values):
             raise self._refuse(path, f"its types differ: {[type(value).__name__ for value in values]}")
@@ -72,19 +72,19 @@ class Gather:
     def _are_sample_lists(self, values: Sequence[Any], path: Path) -> bool:
         if not all(could_be_samples(value) or (isinstance(value, list) and not value) for value in values):
             return False
-        layout, lengths = self._layout, [len(value) for value in values]
+        dims, lengths = self._dims, [len(value) for value in values]
         if len(set(lengths)) > 1:
-            layout.sample_lists.add(path)
+            dims.sample_lists.add(path)
             return True
         if lengths != self._sizes:
-            layout.fixed_shapes[path] = (lengths[0],)
-        if layout.fixed_shapes.get(path) == (lengths[0],):
+            dims.fixed_shapes[path] = (lengths[0],)
+        if dims.fixed_shapes.get(path) == (lengths[0],):
             return False
-        if path in layout.sample_lists:
+        if path in dims.sample_lists:
             return True
         if isinstance(values[0], tuple) and next(tensors_in(values[0]), None) is not None:
             return False  # several results
-        return not all(holds_batches(value, lengths[0], path, layout) for value in values)
+        return not all(holds_batches(value, lengths[0], path, dims) for value in values)
 
     def _tensors(self, values: Sequence[torch.Tensor], path: Path) -> torch.Tensor:
         if len({value.dim() for value in values}) > 1:
@@ -94,15 +94,15 @@ class Gather:
             return self._scalars(values, path)
         dim = self._find_dim(shapes, path)
         if dim is None:
-            dim = self._layout.dim(path, first.dim()) or 0
+            dim = self._dims.dim(path, first.dim()) or 0
             if self._is_common(values, dim, path):
                 return self._first(values)
             if first.numel() == 1:
                 return self._scalars(values, path)
             if self._uneven or first.shape[dim] % self._sizes[0]:
                 self._notices.once(
-                    ("joined", self._layout.name, path),
-                    f"'{dotted(path)}' of '{self._layout.name}' has shape {shapes[0]} for chunks of {self._sizes} "
+                    ("joined", self._dims.name, path),
+                    f"'{dotted(path)}' of '{self._dims.name}' has shape {shapes[0]} for chunks of {self._sizes} "
                     f"samples, and was joined along dimension {dim}. That is right for selected rows, and wrong for a "
                     "statistic over the batch, which belongs in the step.",
                 )
@@ -114,7 +114,7 @@ class Gather:
     def _unsqueeze(self, values: Sequence[torch.Tensor], path: Path) -> list[torch.Tensor]:
         """Undo what a bare `squeeze()` did to chunks of one sample."""
         ndim = max(value.dim() for value in values)
-        dim = self._layout.dim(path, ndim) or 0
+        dim = self._dims.dim(path, ndim) or 0
         pairs = zip(values, self._sizes, strict=True)
         mended = [value.unsqueeze(dim) if size == 1 and value.dim() == ndim - 1 else value for value, size in pairs]
         if any(value.dim() != ndim for value in mended):
@@ -123,20 +123,20 @@ class Gather:
 
     def _find_dim(self, shapes: list[tuple[int, ...]], path: Path) -> int | None:
         """The dimension to join along, or None if no dimension follows the chunks' sizes."""
-        layout, ndim = self._layout, len(shapes[0])
-        usual = layout.dim(path, ndim) or 0
+        dims, ndim = self._dims, len(shapes[0])
+        usual = dims.dim(path, ndim) or 0
         varying = [dim for dim in range(ndim) if len({shape[dim] for shape in shapes}) > 1]
         matching = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self._sizes]
         if len(varying) > 1 or (varying and varying[0] not in matching and usual in matching):
             raise self._refuse(path, f"its shapes are {shapes}, which differ in more than the batch dimension")
         if varying:
-            layout.output_dims[path] = varying[0]
-        elif self._uneven and not layout.is_named(path):
-            layout.output_dims.setdefault(path, None)
-        if not varying and layout.is_certain(path):
+            dims.output_dims[path] = varying[0]
+        elif self._uneven and not dims.is_named(path):
+            dims.output_dims.setdefault(path, None)
+        if not varying and dims.is_certain(path):
             return usual
-        if path in layout.output_dims and (layout.output_dims[path] or 0) < ndim:
-            return layout.output_dims[path]
+        if path in dims.output_dims and (dims.output_dims[path] or 0) < ndim:
+            return dims.output_dims[path]
         if usual in matching:
             return usual
         # Rows that are a multiple of the chunk's size are flattened samples, whatever else happens to match.
@@ -147,13 +147,13 @@ class Gather:
         first = values[0].detach()
         if not all(torch.equal(first, value.detach().to(first.device)) for value in values[1:]):
             return False
-        if self._uneven or first.shape[dim] % self._sizes[0] or self._layout.output_dims.get(path, dim) is None:
+        if self._uneven or first.shape[dim] % self._sizes[0] or self._dims.output_dims.get(path, dim) is None:
             return True
         if first.numel() == 0 or torch.equal(first, first.narrow(dim, 0, 1).expand_as(first)):
             return False  # flattened samples can be all alike, as after a layer that starts at zero
         self._notices.once(
-            ("common", self._layout.name, path),
-            f"Every replica of '{self._layout.name}' returned the same '{dotted(path)}', so it was kept once. Confirm "
+            ("common", self._dims.name, path),
+            f"Every replica of '{self._dims.name}' returned the same '{dotted(path)}', so it was kept once. Confirm "
             f"that with unbatched=['{dotted(path)}'], or have it joined with batch_dim={{'{dotted(path)}': {dim}}}.",
         )
         return True
@@ -164,7 +164,7 @@ class Gather:
         )
         self._notices.once(
             "scalar",
-            f"Each replica of '{self._layout.name}' {what}. Such scalars become their mean, weighted by chunk size: "
+            f"Each replica of '{self._dims.name}' {what}. Such scalars become their mean, weighted by chunk size: "
             "right for a mean over samples, wrong for a sum or a mean over tokens. Return a value a sample and reduce "
             "it in the step to get exactly what one device would.",
         )
@@ -176,15 +176,15 @@ class Gather:
 
     def _integers(self, values: Sequence[Any], path: Path) -> Any:
         """Each chunk's size, as from `len(x)`, becomes the batch's. Equal chunks cannot tell it from a constant."""
-        follows = self._layout.counts_samples
+        follows = self._dims.counts_samples
         if list(values) != self._sizes:
             follows[path] = False
         elif self._uneven:
             follows[path] = True
         elif path not in follows and path[0] == "output":
             self._notices.once(
-                ("count", self._layout.name, path),
-                f"'{dotted(path)}' is {values[0]} in every replica of '{self._layout.name}', as is the size of their "
+                ("count", self._dims.name, path),
+                f"'{dotted(path)}' is {values[0]} in every replica of '{self._dims.name}', as is the size of their "
                 f"chunks, and was kept as it is. If it counts samples, take it in the step; if not, "
                 f"unbatched=['{dotted(path)}'] confirms that.",
             )
@@ -209,7 +209,7 @@ class Gather:
 
     def _refuse(self, path: Path, reason: str) -> ConfigurationError:
         return ConfigurationError(
-            f"Cannot join '{dotted(path)}' from the replicas of '{self._layout.name}': {reason}. Return tensors with "
+            f"Cannot join '{dotted(path)}' from the replicas of '{self._dims.name}': {reason}. Return tensors with "
             f"a row a sample, keep the first replica's with unbatched=['{dotted(path)}'], or choose other modules "
             "with parallelize=[...]."
         )

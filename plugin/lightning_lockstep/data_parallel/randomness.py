@@ -17,7 +17,7 @@ _SWITCHES = ("train", "dropout", "dropout_p")
 
 
 def separate_device_seeds(devices: Sequence[torch.device]) -> None:
-    """Each GPU has a generator of its own, but `torch.manual_seed` gives them all one seed."""
+    """Reseed the GPUs that share the first one's seed, as all do after `torch.manual_seed`."""
     first, *others = filter(None, map(generator_of, devices))
     for offset, generator in enumerate(others, 1):
         if generator.initial_seed() == first.initial_seed():
@@ -44,7 +44,7 @@ class Seeds:
     def used_by(self, replica: int) -> Iterator[None]:
         """Have this thread's random operators draw from the replica's generator."""
         _thread.mode = _OwnGenerator(self, replica)
-        # Not `with mode`, which saves and restores process-wide flags and so is wrong when threads overlap.
+        # `with mode` would save and restore process-wide flags, which goes wrong when threads overlap.
         torch._C._push_on_torch_dispatch_stack(_thread.mode)
         try:
             yield

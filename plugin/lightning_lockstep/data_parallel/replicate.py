@@ -21,7 +21,8 @@ Adapt = Callable[[nn.Module, nn.Module, torch.device], None]
 METRICS = (Metric, MetricCollection)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MODULE_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
-_LONGEST_SEARCHED = 256  # items of a plain list or dict; a vocabulary must not be walked at every call
+# Longer lists and dicts, such as a vocabulary, are not searched for tensors at every call.
+_LONGEST_SEARCHED = 256
 
 
 class ForwardWrapper:
@@ -54,7 +55,7 @@ class ForwardWrapper:
                 state["forward"] = self.own_forward
 
 
-class Replica:
+class ModuleReplica:
     """A module tree on one device, for one call.
 
     On the original's device it uses the very same parameters. Buffers are written to, so only the first replica, whose
@@ -74,7 +75,7 @@ class Replica:
         self.plain_containers: dict[str, list | dict] = {}
         self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
-        self._watching: list[ForwardWrapper] = []
+        self._wrappers: list[ForwardWrapper] = []
         self.root, self._first = root, first
         self.module = self._copy(name, module)
         self._copy_weights()
@@ -83,9 +84,9 @@ class Replica:
             adapt(original, twin, device)
 
     def release(self) -> None:
-        """Break the reference cycles that watching made, so that the weights go when the graph does."""
-        while self._watching:
-            wrapper = self._watching.pop()
+        """Break the reference cycles that the wrappers made, so that the weights go when the graph does."""
+        while self._wrappers:
+            wrapper = self._wrappers.pop()
             wrapper.remove_from(wrapper.module)
 
     def _copy(self, path: str, module: Any) -> Any:
@@ -144,8 +145,8 @@ class Replica:
         if isinstance(twin, nn.RNNBase) and self.device != self.root:
             twin._init_flat_weights()
         if layers.sequence_batch_dim(original) is not None and twin is not self.module:
-            # Not a hook: a transformer layer leaves its fast path when it finds one.
-            self._watching.append(ForwardWrapper(self._note_extent, path, twin))
+            # A hook would not do, because a transformer layer leaves its fast path when it finds one.
+            self._wrappers.append(ForwardWrapper(self._note_extent, path, twin))
 
     def _note_extent(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Call a sequence layer, and note the extent of its first sequence."""
@@ -165,7 +166,7 @@ class Replica:
         if isinstance(value, nn.Module):
             return self.twins.get(id(value), value)
         if type(value) in (list, tuple, dict) and self.device != self.root and len(value) <= _LONGEST_SEARCHED:
-            # Only references to the module's own weights: a list that collects results must stay the shared one.
+            # Replace only the module's own weights, so that a list which collects results stays the shared one.
             return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value)
         return value
 

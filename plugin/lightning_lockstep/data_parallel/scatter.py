@@ -49,12 +49,12 @@ def chunk_sizes(samples: int, devices: int, *, uneven: bool = False) -> list[int
     return [size for size in sizes if size]
 
 
-def count_samples(arguments: dict[str, Any], layout: BatchDims, expected: int | None = None) -> int:
+def count_samples(arguments: dict[str, Any], dims: BatchDims, expected: int | None = None) -> int:
     """The batch size of a call: `expected` if an argument has it, or else that of the first batched argument."""
-    if isinstance(layout.module, torch.nn.EmbeddingBag) and arguments.get("offsets") is not None:
+    if isinstance(dims.module, torch.nn.EmbeddingBag) and arguments.get("offsets") is not None:
         raise CannotSplit("its offsets point into the whole batch's input")
-    found = [entry for name, value in arguments.items() for entry in _sizes(value, (name,), layout)]
-    if layout.sequence_dim is not None:
+    found = [entry for name, value in arguments.items() for entry in _sizes(value, (name,), dims)]
+    if dims.sequence_dim is not None:
         sequence = next(iter(arguments.values()), None)
         if isinstance(sequence, torch.Tensor) and sequence.dim() < 3:
             raise CannotSplit(f"its input has shape {tuple(sequence.shape)}, which is one sequence and not a batch")
@@ -63,30 +63,30 @@ def count_samples(arguments: dict[str, Any], layout: BatchDims, expected: int | 
         raise CannotSplit("no argument has a batch dimension")
     if any(size == expected for _, size in found):
         return expected or 0
-    best = min(rank for rank, _ in found)
-    sizes = [size for rank, size in found if rank == best]
+    best = min(priority for priority, _ in found)
+    sizes = [size for priority, size in found if priority == best]
     return next((size for size in sizes if size != 1), 1)  # a size of 1 beside larger ones is there to broadcast
 
 
-def _sizes(value: Any, path: Path, layout: BatchDims, rank: int = 1) -> Iterator[tuple[int, int]]:
-    """Every size that could be the batch size, with a rank that is lower for better evidence."""
-    if layout.is_unbatched(path):
+def _sizes(value: Any, path: Path, dims: BatchDims, priority: int = 1) -> Iterator[tuple[int, int]]:
+    """Yield a priority and a size for each size that could be the batch size. Better evidence has a lower number."""
+    if dims.is_unbatched(path):
         return
     if isinstance(value, PackedSequence) or is_cache(value):
         raise CannotSplit(f"'{dotted(path)}' is a {type(value).__name__}, which cannot be cut by sample")
     if isinstance(value, Array):
         if isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided):
             raise CannotSplit(f"'{dotted(path)}' is a sparse or nested tensor, which cannot be cut by sample")
-        if (dim := layout.dim(path, value.ndim)) is not None:
-            yield (0 if layout.is_named(path) else rank), value.shape[dim]
+        if (dim := dims.dim(path, value.ndim)) is not None:
+            yield (0 if dims.is_named(path) else priority), value.shape[dim]
     elif (items := parts(value)) is not None:
         if could_be_samples(value):
             leading = {tensor.shape[:1] for tensor in tensors_in(value)}
-            evident = len(leading) != 1 or leading == {()} or path in layout.sample_lists
+            evident = len(leading) != 1 or leading == {()} or path in dims.sample_lists
             yield (2 if evident else 4), len(value)
-            rank = 3
+            priority = 3
         for key, item in items.items():
-            yield from _sizes(item, (*path, str(key)), layout, rank)
+            yield from _sizes(item, (*path, str(key)), dims, priority)
     elif hides_tensors(value):
         raise CannotSplit(
             f"'{dotted(path)}' is a {type(value).__name__}, whose tensors are out of reach. Make it a dataclass or "
@@ -104,43 +104,44 @@ def could_be_samples(value: Any) -> bool:
     return len(kinds) <= 1 or not any(True for _ in tensors_in(value))
 
 
-def holds_batches(value: Sequence, samples: int, path: Path, layout: BatchDims) -> bool:
+def holds_batches(value: Sequence, samples: int, path: Path, dims: BatchDims) -> bool:
     """Whether each item is a batch of its own, as in a list of inputs or of the layers' hidden states."""
     for item in value:
         first = next(tensors_in(item), None)
-        dim = None if first is None else layout.dim(path, first.dim())
+        dim = None if first is None else dims.dim(path, first.dim())
         if first is None or dim is None or first.shape[dim] != samples:
             return False
     return True
 
 
 class Scatter:
-    """One call's arguments, cut up. `chunks[i]` goes to `devices[i]`, and `cuts` says what was cut where."""
+    """One call's arguments, cut up. `chunks[i]` goes to `devices[i]`, and `descriptions` says what was cut where."""
 
     def __init__(
         self,
         arguments: dict[str, Any],
-        layout: BatchDims,
+        dims: BatchDims,
         sizes: Sequence[int],
         root: torch.device,
         devices: Sequence[torch.device],
         notices: Notices,
     ) -> None:
-        self._layout, self._sizes, self._root, self._devices, self._notices = layout, sizes, root, devices, notices
+        self._dims, self._sizes, self._root, self._devices, self._notices = dims, sizes, root, devices, notices
         self._samples = sum(sizes)
         self._done: dict[tuple[int, int], list] = {}
-        self.cuts: list[str] = []
-        self.cut_tensors: list[Cut] = []
+        self.descriptions: list[str] = []
+        self.cuts: list[Cut] = []
         self.whole: list[torch.Tensor] = []
         columns = {name: self._split(value, (name,)) for name, value in arguments.items()}
-        if not self.cuts:  # what used to be fixed is all that there is, so the module is now called in another way
-            layout.fixed_shapes.clear()
+        if not self.descriptions:
+            # Every argument was taken for one without samples, so what earlier calls showed no longer holds.
+            dims.fixed_shapes.clear()
             self.whole.clear()
             columns = {name: self._split(value, (name,)) for name, value in arguments.items()}
         self.chunks = [{name: column[i] for name, column in columns.items()} for i in range(len(sizes))]
 
     def _split(self, value: Any, path: Path) -> list:
-        if self._layout.is_unbatched(path):
+        if self._dims.is_unbatched(path):
             return self._copy(value)
         if isinstance(value, Array):
             return self._split_array(value, path)
@@ -148,7 +149,7 @@ class Scatter:
         if not items:
             return [value] * len(self._sizes)
         if self._is_sample_list(value, path):
-            self.cuts.append(f"'{dotted(path)}' by item")
+            self.descriptions.append(f"'{dotted(path)}' by item")
             pieces = [sequence_like(value, list(value[start:end])) for start, end in self._bounds()]
             return [move(piece, self._root, device) for piece, device in zip(pieces, self._devices, strict=True)]
         columns = {key: self._split(item, (*path, str(key))) for key, item in items.items()}
@@ -159,30 +160,30 @@ class Scatter:
     def _is_sample_list(self, value: Any, path: Path) -> bool:
         if not could_be_samples(value) or self._is_fixed(path, (len(value),), len(value)):
             return False
-        if path not in self._layout.sample_lists and holds_batches(value, self._samples, path, self._layout):
+        if path not in self._dims.sample_lists and holds_batches(value, self._samples, path, self._dims):
             return False
         if self._samples > 1:
-            self._layout.sample_lists.add(path)
+            self._dims.sample_lists.add(path)
         return True
 
     def _is_fixed(self, path: Path, shape: tuple[int, ...], size: int) -> bool:
         """Whether a value lacks the batch size, or had this same shape in a call with another batch size."""
         if size != self._samples:
-            self._layout.fixed_shapes[path] = shape
-        return self._layout.fixed_shapes.get(path) == shape
+            self._dims.fixed_shapes[path] = shape
+        return self._dims.fixed_shapes.get(path) == shape
 
     def _split_array(self, value: Array, path: Path) -> list:
-        layout, shape = self._layout, tuple(value.shape)
-        dim = layout.dim(path, value.ndim)
+        dims, shape = self._dims, tuple(value.shape)
+        dim = dims.dim(path, value.ndim)
         if dim is None:
             return self._copy(value)
-        if not layout.is_certain(path):
+        if not dims.is_certain(path):
             if self._is_fixed(path, shape, shape[dim]):
                 return self._copy(value)
-            if self.cuts and len(self._sizes) > 1 and shape == (self._samples,) * 2 and "mask" in path[-1]:
+            if self.descriptions and len(self._sizes) > 1 and shape == (self._samples,) * 2 and "mask" in path[-1]:
                 self._notices.once(
-                    ("square", layout.name, path),
-                    f"The argument '{dotted(path)}' of '{layout.name}' has shape {shape} in a batch of "
+                    ("square", dims.name, path),
+                    f"The argument '{dotted(path)}' of '{dims.name}' has shape {shape} in a batch of "
                     f"{self._samples}, so it was split by sample. If all samples share it, pass "
                     f"unbatched=['{path[-1]}']; if not, batch_dim={{'{path[-1]}': {dim}}} confirms the split.",
                 )
@@ -190,10 +191,10 @@ class Scatter:
             return self._copy(value)
         elif shape[dim] % self._samples:
             raise ConfigurationError(
-                f"The argument '{dotted(path)}' of '{layout.name}' has shape {shape}, whose dimension {dim} does not "
+                f"The argument '{dotted(path)}' of '{dims.name}' has shape {shape}, whose dimension {dim} does not "
                 f"hold the call's {self._samples} samples. Correct batch_dim, or name the argument in unbatched."
             )
-        self.cuts.append(f"'{dotted(path)}' {shape} along dimension {dim}")
+        self.descriptions.append(f"'{dotted(path)}' {shape} along dimension {dim}")
         if (id(value), dim) not in self._done:  # attention takes a faster path when query, key and value are one
             self._done[id(value), dim] = self._cut(value, dim, shape[dim] // self._samples)
         return self._done[id(value), dim]
@@ -208,7 +209,7 @@ class Scatter:
                 view.to(device if value.device == self._root else value.device, copy=True)
                 for view, device in zip(views, self._devices, strict=True)
             ]
-        self.cut_tensors.append(Cut(value, dim, pieces))
+        self.cuts.append(Cut(value, dim, pieces))
         return pieces
 
     def _copy(self, value: Any) -> list:

@@ -27,10 +27,10 @@ class Splitter:
         self, model: nn.Module, runner: ReplicaRunner, choices: Choices, parallelize: Sequence[str] | None
     ) -> None:
         self._model, self._runner, self._choices, self._parallelize = model, runner, choices, parallelize
-        self._layouts: dict[int, BatchDims] = {}
-        self._batch_layout = BatchDims("batch", nn.Module(), Choices(choices.default))
+        self._dims_by_module: dict[int, BatchDims] = {}
+        self._dims_of_batch = BatchDims("batch", nn.Module(), Choices(choices.default))
         self._seen_uneven: list[BatchDims] = []
-        self._turn = threading.RLock()  # on CUDA, checkpointed calls are repeated from autograd's threads
+        self._lock = threading.RLock()  # on CUDA, checkpointed calls are repeated from autograd's threads
         self._intercepting = self._in_call = False
         self._step_samples: int | None = None
         self._split_calls = 0
@@ -40,7 +40,8 @@ class Splitter:
     @contextmanager
     def step(self, name: str, batch: Any) -> Iterator[None]:
         """Split the calls that this block makes, and warn about those that ran whole."""
-        while self._seen_uneven:  # not sooner: a checkpointed call must be repeated with the same chunks
+        # Chunks turn even only between steps, since backward must repeat a checkpointed call with the same chunks.
+        while self._seen_uneven:
             self._seen_uneven.pop().needs_uneven_chunks = False
         self._step_samples = self._count_batch(batch)
         self._whole_calls = {}
@@ -84,7 +85,7 @@ class Splitter:
             if twin is None or wrapper.own_forward is not None:
                 return wrapper.plain(*args, **kwargs)
             return twin.forward(*args, **kwargs)
-        with self._turn:
+        with self._lock:
             if self._in_call or not self._intercepting:
                 return wrapper.plain(*args, **kwargs)
             self._in_call = True
@@ -95,47 +96,47 @@ class Splitter:
 
     def _split(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
         module = wrapper.module
-        if id(module) not in self._layouts:
-            self._layouts[id(module)] = BatchDims(wrapper.name, module, self._choices)
-        layout = self._layouts[id(module)]
-        arguments = layout.name_arguments(args, kwargs)
+        if id(module) not in self._dims_by_module:
+            self._dims_by_module[id(module)] = BatchDims(wrapper.name, module, self._choices)
+        dims = self._dims_by_module[id(module)]
+        arguments = dims.name_arguments(args, kwargs)
         try:
             if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
                 raise CannotSplit("it has lazy parameters, which its first call creates")
-            samples = count_samples(arguments, layout, self._step_samples)
+            samples = count_samples(arguments, dims, self._step_samples)
             if not samples:
                 raise CannotSplit("its batch is empty")
         except CannotSplit as reason:
             self._whole_calls[wrapper.name] = str(reason)
         else:
-            self._check_for_time_first(layout, arguments, samples)
+            self._check_for_time_first(dims, arguments, samples)
             # Only chunks of different sizes show which dimension of an inner layer's tensors follows them.
-            sizes = chunk_sizes(samples, len(self._runner.devices), uneven=layout.needs_uneven_chunks)
-            output = self._runner.call(layout, arguments, len(args), sizes)
+            sizes = chunk_sizes(samples, len(self._runner.devices), uneven=dims.needs_uneven_chunks)
+            output = self._runner.call(dims, arguments, len(args), sizes)
             self._split_calls += 1
-            if layout.needs_uneven_chunks and len(sizes) > 1:
-                self._seen_uneven.append(layout)
+            if dims.needs_uneven_chunks and len(sizes) > 1:
+                self._seen_uneven.append(dims)
             return output
         return wrapper.plain(*args, **kwargs)
 
-    def _check_for_time_first(self, layout: BatchDims, arguments: dict[str, Any], samples: int) -> None:
+    def _check_for_time_first(self, dims: BatchDims, arguments: dict[str, Any], samples: int) -> None:
         """Warn if the step's samples seem to lie along the second dimension of what is cut along the first."""
         expected, name = self._step_samples, next(iter(arguments))
-        first, torchs_own = arguments[name], type(layout.module).forward.__module__.startswith("torch.")
-        if not expected or samples % expected == 0 or torchs_own or layout.is_certain((name,)):
+        first, torchs_own = arguments[name], type(dims.module).forward.__module__.startswith("torch.")
+        if not expected or samples % expected == 0 or torchs_own or dims.is_certain((name,)):
             return
         if isinstance(first, torch.Tensor) and first.dim() > 2 and first.shape[:2] == (samples, expected):
             self._runner.notices.once(
-                ("time first", layout.name),
-                f"'{name}' of '{layout.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
-                f"split along dimension 0. If that is time, pass batch_dim={{'{layout.name}': 1}}; if not, "
-                f"batch_dim={{'{layout.name}.{name}': 0}} confirms the split.",
+                ("time first", dims.name),
+                f"'{name}' of '{dims.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
+                f"split along dimension 0. If that is time, pass batch_dim={{'{dims.name}': 1}}; if not, "
+                f"batch_dim={{'{dims.name}.{name}': 0}} confirms the split.",
             )
 
     def _count_batch(self, batch: Any) -> int | None:
         items = parts(batch) if type(batch) in (list, tuple) else None
         with suppress(CannotSplit):
-            return count_samples({str(key): item for key, item in (items or {0: batch}).items()}, self._batch_layout)
+            return count_samples({str(key): item for key, item in (items or {0: batch}).items()}, self._dims_of_batch)
         return None
 
     def _targets(self) -> list[tuple[str, nn.Module]]:

@@ -27,7 +27,7 @@ class Request:
 
 
 @dataclass
-class Outcome:
+class ThreadResult:
     value: Any = None
     error: BaseException | None = None
 
@@ -36,18 +36,20 @@ Serve = Callable[[dict[int, Request]], Sequence[Any]]
 
 
 def call_on_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """From a replica: wait for the others to get here or finish, and have `function` called with the whole batch."""
-    if getattr(_thread, "post", None) is None:  # activation checkpointing repeats a replica's work during backward
+    """Wait for the other replicas to get here or finish, and have `function` called once with the whole batch."""
+    if (
+        getattr(_thread, "send_request", None) is None
+    ):  # activation checkpointing repeats a replica's work during backward
         return None
     request = Request(function, args, kwargs)
-    _thread.post(request)
+    _thread.send_request(request)
     return request.reply.result()
 
 
 class DeviceThreads:
-    """Long-lived threads, since a new thread would also have to start a new OpenMP team at every call.
+    """The threads are long-lived, since a new thread would also have to start a new OpenMP team at every call.
 
-    Not a `ThreadPoolExecutor`: it refuses work once the main thread has ended, and a stuck replica would block exit.
+    A `ThreadPoolExecutor` would refuse work once the main thread has ended, and a stuck replica would block exit.
     """
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
@@ -66,36 +68,36 @@ class DeviceThreads:
             self._threads.append(thread)
         torch.set_num_threads(cores)  # setting a thread's count also set the default for threads yet to start
 
-    def run(self, jobs: Sequence[Callable[[], Any]], serve: Serve) -> list[Outcome]:
+    def run(self, jobs: Sequence[Callable[[], Any]], serve: Serve) -> list[ThreadResult]:
         """Run `jobs[i]` on thread i and wait for all. `serve` answers the requests that name one function."""
-        mail: SimpleQueue = SimpleQueue()
-        outcomes: dict[int, Outcome] = {}
+        to_caller: SimpleQueue = SimpleQueue()
+        results: dict[int, ThreadResult] = {}
         waiting: dict[int, Request] = {}
 
         def receive() -> None:
-            index, message = mail.get()
+            index, message = to_caller.get()
             if isinstance(message, Request):
                 waiting[index] = message
             else:
-                outcomes[index] = message
+                results[index] = message
 
         for index, job in enumerate(jobs):
-            self._inboxes[index].put((job, _callers_modes(self._devices[index]), index, mail))
+            self._inboxes[index].put((job, _callers_modes(self._devices[index]), index, to_caller))
         try:
-            while len(outcomes) < len(jobs):
+            while len(results) < len(jobs):
                 receive()
-                if waiting and len(waiting) + len(outcomes) == len(jobs):
-                    if any(outcome.error is not None for outcome in outcomes.values()):
+                if waiting and len(waiting) + len(results) == len(jobs):
+                    if any(result.error is not None for result in results.values()):
                         _cancel(waiting)
                     else:
                         _answer(waiting, serve)
         except BaseException:
             # Nothing may still run once the caller unwinds, and no replica may wait for an answer for ever.
-            while len(outcomes) < len(jobs):
+            while len(results) < len(jobs):
                 _cancel(waiting)
                 receive()
             raise
-        return [outcomes[index] for index in range(len(jobs))]
+        return [results[index] for index in range(len(jobs))]
 
     def close(self) -> None:
         for inbox in self._inboxes:
@@ -117,10 +119,10 @@ def _cancel(waiting: dict[int, Request]) -> None:
         waiting.popitem()[1].reply.cancel()
 
 
-def first_failure(outcomes: Sequence[Outcome]) -> int | None:
+def first_failure(results: Sequence[ThreadResult]) -> int | None:
     """The first replica that failed by itself, and not because another one had."""
-    failed = [index for index, outcome in enumerate(outcomes) if outcome.error is not None]
-    return min(failed, key=lambda index: isinstance(outcomes[index].error, CancelledError), default=None)
+    failed = [index for index, result in enumerate(results) if result.error is not None]
+    return min(failed, key=lambda index: isinstance(results[index].error, CancelledError), default=None)
 
 
 def _work(inbox: SimpleQueue, cores: int, started: threading.Semaphore) -> None:
@@ -135,19 +137,19 @@ def _do_next(inbox: SimpleQueue) -> bool:
     task = inbox.get()
     if task is None:
         return False
-    job, modes, index, mail = task
-    _thread.post = lambda request: mail.put((index, request))
-    outcome = [Outcome()]
+    job, modes, index, to_caller = task
+    _thread.send_request = lambda request: to_caller.put((index, request))
+    result = [ThreadResult()]
     try:
         with ExitStack() as stack:
             for mode in modes:
                 stack.enter_context(mode())
-            outcome[0].value = job()
+            result[0].value = job()
     except BaseException as error:
-        outcome[0].error = error
-    _thread.post = None
+        result[0].error = error
+    _thread.send_request = None
     del task, job  # when tensors are freed must not depend on when this thread next runs
-    mail.put((index, outcome.pop()))
+    to_caller.put((index, result.pop()))
     return True
 
 
