@@ -90,7 +90,8 @@ class ReplicaRunner:
         layers.refuse_cut_along_time(dims.name, sizes, [replica.extents for replica in replicas])
         if (failed := first_failure(results)) is not None:
             where = f"replica {failed} of '{dims.name}' on {devices[failed]}"
-            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {'; '.join(scatter.descriptions)}."
+            how = "; ".join(scatter.descriptions)
+            detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {how}."
             raise _named(results[failed].error, where, detail)
         self._merger.merge(dims.name, changes, scatter.cuts)
         for replica in replicas:

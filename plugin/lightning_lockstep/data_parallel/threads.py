@@ -37,10 +37,8 @@ Serve = Callable[[dict[int, Request]], Sequence[Any]]
 
 def call_on_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wait for the other replicas to get here or finish, and have `function` called once with the whole batch."""
-    if (
-        getattr(_thread, "send_request", None) is None
-    ):  # activation checkpointing repeats a replica's work during backward
-        return None
+    if getattr(_thread, "send_request", None) is None:
+        return None  # activation checkpointing is repeating a replica's work during backward
     request = Request(function, args, kwargs)
     _thread.send_request(request)
     return request.reply.result()

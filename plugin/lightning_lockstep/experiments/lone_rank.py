@@ -52,7 +52,7 @@ class LoneRank(SingleDeviceStrategy):
     def _holds_gradients_twice(self) -> bool:
         """On a GPU, Lockstep's buckets are the gradients, unless the module has a `backward` of its own.
 
-        By default Lightning's `ddp` keeps its buckets beside `.grad`, and Distributed Autograd keeps a copy in its context.
+        By default Lightning's `ddp` keeps its buckets beside `.grad`. Distributed Autograd keeps a copy in its context.
         """
         return type(self._replaced) is not LockstepStrategy or is_overridden("backward", self.lightning_module)
 

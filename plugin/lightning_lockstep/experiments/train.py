@@ -73,7 +73,7 @@ def train(job: Job, tests: bool = True) -> Result:
 
 
 def speed_at(job: Job, batch_size: int) -> float | None:
-    """Measure the samples a second in a few steps at this batch size. A job whose memory is simulated runs on the CPU."""
+    """Time a few steps at this batch size, in samples a second. A job whose memory is simulated runs on the CPU."""
     config: dict[str, Any] = {**job.config, "batch_size": batch_size, "warmup_steps": 2, "ckpt_path": None}
     config["trainer"] = {**config["trainer"], **_FEW_STEPS}
     config["hardware"] = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu"}

@@ -160,7 +160,7 @@ class Client:
             self.ask("forget", self.rank)
 
     def take_not_finite(self) -> str | None:
-        """After an update's last backward, name a remote gradient of this trainer that is not finite, if there is one."""
+        """After an update's last backward, name a remote gradient of this trainer that is not finite, if any."""
         not_finite_name = next(iter(host.not_finite), None)
         host.not_finite.clear()
         return not_finite_name
@@ -180,7 +180,7 @@ class Client:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """Replace RPC's error for a dead server, which is only a closed pipe, with the cause that rank 0 soon reports."""
+        """Replace RPC's error for a dead server, a closed pipe, with the cause that rank 0 soon reports."""
         try:
             yield
         except RuntimeError as error:

@@ -17,7 +17,7 @@ from lightning_lockstep.parameter_server.wire import RpcGroup
 _POLL_S = 0.05
 _LEAVE_S = 8
 _RELEASE_S = 4.0
-# A scheduler's SIGTERM reaches every process within this time. Only one that came to the server locked is passed on.
+# A scheduler's SIGTERM reaches every process within this time. Only one that came to the server alone is passed on.
 _SIGTERM_DELAY_S = 1.0
 
 

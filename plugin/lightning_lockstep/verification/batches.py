@@ -105,7 +105,7 @@ class Replay:
 
 
 def _loaded(loader: DataLoader[Any], indices: list[Any]) -> Any:
-    """Load these indices again as one batch. It is for loaders whose samples could not be kept as they were collated."""
+    """Load these indices again as one batch. It is for loaders whose samples could not be kept."""
     whole = np.concatenate(indices) if isinstance(indices[0], np.ndarray) else [i for each in indices for i in each]
     private = copy.copy(loader)
     vars(private).update({"batch_sampler" if loader._auto_collation else "sampler": [whole]}, _iterator=None)

@@ -85,7 +85,7 @@ class Diagnosis:
             if trial.difference is None:
                 return None
             if conditions.replaces_draws and self._depends_on_seed(trial):
-                self._remarks.append("These draws cannot be with_constant_draw still, so they may hide other causes.")
+                self._remarks.append("These draws cannot be held still, so they may hide other causes.")
                 return None
 
         (kinds,) = self._pool.run([partial(one_process.classify_terms, conditions, trial.reports)])

@@ -46,7 +46,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _kill_group(pid: int) -> None:
-    """Kill a process group but for its resource trackers, which remove the named semaphores and segments of the dead."""
+    """Kill a process group except its resource trackers, which remove leftover semaphores and shared memory."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, 0 if sys.platform == "linux" else signal.SIGKILL)
         killed: set[int] = set()

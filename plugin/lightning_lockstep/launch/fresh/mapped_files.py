@@ -61,6 +61,6 @@ class MappedFiles:
 
     @cached_property
     def _unedited(self) -> set[int]:
-        """The start addresses of the maps that were never written to. A write to a private map makes an anonymous page."""
+        """The starts of the maps that were never written to. A write to a private map makes an anonymous page."""
         maps = psutil.Process().memory_maps(grouped=False)
         return {int(entry.addr.partition("-")[0], 16) for entry in maps if not entry.anonymous and not entry.swap}

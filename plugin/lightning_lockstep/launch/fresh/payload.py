@@ -121,7 +121,7 @@ class _PayloadPickler(cloudpickle.Pickler):
 
 
 def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
-    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send that class."""
+    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send it."""
     if not parametrize.is_parametrized(module):
         return None
     return copyreg.__newobj__, (type(module),), super(type(module), module).__getstate__()  # type: ignore

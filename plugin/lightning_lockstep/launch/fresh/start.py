@@ -72,7 +72,7 @@ def warm_up() -> None:
 
 
 def replenish() -> None:
-    """Between Trainer calls, replace a warm interpreter that has died or no longer fits. Returns without waiting for it."""
+    """Between calls, replace a warm interpreter that has died or no longer fits. It does not wait for it."""
     with _lock:
         if not _keeps_warm():
             _retire()
