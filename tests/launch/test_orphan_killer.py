@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from lightning_lockstep import LockstepStrategy
-from lightning_lockstep.launch import orphan_killer
+from lightning_lockstep.launch import orphan_killer, worker_processes
 from tests.launch.jobs import Model, loader, trainer, wait_until
 from tests.ranks import try_ranks
 
@@ -32,7 +32,7 @@ def test_a_rank_that_holds_the_gil_does_not_outlive_a_killed_rank_zero(tmp_path)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def work():
-        orphan_killer.GRACE_S = 0.2
+        worker_processes.GRACE_S = 0.2
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             del os.environ[name]
         trainer(strategy=LockstepStrategy(start_method="fork")).fit(Model(in_step), loader())
