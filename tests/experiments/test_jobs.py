@@ -14,12 +14,13 @@ from omegaconf import open_dict
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
-from lightning_lockstep.experiments.measure import Record, Step, fill_in
+from lightning_lockstep.experiments.measure import MeasuredBatch, RankFigures, fill_in
 from lightning_lockstep.experiments.memory import Probe, largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.run import run_job
 from lightning_lockstep.experiments.sizes import parse_bytes
 from tests.experiments import own
+from tests.gpu.hardware import Hardware
 from tests.ranks import run_ranks
 
 QUICK = ("strategy=single", "hardware=cpu", "trainer.max_epochs=1", "trainer.enable_progress_bar=false")
@@ -82,6 +83,23 @@ def test_the_default_job_learns_digits_and_its_checkpoint_tests_the_same(tmp_pat
     assert (again.test_accuracy, again.samples_per_second) == (written["test_accuracy"], None)
 
 
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy format"])
+def test_a_checkpoint_resumes_in_either_format_unless_it_is_truncated(tmp_path, is_zip):
+    run(tmp_path, OWN_MODEL, OWN_DATA, "batch_size=4")
+    (saved,) = (tmp_path / "checkpoints").iterdir()
+    file = tmp_path / "copy.ckpt"
+    torch.save(torch.load(saved), file, _use_new_zipfile_serialization=is_zip)
+    overrides = OWN_MODEL, OWN_DATA, "batch_size=4", "trainer.max_epochs=2", f"ckpt_path='{file}'"
+    assert len(run(tmp_path / "resumed", *overrides).loss_curve) == 3
+
+    whole = file.read_bytes()
+    for size in (0, len(whole) // 2, len(whole) - 1):
+        file.write_bytes(whole[:size])
+        for strategy in ("single", "ddp"):
+            with pytest.raises(ConfigurationError, match=r"\Ackpt_path=.* is truncated.*\Z"):
+                run(tmp_path / "truncated", *overrides, f"strategy={strategy}")
+
+
 @pytest.mark.parametrize("job", ["model=mlp", f"{OWN_MODEL} {OWN_DATA} batch_size=5"])
 def test_three_ranks_report_what_one_process_does(tmp_path, job):
     overrides = [*job.split(), "trainer.max_epochs=2"]
@@ -134,9 +152,20 @@ def test_validation_metrics_are_kept_and_do_not_stop_the_simulation(tmp_path):
     assert run_ranks(lambda: Probe(job)(4)[0][0] > 0, 1) == [True]
 
 
+def test_an_own_class_may_take_text_where_its_default_is_a_number(tmp_path):
+    with pytest.warns(LockstepWarning, match="model.lr=auto is text, but .* suggests a number"):
+        result = run(tmp_path, f"model._target_={own.__name__}.ChoosesItsRate", OWN_DATA, "model.lr=auto")
+    assert result.train_loss > 0
+
+
 def test_defaults_give_way_to_what_the_user_wrote(tmp_path):
     config = Job.from_hydra(*configure("+data.batch_size=7", "trainer.max_steps=900"), tmp_path).config
     assert (config["batch_size"], config["trainer"]["max_epochs"]) == (7, -1)
+
+
+@pytest.mark.parametrize("setting", ["verify=true", "monitor=loss", "monitor_mode=max"])
+def test_keys_that_once_needed_a_plus_still_take_one(setting):
+    assert configure(f"+{setting}")[0] == configure(setting)[0] != configure()[0]
 
 
 def test_the_default_length_follows_the_data():
@@ -176,7 +205,6 @@ def test_a_built_in_model_is_sized_for_own_data(tmp_path):
         ("ckpt_path=absent.ckpt", "absent.ckpt is not a file"),
         (f"ckpt_path={own.__file__}", "ckpt_path=.* is truncated, or is no checkpoint"),
         ("model.lr=abc", "model.lr=abc cannot be used"),
-        (f"{OWN_MODEL} {OWN_DATA} model.lr=abc", "model.lr=abc cannot be used"),
         ("trainer.max_steps=ten", "trainer.max_steps=ten cannot be used"),
         ("monitor_mode=up", "Give min or max"),
     ],
@@ -210,10 +238,14 @@ def test_another_app_can_use_the_config_groups(tmp_path):
 
 
 def test_figures_weigh_ranks_by_their_samples_and_leave_out_the_warm_up():
-    first = [Step(0, 0, 2, 2, 9.0, None), Step(1, 0, 2, 2, 1.0, 0.5), Step(1, 1, 1, 1, 6.0, 0.25)]
-    second = [Step(0, 0, 1, 1, 3.0, None), Step(1, 0, 1, 1, 4.0, 0.5)]
+    first = [
+        MeasuredBatch(0, 0, 2, 2, 9.0, None),
+        MeasuredBatch(1, 0, 2, 2, 1.0, 0.5),
+        MeasuredBatch(1, 1, 1, 1, 6.0, 0.25),
+    ]
+    second = [MeasuredBatch(0, 0, 1, 1, 3.0, None), MeasuredBatch(1, 0, 1, 1, 4.0, 0.5)]
     result = Result(strategy="ddp")
-    fill_in(result, [Record(first, 2.0, [1.0]), Record(second, 2.0, [0.5])], timed=True)
+    fill_in(result, [RankFigures(first, 2.0, [1.0]), RankFigures(second, 2.0, [0.5])], timed=True)
     assert (result.loss_curve, result.train_loss, result.batch_size) == ([7.0, 2.0, 6.0], 3.0, 3)
     assert (result.samples_per_second, result.samples_per_second_quartiles) == (5.0, [4.5, 5.5])
     assert result.busy_share == [0.5, 0.25]
@@ -239,6 +271,24 @@ def test_a_trainers_simulated_memory_leaves_out_what_the_server_holds(tmp_path):
     ((small, large, whole),) = run_ranks(measure, 1)
     assert small == large == [small[0]] * 2
     assert 0 < large[0] < whole[0] - 2 * 5000 * 8 * 4
+
+
+@pytest.mark.simulated_gpu
+def test_the_memory_of_one_rank_alone_is_what_it_holds_among_others(tmp_path):
+    hardware = Hardware.simulated(2)
+    jobs = [Job.from_hydra(*configure(f"strategy={s}", "hardware=cpu"), tmp_path) for s in ("ddp", "lightning_ddp")]
+
+    def fit():
+        data = build_data(jobs[0], 4)
+        model = build_model(jobs[0], data)
+        hardware.reset_peak()
+        hardware.trainer(limit_train_batches=3, precision="32-true").fit(model, datamodule=data)
+        return hardware.peak_bytes(), sum(parameter.nbytes for parameter in model.parameters())
+
+    peak_bytes, weights_bytes = hardware.run(fit)[0]
+    ((ours, lightnings),) = run_ranks(lambda: [Probe(job)(8)[0][0] for job in jobs], 1)
+    assert ours == pytest.approx(peak_bytes, rel=1e-3)
+    assert lightnings == ours + weights_bytes
 
 
 @pytest.mark.gpu

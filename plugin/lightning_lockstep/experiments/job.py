@@ -1,7 +1,6 @@
-"""One job of the command: its config, cut loose from Hydra so that another process can run it."""
+"""One job of the command. Its config is a plain dict, so that a process without Hydra's state can run it."""
 
 import json
-import zipfile
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -21,7 +20,6 @@ from lightning_lockstep.experiments.sizes import parse_bytes
 FILE = "job.json"
 _GROUPS = ("strategy", "model", "data")
 _COUNTS = {"replicas": 1, "batch_size": 1, "seed": 0, "warmup_steps": 1}
-_KEYS = (*_COUNTS, "hardware", "trainer", "comm_hook", "ckpt_path", "memory_budget", "simulate_memory")
 _SET_ELSEWHERE = {"devices": "replicas", "accelerator": "hardware", "strategy": "strategy"}
 
 
@@ -34,6 +32,7 @@ class Job:
     overrides: dict[str, str]
     folder: Path
     ignored: dict[str, str] = field(default_factory=dict)  # the overrides that nothing reads, each with a note
+    notes: list[str] = field(default_factory=list)  # about overrides that may be mistakes
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
@@ -43,17 +42,17 @@ class Job:
         except OmegaConfBaseException as error:
             raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
         job = cls(plain, {}, task_overrides(hydra), folder)
-        if missing := [key for key in _KEYS if key not in plain]:
+        if missing := keys.missing(plain):
             raise ConfigurationError(f"The config lacks {', '.join(missing)}. Start its defaults list with `config`.")
         for group in _GROUPS:
-            job._adopt(group, hydra.runtime.choices.get(group))
+            job._name_choice(group, hydra.runtime.choices.get(group))
         if (start := Path(hydra.runtime.cwd)) != Path.cwd():  # under hydra.job.chdir
             for node, key in ((plain["data"], "path"), (plain, "ckpt_path")):
                 if node.get(key):
                     node[key] = str(start / Path(str(node[key])).expanduser())
-        job._settle()
+        job._resolve_overlapping_keys()
         job._check()
-        keys.refuse_text_for_numbers(plain, job.overrides, locate)
+        job.notes = keys.check_numbers(plain, job.overrides, locate)
         job.ignored = keys.without_effect(config, hydra, job.overrides)
         return job
 
@@ -62,7 +61,7 @@ class Job:
         return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
 
     def write(self) -> None:
-        content = {"config": self.config, "names": self.names, "overrides": self.overrides, "ignored": self.ignored}
+        content = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / FILE).write_text(json.dumps(content, indent=2, default=str), encoding="utf-8")
 
     def target(self, group: str) -> Any:
@@ -95,7 +94,7 @@ class Job:
 
     @property
     def needs_memory(self) -> bool:
-        """Whether memory figures are what the job was run for, so that it has failed without them."""
+        """Whether the user asked for memory figures. If so, a job that cannot measure them has failed."""
         return self.hardware == "simulated" or self.config["memory_budget"] is not None
 
     def blank_result(self) -> Result:
@@ -113,7 +112,7 @@ class Job:
             memory_budget_bytes=self.memory_budget_bytes,
         )
 
-    def _adopt(self, group: str, choice: str | None) -> None:
+    def _name_choice(self, group: str, choice: str | None) -> None:
         """Name the group's choice. If `_target_` was replaced, take out the arguments meant for our own class."""
         node = self.config.get(group)
         if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
@@ -131,7 +130,7 @@ class Job:
             if untouched and f"{group}.{key}" not in self.overrides:
                 node.pop(key, None)
 
-    def _settle(self) -> None:
+    def _resolve_overlapping_keys(self) -> None:
         """Where two keys set one thing, a default gives way to what the user wrote."""
         own_batch_size = self.config["data"].get("batch_size")
         if own_batch_size is not None and "batch_size" not in self.overrides:
@@ -166,8 +165,6 @@ class Job:
             raise ConfigurationError(f"monitor_mode={self.config['monitor_mode']} cannot be used. Give min or max.")
         if (checkpoint := self.config["ckpt_path"]) and not Path(str(checkpoint)).is_file():
             raise ConfigurationError(f"ckpt_path={checkpoint} is not a file. Give a .ckpt file.")
-        if checkpoint and "plugins" not in self.config["trainer"] and not zipfile.is_zipfile(str(checkpoint)):
-            raise ConfigurationError(f"ckpt_path={checkpoint} is truncated, or is no checkpoint. Copy it again.")
         if self.config["memory_budget"] is not None:
             parse_bytes(self.config["memory_budget"])
 
