@@ -14,8 +14,8 @@ from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 
 # Runs start at multiples of this, so that each element meets the same vectorised code as in the whole tensor.
 _VECTOR_ELEMENTS = 64
-# What an update costs a tensor regardless of its size, in elements.
-_CALL_ELEMENTS = 64
+# A tensor counts for this many elements more when small ones are dealt out, since its calls cost more than its size.
+_CALL_ELEMENTS = 1024
 
 
 @dataclass(eq=False)
