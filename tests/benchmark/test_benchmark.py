@@ -73,6 +73,7 @@ def test_verdicts():
     assert {verdict.target: (verdict.met, verdict.narrowly) for verdict in judge(races)} == {
         "2.0x Lightning `ddp`": (True, False),
         "1.5x tuned `ddp`": (False, True),
+        "1.8x tuned `ddp`": (False, False),
         "ahead of bare DDP loop": (None, False),
         "ahead of Accelerate": (None, False),
         "under 3% of a step": (False, False),
@@ -80,6 +81,13 @@ def test_verdicts():
         "time grows no faster than under `ddp`": (True, False),
         "memory grows no faster than under `ddp`": (None, False),
     }
+
+
+def test_the_verdict_on_many_tensors_compares_the_larger_model():
+    seconds = {"lockstep on tensors_200": [1], "lockstep on tensors_2000": [10]}
+    seconds |= {"ddp on tensors_200": [2], "ddp on tensors_2000": [9]}
+    verdict = judge({"2,000 small tensors": Race(seconds)})[-1]
+    assert verdict[1:4] == ("no slower than `ddp`", "0.90x (0.90 to 0.90)", False)
 
 
 def test_verdicts_on_data():

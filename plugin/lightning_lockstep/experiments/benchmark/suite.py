@@ -19,7 +19,8 @@ from lightning_lockstep.experiments.benchmark.race import Race, run_races
 from lightning_lockstep.experiments.benchmark.training import PEERS, Training
 
 SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
-GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors": ("tensors_200", "tensors_2000")}
+MANY_TENSORS = "2,000 small tensors"
+GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), MANY_TENSORS: ("tensors_200", "tensors_2000")}
 OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
 LOSSES = {workload: f"cross-entropy, {workload}" for workload in ("small", "lenet", "transformer_padded")}
 DELAY_MS = 5

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from lightning_lockstep.experiments.benchmark.data import HoldPredictions
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
-from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, DATA_CALLS, GROWTH, LOSSES, OVER_LOOPBACK
+from lightning_lockstep.experiments.benchmark.suite import (
+    BETWEEN_HOSTS,
+    DATA_CALLS,
+    GROWTH,
+    LOSSES,
+    MANY_TENSORS,
+    OVER_LOOPBACK,
+)
 from lightning_lockstep.experiments.benchmark.training import PEERS
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS
 
@@ -15,6 +22,7 @@ _STEP_RACES = [f"{workload}, {optimizer} AdamW" for workload in MAIN_WORKLOADS f
 _SPEED_UPS = [
     ("mlp, plain AdamW", "ddp", 2.0),
     ("mlp, plain AdamW", "tuned", 1.5),
+    ("mlp, plain AdamW", "tuned", 1.8),
     ("mlp, fused AdamW", "tuned", 1.6),
     ("lenet, plain AdamW", "ddp", 1.3),
     ("lenet, fused AdamW", "ddp", 1.3),
@@ -49,7 +57,16 @@ class Verdict(NamedTuple):
 
 def judge(races: Mapping[str, Race]) -> list[Verdict]:
     """A verdict on every target whose race was run."""
-    judges = (_speed_ups, _collectives, _gradient_copies, _overheads, _optimizer_state, _growth, _data_calls)
+    judges = (
+        _speed_ups,
+        _collectives,
+        _gradient_copies,
+        _overheads,
+        _optimizer_state,
+        _growth,
+        _many_tensors,
+        _data_calls,
+    )
     return [verdict for verdicts in judges for verdict in verdicts(races)]
 
 
@@ -155,6 +172,20 @@ def _growth(races: Mapping[str, Race]) -> Iterator[Verdict]:
                 f"{their_large - their_small:+.0f} {unit} ({their_large / their_small:.1f}x)"
             )
             yield Verdict(title, target, measured, large - small <= their_large - their_small)
+
+
+def _many_tensors(races: Mapping[str, Race]) -> Iterator[Verdict]:
+    title, target, ours, theirs = (
+        MANY_TENSORS,
+        "no slower than `ddp`",
+        "lockstep on tensors_2000",
+        "ddp on tensors_2000",
+    )
+    if title in races and {ours, theirs} <= races[title].seconds.keys():
+        ratio = races[title].ratio(theirs, ours)
+        yield Verdict(title, target, times(ratio), ratio.median >= 1, ratio.low < 1 < ratio.high)
+    elif title in races:
+        yield Verdict(title, target, "", None)
 
 
 def _data_calls(races: Mapping[str, Race]) -> Iterator[Verdict]:
