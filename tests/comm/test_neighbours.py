@@ -77,3 +77,16 @@ def test_long_messages_that_are_equal_on_all_ranks_do_not_travel():
         return costs
 
     assert run_ranks(work, 3) == [[1, 2]] * 3
+
+
+def test_all_ranks_stop_when_one_dies_before_a_large_group_is_connected():
+    def work():
+        neighbours.MOST_IN_SMALL_GROUP = 3
+        world = open_world_from_env()
+        if rank() == 2:
+            neighbours.connect = lambda group: os.kill(os.getpid(), signal.SIGKILL)
+        world.new_group()
+
+    outcomes = try_ranks(work, 4, timeout_s=25)
+    del outcomes[2]
+    assert all("Rank 2" in (outcome.error or outcome.output) for outcome in outcomes)

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import socket
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 
@@ -65,17 +66,17 @@ def is_lost_peer(error: BaseException) -> bool:
     return _GLOO_ABORTED in text or (from_backend and bool(_LOST_PEER.search(text)))
 
 
-def abort(group: dist.ProcessGroup) -> None:
-    """Make the group's collectives on the host raise on this rank, now and later. Any thread may call it."""
+def abort(group: dist.ProcessGroup, peers: Collection[int] = ()) -> None:
+    """Make the group's collectives on the host raise on this rank, now and later. Any thread may call it.
+
+    If this rank is not connected to all others, `peers` must be those that it is connected to.
+    """
     with suppress(RuntimeError, ValueError):  # it has no CPU backend, or the user has destroyed it
         if group._get_backend(torch.device("cpu")).name() == "gloo":
             # Gloo has no abort, but when a receive times out, it closes all of the group's connections on that
             # interface and fails what waits on them. The tag chooses the interface.
             for tag in range(_UNUSED_TAG, _UNUSED_TAG + neighbours.interface_count()):
-                # A receive from any source would first connect to every rank of a large group.
-                for source in (
-                    neighbours.of(group.rank(), group.size()) if neighbours.is_large(group.size()) else [None]
-                ):
+                for source in peers or [None]:  # A receive from any source would first connect to every rank.
                     with suppress(RuntimeError):
                         _receive(group, source, tag).wait(timedelta(milliseconds=1))
 

@@ -3,7 +3,8 @@
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
@@ -29,7 +30,7 @@ class Groups:
         self._backend = backend
         self._timeout = timeout
         self._owned: list[dist.ProcessGroup] = []
-        self._aborted_count = 0
+        self._to_abort: deque[tuple[dist.ProcessGroup, Collection[int]]] = deque()
 
     def make_default(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         """All ranks call it."""
@@ -52,29 +53,37 @@ class Groups:
                 neighbours.unconnected() if is_large else nullcontext(),
             ):
                 group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
-            self.own(group)
             if is_large and isinstance(group, dist.ProcessGroup):
+                self._keep(group)
                 neighbours.connect(group)
+                # Any earlier, an abort would itself wait for a connection, and keep the watchdog from ending the rank.
+                self._to_abort.append((group, neighbours.of(group.rank(), group.size())))
+            else:
+                self.own(group)
         return group
 
     def own(self, group: object) -> None:
         """Have `group` end with the others. A rank that is no member holds only a placeholder."""
         if isinstance(group, dist.ProcessGroup):
-            self._owned.append(group)
-            groups_alive.add(group)
+            self._keep(group)
+            self._to_abort.append((group, ()))
 
     def break_waits(self) -> None:
         """Make this rank's waits in our groups raise, and a wait in our store for a group that is being made."""
         if self._in_store and self._store_address:
             sockets.disconnect_clients(*self._store_address)
-        for group in self._owned[self._aborted_count :]:
-            self._aborted_count += 1
-            backends.abort(group)
+        while self._to_abort:
+            backends.abort(*self._to_abort.popleft())
 
     def destroy(self) -> None:
+        self._to_abort.clear()
         while self._owned:
             with suppress(ValueError, AssertionError):  # the user has destroyed it already
                 dist.destroy_process_group(self._owned.pop())
+
+    def _keep(self, group: dist.ProcessGroup) -> None:
+        self._owned.append(group)
+        groups_alive.add(group)
 
     @contextmanager
     def _making(self) -> Iterator[None]:
