@@ -1,5 +1,7 @@
 """The agreement and the sums, without a Trainer."""
 
+import time
+
 import pytest
 import torch
 
@@ -74,3 +76,24 @@ def test_sums_are_right_equal_on_all_ranks_and_leave_unwanted_tensors_alone(kind
         torch.testing.assert_close(results[0][index], expected)
         assert all(torch.equal(result[index], results[0][index]) for result in results)
     assert all(torch.equal(result[5], tensors_of(rank)[5]) for rank, result in enumerate(results))
+
+
+def test_two_ranks_can_abandon_a_sum_that_their_threads_have_yet_to_add():
+    """They do so when a backward raises on both, and the user's code catches that and runs another."""
+
+    def add():
+        agreement = Agreement.of(open_world_from_env())
+        transport = SharedMemoryTransport(agreement, background=True)
+        total = transport.new_sum(FlatLayout([torch.empty(100)]))
+        time.sleep(0.3 * agreement.rank)
+        for value in (100.0, 1.0):
+            total.fill([tensor := torch.full((100,), value + agreement.rank)], 0.5)
+            total.launch()
+        agreement.exchange("test")
+        total.complete([0], check=True)
+        agreement.exchange("test")
+        total.deliver([0], [tensor])
+        transport.close()
+        return tensor.unique().tolist()
+
+    assert run_ranks(add, 2) == [[1.5]] * 2

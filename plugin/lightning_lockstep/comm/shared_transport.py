@@ -58,6 +58,11 @@ class SharedMemoryTransport(Transport):
                 self.name = self.agreement.world.backend
         return DistributedSum(self.agreement, layout, tail_size, lends=False)
 
+    def wait_for_threads(self) -> None:
+        """All ranks of the machine call this. It returns once their threads have added all that was launched."""
+        assert self.thread is not None and self.barrier is not None
+        self.thread.submit(self.barrier.wait, Phase.BACKWARD).result()
+
     def close(self) -> None:
         if self.thread is not None:
             self.thread.shutdown(cancel_futures=True)
@@ -129,6 +134,9 @@ class SharedSum(Sum):
         add_pieces(planned, high)
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        if self._future is not None and self._transport.fill_overwrites_sums:
+            # The last round was abandoned after its launch, so the other rank's thread may have yet to write the sum.
+            self._transport.wait_for_threads()
         places, sources = [], []
         for index, (view, tensor) in enumerate(zip(self._views, tensors, strict=True)):
             if index in self._for_others:
