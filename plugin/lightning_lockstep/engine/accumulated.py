@@ -27,6 +27,7 @@ def mean_gradients(agreement: Agreement, arrivals: Arrivals, name: str) -> dict[
         with agreement.calling("weights", name, is_input=False) as group:
             dist.all_reduce(total, group=group)
         means[key] = total.cpu()
+    agreement.check()  # On NCCL a sum that was aborted ends without an error, and lacks some ranks' terms.
     for _, theirs in everyone:
         for key, gradient in theirs.items():
             part = gradient / agreement.size
