@@ -25,7 +25,7 @@ Scalar = float | torch.Tensor
 
 
 class _Thread(threading.local):
-    calls_for_us = False  # whether its collectives are Lockstep's own just now
+    makes_own_calls = False  # whether its collectives are Lockstep's just now, and not the user's
 
 
 class Agreement:
@@ -40,7 +40,7 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
-        self.thread = _Thread()
+        self._thread = _Thread()
         # Elsewhere than on Linux there is nothing that a user could do about it, so only a request by name is answered.
         self.shared_memory_works = transport == "shared_memory" or (transport == "auto" and sys.platform == "linux")
         self._transport = transport
@@ -128,11 +128,15 @@ class Agreement:
     @contextmanager
     def own_calls(self) -> Iterator[None]:
         """Mark this thread's collectives as Lockstep's, whatever their group."""
-        before, self.thread.calls_for_us = self.thread.calls_for_us, True
+        before, self._thread.makes_own_calls = self._thread.makes_own_calls, True
         try:
             yield
         finally:
-            self.thread.calls_for_us = before
+            self._thread.makes_own_calls = before
+
+    def mark_own_calls(self, are_own: bool) -> None:
+        """Does what `own_calls` does, for code that begins in one hook and ends in another."""
+        self._thread.makes_own_calls = are_own
 
     def waiting(self, purpose: str, name: str) -> AbstractContextManager[None]:
         """Around a wait in a `group` on the world's backend. If that defers its work, the host waits for no rank."""
@@ -140,4 +144,4 @@ class Agreement:
 
     def owns(self, group: dist.ProcessGroup) -> bool:
         """Whether a call that this thread makes on `group` is Lockstep's, and not the user's."""
-        return self.thread.calls_for_us or any(group is ours for ours in self._groups.values())
+        return self._thread.makes_own_calls or any(group is ours for ours in self._groups.values())

@@ -38,8 +38,8 @@ class BackwardCalls:
             if self._to_come[layer] == 0:
                 del self._to_come[layer]
                 self._reducer.launch_before(layer.weight)
-        self._agreement.thread.calls_for_us = True
+        self._agreement.mark_own_calls(True)
 
     def _after(self, *_: object) -> None:
-        self._agreement.thread.calls_for_us = False
+        self._agreement.mark_own_calls(False)
         self._reducer.is_held = bool(self._to_come)

@@ -251,4 +251,4 @@ class ManualStep:
                 if not is_own:
                     parameter.grad = None if gradient is None else gradient.to(parameter.device)
         for update in engine.replica.sharded_updates:
-            update.paused = False
+            update.resume()

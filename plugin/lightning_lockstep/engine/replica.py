@@ -63,8 +63,9 @@ class Replica:
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
-        guard = NonFiniteGuard(mode, agreement, notices, lossy=training.comm_hook is not None)
-        guard.raises_late = training.watches_loss and guard.checks_on_host
+        guard = NonFiniteGuard(
+            mode, agreement, notices, lossy=training.comm_hook is not None, raises_late=training.watches_loss
+        )
         self.reducer = Reducer(agreement.size, self._transport(), guard, settings.caps_bytes)
         self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
         self.buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None

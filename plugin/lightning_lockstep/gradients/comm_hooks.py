@@ -87,19 +87,17 @@ class HookTransport(Transport):
 
 
 class HookedSum(TransientSum):
-    """The reducer sets `index` and `is_last` before each launch."""
-
     def __init__(self, layout: FlatLayout, transport: HookTransport, lends: bool) -> None:
         super().__init__(layout, lends)
         self._future: torch.futures.Future[torch.Tensor] | None = None
-        self.index, self.is_last = 0, False
         self._transport = transport
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
         return super().fill(tensors, scale * self._transport.size)
 
-    def launch(self) -> None:
-        self._future = self._transport.run(GradBucket(self.index, self.is_last, self._allocate(), self._layout))
+    def launch(self, index: int = 0, is_last: bool = False) -> None:
+        """The hook is told the bucket's `index`, and whether it is the round's last."""
+        self._future = self._transport.run(GradBucket(index, is_last, self._allocate(), self._layout))
 
     def complete(self, wanted: list[int], check: bool) -> bool:
         flat, future, self._future = self._allocate(), self._future, None

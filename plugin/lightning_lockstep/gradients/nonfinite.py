@@ -31,15 +31,18 @@ class NonFiniteGuard:
 
     Where scalars stay on the device, the verdict does too. A fused optimizer reads it there and leaves the step out.
     The host learns it one step later, except that "skip" with any other optimizer has to wait for it.
+
+    `lossy` says that a sum can overflow although its terms are finite. With `raises_late`, a check on the host leaves
+    the update out, and keeps its error for `settle` to raise.
     """
 
-    def __init__(self, mode: str, agreement: Agreement, notices: Notices, lossy: bool = False) -> None:
+    def __init__(self, mode: str, agreement: Agreement, notices: Notices, *, lossy: bool, raises_late: bool) -> None:
         self.skipped_steps = 0
-        self.raises_late = False  # if so, the update is left out and the error waits for `settle`
         self._error: NonFiniteGradientError | None = None
         self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
         self._on_device = mode != "ignore" and agreement.world.defers_collectives
         self.checks_on_host = mode != "ignore" and not self._on_device
+        self.raises_late = raises_late and self.checks_on_host
         # The first of this rank's own gradients that is not finite, found before the sum overwrites it.
         self.own_finding: str | None = None
         self._own_flags: list[torch.Tensor] = []

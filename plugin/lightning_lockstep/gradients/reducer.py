@@ -246,10 +246,11 @@ class Reducer:
                         self._launch(queue.pop())
 
     def _launch(self, bucket: Bucket) -> None:
-        if isinstance(bucket.sum, HookedSum):
-            bucket.sum.index, bucket.sum.is_last = self.buckets.index(bucket), not self._queue
         self._fill(bucket)
-        bucket.sum.launch()
+        if isinstance(bucket.sum, HookedSum):
+            bucket.sum.launch(self.buckets.index(bucket), is_last=not self._queue)
+        else:
+            bucket.sum.launch()
 
     def _fill(self, bucket: Bucket) -> None:
         terms = bucket.sum.fill(bucket.terms(self._contributes, self._size * self._scale), self._scale)

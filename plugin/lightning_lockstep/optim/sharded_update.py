@@ -137,7 +137,7 @@ class ShardedUpdate:
         self._lazy_state = StateOnDemand(self._whole_state)
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
-        self.paused = False
+        self._is_paused = False
         self.awaits_others = False  # in a step that has changed nothing yet
 
     @property
@@ -148,7 +148,7 @@ class ShardedUpdate:
     @torch.no_grad()
     def step(self) -> bool:
         """All ranks call this once the gradients are final. False means that the caller must make a plain step."""
-        if self._out_of_memory or self.paused:
+        if self._out_of_memory or self._is_paused:
             return False
         plan, optimizer = self._plan, self._optimizer
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -221,14 +221,17 @@ class ShardedUpdate:
         return plan.begun.max() == plan.finished if self._shared else not self._agreement.world.failed
 
     def pause(self) -> None:
-        """Make plain steps until `paused` is cleared, since not every rank is there to do its part."""
+        """Make plain steps until `resume`, since not every rank is there to do its part."""
         if self._required:
             raise LockstepError(
                 "shard_optimizer=True needs every rank in every optimizer step, but a rank left training_step early. "
                 "Take the same path on all ranks, or pass shard_optimizer='auto'."
             )
         self.release()
-        self.paused = True
+        self._is_paused = True
+
+    def resume(self) -> None:
+        self._is_paused = False
 
     def release(self, to_host: bool = False) -> None:
         """Make the optimizer a plain one again. Without shared memory, all ranks call this."""

@@ -57,7 +57,7 @@ class Rescue:
         patches.wrap(self._fit.epoch_loop, "advance", self._before_batch)
         patches.wrap(self._trainer._logger_connector, "on_batch_start", self._after_fetch)
         patches.wrap(self._fit.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._after_validation)
-        patches.set(self._world, "is_between_steps", self._is_between_steps)
+        patches.defer(self._world.postpone_failures_while(self._is_between_steps))
 
     def save(self) -> None:
         """Save a fit that has failed or is stopping for a signal. An error of its own is only logged."""

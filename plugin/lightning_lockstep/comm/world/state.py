@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -28,7 +29,7 @@ from lightning_lockstep.health.watchdog import Watchdog
 
 _CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
 _SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
-_PATIENCE_S = 15.0  # after another rank's failure: to reach a point that can be saved
+_POSTPONE_S = 15.0  # after another rank's failure: to reach a point that can be saved
 _GRACE_S = 6.0  # after a failure: to leave the Trainer call
 
 
@@ -57,13 +58,13 @@ class World:
         self.children = children
         self.delivered = False  # whether the failure has been raised in the main thread
         self.ending: Ending | None = None
-        self.is_between_steps: Callable[[], bool] = lambda: False  # if so, another rank's failure waits a while
 
+        self._postpone_conditions: list[Callable[[], bool]] = []
         self._pid = os.getpid()
         self._cleanup = ExitStack()
         self._barriers = 0
         self._saves = 0
-        self._saved_at = 0.0
+        self._grace_from = 0.0
         self._activity = Activity()
         self.device_calls = self._activity.device_calls
         self._device_queue = DeviceQueue(device) if self.defers_collectives else None
@@ -146,6 +147,14 @@ class World:
         """Defer Ctrl-C and other ranks' failures to the end of the block. For the main thread."""
         return self._interrupts
 
+    def postpone_failures_while(self, condition: Callable[[], bool]) -> Callable[[], None]:
+        """While `condition` holds, another rank's failure waits some seconds before it interrupts this rank.
+
+        It replaces any earlier condition, until the function that it returns is called.
+        """
+        self._postpone_conditions.append(condition)
+        return partial(self._postpone_conditions.remove, condition)
+
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Let a checkpoint be written to its end, however long that takes and whatever happens to other ranks."""
@@ -153,7 +162,7 @@ class World:
         try:
             yield
         finally:
-            self._saved_at = time.monotonic()  # the grace starts anew
+            self._grace_from = time.monotonic()  # the grace starts anew
             self._saves -= 1
 
     @contextmanager
@@ -287,24 +296,25 @@ class World:
         if now - failed_at < _SETTLE_S:
             return
         self._break_waits()
-        if self._is_patient():
-            self._saved_at = now  # the grace has yet to begin
+        if self._postpones_failure():
+            self._grace_from = now  # the grace has yet to begin
         elif not self.delivered:
             self._interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended
-        overdue = not self._saves and now - max(failed_at, self._saved_at) > _GRACE_S
+        overdue = not self._saves and now - max(failed_at, self._grace_from) > _GRACE_S
         if overdue and (in_call or not self.delivered):
             if self.ending and self.size > 1:
                 self.ending.abort(cause)
             processes.end_children(self.children.values(), 0)
 
-    def _is_patient(self) -> bool:
+    def _postpones_failure(self) -> bool:
         cause, waited_s = self._watchdog.cause, time.monotonic() - self._watchdog.failed_at
         is_anothers = cause is not None and cause.kind != "interrupted" and cause.rank not in (None, self.rank)
-        return is_anothers and not self.delivered and waited_s < _PATIENCE_S and self.is_between_steps()
+        may_wait = is_anothers and not self.delivered and waited_s < _POSTPONE_S
+        return may_wait and any(holds() for holds in self._postpone_conditions[-1:])
 
     def _raise_once(self) -> None:
-        if self._is_patient():
+        if self._postpones_failure():
             return
         if (error := sys.exception()) and backends.is_lost_peer(error):
             return  # a broken collective is on its way to `explain`, and a second error would land in its handler
