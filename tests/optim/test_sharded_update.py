@@ -24,7 +24,9 @@ class Adam(Large):
 
 
 def state_bytes(run):
-    return run.strategy._run.engine.replica.updates[0].sharded.state_bytes
+    """The optimizer state that this rank holds, or None while the update is not sharded."""
+    plan = run.strategy._run.engine.replica.updates[0].sharded._plan
+    return plan and plan.state.size_bytes()
 
 
 def outcome(model, strategy, **options):

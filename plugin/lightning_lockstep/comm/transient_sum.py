@@ -45,7 +45,7 @@ class TransientSum(Sum):
         self._buffer, self._views = None, []
 
     def _allocate(self) -> torch.Tensor:
-        """This round's buffer."""
+        """Returns this round's buffer, which the round's first call makes."""
         if self._buffer is None:
             layout = self._layout
             self._buffer = torch.empty(layout.count, dtype=layout.dtype, device=layout.device)

@@ -74,7 +74,6 @@ class Rounds:
     def finish(self, record: StepRecord, parts: Parts, correction: Scalar, step: int) -> None:
         """Leave `correction` times the sums in `.grad` on every rank. `step` is for messages."""
         reducer, guard, arrivals = self._reducer, self._reducer.guard, self._reducer.arrivals
-        needs_barriers = reducer.transport.needs_barriers
         dense, reports = _union(parts, "dense"), [part.value for part in parts.get(_REPORT.name, ())]
         self._is_open = False
 
@@ -84,7 +83,7 @@ class Rounds:
             reducer.launch_again(again)
             self._barrier()
             finite &= reducer.complete_again(again) and guard.own_finding is None
-        if again or needs_barriers:
+        if again or reducer.transport.needs_barriers:
             finite = all(self._agreement.exchange(Phase.BACKWARD, finite))
         sparse_sums = reducer.sparse_sums(dense, reports) if reports else {}
         if guard.checks_on_host and (

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.flat import copy_all, is_dense
+from lightning_lockstep.comm.flat import copy_all
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Parts
 from lightning_lockstep.gradients import replication
@@ -111,11 +111,7 @@ class BufferSync:
                 self._lost.note(self._common[index])
                 self._unreported &= self._owners != index
         self._words[:] = words
-        if all(map(is_dense, buffers)) and not any(map(torch.is_inference, buffers)):
-            copy_all([buffer.data for buffer in buffers], self._views)
-        else:
-            for buffer, view in zip(buffers, self._views, strict=True):
-                replication.overwrite(buffer, view)
+        replication.overwrite_all(buffers, self._views)
 
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]

@@ -140,11 +140,6 @@ class ShardedUpdate:
         self._is_paused = False
         self.awaits_others = False  # in a step that has changed nothing yet
 
-    @property
-    def state_bytes(self) -> int | None:
-        """The optimizer state that this rank holds, or None while the update is not sharded."""
-        return None if self._plan is None else self._plan.state.size_bytes()
-
     @torch.no_grad()
     def step(self) -> bool:
         """All ranks call this once the gradients are final. False means that the caller must make a plain step."""
