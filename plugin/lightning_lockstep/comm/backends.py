@@ -109,9 +109,9 @@ def _nccl_interface() -> str | None:
     return allowed[0] if allowed else None
 
 
-def _is_routable(text: str, shuns_loopback: bool) -> bool:
+def _is_routable(text: str, avoids_loopback: bool) -> bool:
     address = ipaddress.ip_address(text)
-    return not (address.is_link_local and address.version == 6) and not (shuns_loopback and address.is_loopback)
+    return not (address.is_link_local and address.version == 6) and not (avoids_loopback and address.is_loopback)
 
 
 def _interface_of(address: str) -> str | None:

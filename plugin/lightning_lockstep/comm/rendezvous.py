@@ -79,17 +79,19 @@ class Rendezvous:
         self._began = time.monotonic()
         self._noticed = False
 
-    def through_store(self, point: stores.StoreLocation, listener: socket.socket | None) -> Membership:
+    def through_store(self, location: stores.StoreLocation, listener: socket.socket | None) -> Membership:
         if self._me.rank == 0:
-            store, address = stores.host_store(point, listener, self._timeout)
+            store, address = stores.host_store(location, listener, self._timeout)
             try:
-                membership, token = self._accept_ranks(point.one_machine, lambda text: store.set(_ENDPOINT_KEY, text))
+                membership, token = self._accept_ranks(
+                    location.one_machine, lambda text: store.set(_ENDPOINT_KEY, text)
+                )
             finally:
-                if point.path:
-                    point.path.unlink(missing_ok=True)
+                if location.path:
+                    location.path.unlink(missing_ok=True)
             membership.store_address = address
         else:
-            store, membership, token = self._find_rank_zero(point)
+            store, membership, token = self._find_rank_zero(location)
         # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.
         membership.store = dist.PrefixStore(f"lockstep/{token}", store)
         return membership
@@ -129,8 +131,10 @@ class Rendezvous:
                 heartbeats = {}
                 raise
             finally:
-                for stranger in {key.data for key in selector.get_map().values() if key.data} - {*heartbeats.values()}:
-                    stranger.close()
+                for unregistered in {key.data for key in selector.get_map().values() if key.data} - {
+                    *heartbeats.values()
+                }:
+                    unregistered.close()
         machines, on_kernel = defaultdict(list), defaultdict(list)
         for rank in sorted(members):
             machines[members[rank].machine].append(rank)
@@ -169,12 +173,12 @@ class Rendezvous:
             raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
         return not heartbeat.ended
 
-    def _find_rank_zero(self, point: stores.StoreLocation) -> tuple[dist.Store, Membership, str]:
+    def _find_rank_zero(self, location: stores.StoreLocation) -> tuple[dist.Store, Membership, str]:
         found = None
         while True:
-            self._keep_waiting(lambda: f"rank 0 at {point.path or f'{point.address}:{point.port}'}")
+            self._keep_waiting(lambda: f"rank 0 at {location.path or f'{location.address}:{location.port}'}")
             try:
-                if (found := found or stores.find_store(point, self._timeout)) and found[0].check([_ENDPOINT_KEY]):
+                if (found := found or stores.find_store(location, self._timeout)) and found[0].check([_ENDPOINT_KEY]):
                     store, address = found
                     # An endpoint from before a restart leads nowhere, and rank 0 will soon replace it.
                     endpoint = store.get(_ENDPOINT_KEY).decode()
@@ -183,8 +187,8 @@ class Rendezvous:
             except dist.DistError as error:
                 if found is None and "timed out" in str(error).lower().replace("timeout", "timed out"):
                     raise RankFailedError(
-                        f"Something listens on {point.address}:{point.port}, given by {point.setting}, but it is not "
-                        "rank 0. Choose another port."
+                        f"Something listens on {location.address}:{location.port}, given by {location.setting}, "
+                        "but it is not rank 0. Choose another port."
                     ) from None
                 found = None  # the store of the previous world has just closed
             time.sleep(_POLL_S)

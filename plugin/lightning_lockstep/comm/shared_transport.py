@@ -16,8 +16,8 @@ from lightning_lockstep.comm.segments import SharedMemoryError, aligned, share_m
 from lightning_lockstep.comm.semaphores import SharedBarrier
 from lightning_lockstep.comm.transport import DistributedSum, Sum, Tensors, Transport
 
-# A piece is summed and checked while it is still in the core's cache.
-_PIECE_BYTES = 1 << 19
+# A tile is summed and checked while it is still in the core's cache.
+_TILE_BYTES = 1 << 19
 
 
 class SharedMemoryTransport(Transport):
@@ -46,8 +46,8 @@ class SharedMemoryTransport(Transport):
         self.fill_overwrites_sums = agreement.size == 2 and not self.across_machines
         self.barrier = SharedBarrier(world, agreement.exchange, machine, "gradients") if background else None
         self.thread = ThreadPoolExecutor(1, "lockstep-reduce") if background else None
-        firsts = [ranks[0] for ranks in world.machines]
-        self.firsts_group = agreement.group("machines", firsts) if self.across_machines else None
+        leaders = [ranks[0] for ranks in world.machines]
+        self.leaders_group = agreement.group("machines", leaders) if self.across_machines else None
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
         if self.agreement.shared_memory_works:
@@ -68,7 +68,7 @@ class SharedMemoryTransport(Transport):
             self.thread.shutdown(cancel_futures=True)
 
 
-class _Piece(NamedTuple):
+class _Tile(NamedTuple):
     """Part of this rank's slice. Where `tensor` is set, this rank's term is read in place and never enters its slot."""
 
     total: torch.Tensor
@@ -93,7 +93,7 @@ class SharedSum(Sum):
         self._totals = layout.views(self._total)
         self._tails = [slot[layout.count :] for slot in slots]
         self.tail = self._tails[self._me]
-        self._pieces: list[_Piece] = []
+        self._tiles: list[_Tile] = []
         self._for_others: dict[int, list[tuple[torch.Tensor, int, int]]] = {}
         self._views = layout.views(slots[self._me])
         low, high = share_of(layout.count, len(machine), self._me, multiple=16)
@@ -109,13 +109,13 @@ class SharedSum(Sum):
 
     def _plan(self, slots: list[torch.Tensor], outbox: torch.Tensor, low: int, high: int) -> None:
         """This rank adds up `slots` from `low` to `high`, and leaves its other terms in `outbox`."""
-        step, outgoing = _PIECE_BYTES // self._layout.dtype.itemsize, self._layout.views(outbox)
+        step, outgoing = _TILE_BYTES // self._layout.dtype.itemsize, self._layout.views(outbox)
 
-        def add_pieces(start: int, stop: int, tensor: int | None = None, offset: int = 0) -> None:
+        def add_tiles(start: int, stop: int, tensor: int | None = None, offset: int = 0) -> None:
             for first in range(start, stop, step):
                 last = min(first + step, stop)
                 terms = [slot[first:last] for slot in slots]
-                self._pieces.append(_Piece(self._total[first:last], terms, tensor, first - offset, last - offset))
+                self._tiles.append(_Tile(self._total[first:last], terms, tensor, first - offset, last - offset))
 
         planned = low
         for index, (offset, count) in enumerate(zip(self._layout.offsets, self._layout.counts, strict=True)):
@@ -123,15 +123,15 @@ class SharedSum(Sum):
             if start >= stop:
                 self._views[index] = outgoing[index]
             elif stop - start >= LARGE_ELEMENTS or stop - start < count:
-                add_pieces(planned, start)
-                add_pieces(start, stop, index, offset)
+                add_tiles(planned, start)
+                add_tiles(start, stop, index, offset)
                 planned = stop
                 self._for_others[index] = [
                     (outbox[first:last], first - offset, last - offset)
                     for first, last in ((offset, start), (stop, offset + count))
                     if first < last
                 ]
-        add_pieces(planned, high)
+        add_tiles(planned, high)
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
         if self._future is not None and self._transport.fill_overwrites_sums:
@@ -186,7 +186,7 @@ class SharedSum(Sum):
 
     def _add_slice(self, check: bool, returned: Collection[int] = ()) -> bool:
         finite, scale = True, self._scale
-        for total, terms, tensor, start, stop in self._pieces:
+        for total, terms, tensor, start, stop in self._tiles:
             if tensor is not None:
                 terms = terms.copy()
                 terms[self._own_term] = span(self._in_place[tensor], start, stop)
@@ -211,9 +211,9 @@ class SharedSum(Sum):
             torch.sum(torch.stack(self._tails), 0, out=tail)
         transport.barrier.wait(Phase.BACKWARD)
         if self._me == 0:
-            assert transport.firsts_group is not None
+            assert transport.leaders_group is not None
             with transport.agreement.world.waiting("machines", Phase.BACKWARD):
-                dist.all_reduce(self._total, group=transport.firsts_group)
+                dist.all_reduce(self._total, group=transport.leaders_group)
         transport.barrier.wait(Phase.BACKWARD)
         self.tail.copy_(tail)
         return all_finite(terms)

@@ -63,50 +63,51 @@ def listen(address: str | None, port: int = 0) -> socket.socket:
 
 
 def host_store(
-    point: StoreLocation, listener: socket.socket | None, timeout: timedelta
+    location: StoreLocation, listener: socket.socket | None, timeout: timedelta
 ) -> tuple[dist.Store, tuple[str, int] | None]:
     """Rank 0's side: the store, and the address at which this process serves it, unless the launcher does.
 
     `listener` is a socket reserved for the store, which takes it over.
     """
-    if point.hosted_by_launcher:
-        return dist.TCPStore(point.address, point.port, is_master=False, timeout=timeout), None
+    if location.hosted_by_launcher:
+        return dist.TCPStore(location.address, location.port, is_master=False, timeout=timeout), None
     try:
-        listener = listener or listen(point.address if point.one_machine else None, point.port)
+        listener = listener or listen(location.address if location.one_machine else None, location.port)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE and point.port in _hosted_ports:
+        if error.errno == errno.EADDRINUSE and location.port in _hosted_ports:
             # A group of an earlier world is still referenced, and keeps our own server alive.
-            return _serve(point, point.port, None, timeout), (_hosted_ports[point.port], point.port)
+            return _serve(location, location.port, None, timeout), (_hosted_ports[location.port], location.port)
         raise ConfigurationError(
-            f"Rank 0 cannot listen on port {point.port}, given by {point.setting}: {os.strerror(error.errno or 0)}. "
+            f"Rank 0 cannot listen on port {location.port}, given by {location.setting}: "
+            f"{os.strerror(error.errno or 0)}. "
             "Choose another port. On one machine, leave it unset and a free one is chosen."
         ) from None
     host, port = listener.getsockname()[:2]
     _hosted_ports[port] = host
-    store = _serve(point, port, listener.detach(), timeout)
-    if point.path:
-        _write_file(point.path, point.address, port)
+    store = _serve(location, port, listener.detach(), timeout)
+    if location.path:
+        _write_file(location.path, location.address, port)
     return store, (host, port)
 
 
-def find_store(point: StoreLocation, timeout: timedelta) -> tuple[dist.Store, str] | None:
+def find_store(location: StoreLocation, timeout: timedelta) -> tuple[dist.Store, str] | None:
     """Another rank's side: the store and its address, or None if rank 0 is not there yet."""
-    address, port, text = point.address, point.port, ""
-    if point.path:
+    address, port, text = location.address, location.port, ""
+    if location.path:
         with suppress(FileNotFoundError):
-            text = point.path.read_text(errors="replace")
+            text = location.path.read_text(errors="replace")
         if not text or text in _used_files:
             return None
         try:
             address, port = json.loads(text)["lockstep"]
         except (ValueError, LookupError, TypeError):
-            raise _stale(point.path) from None
+            raise _stale(location.path) from None
     try:
         # TCPStore's own retries cannot be interrupted, and back off for many seconds.
         socket.create_connection((address, port), timeout=2).close()
     except OSError as error:
-        if point.path and isinstance(error, ConnectionRefusedError) and point.path.exists():
-            raise _stale(point.path) from None
+        if location.path and isinstance(error, ConnectionRefusedError) and location.path.exists():
+            raise _stale(location.path) from None
         return None
     store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=_CONNECT_TIMEOUT_S))
     store.set_timeout(timeout)
@@ -121,8 +122,8 @@ def own_address() -> str:
     return addresses[0] if addresses else socket.gethostname()
 
 
-def _serve(point: StoreLocation, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
-    address = point.address if point.one_machine else LOOPBACK
+def _serve(location: StoreLocation, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
+    address = location.address if location.one_machine else LOOPBACK
     return dist.TCPStore(
         address, port, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd
     )

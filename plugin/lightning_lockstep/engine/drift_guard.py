@@ -81,8 +81,8 @@ class DriftGuard:
         if self._is_due(self._updates_begun <= 1):
             self.check(f"update {self._updates_begun} of this fit", step_has_run=True)
 
-    def after_survey(self) -> bool:
-        """For a sharded update that has found the ranks unequal. Returns whether any weights were copied."""
+    def after_mismatch(self) -> bool:
+        """A sharded update calls this on finding the ranks unequal. Returns whether any weights were copied."""
         may_copy = not self._has_warned or self._asks_before_every_step
         return may_copy and self.check("the optimizer step", step_has_run=True)
 

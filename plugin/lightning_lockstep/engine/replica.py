@@ -172,8 +172,8 @@ class Replica:
             and settings.transport != "shared_memory"
             and not training.reads_gradients
         )
-        has_neighbours = any(len(ranks) > 1 for ranks in agreement.world.machines)
-        if has_neighbours and agreement.shared_memory_works and not scatter:
+        shares_a_machine = any(len(ranks) > 1 for ranks in agreement.world.machines)
+        if shares_a_machine and agreement.shared_memory_works and not scatter:
             try:
                 return SharedMemoryTransport(agreement)
             except SharedMemoryError as error:
@@ -202,7 +202,7 @@ class Replica:
             required=wish is True,
             cap_bytes=self._settings.caps_bytes[-1],
             gradients_may_be_edited=self.training.edits_gradients,
-            mend=self.drift.after_survey,
+            resync=self.drift.after_mismatch,
         )
 
     def _state_can_be_shared(self) -> bool:

@@ -37,7 +37,7 @@ class BufferSync:
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
         # For each word: which of the common buffers it belongs to, and whether a loss of that one would be news.
-        self._owners, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
+        self._buffer_of_word, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
         self._views: list[torch.Tensor] = []
         self._in_hand: list[torch.Tensor] = []
 
@@ -107,9 +107,9 @@ class BufferSync:
             differs = self._words != words
             if not differs.any():
                 return
-            for index in np.unique(self._owners[differs & self._unreported]):
+            for index in np.unique(self._buffer_of_word[differs & self._unreported]):
                 self._lost.note(self._common[index])
-                self._unreported &= self._owners != index
+                self._unreported &= self._buffer_of_word != index
         self._words[:] = words
         replication.overwrite_all(buffers, self._views)
 
@@ -125,8 +125,10 @@ class BufferSync:
                     for offset, buffer in zip(offsets, buffers, strict=True)
                 ]
             self._words = flat.numpy().view(np.int32)
-            self._owners = np.repeat(np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES)
-            self._unreported = np.array([self._lost.is_news(name) for name in self._common])[self._owners]
+            self._buffer_of_word = np.repeat(
+                np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES
+            )
+            self._unreported = np.array([self._lost.is_unreported(name) for name in self._common])[self._buffer_of_word]
             self._field = Field("buffers", len(self._words))
 
     def _find_tables(self) -> None:

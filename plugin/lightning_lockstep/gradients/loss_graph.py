@@ -21,7 +21,7 @@ _RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Alias", "Squeeze", "Unsqueez
 _SAME_ROWS = _RESHAPES | {"LogSoftmax", "Slice", "Transpose", "T", "Permute"}
 
 
-class _Link(NamedTuple):
+class _Edge(NamedTuple):
     """An input of a node, which adds `sign * factor ** power` times it to its result."""
 
     node: Node
@@ -36,7 +36,7 @@ class _Link(NamedTuple):
         return isclose(self.sign * factor**self.power, 1 / number, rel_tol=1e-6)
 
 
-class _Sum(NamedTuple):
+class _Summation(NamedTuple):
     """A node that adds up a tensor. `length` is that of its first dimension, or None for a loss function's."""
 
     length: int | None
@@ -59,7 +59,7 @@ class Terms(NamedTuple):
     is_alone: bool  # the loss is one cross-entropy as it came
     sums: list[int | None]  # if all addends are sums: the `length` of those that have no factor
     products: list[_Product]
-    links: list[_Link]
+    edges: list[_Edge]
 
     def is_sum_over(self, samples: int) -> bool:
         return any(length is None or (samples > 1 and length % samples == 0) for length in self.sums)
@@ -73,7 +73,7 @@ class Terms(NamedTuple):
             return True
         factors = list(self.factors.values())
         count_alike = all(isinstance(f, float) and isclose(f, factors[0], rel_tol=1e-6) for f in factors)
-        is_averaged = count_alike and any(link.divides_by(samples) for link in self.links)
+        is_averaged = count_alike and any(edge.divides_by(samples) for edge in self.edges)
         return is_averaged and len(shapes) == samples and any(prod(shape) % samples for shape in shapes)
 
 
@@ -85,7 +85,7 @@ class LossReader:
 
     def __init__(self, stays_on_device: bool) -> None:
         self._stays_on_device = stays_on_device
-        self._known: dict[Node, list[_Link] | CrossEntropy | _Sum | None] = {}
+        self._known: dict[Node, list[_Edge] | CrossEntropy | _Summation | None] = {}
         self._products: dict[Node, list[_Product]] = {}
 
     def read(self, value: torch.Tensor) -> Terms:
@@ -114,7 +114,7 @@ class LossReader:
 
     def _walk(self, root: Node) -> Terms:
         found: dict[Node, CrossEntropy] = {}
-        inner: dict[Node, list[_Link]] = {}
+        inner: dict[Node, list[_Edge]] = {}
         sums: list[int | None] = []
         has_rest, is_all_sums, is_alone = False, True, True
         pending = [(root, False)]
@@ -126,7 +126,7 @@ class LossReader:
             if isinstance(reading, list):
                 inner[node] = reading
                 is_alone &= len(reading) == 1 and reading[0][1:3] == (1, None)
-                pending += [(link.node, is_scaled or link.factor is not None) for link in reversed(reading)]
+                pending += [(edge.node, is_scaled or edge.factor is not None) for edge in reversed(reading)]
             elif isinstance(reading, CrossEntropy):
                 found[node], is_all_sums = reading, False
             else:
@@ -141,23 +141,23 @@ class LossReader:
             is_alone,
             sums if is_all_sums else [],
             [product for node in inner for product in self._products.get(node, ())],
-            [link for links in inner.values() for link in links],
+            [edge for edges in inner.values() for edge in edges],
         )
 
-    def _factors(self, root: Node, inner: dict[Node, list[_Link]]) -> Mapping[Node, Scalar]:
+    def _factors(self, root: Node, inner: dict[Node, list[_Edge]]) -> Mapping[Node, Scalar]:
         """The loss's derivative by each node."""
-        graph = {node: [link.node for link in links if link.node is not None] for node, links in inner.items()}
+        graph = {node: [edge.node for edge in edges if edge.node is not None] for node, edges in inner.items()}
         factors: dict[Node, Scalar] = {root: 1.0}
         for node in reversed(list(TopologicalSorter(graph).static_order())):
-            for link in inner.get(node, ()):
-                factor = factors[node] * link.sign
-                if link.factor is not None:
-                    given = scalar(link.factor, self._stays_on_device)
-                    factor = factor * (given if link.power > 0 else _reciprocal(given))
-                factors[link.node] = factors.get(link.node, 0.0) + factor
+            for edge in inner.get(node, ()):
+                factor = factors[node] * edge.sign
+                if edge.factor is not None:
+                    given = scalar(edge.factor, self._stays_on_device)
+                    factor = factor * (given if edge.power > 0 else _reciprocal(given))
+                factors[edge.node] = factors.get(edge.node, 0.0) + factor
         return factors
 
-    def _reading(self, node: Node) -> list[_Link] | CrossEntropy | _Sum | None:
+    def _reading(self, node: Node) -> list[_Edge] | CrossEntropy | _Summation | None:
         """None stands for a node that the walk does not pass."""
         if node not in self._known:
             try:
@@ -166,57 +166,57 @@ class LossReader:
                 self._known[node] = None
         return self._known[node]
 
-    def _read_node(self, node: Node) -> list[_Link] | CrossEntropy | _Sum | None:
+    def _read_node(self, node: Node) -> list[_Edge] | CrossEntropy | _Summation | None:
         nll, smoothing = entropy.match(node) or (None, None)
         reduction = getattr(nll or node, "_saved_reduction", None)
         if nll is not None and reduction == entropy.MEAN:
             return CrossEntropy(nll, smoothing, self._stays_on_device)
         if reduction is not None:
-            return _Sum(None) if reduction == entropy.SUM else None
+            return _Summation(None) if reduction == entropy.SUM else None
         kind, inputs = _kind(node), [each for each, _ in node.next_functions]
         if kind in _RESHAPES or kind == "NanToNum":
-            return [_Link(inputs[0])]
+            return [_Edge(inputs[0])]
         if kind == "Neg":
-            return [_Link(inputs[0], -1.0)]
+            return [_Edge(inputs[0], -1.0)]
         if kind == "Rsub" and len(inputs) == 1:  # a number less the input
-            return [_Link(inputs[0], -float(node._saved_alpha)), _Link(None)]
+            return [_Edge(inputs[0], -float(node._saved_alpha)), _Edge(None)]
         if kind in ("Add", "Sub"):
             sign = getattr(node, "_saved_alpha", 1) * (1.0 if kind == "Add" else -1.0)
-            return [_Link(inputs[0]), _Link(inputs[1] if len(inputs) > 1 else None, sign)]
+            return [_Edge(inputs[0]), _Edge(inputs[1] if len(inputs) > 1 else None, sign)]
         if kind in ("Mul", "Div") and getattr(node, "_saved_rounding_mode", None) is None:
             return self._read_product(node, kind == "Div", inputs)
         return _read_reduction(node, kind == "Mean") if kind in ("Sum", "Mean") else None
 
-    def _read_product(self, node: Node, divides: bool, inputs: list[Node]) -> list[_Link] | None:
+    def _read_product(self, node: Node, divides: bool, inputs: list[Node]) -> list[_Edge] | None:
         left, right = (*inputs, None)[:2]
         if left is not None and right is not None:
             first, second = saved(node, "self"), saved(node, "other")
             if divides:
                 self._products[node] = [_Product(node, 1, first, second)]
-                return [_Link(left, 1.0, second, -1)]
+                return [_Edge(left, 1.0, second, -1)]
             self._products[node] = [_Product(node, 1, first), _Product(node, 0, second)]
-            return [_Link(left, 1.0, second), _Link(right, 1.0, first)]
+            return [_Edge(left, 1.0, second), _Edge(right, 1.0, first)]
         if left is not None:
-            return [_Link(left, 1.0, saved(node, "other"), -1 if divides else 1)]
-        return None if divides else [_Link(right, 1.0, saved(node, "self"))]
+            return [_Edge(left, 1.0, saved(node, "other"), -1 if divides else 1)]
+        return None if divides else [_Edge(right, 1.0, saved(node, "self"))]
 
 
-def _read_reduction(node: Node, is_mean: bool) -> list[_Link] | _Sum | None:
+def _read_reduction(node: Node, is_mean: bool) -> list[_Edge] | _Summation | None:
     """It is passed if it reduces one number, or a stack of numbers that may have been multiplied by constants."""
     shape, below = node._saved_self_sym_sizes, child(node)
     count, stack, weights = prod(shape), below, None
     if count == 1:
-        return [_Link(below)]
+        return [_Edge(below)]
     if _kind(below) == "Mul" and len(inputs := below.next_functions) == 2 and None in (inputs[0][0], inputs[1][0]):
         stack = inputs[0][0] or inputs[1][0]
         weights = partial(saved, below, "other" if inputs[0][0] is not None else "self")
     if _kind(stack) in ("Stack", "Cat") and len(stack.next_functions) == count:
         factors = [1.0 if is_mean else None] * count if weights is None else weights().expand(shape).flatten().unbind()
         sign = 1 / count if is_mean else 1.0
-        return [_Link(each, sign, factor) for (each, _), factor in zip(stack.next_functions, factors, strict=True)]
+        return [_Edge(each, sign, factor) for (each, _), factor in zip(stack.next_functions, factors, strict=True)]
     # What has been multiplied, divided or filled in term by term before it is added up may well be a mean.
     may_be_mean = is_mean or _kind(below) in ("Mul", "Div", "Mean") or below.name().endswith("CopySlices")
-    return None if may_be_mean or not count else _Sum(shape[0])
+    return None if may_be_mean or not count else _Summation(shape[0])
 
 
 def _is_one_row(node: Node, samples: int) -> bool:

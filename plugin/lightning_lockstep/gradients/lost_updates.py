@@ -30,7 +30,7 @@ class LostUpdates:
         # Each buffer's identity and version, or None once it has been seen to change.
         self._marks: dict[str, tuple[int, int] | None] = {}
 
-    def is_news(self, name: str) -> bool:
+    def is_unreported(self, name: str) -> bool:
         return name not in self._told
 
     def note(self, name: str) -> None:
@@ -58,7 +58,9 @@ class LostUpdates:
 
     def tell(self, everyone: Sequence[Sequence[str]]) -> None:
         """All ranks call this with what each has taken."""
-        names = [name for name in dict.fromkeys(name for theirs in everyone for name in theirs) if self.is_news(name)]
+        names = [
+            name for name in dict.fromkeys(name for theirs in everyone for name in theirs) if self.is_unreported(name)
+        ]
         if not names:
             return
         self._told.update(names)

@@ -18,7 +18,7 @@ from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.health.notices import Notices
 
 
-class _Verdict(NamedTuple):
+class _PendingVerdict(NamedTuple):
     """Flags on their way from the device: for each rank, whether its own gradient and whether the sum is bad."""
 
     step: int
@@ -49,8 +49,8 @@ class NonFiniteGuard:
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
         self._bad: dict[int, bool | torch.Tensor] = {}
-        self._unguarded = self._was_bad = False
-        self._pending: list[_Verdict] = []
+        self._has_updated_unchecked = self._was_bad = False
+        self._pending: list[_PendingVerdict] = []
 
     def begin(self) -> None:
         self.own_finding, self._own_flags, self._sum_is_bad = None, [], False
@@ -88,7 +88,7 @@ class NonFiniteGuard:
         all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
         all_reduce.start(flags.view(-1))
         all_reduce.wait(Phase.BACKWARD)
-        self._pending.append(_Verdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
+        self._pending.append(_PendingVerdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
         return flags.any()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -103,7 +103,7 @@ class NonFiniteGuard:
                 optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
                 return
             if self._mode == "raise":
-                self._unguarded = True
+                self._has_updated_unchecked = True
                 return
         for parameter in parameters if bad else ():
             parameter.grad = None
@@ -125,7 +125,7 @@ class NonFiniteGuard:
 
     def has_spoiled_weights(self) -> bool:
         """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
-        return self._unguarded and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
+        return self._has_updated_unchecked and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
 
     def _react(self, step: int, sources: list[str]) -> None:
         where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"

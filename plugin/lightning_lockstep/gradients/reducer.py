@@ -55,7 +55,7 @@ class Reducer:
         self._arrived: dict[int, int] | None = None
         self._expected = b""
         self._queue: list[Bucket] = []
-        self._carrier: Bucket | None = None
+        self._tail_bucket: Bucket | None = None
         self._scale: Scalar = 1.0
         self._overlap = self._contributes = True
 
@@ -101,8 +101,8 @@ class Reducer:
             bucket.awaited = sum([most.get(index, 1) for index in bucket.members if expected[index]])
             bucket.launched = bucket.changed_since_launch = False
         self._queue = [bucket for bucket in reversed(self.buckets) if bucket.awaited]
-        can_carry = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
-        self._carrier = self._queue[0] if can_carry and self.transport.has_tails else None
+        can_hold_tail = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
+        self._tail_bucket = self._queue[0] if can_hold_tail and self.transport.has_tails else None
         self._arrived = {}
 
     @torch.no_grad()
@@ -123,7 +123,7 @@ class Reducer:
             self._most_arrivals.update((i, n) for i, n in arrived.items() if n > self._most_arrivals.get(i, 1))
         while self._queue:
             bucket = self._queue.pop()
-            if bucket is not self._carrier:
+            if bucket is not self._tail_bucket:
                 self._launch(bucket)
                 continue
             if len(bucket.sum.tail) < 2 * record_size:  # in float32 each number takes two places
@@ -133,13 +133,13 @@ class Reducer:
 
     @property
     def tail(self) -> torch.Tensor | None:
-        return None if self._carrier is None else self._carrier.sum.tail
+        return None if self._tail_bucket is None else self._tail_bucket.sum.tail
 
     def send_tail(self) -> None:
         """Launch the last bucket and wait for it, after which `tail` holds the ranks' sum."""
-        assert self._carrier is not None
-        self._carrier.sum.launch()
-        self._carrier.sum.wait()
+        assert self._tail_bucket is not None
+        self._tail_bucket.sum.launch()
+        self._tail_bucket.sum.wait()
 
     @torch.no_grad()
     def complete(self, dense: bytes, reports: Sequence[Report]) -> tuple[bool, list[Bucket]]:
@@ -220,7 +220,7 @@ class Reducer:
                 self._add_buckets(order)
 
     def close(self) -> None:
-        self._arrived = self._carrier = None
+        self._arrived = self._tail_bucket = None
         self.arrivals.close()
         self.transport.close()
         self.buckets, self._queue, self._bucket_of = [], [], {}
@@ -242,7 +242,7 @@ class Reducer:
             if self._overlap and not self.is_held and self._queue and self._queue[-1].awaited <= 0:
                 queue = self._queue
                 with torch.no_grad():
-                    while queue and queue[-1].awaited <= 0 and queue[-1] is not self._carrier:
+                    while queue and queue[-1].awaited <= 0 and queue[-1] is not self._tail_bucket:
                         self._launch(queue.pop())
 
     def _launch(self, bucket: Bucket) -> None:

@@ -15,7 +15,7 @@ class Interrupts:
 
     def __init__(self, raise_failure: Callable[[], None], on_deferred_ctrl_c: Callable[[], None]) -> None:
         self.depth = 0
-        self.ctrl_c_deferred = False
+        self._ctrl_c_deferred = False
         self._woken = False
         self._raise_failure = raise_failure
         self._on_deferred_ctrl_c = on_deferred_ctrl_c
@@ -46,8 +46,8 @@ class Interrupts:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.depth -= 1
-        if (self.ctrl_c_deferred or self._woken) and not self.depth:
-            ctrl_c, self.ctrl_c_deferred, self._woken = self.ctrl_c_deferred, False, False
+        if (self._ctrl_c_deferred or self._woken) and not self.depth:
+            ctrl_c, self._ctrl_c_deferred, self._woken = self._ctrl_c_deferred, False, False
             if ctrl_c and kind is not KeyboardInterrupt:
                 raise KeyboardInterrupt
             if kind is None:
@@ -60,7 +60,7 @@ class Interrupts:
             else:
                 self._raise_failure()
         elif self.depth:
-            self.ctrl_c_deferred = True
+            self._ctrl_c_deferred = True
             self._on_deferred_ctrl_c()
         else:
             raise KeyboardInterrupt

@@ -48,7 +48,7 @@ def obstacle(optimizer: Any, replicated: Collection[int]) -> str | None:
     return None
 
 
-class _Survey(NamedTuple):
+class _Summary(NamedTuple):
     """What must be equal on all ranks for a sharded update to be the update that each would have made alone."""
 
     settings: list[Any]
@@ -113,7 +113,7 @@ class ShardedUpdate:
 
     With `shared`, the state lives in shared memory and any rank can read it alone. Otherwise reading is collective.
     With `required`, `.grad` may hold only this rank's part of the average, so there is no plain step to fall back on.
-    All ranks call `mend` when their weights or gradients differ, and it returns whether it has changed any.
+    All ranks call `resync` when their weights or gradients differ, and it returns whether it has changed any.
     """
 
     def __init__(
@@ -126,14 +126,14 @@ class ShardedUpdate:
         required: bool,
         cap_bytes: int,
         gradients_may_be_edited: bool,
-        mend: Callable[[], bool],
+        resync: Callable[[], bool],
     ) -> None:
-        self._mend = mend
+        self._resync = resync
         self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
         self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
         self._cap_bytes = cap_bytes
         self._plan: _Plan | None = None
-        self._unsettled: list[_Survey] = []
+        self._uncompared: list[_Summary] = []
         self._lazy_state = StateOnDemand(self._whole_state)
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
@@ -155,19 +155,19 @@ class ShardedUpdate:
             or any(id(p) not in plan.ids and p.numel() for p, _ in with_gradient)
         ):
             plan = None
-        own = self._survey(plan, parameters, with_gradient)
+        own = self._summarise(plan, parameters, with_gradient)
         if self._agreement.world.defers_collectives and plan is not None and not own.obstacle:
-            self._unsettled.append(own)  # a difference can only end the run, so it may be found at the batch's end
+            self._uncompared.append(own)  # a difference can only end the run, so it may be found at the batch's end
             replies = [(False, own)]
         else:
             self.awaits_others = True
             replies = self._agreement.exchange(Phase.UPDATE, (plan is None, own))
             self.awaits_others = False
-        surveys = [survey for _, survey in replies]
-        if any(survey.checksums != surveys[0].checksums for survey in surveys) and self._mend():
+        summaries = [summary for _, summary in replies]
+        if any(summary.checksums != summaries[0].checksums for summary in summaries) and self._resync():
             return self.step()
-        if surveys[0].obstacle or surveys.count(surveys[0]) != len(surveys):
-            return self._decline(surveys)
+        if summaries[0].obstacle or summaries.count(summaries[0]) != len(summaries):
+            return self._decline(summaries)
         try:
             if plan is None or any(stale for stale, _ in replies):
                 self.release()
@@ -182,14 +182,14 @@ class ShardedUpdate:
     @property
     def digest(self) -> int:
         """Stands for what the ranks have yet to compare."""
-        return zlib.crc32(repr(self._unsettled).encode()) >> 18 if self._unsettled else 0
+        return zlib.crc32(repr(self._uncompared).encode()) >> 18 if self._uncompared else 0
 
     def settle(self, are_equal: bool) -> None:
         """All ranks call this once they have compared their digests, and raise if those differ."""
-        own, self._unsettled = self._unsettled, []
-        for surveys in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
-            if surveys.count(surveys[0]) != len(surveys):
-                self._decline(list(surveys))
+        own, self._uncompared = self._uncompared, []
+        for summaries in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
+            if summaries.count(summaries[0]) != len(summaries):
+                self._decline(list(summaries))
 
     @contextmanager
     def state_on_host(self) -> Iterator[None]:
@@ -237,7 +237,7 @@ class ShardedUpdate:
             warn(self._agreement.rank, "A rank failed and took its part of the optimizer state along, so it is reset.")
         self._plan = None
 
-    def _survey(self, plan: _Plan | None, parameters: list[Any], with_gradient: list[tuple[Any, Any]]) -> _Survey:
+    def _summarise(self, plan: _Plan | None, parameters: list[Any], with_gradient: list[tuple[Any, Any]]) -> _Summary:
         settings = [
             value.tolist() if isinstance(value, torch.Tensor) else value
             for group in self._optimizer.param_groups
@@ -252,21 +252,21 @@ class ShardedUpdate:
         sums = [joint_checksum([words(p).numpy() if plan is None else plan.words[id(p)] for p in on_host])]
         if self._check_gradients:
             sums.append(joint_checksum([words(p.grad).numpy() for p in on_host]))
-        return _Survey([repr(s) for s in settings], bytes([p.grad is not None for p in parameters]), sums, problem)
+        return _Summary([repr(s) for s in settings], bytes([p.grad is not None for p in parameters]), sums, problem)
 
-    def _decline(self, surveys: list[_Survey]) -> bool:
+    def _decline(self, summaries: list[_Summary]) -> bool:
         if self._required:
-            reason = next((survey.obstacle for survey in surveys if survey.obstacle), None)
+            reason = next((summary.obstacle for summary in summaries if summary.obstacle), None)
             raise LockstepError(
-                f"shard_optimizer=True cannot be used: {reason or self._difference(surveys)}. "
+                f"shard_optimizer=True cannot be used: {reason or self._difference(summaries)}. "
                 "Mend that, or pass shard_optimizer='auto'."
             )
         self.release()
         return False
 
-    def _difference(self, surveys: list[_Survey]) -> str:
-        rank, other = next((rank, survey) for rank, survey in enumerate(surveys) if survey != surveys[0])
-        what = "optimizer settings" if other.settings != surveys[0].settings else "weights or gradients"
+    def _difference(self, summaries: list[_Summary]) -> str:
+        rank, other = next((rank, summary) for rank, summary in enumerate(summaries) if summary != summaries[0])
+        what = "optimizer settings" if other.settings != summaries[0].settings else "weights or gradients"
         return f"rank 0 and rank {rank} have different {what}, so the replicas would drift apart"
 
     def _update(self, plan: _Plan) -> None:
@@ -275,8 +275,8 @@ class ShardedUpdate:
         if optimizer.state is not self._lazy_state:
             plan.state.absorb(optimizer.state)
             optimizer.state = self._lazy_state  # type: ignore[assignment]
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer), state=plan.piece_states)
+        on_pieces = object.__new__(type(optimizer))
+        vars(on_pieces).update(vars(optimizer), state=plan.piece_states)
         gradients = [parameter.grad for parameter in plan.parameters]
         for pieces in plan.rounds:
             due = []
@@ -286,8 +286,8 @@ class ShardedUpdate:
                     due.append(piece)
             if due:
                 weights = [piece.weights for piece in due]
-                twin.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
-                self._step(twin)
+                on_pieces.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
+                self._step(on_pieces)
                 plan.exchange.offer(due)
                 for tensor in weights:
                     tensor.grad = None

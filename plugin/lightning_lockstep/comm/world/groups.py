@@ -49,7 +49,7 @@ class Groups:
         is_large = is_gloo and neighbours.is_large(dist.get_world_size() if members is None else len(members))
         with self._making():
             with (
-                _threads_wait_their_turn() if is_gloo else nullcontext(),
+                _batch_scheduling() if is_gloo else nullcontext(),
                 neighbours.unconnected() if is_large else nullcontext(),
             ):
                 group = dist.new_group(members, timeout=self._timeout + _BACKEND_MARGIN, backend=backend)
@@ -97,7 +97,7 @@ class Groups:
 
 
 @contextmanager
-def _threads_wait_their_turn() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads that start in here inherit Linux's batch policy, under which a thread that wakes displaces no other.
 
     Gloo's reading thread spins while another holds the connection's lock. If it has displaced that very thread, it
