@@ -41,7 +41,7 @@ class Agreement:
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
         self._thread = _Thread()
-        # Elsewhere than on Linux there is nothing that a user could do about it, so only a request by name is answered.
+        # Only Linux has our shared memory. Elsewhere "auto" does not try it, since a warning would be of no use.
         self.shared_memory_works = transport == "shared_memory" or (transport == "auto" and sys.platform == "linux")
         self._transport = transport
         self._groups: dict[str, dist.ProcessGroup] = {}
@@ -96,7 +96,7 @@ class Agreement:
         return records
 
     def gather_objects(self, name: str, value: T) -> list[T]:
-        """As `exchange`, for anything that cloudpickle takes. Tensors arrive as copies on the CPU."""
+        """Like `exchange`, but it takes anything that cloudpickle does. Tensors arrive as copies on the CPU."""
         return [objects.unpack(message) for message in self.exchange(name, objects.pack(value))]
 
     def broadcast_object(self, name: str, value: T, source: int = 0) -> T:
@@ -139,7 +139,7 @@ class Agreement:
         self._thread.makes_own_calls = are_own
 
     def waiting(self, purpose: str, name: str) -> AbstractContextManager[None]:
-        """Around a wait in a `group` on the world's backend. If that defers its work, the host waits for no rank."""
+        """Mark a wait in a `group` on the world's backend. On NCCL nothing is marked, since the host does not wait."""
         return nullcontext() if self.world.defers_collectives else self.world.waiting(purpose, name)
 
     def owns(self, group: dist.ProcessGroup) -> bool:

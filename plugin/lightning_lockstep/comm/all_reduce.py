@@ -31,7 +31,7 @@ class AllReduce:
         self._swapped: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def run(self, flat: torch.Tensor, phase: str) -> None:
-        """For a small tensor on the CPU, on a gloo group, whose sum is needed at once."""
+        """Sum a small tensor on the CPU, and wait for the result. The group must be one that carries CPU tensors."""
         if not neighbours.is_large(self._group.size()):
             self.start(flat)
             self.wait(phase)
@@ -55,7 +55,7 @@ class AllReduce:
                 self._work = dist.all_reduce(flat, group=self._group, async_op=True)
 
     def wait(self, phase: str) -> None:
-        """With NCCL this orders streams, and the host goes on."""
+        """Wait for the sum that was started, if any. On NCCL only the stream waits, and the host goes on."""
         work, swapped, self._work, self._swapped = self._work, self._swapped, None, None
         if work is None:
             return

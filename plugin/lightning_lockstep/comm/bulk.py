@@ -34,7 +34,7 @@ def gather_lists(agreement: Agreement, name: str, items: Sequence[T]) -> list[li
 
 
 def _send(items: Sequence[Any], writer: "_Writer") -> None:
-    """A pickler keeps alive all that it has seen, so each takes only about a piece's worth of items."""
+    """A pickler keeps alive all that it has seen, so a new one takes over after about each piece."""
     left = deque(items)
     while left:
         pickler, pieces = SharingPickler(writer), writer.pieces

@@ -36,7 +36,7 @@ _SHOWN_DIMENSIONS = 6
 
 
 class Call(NamedTuple):
-    """`tensors` have the shapes that the ranks must share, and `run_with` makes the call with any arguments."""
+    """A call of the user's. The ranks must share the shapes of `tensors`. `run_with` makes it with any arguments."""
 
     name: str
     group: dist.ProcessGroup
@@ -62,7 +62,7 @@ class Call(NamedTuple):
         return self.name == "allreduce_" and self.arguments[2].op() == dist.ReduceOp.SUM.value
 
 
-Refusal = Callable[[str, str], Exception]  # from a call's name and what was found
+Refusal = Callable[[str, str], Exception]  # makes the error from a call's name and the shapes that were found
 
 
 class Interception:
@@ -70,7 +70,7 @@ class Interception:
 
     def __init__(self, agreement: Agreement, handler: Callable[[Call], Any]) -> None:
         self._agreement, self._handler, self._thread = agreement, handler, threading.get_ident()
-        self._receives: list[_CheckedReceive] = []  # torch holds only their C++ halves
+        self._receives: list[_CheckedReceive] = []  # Torch keeps only their C++ objects alive.
         self._library = torch.library.Library("c10d", "IMPL")
         if not _open:
             for name in (*_REDUCTIONS, *_GATHERS, *_UNCHECKED):
@@ -118,7 +118,7 @@ class Interception:
     def _run_counted(
         self, name: str, group: dist.ProcessGroup, is_own: bool, run: Callable[..., Any], *arguments: Any
     ) -> Any:
-        """A call on the device returns at once, so only the ranks' lists of such calls can show a mismatch."""
+        """Run a call and list it. One on the device returns at once, so only the ranks' lists can show a mismatch."""
         world = self._agreement.world
         tensors = [leaf for leaf in tree_leaves(arguments[:2]) if isinstance(leaf, torch.Tensor)]
         if not tensors or tensors[0].is_cpu or group not in dist.distributed_c10d._world.pg_group_ranks:

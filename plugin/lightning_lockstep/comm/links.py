@@ -28,7 +28,7 @@ class GlooLink:
     """
 
     _FRAME_BYTES = 512
-    _MOST_DIGESTED_BYTES = 1 << 20  # anything longer is data, which differs by rank
+    _MOST_DIGESTED_BYTES = 1 << 20  # A longer message is most likely data, which differs by rank.
 
     def __init__(self, world: World, group: dist.ProcessGroup) -> None:
         self._world, self._group = world, group

@@ -21,6 +21,7 @@ def is_large(size: int) -> bool:
 
 
 def of(rank: int, size: int) -> set[int]:
+    """The ranks that are a power of two away from `rank`, in either direction around the group."""
     return {(rank + sign * 2**power) % size for power in range((size - 1).bit_length()) for sign in (1, -1)}
 
 
@@ -31,7 +32,7 @@ def interface_count() -> int:
 
 @contextmanager
 def unconnected() -> Iterator[None]:
-    """Gloo groups that are made in here connect two ranks only once they have something to say."""
+    """Gloo groups that are made in here connect two ranks only when one first sends to the other."""
     before, os.environ[_LAZY] = os.environ.get(_LAZY), "1"
     try:
         yield
@@ -42,7 +43,10 @@ def unconnected() -> Iterator[None]:
 
 
 def connect(group: dist.ProcessGroup) -> None:
-    """All members call this before they use the group, since nothing can break gloo's wait for a first connection."""
+    """Connect this rank to its neighbours, which are the ranks that gloo's barrier sends to and receives from.
+
+    All members call this before they use the group, since nothing can break gloo's wait for a first connection.
+    """
     for _ in range(interface_count()):
         group._get_backend(torch.device("cpu")).barrier(dist.BarrierOptions()).wait()  # type: ignore[attr-defined]
 

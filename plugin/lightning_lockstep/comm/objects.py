@@ -42,7 +42,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class SharingPickler(_Pickler):
-    """As `pack`, into a file, without copies of large tensors on either side.
+    """Pickles like `pack`, but into a file, and neither side makes a copy of a large tensor.
 
     Such a tensor arrives in the memory that the unpickler read it into, so like one from numpy it cannot grow in place.
     """

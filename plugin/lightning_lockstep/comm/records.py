@@ -66,7 +66,7 @@ class RecordChannel:
         return self.unpack(phase, self.add(phase, self.pack(phase, header, fields)), type(header), fields)
 
     def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields, narrow: bool = False) -> np.ndarray:
-        """`narrow` says that the vector will be added up in float32."""
+        """This rank's record as a vector. `narrow` says that the vectors will be added up in float32."""
         vector, misfits = np.zeros(self.size), 0
         vector[_HEADER_START : _HEADER_START + len(header)] = header
         for field, value in fields.items():
@@ -95,7 +95,7 @@ class RecordChannel:
         return vector
 
     def unpack(self, phase: Phase, total: np.ndarray, kind: type[Header], fields: Fields) -> tuple[Header, Parts]:
-        """`fields` are those that this rank packed."""
+        """Read the ranks' `total`, with a second round if any needs one. `fields` are those that this rank packed."""
         agreement, numbers = self._agreement, total[:_FIELDS_START].tolist()
         *positions, misfits = numbers[:_HEADER_START]
         header = numbers[_HEADER_START:]
@@ -127,7 +127,7 @@ class RecordChannel:
         given = [field for theirs in everyone for field in theirs if 0 < self._width(field) <= MOST_NUMBERS]
         names = {field.name for field in given}
         earlier = [field for field in self._places if field.name not in names]
-        if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # names that never return must not pile up
+        if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # Fields that are never sent again must not pile up.
             earlier = []
         self._places, self.size = {}, _FIELDS_START
         for field in dict.fromkeys([*earlier, *given]):
@@ -152,8 +152,9 @@ class RecordChannel:
 
 
 def to_float32(vector: np.ndarray) -> np.ndarray:
-    """Each number as its leading bits and the rest. Leading bits of like size add up exactly, so a value that all
-    ranks log comes back as it was.
+    """Split each number into two float32s: its leading bits, and the rest.
+
+    Leading bits of a similar size add up exactly, so a value that all ranks log comes back as it was.
     """
     with np.errstate(invalid="ignore", over="ignore"):
         leading = (vector.view(np.int64) & _TOP_12_BITS).view(np.float64)
@@ -166,7 +167,7 @@ def from_float32(halves: np.ndarray) -> np.ndarray:
 
 
 def _host_width(field: Field) -> int:
-    """One number says whether the field is there."""
+    """The places that a field takes in the host's vector. The first counts the ranks that gave the field."""
     return 1 if field.on_device else 1 + (field.size or 0)
 
 

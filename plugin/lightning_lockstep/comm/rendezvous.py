@@ -97,7 +97,7 @@ class Rendezvous:
         return membership
 
     def through_group(self, address: str, one_machine: bool) -> Membership:
-        """For a default group that exists already."""
+        """Meet by way of a default process group that exists already."""
         if self._me.rank == 0:
             return self._accept_ranks(one_machine, lambda text: dist.broadcast_object_list([text], src=0))[0]
         endpoint = [""]

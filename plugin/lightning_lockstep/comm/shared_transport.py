@@ -23,8 +23,8 @@ _TILE_BYTES = 1 << 19
 class SharedMemoryTransport(Transport):
     """Each rank writes its tensors to a slot of its own, and owns one slice of the sum, which it adds in rank order.
 
-    Two ranks that are alone write their terms of each other's slices straight into the sum, where the owner adds its
-    own. That saves a pass over cold memory.
+    In a world of just two ranks, each writes its terms of the other's slice straight into the sum, where the owner then
+    adds its own. That saves a pass over cold memory.
 
     With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so
     the traffic between machines does not depend on the ranks in each.
@@ -69,7 +69,11 @@ class SharedMemoryTransport(Transport):
 
 
 class _Tile(NamedTuple):
-    """Part of this rank's slice. Where `tensor` is set, this rank's term is read in place and never enters its slot."""
+    """Part of this rank's slice of the sum.
+
+    If `tensor` is a position in the layout, this rank's term is never copied to its slot. It is read from that tensor,
+    between `start` and `stop`.
+    """
 
     total: torch.Tensor
     terms: list[torch.Tensor]

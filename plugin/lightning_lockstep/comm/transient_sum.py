@@ -12,7 +12,7 @@ from lightning_lockstep.comm.transport import Sum, Tensors, Transport
 
 
 class TransientSum(Sum):
-    """An accelerator's allocator makes a new buffer cheap, and until backward needs it, activations have its room."""
+    """Makes a new buffer in each round. That is cheap on an accelerator, and lets forward use the same memory."""
 
     def __init__(self, layout: FlatLayout, lends: bool) -> None:
         self.lendable = range(len(layout.counts) if lends else 0)

@@ -53,6 +53,7 @@ class Sum(ABC):
         """Write the sums at these positions of the layout into `targets`."""
 
     def lend(self, position: int) -> torch.Tensor:
+        """The sum at a `lendable` position, as a view of the buffer."""
         raise NotImplementedError
 
     def adopt(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -60,13 +61,14 @@ class Sum(ABC):
         raise NotImplementedError
 
     def release(self) -> None:  # noqa: B027
-        """The round is over."""
+        """Free whatever was needed only for this round."""
 
 
 class Transport(ABC):
-    """`needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`.
+    """Makes the sums for one way of communicating. `has_tails` says that they can have a `tail`.
 
-    With `fill_overwrites_sums` they must also meet between `deliver` and the next `fill`.
+    `needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`. With
+    `fill_overwrites_sums` they must also meet between `deliver` and the next `fill`.
     """
 
     name: str

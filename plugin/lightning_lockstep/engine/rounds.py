@@ -17,9 +17,11 @@ _REPORT = Field("report", None)
 
 
 class Rounds:
-    """`trainable` is the pattern of `requires_grad` that the ranks last agreed on, and decides which buckets launch.
+    """All ranks call `begin`, `send`, `finish` and `cancel` together.
 
-    `scale` is the factor by which the last round multiplied the ranks' sum, and `used` says for which parameters.
+    `trainable` is the pattern of `requires_grad` that the ranks last agreed on, and decides which buckets launch.
+    `scale` is the factor by which the last round multiplied the ranks' sum, and `used` flags the parameters that any
+    rank had a gradient for in it.
     """
 
     def __init__(self, agreement: Agreement, replica: Replica, records: RecordChannel) -> None:
@@ -34,17 +36,19 @@ class Rounds:
         return _flags("trainable", self._reducer.arrivals.trainable())
 
     def agree_on_trainable(self, parts: Parts) -> None:
-        """`parts` are of a record that held the ranks' `own_flags`."""
+        """Take as trainable what any rank does, if `parts` come from a record that held the ranks' `own_flags`."""
         self.trainable = _union(parts, "trainable") if "trainable" in parts else self.trainable
 
     def may_overlap(self, step_communicates: bool, backward_will: bool) -> bool:
-        """A rank with unused parameters launches late. NCCL can deadlock if that changes the order of two groups'
-        collectives, and a communication hook may be using the very group that backward does.
+        """Whether buckets may launch while backward is still running.
+
+        A rank with unused parameters launches them later than the others. If backward makes collectives of its own,
+        their order then differs by rank. NCCL can deadlock on that, and a communication hook may pair them wrongly.
         """
         has_hook = self._replica.training.comm_hook is not None
         if not self._agreement.world.defers_collectives and not has_hook:
             return True
-        seen = None if has_hook else self.backward_communicates  # a hook's own calls cannot be told apart
+        seen = None if has_hook else self.backward_communicates  # A hook's calls look like backward's.
         return not (backward_will or (step_communicates if seen is None else seen))
 
     def begin(self, scale: Scalar, overlap: bool) -> None:
@@ -79,7 +83,7 @@ class Rounds:
 
         finite, again = reducer.complete(dense, reports)
         if again:
-            self._barrier()  # nobody still reads the slots that are about to be filled again
+            self._barrier()  # No rank may still be reading the slots that are about to be filled again.
             reducer.launch_again(again)
             self._barrier()
             finite &= reducer.complete_again(again) and guard.own_finding is None
@@ -92,7 +96,7 @@ class Rounds:
             guard.reject(step, self._agreement.exchange(Phase.BACKWARD, guard.finding(arrivals)))
         reducer.deliver(sparse_sums, correction)
         if reducer.transport.fill_overwrites_sums:
-            self._barrier()
+            self._barrier()  # The other rank must have read the sums before this one begins its next round.
 
         self.scale = self.scale * correction
         self.used = bytes(flag or index in sparse_sums for index, flag in enumerate(dense)) if sparse_sums else dense

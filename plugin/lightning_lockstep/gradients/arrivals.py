@@ -43,7 +43,7 @@ class Arrivals:
             parameter.grad = gradient
 
     def keep_hooks_last(self) -> None:
-        """A user's hook may edit `.grad`, and under DDP the edit is averaged whenever the hook was registered."""
+        """Move our hooks behind the user's. Those may edit `.grad`, and as under DDP such an edit must be averaged."""
         for index, parameter in enumerate(self.parameters):
             hooks = parameter._post_accumulate_grad_hooks
             if hooks and len(hooks) > 1 and next(reversed(hooks)) != self._handles[index].id:
@@ -66,7 +66,7 @@ class Arrivals:
         parameter.requires_grad_(True)
         handle = parameter.register_post_accumulate_grad_hook(partial(self.arrived, index))
         if devices.has_queue(parameter.device):
-            # A node runs on the stream on which it was made. Kept, as by DDP, all run on one, whatever forward uses.
+            # A node runs on the stream on which it was made. Keeping the nodes, as DDP does, keeps all on one stream.
             self._accumulators[index] = torch.autograd.graph.get_gradient_edge(parameter).node
         parameter.requires_grad_(trainable)
         return handle

@@ -46,7 +46,7 @@ class Bucket:
             parameter.grad = self.sum.adopt(position, parameter.grad)
 
     def terms(self, contributes: bool, total_scale: Scalar) -> list[torch.Tensor | None]:
-        """This rank's gradients. In a second round, each rank has an equal part of what was taken in the first."""
+        """This rank's gradients. In a second round, its equal part of the first sum stands for one that was taken."""
         gradients = [parameter.grad if contributes else None for parameter in self.layout.tensors]
         terms = [
             gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient for gradient in gradients
@@ -57,6 +57,7 @@ class Bucket:
         return terms
 
     def take(self, is_new: bytearray) -> None:
+        """Take `.grad` away from the parameters whose sums can be lent. `is_new` flags the unreduced gradients."""
         for position in self.sum.lendable:
             parameter = self.layout.tensors[position]
             gradient, parameter.grad = parameter.grad, None
@@ -89,7 +90,7 @@ class Bucket:
 
 
 def _is_replaceable(gradient: torch.Tensor) -> bool:
-    """Not if it has a graph, or is a view of a larger buffer through which someone may read it."""
+    """Whether a copy can take its place. None can if it has a graph, or is a view of a buffer that may be read."""
     if gradient.is_sparse or gradient.requires_grad:
         return False
     return gradient.untyped_storage().nbytes() == gradient.nbytes

@@ -36,7 +36,7 @@ class BufferSync:
         self._common: list[str] = []
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
-        # For each word: which of the common buffers it belongs to, and whether a loss of that one would be news.
+        # For each word: which of the common buffers it belongs to, and whether that one is in no warning yet.
         self._buffer_of_word, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
         self._views: list[torch.Tensor] = []
         self._in_hand: list[torch.Tensor] = []

@@ -9,9 +9,8 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_lockstep.comm.agreement import Scalar
 
-Node = (
-    Any  # of the autograd graph. Torch makes each kind's `_saved_*` attributes at build time, and does not type them.
-)
+# A node of the autograd graph. Torch makes each kind's `_saved_*` attributes at build time, and does not type them.
+Node = Any
 
 MEAN, SUM = 1, 2  # torch's codes for `reduction`
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
@@ -89,7 +88,10 @@ class CrossEntropy:
         return is_ordinary and isinstance(self.divisor, float) and self.divisor == samples
 
     def note_value(self, value: torch.Tensor) -> None:
-        """Spares `total` its work. With both smoothing and class weights, it need not be 0 where the divisor is."""
+        """Set `total` from the cross-entropy's value, which is cheaper than working it out.
+
+        That is not done with both smoothing and class weights, where a divisor of 0 does not mean a total of 0.
+        """
         if "total" not in vars(self) and not (self._smoothing is not None and self._has_class_weights):
             self.total = choose(self.divisor != 0, scalar(value, self._stays_on_device) * self.divisor, 0.0)
 

@@ -158,7 +158,7 @@ class LossReader:
         return factors
 
     def _reading(self, node: Node) -> list[_Edge] | CrossEntropy | _Summation | None:
-        """None stands for a node that the walk does not pass."""
+        """What the node is, or None if the walk does not pass it."""
         if node not in self._known:
             try:
                 self._known[node] = self._read_node(node)
@@ -202,7 +202,7 @@ class LossReader:
 
 
 def _read_reduction(node: Node, is_mean: bool) -> list[_Edge] | _Summation | None:
-    """It is passed if it reduces one number, or a stack of numbers that may have been multiplied by constants."""
+    """The walk passes a sum or mean of one number, or of a stack of numbers that may be multiplied by constants."""
     shape, below = node._saved_self_sym_sizes, child(node)
     count, stack, weights = prod(shape), below, None
     if count == 1:

@@ -20,7 +20,7 @@ def mention_batch_norm(notices: Notices) -> None:
 
 
 class LostUpdates:
-    """Each rank notes its own losses as they happen. They are read, and told, only where the host may wait."""
+    """Each rank notes its lost updates as they happen. They are read and reported only where the host may wait."""
 
     def __init__(self, module: nn.Module, notices: Notices) -> None:
         self._module, self._notices = module, notices
@@ -49,6 +49,7 @@ class LostUpdates:
             self._findings[name] = (_bytes(buffers[name]) != before).any() | self._findings.get(name, False)
 
     def look_again(self) -> None:
+        """Have `watching` compare all buffers in the next few batches."""
         self._batches = 0
 
     def take(self) -> list[str]:

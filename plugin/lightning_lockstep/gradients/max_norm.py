@@ -1,4 +1,4 @@
-"""Embeddings with `max_norm`, whose forward shrinks the rows that it looks up, in place, and so others on each rank."""
+"""Embeddings with `max_norm`. Their forward shrinks, in place, the rows that it looks up, and those differ by rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,9 +62,9 @@ class ShrunkRows:
 
     def _take(self, everyone: list[Rows]) -> None:
         self._shrunk = {}
-        for theirs in reversed(everyone):  # of several ranks that shrank a row, the first has the last word
+        for theirs in reversed(everyone):  # If several ranks shrank a row, the lowest one's value is kept.
             for name, (rows, values) in theirs.items():
-                table = self.tables[name].data  # past the version counter: backward may be yet to come
+                table = self.tables[name].data  # This bypasses the version counter, since backward may follow.
                 table[rows.to(table.device)] = values.to(table.device)
 
 

@@ -56,7 +56,7 @@ class NonFiniteGuard:
         self.own_finding, self._own_flags, self._sum_is_bad = None, [], False
 
     def inspect(self, terms: Sequence[torch.Tensor], arrivals: Arrivals) -> None:
-        """Look at this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no look."""
+        """Check this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no check."""
         if self._on_device:
             self._own_flags += _flags(terms)
         elif self.checks_on_host and self.own_finding is None and not all(map(all_finite, terms)):
@@ -71,7 +71,7 @@ class NonFiniteGuard:
         self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(findings) if name])
 
     def after_delivery(self, arrivals: Arrivals, used: bytes, step: int) -> None:
-        """All ranks call this."""
+        """All ranks call this once the sums are in `.grad`. It notes for `before_update` which ones are bad."""
         bad = self._device_verdict(arrivals, step) if self._on_device else self._sum_is_bad
         if self._bad or bad is not False:
             self._bad.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)

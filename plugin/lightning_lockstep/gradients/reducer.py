@@ -43,7 +43,7 @@ class Reducer:
         self.transport, self.guard = transport, guard
         self.arrivals = Arrivals(self._on_arrival)
         self.buckets: list[Bucket] = []
-        self.is_held = False  # while it is, no bucket launches merely because its gradients have arrived
+        self.is_held = False  # While this is true, a bucket does not launch when its gradients arrive.
         self._size, self._caps_bytes = size, caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
         self._sparse: set[int] = set()

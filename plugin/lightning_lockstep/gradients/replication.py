@@ -92,7 +92,7 @@ def overwrite_all(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if is_dense(tensor) and not tensor.is_inference():
-        tensor.data.copy_(values)  # past the version counter: a graph that is kept may have saved this tensor
+        tensor.data.copy_(values)  # This bypasses the version counter, since a kept graph may hold the tensor.
     else:
         tensor.data = values.to(tensor.device, copy=True)
 

@@ -32,7 +32,7 @@ def read_weight(value: Any, stays_on_device: bool, is_from_option: bool = False)
 class Window:
     """The micro-batches that are accumulated into one update. Each rank's share of the total goes on its loss.
 
-    It goes there rather than on the buckets because sync BatchNorm and `all_gather` send gradients across ranks within
+    It does not go on the buckets, because sync BatchNorm and `all_gather` send gradients across ranks within
     backward. Shares average to about 1, so with even batches each rank's own gradient is what it would be under DDP.
 
     By sample counts, each micro-batch is normalised on its own and keeps Lightning's 1/K. By `"weight"`, the total is

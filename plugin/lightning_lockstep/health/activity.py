@@ -50,7 +50,7 @@ class Activity:
         waits = list(self.waits)
         frames = sys._current_frames()
         if threading.get_ident() != self.thread:
-            del frames[threading.get_ident()]  # a cycle, which would keep the step's tensors until the next collection
+            del frames[threading.get_ident()]  # It would make a cycle that keeps the step's tensors alive.
         stack = stacks.stack_of(frames.get(self.thread))
         status.where = stacks.user_location(stack)
         status.is_in_hook = status.where != self.last_call
@@ -84,5 +84,5 @@ class Activity:
         return status
 
     def _is_on_device(self, collective: stacks.Collective) -> bool:
-        """Such a call may be waiting only for a device that is behind, which the lists of calls can tell."""
+        """A call on the device may only be waiting for a slow device, so the lists of calls judge it instead."""
         return self.device_calls.is_on_device(collective.operation.partition(":")[0])

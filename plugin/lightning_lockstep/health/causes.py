@@ -33,7 +33,7 @@ class Cause:
         return TERMINATED_EXIT_CODE if self.kind == "terminated" else 1
 
     def error(self) -> errors.LockstepError:
-        """What a rank raises on hearing of this."""
+        """The error that a rank raises when it learns of this cause."""
         return getattr(errors, self.error_name, errors.RankFailedError)(str(self))
 
 
@@ -66,7 +66,7 @@ def from_exit(rank: int, code: int, *, joined: bool = True) -> Cause:
 
 
 def from_disconnect(rank: int, process: str, error: OSError | None) -> Cause:
-    """The end of a heartbeat whose rank said no goodbye."""
+    """The cause when a rank's heartbeat has ended without the message that it is leaving."""
     if error is None or isinstance(error, ConnectionError):
         what = "died without raising: it was killed (SIGKILL, out of memory) or crashed in native code"
     else:

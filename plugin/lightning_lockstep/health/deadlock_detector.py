@@ -164,9 +164,13 @@ class DeadlockDetector:
 
 
 def _judged(status: Status, groups_made: int, unanswered_group: str | None) -> Status:
-    """The status, with what only a comparison can tell. All ranks have begun to make `groups_made` groups."""
+    """Correct a rank's status by what only a comparison with the other ranks can tell.
+
+    All ranks have begun to make `groups_made` groups. On `unanswered_group` this rank has queued a blocking call that
+    another has yet to make.
+    """
     if status.wait == _NEW_GROUP and groups_made >= status.groups_made:
-        return replace(status, wait=None, channels={})  # all have come, and it is slow to connect
+        return replace(status, wait=None, channels={})  # All ranks have come, so it is only slow to connect.
     if status.is_still and unanswered_group is not None:
         report = status.device[unanswered_group]
         channels = {**status.channels, f"{unanswered_group}:device": report.members}
@@ -190,7 +194,7 @@ def _clash(ranks: dict[int, Status]) -> str | None:
 
 
 def _threads_that_may_answer(ranks: dict[int, Status]) -> list[str]:
-    """Those of ranks that are missing from a call of the user's which a thread could make."""
+    """A line for each busy thread of a rank that is missing from a user's call, if a thread could make that call."""
     suiting = [status for status in ranks.values() if status.wait and status.suits_threads]
     missing = {
         rank

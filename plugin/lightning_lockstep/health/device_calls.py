@@ -70,7 +70,7 @@ class DeviceCalls:
                 self.digest = log.digest
 
     def note_queued(self, group: str, has_finished: Callable[[], bool]) -> None:
-        """After a blocking call has returned. `has_finished` asks the device whether it is past that call."""
+        """Call this once a blocking call has returned. `has_finished` asks the device whether it is past that call."""
         self._groups[group].has_finished = has_finished
 
     def note_on_host(self, group: str) -> None:
@@ -82,7 +82,7 @@ class DeviceCalls:
             self.note_on_host(group)
 
     def is_on_device(self, group: str) -> bool:
-        """Whether the group's latest call was, and has been counted."""
+        """Whether the group's latest call was on the device, and has been counted."""
         return group in self._groups and self._groups[group].is_on_device
 
     def report(self, asks_device: bool = False) -> dict[str, GroupReport]:

@@ -7,7 +7,7 @@ from lightning_lockstep.errors import LockstepWarning
 
 
 def warn(rank: int, message: str) -> None:
-    """For what all ranks find out together: rank 0 speaks."""
+    """Warn of something that all ranks have found out together. Only rank 0 shows the warning."""
     if rank == 0:
         # Lightning prints a warning without its category if the path that it points to contains "lightning".
         frame, level = sys._getframe(), 1

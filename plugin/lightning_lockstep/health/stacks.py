@@ -47,7 +47,7 @@ class Collective:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For reading another thread's stack.
+    """Pause the garbage collector, so that another thread's stack can be read safely.
 
     In Python 3.11, making a frame object can start a collection, whose finalizers let the other thread run and pop that
     very frame.
@@ -62,7 +62,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    """It ends where an operator was called, since a tensor subclass's handler stands for native code."""
+    """The stack from `frame` outwards. A tensor subclass's handler stands for native code, so it is left out."""
     stack = list(traceback.walk_stack(frame)) if frame else []
     handlers = [index for index, (frame, _) in enumerate(stack) if frame.f_code.co_name == "__torch_dispatch__"]
     return stack[handlers[-1] + 1 :] if handlers else stack
@@ -101,8 +101,10 @@ def group_members(stack: Stack) -> list[int] | None:
 
 
 def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
-    """Where the threads are that may yet do something for the user: they run the program's own code, or the process
-    will wait for them. Libraries' background threads and a pool's idle ones are not among them.
+    """The places of the threads that may yet do something for the user.
+
+    Those run the program's own code, or the process will wait for them at its exit. Libraries' background threads and
+    a pool's idle ones are not among them.
     """
     found = []
     for thread in threading.enumerate():
@@ -129,7 +131,7 @@ def sample_collective(stack: Stack) -> Collective | None:
     if entry is None:
         return _wait_on_handle(*stack[0]) if stack else None
     if any(frame.f_code.co_name in _PICKLING for frame in library):
-        return None  # work, which can go on for long after the other ranks have left `gather_object` and its like
+        return None  # Pickling is no wait, and can go on long after the other ranks have left `gather_object`.
     # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
     is_new, entry.f_trace_lines = entry.f_trace_lines, False
     operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"

@@ -111,7 +111,7 @@ class Watchdog:
                 if time.monotonic() >= next_tick:
                     fast = self._tick()
                     next_tick = time.monotonic() + (_FAST_TICK_S if fast else _TICK_S)
-            except Exception as error:  # an unwatched job could hang
+            except Exception as error:  # A job without a watchdog could hang, so it is ended.
                 self.fail(causes.from_exception(self._rank, error))
                 next_tick = time.monotonic() + _TICK_S
         self._announce_failure()
@@ -159,10 +159,10 @@ class Watchdog:
             self.barriers_passed = body
 
     def _tick(self) -> bool:
-        """Returns whether the next tick should come early."""
+        """Look at the children and at this rank's waits. Returns whether the next tick should come early."""
         now = time.monotonic()
         for rank, child in self._children.items():
-            # The other two codes are failures only without a goodbye, which the heartbeat shows.
+            # An exit with 0 or with SIGTERM's code is a failure only without a goodbye, which the heartbeat shows.
             if (code := child.poll()) and code != causes.TERMINATED_EXIT_CODE:
                 self._listen(0)  # a cause that it has sent comes first
                 self.fail(causes.from_exit(rank, code))

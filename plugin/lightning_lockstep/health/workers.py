@@ -50,7 +50,7 @@ def job_signals_blocked() -> Iterator[None]:
 
 
 def start_resource_tracker() -> None:
-    """Call it before a loader with spawned workers starts one, which would ignore only SIGINT and SIGTERM."""
+    """Start the tracker with the job's signals blocked. One that a loader starts ignores only SIGINT and SIGTERM."""
     with job_signals_blocked():
         resource_tracker.ensure_running()
 
@@ -115,7 +115,7 @@ def _lives(rank_pid: int) -> bool:
 
 
 def _wait_for_sigterm() -> int | None:
-    """Its sender, if one comes soon."""
+    """Wait a moment for SIGTERM, and return the id of the process that sent it, if any did."""
     if not CAN_IGNORE_SIGTERM or signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
         time.sleep(_POLL_S)
     elif received := signal.sigtimedwait([signal.SIGTERM], _POLL_S):

@@ -1,4 +1,4 @@
-"""Stepping in between an optimizer's closure and its update."""
+"""Running our own code between an optimizer's closure and its update."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +35,7 @@ class UpdateHooks:
         optimizer._optimizer_step_post_hooks.move_to_end(self._handles[1].id, last=False)  # type: ignore[attr-defined]
 
     def show_groups(self) -> None:
+        """Give the optimizer back the parameter groups that were hidden after a sharded update."""
         if self._hidden_groups is not None:
             self.optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
 

@@ -16,7 +16,7 @@ from lightning_lockstep.optim.shards import Piece
 
 State = dict[torch.Tensor, dict[str, Any]]
 
-# One number a parameter. Their shape cannot tell them from the element-wise state of a parameter with no dimensions.
+# The state that is one number for a whole parameter. It goes by name, since a parameter may itself be one number.
 _SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
 _READING = "reading a sharded optimizer's state"
 
@@ -90,7 +90,7 @@ class ShardedState:
         self._unsharded: State = {}
 
     def size_bytes(self) -> int:
-        """What this rank holds."""
+        """The size of the state that this rank holds."""
         return sum(v.nbytes for piece in self._mine for v in piece.state.values() if isinstance(v, torch.Tensor))
 
     def absorb(self, whole: State) -> None:
@@ -186,7 +186,7 @@ class ShardedState:
         return self._assemble((part for part in parts if keeps), to_host)
 
     def _add_up(self, index: int, key: str, dtype: torch.dtype, pieces: list[Piece]) -> torch.Tensor:
-        """Each byte has one owner, and the other ranks give a zero for it."""
+        """Join the ranks' pieces of one tensor by a sum. Each byte has one owner, and the others give a zero for it."""
         parameter = self._parameters[index]
         flat = torch.zeros(parameter.numel(), dtype=dtype, device=parameter.device)
         copy_all([flat[piece.start : piece.stop] for piece in pieces], [piece.state[key] for piece in pieces])

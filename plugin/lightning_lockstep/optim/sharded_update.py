@@ -97,7 +97,7 @@ class _Plan:
         self._pieces, self._layouts = pieces, _layouts(optimizer)
 
     def follow_moves(self, optimizer: optim.Optimizer) -> None:
-        """If parameters have only moved in memory, as by `.data = ...`, point the pieces there. It is local."""
+        """If parameters have only moved in memory, as by `.data = ...`, point the pieces there. No rank waits."""
         if self.addresses != _addresses(optimizer) and self._layouts == _layouts(optimizer):
             for piece in self._pieces:
                 piece.weights = span(self.parameters[piece.parameter].detach(), piece.start, piece.stop)
@@ -138,7 +138,7 @@ class ShardedUpdate:
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
         self._out_of_memory = False
         self._is_paused = False
-        self.awaits_others = False  # in a step that has changed nothing yet
+        self.awaits_others = False  # whether it waits for other ranks in a step that has changed nothing yet
 
     @torch.no_grad()
     def step(self) -> bool:
@@ -181,7 +181,7 @@ class ShardedUpdate:
 
     @property
     def digest(self) -> int:
-        """Stands for what the ranks have yet to compare."""
+        """A checksum of the summaries that the ranks have yet to compare."""
         return zlib.crc32(repr(self._uncompared).encode()) >> 18 if self._uncompared else 0
 
     def settle(self, are_equal: bool) -> None:

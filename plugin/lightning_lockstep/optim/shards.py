@@ -14,7 +14,7 @@ from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 
 # Runs start at multiples of this, so that each element meets the same vectorised code as in the whole tensor.
 _VECTOR_ELEMENTS = 64
-# A tensor counts for this many elements more when small ones are dealt out, since its calls cost more than its size.
+# A tensor counts for this many elements more when owners are chosen, since its calls cost more than its size.
 _CALL_ELEMENTS = 1024
 
 
@@ -31,7 +31,7 @@ class Piece:
 
 
 def partition(counts: Sequence[int], size: int, split_all: bool) -> list[list[tuple[int, int, int]]]:
-    """For each tensor, its (owner, start, stop) runs. Large ones are split evenly, and small ones dealt out whole."""
+    """For each tensor, its (owner, start, stop) runs. Large ones are split evenly, and a small one has one owner."""
     threshold = 0 if split_all else min(LARGE_ELEMENTS, max(sum(counts) // (24 * size), size * _VECTOR_ELEMENTS))
     multiple = 1 if split_all else _VECTOR_ELEMENTS
     runs: list[list[tuple[int, int, int]]] = [[] for _ in counts]
@@ -80,7 +80,7 @@ class SharedWeights:
 
 
 class GatheredWeights:
-    """The same by all-gathers of about `cap_bytes` each, so that the weights never exist twice."""
+    """Brings the pieces to all ranks by all-gathers of about `cap_bytes` each, so the weights never exist twice."""
 
     def __init__(self, agreement: Agreement, pieces: Sequence[Piece], cap_bytes: int) -> None:
         self._agreement = agreement
@@ -96,7 +96,7 @@ class GatheredWeights:
         self._tables = [_Table(run, agreement.size) for run in runs]
 
     def offer(self, pieces: Sequence[Piece]) -> None:
-        """They stay where they are until `deliver`."""
+        """There is nothing to do, since the pieces are read only in `deliver`."""
 
     def deliver(self, pieces: Sequence[Piece]) -> None:
         wanted = set(pieces)

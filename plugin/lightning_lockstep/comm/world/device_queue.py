@@ -13,7 +13,7 @@ _ABORT_S = 3.0
 
 
 class DeviceQueue:
-    """For a world whose collectives are deferred. An abort releases those that are pending, with half their terms.
+    """The device of a world whose collectives are deferred. An abort lets pending ones end with only some terms.
 
     `is_stuck` says that the communicators could not be ended, so that only the process's exit frees the device.
     """

@@ -55,7 +55,10 @@ class Ending:
                 print(f"\n{cause.summary}", file=sys.stderr, flush=True)
 
     def end_silent_leader(self, has_answered: Callable[[], bool], deadline: float) -> None:
-        """A rank 0 that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it."""
+        """Kill the rank that started this one, unless it has answered by `deadline`.
+
+        A rank that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it.
+        """
         if self._leader_pid is None:
             return
         while not has_answered() and os.getppid() == self._leader_pid:
@@ -98,7 +101,7 @@ class Ending:
 
 
 def _tell_torchrun(cause: Cause) -> None:
-    """torchrun has the last word, and quotes this file in it."""
+    """Write the cause to the file that torchrun quotes in the summary that it prints last."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": str(cause), "timestamp": str(int(time.time()))}
         with suppress(OSError):

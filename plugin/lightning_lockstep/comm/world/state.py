@@ -162,7 +162,7 @@ class World:
         try:
             yield
         finally:
-            self._grace_from = time.monotonic()  # the grace starts anew
+            self._grace_from = time.monotonic()  # The time to leave the Trainer call starts anew.
             self._saves -= 1
 
     @contextmanager
@@ -270,7 +270,7 @@ class World:
                     self._groups.destroy()
 
     def _connecting(self, name: str) -> AbstractContextManager[None]:
-        """All ranks have come by now, so however late one is to leave, it needs nobody but itself."""
+        """Mark a wait for a group to connect. All ranks have come by now, so it must never count as a deadlock."""
         return self.waiting(f"new_group on rank {self.rank}", name, [self.rank])
 
     def _break_waits(self) -> None:
@@ -297,7 +297,7 @@ class World:
             return
         self._break_waits()
         if self._postpones_failure():
-            self._grace_from = now  # the grace has yet to begin
+            self._grace_from = now  # The time to leave the Trainer call has yet to start.
         elif not self.delivered:
             self._interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended
@@ -314,6 +314,7 @@ class World:
         return may_wait and any(holds() for holds in self._postpone_conditions[-1:])
 
     def _raise_once(self) -> None:
+        """In the main thread: raise the first cause, unless it has been raised already or has to wait."""
         if self._postpones_failure():
             return
         if (error := sys.exception()) and backends.is_lost_peer(error):
