@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from lightning_lockstep.comm import neighbours
 from lightning_lockstep.comm.agreement import Agreement
@@ -37,6 +38,10 @@ def test_no_collective_of_ours_connects_ranks_that_are_not_neighbours():
         assert [agreement.broadcast_object("test", bytes(600 + rank()), each) for each in range(SIZE)] == [
             bytes(600 + each) for each in range(SIZE)
         ]
+        group, long = agreement.group("agreement"), torch.ones(SIZE, 100_000)
+        dist.all_reduce(long, group=group)
+        dist.reduce_scatter(torch.empty(100_000), list(long), group=group)
+        group._allgather_base(long.view(-1), torch.ones(100_000)).wait()
         counts.append(sockets() - before)
         agreement.exchange("test")
         return flat, counts, os.environ.get("TORCH_GLOO_LAZY_INIT")

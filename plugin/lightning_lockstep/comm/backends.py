@@ -66,7 +66,7 @@ def is_lost_peer(error: BaseException) -> bool:
     return _GLOO_ABORTED in text or (from_backend and bool(_LOST_PEER.search(text)))
 
 
-def abort(group: dist.ProcessGroup, peers: Collection[int] = ()) -> None:
+def abort(group: dist.ProcessGroup, peers: Collection[int | None] = ()) -> None:
     """Make the group's collectives on the host raise on this rank, now and later. Any thread may call it.
 
     If this rank is not connected to all others, `peers` must be those that it is connected to.

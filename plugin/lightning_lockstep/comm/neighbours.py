@@ -7,6 +7,7 @@ ring, its broadcast tree and its barrier use only neighbours.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,7 @@ def add_up(group: dist.ProcessGroup, flat: torch.Tensor) -> None:
     of two hand their terms to a neighbour first, and get the sum from it.
     """
     rank, size, theirs = group.rank(), group.size(), torch.empty_like(flat)
-    gloo = group._get_backend(flat.device)
+    gloo: Any = group._get_backend(flat.device)
     swapping = 1 << (size.bit_length() - 1)
     if rank >= swapping:
         gloo.send([flat], rank - swapping, 0).wait()

@@ -131,9 +131,8 @@ class Rendezvous:
                 heartbeats = {}
                 raise
             finally:
-                for unregistered in {key.data for key in selector.get_map().values() if key.data} - {
-                    *heartbeats.values()
-                }:
+                accepted = {key.data for key in selector.get_map().values() if key.data}
+                for unregistered in accepted.difference(heartbeats.values()):
                     unregistered.close()
         machines, on_kernel = defaultdict(list), defaultdict(list)
         for rank in sorted(members):

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def joint_checksum(arrays: Sequence[np.ndarray]) -> int:
     """One number for the `words` of several tensors on the CPU."""
-    return zlib.crc32(b"".join([array if len(array) <= _FEW_WORDS else np.add.reduce(array) for array in arrays]))
+    parts: list[Any] = [array if len(array) <= _FEW_WORDS else np.add.reduce(array) for array in arrays]
+    return zlib.crc32(b"".join(parts))
 
 
 def describe(parameters: Mapping[str, torch.Tensor]) -> Description:
