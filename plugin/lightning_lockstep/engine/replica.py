@@ -63,8 +63,9 @@ class Replica:
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
-        guard = NonFiniteGuard(mode, agreement, notices, lossy=training.comm_hook is not None)
-        guard.raises_late = training.watches_loss and guard.checks_on_host
+        guard = NonFiniteGuard(
+            mode, agreement, notices, lossy=training.comm_hook is not None, raises_late=training.watches_loss
+        )
         self.reducer = Reducer(agreement.size, self._transport(), guard, settings.caps_bytes)
         self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
         self.buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
@@ -171,8 +172,8 @@ class Replica:
             and settings.transport != "shared_memory"
             and not training.reads_gradients
         )
-        has_neighbours = any(len(ranks) > 1 for ranks in agreement.world.machines)
-        if has_neighbours and agreement.shared_memory_works and not scatter:
+        shares_a_machine = any(len(ranks) > 1 for ranks in agreement.world.machines)
+        if shares_a_machine and agreement.shared_memory_works and not scatter:
             try:
                 return SharedMemoryTransport(agreement)
             except SharedMemoryError as error:
@@ -201,7 +202,7 @@ class Replica:
             required=wish is True,
             cap_bytes=self._settings.caps_bytes[-1],
             gradients_may_be_edited=self.training.edits_gradients,
-            mend=self.drift.after_survey,
+            resync=self.drift.after_mismatch,
         )
 
     def _state_can_be_shared(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.flat import copy_all, is_dense
+from lightning_lockstep.comm.flat import copy_all
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Parts
 from lightning_lockstep.gradients import replication
@@ -36,8 +36,8 @@ class BufferSync:
         self._common: list[str] = []
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
-        # For each word: which of the common buffers it belongs to, and whether a loss of that one would be news.
-        self._owners, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
+        # For each word: which of the common buffers it belongs to, and whether that one is in no warning yet.
+        self._buffer_of_word, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
         self._views: list[torch.Tensor] = []
         self._in_hand: list[torch.Tensor] = []
 
@@ -107,15 +107,11 @@ class BufferSync:
             differs = self._words != words
             if not differs.any():
                 return
-            for index in np.unique(self._owners[differs & self._unreported]):
+            for index in np.unique(self._buffer_of_word[differs & self._unreported]):
                 self._lost.note(self._common[index])
-                self._unreported &= self._owners != index
+                self._unreported &= self._buffer_of_word != index
         self._words[:] = words
-        if all(map(is_dense, buffers)) and not any(map(torch.is_inference, buffers)):
-            copy_all([buffer.data for buffer in buffers], self._views)
-        else:
-            for buffer, view in zip(buffers, self._views, strict=True):
-                replication.overwrite(buffer, view)
+        replication.overwrite_all(buffers, self._views)
 
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
@@ -129,8 +125,10 @@ class BufferSync:
                     for offset, buffer in zip(offsets, buffers, strict=True)
                 ]
             self._words = flat.numpy().view(np.int32)
-            self._owners = np.repeat(np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES)
-            self._unreported = np.array([self._lost.is_news(name) for name in self._common])[self._owners]
+            self._buffer_of_word = np.repeat(
+                np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES
+            )
+            self._unreported = np.array([self._lost.is_unreported(name) for name in self._common])[self._buffer_of_word]
             self._field = Field("buffers", len(self._words))
 
     def _find_tables(self) -> None:

@@ -20,7 +20,7 @@ def mention_batch_norm(notices: Notices) -> None:
 
 
 class LostUpdates:
-    """Each rank notes its own losses as they happen. They are read, and told, only where the host may wait."""
+    """Each rank notes its lost updates as they happen. They are read and reported only where the host may wait."""
 
     def __init__(self, module: nn.Module, notices: Notices) -> None:
         self._module, self._notices = module, notices
@@ -30,7 +30,7 @@ class LostUpdates:
         # Each buffer's identity and version, or None once it has been seen to change.
         self._marks: dict[str, tuple[int, int] | None] = {}
 
-    def is_news(self, name: str) -> bool:
+    def is_unreported(self, name: str) -> bool:
         return name not in self._told
 
     def note(self, name: str) -> None:
@@ -49,6 +49,7 @@ class LostUpdates:
             self._findings[name] = (_bytes(buffers[name]) != before).any() | self._findings.get(name, False)
 
     def look_again(self) -> None:
+        """Have `watching` compare all buffers in the next few batches."""
         self._batches = 0
 
     def take(self) -> list[str]:
@@ -58,7 +59,9 @@ class LostUpdates:
 
     def tell(self, everyone: Sequence[Sequence[str]]) -> None:
         """All ranks call this with what each has taken."""
-        names = [name for name in dict.fromkeys(name for theirs in everyone for name in theirs) if self.is_news(name)]
+        names = [
+            name for name in dict.fromkeys(name for theirs in everyone for name in theirs) if self.is_unreported(name)
+        ]
         if not names:
             return
         self._told.update(names)

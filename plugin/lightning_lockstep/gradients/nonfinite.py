@@ -18,7 +18,7 @@ from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.health.notices import Notices
 
 
-class _Verdict(NamedTuple):
+class _PendingVerdict(NamedTuple):
     """Flags on their way from the device: for each rank, whether its own gradient and whether the sum is bad."""
 
     step: int
@@ -31,29 +31,32 @@ class NonFiniteGuard:
 
     Where scalars stay on the device, the verdict does too. A fused optimizer reads it there and leaves the step out.
     The host learns it one step later, except that "skip" with any other optimizer has to wait for it.
+
+    `lossy` says that a sum can overflow although its terms are finite. With `raises_late`, a check on the host leaves
+    the update out, and keeps its error for `settle` to raise.
     """
 
-    def __init__(self, mode: str, agreement: Agreement, notices: Notices, lossy: bool = False) -> None:
+    def __init__(self, mode: str, agreement: Agreement, notices: Notices, *, lossy: bool, raises_late: bool) -> None:
         self.skipped_steps = 0
-        self.raises_late = False  # if so, the update is left out and the error waits for `settle`
         self._error: NonFiniteGradientError | None = None
         self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
         self._on_device = mode != "ignore" and agreement.world.defers_collectives
         self.checks_on_host = mode != "ignore" and not self._on_device
+        self.raises_late = raises_late and self.checks_on_host
         # The first of this rank's own gradients that is not finite, found before the sum overwrites it.
         self.own_finding: str | None = None
         self._own_flags: list[torch.Tensor] = []
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
         self._bad: dict[int, bool | torch.Tensor] = {}
-        self._unguarded = self._was_bad = False
-        self._pending: list[_Verdict] = []
+        self._has_updated_unchecked = self._was_bad = False
+        self._pending: list[_PendingVerdict] = []
 
     def begin(self) -> None:
         self.own_finding, self._own_flags, self._sum_is_bad = None, [], False
 
     def inspect(self, terms: Sequence[torch.Tensor], arrivals: Arrivals) -> None:
-        """Look at this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no look."""
+        """Check this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no check."""
         if self._on_device:
             self._own_flags += _flags(terms)
         elif self.checks_on_host and self.own_finding is None and not all(map(all_finite, terms)):
@@ -68,7 +71,7 @@ class NonFiniteGuard:
         self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(findings) if name])
 
     def after_delivery(self, arrivals: Arrivals, used: bytes, step: int) -> None:
-        """All ranks call this."""
+        """All ranks call this once the sums are in `.grad`. It notes for `before_update` which ones are bad."""
         bad = self._device_verdict(arrivals, step) if self._on_device else self._sum_is_bad
         if self._bad or bad is not False:
             self._bad.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)
@@ -85,7 +88,7 @@ class NonFiniteGuard:
         all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
         all_reduce.start(flags.view(-1))
         all_reduce.wait(Phase.BACKWARD)
-        self._pending.append(_Verdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
+        self._pending.append(_PendingVerdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
         return flags.any()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -100,7 +103,7 @@ class NonFiniteGuard:
                 optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
                 return
             if self._mode == "raise":
-                self._unguarded = True
+                self._has_updated_unchecked = True
                 return
         for parameter in parameters if bad else ():
             parameter.grad = None
@@ -122,7 +125,7 @@ class NonFiniteGuard:
 
     def has_spoiled_weights(self) -> bool:
         """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
-        return self._unguarded and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
+        return self._has_updated_unchecked and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
 
     def _react(self, step: int, sources: list[str]) -> None:
         where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"
