@@ -1,4 +1,8 @@
-"""Inject faults at random ranks and moments. Exits with 1 if any round went wrong. Needs Linux."""
+"""Inject faults at random ranks and moments. Exits with 1 if any round went wrong. Needs Linux.
+
+Each round starts 2 or 3 CPU ranks, with a random transport and way of starting. It fails on a hang, an orphan, a leaked
+segment, an unreadable checkpoint, a wrong exit code, a stop after more than 10 s, or last lines without the cause.
+"""
 
 import argparse
 import gc

@@ -2,6 +2,9 @@
 
 Gloo aborts the process when a message is larger than its receiver expects, and leaves the rest of the buffer unwritten
 when it is smaller. Neither can be caught afterwards.
+
+The calls are seen at torch's dispatcher, by kernels that last for the Trainer call. A dispatch mode would see them
+too, but it slows every other operator and stops `torch.compile`.
 """
 
 import sys

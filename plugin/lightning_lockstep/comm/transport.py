@@ -1,4 +1,8 @@
-"""Summing runs of tensors across ranks: what a transport offers, and torch.distributed's way of doing it."""
+"""Summing runs of tensors across ranks: what a transport offers, and torch.distributed's way of doing it.
+
+Without shared memory, each rank checks its own terms for NaN before they are summed, which is what lets the error name
+the rank.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

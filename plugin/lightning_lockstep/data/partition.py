@@ -1,4 +1,8 @@
-"""Who gets which samples: pure arithmetic on what the user's sampler yields."""
+"""Who gets which samples: pure arithmetic on what the user's sampler yields.
+
+With batch sizes that differ by rank, the last batch is shared out in proportion, `drop_last` drops what does not fill
+the joint batch, and a stand-in loads no more than its own batch size.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

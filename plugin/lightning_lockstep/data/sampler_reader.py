@@ -1,4 +1,8 @@
-"""The reader of a DataLoader that has a sampler. All ranks follow the order of rank 0's sampler."""
+"""The reader of a DataLoader that has a sampler. All ranks follow the order of rank 0's sampler.
+
+Every rank still iterates over its own sampler and asks for its length, since those calls may make collectives. If the
+collate function drops all of a rank's batch, the rank loads another's to stand in, which calls that function again.
+"""
 
 from collections.abc import Callable, Iterator, Sized
 from functools import partial

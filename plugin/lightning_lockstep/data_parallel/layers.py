@@ -1,4 +1,8 @@
-"""Torch's recurrent and attention layers, whose batch dimension need not be the first."""
+"""Torch's recurrent and attention layers, whose batch dimension need not be the first.
+
+The check that time was not cut needs chunks of different sizes. So the first step of a module that holds such a layer
+is split unevenly, and its batches of two samples run on one device until a larger one has been seen.
+"""
 
 import inspect
 from collections.abc import Sequence

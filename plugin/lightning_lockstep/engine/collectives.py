@@ -3,6 +3,10 @@
 Most steps make none, and then each rank runs on the samples that it has. If earlier batches made calls whose shapes
 follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent,
 and so do those that hooks make between batches from then on.
+
+A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
+reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
+A call just after a gather or maximum of one integer never is, and neither is `self.all_gather` outside the step.
 """
 
 import threading

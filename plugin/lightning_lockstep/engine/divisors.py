@@ -1,4 +1,8 @@
-"""Giving each cross-entropy in a loss the divisor that it has in one process."""
+"""Giving each cross-entropy in a loss the divisor that it has in one process.
+
+A loss of one cross-entropy needs no further exchange in automatic optimization, since one factor on the sum mends it.
+No factor can mend terms with different divisors, so those are added up before backward.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

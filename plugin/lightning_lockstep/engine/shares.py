@@ -1,4 +1,9 @@
-"""Each rank's share of the loss, such that the averaged gradient is one process's."""
+"""Each rank's share of the loss, such that the averaged gradient is one process's.
+
+The total is asked for before backward wherever a wrong guess could not be mended afterwards: once `.grad` holds other
+batches, and where the user's `backward` or hooks may make a gradient that is not proportional to the loss. For a
+"weight" the guess is a power of two, so that results do not depend on it.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""Averaging gradients across ranks while backward runs."""
+"""Averaging gradients across ranks while backward runs.
+
+Unused parameters need no walk of the graph. The engine knows when backward has ended, so a parameter whose hook has not
+fired by then is unused. A bucket that changed after its launch, on any rank, is summed again, and from then on waits
+for that many arrivals. Dynamo is asked to split a compiled graph at the buckets' edges only where sums overlap with
+backward.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

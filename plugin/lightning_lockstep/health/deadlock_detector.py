@@ -1,4 +1,9 @@
-"""Rank 0's reading of what all ranks are doing: slow, timed out, or parted for good. It does no I/O."""
+"""Rank 0's reading of what all ranks are doing: slow, timed out, or parted for good. It does no I/O.
+
+Ranks have parted ways when none works, no wait has all the ranks that it needs, and no more than keep-alives have moved
+for `STABLE_S`. If the wait is on the user's own group or for a message, and a missing rank has a thread that could
+still make the call, that is no proof, and the user only gets a notice.
+"""
 
 import logging
 from collections import defaultdict

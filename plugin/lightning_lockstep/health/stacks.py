@@ -1,4 +1,7 @@
-"""Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed."""
+"""Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed.
+
+Of asynchronous waits, only `handle.wait()` on a local variable, alone on its line of a source file or cell, is seen.
+"""
 
 import gc
 import itertools

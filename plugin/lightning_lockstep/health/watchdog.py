@@ -1,4 +1,9 @@
-"""The thread that listens to the heartbeats. Rank 0's also collects the ranks' statuses and picks the first cause."""
+"""The thread that listens to the heartbeats. Rank 0's also collects the ranks' statuses and picks the first cause.
+
+A healthy step sends nothing. After a failure, a rank gets half a second to finish a weight update, and then raises the
+first cause wherever it is. The process groups that Lockstep made are aborted, but the user's connections stay open, so
+that a logger can still report the failure. A wait in a gloo group of the user's ends when its other ranks exit.
+"""
 
 import queue
 import selectors

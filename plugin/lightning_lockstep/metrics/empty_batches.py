@@ -1,4 +1,8 @@
-"""A batch of predictions with no samples in it, for a rank that had none."""
+"""A batch of predictions with no samples in it, for a rank that had none.
+
+It lets `torch.cat` work in a prediction writer. None can be made if predictions hold no arrays or lists, or hold single
+values at batch size 1, and the writer's list then stays empty.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 Weights alone would not do. Adam hides a gradient's scale, a small learning rate hides all of it, and Adam also turns
 the rounding of a gradient that should be zero into a full step. So every update's gradients are compared too.
+
+Once they are compared, the one process updates with the ranks' gradients. So `max_difference` is often exactly 0 when
+the result is ok. Otherwise it comes from a fit that uses its own.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""The experiments, in order. A cause is looked for only while the ranks really differ from one process."""
+"""The experiments, in order. A cause is looked for only while the ranks really differ from one process.
+
+To see past one cause to the next, the fits are repeated with batch statistics frozen, torch's draws held constant, and
+the other terms' gradients set to zero. That makes 2 short fits for a sound module, and 8 to about 30 for another. Draws
+from NumPy or Python, `randperm` and `multinomial` cannot be held, and then hide causes in the loss.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial

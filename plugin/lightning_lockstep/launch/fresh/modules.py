@@ -1,4 +1,8 @@
-"""Making the caller's code findable in a rank: its `__main__`, its cells' source, and modules loaded by path."""
+"""Making the caller's code findable in a rank: its `__main__`, its cells' source, and modules loaded by path.
+
+An edit to a module is noticed by its file's time, so even one to a comment counts. Where Python writes no .pyc files,
+an edit made before the first call is missed.
+"""
 
 import importlib.util
 import linecache
