@@ -88,7 +88,7 @@ def test_a_steadily_slower_rank_is_named():
             time.sleep(0.15 * (self.global_rank == 1))
 
     def fit():
-        with notices() as texts:
+        with notices(slow_ranks=True) as texts:
             trainer().fit(Model(), loader(40))
         return texts
 
