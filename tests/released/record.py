@@ -1,8 +1,13 @@
-"""What a release offers and stores. `python -m tests.released.record FOLDER`, run with that release, writes it down."""
+"""What a release offers and stores.
+
+`python -m tests.released.record FOLDER CHECKOUT` writes it down. Run it with the release's package, and give the
+release's own checkout, whose manual says which names are public.
+"""
 
 import importlib
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -20,31 +25,54 @@ from torch import nn
 from tests.ranks import run_ranks
 from tests.toys import Toy, loader, trainer, weights
 
-PUBLIC = {
-    "lightning_lockstep": None,
-    "lightning_lockstep.errors": None,
-    "lightning_lockstep.strategies.lockstep": ["LockstepStrategy"],
-    "lightning_lockstep.strategies.data_parallel": ["DataParallelStrategy"],
-    "lightning_lockstep.strategies.parameter_server": ["ParameterServerStrategy"],
-    "lightning_lockstep.experiments.data": None,
-    "lightning_lockstep.experiments.models": None,
-    "lightning_lockstep.experiments.models.language": ["LanguageModel"],
-    "lightning_lockstep.experiments.report": None,
-    "lightning_lockstep.experiments.sweep": ["ReportCallback", "compare"],
-}
+MODULES = [
+    "lightning_lockstep",
+    "lightning_lockstep.errors",
+    "lightning_lockstep.fabric",
+    "lightning_lockstep.lightning_fabric",
+    "lightning_lockstep.pytorch_lightning",
+    "lightning_lockstep.strategies.lockstep",
+    "lightning_lockstep.strategies.data_parallel",
+    "lightning_lockstep.strategies.parameter_server",
+    "lightning_lockstep.experiments.data",
+    "lightning_lockstep.experiments.models",
+    "lightning_lockstep.experiments.models.language",
+    "lightning_lockstep.experiments.sweep",
+]
 
 
-def surface():
-    """Public names with their arguments and members, strategy strings, commands and config keys."""
-    names = {}
-    for path, chosen in PUBLIC.items():
+def shown_words(checkout):
+    """The words that users see as code: in the manual, the notebooks' cells and the configs."""
+    pages = [checkout / "README.md", *(page for page in checkout.glob("docs/*.md") if page.stem != "architecture")]
+    code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)]
+    code += [file.read_text() for file in checkout.glob("conf/**/*.yaml")]
+    for notebook in checkout.glob("notebooks/*.ipynb"):
+        code += ["".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"] if "outputs" in cell]
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def shown_names(checkout):
+    """The classes and functions that users are shown, each with its arguments and the members that they are shown."""
+    words, names = shown_words(checkout), {}
+    for path in MODULES:
+        source = checkout.joinpath("plugin", *path.split("."))
+        if not (source.is_dir() or source.with_suffix(".py").exists()):
+            continue
         module = importlib.import_module(path)
-        for name in chosen or getattr(module, "__all__", None) or [n for n in vars(module) if n[0].isupper()]:
-            names[f"{path}:{name}"] = describe(getattr(module, name))
+        for name in sorted(words.intersection(getattr(module, "__all__", vars(module)))):
+            value = getattr(module, name)
+            is_offered = hasattr(module, "__all__") or getattr(value, "__module__", None) == path
+            if is_offered and callable(value):
+                found = describe(value)
+                names[f"{path}:{name}"] = {**found, "members": sorted(words.intersection(found["members"]))}
+    return names
+
+
+def settings():
+    """The strategy strings, the commands and the config keys."""
     folder = Path(importlib.import_module("lightning_lockstep.conf").__file__).parent
     configs = {str(file.relative_to(folder)): OmegaConf.load(file) for file in sorted(folder.rglob("*.yaml"))}
     return {
-        "names": names,
         "strategies": {
             name: [entry["strategy"].__name__, entry["init_params"]]
             for name, entry in StrategyRegistry.items()
@@ -92,7 +120,8 @@ class BySamples(Toy):
         return loss
 
     def on_train_epoch_end(self):
-        self.seen.append({name: float(self.trainer.callback_metrics[name]) for name in ("loss", "count")})
+        logged = {name: float(self.trainer.callback_metrics[name]) for name in ("loss", "count")}
+        self.seen.append({"weights": weights(self).tolist(), **logged})
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.05)
@@ -101,6 +130,10 @@ class BySamples(Toy):
 class ByWeight(BySamples):
     def training_step(self, ids, index):
         return {"loss": super().training_step(ids, index), "weight": (ids % 4 + 1).sum()}
+
+
+class WithoutDropout(BySamples):
+    hidden = Toy.hidden
 
 
 class SavesMidWindow(Callback):
@@ -113,24 +146,25 @@ class SavesMidWindow(Callback):
 
 
 def fit(kind, seed, resume=None, callbacks=None):
-    """The weights and each epoch's logged values, from two ranks."""
+    """The weights and the logged values at the end of each epoch, from two ranks."""
 
     def train():
         torch.manual_seed(seed)
         model, run = kind(), trainer(max_epochs=3, accumulate_grad_batches=2, callbacks=callbacks)
         run.fit(model, loader(17, shuffle=True), ckpt_path=resume)
-        return {"weights": weights(model).tolist(), "logged": model.seen}
+        return model.seen
 
     return run_ranks(train)[0]
 
 
-def record(folder):
-    (folder / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
-    endings = {}
+def record(folder, checkout):
+    surface = {"names": shown_names(checkout), **settings()}
+    (folder / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
+    endings = {"WithoutDropout": fit(WithoutDropout, seed=0)}
     for kind in (BySamples, ByWeight):
         path = folder / f"{kind.__name__}.ckpt"
         fit(kind, seed=0, callbacks=[SavesMidWindow(path)])
-        endings[kind.__name__] = fit(kind, seed=1, resume=path)
+        endings[kind.__name__] = fit(kind, seed=1, resume=path)[:1]
     (folder / "endings.json").write_text(json.dumps(endings, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         job = ["strategy=ddp", "trainer.max_steps=20", "hydra.run.dir=."]
@@ -139,4 +173,5 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    importlib.import_module(__spec__.name).record(Path(sys.argv[1]).resolve())  # so that ranks can import the classes
+    # By way of an import, so that the ranks can import the classes.
+    importlib.import_module(__spec__.name).record(*(Path(argument).resolve() for argument in sys.argv[1:]))

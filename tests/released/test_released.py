@@ -3,11 +3,12 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
 from lightning_lockstep.experiments.result import Result
-from tests.released.record import BySamples, ByWeight, fit, surface
+from tests.released.record import BySamples, ByWeight, WithoutDropout, describe, fit, settings
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -18,11 +19,11 @@ def stored(release, name):
 
 
 def test_names_keep_their_members_bases_and_arguments(release):
-    now = surface()["names"]
     for name, then in stored(release, "surface.json")["names"].items():
-        assert set(then["members"]) <= set(now[name]["members"]), name
-        assert set(then["bases"]) <= set(now[name]["bases"]), name
-        arguments = now[name]["arguments"]
+        now = describe(value := resolve_name(name))
+        assert set(then["members"]) <= set(dir(value)), name
+        assert set(then["bases"]) <= set(now["bases"]), name
+        arguments = now["arguments"]
         assert {key: arguments.get(key) for key in then["arguments"]} == then["arguments"], name
         positional = [key for key, (kind, _) in then["arguments"].items() if kind.startswith("POSITIONAL")]
         assert list(arguments)[: len(positional)] == positional, name
@@ -30,7 +31,7 @@ def test_names_keep_their_members_bases_and_arguments(release):
 
 
 def test_strategy_strings_commands_and_config_keys_remain(release):
-    now, then = surface(), stored(release, "surface.json")
+    now, then = settings(), stored(release, "surface.json")
     assert {name: now["strategies"].get(name) for name in then["strategies"]} == then["strategies"]
     assert set(then["commands"]) <= set(now["commands"])
     for file, keys in then["configs"].items():
@@ -38,14 +39,22 @@ def test_strategy_strings_commands_and_config_keys_remain(release):
 
 
 @pytest.mark.parametrize("kind", [BySamples, ByWeight])
-@pytest.mark.parametrize("resumed", [True, False], ids=["from mid-window", "from the seed"])
-def test_a_run_ends_where_the_release_s_did(release, kind, resumed):
-    ending = fit(kind, seed=1, resume=release / f"{kind.__name__}.ckpt") if resumed else fit(kind, seed=0)
-    expected = stored(release, "endings.json")[kind.__name__]
+def test_a_checkpoint_from_mid_window_finishes_its_epoch_as_in_the_release(release, kind):
+    ending, *later = fit(kind, seed=1, resume=release / f"{kind.__name__}.ckpt")
+    (expected,) = stored(release, "endings.json")[kind.__name__]
     assert ending["weights"] == pytest.approx(expected["weights"], abs=1e-10)
-    # That release logged a loss with a weight by its samples, which docs/upgrading.md lists as corrected.
-    for name in ["count"] if kind is ByWeight else ["count", "loss"]:
-        assert [epoch[name] for epoch in ending["logged"]] == pytest.approx([e[name] for e in expected["logged"]])
+    assert [epoch["count"] for epoch in (ending, *later)] == [17] * 3
+    # The first release logged a loss with a weight by its samples, which the changelog lists as corrected.
+    if (release.name, kind) != ("e7205ea", ByWeight):
+        assert ending["loss"] == pytest.approx(expected["loss"])
+
+
+def test_a_seeded_run_without_dropout_is_the_release_s(release):
+    for epoch, expected in zip(
+        fit(WithoutDropout, seed=0), stored(release, "endings.json")["WithoutDropout"], strict=True
+    ):
+        assert epoch.pop("weights") == pytest.approx(expected.pop("weights"), abs=1e-10)
+        assert epoch == pytest.approx(expected)
 
 
 def test_a_result_opens_whole(release):
