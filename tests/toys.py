@@ -33,6 +33,10 @@ def stands_in(module):
     return getattr(module.trainer.strategy, "is_standing_in", False)
 
 
+def reducer_of(trainer):
+    return trainer.strategy._run.engine.replica.reducer
+
+
 def collectives_so_far():
     return sum(group._get_sequence_number_for_group() for group in torch.distributed.distributed_c10d._world.pg_map)
 

@@ -1,4 +1,4 @@
-"""What a step costs on a network: one collective for each bucket, and one more."""
+"""What a step costs on a network: one collective for each bucket, and two more."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ STEPS = 7
 
 
 class Ordinary(Toy):
-    """In float32, with buffers, and with all kinds of logged values from the step and from a hook."""
+    """In float32, with buffers, and with all kinds of logged values from the step and from hooks."""
 
     def __init__(self):
         super().__init__()
@@ -41,8 +41,8 @@ class Ordinary(Toy):
         self.log("largest", ids.max().float(), reduce_fx="max")
         return loss
 
-    def on_train_batch_start(self, ids, index):
-        self.log("early", ids.float().mean())
+    def on_before_zero_grad(self, optimizer):
+        self.log("early", float(self.global_rank))
 
     def on_train_batch_end(self, outputs, ids, index):
         self.log("late", ids.float().mean())
@@ -75,16 +75,16 @@ def samples():
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_two_collectives_with_logs_metrics_buffers_and_hooks(size, tmp_path):
+def test_three_collectives_with_logs_metrics_buffers_and_hooks(size, tmp_path):
     def work():
         callbacks = [ModelCheckpoint(tmp_path, monitor="loss")]
         options = {"logger": Recorder(), "log_every_n_steps": 1, "enable_checkpointing": True, "callbacks": callbacks}
         return costs(Ordinary, loader(samples()), **options)
 
-    assert run_ranks(work, size) == [{2}] * size
+    assert run_ranks(work, size) == [{3}] * size
 
 
-def test_two_collectives_with_any_kind_of_loader():
+def test_three_collectives_with_any_kind_of_loader():
     def work():
         kinds = [
             loader(samples(), collate_fn=torch.stack),
@@ -97,33 +97,39 @@ def test_two_collectives_with_any_kind_of_loader():
         ]
         return [costs(Toy, data) for data in kinds]
 
-    assert run_ranks(work) == [[{2}] * 5] * 2
+    assert run_ranks(work) == [[{3}] * 5] * 2
 
 
 @pytest.mark.skipif(LIGHTNING < (2, 6), reason="validation by the clock came with Lightning 2.6")
 def test_validation_by_the_clock_costs_nothing():
-    assert run_ranks(lambda: costs(Toy, loader(samples()), val_check_interval="00:01:00:00")) == [{2}] * 2
+    assert run_ranks(lambda: costs(Toy, loader(samples()), val_check_interval="00:01:00:00")) == [{3}] * 2
+
+
+class MayEndEpoch(Toy):
+    def on_train_batch_start(self, ids, index):
+        pass
 
 
 def test_what_other_kinds_of_step_cost():
     def work():
         return {
+            "a hook that may return -1": costs(MayEndEpoch, loader(samples())),
             "by weight": costs(Tokens, loader(samples())),
             "validation": costs(Ordinary, loader(samples()), "validation_step"),
             "accumulation": costs(Toy, loader(samples()), accumulate_grad_batches=2),
             "two manual backwards": costs(Gan, loader(samples())),
         }
 
-    expected = {"by weight": {2}, "validation": {1}, "accumulation": {2, 3}}
-    assert run_ranks(work) == [{**expected, "two manual backwards": {4}}] * 2
+    expected = {"a hook that may return -1": {4}, "by weight": {3}, "validation": {1}, "accumulation": {2, 3}}
+    assert run_ranks(work) == [{**expected, "two manual backwards": {8}}] * 2
 
 
-def test_two_collectives_between_machines_that_have_several_ranks_each(nodes):  # noqa: F811
+def test_three_collectives_between_machines_that_have_several_ranks_each(nodes):  # noqa: F811
     def work():
         move_to_node(nodes, 2)
         return costs(Ordinary, loader(8 * STEPS), strategy={"transport": "auto"}, devices=2, num_nodes=2)
 
-    assert run_ranks(work, 4) == [{2}, {1}] * 2  # only a machine's first rank sends gradients
+    assert run_ranks(work, 4) == [{3}, {2}] * 2  # only a machine's first rank sends gradients
 
 
 class Summable(Ordinary):
@@ -147,7 +153,7 @@ def test_collectives_and_the_bytes_of_records_are_the_same_at_2_4_and_8_ranks():
         RecordChannel.pack = measuring
         found = []
         for data in (loader(samples()), DataLoader(Stream([2 * STEPS] * world_size()), batch_size=2)):
-            found.append((costs(Summable, data), sizes[Phase.BACKWARD], sizes[Phase.TRAINING_END]))
+            found.append((costs(Summable, data), sizes[Phase.TOTALS], sizes[Phase.BACKWARD], sizes[Phase.TRAINING_END]))
         return found
 
     at_2, at_4, at_8 = (run_ranks(work, size)[-1] for size in (2, 4, 8))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from lightning_lockstep.adapters import checkpoint_io
-from lightning_lockstep.adapters.checkpoint_io import save_whole, write_whole
+from lightning_lockstep.adapters.checkpoints import writing
+from lightning_lockstep.adapters.checkpoints.writing import save_whole, write_whole
 from tests.ranks import try_ranks
 
 
@@ -25,7 +25,7 @@ def assert_only_the_old_checkpoint(folder):
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, nameless):
     def work():
         if not nameless:
-            checkpoint_io._open_nameless = lambda folder: None
+            writing._open_nameless = lambda folder: None
         write_whole({"step": 1}, tmp_path / "x.ckpt")
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         write_whole({"weights": torch.ones(100_000)}, tmp_path / "x.ckpt")
@@ -49,7 +49,7 @@ def test_rank_zero_alone_writes_also_in_the_background(tmp_path):
     save_whole(strategy(writer), {"step": 1}, str(tmp_path / "new" / "x.ckpt"))
     save_whole(strategy(writer, rank=1), {"step": 1}, tmp_path / "new" / "y.ckpt")
     writer.teardown()
-    assert isinstance(writer.checkpoint_io, checkpoint_io.WholeCheckpointIO)
+    assert isinstance(writer.checkpoint_io, writing.WholeCheckpointIO)
     assert_only_the_old_checkpoint(tmp_path / "new")
 
 

@@ -152,18 +152,15 @@ def test_a_term_that_some_ranks_lack_counts_as_having_no_labels_there():
     assert [["different numbers" in text for text in texts] for texts in told.values()] == [[True]] * 2
 
 
-def test_a_loss_may_change_between_epochs_and_with_a_notice_within_one():
+def test_a_loss_may_change_at_any_step():
     def later(model, ids, step):
         return model.by_token(ids) + model.squares(ids) if model.global_step >= step else model.by_token(ids)
 
     def first_ignored_late(model, ids):
         return F.cross_entropy(model.scores(ids)[:, 0], (ids % 3).where(ids != 7, -100)) + model.squares(ids)
 
-    assert assert_as_one_process(classifiers({"epoch": partial(later, step=3), "label": first_ignored_late})) == {}
-    surprises = classifiers({"step": partial(later, step=1), "label": first_ignored_late})
-    for by_rank, told in on_ranks(surprises, strategy=NETWORK).values():
-        assert_all_equal(by_rank, by_rank[0])
-        assert sum("one step may differ" in text for text in told) == 1
+    kinds = {"epoch": partial(later, step=3), "step": partial(later, step=1), "label": first_ignored_late}
+    assert assert_as_one_process(classifiers(kinds), strategy=NETWORK) == {}
 
 
 def test_what_was_exact_by_samples_is_not_weighted_again():
@@ -251,7 +248,7 @@ def test_a_language_model_on_padded_batches():
     assert assert_as_one_process({"llama": partial(Language, None)}, 2, tolerance=1e-5, count=11) == {}
 
 
-def test_only_a_loss_with_different_divisors_buys_an_exchange():
+def test_every_kind_of_loss_costs_the_same_collectives():
     kinds = {**ALONE, "plain terms": lambda m, ids: m.by_sample(ids) + m.squares(ids), "mixed": COMPOUND["with a mean"]}
     kinds = {name: kinds[name] for name in ("ordinary", "class weights", "smoothing", "plain terms", "mixed")}
 
@@ -262,7 +259,7 @@ def test_only_a_loss_with_different_divisors_buys_an_exchange():
         automatic = {name: cost(Classifier, kind) for name, kind in kinds.items()}
         return automatic, cost(Manual, "ordinary"), cost(Manual, "tokens")
 
-    assert run_ranks(work) == [({name: {3 if name == "mixed" else 2} for name in kinds}, {3}, {5})] * 2
+    assert run_ranks(work) == [({name: {3} for name in kinds}, {5}, {5})] * 2
 
 
 def masked(model, ids):

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import classification
 
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Toy, loader, notices, rank, trainer
+from tests.toys import TRANSPORTS, Toy, loader, rank, trainer
 
 
 class Recorder(Logger):
@@ -147,25 +147,55 @@ def test_a_rank_may_log_a_name_later_than_the_others_with_a_built_in_reduction()
     assert run_ranks(fit) == [6, 6]
 
 
-def test_a_constant_batch_size_is_reported_where_it_changes_a_mean():
-    def told(count, size_of, guessed_from=lambda ids: ids):
-        class Model(Toy):
-            def on_after_batch_transfer(self, ids, index):
-                return guessed_from(ids)
+def test_a_mean_without_a_batch_size_counts_by_samples_also_in_a_time_major_batch():
+    class Model(Toy):
+        def on_after_batch_transfer(self, ids, index):
+            return ids.expand(3, -1)
 
-            def validation_step(self, batch, index):
-                self.log("val", 1.0, batch_size=size_of(batch))
+        def validation_step(self, batch, index):
+            self.log("val", batch.double().mean())
 
-        with notices() as texts:
-            trainer().validate(Model(), loader(count, 3), verbose=False)
-        return ["'validation_step.val' was logged with a batch size of 3" in text for text in texts]
+    def validate(strategy, size):
+        return trainer(strategy).validate(Model(), loader(11, size), verbose=False)[0]["val"]
 
-    def work():
-        constant, time_major = lambda _: 3, lambda ids: ids.expand(3, -1)
-        wrong = [told(11, constant), told(8, constant), told(11, lambda _: None, time_major)]
-        return wrong, [told(10, constant), told(11, len), told(11, lambda _: None)]
+    assert run_ranks(lambda: validate(None, 3)) == [pytest.approx(validate("auto", 6))] * 2
 
-    assert run_ranks(work)[0] == ([[True]] * 3, [[]] * 3)
+
+def test_a_name_may_be_logged_several_times_in_a_step_and_as_often_as_each_rank_likes():
+    class Model(Toy):
+        def validation_step(self, ids, index):
+            for sample in ids.double():
+                self.log("each", sample, batch_size=1)
+                self.log("total", sample, reduce_fx="sum")
+
+    assert (
+        run_ranks(lambda: trainer().validate(Model(), loader(11, 3), verbose=False)) == [[{"each": 5, "total": 55}]] * 2
+    )
+
+
+def test_a_value_reads_as_the_rank_s_own_until_the_next_exchange():
+    class Model(Toy):
+        def read(self, name):
+            self.seen.append(self.trainer.callback_metrics[name].item())
+
+        def training_step(self, ids, index):
+            self.log("early", ids.double().mean())
+            self.read("early")
+            return self.loss(ids)
+
+        def on_before_backward(self, loss):
+            self.read("early")
+
+        def on_train_batch_end(self, outputs, ids, index):
+            self.log("late", ids.double().max(), reduce_fx="max")
+            self.read("late")
+
+    def fit():
+        run = trainer()
+        run.fit(model := Model(), loader(4))
+        return model.seen, run.callback_metrics["late"].item()
+
+    assert run_ranks(fit) == [([0.5, 1.5, 1], 3), ([2.5, 1.5, 3], 3)]
 
 
 def test_callbacks_and_schedulers_decide_as_one_process(tmp_path):

@@ -249,14 +249,14 @@ def test_a_checkpoint_is_plain_and_loads_without_this_package(tmp_path):
     printed = subprocess.run(
         [sys.executable, "-c", program, tmp_path / "step=2.ckpt"], capture_output=True, text=True, timeout=120
     )
-    assert printed.stdout.strip() == f"{list(Toy().state_dict())} 2 False", printed.stderr
+    assert printed.stdout.strip() == f"{list(Toy().state_dict())} 3 False", printed.stderr
 
 
 def test_a_newer_format_is_refused(tmp_path):
     run_ranks(lambda: fit(tmp_path, None, loader()))
     saved = torch.load(tmp_path / "step=2.ckpt")
-    saved["lockstep"]["format"] = 3
+    saved["lockstep"]["format"] = 4
     torch.save(saved, tmp_path / "step=2.ckpt")
     assert all(
-        "has format 3" in outcome.error for outcome in try_ranks(lambda: fit(tmp_path, None, loader(), "step=2.ckpt"))
+        "has format 4" in outcome.error for outcome in try_ranks(lambda: fit(tmp_path, None, loader(), "step=2.ckpt"))
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lightning_lockstep.adapters.trainer.checkpoint_entry import read_entry
+from lightning_lockstep.adapters.checkpoints.entry import read_entry
 from lightning_lockstep.data.stateful_source import StatefulSource
 from tests.adapters.test_resume import SavesEverywhere
 from tests.ranks import run_ranks

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.engine.accumulated import mean_gradients
 from lightning_lockstep.errors import RankFailedError
+from lightning_lockstep.gradients.accumulated import mean_gradients
 from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.health.causes import Cause
 from tests.ranks import run_ranks

@@ -1,13 +1,16 @@
 """The engine under a plain PyTorch loop."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan, split
-from lightning_lockstep.engine.records import Accumulation, Outcome, Stage, Votes
+from lightning_lockstep.engine.records import Accumulation, Votes
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
@@ -36,8 +39,24 @@ def start(model, transport, **settings):
     return engine, optimizer
 
 
+def closure(engine, model, ids, zero_grad=lambda: None, accumulation=Accumulation()):
+    """Returns whether any rank had a loss."""
+    found = {}
+
+    def run_step():
+        found["loss"] = loss = model.loss(ids)
+        found["local"] = engine.losses.read(loss, None, engine.batch.plan, may_be_global=False)
+        return found["local"]
+
+    def backward(engines_backward):
+        loss = engine.zero_loss() if found["loss"] is None else found["loss"] / accumulation.length
+        engines_backward(partial(engine.differentiate, found["local"], loss, torch.Tensor.backward))
+
+    return engine.closure(accumulation, run_step, zero_grad, backward).loss is not None
+
+
 def train(model, transport, batches=BATCHES, length=1, after_batch=None, **settings):
-    """Returns the weights, and the outcome of each attempt."""
+    """Returns the weights, and whether each batch had a loss."""
     engine, optimizer = start(model, transport, **settings)
     outcomes = []
     for index, batch in enumerate(batches):
@@ -45,12 +64,8 @@ def train(model, transport, batches=BATCHES, length=1, after_batch=None, **setti
         engine.begin_batch(Stage.TRAINING, BatchPlan.of([len(run) for run in runs], rank()))
         ids = torch.tensor(batch)[runs[rank()] or runs[0]]
         is_first, is_last = index % length == 0, (index + 1) % length == 0 or index + 1 == len(batches)
-        with engine.forward(Accumulation(length, is_first, is_last)):
-            loss = model.loss(ids)
-            loss = engine.weigh(None if loss is None else loss / length)
-        if is_first:
-            optimizer.zero_grad()
-        outcomes.append(engine.backward(loss))
+        zero_grad = optimizer.zero_grad if is_first else lambda: None
+        outcomes.append(closure(engine, model, ids, zero_grad, Accumulation(length, is_first, is_last)))
         if is_last:
             with engine.update():
                 optimizer.step()
@@ -66,7 +81,7 @@ def train(model, transport, batches=BATCHES, length=1, after_batch=None, **setti
 def test_a_plain_loop_gives_one_process_s_weights(transport, length):
     results = run_ranks(lambda: train(Large(), transport, length=length), 3)
     assert_all_equal([result[0] for result in results], plain(Large(), BATCHES, length))
-    assert [result[1] for result in results] == [[Outcome.COMMIT] * 5] * 3
+    assert [result[1] for result in results] == [[True] * 5] * 3
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -77,7 +92,7 @@ def test_a_batch_without_any_loss_is_skipped(transport):
 
     results = run_ranks(lambda: train(Skips(), transport, BATCHES[:3]))
     assert_all_equal([result[0] for result in results], plain(Toy(), [range(6), range(15, 18)]))
-    assert results[1][1] == [Outcome.COMMIT, Outcome.SKIP, Outcome.COMMIT]
+    assert results[1][1] == [True, False, True]
 
 
 def test_the_last_committed_step_is_known_at_every_point():
@@ -93,9 +108,7 @@ def test_the_last_committed_step_is_known_at_every_point():
         optimizer.register_step_post_hook(note)  # the user's code again, whose collectives belong to the batch
         for _ in range(2):
             engine.begin_batch(Stage.TRAINING, BatchPlan.of([2, 2], rank()))
-            with engine.forward():
-                loss = engine.weigh(model.loss(torch.arange(2)))
-            engine.backward(loss)
+            closure(engine, model, torch.arange(2))
             with engine.update():
                 optimizer.step()
             engine.end_batch()
@@ -116,7 +129,7 @@ def test_votes_are_counted_in_any_stage(transport):
 
 
 @pytest.mark.parametrize(("caps_bytes", "buckets"), [((1 << 30,), 1), ((0,), 10)])
-def test_a_step_costs_a_collective_for_each_bucket_and_one_more(caps_bytes, buckets):
+def test_a_step_costs_a_collective_for_each_bucket_and_two_more(caps_bytes, buckets):
     def work():
         counts = []
         batches = [range(9)] * 6
@@ -129,4 +142,4 @@ def test_a_step_costs_a_collective_for_each_bucket_and_one_more(caps_bytes, buck
         )
         return torch.tensor(counts[2:]).diff().tolist()
 
-    assert run_ranks(work, 3) == [[buckets + 1] * 3] * 3
+    assert run_ranks(work, 3) == [[buckets + 2] * 3] * 3

@@ -10,7 +10,7 @@ from torch import nn
 from tests.gpu import simulator
 from tests.gpu.hardware import Hardware
 from tests.gpu.models import ByTokens, Converted, Logged, Normalised, WithAdam
-from tests.toys import ONE_PARAMETER_A_BUCKET, loader
+from tests.toys import ONE_PARAMETER_A_BUCKET, loader, reducer_of
 
 pytestmark = pytest.mark.simulated_gpu
 
@@ -32,7 +32,7 @@ class Counter(L.Callback):
 
     def near_end_of_backward(self, trainer):
         if trainer.global_step == STEP:  # only this weight's own bucket cannot have left by now
-            self.late_buckets = sum(not bucket.launched for bucket in trainer.strategy.reducer.buckets)
+            self.late_buckets = sum(not bucket.launched for bucket in reducer_of(trainer).buckets)
 
     def on_train_batch_start(self, trainer, module, batch, index):
         now = len(torch.sim.launches), len(torch.sim.waits), host_exchanges()
@@ -54,7 +54,7 @@ class Fused(WithAdam):
     fused = True
 
 
-def test_no_wait_for_the_device_two_exchanges_and_overlap():
+def test_no_wait_for_the_device_three_exchanges_and_overlap():
     hardware = Hardware.simulated()
 
     def work():
@@ -69,7 +69,7 @@ def test_no_wait_for_the_device_two_exchanges_and_overlap():
         return {name: (c.waits, c.exchanges, c.late_buckets) for name, c in counters.items()}
 
     for found in hardware.run(work):
-        assert found == dict.fromkeys(found, ([], 2, 1))
+        assert found == dict.fromkeys(found, ([], 3, 1))
 
 
 @pytest.mark.parametrize("spelling", ["undefined", "cpu:gloo,sim:simnccl"])

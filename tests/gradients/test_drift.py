@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_lockstep import LockstepStrategy, ParameterServerStrategy
-from lightning_lockstep.data import randomness
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.gradients import drift
 from tests.adapters.test_budget import costs, samples
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, features, fitted, loader, notices, rank, trainer, weights, world_size
@@ -106,47 +106,12 @@ def test_weights_that_a_hook_draws_are_one_process_s(size, strategy, cases, tmp_
         assert_all_equal([values[:-1] for values, _ in by_rank], expected[:-1])
 
 
-class Dropout(Adam):
-    def hidden(self, ids):
-        self.seen.append(torch.rand(()).item())
-        return nn.functional.dropout(super().hidden(ids), 0.3, self.training)
-
-
-def test_hooks_keep_each_rank_s_own_stream_and_uncertain_redraws_are_told():
-    class Augmenting(Dropout):
-        def on_train_batch_start(self, ids, index):
-            self.seen.append(torch.rand(()).item())
-
-        def on_train_epoch_end(self):
-            reset(self)
-
-    def work():
-        torch.manual_seed(0)
-        model = Augmenting()
-        fitted(model, loader(20), max_epochs=2)
-        late = redrawn("on_train_batch_start", reset, [6], {}, 2, kind=Dropout)
-        hidden = redrawn("on_train_batch_end", through_data, [6], {}, 2)
-        return [draw for draw in model.seen if isinstance(draw, float)], weights(model), late, hidden
-
-    first, second = run_ranks(work)
-    assert not set(first[0]) & set(second[0])
-    assert torch.equal(first[1], second[1]) and torch.equal(first[2][0], second[2][0])
-    assert ["not one process's" in text for text in first[2][1]] == [True]
-    assert ["through `.data`" in text for text in first[3][1]] == [True]
-    expected = redrawn("on_train_batch_end", through_data, [6], "auto", 1)[0]
-    assert_all_equal([first[3][0][:-1], second[3][0][:-1]], expected[:-1])
-
-
 def test_a_hook_that_draws_in_every_batch_costs_no_collective():
-    class Mixup(Toy):
-        def on_train_batch_start(self, ids, index):
-            torch.rand(())
-
+    class Noisy(Toy):
         def on_train_batch_end(self, *_):
-            if self.global_rank == 0:
-                random.random()
+            torch.rand(700), random.random(), np.random.rand()
 
-    assert run_ranks(lambda: costs(Mixup, loader(samples()))) == [{2}] * 2
+    assert run_ranks(lambda: costs(Noisy, loader(samples()))) == [{3}] * 2
 
 
 def test_a_callback_s_attributes_are_left_alone():
@@ -161,14 +126,26 @@ def test_a_callback_s_attributes_are_left_alone():
     assert run_ranks(work) == [set()] * 2
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, np.random.rand])
-def test_a_fingerprint_shows_a_single_draw(draw):
-    cpu = torch.device("cpu")
-    for _ in range(700):
-        before = randomness.fingerprint(cpu)
-        assert randomness.fingerprint(cpu) == before
-        draw()
-        assert randomness.fingerprint(cpu) != before
+@pytest.mark.parametrize("count", [2, 7, 1024, 5000])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_checksum_notices_a_permutation(count, dtype):
+    rows = torch.randn(count, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
+    orders = [torch.arange(count).roll(1), torch.arange(count).flip(0), [1, 0, *range(2, count)]]
+    others = [rows[order] for order in orders] + [rows.flip(1)]
+    own, *permuted = drift.checksums([rows, *others])
+    assert own not in permuted
+    assert drift.checksums([rows.clone()]) == [own]
+
+
+@pytest.mark.parametrize("strategy", [{"shard_optimizer": False}, {}])
+def test_rows_that_one_rank_has_permuted_are_drift(strategy):
+    class Permutes(Adam):
+        def on_train_batch_end(self, outputs, ids, index):
+            if (self.global_rank, index) == (1, 4):
+                self.body.weight.data.copy_(self.body.weight.data.flip(0))
+
+    for outcome in try_ranks(lambda: fitted(Permutes(), loader(28), strategy)):
+        assert "parameter 'body.weight'" in outcome.error
 
 
 class FromFirstBatch(Adam):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_lockstep.gradients.loss_graph import LossReader
+from lightning_lockstep.losses.loss_graph import LossReader
 from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier
 
 IDS = torch.tensor([0, 1, 4, 5, 7])

@@ -19,6 +19,7 @@ from tests.toys import (
     notices,
     plain,
     rank,
+    reducer_of,
     trainer,
     weights,
 )
@@ -220,13 +221,13 @@ def test_buckets_start_during_backward_and_only_on_the_last_batch_of_a_window(tr
             self.body.weight.register_hook(self.note)
 
         def note(self, gradient):
-            reducer = self.trainer.strategy.reducer
+            reducer = reducer_of(self.trainer)
             self.launched.append(sum(bucket.launched for bucket in reducer.buckets))
             for bucket in reducer.buckets if self.trainer.fit_loop._should_accumulate() else ():
                 assert not bucket.launched
 
         def on_train_batch_end(self, *_):
-            for bucket in self.trainer.strategy.reducer.buckets:
+            for bucket in reducer_of(self.trainer).buckets:
                 bucket.launched = False
 
     def train():
@@ -253,7 +254,7 @@ def test_adding_on_a_background_thread_gives_the_same_weights():
 def test_large_gradients_exist_once_on_a_network():
     class Looks(Large):
         def on_after_backward(self):
-            (bucket,) = [b for b in self.trainer.strategy.reducer.buckets if b.wanted] if self.global_step else [None]
+            (bucket,) = [b for b in reducer_of(self.trainer).buckets if b.wanted] if self.global_step else [None]
             if bucket is not None:
                 self.seen.append(self.wide.weight.grad.untyped_storage().data_ptr() == bucket.sum._flat.data_ptr())
 

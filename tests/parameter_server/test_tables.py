@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 from torch.testing import assert_close
 
-from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
+from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import LockstepWarning
 from lightning_lockstep.parameter_server import bulk, mapped, stream, wire
 from tests.parameter_server.models import Rnn, alone, loader, served

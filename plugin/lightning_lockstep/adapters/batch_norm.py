@@ -43,7 +43,7 @@ def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices
         engine.collectives.announce()
         if agreement.world.defers_collectives:
             return _fused_forward(engine, layer, original, input)
-        return batch_norm.normalise(layer, input, agreement, not engine.is_standing_in, engine.collectives.crossed)
+        return batch_norm.normalise(layer, input, agreement, not engine.is_standing_in, engine.collectives.note_output)
 
     for layer in module.modules() if agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):
@@ -76,6 +76,6 @@ def _fused_forward(
         output = fused_batch_norm.normalise(layer, input, agreement, not engine.is_standing_in)
     if output.grad_fn is not None:
         if engine.trains:  # Under Fabric that begins with the first backward.
-            engine.backward_calls.expect(layer, output.grad_fn)
-        engine.collectives.crossed(output[:0].clone())  # it leads to the same node, and holds no memory
+            engine.replica.backward_calls.expect(layer, output.grad_fn)
+        engine.collectives.note_output(output[:0].clone())  # it leads to the same node, and holds no memory
     return output

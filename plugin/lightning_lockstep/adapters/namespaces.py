@@ -20,6 +20,8 @@ SUPPORTED = ">=2.5,<2.7"
 # The top-level packages that Lightning's own code is in.
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
+_combined: dict[tuple[type, type], Any] = {}
+
 
 class Namespace:
     """One copy of Lightning: its names under their own spelling, and then what depends on its version."""
@@ -48,12 +50,12 @@ class Namespace:
         self.TunerExitException = get(f"{pytorch}.utilities.exceptions", "_TunerExitException")
         self.WrappingCheckpointIO = get(f"{pytorch}.plugins.io.wrapper", "_WrappingCheckpointIO")
         self.auto_add_worker_init_fn = get(f"{fabric}.utilities.data", "_auto_add_worker_init_fn")
+        self.extract_batch_size = get(f"{pytorch}.utilities.data", "extract_batch_size")
         self.is_overridden = get(f"{pytorch}.utilities.model_helpers", "is_overridden")
         self.pl_worker_init_function = get(f"{fabric}.utilities.seed", "pl_worker_init_function")
         self.set_sampler_epoch = get(f"{fabric}.utilities.data", "_set_sampler_epoch")
 
         version = Version(self.pl.__version__).release
-        self.broadcasts_sigterm = version >= (2, 5, 2)
         self._has_validation_by_clock = version >= (2, 6)
         # When `on_train_batch_start` returns -1, the batch counts as the epoch's last, and schedulers step.
         self.declined_batch_is_last = version >= (2, 6)
@@ -116,10 +118,11 @@ def describe_for_fabric(strategy: object) -> str:
     )
 
 
-@cache
 def combine(mixin: type[T], base: type) -> type[T]:
-    """A subclass of one namespace's `base`, for where Lightning checks an object's class."""
-    return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
+    """A subclass of one namespace's `base`. It goes by the name and module of that, as in profilers' reports."""
+    if (mixin, base) not in _combined:
+        _combined[mixin, base] = type(base.__name__, (mixin, base), {"__module__": base.__module__})
+    return _combined[mixin, base]
 
 
 @cache

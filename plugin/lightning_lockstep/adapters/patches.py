@@ -1,9 +1,11 @@
-"""Replacing attributes on Lightning's objects, and putting them back."""
+"""Changing Lightning's objects for the length of one call: by a subclass, or by replacing an attribute."""
 
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, SupportsIndex
+
+from lightning_lockstep.adapters.namespaces import combine
 
 _ABSENT = object()
 
@@ -12,13 +14,39 @@ class _Wrapped:
     """A patched method. It pickles and copies as the original, so a copy of a model made mid-run is a plain one."""
 
     def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        self.__wrapped__, self._wrapper = original, wrapper
+        self._original = original
+        self._wrapper = wrapper
+        # Lightning's `is_overridden` looks through one wrapper only, and then expects a function.
+        self.__wrapped__ = getattr(original, "__wrapped__", original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self.__wrapped__, *args, **kwargs)
+        return self._wrapper(self._original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.__wrapped__,), 0)
+        return operator.getitem, ((self._original,), 0)
+
+
+class Subclass:
+    """The base of our subclasses of Lightning's loops and connectors, which `Patches.subclass` puts in place.
+
+    They are mixins, because each of Lightning's two namespaces has its own classes. One that is pickled or copied in
+    the middle of a call, along with the Trainer, becomes Lightning's own again.
+    """
+
+    _plain_class: type
+    _own_attributes: set[str]
+
+    def attach(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the place of `__init__`, and must set every attribute that the subclass adds."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        items = iter(self.items()) if isinstance(self, dict) else None
+        return _new, (self._plain_class,), state, None, items
+
+
+def _new(kind: Any) -> Any:
+    return kind.__new__(kind)
 
 
 class Patches:
@@ -41,6 +69,21 @@ class Patches:
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a method to `wrapper`, which gets the original method as its first argument."""
         self.set(target, name, _Wrapped(getattr(target, name), wrapper))
+
+    def subclass(self, target: Any, mixin: type[Subclass], *args: Any) -> None:
+        """Make `target` an instance of `mixin` and its present class, and `attach` it to `args`.
+
+        The object stays the same, since the Trainer is using it already and checkpoints hold its state.
+        """
+        plain, before = type(target), set(vars(target))
+        target.__class__ = combine(mixin, plain)
+        self.defer(setattr, target, "__class__", plain)
+        target._plain_class = plain
+        target._own_attributes = added = set()
+        target.attach(*args)
+        added.update(vars(target).keys() - before)
+        for name in added:
+            self.defer(vars(target).pop, name)
 
     def defer(self, undo: Callable[..., Any], *args: Any) -> None:
         """Have `undo(*args)` called along with the other reversals."""

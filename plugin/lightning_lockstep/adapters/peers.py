@@ -10,9 +10,9 @@ import cloudpickle
 import torch.distributed as dist
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
+from lightning_lockstep.collectives.outputs import Outputs
+from lightning_lockstep.collectives.user_calls import UserCollectives
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.engine.collectives import UserCollectives
-from lightning_lockstep.engine.outputs import Outputs
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 

@@ -18,9 +18,12 @@ class Term(NamedTuple):
 
 
 class Total(NamedTuple):
-    weighted_sum: torch.Tensor
-    weight: torch.Tensor
-    mean: torch.Tensor
+    """The sum of the ranks' terms. `divisor` is the weight, or 1 where that is 0, and `mean` is divided by it."""
+
+    weighted_sum: Scalar
+    weight: Scalar
+    divisor: Scalar
+    mean: Scalar
 
 
 def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> list[Total]:
@@ -39,4 +42,5 @@ def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> li
     all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
     all_reduce.start(table.view(-1))
     all_reduce.wait(phase)
-    return list(map(Total, sums.unbind(), weights.unbind(), (sums / weights.where(weights != 0, 1)).unbind()))
+    divisors = weights + (weights == 0)
+    return list(map(Total, sums.unbind(), weights.unbind(), divisors.unbind(), (sums / divisors).unbind()))

@@ -9,7 +9,7 @@ class Phase(StrEnum):
     LOAD = "fetching a batch"
     WAKE = "deciding whether to sit a batch out"
     FORWARD = "the step"
-    WEIGHTS = "the end of training_step"
+    TOTALS = "the end of training_step"
     MANUAL = "manual optimization"
     BACKWARD = "backward"
     UPDATE = "the optimizer step"

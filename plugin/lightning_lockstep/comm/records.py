@@ -5,7 +5,7 @@ appears, at the cost of a second round, and from then on it goes by number.
 """
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,9 @@ Header = TypeVar("Header", bound=tuple[float, ...])
 
 # A larger field always takes the second round.
 MOST_NUMBERS = 1 << 18
-_HEADER_START, _FIELDS_START = 5, 18
+_HEADER_START = 5
+_FIELDS_START = 11  # so a header has at most six numbers
+_CHECKSUM_BITS = (1 << 20) - 1  # The squares of such numbers add up exactly, over thousands of ranks.
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(Phase)}
 _TOP_12_BITS = np.int64(-1 << 41)
 
@@ -32,7 +34,6 @@ class Field(NamedTuple):
     spec: Hashable = None  # whatever else a rank needs to read the numbers
     per_rank: bool = False  # they cannot be summed, so each rank has a place of its own
     on_device: bool = False  # a Term that travels on the accelerator, and comes back as a Total
-    needs_double: bool = False  # a record that rides among float32 gradients would round them too much
 
 
 class Part(NamedTuple):
@@ -47,6 +48,37 @@ Fields = Mapping[Field, Any]
 Parts = dict[Hashable, list[Part]]
 
 
+class RecordContributor(Protocol):
+    """Something that the ranks share without an exchange of its own, such as logged values."""
+
+    def outgoing(self) -> Fields: ...
+
+    def incoming(self, parts: Parts) -> None: ...
+
+
+def summed(parts: Parts, name: Hashable) -> list[float]:
+    """The ranks' sum of a field that some rank has given."""
+    first, *others = parts[name]
+    total = np.asarray(first.value, np.float64)
+    for part in others:
+        total = total + part.value
+    return total.tolist()
+
+
+def checksum_field(name: Hashable, checksum: int) -> Fields:
+    """A number for `checksums_differ` to compare, in a space that does not depend on the number of ranks."""
+    checksum &= _CHECKSUM_BITS
+    return {Field(name, 3): (1, checksum, checksum * checksum)}
+
+
+def checksums_differ(parts: Parts, name: Hashable) -> bool:
+    """Whether the ranks that gave a `checksum_field` gave different numbers, which is when their variance is not 0."""
+    if name not in parts:
+        return False
+    ranks, total, squares = map(int, summed(parts, name))
+    return total * total != squares * ranks
+
+
 class RecordChannel:
     """All ranks `exchange` together, or `pack`, add the vectors up by other means, and `unpack`.
 
@@ -56,7 +88,7 @@ class RecordChannel:
     def __init__(self, agreement: Agreement, name: str) -> None:
         self._agreement, self._name = agreement, name
         self._all_reduce: AllReduce | None = None
-        self._places: dict[Field, int] = {}
+        self._places: dict[Field, tuple[int, int]] = {}  # where each field starts, and its width for one rank
         self.size = _FIELDS_START
 
     def exchange(self, phase: Phase, header: Header, fields: Fields) -> tuple[Header, Parts]:
@@ -65,16 +97,15 @@ class RecordChannel:
             return header, _by_name([fields])
         return self.unpack(phase, self.add(phase, self.pack(phase, header, fields)), type(header), fields)
 
-    def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields, narrow: bool = False) -> np.ndarray:
-        """This rank's record as a vector. `narrow` says that the vectors will be added up in float32."""
+    def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields) -> np.ndarray:
+        """This rank's record as a vector."""
         vector, misfits = np.zeros(self.size), 0
         vector[_HEADER_START : _HEADER_START + len(header)] = header
         for field, value in fields.items():
-            place = self._places.get(field)
-            if place is None or (narrow and field.needs_double):
+            if (known := self._places.get(field)) is None:
                 misfits = 1
                 continue
-            width = _host_width(field)
+            place, width = known
             place += self._agreement.rank * width * field.per_rank
             vector[place] = 1
             if not field.on_device:
@@ -99,7 +130,7 @@ class RecordChannel:
         agreement, numbers = self._agreement, total[:_FIELDS_START].tolist()
         *positions, misfits = numbers[:_HEADER_START]
         header = numbers[_HEADER_START:]
-        if positions != [number * agreement.size for number in self._position(phase)]:
+        if positions != (np.array(self._position(phase)) * agreement.size).tolist():
             agreement.world.part_ways(phase)
         parts = self._second_round(phase, fields) if misfits else self._read(total)
         if agreement.world.defers_collectives:
@@ -113,8 +144,7 @@ class RecordChannel:
 
     def _read(self, total: np.ndarray) -> Parts:
         parts: Parts = {}
-        for field, place in self._places.items():
-            width = _host_width(field)
+        for field, (place, width) in self._places.items():
             for rank in range(self._agreement.size) if field.per_rank else (None,):
                 if total[place]:
                     parts.setdefault(field.name, []).append(Part(field, rank, total[place + 1 : place + width]))
@@ -125,13 +155,14 @@ class RecordChannel:
         mine = {field: None if field.on_device else value for field, value in fields.items()}
         everyone = self._agreement.gather_objects(phase, mine)
         given = [field for theirs in everyone for field in theirs if 0 < self._width(field) <= MOST_NUMBERS]
-        names = {field.name for field in given}
-        earlier = [field for field in self._places if field.name not in names]
+        # A field that has changed its size gives up its earlier place.
+        names, sizes = {field.name for field in given}, {(field.name, field.size) for field in given}
+        earlier = [field for field in self._places if field.name not in names or (field.name, field.size) in sizes]
         if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # Fields that are never sent again must not pile up.
             earlier = []
         self._places, self.size = {}, _FIELDS_START
         for field in dict.fromkeys([*earlier, *given]):
-            self._places[field] = self.size
+            self._places[field] = self.size, _host_width(field)
             self.size += self._width(field)
         return _by_name(everyone)
 

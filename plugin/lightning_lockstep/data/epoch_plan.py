@@ -77,11 +77,6 @@ class EpochPlan:
     def has_loads(self) -> bool:
         return bool(self._loads)
 
-    @property
-    def drew_extra(self) -> bool:
-        """Whether drawing ahead moved the loader's generators further than the steps that were asked for would have."""
-        return self._order.drew_beyond(self.position)
-
     def loads(self) -> Iterator[Any]:
         """For the loader, which reads ahead: the indices of the batches that this rank loads."""
         self.begin()
@@ -92,14 +87,16 @@ class EpochPlan:
                 self._partition_next()
 
     def begin(self) -> None:
-        if not self.origin:
-            reader = self._reader
+        if self.origin:
+            return
+        reader = self._reader
+        with reader.streams.common():
             reader.restore(self._rewind)
             self.origin = {"lap": reader.cycle, "random": reader.capture()}
             if reader.seeds_workers:
                 self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
             self._top_up()
-            self.origin.update(self._order.notes)
+        self.origin.update(self._order.notes)
 
     def next_step(self) -> PlannedStep | None:
         self._top_up()

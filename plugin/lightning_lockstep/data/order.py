@@ -15,7 +15,6 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning_lockstep.data import randomness
 from lightning_lockstep.data.readers import LoaderState
 
 if TYPE_CHECKING:
@@ -34,8 +33,8 @@ class Order:
     A sampler that may draw random numbers as it goes is read to its end at once, unless it is endless or vast, so that
     its order does not depend on what the model draws. Its indices become groups only block by block.
 
-    Every rank reads its sampler, since that may make collectives. Where only rank 0's order counts, the others put
-    their random state back.
+    Every rank reads its sampler, also where only rank 0's order counts. That may make collectives, and it keeps the
+    common random stream equal.
     """
 
     def __init__(self, reader: "SamplerReader", saved: LoaderState | None) -> None:
@@ -48,24 +47,15 @@ class Order:
         self._drawn, self._taken, self._exhausted = 0, 0, False
         # What a checkpoint keeps of this order.
         self.notes: LoaderState = {}
-        # Digests of the loader's own generators after the first and last group of a draw, and once it is over.
-        self._after_first = self._after_last = self._after_draw = 0
 
     def next_block(self) -> tuple[list[list[Any]], bool]:
         """The next groups, and whether they are the last."""
         if self._taken == self._drawn and not self._exhausted:
-            random_state = None if self._is_used else self._reader.capture()
-            self._draw()
-            self._reader.restore(random_state)
+            with self._reader.streams.common():
+                self._draw()
         groups = list(islice(self._groups, _STEPS_PER_BLOCK))
         self._taken += len(groups)
         return groups, self._exhausted and self._taken == self._drawn
-
-    def drew_beyond(self, position: int) -> bool:
-        """Whether drawing ahead moved the loader's generators further than `position` steps would have."""
-        if self._rule.kind != "split" or position > self._drawn:
-            return False
-        return self._after_draw != (self._after_last if position == self._drawn else self._after_first)
 
     def _items(self) -> Iterator[Any]:
         """Single indices where the batches can be made later, and otherwise batches."""
@@ -83,19 +73,14 @@ class Order:
         if most is not None and start < most and (steps is None or most < steps):
             stop = min(stop, most)
         items: list[Any] = []
-        indices, marks = 0, [mark for mark in (start + 1, steps, most, stop) if mark is not None]
+        indices = 0
         while self._drawn < stop and not self._exhausted:
             into_block = (self._drawn - start) % _STEPS_PER_BLOCK
             if indices >= _INDICES_PER_DRAW and not into_block:
                 break
-            part = self._read(min(_STEPS_PER_BLOCK - into_block, *(m - self._drawn for m in marks if m > self._drawn)))
+            part = self._read(min(_STEPS_PER_BLOCK - into_block, stop - self._drawn))
             items += part
             indices += len(part) if self._regular is not None else sum(map(self._reader.size_of, part))
-            if part and self._drawn == start + 1:
-                self._after_first = self._generators_now()
-            if part and self._drawn in (steps, most):
-                self._after_last = self._generators_now()
-        self._after_draw = self._generators_now()
         self._groups = self._grouped(items)
         if start == 0 and items and self._is_used:
             self._remember(items, self._exhausted and indices <= _INDICES_IN_CHECKPOINT)
@@ -119,9 +104,6 @@ class Order:
     def _is_settled_at_start(self) -> bool:
         sampler: Any = self._reader.shard.batches if self._regular is None else self._regular.sampler
         return type(sampler) in _SETTLED_AT_START or (type(sampler) is RandomSampler and sampler.generator is None)
-
-    def _generators_now(self) -> int:
-        return randomness.digest(randomness.states_of(self._reader.generators))
 
     def _remember(self, items: list[Any], is_small: bool) -> None:
         """Note the order for checkpoints, or on resuming compare it with the one that was noted.

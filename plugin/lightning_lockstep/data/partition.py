@@ -53,8 +53,8 @@ def ranks_in_proportion(counts: Iterable[int], size: int) -> int:
 class BatchPlan:
     """Who has how many samples in one step, as one rank sees it.
 
-    `counts` is the same on all ranks. `count` is this rank's, less any samples that its collate function dropped, which
-    cannot happen if `is_certain`. `rows` is the size of the batch that it holds, with padding or borrowed samples.
+    `counts` is the same on all ranks. `count` is this rank's, less any samples that its collate function dropped.
+    `rows` is the size of the batch that it holds, with padding or borrowed samples.
     """
 
     counts: list[int]
@@ -62,7 +62,6 @@ class BatchPlan:
     rows: int
     is_ragged: bool
     is_padded: bool = False
-    is_certain: bool = True
     parts: tuple["BatchPlan", ...] = ()  # those that it was `joined` from
 
     @classmethod
@@ -86,7 +85,6 @@ class BatchPlan:
             plans[0].rows,
             any(plan.is_ragged for plan in plans),
             any(plan.is_padded for plan in plans),
-            all(plan.is_certain for plan in plans),
             tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
 

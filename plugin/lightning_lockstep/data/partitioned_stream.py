@@ -7,28 +7,26 @@ stream has randomness of its own, and then only the end of a pass can tell.
 
 import copy
 import math
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from functools import partial
-from itertools import count, islice, starmap
+from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_lockstep.comm import objects
-from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.partition import Rule
-from lightning_lockstep.data.readers import Item, LoaderState, Padding
-from lightning_lockstep.data.rows import count_rows, leaves, take_rows
+from lightning_lockstep.data.readers import Item, LoaderState, Padding, Ranks
+from lightning_lockstep.data.rows import count_rows, take_rows
+from lightning_lockstep.data.same_data import batch_checksums
 from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.data.structures import leaves
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
 
 T = TypeVar("T")
 
@@ -88,34 +86,31 @@ class Search:
 def samples_of(batches: Iterable[Counted]) -> list[Sample]:
     """Checksums for each sample. If a batch cannot be taken apart, each of its samples gets that of the whole."""
     rows = (take_rows(batch, size, [row]) for batch, size in batches for row in range(size))
-    return [tuple(starmap(_describe_leaf, enumerate(leaves(row)))) for row in rows]
+    return [tuple(map(Leaf, count(), batch_checksums(row), map(_may_be_id, leaves(row)))) for row in rows]
 
 
-def _describe_leaf(place: int, leaf: Any) -> Leaf:
+def _may_be_id(leaf: Any) -> bool:
     is_scalar = isinstance(leaf, torch.Tensor | np.ndarray) and math.prod(leaf.shape) == 1
-    may_be_id = isinstance(leaf.item() if is_scalar else leaf, int | str)
-    return Leaf(place, zlib.crc32(objects.pack(leaf)), may_be_id)
+    return isinstance(leaf.item() if is_scalar else leaf, int | str)
 
 
 class PartitionedStreamReader(StreamReader):
     """`first_ranks_init` is the `worker_init_fn` with which rank 0's DataLoader starts its workers."""
 
-    def __init__(
-        self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices, padding: Padding, first_ranks_init: Any
-    ) -> None:
-        super().__init__(loader, rule, agreement, notices, padding, expect_shards=False)
+    def __init__(self, loader: Any, rule: Rule, ranks: Ranks, padding: Padding, first_ranks_init: Any) -> None:
+        super().__init__(loader, rule, ranks, padding, expect_shards=False)
         self._first_ranks_init = first_ranks_init
         self._search: Search | None = None
         self._is_searching = True
         self._unsearched: list[Counted] = []
 
-    def _start(self, state: LoaderState | None) -> Iterator[Item]:
+    def _begin_reading(self, state: LoaderState | None) -> Iterator[Item]:
         if state is not None or self.ran_before_resume:  # Rank 0's stream may be past the samples for good.
             self._is_searching = False
         if not self._is_searching:
-            return super()._start(state)
+            return super()._begin_reading(state)
         own = self._as_first_rank(self._open_own_copy) if self._search is None else None
-        return self._searched(super()._start(state), iter(()) if own is None else own)
+        return self._searched(super()._begin_reading(state), iter(()) if own is None else own)
 
     def _counted_batches(self) -> Iterator[Counted]:
         return map(self._keep, super()._counted_batches())

@@ -3,10 +3,9 @@
 A state holds only tensors and plain containers, so a checkpoint with one in it loads with `weights_only=True`.
 """
 
-import ctypes
 import hashlib
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from lightning_lockstep import devices
 
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_MT19937_BYTES = 625 * 4  # its 624 words, and its position in them
 
 
 def generators_of(loader: object) -> list[Any]:
@@ -53,17 +51,6 @@ def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState
     return state
 
 
-def fingerprint(device: torch.device) -> object:
-    """Equal to an earlier one unless the global generators have been drawn from since. It is quicker than `capture`."""
-    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is np.random.MT19937:  # its `state` takes 50 times as long
-        numpy_state: object = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-    else:
-        numpy_state = repr(bits.state)
-    states = [torch.get_rng_state(), *([own.get_state()] if (own := devices.generator_of(device)) else [])]
-    return [state.numpy().tobytes() for state in states], random.getstate(), numpy_state
-
-
 def restore(state: RandomState, device: torch.device, generators: Sequence[Any] = ()) -> None:
     torch.set_rng_state(state["torch"])
     _write(random, state["python"])
@@ -92,14 +79,26 @@ def digest(*values: Any) -> int:
     return int.from_bytes(hasher.digest()) >> 1
 
 
+def draw_loader_seed() -> None:
+    """Draw what a DataLoader without a generator draws when it starts."""
+    torch.empty((), dtype=torch.int64).random_()
+
+
 def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
+def seed_worker_by_rank(rank: int, users_init: Callable[[int], None] | None, worker: int) -> None:
+    """A `worker_init_fn` for a loader that was started from the common stream, and so has one seed on all ranks."""
+    seed_host(digest(torch.initial_seed(), rank))
+    if users_init is not None:
+        users_init(worker)
+
+
 def diverge(rank: int, device: torch.device) -> None:
-    """Give this rank a stream of its own, which follows from its present state. Rank 0 keeps one process's."""
+    """Seed the global generators from their present state and the rank. Those of rank 0 stay as they are."""
     if rank:
         seed = digest(torch.get_rng_state(), rank)
         seed_host(seed)

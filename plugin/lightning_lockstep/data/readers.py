@@ -13,6 +13,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data import randomness, rows
 from lightning_lockstep.data.partition import BatchPlan, Rule
+from lightning_lockstep.data.random_streams import RandomStreams
 from lightning_lockstep.data.shard import length_of
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
@@ -46,14 +47,27 @@ class Padding(NamedTuple):
     loading: Callable[[BatchPlan], AbstractContextManager[None]]
 
 
+class Ranks(NamedTuple):
+    """What all readers of one run share."""
+
+    agreement: Agreement
+    streams: RandomStreams
+    notices: Notices
+
+
 class Reader(ABC):
     """All ranks iterate over a reader together. A loader that is cycled makes several passes in an epoch."""
 
     # Whether all ranks know each step's counts without an exchange of counts.
     counts_ahead: bool
 
-    def __init__(self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices, padding: Padding) -> None:
-        self.loader, self.rule, self.agreement, self.notices, self.padding = loader, rule, agreement, notices, padding
+    def __init__(self, loader: Any, rule: Rule, ranks: Ranks, padding: Padding) -> None:
+        self.loader = loader
+        self.rule = rule
+        self.agreement = ranks.agreement
+        self.streams = ranks.streams
+        self.notices = ranks.notices
+        self.padding = padding
         self.generators = randomness.generators_of(loader)
         self.epoch = 0
         self.follows_training = False  # whether the fit has had batches before this pass, perhaps of this very loader
@@ -87,7 +101,7 @@ class Reader(ABC):
 
     @property
     def random_state_before_read_ahead(self) -> randomness.RandomState | None:
-        """The random state from before the batch that was read ahead, which a resumed run would load again."""
+        """The state of the own stream before the batch that was read ahead, which a resumed run would load again."""
         return None if self._ahead is None else self._state_before_ahead
 
     @property
@@ -104,8 +118,9 @@ class Reader(ABC):
     def read_ahead(self) -> int:
         """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
         assert self._loaded is not None
-        self._state_before_ahead = self.capture()
-        self._ahead = next(self._loaded)
+        with self.streams.own():
+            self._state_before_ahead = self.capture()
+            self._ahead = next(self._loaded)
         return self._ahead.count
 
     def expect(self, counts: list[int]) -> None:
@@ -157,7 +172,7 @@ class Reader(ABC):
         return self._agreed(self._loaded)
 
     def _agreed(self, loaded: Iterator[Item]) -> Iterator[Item]:
-        while (item := self._ahead or next(loaded, None)) is not None:
+        while (item := self._ahead or self._load(loaded)) is not None:
             counts, self._ahead, self._counts_of_ahead = self._counts_of_ahead, None, None
             if item.plan is None:
                 counts = counts or self.agreement.exchange(Phase.LOAD, item.count)
@@ -167,6 +182,10 @@ class Reader(ABC):
             self._position += 1
             yield item
         self.end_pass()
+
+    def _load(self, loaded: Iterator[Item]) -> Item | None:
+        with self.streams.own():
+            return next(loaded, None)
 
     def _share_out(self, item: Item, counts: list[int]) -> None:
         """Give the item its plan, and send the fullest rank's batch to those that have none."""

@@ -1,7 +1,7 @@
 """Counting and picking the samples in a batch that is already collated."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,16 +10,8 @@ import torch
 
 from lightning_lockstep.data import structures
 from lightning_lockstep.data.columns import ARRAYS
+from lightning_lockstep.data.structures import leaves
 from lightning_lockstep.errors import LockstepError
-
-
-def leaves(batch: Any) -> Iterator[Any]:
-    children = _children(batch)
-    if children is None:
-        yield batch
-    else:
-        for child in children:
-            yield from leaves(child)
 
 
 def count_rows(batch: Any) -> int:

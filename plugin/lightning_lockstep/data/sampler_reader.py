@@ -10,15 +10,14 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
-from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.epoch_plan import EpochPlan, PlannedStep
 from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Reader
+from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Ranks, Reader
 from lightning_lockstep.data.rows import count_rows
 from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
 
 _NO_MORE = object()
 
@@ -29,18 +28,16 @@ class SamplerReader(Reader):
     A rank without samples loads the fullest rank's indices, so its collate function runs as often as everyone's.
     """
 
-    def __init__(
-        self, loader: Any, shard: Shard, agreement: Agreement, notices: Notices, padding: Padding, training: bool
-    ) -> None:
-        super().__init__(loader, shard.rule, agreement, notices, padding)
+    def __init__(self, loader: Any, shard: Shard, ranks: Ranks, padding: Padding, training: bool) -> None:
+        super().__init__(loader, shard.rule, ranks, padding)
         self.shard = shard
         self.counts_ahead = loader._auto_collation
         self.seeds_workers = training and loader.num_workers > 0
         # With several loaders in one step: the number of ranks that share a given step of the epoch.
         self.ranks_used: Callable[[int], int] | None = None
-        self._training = training
-        self._plan: EpochPlan | None = None
         self._batches: Iterator[Any] = iter(())
+        if self.streams.is_split and self.rule.rank and loader.num_workers:
+            loader.worker_init_fn = partial(randomness.seed_worker_by_rank, self.rule.rank, loader.worker_init_fn)
 
     def global_batch_size(self, step: int = 0) -> int | None:
         """The samples that all ranks together get in this step of a pass, where that is known ahead."""
@@ -63,23 +60,14 @@ class SamplerReader(Reader):
         super().close()
         self.shard.plan, self._batches = None, iter(())
 
-    def mention_extra_draws(self) -> None:
-        """Call this when another pass follows. Workers read ahead, so with them one process finishes a sampler too."""
-        if self._training and not self.loader.num_workers and self._plan is not None and self._plan.drew_extra:
-            self.notices.once(
-                "generator",
-                "The training loader has a generator of its own, and each epoch's order is drawn to its end, as by a "
-                "plain `for` loop. One Lightning process stops short of that here, so from now on it would shuffle "
-                "differently. For the same order in both, leave `generator` out and call `seed_everything`.",
-            )
-
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
-        self.mention_extra_draws()
-        plan = self._plan = EpochPlan(self, state, self._state_before_restart())
-        workers_live_on = self.loader.persistent_workers and (self._workers or self.loader._iterator) is not None
-        if self.loader.num_workers and not workers_live_on:
-            iter(self.shard.batches)  # torch starts a sampler twice with new workers, and torchdata's draws each time
-        self._restart(plan)  # torch draws the workers' seed here, before the sampler draws its order
+        with self.streams.common():
+            plan = EpochPlan(self, state, self._state_before_restart())
+            workers_live_on = self.loader.persistent_workers and (self._workers or self.loader._iterator) is not None
+            if self.loader.num_workers and not workers_live_on:
+                # Torch starts a sampler twice with new workers, and torchdata's sampler draws each time.
+                iter(self.shard.batches)
+            self._restart(plan)  # Torch draws the workers' seed here, before the sampler draws its order.
         if state is not None:
             plan.begin()
         return self._items(plan)
@@ -119,10 +107,8 @@ class SamplerReader(Reader):
     def _load_planned(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
         counts, size = step.counts, len(step.load[0]) if step.load else 0
         planned, is_ragged = counts[self.rule.rank], min(counts) != max(counts)
-        random_state = None if step.own else self.capture()
         with self.padding.loading(BatchPlan(counts, planned, size, is_ragged, is_padded=self.padding.is_wanted())):
             item.batch, rows = _counted(self._next(plan), size) if step.load else (None, 0)
-        self.restore(random_state)
         # If the collate function dropped rows, some of those may have been padding, so the count falls in proportion.
         count = -(-rows * planned // size) if rows < size else planned
         if self.rule.kind == "own" and 0 in counts:  # its indices mean nothing to another rank
@@ -131,7 +117,7 @@ class SamplerReader(Reader):
             rows = rows if item.batch is own else max(counts)
         if not rows and any(counts):
             item.batch, rows = self._load_spare(step) or (item.batch, 0)
-        item.plan = BatchPlan(counts, count, rows, is_ragged, is_certain=not self._may_drop_samples)
+        item.plan = BatchPlan(counts, count, rows, is_ragged)
 
     def _next(self, plan: EpochPlan) -> Any:
         batch = next(self._batches, _NO_MORE)

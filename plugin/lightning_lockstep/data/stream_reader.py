@@ -1,27 +1,24 @@
 """The reader of an IterableDataset, or of any other iterable without a sampler."""
 
-import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
-from lightning_lockstep.comm import objects
-from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.loaders import Stream
 from lightning_lockstep.data.partition import BatchPlan, Rule, split
 from lightning_lockstep.data.randomness import RandomState
-from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Reader
-from lightning_lockstep.data.rows import count_rows, has_rows, leaves, take_rows
+from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Ranks, Reader
+from lightning_lockstep.data.rows import count_rows, has_rows, take_rows
+from lightning_lockstep.data.same_data import UNKNOWN, BatchComparison, batch_checksums
 from lightning_lockstep.data.stateful_source import Place, StatefulSource, is_stateful
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
 
 _BATCHES_COMPARED = 2
 
@@ -30,20 +27,20 @@ class StreamReader(Reader):
     """By the rule "own" each rank reads its own stream. By the other rules rank 0 alone reads, and sends out batches.
 
     The ranks cannot each pick from a copy, since copies of a stream that shuffles would not be in the same order.
+
+    A stream that rank 0 reads for all takes a sampler's place, and so draws from the common random stream.
     """
 
-    def __init__(
-        self, loader: Any, rule: Rule, agreement: Agreement, notices: Notices, padding: Padding, expect_shards: bool
-    ) -> None:
-        super().__init__(loader, rule, agreement, notices, padding)
+    def __init__(self, loader: Any, rule: Rule, ranks: Ranks, padding: Padding, expect_shards: bool) -> None:
+        super().__init__(loader, rule, ranks, padding)
         self.counts_ahead = rule.kind != "own"
         self._reads = rule.kind == "own" or rule.rank == 0
         self._source = loader.source if isinstance(loader, Stream) else loader
         self._stateful = StatefulSource(self._source) if self._reads and is_stateful(self._source) else None
         self._can_split = False
-        self._common_checksums: list[list[int]] | None = (
-            [] if expect_shards and rule.kind == "own" and rule.size > 1 else None
-        )
+        self._has_started = False
+        may_be_duplicate = expect_shards and rule.kind == "own" and rule.size > 1
+        self._comparison = BatchComparison(self.agreement) if may_be_duplicate else None
 
     @property
     def place(self) -> Place | None:
@@ -68,6 +65,27 @@ class StreamReader(Reader):
             self._stateful.close()
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
+        if self.rule.kind == "own" and self.streams.is_split:
+            self._draw_seed_as_one_process()
+        with self._random_stream():
+            return self._begin_reading(state)
+
+    def _random_stream(self) -> AbstractContextManager[None]:
+        return self.streams.own() if self.rule.kind == "own" else self.streams.common()
+
+    def _load(self, loaded: Iterator[Item]) -> Item | None:
+        with self._random_stream():
+            return next(loaded, None)
+
+    def _draw_seed_as_one_process(self) -> None:
+        """The loader takes its workers' seed from the own stream, but later shuffles must follow that draw too."""
+        source, has_run = self._source, self._has_started or self.ran_before_resume
+        self._has_started = True
+        if isinstance(source, DataLoader) and source.generator is None and not (source.persistent_workers and has_run):
+            with self.streams.common():
+                randomness.draw_loader_seed()
+
+    def _begin_reading(self, state: LoaderState | None) -> Iterator[Item]:
         self.restore(state["random"] if state else None)
         origin: LoaderState = {"lap": self.cycle, "random": self.capture()}
         position = skipped = state["position"] if state else 0
@@ -82,7 +100,7 @@ class StreamReader(Reader):
         groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
         checksum = state.get("checksum") if state else None
         for number, group in enumerate(islice(groups, skipped)):
-            if number == 0 and checksum not in (None, _checksums(group[0].batch)):
+            if number == 0 and _has_changed(checksum, group[0].batch):
                 self.notices.once(
                     "another stream",
                     "The stream began this epoch with another batch than before the checkpoint. It is read again up to "
@@ -123,16 +141,19 @@ class StreamReader(Reader):
             group = next(groups, None)
             after = {**before, "position": before["position"] + 1, "loader": self.place}
             if group and before["position"] == 0:
-                after["checksum"] = _checksums(group[0].batch)
+                after["checksum"] = batch_checksums(group[0].batch)
             if self.counts_ahead:
-                if (group := self.agreement.broadcast_object(Phase.LOAD, group)) is None:
+                own = None if self.rule.rank else (group, self.streams.common_state())
+                group, random_state = cast(tuple[Any, Any], self.agreement.broadcast_object(Phase.LOAD, own))
+                self.streams.take_common(random_state)
+                if group is None:
                     return
                 batch, plan = self._my_part(group)
                 yield Item(batch, plan.count, plan, None, before, after)
             else:
-                if self._common_checksums is not None:
-                    self._compare(group[0] if group else None)
                 batch, count = group[0] if group else (None, ENDED)
+                if self._comparison is not None:
+                    self._compare(self._comparison, batch if group else ())
                 yield Item(batch, count, None, None, before, after)
             before = after
 
@@ -157,21 +178,13 @@ class StreamReader(Reader):
             self._can_split = True
         return take_rows(batch, rows, runs[owner]), plan
 
-    def _compare(self, mine: Counted | None) -> None:
-        """Warn if the first batches are the same on all ranks, wholly or in a part such as the labels."""
-        assert self._common_checksums is not None
-        everyone = self.agreement.exchange(Phase.LOAD, None if mine is None else _checksums(mine.batch))
-        if None not in everyone:
-            parts = zip(*(checksums or () for checksums in everyone), strict=False)
-            self._common_checksums.append([found[0] if len(set(found)) == 1 else -1 for found in parts])
-            if len(self._common_checksums) < _BATCHES_COMPARED:
-                return
-        elif any(checksums is not None for checksums in everyone):
-            self._common_checksums.clear()
-        shared = [found for found in zip(*self._common_checksums, strict=False) if -1 not in found]
-        wholly = shared and all(-1 not in checksums for checksums in self._common_checksums)
-        self._common_checksums = None
-        if wholly or any(len(set(found)) > 1 for found in shared):
+    def _compare(self, comparison: BatchComparison, batch: Any) -> None:
+        """Warn if the first batches hold the same samples on all ranks."""
+        comparison.add(batch)
+        if comparison.batches < _BATCHES_COMPARED:
+            return
+        self._comparison = None
+        if comparison.have_equal_samples:
             self.notices.once(
                 "duplicated stream",
                 f"All {self.rule.size} ranks receive the same data from an iterable, so each sample counts "
@@ -184,14 +197,9 @@ def _counted(batches: Iterator[Any]) -> Iterator[Counted]:
     return (Counted(batch, count_rows(batch)) for batch in batches)
 
 
-def _checksums(batch: Any) -> list[int]:
-    """A checksum for each leaf of the batch, or -1 for one whose content cannot be read."""
-    checksums = []
-    for leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor | np.ndarray):
-            checksums.append(zlib.crc32(objects.pack(leaf)))
-        else:
-            checksums.append(
-                zlib.crc32(repr(leaf).encode()) if isinstance(leaf, str | bytes | int | float | None) else -1
-            )
-    return checksums
+def _has_changed(saved: list[int] | None, batch: Any) -> bool:
+    """Whether a batch differs from the one that had these checksums."""
+    if saved is None:
+        return False
+    now = batch_checksums(batch)
+    return len(now) != len(saved) or any(then not in (UNKNOWN, its) for then, its in zip(saved, now, strict=True))

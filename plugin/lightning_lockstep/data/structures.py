@@ -55,12 +55,18 @@ def sequence_like(like: list | tuple, items: list) -> Any:
     return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def leaves(value: Any) -> Iterator[Any]:
+    """Whatever in a nest is no container."""
+    items = parts(value)
+    if items is None:
         yield value
     else:
-        for item in (parts(value) or {}).values():
-            yield from tensors_in(item)
+        for item in items.values():
+            yield from leaves(item)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

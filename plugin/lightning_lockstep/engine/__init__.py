@@ -1,1 +1,1 @@
-"""One batch from plan to update. Every exchange in a step is made here, and nothing here imports Lightning."""
+"""The step, from a batch's plan to its end. Nothing here imports Lightning."""

@@ -1,18 +1,21 @@
-"""Manual optimization, where the user's step decides when backwards and updates happen."""
+"""Manual optimization and Fabric, where the user's code decides when backwards and updates happen."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.comm.records import Fields
-from lightning_lockstep.engine.records import StepRecord
+from lightning_lockstep.comm.records import Field, checksum_field, checksums_differ, summed
+from lightning_lockstep.engine.records import Totals
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
-from lightning_lockstep.metrics.means import Means
+from lightning_lockstep.losses.step_loss import LocalLoss
+from lightning_lockstep.losses.values import LocalMean
+from lightning_lockstep.losses.weighting import Window
 
 
 class Event(Enum):
@@ -22,78 +25,57 @@ class Event(Enum):
     END = "the end of training_step"
 
 
-class Meeting(NamedTuple):
-    """Where the ranks are in their step. It begins with a count of ranks for each Event."""
+class SyncPoint(NamedTuple):
+    """How many ranks are at each point of their step, and in each state."""
 
-    backward: float = 0
-    accumulate: float = 0
-    update: float = 0
-    end: float = 0
-    # The next four come only from the ranks that are still in their step.
-    samples: float = 0
-    unaveraged: float = 0
-    with_loss: float = 0
-    loss: float = 0  # times the samples
-    left_unaveraged: float = 0
-    progress: float = 0  # the events that a rank has been through
-    progress_squared: float = 0  # With both sums, each rank can tell whether all have come equally far.
+    at_backward: float
+    at_accumulate: float
+    at_update: float
+    at_end: float
+    updating_unaveraged: float  # They are about to update with gradients that are not the ranks' mean yet.
+    ending_unaveraged: float
+    with_closure_loss: float
 
 
-# A step's events in order. A backward comes with a flag for each parameter that says whether it was trainable.
-Script = list[tuple[Event, bytes | None]]
+_SYNC_POINT = Field("sync point", len(SyncPoint._fields))
+_PROGRESS = "events so far"
 
 
 class ManualStep:
-    """The ranks meet before each backward and each update, and at the end of the step.
+    """The ranks exchange totals before each backward and each update, and at the end of the step.
 
-    A rank that returns early *follows*: it adds nothing to the others' backwards, and then copies their state. Once
-    two steps have gone alike, the ranks expect the same again and meet only at the end. A rank that finds otherwise
-    says so in the next backward's record, and from then on they always meet.
+    A rank that returns early *follows*: it adds nothing to the others' backwards, and then copies their state.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._agreement, self._rounds = engine, engine.agreement, engine.rounds
+        self._engine = engine
+        self._agreement = engine.agreement
         self._arrivals = engine.replica.reducer.arrivals
-        # By parameter index: whose gradient carries this rank's share already, and whose is the ranks' average.
+        self._events = 0  # in this step
+        # By parameter index: whose gradient carries this rank's share already, and whose is the ranks' mean.
         self._weighted: set[int] = set()
         self._averaged: set[int] = set()
-        self._script: Script = []
-        self._last_script: Script | None = None
-        self._routine: Script | None = None  # the script that the last two steps had in common
-        self._expected: Script | None = None  # what is left of the routine in this step
-        self._is_plain = self._keeps_routine = True
-        # The loss's cross-entropies, until a record has carried them, and their sums as a meeting found them.
-        self._entropies: Fields = {}
-        self._means: Means | None = None
 
-    def begin(self, plan_is_known: bool = True) -> None:
-        """Call this within `engine.forward`."""
-        plan = self._engine.batch.plan
-        # Without meetings, each rank must know that its share is 1.
-        is_even = plan_is_known and plan.is_certain and not plan.is_ragged
-        is_settled = self._rounds.trainable is not None and not self._engine.replica.sharded_updates
-        # Shrunk rows ride in the meetings, and must arrive before the update.
-        may_skip_meetings = is_even and is_settled and self._keeps_routine and not self._engine.shrunk_rows.tables
-        routine = self._routine if may_skip_meetings and not self._engine.divisors.are_needed_first else None
-        self._expected = None if routine is None else routine.copy()
-        self._script, self._is_plain = [], True
+    def begin(self) -> None:
+        self._events = 0
+        self._engine.begin_step()
 
-    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object], sync: bool = True) -> None:
-        event = Event.BACKWARD if sync else Event.ACCUMULATE
+    def backward(
+        self, loss: torch.Tensor, scaled: torch.Tensor, run: Callable[[torch.Tensor], object], syncs: bool
+    ) -> None:
+        """`scaled` is the loss as a loss scaler has left it, and `run` does its backward."""
         engine = self._engine
-        reading = engine.divisors.read(loss, engine.batch.plan, bool(engine.batch.crossings))
-        self._entropies, self._means = {} if reading is None else reading.fields, None
-        meeting = self._meet(event)
-        self._is_plain &= sync
-        with engine.divisors.applied(reading, [] if self._means is None else self._means.rates(meeting.samples)):
-            # A follower will copy the gradients, so they must be the average.
-            self._run(meeting, sync or meeting.end > 0, lambda: engine.differentiate(loss, self._share(meeting), run))
-        self._weighted.update(index for index, flag in enumerate(self._arrivals.unreduced) if flag)
-        self._engine.batch.crossings.clear()
+        local = engine.losses.read(loss, None, engine.batch.plan, may_be_global=bool(engine.batch.collective_outputs))
+        totals, point = self._meet(Event.BACKWARD if syncs else Event.ACCUMULATE, local)
+        syncs = syncs or point.at_end > 0  # A follower will copy the gradients, so they must be the mean.
+        engine.backward(local, totals, syncs, Window(), partial(engine.differentiate, local, scaled, run))
+        if syncs:
+            self._note_round()
+        self._weighted.update(index for index, is_unreduced in enumerate(self._arrivals.unreduced) if is_unreduced)
 
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
         """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
-        arrivals = self._arrivals
+        engine, arrivals, plan = self._engine, self._arrivals, self._engine.batch.plan
         # These gradients come from `loss.backward()` or `p.grad = ...`, or were accumulated without a sync.
         late = [
             index
@@ -101,150 +83,102 @@ class ManualStep:
             if arrivals.parameters[index].grad is not None
             and (arrivals.unreduced[index] or index not in self._averaged)
         ]
-        number = float(loss.detach()) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-        if number is not None and (reading := self._engine.divisors.read(loss, self._engine.batch.plan, True)):
-            number, self._entropies = float(reading.rest), reading.fields
-        meeting = self._meet(Event.UPDATE, bool(late), number)
-        self._is_plain &= not (meeting.unaveraged or meeting.with_loss)
+        has_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
+        if has_loss:
+            local = engine.losses.read(loss, None, plan, may_be_global=True)
+        else:
+            local = LocalLoss(LocalMean(0.0, plan.count))
+        totals, point = self._meet(Event.UPDATE, local, has_unaveraged=bool(late), has_loss=has_loss)
+
         for index in late:
             if index not in self._weighted and (gradient := arrivals.parameters[index].grad) is not None:
-                gradient.detach().mul_(self._share(meeting))
+                gradient.detach().mul_(totals.share(local.weight))
             arrivals.unreduced[index] = 1
-        self._run(meeting, meeting.unaveraged > 0)
-        if meeting.with_loss < meeting.update:
+        if point.updating_unaveraged:
+            engine.backward(local, totals, True, Window(), None)
+            self._note_round()
+
+        if point.with_closure_loss < point.at_update or totals.loss is None:
             return loss
-        if self._means is not None:
-            return torch.full_like(loss, float(self._means.merged(meeting.loss, meeting.samples)))
-        return torch.full_like(loss, meeting.loss / (meeting.samples or 1))
+        return torch.full_like(loss, float(totals.loss.value))
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._averaged.difference_update(self._indices(optimizer))
 
     def end(self, stateful: Sequence[Any]) -> bool:
         """Returns whether any rank left early, in which case it now has the others' weights and `stateful` objects."""
-        while (meeting := self._meet(Event.END)).end < self._agreement.size:
-            if not meeting.update or meeting.unaveraged:
-                self._follow(meeting.backward + meeting.accumulate + meeting.update)
-        self._engine.replica.unused.end_step()
-        is_equal = meeting.progress**2 == meeting.progress_squared * self._agreement.size
-        script = self._script if self._is_plain and is_equal else None
-        self._routine, self._last_script = script if script == self._last_script else None, script
-        if not is_equal:
+        while True:
+            totals, point = self._meet(Event.END, LocalLoss(), has_unaveraged=any(self._arrivals.unreduced))
+            if point.at_end == self._agreement.size:
+                break
+            if point.updating_unaveraged or not point.at_update:
+                self._follow(totals)
+        self._engine.replica.end_step(updates_next=False)
+        if some_left_early := checksums_differ(totals.parts, _PROGRESS):
             self._copy_from_furthest(stateful)
-        return not is_equal
+        return some_left_early
 
-    def _meet(self, event: Event, has_unaveraged: bool = False, loss: float | None = None) -> Meeting:
-        size, count, progress = self._agreement.size, self._engine.batch.plan.count, len(self._script)
-        here = [float(event is each) for each in Event]
-        if self._expected and self._expected[0][0] is event and not has_unaveraged and loss is None:
-            self._rounds.trainable = self._expected.pop(0)[1] or self._rounds.trainable
-            meeting = Meeting(*(flag * size for flag in here))._replace(samples=count * size)
-        else:
-            self._leave_routine(event)
-            own = Meeting(*here)._replace(progress=progress, progress_squared=progress**2)
-            fields, self._entropies = {**self._engine.take_logged(), **self._entropies}, {}
-            if event is Event.END:
-                own = own._replace(left_unaveraged=any(self._arrivals.unreduced))
-            else:
-                own = own._replace(samples=count, unaveraged=has_unaveraged, with_loss=loss is not None)
-                own = own._replace(loss=loss * count if loss is not None and count else 0)
-                fields |= self._rounds.own_flags()
-            meeting, parts = self._engine.step_records.exchange(Phase.MANUAL, own, fields)
-            self._rounds.agree_on_trainable(parts)
-            self._engine.merge_logged(parts)
-            self._check(meeting, event)
-            self._means = self._engine.divisors.learn(parts, meeting.samples, came_first=True, can_correct=False)
-        if event is not Event.END:
-            self._script.append((event, self._rounds.trainable if event is Event.BACKWARD else None))
-        return meeting
+    def _meet(
+        self, event: Event, loss: LocalLoss, has_unaveraged: bool = False, has_loss: bool = False
+    ) -> tuple[Totals, SyncPoint]:
+        """The totals exchange, which also tells where the other ranks are."""
+        own = SyncPoint(
+            at_backward=event is Event.BACKWARD,
+            at_accumulate=event is Event.ACCUMULATE,
+            at_update=event is Event.UPDATE,
+            at_end=event is Event.END,
+            updating_unaveraged=has_unaveraged and event is Event.UPDATE,
+            ending_unaveraged=has_unaveraged and event is Event.END,
+            with_closure_loss=has_loss,
+        )
+        fields = {_SYNC_POINT: own, **checksum_field(_PROGRESS, self._events)}
+        totals = self._engine.exchange_totals(loss, Window(), fields, Phase.MANUAL)
+        point = SyncPoint._make(summed(totals.parts, _SYNC_POINT.name))
+        self._events += event is not Event.END
 
-    def _check(self, meeting: Meeting, event: Event) -> None:
-        if sum(count > 0 for count in meeting[:3]) > 1:
+        if (point.at_backward > 0) + (point.at_accumulate > 0) + (point.at_update > 0) > 1:
             self._agreement.world.part_ways(event.value)
-        if 0 < meeting.end < self._agreement.size:
-            if meeting.left_unaveraged:
-                self._refuse_leaving()
+        if 0 < point.at_end < self._agreement.size:
+            if point.ending_unaveraged:
+                raise LockstepError(
+                    "A rank left training_step early while it held gradients that were not yet averaged, and the "
+                    "others went on. Call manual_backward on all ranks, with `loss * 0` to leave a batch out."
+                )
             for update in self._engine.replica.sharded_updates:
                 update.pause()
+        return totals._replace(ranks=self._agreement.size - point.at_end), point
 
-    def _leave_routine(self, event: Event) -> None:
-        """Other ranks may be on their way into the next expected backward, so this one goes there first."""
-        expected, self._expected = self._expected or [], None
-        trainable = next((flags for upcoming, flags in expected if upcoming is Event.BACKWARD), None)
-        if trainable is None:
-            return
-        self._keeps_routine, self._rounds.trainable = False, trainable
-        has_unaveraged = any(self._arrivals.unreduced)
-        if self._follow(self._agreement.size, is_surprise=True):
-            if event is not Event.END:
-                self._agreement.world.part_ways(event.value)
-            if has_unaveraged:
-                self._refuse_leaving()
-
-    def _follow(self, active: float, is_surprise: bool = False) -> bool:
-        """Take part in a round without adding to it. Returns whether any rank did add to it."""
+    def _follow(self, totals: Totals) -> None:
+        """Take part in the others' round without adding to it."""
         self._engine.set_phase(Phase.BACKWARD)
-        self._rounds.begin(1 / active, overlap=False)
-        return self._finish_round(StepRecord(absent=is_surprise), contributes=False)
+        with self._engine.reducing(totals, contributes=False):
+            pass
+        self._engine.set_phase(Phase.FORWARD)
+        self._note_round()
 
-    def _run(self, meeting: Meeting, sync: bool, differentiate: Callable[[], None] | None = None) -> None:
-        engine = self._engine
-        engine.set_phase(Phase.BACKWARD)
-        if sync:
-            communicates = engine.collectives.may_communicate(engine.batch)
-            # A step's backwards differ, so an earlier one says nothing about this one.
-            self._rounds.begin(1 / (self._agreement.size - meeting.end), self._rounds.may_overlap(False, communicates))
-        if differentiate is not None:
-            differentiate()
-        if sync:
-            self._finish_round(StepRecord())
-        engine.set_phase(Phase.FORWARD)
-
-    def _finish_round(self, own: StepRecord, contributes: bool = True) -> bool:
-        engine, size = self._engine, self._agreement.size
-        fields: Fields = {}
-        if contributes:  # cross-entropies are still here if the ranks did not meet
-            own, fields, self._entropies = own._replace(weight=engine.batch.plan.count), self._entropies, {}
-        record, parts = self._rounds.send(own, fields, contributes)
-        engine.divisors.learn(parts, record.weight, came_first=False, can_correct=False)
-        if record.absent:
-            self._expected, self._keeps_routine = None, False
-        if record.absent == size:
-            self._rounds.cancel()
-        else:
-            self._rounds.finish(record, parts, size / (size - record.absent), engine.committed_step)
-            self._weighted.clear()
-            self._averaged.update(index for index, flag in enumerate(self._rounds.used) if flag)
-        engine.set_phase(Phase.FORWARD)
-        return record.absent < size
-
-    def _share(self, meeting: Meeting) -> float:
-        active = self._agreement.size - meeting.end
-        return self._engine.batch.plan.count * active / meeting.samples if meeting.samples else 0.0
+    def _note_round(self) -> None:
+        self._weighted.clear()
+        self._averaged.update(index for index, is_used in enumerate(self._engine.replica.rounds.used) if is_used)
 
     def _indices(self, optimizer: torch.optim.Optimizer) -> list[int]:
         index_of = self._arrivals.index_of
         return [index_of[id(p)] for group in optimizer.param_groups for p in group["params"] if id(p) in index_of]
 
-    def _refuse_leaving(self) -> None:
-        raise LockstepError(
-            "A rank left training_step early while it held gradients that were not yet averaged, and the others went "
-            "on. Call manual_backward on all ranks, with `loss * 0` to leave a batch out."
-        )
-
     def _copy_from_furthest(self, stateful: Sequence[Any]) -> None:
         agreement, engine, parameters = self._agreement, self._engine, self._arrivals.parameters
-        progress = agreement.exchange(Phase.MANUAL, len(self._script))
+        progress = agreement.exchange(Phase.MANUAL, self._events)
         leader = progress.index(max(progress))
         replication.broadcast(agreement, parameters, leader, Phase.MANUAL)
-        state: Any = None
+        own: Any = None
         if agreement.rank == leader:
-            states, gradients = [owner.state_dict() for owner in stateful], [p.grad for p in parameters]
-            state = states, gradients, self._averaged, engine.committed_step
-        states, gradients, self._averaged, engine.committed_step = agreement.broadcast_object(
-            Phase.MANUAL, state, leader
-        )
+            states = [owner.state_dict() for owner in stateful]
+            gradients = [parameter.grad for parameter in parameters]
+            own = states, gradients, self._averaged, engine.committed_step, engine.random.common_state()
+        states, gradients, averaged, step, random_state = agreement.broadcast_object(Phase.MANUAL, own, leader)
         if agreement.rank != leader:
+            self._averaged = averaged
+            engine.committed_step = step
+            engine.random.take_common(random_state)  # The leader's optimizers may have drawn from it.
             for owner, its_state in zip(stateful, states, strict=True):
                 owner.load_state_dict(its_state)
             for parameter, gradient, is_own in zip(parameters, gradients, self._arrivals.unreduced, strict=True):

@@ -9,26 +9,31 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_lockstep.collectives.batch import Batch
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Field, Fields, Parts, checksum_field, checksums_differ
 from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
 from lightning_lockstep.comm.transient_sum import DeviceTransport
 from lightning_lockstep.comm.transport import DistributedTransport, LoneTransport, Transport
-from lightning_lockstep.engine.drift_guard import DriftGuard
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.gradients import replication, sparse
+from lightning_lockstep.gradients import batch_norm, replication, sparse
+from lightning_lockstep.gradients.backward_calls import BackwardCalls
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
-from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
+from lightning_lockstep.gradients.rounds import Rounds
 from lightning_lockstep.gradients.unused import UnusedParameters
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.optim.drift_guard import DriftGuard
 from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
+
+_UPDATE = "sharded update"
 
 
 def start_equal(agreement: Agreement, notices: Notices, settings: Settings, module: nn.Module) -> None:
@@ -51,13 +56,21 @@ class Replica:
         module: nn.Module,
         optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
         set_phase: Callable[[Phase], None],
-        shrunk_rows: ShrunkRows,
+        catch_up: Callable[[], bool],
     ) -> None:
-        self.module, self.training = module, training
-        self._agreement, self._settings, self._optimizers, self._set_phase = agreement, settings, optimizers, set_phase
+        self.module = module
+        self.training = training
+        self._agreement = agreement
+        self._notices = notices
+        self._settings = settings
+        self._optimizers = optimizers
+        self._set_phase = set_phase
         self._must_stay_equal = training.comm_hook is None or keeps_replicas_equal(training.comm_hook)
         self.updates: list[UpdateHooks] = []
-        self._has_own_parameters = False
+        self.sharded_updates: list[ShardedUpdate] = []
+        self._hooks_have_run = True
+        self._buffer_source = 0
+        self._set_aside: dict[torch.Tensor, torch.Tensor] | None = None
         self._seen: list[tuple[int, list[list[int]]]] | None = None
         # Holding the parameters keeps Python from using their ids again.
         self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
@@ -68,36 +81,94 @@ class Replica:
         )
         self.reducer = Reducer(agreement.size, self._transport(), guard, settings.caps_bytes)
         self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
-        self.buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
-        self.drift: DriftGuard | None = None
+        self.rounds = Rounds(agreement, self.reducer, self.unused, has_comm_hook=training.comm_hook is not None)
+        self.backward_calls = BackwardCalls(agreement, self.reducer)
+        self._buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
+        self._drift: DriftGuard | None = None
         if self._must_stay_equal and agreement.size > 1:
             arrivals = self.reducer.arrivals
-            self.drift = DriftGuard(agreement, notices, settings.on_drift, module, arrivals, optimizers, shrunk_rows)
+            self._drift = DriftGuard(agreement, notices, settings.on_drift, module, arrivals, optimizers, catch_up)
 
-    @property
-    def sharded_updates(self) -> list[ShardedUpdate]:
-        return [update.sharded for update in self.updates if update.sharded is not None]
+    def begin_step(self, batch: Batch, begins_window: bool) -> None:
+        """All ranks call this before each step. It catches up with what hooks have done to the model."""
+        self.refresh()
+        if self._hooks_have_run:
+            self.sync_buffers()
+            self._hooks_have_run = False
+            if self._agreement.size > 1 and not self.training.syncs_batch_norm:
+                batch_norm.mention_unsynced(self.module, self._notices)
+        if self._drift is not None:
+            self._drift.before_step(begins_window)
+        self.backward_calls.reset()
 
-    @property
-    def cannot_rescale(self) -> bool:
-        """Whether a factor on the summed gradients could not mend a wrong share.
+    def end_step(self, updates_next: bool) -> None:
+        self.unused.end_step()
+        if updates_next and self._drift is not None:
+            self._drift.before_update()
 
-        That is so if something adds to or edits a gradient, or if some parameters are not in the buckets.
+    def outgoing(self, batch: Batch) -> Fields:
+        """What this rank puts in the record that ends a training batch."""
+        if self.reducer.guard.raises_late:
+            self.reducer.guard.settle()
+        fields: dict[Field, Any] = {}
+        if self._buffers is not None:
+            counts = batch.plan.counts
+            self._buffer_source = 0 if counts[0] else next((rank for rank, count in enumerate(counts) if count), 0)
+            fields.update(self._buffers.outgoing(self._buffer_source, batch.is_standing_in))
+        for number, update in enumerate(self.sharded_updates):
+            if (checksum := update.uncompared_checksum()) is not None:
+                fields.update(checksum_field((_UPDATE, number), checksum))
+        return fields
+
+    def incoming(self, batch: Batch, parts: Parts) -> None:
+        for number, update in enumerate(self.sharded_updates):
+            update.settle(are_equal=not checksums_differ(parts, (_UPDATE, number)))
+        if self._buffers is not None:
+            self._buffers.incoming(self._buffer_source, batch.is_standing_in, parts)
+        if self._drift is not None:
+            self._drift.end_batch()
+
+    def sync_buffers(self) -> None:
+        """All ranks call this before hooks between batches. Those may add layers, so the next step syncs again."""
+        if self._buffers is not None:
+            self._buffers.sync(self._buffer_source)
+        self._hooks_have_run = True
+
+    @contextmanager
+    def keeping_only_injected_gradients(self) -> Iterator[None]:
+        """Around a stand-in's backward, whose loss is multiplied by 0.
+
+        A gradient of zero would still move a weight that has momentum, so it is dropped. Whatever else arrives was
+        added by a layer or a hook, and must count in the ranks' mean.
         """
-        parameters = self.reducer.arrivals.parameters
-        return self.training.adds_gradients or self._has_own_parameters or any(p._backward_hooks for p in parameters)
+        with self.reducer.collecting() as gradients:
+            yield
+        self.reducer.accumulate_all(
+            {p: grad for p, grad in gradients.items() if sparse.values_of(grad).any() and sparse.is_finite(grad)}
+        )
 
-    def refresh(self) -> bool:
-        """All ranks call this before each step. Returns whether the optimizers or their parameters have changed."""
+    def set_aside_unoptimized_gradients(self) -> None:
+        """Nothing zeroes the gradient of a parameter that no optimizer holds, so it must escape a window's factor."""
+        if self._set_aside is None:
+            held = {id(p) for optimizer in self._optimizers() for g in optimizer.param_groups for p in g["params"]}
+            parameters = self.reducer.arrivals.parameters
+            self._set_aside = {p: p.grad for p in parameters if p.grad is not None and id(p) not in held}
+            for parameter in self._set_aside:
+                parameter.grad = None
+
+    def add_back_unoptimized_gradients(self) -> None:
+        for parameter, earlier in (self._set_aside or {}).items():
+            parameter.grad = earlier if parameter.grad is None else earlier + parameter.grad
+        self._set_aside = None
+
+    def refresh(self) -> None:
+        """All ranks call this. It takes on any optimizers and parameters that are new."""
         optimizers = self._optimizers()
         seen = [(id(o), [list(map(id, group["params"])) for group in o.param_groups]) for o in optimizers]
         if seen == self._seen and self.reducer.arrivals.parameters:
-            return False
+            return
         parameters = replication.replicated_parameters(self.module)
         owned = {id(parameter) for parameter in self.module.parameters()}
-        self._has_own_parameters = any(
-            p.requires_grad and not p.is_meta for name, p in self.module.named_parameters() if name not in parameters
-        )
         for number, optimizer in enumerate(optimizers):
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
             parameters |= {f"optimizers[{number}][{i}]": p for i, p in enumerate(held) if id(p) not in owned}
@@ -110,14 +181,15 @@ class Replica:
             for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
                 sharded = self._sharded_update(optimizer)
                 self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._set_phase))
+                if sharded is not None:
+                    self.sharded_updates.append(sharded)
         self._seen = seen
-        return True
 
     def check_equal(self, when: str) -> None:
         """All ranks call this, and if their weights differ, all do as `on_drift` says."""
         self.reducer.guard.settle()
-        if self.drift is not None:
-            self.drift.check(when)
+        if self._drift is not None:
+            self._drift.check(when)
 
     def show_groups(self) -> None:
         for update in self.updates:
@@ -193,7 +265,7 @@ class Replica:
         stateless = type(optimizer) is torch.optim.SGD and not any(g["momentum"] for g in optimizer.param_groups)
         if wish == "auto" and (problem or stateless or not self._state_can_be_shared()):
             return None
-        assert self.drift is not None
+        assert self._drift is not None
         return ShardedUpdate(
             self._agreement,
             optimizer,
@@ -202,7 +274,7 @@ class Replica:
             required=wish is True,
             cap_bytes=self._settings.caps_bytes[-1],
             gradients_may_be_edited=self.training.edits_gradients,
-            resync=self.drift.after_mismatch,
+            resync=self._drift.after_mismatch,
         )
 
     def _state_can_be_shared(self) -> bool:
@@ -210,5 +282,6 @@ class Replica:
         return agreement.in_shared_memory and agreement.shared_memory_works and agreement.world.device.type == "cpu"
 
     def _drop_update_hooks(self, to_host: bool = False) -> None:
+        self.sharded_updates = []
         while self.updates:
             self.updates.pop().close(to_host)

@@ -30,14 +30,16 @@ class Training:
     comm_hook: Callable[..., Any] | None = None
     comm_wrapper: Callable[..., Any] | None = None
     comm_state: object = None
+    # The user's step calls backward and the optimizers itself.
+    is_manual: bool = False
+    # All BatchNorm layers take their statistics from all ranks.
+    syncs_batch_norm: bool = False
     # A loss scaler finds its own overflows, and leaves those steps out.
     has_scaler: bool = False
     # The loop may change `.grad` between backward and the update.
     edits_gradients: bool = True
     # It may read `.grad` there, and so needs whole gradients and not only this rank's shard.
     reads_gradients: bool = True
-    # It may add gradients other than the loss's, or keep them from one update to the next.
-    adds_gradients: bool = False
     # A hook at the batch's end must get to see a loss that is not finite, so our error has to wait for it.
     watches_loss: bool = False
     # The user's code calls backward, and so may look at `.grad` before the sums are in it.

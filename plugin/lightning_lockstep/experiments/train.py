@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
+from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import (
     SHORT_FIT,

@@ -1,1 +1,1 @@
-"""Buckets, the reducer, weighting and communication hooks."""
+"""Averaging gradients in buckets, and keeping the replicas' buffers equal."""

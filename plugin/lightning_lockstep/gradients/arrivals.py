@@ -1,6 +1,6 @@
 """Noticing which parameters have received a gradient."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -36,11 +36,6 @@ class Arrivals:
 
     def trainable(self) -> bytes:
         return bytes([parameter.requires_grad for parameter in self.parameters])
-
-    def replace_gradients(self, gradients: Sequence[torch.Tensor | None], unreduced: bytearray) -> None:
-        self.unreduced = unreduced
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
 
     def keep_hooks_last(self) -> None:
         """Move our hooks behind the user's. Those may edit `.grad`, and as under DDP such an edit must be averaged."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
 
 NAME = "sync BatchNorm"
 
@@ -22,7 +24,7 @@ def _stack_ranks(agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack(rows)
 
 
-class _Gather(torch.autograd.Function):
+class _StackRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
         context.agreement = agreement
@@ -34,11 +36,11 @@ class _Gather(torch.autograd.Function):
 
 
 def normalise(
-    layer: _BatchNorm, x: torch.Tensor, agreement: Agreement, counted: bool, crossed: Callable[[torch.Tensor], None]
+    layer: _BatchNorm, x: torch.Tensor, agreement: Agreement, counted: bool, note_output: Callable[[torch.Tensor], None]
 ) -> torch.Tensor:
     """`layer`'s forward in training, with the statistics of all ranks, which all call this.
 
-    A rank whose samples are not `counted` takes part without moving them. `crossed` receives the tensor through
+    A rank whose samples are not `counted` takes part without moving them. `note_output` receives the tensor through
     which gradients pass between ranks.
     """
     layer._check_input_dim(x)
@@ -49,8 +51,10 @@ def normalise(
         variance, mean = torch.var_mean(values, dimensions, correction=0)
     else:
         variance = mean = values.sum(dimensions)
-    everyone = _Gather.apply(agreement, torch.stack([mean, variance, torch.full_like(mean, count if counted else 0)]))
-    crossed(everyone)
+    everyone = _StackRanks.apply(
+        agreement, torch.stack([mean, variance, torch.full_like(mean, count if counted else 0)])
+    )
+    note_output(everyone)
 
     if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
         raise too_few_values(int(total))
@@ -62,6 +66,18 @@ def normalise(
         gain = gain * layer.weight
     result = (values - mean.view(shape)) * gain.view(shape)
     return (result if layer.bias is None else result + layer.bias.view(shape)).to(x.dtype)
+
+
+def mention_unsynced(module: nn.Module, notices: Notices) -> None:
+    """Tell the user if a plain BatchNorm layer normalises by the statistics of this rank's batch."""
+    for layer in module.modules():
+        is_plain = isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+        if is_plain and (layer.training or layer.running_mean is None):
+            notices.once(
+                "batch norm",
+                "BatchNorm sees only each rank's samples, as under ddp. For one process's result, pass "
+                "sync_batchnorm=True.",
+            )
 
 
 def too_few_values(total: int) -> LockstepError:

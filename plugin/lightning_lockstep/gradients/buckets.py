@@ -65,19 +65,18 @@ class Bucket:
                 is_freed = gradient is None or (is_new[self.members[position]] and _is_replaceable(gradient))
                 self.set_aside[position] = None if is_freed else gradient
 
-    def deliver(self) -> list[torch.Tensor]:
-        """Leave the `wanted` sums in `.grad`, and return those tensors."""
+    def deliver(self) -> None:
+        """Leave the `wanted` sums in `.grad`."""
         parameters, strides = self.layout.tensors, self.layout.strides
         while self.set_aside:
             position, gradient = self.set_aside.popitem()
             parameters[position].grad = gradient
-        lent, positions, targets = [], [], []
+        positions, targets = [], []
         for position in self.wanted:
             parameter = parameters[position]
             gradient = parameter.grad
             if gradient is None and position in self.sum.lendable:
                 parameter.grad = self.sum.lend(position)
-                lent.append(parameter.grad)
                 continue
             if gradient is None or gradient.is_sparse or gradient.stride() != strides[position]:
                 gradient = parameter.grad = torch.zeros_like(parameter)
@@ -86,7 +85,6 @@ class Bucket:
         if self.launched:
             self.sum.deliver(positions, targets)
         self.sum.release()
-        return lent + targets
 
 
 def _is_replaceable(gradient: torch.Tensor) -> bool:

@@ -1,22 +1,28 @@
 """Giving all ranks one rank's buffers before each step, as DDP does."""
 
+import zlib
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import copy_all
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Parts
-from lightning_lockstep.gradients import replication
-from lightning_lockstep.gradients.lost_updates import FIRST_BATCHES, LostUpdates
+from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Fields, Parts, checksum_field, checksums_differ
+from lightning_lockstep.gradients import drift, replication
 from lightning_lockstep.health.notices import Notices
 
-_WORD_BYTES = 4  # a record's float64 holds 32 bits exactly
+_WORD_BYTES = 4  # A record's float64 holds 32 bits exactly.
 _ALIGNMENT_BYTES = 16
+_CHANGED = Field("buffers changed", 0)
+_CHECKSUM = "buffers' checksum"
+# On an accelerator a checksum makes the host wait, so it is taken only in the first batches and then now and again.
+_FIRST_BATCHES = 3
+_BATCHES_BETWEEN_CHECKSUMS = 100
 
 
 class BufferSync:
@@ -24,22 +30,27 @@ class BufferSync:
 
     The ranks agree on which buffers they have in common whenever any rank's have changed their names, shapes or dtypes.
     One whose shape differs by rank is a cache that grew, and is left alone.
+
+    A checksum in the same record shows whether a rank is about to lose what it wrote, and the user is then told.
     """
 
     def __init__(self, agreement: Agreement, module: nn.Module, notices: Notices) -> None:
-        self._agreement, self._module = agreement, module
-        self._lost = LostUpdates(module, notices)
-        self._batches = 0
+        self._agreement = agreement
+        self._module = module
+        self._notices = notices
         self._ignored = replication.ignored_names(module)
         self._find_tables()
         self._description: list[Any] = []
         self._common: list[str] = []
+        self._in_hand: list[torch.Tensor] = []
+        self._batches_since_sync = 0
+        self._reported: set[str] = set()
+        self._watched: list[int] = []  # the places in `_common` of the buffers that the checksum covers
+        # Small buffers on the CPU are copied through `_views` into `_words`, which go into the record as `_field`.
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
-        # For each word: which of the common buffers it belongs to, and whether that one is in no warning yet.
-        self._buffer_of_word, self._unreported = np.zeros(0, np.int32), np.zeros(0, bool)
         self._views: list[torch.Tensor] = []
-        self._in_hand: list[torch.Tensor] = []
+        self._is_word_watched = np.zeros(0, bool)
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -53,70 +64,92 @@ class BufferSync:
     @torch.no_grad()
     def sync(self, source: int) -> None:
         """All ranks call this between batches. It looks for new layers too, and has exchanges of its own."""
-        self._agree(source, self._lost.take())
-        self._lost.look_again()
+        self._agree(source)
+        self._batches_since_sync = 0
 
     @torch.no_grad()
-    def outgoing(self, source: int) -> tuple[bool, dict[Field, np.ndarray]]:
-        """Whether this rank's buffers are no longer those agreed on, and what it puts in the record."""
+    def outgoing(self, source: int, is_standing_in: bool) -> Fields:
+        """What this rank puts in the record that ends a batch, after which all have the buffers of `source`."""
         buffers = self.buffers()
         if _describe(buffers) != self._description:
-            return True, {}
+            return {_CHANGED: ()}
         self._in_hand = [buffers[name] for name in self._common]
-        if self._field is None or self._agreement.rank != source:
-            return False, {}
-        copy_all(self._views, self._in_hand)
-        return False, {self._field: self._words}
+        is_source, compares = self._agreement.rank == source, self._checksum_is_due() and not is_standing_in
+        fields: dict[Field, Any] = {}
+        if self._field is not None and (is_source or compares):
+            copy_all(self._views, self._in_hand)
+            if is_source:
+                fields[self._field] = self._words
+        if compares:
+            fields.update(checksum_field(_CHECKSUM, self._checksum()))
+        return fields
 
     @torch.no_grad()
-    def incoming(self, source: int, any_changed: bool, parts: Parts, is_standing_in: bool) -> None:
+    def incoming(self, source: int, is_standing_in: bool, parts: Parts) -> None:
         """All ranks call this with the record that `outgoing` went into."""
-        buffers, self._in_hand = self._in_hand, []
-        can_lose = self._agreement.rank != source and not is_standing_in
-        if any_changed:
-            with self._lost.watching(self.buffers() if can_lose else {}):
-                self._agree(source, [])
+        buffers = self._in_hand
+        self._in_hand = []
+        self._batches_since_sync += 1
+        if _CHANGED.name in parts or checksums_differ(parts, _CHECKSUM):
+            self._report_lost_updates(is_standing_in)
+            self._agree(source)
         elif self._field is None:
-            with self._lost.watching(dict(zip(self._common, buffers, strict=True)) if can_lose else {}):
-                replication.broadcast(self._agreement, buffers, source, Phase.BUFFERS)
+            replication.broadcast(self._agreement, buffers, source, Phase.BUFFERS)
         elif self._agreement.rank != source:
-            self._take_words(buffers, parts[self._field.name][0].value, can_lose)
-        self._batches += 1
-        if self._batches == FIRST_BATCHES:
-            self._lost.tell(self._agreement.exchange(Phase.BUFFERS, self._lost.take()))
+            self._words[:] = parts[self._field.name][0].value
+            replication.overwrite_all(buffers, self._views)
 
-    def _agree(self, source: int, lost: list[str]) -> None:
+    def _checksum_is_due(self) -> bool:
+        if not self._watched or self._agreement.world.device.type == "cpu":
+            return bool(self._watched)
+        batches = self._batches_since_sync
+        return batches < _FIRST_BATCHES or batches % _BATCHES_BETWEEN_CHECKSUMS == 0
+
+    def _checksum(self) -> int:
+        if self._field is not None:
+            return zlib.crc32(self._words[self._is_word_watched].data)
+        return hash(tuple(drift.checksums([self._in_hand[place] for place in self._watched])))
+
+    def _report_lost_updates(self, is_standing_in: bool) -> None:
+        """All ranks call this. It names the buffers that differ among those that had samples."""
+        self._find_tables()
+        quiet = self._reported | _batch_norm_statistics(self._module)
+        buffers = {name: buffer for name, buffer in self.buffers().items() if name not in quiet and _is_plain(buffer)}
+        everyone = self._agreement.exchange(Phase.BUFFERS, None if is_standing_in else drift.describe(buffers))
+        names = list(drift.differences([theirs for theirs in everyone if theirs is not None] or [{}]))
+        if not names:
+            return
+        self._reported.update(names)
+        listed = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        self._notices.once(
+            ("lost buffer", names[0]),
+            f"The ranks wrote different values to the buffer{'s' * (len(names) > 1)} {listed}. After each batch "
+            "all take rank 0's, as under ddp, so the other ranks' updates are thrown away. Update it from all "
+            "ranks' samples, with `lightning_lockstep.gather` or an all-reduce, or list it in "
+            "`_ddp_params_and_buffers_to_ignore` if each rank is to keep its own.",
+        )
+
+    def _agree(self, source: int) -> None:
         self._find_tables()
         buffers = self.buffers()
         self._description = _describe(buffers)
-        everyone = self._agreement.exchange(Phase.BUFFERS, (self._description, lost))
-        self._lost.tell([names for _, names in everyone])
-        first, *others = (dict(description) for description, _ in everyone)
+        first, *others = map(dict, self._agreement.exchange(Phase.BUFFERS, self._description))
         self._common = [
             name
             for name, kind in first.items()
             if kind is not None and all(theirs.get(name) == kind for theirs in others)
         ]
+        quiet = self._reported | _batch_norm_statistics(self._module)
+        self._watched = [place for place, name in enumerate(self._common) if name not in quiet]
         common = [buffers[name] for name in self._common]
         replication.broadcast(self._agreement, common, source, Phase.BUFFERS)
         self._lay_out(common)
 
-    def _take_words(self, buffers: list[torch.Tensor], words: np.ndarray, can_lose: bool) -> None:
-        if can_lose and self._unreported.any():
-            copy_all(self._views, buffers)
-            differs = self._words != words
-            if not differs.any():
-                return
-            for index in np.unique(self._buffer_of_word[differs & self._unreported]):
-                self._lost.note(self._common[index])
-                self._unreported &= self._buffer_of_word != index
-        self._words[:] = words
-        replication.overwrite_all(buffers, self._views)
-
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
         *offsets, total_bytes = accumulate(sizes_bytes, initial=0)
-        self._field, self._views = None, []
+        self._field = None
+        self._views = []
         if 0 < total_bytes // _WORD_BYTES < MOST_NUMBERS and self._agreement.world.device.type == "cpu":
             with torch.inference_mode(False):
                 flat = torch.zeros(total_bytes, dtype=torch.uint8)
@@ -125,10 +158,8 @@ class BufferSync:
                     for offset, buffer in zip(offsets, buffers, strict=True)
                 ]
             self._words = flat.numpy().view(np.int32)
-            self._buffer_of_word = np.repeat(
-                np.arange(len(buffers), dtype=np.int32), np.array(sizes_bytes) // _WORD_BYTES
-            )
-            self._unreported = np.array([self._lost.is_unreported(name) for name in self._common])[self._buffer_of_word]
+            is_watched = np.isin(np.arange(len(buffers)), self._watched)
+            self._is_word_watched = np.repeat(is_watched, np.array(sizes_bytes) // _WORD_BYTES)
             self._field = Field("buffers", len(self._words))
 
     def _find_tables(self) -> None:
@@ -141,6 +172,16 @@ def _describe(buffers: dict[str, torch.Tensor]) -> list[Any]:
         (name, (buffer.shape, buffer.dtype) if buffer.layout is torch.strided and not buffer.is_meta else None)
         for name, buffer in buffers.items()
     ]
+
+
+def _is_plain(buffer: torch.Tensor) -> bool:
+    return buffer.layout is torch.strided and not buffer.is_meta
+
+
+def _batch_norm_statistics(module: nn.Module) -> set[str]:
+    """These differ by rank unless the layer is synced, of which `batch_norm.mention_unsynced` tells the user."""
+    paths = (f"{path}." if path else "" for path, layer in module.named_modules() if isinstance(layer, _BatchNorm))
+    return {path + name for path in paths for name in ("running_mean", "running_var", "num_batches_tracked")}
 
 
 class BufferCopy:

@@ -1,8 +1,6 @@
 """Catching NaN and infinity in gradients before they reach the weights."""
 
-import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -19,10 +17,10 @@ from lightning_lockstep.health.notices import Notices
 
 
 class _PendingVerdict(NamedTuple):
-    """Flags on their way from the device: for each rank, whether its own gradient and whether the sum is bad."""
+    """Numbers on their way from the device: for each rank, the largest magnitude in its own gradient and in the sum."""
 
     step: int
-    flags: torch.Tensor
+    largest: torch.Tensor
     arrived: devices.Marker
 
 
@@ -45,20 +43,21 @@ class NonFiniteGuard:
         self.raises_late = raises_late and self.checks_on_host
         # The first of this rank's own gradients that is not finite, found before the sum overwrites it.
         self.own_finding: str | None = None
-        self._own_flags: list[torch.Tensor] = []
+        self._own_largest: list[torch.Tensor] = []
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
+        # A tensor holds magnitudes that are still on the device.
         self._bad: dict[int, bool | torch.Tensor] = {}
         self._has_updated_unchecked = self._was_bad = False
         self._pending: list[_PendingVerdict] = []
 
     def begin(self) -> None:
-        self.own_finding, self._own_flags, self._sum_is_bad = None, [], False
+        self.own_finding, self._own_largest, self._sum_is_bad = None, [], False
 
     def inspect(self, terms: Sequence[torch.Tensor], arrivals: Arrivals) -> None:
         """Check this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no check."""
         if self._on_device:
-            self._own_flags += _flags(terms)
+            self._own_largest += _largest(terms)
         elif self.checks_on_host and self.own_finding is None and not all(map(all_finite, terms)):
             self.own_finding = _first_bad(arrivals) or "a bucket"
 
@@ -81,15 +80,16 @@ class NonFiniteGuard:
         agreement = self._agreement
         gradients = (p.grad for p in arrivals.parameters if p.grad is not None)
         unseen = [sparse.values_of(gradient) for gradient in gradients if self._lossy or gradient.is_sparse]
-        flags = torch.zeros(agreement.size, 2, device=agreement.world.device)
-        for column, found in enumerate((self._own_flags, _flags(unseen))):
+        largest = torch.zeros(agreement.size, 2, dtype=torch.float64, device=agreement.world.device)
+        for column, found in enumerate((self._own_largest, _largest(unseen))):
             if found:
-                flags[agreement.rank, column] = torch.stack(found).any()
+                largest[agreement.rank, column] = found[0] if len(found) == 1 else torch.stack(found).max()
         all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
-        all_reduce.start(flags.view(-1))
+        all_reduce.start(largest.view(-1))
         all_reduce.wait(Phase.BACKWARD)
-        self._pending.append(_PendingVerdict(step, flags.to("cpu", non_blocking=True), devices.Marker(flags.device)))
-        return flags.any()
+        on_host = largest.to("cpu", non_blocking=True)
+        self._pending.append(_PendingVerdict(step, on_host, devices.Marker(largest.device)))
+        return largest
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Make the optimizer leave out this step, if a gradient since its last one was bad."""
@@ -97,13 +97,16 @@ class NonFiniteGuard:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         verdicts = {id(verdict): verdict for verdict in (self._bad.pop(id(p), False) for p in parameters)}
-        bad = reduce(operator.or_, verdicts.values(), False)
-        if isinstance(bad, torch.Tensor):
-            if all(group.get("fused") for group in optimizer.param_groups):
-                optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
-                return
-            if self._mode == "raise":
+        on_device = [verdict for verdict in verdicts.values() if isinstance(verdict, torch.Tensor)]
+        bad: bool | torch.Tensor = any(verdict is True for verdict in verdicts.values())
+        if on_device:
+            is_fused = all(group.get("fused") for group in optimizer.param_groups)
+            if self._mode == "raise" and not is_fused:
                 self._has_updated_unchecked = True
+                return
+            bad = ~torch.cat(on_device).isfinite().all() | bad
+            if is_fused:
+                optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
                 return
         for parameter in parameters if bad else ():
             parameter.grad = None
@@ -117,15 +120,17 @@ class NonFiniteGuard:
         if self._error is not None:
             raise self._error
         while self._pending:
-            step, flags, arrived = self._pending.pop(0)
+            step, largest, arrived = self._pending.pop(0)
             arrived.wait()
-            if flags.any():
+            is_finite = largest.isfinite()
+            if not is_finite.all():
                 self._was_bad = True
-                self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(flags.tolist()) if own])
+                self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(is_finite.tolist()) if not own])
 
     def has_spoiled_weights(self) -> bool:
         """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
-        return self._has_updated_unchecked and (self._was_bad or any(verdict.flags.any() for verdict in self._pending))
+        is_bad = self._was_bad or not all(verdict.largest.isfinite().all() for verdict in self._pending)
+        return self._has_updated_unchecked and is_bad
 
     def _react(self, step: int, sources: list[str]) -> None:
         where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"
@@ -146,7 +151,7 @@ def _first_bad(arrivals: Arrivals) -> str | None:
     return next((name for name, p in pairs if p.grad is not None and not sparse.is_finite(p.grad)), None)
 
 
-def _flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """For each tensor, whether it holds NaN or infinity, without waiting for its device."""
+def _largest(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The largest magnitude in each tensor, which is not finite if any element is not. The host does not wait."""
     filled = [tensor for tensor in tensors if tensor.numel()]
-    return [~norm.isfinite() for norm in torch._foreach_norm(filled, float("inf"))] if filled else []
+    return list(torch._foreach_norm(filled, float("inf"))) if filled else []

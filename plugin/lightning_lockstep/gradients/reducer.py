@@ -6,7 +6,7 @@ for that many arrivals. Dynamo is asked to split a compiled graph at the buckets
 backward.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 
 class Reducer:
-    """Fills buckets from gradient hooks, and launches them in one order on all ranks. The engine runs its rounds.
+    """Fills buckets from gradient hooks, and launches them in one order on all ranks. `Rounds` makes its exchanges.
 
     Every rank goes through a round, whether or not it has anything to differentiate. A backward outside a round only
     accumulates, and the next round includes what it left.
@@ -81,21 +81,34 @@ class Reducer:
         if id(parameter) in self.arrivals.index_of:
             self.arrivals.arrived(self.arrivals.index_of[id(parameter)])
 
+    def accumulate_all(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
+        """Empty `gradients` into `accumulate`, the last layer's first as in backward."""
+        while gradients:
+            self.accumulate(*gradients.popitem())
+
     @contextmanager
-    def discarding(self) -> Iterator[None]:
-        """A backward in here leaves no trace: a gradient of zero would still move a weight that has momentum."""
-        arrivals = self.arrivals
-        gradients, unreduced, arrived = [p.grad for p in arrivals.parameters], arrivals.unreduced.copy(), self._arrived
+    def collecting(self, more: Iterable[torch.Tensor] = ()) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+        """The gradients of a backward in here go into the result, if it ends well, and never into `.grad` or a bucket.
+
+        That holds for the parameters that are tracked, and for `more`.
+        """
+        before = {parameter: parameter.grad for parameter in (*self.arrivals.parameters, *more)}
+        unreduced, arrived = self.arrivals.unreduced.copy(), self._arrived
+        gradients: dict[torch.Tensor, torch.Tensor] = {}
         self._arrived = None
-        arrivals.replace_gradients([None] * len(gradients), unreduced.copy())
         try:
-            yield
+            for parameter in before:
+                parameter.grad = None
+            yield gradients
+            gradients.update((parameter, parameter.grad) for parameter in before if parameter.grad is not None)
         finally:
             self._arrived = arrived
-            arrivals.replace_gradients(gradients, unreduced)
+            self.arrivals.unreduced = unreduced
+            for parameter, gradient in before.items():
+                parameter.grad = gradient
 
     def begin(self, trainable: bytes, scale: Scalar, overlap: bool = True) -> None:
-        """Start a round that sums `scale` times the gradients. `trainable` is a guess that all ranks share."""
+        """Start a round that sums `scale` times the gradients. `trainable` flags what any rank trains."""
         self._expected = expected = self._used_under.get(trainable, trainable)
         self._scale, self._overlap, self._contributes = scale, overlap, True
         if trainable not in self._used_under:
@@ -153,12 +166,16 @@ class Reducer:
 
         Returns whether the sums are finite as far as this rank has seen, and the buckets that need a second round.
         """
+        if not (self._sparse or reports) and dense == self._expected:
+            return self._complete_buckets(dense, changed=())
         turned_dense = {index for index in self._sparse if dense[index]}
         self._sparse.update(index for report in reports for index in report.sparse_arrivals if not dense[index])
         self._sparse -= turned_dense
         if turned_dense or dense != self._expected:
             self._add_buckets(index for index in reversed(range(len(dense))) if dense[index])
-        changed = {position for report in reports for position in report.changed_buckets}
+        return self._complete_buckets(dense, {position for report in reports for position in report.changed_buckets})
+
+    def _complete_buckets(self, dense: bytes, changed: Container[int]) -> tuple[bool, list[Bucket]]:
         finite, again = True, []
         for position, bucket in enumerate(self.buckets):
             bucket.wanted = bucket.positions(dense)
@@ -191,22 +208,12 @@ class Reducer:
         }
 
     @torch.no_grad()
-    def deliver(self, sparse_sums: Mapping[int, torch.Tensor], correction: Scalar) -> None:
-        """Leave `correction` times the sums in `.grad`. One with no new gradient on any rank stays as it was."""
-        gradients = [gradient for bucket in self.buckets for gradient in bucket.deliver()]
+    def deliver(self, sparse_sums: Mapping[int, torch.Tensor]) -> None:
+        """Leave the sums in `.grad`. One with no new gradient on any rank stays as it was."""
+        for bucket in self.buckets:
+            bucket.deliver()
         for index, total in sparse_sums.items():
             self.arrivals.parameters[index].grad = total
-            gradients.append(sparse.values_of(total))
-        if gradients and (isinstance(correction, torch.Tensor) or correction != 1):
-            torch._foreach_mul_(gradients, correction)
-
-    def cancel(self) -> None:
-        """End a round whose sums nobody wants. The gradients that it has taken are lost."""
-        for bucket in self.buckets:
-            if bucket.launched:
-                bucket.sum.complete([], check=False)
-            bucket.set_aside.clear()
-            bucket.sum.release()
 
     def learn(self, trainable: bytes, dense: bytes, reports: Sequence[Report]) -> None:
         """Remember what to expect under this pattern of `requires_grad`."""

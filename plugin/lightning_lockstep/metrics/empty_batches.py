@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from lightning_lockstep.data import structures
-from lightning_lockstep.data.rows import leaves, take_rows
+from lightning_lockstep.data.rows import take_rows
+from lightning_lockstep.data.structures import leaves
 
 
 def empty_batch(prediction: Any, rows: int, has_one_sample: bool) -> Any:

@@ -13,7 +13,6 @@ from lightning_lockstep.comm.records import Field, Part
 from lightning_lockstep.data.columns import in_turns
 
 MetricState = dict[str, Any]
-_EXACT_IN_FLOAT32 = 1 << 24
 
 
 class SavedMetric:
@@ -76,22 +75,23 @@ def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
         _assign(metric, merged(metric, present))
 
 
-def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState, size: int) -> tuple[Field, Any]:
-    """A state for a record among `size` ranks. The field's `spec` is `key` and how to read the numbers."""
-    lists = {entry: value if isinstance(value, list) else [value] for entry, value in state.items()}
-    tensors = [tensor for listed in lists.values() for tensor in listed]
-    if not tensors or not all(isinstance(t, torch.Tensor) and not (t.is_sparse or t.is_complex()) for t in tensors):
+def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState) -> tuple[Field, Any]:
+    """A state for a record. The field's `spec` is `key` and how to read the numbers."""
+    tensors, layout, summed = [], [], True
+    for entry, value in state.items():
+        listed = value if isinstance(value, list) else [value]
+        kinds = []
+        for item in listed:
+            if not isinstance(item, torch.Tensor) or item.is_sparse or item.is_complex():
+                return Field(name, None, (key, ())), state
+            tensors.append((item.float() if item.dtype is torch.bfloat16 else item).numpy(force=True))
+            kinds.append((item.shape, item.dtype))
+        layout.append((entry, listed is value, tuple(kinds)))
+        summed &= listed is not value and metric._reductions[entry] is dim_zero_sum
+    if not tensors:
         return Field(name, None, (key, ())), state
-    shapes = tuple(
-        (entry, isinstance(state[entry], list), tuple([(tensor.shape, tensor.dtype) for tensor in listed]))
-        for entry, listed in lists.items()
-    )
-    numbers = np.concatenate([_as_array(tensor) for tensor in tensors], axis=None, dtype=np.float64)
-    summed = all(metric._reductions[entry] is dim_zero_sum and not is_list for entry, is_list, _ in shapes)
-    needs_double = any(tensor.dtype is torch.float64 for tensor in tensors) or (
-        not all(map(torch.is_floating_point, tensors)) and np.abs(numbers).max(initial=0) * size >= _EXACT_IN_FLOAT32
-    )
-    return Field(name, len(numbers), (key, shapes), per_rank=not summed, needs_double=bool(needs_double)), numbers
+    numbers = np.concatenate(tensors, axis=None, dtype=np.float64)
+    return Field(name, len(numbers), (key, tuple(layout)), per_rank=not summed), numbers
 
 
 def read_state(part: Part) -> MetricState:
@@ -139,10 +139,6 @@ def _assign(metric: Metric, state: MetricState) -> None:
 
 def _cloned(state: MetricState) -> MetricState:
     return {name: value.clone() if isinstance(value, torch.Tensor) else copy(value) for name, value in state.items()}
-
-
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _values(metric: Metric) -> MetricState:

@@ -179,13 +179,12 @@ class ShardedUpdate:
             return False
         return True
 
-    @property
-    def digest(self) -> int:
-        """A checksum of the summaries that the ranks have yet to compare."""
-        return zlib.crc32(repr(self._uncompared).encode()) >> 18 if self._uncompared else 0
+    def uncompared_checksum(self) -> int | None:
+        """Of the summaries that the ranks have yet to compare, if there are any."""
+        return zlib.crc32(repr(self._uncompared).encode()) if self._uncompared else None
 
     def settle(self, are_equal: bool) -> None:
-        """All ranks call this once they have compared their digests, and raise if those differ."""
+        """All ranks call this once they have compared their checksums, and raise if those differ."""
         own, self._uncompared = self._uncompared, []
         for summaries in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
             if summaries.count(summaries[0]) != len(summaries):

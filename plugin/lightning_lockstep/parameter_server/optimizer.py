@@ -76,7 +76,7 @@ class SplitOptimizer:
         if self._agree_on_skipping():
             return
         local = self._local_parameters()
-        remote = self._client.ask("squared_norm", self._groups(), float(self._engine.rounds.scale), self._clips)
+        remote = self._client.ask("squared_norm", self._groups(), float(self._engine.replica.rounds.scale), self._clips)
         gradients = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in local if p.grad is not None]
         norm = math.sqrt(remote + float(torch.nn.utils.get_total_norm(gradients)) ** 2)
         factor = min(1.0, limit / (norm + 1e-6))  # as in clip_grad_norm_
@@ -160,7 +160,7 @@ class SplitOptimizer:
             )
         self._steps_begun -= 1
         skip = self._agree_on_skipping()
-        scale = float(self._engine.rounds.scale)
+        scale = float(self._engine.replica.rounds.scale)
         self._client.step(StepRequest(self._groups(), scale, self._clips, skip, torch.get_default_dtype()))
         self._clips, self._skip = [], None
         for parameter in self._local_parameters() if skip else ():

@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_lockstep.adapters import namespaces
-from lightning_lockstep.adapters.checkpoint_io import save_whole
+from lightning_lockstep.adapters.checkpoints.writing import save_whole
 from lightning_lockstep.adapters.fabric.launcher import FabricLauncher, calling_fabric
-from lightning_lockstep.adapters.fabric.run import Run, not_running, open_run
+from lightning_lockstep.adapters.fabric.run import FabricRun, not_running, open_run
 from lightning_lockstep.adapters.joining import join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.peers import Peers
@@ -98,7 +98,7 @@ class FabricMixin(_Base):
         )
         self._launcher: FabricLauncher = FabricLauncher(self, start_method)  # type: ignore[assignment]
         self._backward_sync_control = None
-        self._run: Run | None = None
+        self._run: FabricRun | None = None
         self._peers = Peers()
 
     @property
@@ -152,7 +152,7 @@ class FabricMixin(_Base):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
-        """While the ranks last, loaders are set up by `Run` and do not come here."""
+        """While the ranks last, loaders are set up by `FabricRun` and do not come here."""
         raise not_running("`setup_dataloaders`")
 
     @override
@@ -214,7 +214,11 @@ class FabricMixin(_Base):
         """A model holds its strategy, and a copy of it takes no part in the run."""
         return {**vars(self), "_run": None, "_backward_sync_control": None}
 
-    def _running(self, name: str) -> Run:
+    def _join_run(self, run: FabricRun | None) -> None:
+        self._run = run
+        self._backward_sync_control = None if run is None else run.models  # type: ignore[assignment]
+
+    def _running(self, name: str) -> FabricRun:
         if self._run is None:
             raise not_running(name)
         return self._run

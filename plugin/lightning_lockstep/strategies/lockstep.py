@@ -18,18 +18,17 @@ from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
 from lightning_lockstep.adapters import batch_norm, namespaces
-from lightning_lockstep.adapters.checkpoint_io import save_whole
+from lightning_lockstep.adapters.checkpoints import entry, optimizer_state
+from lightning_lockstep.adapters.checkpoints.writing import save_whole
 from lightning_lockstep.adapters.joining import follow_torchrun, join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
 from lightning_lockstep.adapters.peers import Peers
-from lightning_lockstep.adapters.trainer import checkpoint_entry, optimizer_state
-from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
-from lightning_lockstep.adapters.trainer.run import Run
+from lightning_lockstep.adapters.trainer.run import TrainerRun
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.health.stacks import is_users
 
 T = TypeVar("T")
@@ -129,7 +128,7 @@ class LockstepMixin(_Base):
             **kwargs,
         )
         self._launcher: LockstepLauncher = LockstepLauncher(self, start_method)  # type: ignore[assignment]
-        self._run: Run | None = None
+        self._run: TrainerRun | None = None
         self._peers = Peers()
         self._unused_names: list[str] = []
         self._state_after_fit: dict[str, Any] | None = None
@@ -143,10 +142,6 @@ class LockstepMixin(_Base):
     def waited_s(self) -> float:
         """The time that this rank has spent waiting for the others."""
         return self._peers.waited_s
-
-    @property
-    def reducer(self) -> Reducer:
-        return self._fit.reducer
 
     @property
     def is_standing_in(self) -> bool:
@@ -181,7 +176,7 @@ class LockstepMixin(_Base):
         world = join_world(self, self.options.init_method)
         self._process_group_backend = world.backend
         agreement = Agreement.of(world, self.options.transport)
-        self._run = Run(self.lightning_module, self.options, agreement)
+        self._run = TrainerRun(self.lightning_module, self.options, agreement)
         self._peers.attach(self._run.engine)
 
     @override
@@ -190,13 +185,14 @@ class LockstepMixin(_Base):
         with batch_norm.kept_from_lightning(self) as syncs_batch_norm:
             super().setup(trainer)
         self._run.begin(syncs_batch_norm)
-        if self._run.fit is not None:
-            self._unused_names, self._state_after_fit = self._run.engine.replica.unused.names, None
+        if self._run.is_fit:
+            self._unused_names = self._run.engine.replica.unused.names
+            self._state_after_fit = None
 
     @override
     def model_to_device(self) -> None:
         super().model_to_device()
-        if self._run is not None and self._run.fit is None:
+        if self._run is not None and not self._run.engine.trains:
             self._run.start_equal()
 
     @override
@@ -204,16 +200,36 @@ class LockstepMixin(_Base):
         """There is no wrapper around the model."""
 
     @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(Stage.TRAINING, super().training_step, *args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(Stage.VALIDATION, super().validation_step, *args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(Stage.TEST, super().test_step, *args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(Stage.PREDICTION, super().predict_step, *args, **kwargs)
+
+    def _step(self, stage: Stage, run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._run.step(stage, run_step, *args, **kwargs) if self._run else run_step(*args, **kwargs)
+
+    @override
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # Reduce before the plugin calls `on_after_backward`, so that the hook sees global gradients.
+        """Gradients are averaged before the plugin calls `on_after_backward`, so that the hook sees global ones."""
         assert self.lightning_module is not None
-        self.pre_backward(closure_loss)
-        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        if not self._fit.backward(closure_loss, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs)):
-            return closure_loss
-        closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
-        self.post_backward(closure_loss)
-        return closure_loss
+        run = self._fit
+        with run.engine.random.common():
+            self.pre_backward(closure_loss)
+            scaled = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+            run.backward(closure_loss, scaled, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
+            scaled = self.precision_plugin.post_backward(scaled, self.lightning_module)
+            self.post_backward(scaled)
+        return scaled
 
     def _run_backward(self, loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         assert self.lightning_module is not None
@@ -230,23 +246,13 @@ class LockstepMixin(_Base):
         return dataloader
 
     @override
-    def on_train_start(self) -> None:
-        self._fit.on_train_start()
-
-    @override
-    def on_validation_start(self) -> None:
-        if self._run is not None:
-            self._run.logs.start_epoch()
-
-    @override
-    def on_test_start(self) -> None:
-        if self._run is not None:
-            self._run.logs.start_epoch()
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._fit.context.trainer.fit_loop.epoch_loop.agree_on_ending_epoch()
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         step: Callable[..., Any] = partial(super().optimizer_step, optimizer, model=model, **kwargs)
-        return self._run.fit.update(optimizer, closure, step) if self._run and self._run.fit else step(closure)
+        return self._run.update(optimizer, closure, step) if self._run and self._run.engine.trains else step(closure)
 
     @override
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -285,7 +291,7 @@ class LockstepMixin(_Base):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self._state_after_fit is not None and "optimizer_states" in checkpoint:
-            checkpoint.setdefault(checkpoint_entry.KEY, self._state_after_fit)
+            checkpoint.setdefault(entry.KEY, self._state_after_fit)
         save_whole(self, checkpoint, filepath, storage_options)
 
     @override
@@ -312,10 +318,10 @@ class LockstepMixin(_Base):
         return {**super().__getstate__(), "_run": None}
 
     @property
-    def _fit(self) -> FitLoop:
-        if self._run is None or self._run.fit is None:
+    def _fit(self) -> TrainerRun:
+        if self._run is None or not self._run.engine.trains:
             raise LockstepError("Gradients are averaged only during `trainer.fit`, and no fit is running.")
-        return self._run.fit
+        return self._run
 
 
 class LockstepStrategy(LockstepMixin, DDPStrategy):

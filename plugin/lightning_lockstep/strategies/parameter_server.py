@@ -9,8 +9,8 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.adapters.trainer.mapped_io import MappedCheckpointIO
 from lightning_lockstep.adapters.trainer.parameter_server import RemoteRun
 from lightning_lockstep.adapters.trainer.server_rank import ServerLauncher
 from lightning_lockstep.errors import ConfigurationError
@@ -70,7 +70,7 @@ class ParameterServerMixin(LockstepMixin):
         self.precision_plugin.convert_module(self._run.context.module)  # the server gets its dtype, but not the device
         remote.open(self._launcher.site())
         super().setup(trainer)
-        if self._run.fit is not None:
+        if self._run.is_fit:
             remote.begin_fit(self._run)
 
     @override
@@ -81,6 +81,7 @@ class ParameterServerMixin(LockstepMixin):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         self._remote.follow_optimizer()
 
     @override

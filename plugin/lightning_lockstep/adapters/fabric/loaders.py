@@ -12,20 +12,20 @@ from torch.utils.data import DataLoader
 from lightning_lockstep.adapters.fabric.held_batches import Pass, Source
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
 from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
-from lightning_lockstep.data.readers import Item, Padding, Reader
+from lightning_lockstep.data.readers import Item, Padding, Ranks, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stateful_source import is_stateful
 from lightning_lockstep.data.stream_reader import StreamReader
-from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 
 if TYPE_CHECKING:
     from lightning.fabric.wrappers import _FabricDataLoader
 
-    from lightning_lockstep.adapters.fabric.run import Run
+    from lightning_lockstep.adapters.fabric.run import FabricRun
 else:
     _FabricDataLoader = object  # `combine` adds that of the Fabric's namespace
 
@@ -33,7 +33,7 @@ else:
 class ShardedLoader(_FabricDataLoader):
     """All ranks make one together, and iterate over it together."""
 
-    def __init__(self, run: "Run", loader: DataLoader[Any], number: int, partition: bool, device: Any) -> None:
+    def __init__(self, run: "FabricRun", loader: DataLoader[Any], number: int, partition: bool, device: Any) -> None:
         agreement, options, lightning = run.engine.agreement, run.options, namespace_of(self)
         check_same_kinds(agreement, [loader], "setup_dataloaders")
         lightning.auto_add_worker_init_fn(loader, agreement.rank)
@@ -77,7 +77,7 @@ class ShardedLoader(_FabricDataLoader):
             for item in self._items(reader):
                 plan = reader.pad(item)
                 batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
-                if steps.begin_batch(steps.held.add(this_pass, plan, batch)):
+                if steps.begin_batch(steps.held.add(this_pass, plan)):
                     yield batch
                 steps.end_batch(this_pass)
             is_exhausted = True
@@ -115,13 +115,14 @@ class ShardedLoader(_FabricDataLoader):
             item = next(items, None)
 
     def _new_reader(self, padding: Padding) -> Reader:
-        loader, agreement, notices = self._sharded, self._run.engine.agreement, self._run.notices
+        loader, agreement = self._sharded, self._run.engine.agreement
+        ranks = Ranks(agreement, self._run.engine.random, self._run.notices)
         if (shard := shard_of(loader)) is not None:
-            return SamplerReader(loader, shard, agreement, notices, padding, training=False)
+            return SamplerReader(loader, shard, ranks, padding, training=False)
         if (rule := stream_rule(self._run.options, agreement)).kind == "own":
-            return StreamReader(loader, rule, agreement, notices, padding, self._partition)
+            return StreamReader(loader, rule, ranks, padding, self._partition)
         init = first_ranks_worker_init(self._lightning, loader)
-        return PartitionedStreamReader(loader, rule, agreement, notices, padding, init)
+        return PartitionedStreamReader(loader, rule, ranks, padding, init)
 
 
 def _refuse_state(state: object) -> NoReturn:

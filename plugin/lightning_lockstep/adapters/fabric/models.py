@@ -27,7 +27,7 @@ class Models:
 
     def __init__(self, engine: Engine, options: Options, notices: Notices, has_scaler: bool) -> None:
         self._engine, self._agreement, self._options, self._notices = engine, engine.agreement, options, notices
-        self._training = Training(has_scaler=has_scaler)
+        self._training = Training(is_manual=True, has_scaler=has_scaler)
         self._known_modules: list[weakref.ref[nn.Module]] = []
         self._known_optimizers: list[weakref.ref[Optimizer]] = []
         self._modules: list[nn.Module] = []

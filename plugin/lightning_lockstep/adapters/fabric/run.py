@@ -16,8 +16,8 @@ from lightning_lockstep.adapters.fabric.steps import Steps
 from lightning_lockstep.adapters.namespaces import combine, namespace_of
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.collectives.all_gather import PaddedAllGather
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.engine.all_gather import PaddedAllGather
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
@@ -33,11 +33,11 @@ def open_run(fabric: Any, options: Options, agreement: Agreement) -> None:
     if _RESOURCE not in resources:
         agreement.world.on_close(lambda: _close(resources.get(_RESOURCE)))
     _close(resources.get(_RESOURCE))
-    run = resources[_RESOURCE] = Run(fabric, options, agreement)
+    run = resources[_RESOURCE] = FabricRun(fabric, options, agreement)
     run.patch()
 
 
-class Run:
+class FabricRun:
     """It lasts until the ranks part, or launch another Fabric."""
 
     def __init__(self, fabric: Any, options: Options, agreement: Agreement) -> None:
@@ -46,7 +46,9 @@ class Run:
         self.engine = engine = Engine(agreement, options, self.notices)
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
-        self.all_gather = PaddedAllGather(engine, self.notices, lambda value: getattr(value, "requires_grad", False))
+        self.all_gather = PaddedAllGather(
+            agreement, engine.collectives, self.notices, lambda value: getattr(value, "requires_grad", False)
+        )
         self._fabric, self._loader_numbers, self._patches = fabric, count(1), Patches()
 
     def patch(self) -> None:
@@ -54,11 +56,10 @@ class Run:
         patches.defer(self.engine.close)
         strategy._peers.attach(self.engine)
         patches.defer(strategy._peers.detach)
-        patches.set(strategy, "_run", self)
-        patches.set(strategy, "_backward_sync_control", self.models)
-        # Fabric refuses `torch.autograd.grad`, and so any gradient penalty, if the strategy's class overrides this.
-        patches.wrap(strategy, "backward", self._backward)
-        patches.wrap(strategy.precision, "convert_input", self._before_forward)
+        strategy._join_run(self)
+        patches.defer(strategy._join_run, None)
+        # Fabric refuses `torch.autograd.grad`, and so any gradient penalty, if a class overrides `backward`.
+        patches.wrap(strategy.precision, "backward", self._backward)
         patches.wrap(fabric, "_setup_dataloader", self._set_up_loader)
         patches.wrap(fabric, "all_gather", self.all_gather.collection)
 
@@ -95,11 +96,6 @@ class Run:
     def _backward(self, original: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         self.steps.backward(loss, lambda share: original(share, *args, **kwargs))
 
-    @torch.compiler.disable
-    def _before_forward(self, convert: Callable[[Any], Any], inputs: Any) -> Any:
-        self.steps.held.note_forward(inputs)
-        return convert(inputs)
-
     def _set_up_loader(
         self, _: object, dataloader: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
     ) -> Any:
@@ -117,5 +113,5 @@ def not_running(name: str) -> LockstepError:
 
 
 def _close(run: object) -> None:
-    if isinstance(run, Run):
+    if isinstance(run, FabricRun):
         run.close()

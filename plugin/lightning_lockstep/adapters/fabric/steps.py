@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
 from lightning_lockstep.adapters.fabric.models import Models
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.manual import ManualStep
-from lightning_lockstep.engine.records import Stage
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
 
@@ -56,10 +56,10 @@ class Steps:
         else:
             if held.origin is not finished:
                 self.wake()
-            held.was_sat_out |= engine.batch.owes_wake_up
+            held.was_sat_out |= engine.batch.has_idle_ranks
             if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
                 self._mention_stand_in(held)
-            engine.restage(Stage.VALIDATION)
+            engine.replan(engine.batch.plan, Stage.VALIDATION)
         self._fetched = self._in_step = None
         engine.end_batch()
 
@@ -76,7 +76,7 @@ class Steps:
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
-        self._step_on(self.held.take_for_backward()).backward(loss, run, sync=not self._models.blocks_sync)
+        self._step_on(self.held.take_for_backward()).backward(loss, loss, run, syncs=not self._models.blocks_sync)
         self._stepped_since_backward = set()
         if not self._models.optimizers:  # The step of an optimizer that was not set up cannot be seen.
             self._end_step()
@@ -109,7 +109,7 @@ class Steps:
     def check_equal(self, when: str) -> None:
         self.wake()
         if self._manual is not None:
-            self._engine.sync_buffers()
+            self._engine.replica.sync_buffers()
             self._engine.replica.check_equal(when)
 
     def _started(self) -> ManualStep:
@@ -130,10 +130,8 @@ class Steps:
             if not engine.in_batch:
                 engine.begin_batch(Stage.TRAINING, plan)
             self._fetched, self._in_step = None, batches
-            engine.restage(Stage.TRAINING)
-            engine.replan(plan)
-            with engine.forward():
-                manual.begin()
+            engine.replan(plan, Stage.TRAINING)
+            manual.begin()
         return manual
 
     def _end_step(self) -> None:
@@ -145,7 +143,7 @@ class Steps:
         self._engine.begin_batch(Stage.TRAINING, plan)
 
     def _mention_stand_in(self, held: Held) -> None:
-        if held.is_forwarded or self._engine.batch.stage is not Stage.TRAINING:
+        if self._engine.batch.stage is not Stage.TRAINING:
             self._notices.once(
                 "padding",
                 "A rank that has run out of samples was given another rank's batch, since the loop communicates, "

@@ -1,1 +1,1 @@
-"""The adapter for `Trainer`, with a file for each loop that it changes."""
+"""The adapter for `Trainer`, with a subclass for each of its loops."""

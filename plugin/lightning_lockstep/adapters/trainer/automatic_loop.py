@@ -1,114 +1,151 @@
-"""Automatic optimization: the closure that runs `training_step` and its backward."""
+"""Automatic optimization, in which the engine runs the closure of `training_step` and its backward."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
+from typing_extensions import override
 
-from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.logs import Logs
-from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.adapters.trainer.splitting import Splitting
-from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
+from lightning_lockstep.adapters.namespaces import combine
+from lightning_lockstep.adapters.patches import Subclass
+from lightning_lockstep.adapters.trainer.step_output import empty_extras, loss_and_weight
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data.structures import map_tensors
-from lightning_lockstep.engine.extras import empty_extras
-from lightning_lockstep.engine.records import Accumulation, Outcome, Stage
+from lightning_lockstep.engine.records import Accumulation, Totals
+from lightning_lockstep.engine.step import Differentiate
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.losses.step_loss import LocalLoss
 
 if TYPE_CHECKING:
-    from lightning.pytorch.loops.optimization.automatic import ClosureResult
+    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
+
+    from lightning_lockstep.adapters.trainer.run import TrainerRun
+else:
+    Closure = _AutomaticOptimization = object
 
 
-class BatchCancelled(BaseException):
-    """Leaves the optimizer's step. It is no Exception, so that the user's handlers let it pass."""
+class AutomaticLoop(Subclass, _AutomaticOptimization):
+    """`local_loss` is what the latest step has returned on this rank."""
 
+    @override
+    def attach(self, run: "TrainerRun") -> None:
+        self.local_loss = LocalLoss()
+        self._run = run
+        self._step_result: ClosureResult | None = None
+        self._engines_backward: Callable[[Differentiate], None] | None = None
 
-class AutomaticLoop:
-    """`result` holds what the step returned, from the step's end until its backward."""
+    @override
+    def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> "Closure":
+        plain = super()._make_closure(kwargs, optimizer, batch_idx)
+        closure = combine(_Closure, type(plain))(plain._step_fn, plain._backward_fn, plain._zero_grad_fn)
+        closure.loop = self
+        return closure
 
-    def __init__(self, context: Context, metrics: Metrics, logs: Logs, splitting: Splitting) -> None:
-        self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
-        self._logs, self._splitting = logs, splitting
-        self.result: ClosureResult | None = None
-        self.is_blocked = False
-
-    def patch(self) -> None:
-        # Lightning's `_training_step` refuses a step that returns None when there are several ranks.
-        self._context.patches.set(
-            self._trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", self._step
+    def run_closure(self, closure: "Closure") -> "ClosureResult":
+        """Lightning's three parts of a closure, in the engine's protocol."""
+        trainer, run = self.trainer, self._run
+        epoch_loop, length = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+        accumulation = Accumulation(
+            length=length,
+            is_first=epoch_loop.batch_idx % length == 0,
+            is_last=not (run.blocks_sync or epoch_loop._should_accumulate()),
         )
 
-    @contextmanager
-    def blocking_sync(self) -> Iterator[None]:
-        """A backward in here only accumulates this rank's gradients."""
-        before, self.is_blocked = self.is_blocked, True
+        def run_step() -> LocalLoss:
+            self._step_result = closure._step_fn()
+            return self.local_loss
+
+        def backward(engines_backward: Callable[[Differentiate], None]) -> None:
+            assert self._step_result is not None and self._step_result.closure_loss is not None
+            self._engines_backward = engines_backward
+            if closure._backward_fn is not None:  # It calls the strategy's `backward`, which comes back to ours.
+                closure._backward_fn(self._step_result.closure_loss)
+
         try:
-            yield
+            totals = run.engine.closure(accumulation, run_step, closure._zero_grad_fn or _nothing, backward)
+            return self._with_global_loss(totals)
         finally:
-            self.is_blocked = before
+            self._step_result = None
+            self._engines_backward = None
+            self.local_loss.release_graph()
 
-    def accumulation(self) -> Accumulation:
-        loop, length = self._trainer.fit_loop.epoch_loop, self._trainer.accumulate_grad_batches
-        return Accumulation(length, loop.batch_idx % length == 0, not (self.is_blocked or loop._should_accumulate()))
+    @property
+    def awaits_backward(self) -> bool:
+        return self._engines_backward is not None
 
-    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> bool:
-        """Returns whether any rank had a loss."""
-        engine, result, self.result = self._engine, self.result, None
-        assert result is not None
-        split_backward = (
-            partial(self._splitting.backward, (loss, result.closure_loss)) if self._splitting.is_on else None
-        )
-        outcome = engine.backward(loss, run, split_backward)
-        if outcome is Outcome.CANCEL:
-            raise BatchCancelled
-        assert engine.attempt.totals is not None
-        record, mean = engine.attempt.totals.record, engine.attempt.totals.mean_loss
-        if record.without_result:
-            self._metrics.forget_computed()
-        if outcome is Outcome.SKIP:
-            self._context.lightning.Closure.warning_cache.warn(
-                "`training_step` returned `None`. If this was on purpose, ignore this warning..."
-            )
-            result.loss = None
-            return False
-        # The optimizer's closure returns this, so LBFGS takes the same path on all ranks. Hooks see it too.
-        like = engine.replica.reducer.arrivals.parameters[0] if result.loss is None else result.loss
-        shape = like.shape if like is result.loss and like.numel() == 1 else ()
-        if (length := self._trainer.accumulate_grad_batches) > 1:
-            mean = mean / length
-        result.loss = torch.as_tensor(mean, dtype=like.dtype, device=loss.device).reshape(shape)
-        if record.without_result and record.with_extras:
-            # The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them.
-            empty = empty_extras(engine, result.extra)
-            result.extra = result.extra or move_data_to_device(empty, engine.agreement.world.device)
-        return True
+    def backward(self, scaled: torch.Tensor, run_backward: Callable[[torch.Tensor], None]) -> None:
+        """`scaled` is the loss as Lightning has divided it for accumulation, and as a loss scaler has left it."""
+        engines_backward, splitting = self._engines_backward, self._run.splitting
+        assert engines_backward is not None and self._step_result is not None
+        self._engines_backward = None
+        differentiate: Differentiate = partial(self._run.engine.differentiate, self.local_loss, scaled, run_backward)
+        if splitting is not None and self.local_loss.is_differentiable:
+            graph = scaled, self._step_result.closure_loss
+            differentiate = partial(splitting.backward, self.local_loss, graph, differentiate)
+        engines_backward(differentiate)
 
-    def _step(self, kwargs: dict[str, Any]) -> "ClosureResult":
-        trainer, engine, lightning = self._trainer, self._engine, self._context.lightning
-        if self._context.options.loss_weight is not None and "batch" not in kwargs:
+    @override
+    def _training_step(self, kwargs: Any) -> "ClosureResult":
+        """Lightning's own refuses a step that returns None when there are several ranks."""
+        trainer, run = self.trainer, self._run
+        context, engine = run.context, run.engine
+        if context.options.loss_weight is not None and "batch" not in kwargs:
             raise ConfigurationError(
                 "loss_weight is a function of the batch, but this training_step takes `dataloader_iter` and fetches "
                 'its own. Return {"loss": loss, "weight": units} from the step instead.'
             )
-        with engine.forward(self.accumulation()):
-            output = lightning.call._call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
+        output = context.lightning.call._call_strategy_hook(trainer, Stage.TRAINING.value, *kwargs.values())
         trainer.strategy.post_training_step()
-        result = lightning.ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
-        self.result = result
-        # The engine reads the user's own loss, and backward gets Lightning's, which is divided for accumulation.
-        loss, weight = loss_and_weight(self._context, output, kwargs.get("batch"))
-        weighed = engine.weigh(loss, weight, bool(result.extra))
-        if self._splitting.is_on:  # these must not keep the graph of a backward that fails
-            result.extra = map_tensors(torch.Tensor.detach, result.extra)
-        if self._splitting.loss is not None and loss is not None and weight is None:
-            self._splitting.loss.stand_for_batch()
-        if loss is not None and engine.attempt.uses_own_graph:
-            self._logs.losses.recognise(loss)
-        else:
-            result.closure_loss = weighed
-            if engine.attempt.is_by_weight:
-                self._logs.drop_empty_means()
+        result = self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+        loss, weight = loss_and_weight(context, output, kwargs.get("batch"))
+        local = engine.losses.read(loss, weight, engine.batch.plan, bool(engine.batch.collective_outputs))
+        local.has_extras = bool(result.extra)
+        if loss is not None:
+            run.logs.recognise(run.logs.held, loss, local)
+        if not local.is_differentiable:
+            result.closure_loss = engine.zero_loss()
+        if run.splitting is not None:
+            run.splitting.stand_for_parts(local)
+            result.extra = map_tensors(torch.Tensor.detach, result.extra)  # A backward that fails must free its graph.
+        self.local_loss = local
         return result
+
+    def _with_global_loss(self, totals: Totals) -> "ClosureResult":
+        """The optimizer's closure returns this loss, so LBFGS takes the same path on all ranks. Hooks see it too."""
+        result, engine = self._step_result, self._run.engine
+        assert result is not None
+        if totals.results.without_result:
+            self._run.metrics.forget_computed()
+        if totals.loss is None:
+            self._run.context.lightning.Closure.warning_cache.warn(
+                "`training_step` returned `None`. If this was on purpose, ignore this warning..."
+            )
+            result.loss = None
+            return result
+
+        like = engine.replica.reducer.arrivals.parameters[0] if result.loss is None else result.loss
+        shape = like.shape if like is result.loss and like.numel() == 1 else ()
+        length, device = self.trainer.accumulate_grad_batches, engine.agreement.world.device
+        value = totals.loss.value / length if length > 1 else totals.loss.value
+        result.loss = torch.as_tensor(value, dtype=like.dtype, device=device).reshape(shape)
+        if totals.results.without_result and totals.results.with_extras:
+            # The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them.
+            empty = empty_extras(engine, result.extra)
+            result.extra = result.extra or move_data_to_device(empty, device)
+        return result
+
+
+class _Closure(Closure):
+    loop: AutomaticLoop
+
+    @override
+    @torch.enable_grad()
+    def closure(self, *args: Any, **kwargs: Any) -> "ClosureResult":
+        return self.loop.run_closure(self)
+
+
+def _nothing() -> None:
+    pass

@@ -1,37 +1,41 @@
 """The beginning and the end of a batch, which are the same in all of Lightning's loops."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from inspect import unwrap
 from typing import Any
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.signals import REQUEUE, TERMINATE, SignalGuard
-from lightning_lockstep.adapters.trainer.splitting import Splitting
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import RecordContributor
 from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.engine.records import Stage, Votes
+from lightning_lockstep.engine.records import Votes
 
 
 class Batches:
     """Lightning reads `trainer.should_stop` between hooks, so the ranks pool it before each such read."""
 
-    def __init__(self, context: Context, logs: Logs, metrics: Metrics, signals: SignalGuard) -> None:
-        self._context, self._engine, self._trainer = context, context.engine, context.trainer
-        self._logs, self._metrics, self._signals = logs, metrics, signals
-        self.splitting = Splitting(context, metrics, logs)
+    def __init__(self, context: Context, metrics: Metrics, signals: SignalGuard) -> None:
+        self.contributors: list[RecordContributor] = []  # to the record that ends a batch
+        self._context = context
+        self._engine = context.engine
+        self._trainer = context.trainer
+        self._metrics = metrics
+        self._signals = signals
+        self._standing_in: ExitStack | None = None
 
     def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch."""
         runs = self._engine.begin_batch(stage, plan, loader)
         if 0 in plan.counts or not runs:
             self._metrics.forget_computed()
-        if self._engine.is_standing_in:
-            self._metrics.set_aside()
+        if self._engine.batch.is_standing_in:
+            self._stand_in()
         return runs
 
     @contextmanager
@@ -43,9 +47,9 @@ class Batches:
             steps.append(reader.take())
             self._engine.replan(BatchPlan.joined([step.plan for step in steps]))
             if self._engine.is_standing_in:
-                self._metrics.set_aside()
+                self._stand_in()
             else:
-                self._metrics.put_back()
+                self._stop_standing_in()
             return steps[-1].batch
 
         self.begin(stage, BatchPlan.even(self._context.agreement.size), loader)
@@ -53,22 +57,21 @@ class Batches:
             yield steps
 
     def end(self, reader: CombinedReader | None, can_stop: bool = True, validate: bool = False) -> Votes:
-        """All ranks call this after the batch's hooks, with the `reader` that the loop will ask next, if it will."""
-        self._metrics.put_back()
-        self._logs.count_samples(self._engine.batch.plan.count)
-        votes = self._engine.end_batch(self._votes(validate), (reader, self.splitting.notice))
-        return self._obey(votes, can_stop)
+        """All ranks call this after the batch's hooks, with the `reader` to read ahead from, if any."""
+        self._stop_standing_in()
+        contributors = self.contributors if reader is None else [reader, *self.contributors]
+        return self._obey(self._engine.end_batch(self._votes(validate), contributors), can_stop)
 
     def leave(self) -> None:
         """Call this after every batch, since it may have ended early and without `end`."""
-        self._metrics.put_back()
-        self._engine.leave_batch()
+        self._engine.random.use(own=False)
+        if self._engine.in_batch:
+            self._stop_standing_in()
+            self._engine.leave_batch()
 
     def vote(self) -> None:
         """All ranks call this after hooks that run between batches."""
         self._obey(self._engine.vote(Phase.VOTE, self._votes()), not self._trainer.fit_loop._should_accumulate())
-        if self._trainer.training and self._trainer._logger_connector._first_loop_iter is None:
-            self._logs.merge()
 
     def validating(self) -> AbstractContextManager[None]:
         """Around a validation. A signal usually ends it at once, but waits where a resumed run would then differ.
@@ -84,17 +87,48 @@ class Batches:
         )
         return self._signals.postponed() if must_finish else nullcontext()
 
+    def mention_borrowed_batch(self) -> None:
+        """For an evaluation step that has fetched for itself."""
+        if 0 in self._engine.batch.plan.counts:
+            self._context.notices.once(
+                "dataloader_iter",
+                "A step that takes `dataloader_iter` cannot be sat out, so a rank that has run out of samples is "
+                "padded with another rank's batch. Its logs and metrics do not count. See `strategy.is_standing_in`.",
+            )
+
+    def _stand_in(self) -> None:
+        if self._standing_in is None:
+            self._standing_in = ExitStack()
+            self._standing_in.enter_context(self._metrics.set_aside())
+
+    def _stop_standing_in(self) -> None:
+        if self._standing_in is not None:
+            self._standing_in.close()
+            self._standing_in = None
+
     def _votes(self, validate: bool = False) -> Votes:
         pending = self._signals.pending
-        return Votes(bool(self._trainer.should_stop), validate, bool(pending & TERMINATE), bool(pending & REQUEUE))
+        return Votes(
+            stop=bool(self._trainer.should_stop),
+            validate=validate,
+            terminate=bool(pending & TERMINATE),
+            requeue=bool(pending & REQUEUE),
+        )
 
     def _obey(self, votes: Votes, can_stop: bool) -> Votes:
         self._trainer.should_stop = votes.stop > 0
-        if can_stop:
+        if can_stop and (votes.terminate or votes.requeue):
             self._signals.act(TERMINATE * (votes.terminate > 0) | REQUEUE * (votes.requeue > 0))
         return votes
 
 
-def next_reader(loop: Any) -> CombinedReader | None:
-    """The loop's reader, unless it has given its last batch."""
-    return None if loop._data_fetcher.done else loop._combined_loader
+def reader_to_read_ahead(loop: Any) -> CombinedReader | None:
+    """The loop's reader, if the counts of its next batch would otherwise need an exchange of their own."""
+    reader = loop._combined_loader
+    return reader if not loop._data_fetcher.done and reader.can_read_ahead else None
+
+
+def count_as_run(progress: Any) -> None:
+    """Lightning's counters of batches must be the same on a rank that sat one out."""
+    progress.total.increment_by(1)
+    progress.current.increment_by(1)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.comm.records import Field, Fields, Parts
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.partition import BatchPlan, ranks_in_proportion
 from lightning_lockstep.data.readers import LoaderState, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
@@ -75,7 +76,8 @@ class CombinedReader(CombinedLoader):
         if self._ended or self.on_hold():
             raise StopIteration
         assert self._iterator is not None
-        self.start()
+        if not self._started:
+            self.start()
         try:
             items, batch_idx, dataloader_idx = next(self._iterator)
         except StopIteration:
@@ -105,7 +107,8 @@ class CombinedReader(CombinedLoader):
         """All ranks call this, to do what `iter` has put off."""
         if self._iterator is not None and not (self._started or self._ended or self.on_hold()):
             self._prepare()
-            with torch.random.fork_rng(devices=[], enabled=self._has_drawn_seeds):
+            common = self._context.engine.random.common()
+            with common, torch.random.fork_rng(devices=[], enabled=self._has_drawn_seeds):
                 iter(self._iterator)
 
     def draw_seeds(self) -> None:
@@ -121,7 +124,7 @@ class CombinedReader(CombinedLoader):
         ):
             self._has_drawn_seeds = True
             for _ in (reader for reader in readers if reader.loader.generator is None):
-                torch.empty((), dtype=torch.int64).random_()
+                randomness.draw_loader_seed()
 
     @contextmanager
     def calling(self, on_fetch: Callable[[], Any]) -> Iterator[None]:

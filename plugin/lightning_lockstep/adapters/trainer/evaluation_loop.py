@@ -1,82 +1,107 @@
-"""Validation and test batches, which a rank without samples sits out along with their hooks where it can."""
+"""Validation and test, whose batches a rank without samples sits out along with their hooks where it can."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_lockstep.adapters.trainer.batches import Batches
-from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.logs import Logs
-from lightning_lockstep.engine.records import Stage
+from typing_extensions import override
+
+from lightning_lockstep.adapters.patches import Subclass
+from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.errors import LockstepError
 
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _EvaluationLoop
 
-def patch_evaluation_loops(context: Context, batches: Batches, logs: Logs) -> None:
-    trainer = context.trainer
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        context.patches.wrap(loop, "_evaluation_step", partial(_run_batch, context, batches, loop))
-        context.patches.wrap(loop, "_on_evaluation_epoch_end", partial(_end_epoch, context, logs, loop))
-
-
-def count_as_run(progress: Any) -> None:
-    """Lightning's counters of batches must be the same on a rank that sat one out."""
-    progress.total.increment_by(1)
-    progress.current.increment_by(1)
+    from lightning_lockstep.adapters.trainer.run import TrainerRun
+else:
+    _EvaluationLoop = object
 
 
-def mention_borrowed_batch(context: Context) -> None:
-    if 0 in context.engine.batch.plan.counts:
-        context.notices.once(
-            "dataloader_iter",
-            "A step that takes `dataloader_iter` cannot be sat out, so a rank that has run out of samples is padded "
-            "with another rank's batch. Its logs and metrics do not count. See `strategy.is_standing_in`.",
-        )
+class EvaluationLoop(Subclass, _EvaluationLoop):
+    _results: Any
+    _combined_loader: Any
 
+    @override
+    def attach(self, run: "TrainerRun") -> None:
+        self._run = run
 
-def _end_epoch(context: Context, logs: Logs, loop: Any, run_hooks: Callable[[], None]) -> None:
-    """Under ddp every rank has a batch, so a hook may count on a list of outputs that is not empty."""
-    try:
-        run_hooks()
-    except Exception as error:
-        had_no_samples = logs.epoch_of(loop._results).samples == 0
-        if had_no_samples and context.options.last_batch != "pad" and not isinstance(error, LockstepError):
-            error.add_note(
-                f"Rank {context.agreement.rank} had no samples in this evaluation, so any list of its outputs is "
-                "empty. If the hook cannot allow for that, pass last_batch='pad' to the strategy: the rank then runs "
-                "another rank's batch, as under ddp."
-            )
-        raise
+    @override
+    def run(self) -> Any:
+        run = self._run
+        if not run.engine.trains:
+            return super().run()
+        run.engine.history.begin_pass(Stage.VALIDATION)
+        with run.entry.validating():
+            run.engine.replica.sync_buffers()
+            with run.batches.validating():
+                result = super().run()
+            run.batches.vote()
+        run.engine.history.return_to(Stage.TRAINING)
+        return result
 
+    @override
+    def reset(self) -> None:
+        self._run.loaders.measure(self)
+        super().reset()
 
-def _run_batch(
-    context: Context,
-    batches: Batches,
-    loop: Any,
-    run: Callable[..., None],
-    batch: Any,
-    index: int,
-    loader: int,
-    iterator: Any,
-) -> None:
-    """The batch ends in the logger connector's `on_batch_end`, before Lightning writes its values."""
-    trainer, reader = context.trainer, loop._combined_loader
-    connector, stage = trainer._logger_connector, Stage.TEST if trainer.testing else Stage.VALIDATION
-    if trainer.received_sigterm:
-        raise context.lightning.SIGTERMException
-    try:
-        if iterator is not None:
-            with batches.fetched_by_step(stage, reader, loader):
-                run(batch, index, loader, iterator)
-            mention_borrowed_batch(context)
-        elif batches.begin(stage, (step := reader.take()).plan, loader):
-            run(step.batch, index, loader, iterator)
-        else:
-            connector.on_batch_start(None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None)
-            connector.on_batch_end()
-            count_as_run(loop.batch_progress)
-            if not trainer.sanity_checking:
-                loop._has_run = True
-                connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[loader])
-                loop._seen_batches_per_dataloader[loader] += 1
-    finally:
-        batches.leave()
+    @override
+    def on_run_start(self) -> None:
+        self._results.start_epoch()
+        self._combined_loader.draw_seeds()
+        super().on_run_start()
+        self._run.logs.merge()  # which also shows whether those hooks drew alike on all ranks
+
+    @override
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        run, reader = self._run, self._combined_loader
+        stage = Stage.TEST if self.trainer.testing else Stage.VALIDATION
+        if self.trainer.received_sigterm:
+            raise run.context.lightning.SIGTERMException
+        try:
+            if dataloader_iter is not None:
+                with run.batches.fetched_by_step(stage, reader, dataloader_idx):
+                    super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+                run.batches.mention_borrowed_batch()
+            elif run.batches.begin(stage, (step := reader.take()).plan, dataloader_idx):
+                run.engine.random.use(own=True)  # for the batch-transfer hooks
+                super()._evaluation_step(step.batch, batch_idx, dataloader_idx, None)
+            else:
+                self._sit_out(dataloader_idx)
+        finally:
+            run.batches.leave()
+
+    def end_batch(self) -> None:
+        """All ranks call this after the batch's hooks."""
+        self._results.count_samples(self._run.engine.batch.plan)
+        self._run.batches.end(reader_to_read_ahead(self))
+
+    @override
+    def _on_evaluation_epoch_end(self) -> None:
+        run = self._run
+        try:
+            super()._on_evaluation_epoch_end()
+        except Exception as error:
+            # Under ddp every rank has a batch, so a hook may count on a list of outputs that is not empty.
+            is_padded = run.context.options.last_batch == "pad"
+            if self._results.own_samples == 0 and not is_padded and not isinstance(error, LockstepError):
+                error.add_note(
+                    f"Rank {run.context.agreement.rank} had no samples in this evaluation, so any list of its outputs "
+                    "is empty. If the hook cannot allow for that, pass last_batch='pad' to the strategy: the rank then "
+                    "runs another rank's batch, as under ddp."
+                )
+            raise
+        if run.rescue is not None and not self.trainer.sanity_checking:
+            run.rescue.share_rank_zeros_state()
+        if run.engine.trains:
+            run.entry.finish_validation()
+
+    def _sit_out(self, loader: int) -> None:
+        """Go through the batch's exchange and Lightning's bookkeeping, without its hooks and its step."""
+        connector = self.trainer._logger_connector
+        connector.on_batch_start(None, loader if self._is_sequential and self.num_dataloaders > 1 else None)
+        connector.on_batch_end()
+        count_as_run(self.batch_progress)
+        if not self.trainer.sanity_checking:
+            self._has_run = True
+            connector.update_eval_step_metrics(self._seen_batches_per_dataloader[loader])
+            self._seen_batches_per_dataloader[loader] += 1

@@ -9,10 +9,10 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_lockstep.adapters.checkpoints import consolidation
 from lightning_lockstep.adapters.launching import Launcher, current_call, is_within_call, only_call, ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer import consolidation
 from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, serve
 from lightning_lockstep.health.interrupts import users_ctrl_c_handler
 

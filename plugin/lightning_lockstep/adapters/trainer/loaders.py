@@ -1,35 +1,66 @@
 """Sampler injection, in place of Lightning's, which pads, always shuffles, and ignores the user's generator."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from typing_extensions import override
 
 from lightning_lockstep.adapters.namespaces import combine
+from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.data import randomness
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
-from lightning_lockstep.data.readers import Reader
+from lightning_lockstep.data.readers import Ranks, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stream_reader import StreamReader
-from lightning_lockstep.engine.records import Stage
+
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
+
+    from lightning_lockstep.adapters.trainer.run import TrainerRun
+else:
+    _DataConnector = _DataLoaderSource = object
 
 log = logging.getLogger("lightning.pytorch.lockstep")
 
 
-class Loaders:
-    """Gives every loop a CombinedReader, and decides when the ranks share one random state.
+class DataConnector(Subclass, _DataConnector):
+    @override
+    def attach(self, run: "TrainerRun") -> None:
+        self._run = run
 
-    They share rank 0's while `setup()`, `configure_model()` and the dataloader hooks run, so that a `random_split`
-    agrees. In between, each has its own, so that dropout and augmentation differ.
-    """
+    @override
+    def prepare_data(self) -> None:
+        super().prepare_data()  # on one rank only, so it may have advanced that rank's generators
+        self._run.engine.random.split()
+
+    @override
+    def _prepare_dataloader(self, dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        return self._run.loaders.shard(dataloader, mode.dataloader_prefix or "train")
+
+
+class LoaderSource(Subclass, _DataLoaderSource):
+    """Where one loop gets its loaders from."""
+
+    @override
+    def attach(self, loaders: "Loaders", stage: Stage) -> None:
+        self._loaders = loaders
+        self._stage = stage
+
+    @override
+    def dataloader(self) -> Any:
+        return self._loaders.request(self._stage, super().dataloader)
+
+
+class Loaders:
+    """Gives every loop a CombinedReader in the place of its loaders."""
 
     def __init__(
         self,
@@ -37,62 +68,28 @@ class Loaders:
         describe_transport: Callable[[], str],
         on_new_loader: Callable[[CombinedReader, bool], None],
     ) -> None:
-        self._context, self._describe_transport = context, describe_transport
-        self._device = context.agreement.world.device
+        self._context = context
+        self._describe_transport = describe_transport
         self._on_new_loader = on_new_loader
+        self._ranks = Ranks(context.agreement, context.engine.random, context.notices)
         self._announced = False
         self._first_epochs: dict[Stage, int] = {}
-        self._states_were_equal = False
         self._partitions = context.trainer._accelerator_connector.use_distributed_sampler
 
-    def patch(self) -> None:
-        trainer, patches = self._context.trainer, self._context.patches
-        patches.wrap(trainer._data_connector, "prepare_data", self._prepare_data)
-        patches.set(trainer._data_connector, "_prepare_dataloader", self._prepare)
-        for loop, stage in (
-            (trainer.fit_loop, Stage.TRAINING),
-            (trainer.fit_loop.epoch_loop.val_loop, Stage.VALIDATION),
-            (trainer.validate_loop, Stage.VALIDATION),
-            (trainer.test_loop, Stage.TEST),
-            (trainer.predict_loop, Stage.PREDICTION),
-        ):
-            patches.wrap(loop._data_source, "dataloader", partial(self._request, stage))
-            patches.defer(_make_plain, loop)
-        # Lightning reads the loaders' lengths anew in these two, and keeps the loaders from the last epoch.
-        epoch_loop = trainer.fit_loop.epoch_loop
-        patches.wrap(epoch_loop, "on_run_start", partial(_measure_first, trainer.fit_loop))
-        patches.wrap(epoch_loop.val_loop, "reset", partial(_measure_first, epoch_loop.val_loop))
+    def serve(self, loop: Any, stage: Stage) -> None:
+        self._context.patches.subclass(loop._data_source, LoaderSource, self, stage)
+        self._context.patches.defer(_make_plain, loop)
 
-    def diverge(self) -> None:
-        randomness.diverge(self._context.agreement.rank, self._device)
+    def measure(self, loop: Any) -> None:
+        """All ranks call this before a pass. Lightning keeps the loaders, and reads their lengths anew."""
+        for reader in loop._combined_loader.readers:
+            if isinstance(reader, SamplerReader):
+                reader.measure()
 
-    def rejoin(self) -> None:
-        """At the end of the call: a script whose ranks drew the same numbers before it may count on that after it."""
-        if self._states_were_equal:
-            self._take_first_ranks_state()
-
-    def _prepare_data(self, prepare: Callable[[], None]) -> None:
-        prepare()  # on one rank only, so it may have advanced that rank's random state
-        own = randomness.digest(randomness.capture(self._device)["torch"])
-        self._states_were_equal = len(set(self._context.agreement.exchange("sharing the seed", own))) == 1
-        self._take_first_ranks_state()
-
-    def _take_first_ranks_state(self) -> None:
-        state = self._context.agreement.broadcast_object("sharing the seed", randomness.capture(self._device))
-        randomness.restore(state, self._device)
-
-    @contextmanager
-    def _one_random_state(self) -> Iterator[None]:
-        own = randomness.capture(self._device)
-        self._take_first_ranks_state()
-        yield
-        if self._context.agreement.rank:
-            randomness.restore(own, self._device)
-
-    def _request(self, stage: Stage, original: Callable[[], Any]) -> CombinedReader:
+    def request(self, stage: Stage, call_hook: Callable[[], Any]) -> CombinedReader:
         training = stage is Stage.TRAINING
-        with self._one_random_state():
-            loaders = original()
+        self._ranks.streams.agree()  # so that a `random_split` in the hook is the same on all ranks
+        loaders = call_hook()
         base = self._context.lightning.combined_loader.CombinedLoader
         if isinstance(loaders, base):
             iterables, mode = loaders.iterables, loaders._mode
@@ -103,11 +100,11 @@ class Loaders:
         self._on_new_loader(combined, training)
         return combined
 
-    def _prepare(self, loader: Any, shuffle: bool, mode: Any) -> Any:
+    def shard(self, loader: Any, stage: str) -> Any:
         context = self._context
         if not has_sampler(loader):
             return stream_loader(loader, context.agreement, stream_rule(context.options, context.agreement))
-        split, stage = context.options.split_batches, mode.dataloader_prefix or "train"
+        split = context.options.split_batches
         return shard_loader(
             loader, context.agreement, context.notices, partition=self._partitions, split_batches=split, stage=stage
         )
@@ -120,13 +117,13 @@ class Loaders:
         reader: Reader
         rule = stream_rule(context.options, context.agreement) if shard is None else shard.rule
         if shard is not None:
-            reader = SamplerReader(loader, shard, context.agreement, context.notices, padding, training)
+            reader = SamplerReader(loader, shard, self._ranks, padding, training)
         elif rule.kind == "own" or is_reloaded:
             # The ranks' copies of a reloaded stream cannot be compared, since only rank 0's has moved on.
-            reader = StreamReader(loader, rule, context.agreement, context.notices, padding, self._partitions)
+            reader = StreamReader(loader, rule, self._ranks, padding, self._partitions)
         else:
             init = first_ranks_worker_init(context.lightning, loader)
-            reader = PartitionedStreamReader(loader, rule, context.agreement, context.notices, padding, init)
+            reader = PartitionedStreamReader(loader, rule, self._ranks, padding, init)
         if context.options.split_batches and rule.kind != "split" and rule.size > 1:
             context.notices.once(
                 "split_batches",
@@ -162,13 +159,6 @@ class Loaders:
 def _shuffles(reader: Reader) -> bool:
     sampler = reader.shard.sampler if isinstance(reader, SamplerReader) else None
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-
-
-def _measure_first(loop: Any, original: Callable[..., None], *args: Any) -> None:
-    for reader in loop._combined_loader.readers:
-        if isinstance(reader, SamplerReader):
-            reader.measure()
-    original(*args)
 
 
 def _make_plain(loop: Any) -> None:

@@ -1,242 +1,226 @@
-"""Making `self.log` global.
+"""Making `self.log` global: each call is held back, merged by name in the next exchange, and then given to Lightning.
 
-Lightning keeps each rank's values as always, with its own sync turned off: that pairs ranks' keys by order, and runs
-whenever someone reads. At fixed points the ranks exchange what they have logged since, by name, and the merged values
-are written over Lightning's caches.
+So Lightning only ever adds up one process's values. Its own sync stays off, since that pairs the ranks' names by their
+order, and runs whenever someone reads.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torchmetrics import Metric
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.epoch_logs import EpochLogs
-from lightning_lockstep.adapters.trainer.log_entries import SETTINGS, Entries, Key, same_key
-from lightning_lockstep.adapters.trainer.loss_logs import LossLogs
+from lightning_lockstep.adapters.trainer.log_calls import CallName, Key, LogCall, Merged, Settings, merged_call
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.engine.records import Stage
-from lightning_lockstep.metrics.batch_sizes import BatchSizes
-from lightning_lockstep.metrics.means import Means
-from lightning_lockstep.metrics.metric_states import read_state, state_field
-from lightning_lockstep.metrics.values import merged_value, value_field, weighted_sums
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.losses.entropy import UnreadableError
+from lightning_lockstep.losses.step_loss import LocalLoss
+from lightning_lockstep.losses.values import LocalMean, as_number, local_mean
+from lightning_lockstep.metrics.metric_states import read_state
 
 _OUTSIDE_BATCHES = BatchPlan.even(1)
 
 
-class _Logged(NamedTuple):
-    """The name of a record's field that holds a logged value."""
-
-    name: str
-
-
 class Logs:
-    """Takes down what is logged, and has a step's values ride in the engine's records. A stand-in's do not count."""
+    """`held` has the calls since the last exchange. While a batch runs in parts, `part` is the present one's plan."""
 
     def __init__(self, context: Context, metrics: Metrics) -> None:
-        self._context, self._metrics, self._agreement = context, metrics, context.agreement
-        self._engine, self._entries = context.engine, Entries(context)
-        self._for_step: dict[str, tuple[Key, Scalar]] = {}
-        # Each mean that this step has logged: its name, its entry, its value, and the epoch's totals before it.
-        self._means: list[tuple[str, Any, torch.Tensor, tuple[Any, Any]]] = []
-        self.losses = LossLogs(context)
-        trainer = context.trainer
-        loops = (
-            trainer.fit_loop.epoch_loop,
-            trainer.fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-        )
-        self._epochs = {id(loop._results): EpochLogs(context, metrics, loop._results) for loop in loops}
+        self.held: list[LogCall] = []
+        self.part: BatchPlan | None = None
+        self._context = context
+        self._engine = context.engine
+        self._metrics = metrics
+        self._on_device = context.agreement.world.defers_collectives
+        self._given: Any = None
+        self._sent: list[LogCall] = []
 
-    def patch(self) -> None:
-        patches, connector = self._context.patches, self._context.trainer._logger_connector
-        for epoch in self._epochs.values():
-            patches.wrap(epoch.results, "log", partial(self._log, epoch.results))
-            patches.wrap(epoch.results, "_get_cache", self._read)
-        patches.wrap(connector, "epoch_end_reached", self._merge_after)
-        patches.wrap(connector, "on_epoch_end", self._merge_before)
-        self.losses.patch()
+    def watch_graphs(self) -> None:
+        """Keep what the user logs with its graph, since Lightning detaches a value before `hold` gets to see it."""
+        if self._engine.losses.reads_graphs:
+            self._context.patches.wrap(self._context.module, "log", self._log_with_graph)
 
-    def epoch_of(self, results: Any) -> EpochLogs:
-        return self._epochs[id(results)]
+    # Hold
 
-    def start_epoch(self) -> None:
-        self.epoch_of(self._context.trainer._results).samples = 0
+    def hold(self, results: Any, settings: Settings, value: Any, batch_size: Any, group: Any, is_synced: bool) -> None:
+        engine = self._engine
+        plan = self.part or (engine.batch.plan if engine.in_batch else _OUTSIDE_BATCHES)
+        if isinstance(value, Metric):
+            call = self.metric_call(settings, value, plan.count)
+        else:
+            ranks = tuple(dist.get_process_group_ranks(group)) if is_synced and group is not None else None
+            key = Key(settings, value.dtype == torch.float64, value.is_cpu, ranks)
+            call = LogCall(key, value, LocalMean(as_number(value, self._on_device), plan.count))
+            # At an epoch's end, a sum without `sync_dist` may have been reduced by the user already.
+            may_be_reduced = settings.fx.endswith("epoch_end") and settings.reduce_fx == "sum" and not is_synced
+            call.is_local = settings.rank_zero_only or may_be_reduced
+            if settings.reduce_fx == "mean":
+                self._weigh(call, results, plan, batch_size)
+        call.counts = not (engine.in_batch and engine.batch.is_standing_in)
+        self.held.append(call)
 
-    def drop_empty_means(self) -> None:
-        """For a step whose `"weight"` is 0. What it logged as a mean over nothing is NaN, and must not count."""
-        for name, result, value, (total, count) in reversed(self._means):
-            mean = self.losses.unsent.get(name)
-            if value.isnan() and (mean is None or mean.means is None):  # a cross-entropy's NaN does no harm
-                self._for_step.pop(name, None)
-                self.losses.unsent.pop(name, None)
-                if result.meta.on_epoch:
-                    result.value, result.cumulated_batch_size = torch.as_tensor(total), torch.as_tensor(count)
+    def metric_call(self, settings: Settings, metric: Metric, weight: int) -> LogCall:
+        """For a Metric as it is now. Its value for the step is exact if its state can travel, and a mean otherwise."""
+        call = LogCall(Key(settings._replace(reduce_fx="mean")), metric, None)
+        call.is_local = settings.rank_zero_only or not metric.sync_on_compute
+        value = metric._forward_cache
+        if settings.on_step and isinstance(value, torch.Tensor):
+            # Fetching a state from a GPU makes the host wait, which only a step for the loggers is worth.
+            if not self._on_device or self._context.trainer._logger_connector.should_update_logs:
+                call.state = self._metrics.batch_state(metric)
+            if call.state is None and value.numel() == 1:
+                call.mean = LocalMean(as_number(value, self._on_device), weight)
+        return call
 
-    def count_samples(self, count: int) -> None:
-        self._means.clear()
-        if (results := self._context.trainer._results) is not None:
-            self.epoch_of(results).samples += count
+    def _weigh(self, call: LogCall, results: Any, plan: BatchPlan, batch_size: Any) -> None:
+        """A mean counts by its `batch_size`, or else by the samples that this rank has had."""
+        assert call.mean is not None
+        settings, value = call.key.settings, call.mean.value
+        weight: Scalar = plan.count
+        if batch_size is not None:
+            is_tensor = isinstance(batch_size, torch.Tensor)
+            weight = as_number(batch_size, self._on_device) if is_tensor else float(batch_size)
+            call.has_given_size = True
+        elif settings.fx.endswith("epoch_end") and results.all_ranks_samples:
+            weight = results.own_samples
+        if settings.on_epoch and batch_size is not None:
+            call.size = weight
+        elif settings.on_epoch and self._engine.in_batch:
+            whole = self._engine.batch.plan
+            call.size = whole.count if whole.is_padded else results.guess_batch_size()
+        call.mean = LocalMean(value, weight)
+
+        given = self._given
+        if given is None or settings.fx != Stage.TRAINING or call.key.ranks is not None:
+            return
+        is_tensor = isinstance(given, torch.Tensor)
+        call.given = given, given._version if is_tensor and not given.is_inference() else None
+        if is_tensor and given.grad_fn is not None:
+            try:
+                call.mean = local_mean(value, self._engine.losses.reader.read(given), weight, plan)
+            except UnreadableError:  # A backward that Lockstep did not see has freed the graph.
+                return
+
+    def recognise(self, calls: Iterable[LogCall], loss: torch.Tensor, local: LocalLoss) -> None:
+        """After a step, find the logged values that are its loss, and give them its divisors or its weight."""
+        for call in calls:
+            given, mean = call.given, call.mean
+            call.given = None
+            if given is None or mean is None or not mean.is_plain:
+                continue
+            if local.is_by_weight and not local.is_differentiable:
+                # The step's weight is 0. What it logged as a mean over nothing is NaN, and must not count.
+                call.counts &= isinstance(mean.value, torch.Tensor) or mean.value == mean.value
+            elif local.mean is None or not _is_the_loss(given, mean.value, loss, local.mean.value):
+                continue
+            elif local.is_by_weight:
+                call.as_loss = LocalMean(local.mean.value, mean.weight, divisor=local.weight)
+            elif not local.mean.is_plain:
+                plan = self.part or self._engine.batch.plan
+                call.as_loss = local_mean(local.mean.value, local.terms, mean.weight, plan)
+
+    @torch.compiler.disable
+    def _log_with_graph(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self._given = value
+        try:
+            log(name, value, *args, **kwargs)
+        finally:
+            self._given = None
+
+    # Merge
 
     def merge(self) -> None:
-        """All ranks call this. Within the batch loop it merges the step's values, and outside it the epoch's."""
-        if (results := self._context.trainer._results) is None:
-            return
-        if self._context.trainer._logger_connector._first_loop_iter is None:
-            self.epoch_of(results).merge()
-        else:
+        """All ranks call this where no exchange is due, and all then read the same values."""
+        if self._context.trainer._results is not None:
             self._engine.vote(Phase.LOGS)
 
     def outgoing(self) -> Fields:
-        """What has been logged for this step since the last merge."""
-        losses = self.losses.send()
-        if not (self._for_step or losses):
-            return {}
-        logged, self._for_step = self._for_step, {}
-        fields: list[tuple[Field, Any]] = []
-        trainer, agreement = self._context.trainer, self._agreement
-        # Fetching a Metric's state from a GPU makes the host wait, which only a step for the loggers is worth.
-        with_states = not agreement.world.defers_collectives or trainer._logger_connector.should_update_logs
-        results = trainer._results
-        for name, mean in losses.items():
-            logged.pop(name, None)
-            fields.extend(mean.fields(_Logged(name), agreement.world).items())
-        for name, (key, weight) in logged.items():
-            result = results.get(name)
-            if result is None or not isinstance(value := result._forward_cache, torch.Tensor):
-                continue
-            state = self._metrics.batch_state(result.value) if with_states and not result.is_tensor else None
-            if state is not None:
-                fields.append(state_field(_Logged(name), key, result.value, state, agreement.size))
-            elif value.numel() == 1:
-                on_device = agreement.world.defers_collectives and value.device == agreement.world.device
-                fields.append(value_field(_Logged(name), (key, None), key.reduction, value, weight, on_device))
-        return dict(fields)
+        self._sent = self.held
+        self.held = []
+        fields: dict[Field, Any] = {}
+        for name, call in named(self._sent).items():
+            call.given = None
+            if call.counts and not call.is_local:
+                fields.update(call.fields(name))
+        return fields
+
+    # Replay
 
     def incoming(self, parts: Parts) -> None:
-        """Write the ranks' merged values over this rank's own."""
-        for field_name, found in parts.items():
-            if type(field_name) is not _Logged:
-                continue
-            specs: list[Any] = [part.field.spec for part in found]
-            keyed = [(part, key, shapes) for part, (key, shapes) in zip(found, specs, strict=True)]
-            keyed = [entry for entry in keyed if entry[1].includes(self._agreement.rank)]
-            if not keyed:
-                continue
-            key = same_key([(part.rank, key) for part, key, _ in keyed])
-            result = self._entries.get(field_name.name, key)
-            if values := [part for part, _, shapes in keyed if shapes is None]:
-                if (means := Means.summed(field_name, parts)) is None:
-                    merged = merged_value(key.reduction, values)
-                else:
-                    merged = means.merged(*weighted_sums(values))
-                    self.losses.replace_in_epoch(field_name.name, result, merged)
-                result._forward_cache = self._entries.tensor(merged, key, result._forward_cache)
-            else:
-                result._forward_cache = self._metrics.compute_batch(result.value, [read_state(p) for p, _, _ in keyed])
-
-    def _merge_after(self, original: Callable[[], None]) -> None:
-        original()
-        self.merge()
-
-    def _merge_before(self, original: Callable[[], None]) -> None:
-        self.merge()
-        original()
-
-    @torch.compiler.disable
-    def _log(self, results: Any, log: Callable[..., None], fx: str, name: str, value: Any, **how: Any) -> None:
-        plan = self._engine.batch.plan if self._engine.in_batch else _OUTSIDE_BATCHES
-        if plan.is_padded and how.get("batch_size") is None:
-            how["batch_size"] = plan.count  # Lightning would count the padding
-        synced, group = how.pop("sync_dist", False), how.pop("sync_dist_group", None)
-        how.pop("sync_dist_fn", None)
-        # Another rank's logging may have made the entry here, with torch's function, which a name also gives.
-        if how.get("reduce_fx") in (sum, max, min):
-            how["reduce_fx"] = how["reduce_fx"].__name__
-        if how.get("reduce_fx", "mean") in ("mean", torch.mean) and isinstance(value, torch.Tensor):
-            value = _finite_if_weightless(value, how.get("batch_size"))
-        log, name = partial(log, fx, name, value, **how), f"{fx}.{name}"
-        if how.get("add_dataloader_idx", True) and results.dataloader_idx is not None:
-            name += f".{results.dataloader_idx}"
-        if self._engine.is_standing_in:
-            if name not in results and isinstance(value, torch.Tensor):  # so that the step can read what it has logged
-                log()
-                own = results[name]._forward_cache
-                results[name].reset()
-                results[name]._forward_cache, results[name].has_reset = own, False
+        trainer = self._context.trainer
+        sent = self._sent
+        self._sent = []
+        if (results := trainer._results) is None:
             return
-        before = results.get(name)
-        totals = (before.value, getattr(before, "cumulated_batch_size", 0)) if before is not None else (0.0, 0)
-        log()
-        result = results[name]
-        if fx == Stage.TRAINING and result.is_tensor and result.meta.is_mean_reduction and value.is_cpu:
-            self._means.append((name, result, value, totals))
-        if "to" not in vars(result):
-            self._context.patches.wrap(result, "to", partial(_move_unless_there, result))
-        meta = result.meta
-        reduction = meta.reduce_fx.__name__
-        sums_up_epoch = result.is_tensor and fx.endswith("epoch_end")
-        may_be_reduced_already = sums_up_epoch and reduction == "sum" and not synced
-        if meta.sync.rank_zero_only or may_be_reduced_already:
+        names = [name for name in parts if type(name) is CallName]
+        names.sort(key=attrgetter("repeat"))  # The last call of a name gives the step's value.
+        for name in names:
+            if (merged := merged_call(name, parts, self._context.agreement.rank)) is not None:
+                self._replay(results, merged, sent)
+        for call in sent:
+            if call.counts and call.is_local:
+                results.replay(call.key.settings, call.logged, call.size)
+        if trainer._logger_connector._first_loop_iter is None:
+            results.compute_metrics_together()
+
+    def _replay(self, results: Any, merged: Merged, own: list[LogCall]) -> None:
+        key, value = merged.key, merged.value
+        if key.settings.metric_attribute is None:
+            results.replay(key.settings, self.as_tensor(key, value), merged.size)
             return
-        if not result.is_tensor and not value.sync_on_compute:
-            return
-        key = Key(
-            tuple([getattr(meta, setting) for setting in SETTINGS]),
-            meta.dataloader_idx,
-            reduction,
-            None if result.is_tensor else meta.metric_attribute,
-            result.is_tensor and value.dtype == torch.float64,
-            None if group is None or not synced else tuple(dist.get_process_group_ranks(group)),
-            sums_up_epoch and reduction == "mean" and how.get("batch_size") is None,
+        logged = (call.logged for call in own if call.key.settings == key.settings)
+        metric = next(logged, None)
+        if metric is None:
+            metric = self.metric_named(key.settings.metric_attribute)
+        # Lightning takes a Metric's value for the step from the Metric's latest call.
+        latest = metric._forward_cache
+        if merged.states:
+            metric._forward_cache = self._metrics.compute_batch(metric, list(map(read_state, merged.states)))
+        else:
+            metric._forward_cache = None if value is None else self.as_tensor(key._replace(is_on_cpu=False), value)
+        try:
+            results.replay(key.settings, metric, None)
+        finally:
+            metric._forward_cache = latest
+
+    def as_tensor(self, key: Key, value: Any) -> torch.Tensor:
+        """A merged number as Lightning would hold it."""
+        dtype = torch.float64 if key.is_double else self._context.lightning.result._get_default_dtype()
+        return torch.as_tensor(
+            value, dtype=dtype, device=None if key.is_on_cpu else self._context.agreement.world.device
         )
-        if meta.on_epoch:
-            self.epoch_of(results).keys[name] = key
-        if self._agreement.size == 1:
-            return
-        size = how.get("batch_size")
-        if meta.on_step:
-            self._for_step[name] = (key, plan.count if size is None else size)
-        if reduction == "mean" and result.is_tensor:
-            in_epoch = results.batch_size if size is None and meta.on_epoch else size
-            self._note_size(results, name, plan, in_epoch)
-            if fx == Stage.TRAINING and key.ranks is None:
-                self.losses.note(name, key, value, plan.count if size is None else size, totals[0], in_epoch)
 
-    def _note_size(self, results: Any, name: str, plan: BatchPlan, size: Any) -> None:
-        """`size` is the user's, or for a value of the epoch Lightning's guess from the batch."""
-        if isinstance(size, int):
-            sizes = self.epoch_of(results).batch_sizes
-            if name not in sizes:
-                sizes[name] = BatchSizes(size)
-            sizes[name].note(size, plan.count, plan.is_ragged and not plan.is_padded)
-
-    def _read(self, read: Callable[..., Any], result: Any, on_step: bool) -> Any:
-        """Until the next merge, a value of the epoch reads as this rank's own."""
-        if not on_step and result.meta.on_epoch and result._computed is None:
-            if result.is_tensor:
-                result.compute()
-            else:
-                metric: Any = result.value
-                result._computed = self._metrics.compute(metric, [self._metrics.states(metric)])
-        return read(result, on_step)
+    def metric_named(self, attribute: str) -> Metric:
+        metric = dict(self._context.module.named_modules()).get(attribute)
+        if not isinstance(metric, Metric):
+            raise ConfigurationError(
+                f"Another rank logged the Metric '{attribute}', which is not a submodule on rank "
+                f"{self._context.agreement.rank}. Make it an attribute of the LightningModule on every rank."
+            )
+        return metric
 
 
-def _finite_if_weightless(value: torch.Tensor, batch_size: Any) -> torch.Tensor:
-    """A mean over no samples is NaN, which Lightning would multiply by 0 and add to the epoch's total."""
-    if isinstance(batch_size, torch.Tensor) and batch_size.device == value.device:
-        return value.where(batch_size.reshape(()) != 0, 0)
-    return torch.zeros_like(value) if batch_size is not None and batch_size == 0 else value
+def named(calls: Iterable[LogCall]) -> dict[CallName, LogCall]:
+    found: dict[CallName, LogCall] = {}
+    repeats: dict[tuple[str, str], int] = {}
+    for call in calls:
+        fx, name = call.key.settings[:2]
+        repeat = repeats[fx, name] = repeats.get((fx, name), -1) + 1
+        found[CallName(fx, name, repeat)] = call
+    return found
 
 
-def _move_unless_there(result: Any, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lightning moves an entry at every `self.log`, by a walk over its attributes that is most of that call's time."""
-    is_there = not kwargs and len(args) == 1 and result.value.device == args[0]
-    return result if is_there else move(*args, **kwargs)
+def _is_the_loss(passed: tuple[Any, int | None], logged: Scalar, loss: torch.Tensor, value: Scalar) -> bool:
+    """Whether a logged value is the loss. A copy, as from `.detach()` or `.item()`, can be told only on the CPU."""
+    given, version = passed
+    if isinstance(value, torch.Tensor) or isinstance(logged, torch.Tensor):
+        return given is loss and version == loss._version
+    number = given if isinstance(given, float) else logged  # Lightning has rounded a float to 32 bits.
+    return bool(number == value or (number != number and value != value))

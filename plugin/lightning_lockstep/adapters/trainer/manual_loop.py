@@ -1,49 +1,64 @@
-"""Manual optimization: the step, whose backwards and updates reach the engine through the strategy."""
+"""Manual optimization, whose backwards and updates reach the engine through the strategy."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.metrics import Metrics
+from typing_extensions import override
+
+from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
 
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.optimization.manual import _ManualOptimization
 
-class ManualLoop:
-    def __init__(self, context: Context, metrics: Metrics) -> None:
-        self._context, self._metrics = context, metrics
-        self._loop = context.trainer.fit_loop.epoch_loop.manual_optimization
-        self.step = ManualStep(context.engine)
+    from lightning_lockstep.adapters.trainer.run import TrainerRun
+else:
+    _ManualOptimization = object
 
-    def patch(self) -> None:
-        self._context.patches.wrap(self._loop, "advance", self._advance)
 
-    def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
-        """Call `step` with a closure that ends with all of `optimizer`'s gradients averaged, and returns one loss."""
-        is_empty = closure is self._context.lightning.optimizer.do_nothing_closure
-        result = step(lambda: self.step.before_update(optimizer, None if is_empty else closure()))
-        self.step.after_update(optimizer)
-        return result
+class ManualLoop(Subclass, _ManualOptimization):
+    @override
+    def attach(self, run: "TrainerRun") -> None:
+        self.step = ManualStep(run.engine)
+        self._run = run
 
-    def _advance(self, advance: Callable[[dict[str, Any]], None], kwargs: dict[str, Any]) -> None:
-        trainer = self._context.trainer
-        if self._context.options.loss_weight is not None:
+    @override
+    def advance(self, kwargs: Any) -> None:
+        trainer, context = self.trainer, self._run.context
+        if context.options.loss_weight is not None:
             raise ConfigurationError(
                 "loss_weight needs automatic optimization, where a step has one loss, and this module has "
                 "automatic_optimization=False. Leave it out: a mean cross-entropy is weighted by its labels anyway."
             )
-        with self._context.engine.forward():
-            self.step.begin(plan_is_known="batch" in kwargs)
-            advance(kwargs)
-        stateful = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        self.step.begin()
+        with context.engine.forward():
+            super().advance(kwargs)
+
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        stateful = [*trainer.optimizers, *schedulers, trainer.precision_plugin, self.optim_step_progress]
         # The step's updates are made, so a survivor goes on to the end of the batch, where it can be rescued.
-        with suppress(RankFailedError) if self._context.options.rescue_dir else nullcontext():
-            if self.step.end([*stateful, trainer.precision_plugin, self._loop.optim_step_progress]):
-                self._metrics.forget_computed()
-        if "weight" in self._loop._output:
-            self._context.notices.once(
+        with suppress(RankFailedError) if context.options.rescue_dir else nullcontext():
+            if self.step.end(stateful):
+                self._run.metrics.forget_computed()
+        if "weight" in self._output:
+            context.notices.once(
                 "manual weight",
                 "The 'weight' in training_step's result has no effect under manual optimization, since backward is "
                 "over by then. Gradients are weighted by each rank's samples, or a cross-entropy's by its labels.",
             )
+
+    def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
+        """Call `step` with a closure that ends with all of `optimizer`'s gradients averaged, and returns one loss."""
+
+        def averaging_closure() -> Any:
+            loss = None
+            if closure is not self._run.context.lightning.optimizer.do_nothing_closure:
+                with self._run.engine.random.own():
+                    loss = closure()
+            return self.step.before_update(optimizer, loss)
+
+        result = step(averaging_closure)
+        self.step.after_update(optimizer)
+        return result

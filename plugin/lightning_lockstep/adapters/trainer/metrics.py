@@ -62,40 +62,44 @@ class Metrics:
             vars(metric).update(own)
         return value.squeeze() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
-    def compute(self, metric: Metric, everyone: Sequence[States]) -> Any:
-        """The metric's value for these ranks' `states`, without communicating."""
-        parts = _metrics_in(metric)
-        counts = [part._update_count for part in parts]
-        for position, part in enumerate(parts):
-            self._fetched[id(part)] = [states[position] for states in everyone]
-            part._computed, part._update_count = None, max(1, part._update_count)
+    @contextmanager
+    def computing_from(self, given: Sequence[tuple[Metric, Sequence[States]]]) -> Iterator[None]:
+        """In here each metric's `compute()` is its value for the `states` of some ranks, and does not communicate."""
+        counts: dict[int, tuple[Metric, int]] = {}
+        for metric, everyone in given:
+            for position, part in enumerate(_metrics_in(metric)):
+                self._fetched[id(part)] = [states[position] for states in everyone]
+                counts.setdefault(id(part), (part, part._update_count))
+                part._computed = None
+                part._update_count = max(1, part._update_count)  # Another rank may have had all the updates.
         try:
-            return metric.compute()
+            yield
         finally:
             self._fetched.clear()
-            for part, count in zip(parts, counts, strict=True):
-                part._computed, part._update_count = None, count
+            for part, count in counts.values():
+                part._computed = None
+                part._update_count = count
 
     def forget_computed(self) -> None:
         """A rank that skips an update would answer the next `compute()` from its cache, leaving others waiting."""
         for metric in self._registry.known():
             metric._computed = None
 
-    def set_aside(self) -> None:
-        """Until `put_back`, metrics work as always, but what they are given counts for nothing."""
-        if self._set_aside is None:
-            self._set_aside = {}
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For a stand-in's batch. In here metrics work as always, but what they are given counts for nothing."""
+        self._set_aside = set_aside = dict[int, _SetAside]()
+        try:
             for metric in self._registry.all():
                 self.on_new_metric(metric)
-
-    def put_back(self) -> None:
-        if self._set_aside is not None:
-            set_aside, self._set_aside = self._set_aside, None
+            yield
+        finally:
+            self._set_aside = None
             self._while_set_aside.undo()
             for aside in set_aside.values():
                 aside.put_back()
 
-    def remember(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """Returns a function that takes all metrics back to this moment."""
         saved = [
             (metric, SavedMetric(metric), metric._forward_cache, self._batch_states.get(metric))
@@ -105,7 +109,9 @@ class Metrics:
         def restore() -> None:
             for metric, state, value, batch_state in saved:
                 state.restore()
-                metric._forward_cache, metric._computed, self._batch_states[metric] = value, None, batch_state
+                metric._forward_cache = value
+                metric._computed = None
+                self._batch_states[metric] = batch_state
 
         return restore
 

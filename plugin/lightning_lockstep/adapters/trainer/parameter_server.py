@@ -12,7 +12,7 @@ from torch import nn
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.run import Run
+from lightning_lockstep.adapters.trainer.run import TrainerRun
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.launch.server import Session, Site
@@ -65,9 +65,9 @@ class RemoteRun:
                 optimizer.state[self._placement.placeholder_for(parameter)] = optimizer.state.pop(parameter)
             self._early_state = take_remote_state(optimizer)
 
-    def begin_fit(self, run: Run) -> None:
-        assert run.fit is not None
-        run.fit.entry.remote = run.fit.resuming.remote = self
+    def begin_fit(self, run: TrainerRun) -> None:
+        run.entry.remote = self
+        run.resuming.remote = self
         run.engine.gatherer.keep_backward_in_order()
         precision = self._context.trainer.precision_plugin
         self._patches.wrap(self._context.module, "zero_grad", self._zero_grad)
@@ -91,9 +91,9 @@ class RemoteRun:
 
     def backward(self, loss: torch.Tensor) -> None:
         self._optimizer.before_backward()
-        engine = self._context.engine
-        if not (engine.attempt.uses_own_graph or engine.batch.crossings):  # backward would reach it from the anchors
-            self.client.end_batch()
+        local_loss = self._context.trainer.fit_loop.epoch_loop.automatic_optimization.local_loss
+        if not (local_loss.is_differentiable or self._context.engine.batch.collective_outputs):
+            self.client.end_batch()  # Backward would otherwise reach the step's graph from its remote calls.
         for leaf, gradient in self.client.backward(loss).items():
             leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
             with torch.no_grad():  # the reducer's is among them

@@ -1,75 +1,104 @@
 """One Trainer call on one rank: it puts the parts of the adapter together, and takes them down again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
+from lightning_lockstep.adapters.checkpoints.connector import CheckpointConnector
+from lightning_lockstep.adapters.checkpoints.entry import CheckpointEntry
+from lightning_lockstep.adapters.checkpoints.rescue import Rescue
+from lightning_lockstep.adapters.checkpoints.resume import Resuming
+from lightning_lockstep.adapters.embeddings import watch_embeddings
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer import weight_edits
-from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
-from lightning_lockstep.adapters.trainer.checkpoint_loading import patch_checkpoint_loading
+from lightning_lockstep.adapters.trainer.automatic_loop import AutomaticLoop
+from lightning_lockstep.adapters.trainer.batches import Batches
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.evaluation_loop import patch_evaluation_loops
+from lightning_lockstep.adapters.trainer.evaluation_loop import EvaluationLoop
 from lightning_lockstep.adapters.trainer.fit_loop import FitLoop
-from lightning_lockstep.adapters.trainer.loaders import Loaders
+from lightning_lockstep.adapters.trainer.loaders import DataConnector, Loaders
 from lightning_lockstep.adapters.trainer.logs import Logs
+from lightning_lockstep.adapters.trainer.manual_loop import ManualLoop
 from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.adapters.trainer.passes import mark_passes
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
-from lightning_lockstep.adapters.trainer.rescue import Rescue
-from lightning_lockstep.adapters.trainer.resume import Resuming
-from lightning_lockstep.adapters.trainer.script_copies import compare_settings
+from lightning_lockstep.adapters.trainer.results import LoggerConnector, Results
 from lightning_lockstep.adapters.trainer.signals import SignalGuard
+from lightning_lockstep.adapters.trainer.splitting import Splitting
+from lightning_lockstep.adapters.trainer.training_loop import TrainingLoop
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
+from lightning_lockstep.collectives.all_gather import PaddedAllGather
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.engine.all_gather import PaddedAllGather
-from lightning_lockstep.engine.records import Stage
+from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.replica import start_equal
+from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
 from lightning_lockstep.health.notices import Notices
 
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+_MODULE_GRADIENT_HOOKS = (*_GRADIENT_HOOKS, "configure_gradient_clipping", "optimizer_step", "backward")
 
-class Run:
-    """All ranks make one together, as soon as they have met."""
+
+class TrainerRun:
+    """All ranks make one together, as soon as they have met. The strategy and Lightning's subclassed loops call it."""
 
     def __init__(self, module: pl.LightningModule, options: Options, agreement: Agreement) -> None:
-        trainer, notices, patches = module.trainer, Notices(agreement.rank), Patches()
+        trainer: Any = module.trainer
+        notices, patches = Notices(agreement.rank), Patches()
         self.engine = engine = Engine(agreement, options, notices)
         patches.defer(engine.close)
         self.context = context = Context(
             trainer, module, options, agreement, engine, patches, notices, namespace_of(trainer)
         )
-        self.fit: FitLoop | None = None
-        self.rescue: Rescue | None = None
-        self._short_lived = ranks_end_with_call()
-        self._finished = False
-        self.all_gather = PaddedAllGather(engine, notices, lambda _: module._current_fx_name in tuple(Stage))
-        patches.wrap(module, "all_gather", self.all_gather.collection)
-        self._metrics = Metrics(context)
-        self.logs = engine.logs = Logs(context, self._metrics)
-        self.signals = SignalGuard(trainer, agreement.world, patches)
-        self._batches = Batches(context, self.logs, self._metrics, self.signals)
-        self._resuming = Resuming(context, self.logs)
-        self._loaders = Loaders(context, self._describe_transport, self._resuming.watch)
+        self.is_fit = trainer.state.fn == "fit"
+        self.blocks_sync = False
+        self._is_short_lived = ranks_end_with_call()
+        self._has_finished = False
 
-        for part in (self.logs, self._loaders, self._batches.splitting, PredictionLoop(context, self._batches)):
-            part.patch()
-        patch_evaluation_loops(context, self._batches, self.logs)
-        patch_checkpoint_loading(context)
-        if trainer.state.fn == "fit":
-            mark_passes(context)
-            self._resuming.patch()
-            Tuning(context, self._resuming).patch()
-            if options.rescue_dir is not None:
-                self.rescue = Rescue(context, options.rescue_dir)
-                self.rescue.patch_loading()
-        patches.wrap(trainer._logger_connector, "on_batch_end", self._end_batch)
+        self.metrics = Metrics(context)
+        self.logs = Logs(context, self.metrics)
+        engine.contributors.append(self.logs)
+        self.signals = SignalGuard(trainer, agreement.world, patches)
+        self.batches = Batches(context, self.metrics, self.signals)
+        self.resuming = Resuming(context, self.logs, self.metrics)
+        self.entry = CheckpointEntry(context, self.metrics, lambda: self.resuming.pending)
+        self.loaders = Loaders(context, self._describe_transport, self.resuming.watch)
+        self.tuning = Tuning(context, self.resuming)
+        self.all_gather = PaddedAllGather(
+            agreement, engine.collectives, notices, lambda _: module._current_fx_name in tuple(Stage)
+        )
+        self.rescue: Rescue | None = None
+        if self.is_fit and options.rescue_dir is not None:
+            self.rescue = Rescue(context, self.entry, options.rescue_dir)
+        self.splitting: Splitting | None = None
+        if options.on_oom == "split":
+            self.splitting = Splitting(context, self.metrics, self.logs)
+            self.batches.contributors.append(self.splitting.notice)
+
+        patches.subclass(trainer._data_connector, DataConnector, self)
+        patches.subclass(trainer._logger_connector, LoggerConnector, self)
+        patches.subclass(trainer._checkpoint_connector, CheckpointConnector, self)
+        patches.wrap(trainer, "save_checkpoint", trainer._checkpoint_connector.save_together)
         patches.wrap(trainer, "_run_stage", self._run_stage)
+        patches.wrap(module, "all_gather", self.all_gather.collection)
+        if self.is_fit:
+            self.loaders.serve(trainer.fit_loop, Stage.TRAINING)
+            patches.subclass(trainer.fit_loop.epoch_loop._results, Results, self)
+            self._subclass_evaluation(trainer.fit_loop.epoch_loop.val_loop, Stage.VALIDATION)
+        elif trainer.state.fn == "validate":
+            self._subclass_evaluation(trainer.validate_loop, Stage.VALIDATION)
+        elif trainer.state.fn == "test":
+            self._subclass_evaluation(trainer.test_loop, Stage.TEST)
+        else:
+            self.loaders.serve(trainer.predict_loop, Stage.PREDICTION)
+            patches.subclass(trainer.predict_loop, PredictionLoop, self)
 
     def start_equal(self) -> None:
         """Call this once the model is on its device, and before optimizers copy any of it."""
@@ -78,55 +107,131 @@ class Run:
 
     def begin(self, syncs_batch_norm: bool) -> None:
         """Call this once the optimizers exist."""
-        self._metrics.discover()
-        if self._short_lived:
-            self._metrics.drop_copies()
-        if self.context.trainer.state.fn == "fit":
-            context = self.context
-            sync_batch_norm(context.module, self.engine, context.patches, context.notices, syncs_batch_norm)
-            self.fit = FitLoop(self.context, self._batches, self.logs, self._metrics, self._resuming, self.rescue)
-            self.fit.patch()
-            weight_edits.watch_hooks(self.context)
-            weight_edits.mention_batch_norm(self.context, syncs_batch_norm)
-            compare_settings(self.context)
-        weight_edits.watch_embeddings(self.context)
-        self._loaders.diverge()
+        context = self.context
+        self.metrics.discover()
+        if self._is_short_lived:
+            self.metrics.drop_copies()
+        if self.is_fit:
+            self._begin_fit(syncs_batch_norm)
+        hook = context.trainer.strategy._ddp_comm_hook
+        if context.agreement.size > 1 and (hook is None or keeps_replicas_equal(hook)):
+            watch_embeddings(context.module, self.engine, context.patches, context.notices)
 
     def end(self) -> dict[str, Any] | None:
         """Undo every patch. After a fit, returns what a checkpoint that is saved later needs."""
         try:
-            if not (self._finished or tuner_is_leaving(self.context)) or self.context.agreement.world.failed:
+            if not (self._has_finished or tuner_is_leaving(self.context)) or self.context.agreement.world.failed:
                 return None
-            state = self.fit.entry.state(together=True) if self.fit and self._finished else None
-            if self.rescue and self._finished:
+            state = self.entry.state(together=True) if self.is_fit and self._has_finished else None
+            if self.rescue and self._has_finished:
                 self.rescue.finish()
-            if self._short_lived:
-                self._metrics.hand_to_first_rank()
-            self._loaders.rejoin()
+            if self._is_short_lived:
+                self.metrics.hand_to_first_rank()
+            self.engine.random.join()
             return state
         finally:
-            self._metrics.put_back()
             self.context.patches.undo()
 
-    def _end_batch(self, on_batch_end: Callable[[], None]) -> None:
-        """Training and evaluation both call this after a batch's hooks, and then read its logged values."""
-        trainer = self.context.trainer
-        if self.fit is not None and trainer.training:
-            self.fit.training.end_batch()
-        else:
-            self._batches.end(next_reader(trainer._evaluation_loop))
-        on_batch_end()
+    # What the strategy passes on
 
-    def _run_stage(self, run: Callable[[], Any]) -> Any:
-        self._metrics.discover()
-        result = run()
+    def step(self, stage: Stage, run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the user's step on this rank's own random stream."""
+        with self.engine.random.own():
+            output = (
+                run_step(*args, **kwargs) if self.splitting is None else self.splitting.step(stage, run_step, *args)
+            )
+        plan = self.engine.batch.plan
+        has_padding = stage is Stage.PREDICTION and plan.count < plan.rows
+        return take_rows(output, plan.rows, range(plan.count)) if has_padding else output
+
+    def backward(self, loss: torch.Tensor, scaled: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
+        """`scaled` is the loss as a loss scaler has left it, and `run` does its backward."""
+        loop = self.context.trainer.fit_loop.epoch_loop
+        if loop.automatic_optimization.awaits_backward:
+            loop.automatic_optimization.backward(scaled, run)
+        else:
+            loop.manual_optimization.step.backward(loss, scaled, run, syncs=not self.blocks_sync)
+
+    @contextmanager
+    def blocking_sync(self) -> Iterator[None]:
+        """A backward in here only accumulates this rank's gradients."""
+        before = self.blocks_sync
+        self.blocks_sync = True
+        try:
+            yield
+        finally:
+            self.blocks_sync = before
+
+    def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
+        with self.engine.update():
+            if self.context.module.automatic_optimization:
+                return step(closure)
+            return self.context.trainer.fit_loop.epoch_loop.manual_optimization.update(optimizer, closure, step)
+
+    def _subclass_evaluation(self, loop: Any, stage: Stage) -> None:
+        self.loaders.serve(loop, stage)
+        self.context.patches.subclass(loop, EvaluationLoop, self)
+        self.context.patches.subclass(loop._results, Results, self)
+
+    def _begin_fit(self, syncs_batch_norm: bool) -> None:
+        context, patches, trainer = self.context, self.context.patches, self.context.trainer
+        sync_batch_norm(context.module, self.engine, patches, context.notices, syncs_batch_norm)
+        self.engine.train(context.module, self._optimizers, _describe_training(context, syncs_batch_norm))
+        epoch_loop = trainer.fit_loop.epoch_loop
+        patches.subclass(trainer.fit_loop, FitLoop, self)
+        patches.subclass(epoch_loop, TrainingLoop, self)
+        patches.subclass(epoch_loop.automatic_optimization, AutomaticLoop, self)
+        patches.subclass(epoch_loop.manual_optimization, ManualLoop, self)
+        self.logs.watch_graphs()
+        self.tuning.watch_finders()
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, context.lightning.callbacks.ModelCheckpoint):
+                patches.wrap(callback, "_monitor_candidates", self._merge_logs_first)
+
+    def _merge_logs_first(self, read_monitored: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A ModelCheckpoint may monitor what another callback has logged in the same hook."""
+        if not self.context.agreement.world.failed:
+            self.logs.merge()
+        return read_monitored(*args, **kwargs)
+
+    def _run_stage(self, run_loop: Callable[[], Any]) -> Any:
+        self.metrics.discover()
+        if self.is_fit:
+            self.entry.begin_fit()
+        result = run_loop()
         self.engine.shrunk_rows.share()
-        self._finished = True
+        self._has_finished = True
         return result
 
+    def _optimizers(self) -> list[Any]:
+        return list(map(self.context.lightning.unwrapped, self.context.trainer.optimizers))
+
     def _describe_transport(self) -> str:
-        if self.fit is not None:
+        if self.engine.trains:
             return self.engine.replica.reducer.transport.name
         agreement = self.context.agreement
         on_cpu = agreement.world.device.type == "cpu"
         return "shared memory" if agreement.in_shared_memory and on_cpu else agreement.world.backend
+
+
+def _describe_training(context: Context, syncs_batch_norm: bool) -> Training:
+    trainer, module, strategy = context.trainer, context.module, context.trainer.strategy
+    is_overridden, callbacks = context.lightning.is_overridden, context.lightning.callbacks
+    has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+    edits_gradients = (
+        not module.automatic_optimization
+        or any(is_overridden(hook, module) for hook in _MODULE_GRADIENT_HOOKS)
+        or any(is_overridden(hook, callback) for hook in _GRADIENT_HOOKS for callback in trainer.callbacks)
+    )
+    return Training(
+        comm_hook=strategy._ddp_comm_hook,
+        comm_wrapper=strategy._ddp_comm_wrapper,
+        comm_state=strategy._ddp_comm_state,
+        is_manual=not module.automatic_optimization,
+        syncs_batch_norm=syncs_batch_norm,
+        has_scaler=has_scaler,
+        edits_gradients=edits_gradients,
+        reads_gradients=edits_gradients or has_scaler or bool(trainer.gradient_clip_val),
+        watches_loss=any(isinstance(callback, callbacks.SpikeDetection) for callback in trainer.callbacks),
+        wraps_backward=is_overridden("backward", module),
+    )

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.records import Field, Fields, Parts
-from lightning_lockstep.engine.records import Stage
 
 _SPLIT = Field("split", None)
 

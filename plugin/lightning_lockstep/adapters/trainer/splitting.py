@@ -1,27 +1,32 @@
 """`on_oom="split"`: a rank that runs out of memory takes its step back, and runs the batch again in parts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
+from torchmetrics import Metric
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.held_logs import HeldLogs
-from lightning_lockstep.adapters.trainer.logs import Logs
+from lightning_lockstep.adapters.trainer.log_calls import CallName, LogCall, joined_call
+from lightning_lockstep.adapters.trainer.logs import Logs, named
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.adapters.trainer.snapshot import Snapshot
 from lightning_lockstep.adapters.trainer.split_notice import SplitNotice
 from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Scalar
-from lightning_lockstep.data import randomness, structures
-from lightning_lockstep.data.partition import split
+from lightning_lockstep.data import structures
+from lightning_lockstep.data.partition import BatchPlan, split
 from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
-from lightning_lockstep.engine.records import Stage
-from lightning_lockstep.engine.split_loss import Gradients, SplitLoss, collected, hand_over, weighted_part
+from lightning_lockstep.engine.step import Differentiate
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.gradients.buffers import BufferCopy
+from lightning_lockstep.losses.means import Rates
+from lightning_lockstep.losses.step_loss import LocalLoss
+from lightning_lockstep.losses.values import LocalMean, pooled
+from lightning_lockstep.losses.weighting import nonzero
 
 T = TypeVar("T")
 
@@ -37,8 +42,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class _Step:
     """The call of the step in hand.
 
-    The step may edit `batch`, so parts are cut from its copy `spare`. `restore` takes metrics, buffers and the random
-    state back to before the step.
+    The step may edit `batch`, so parts are cut from its copy `spare`. `before` is from before the step.
     """
 
     stage: Stage
@@ -48,66 +52,72 @@ class _Step:
     more: tuple[Any, ...]
     rows: int
     calls_before: int
-    restore: Callable[[], None]
-    loss: SplitLoss | None = None
-    logged: list[Any] = field(default_factory=list)
+    before: Snapshot
+    loss: LocalMean | None = None  # of a training batch that has run in parts
+
+
+class _Part(NamedTuple):
+    """What one part of a batch has given, without any graph."""
+
+    output: Any
+    rows: int
+    loss: LocalMean | None
+    calls: dict[CallName, LogCall]
 
 
 class Splitting:
-    """Runs each step so that it can be taken back, and halves the size of its parts until they fit."""
+    """Runs each step so that it can be taken back, and halves the size of its parts until they fit.
+
+    A rank's share of the loss is known only once all parts have run, but a part's backward must come before the next
+    part's forward. So the parts of a training batch run twice: for their outputs, and then for their gradients. It is
+    all local. No bucket leaves until the rank has its whole gradient, so the other ranks only wait.
+    """
 
     def __init__(self, context: Context, metrics: Metrics, logs: Logs) -> None:
-        self._context, self._engine, self._trainer, self._metrics = context, context.engine, context.trainer, metrics
-        self._losses, self._held = logs.losses, HeldLogs(context, logs.losses)
-        self.is_on = context.options.on_oom == "split"
+        self._context = context
+        self._engine = context.engine
+        self._metrics = metrics
+        self._logs = logs
         self._most_rows: dict[Stage, int] = {}  # the size of a part, in each stage that has run out of memory
         self._step: _Step | None = None
         self._is_repeating = False
-        self.notice = SplitNotice(context, self._most_rows) if self.is_on else None
+        self.notice = SplitNotice(context, self._most_rows)
 
-    @property
-    def loss(self) -> SplitLoss | None:
-        """Between a training step and its backward, if the batch was split."""
-        return self._step.loss if self._step else None
-
-    def patch(self) -> None:
-        if self.is_on:
-            self._held.patch()
-            for stage in Stage:
-                self._context.patches.wrap(self._trainer.strategy, stage.value, partial(self._run_step, stage))
-
-    def backward(self, graph: Any, whole: Callable[[], None], share: Scalar, rates: Sequence[Scalar]) -> None:
-        """Run `whole`, the usual backward, or else parts. `graph` has Lightning's tensors that keep the graph alive."""
-        engine, step, self._step = self._engine, self._step, None
-        assert step is not None
-        gradients: Gradients | None = None
-        if step.loss is None:
-            try:
-                with collected(engine) as found:
-                    whole()
-                gradients = found
-            except Exception as error:
-                self._halve(step, engine.batch.plan.rows, error)
-        elif step.loss.is_one_mean:
-            gradients = step.loss.scaled(share, rates)
-        if engine.is_standing_in and (step.loss is not None or gradients is None):
-            return
-        if gradients is None:
-            self._let_go(step, graph)
-            gradients = self._repeat(step, share, rates)
-        hand_over(engine, gradients)
-
-    def _run_step(self, stage: Stage, run: Callable[..., Any], batch: Any, *more: Any) -> Any:
+    def step(self, stage: Stage, run: Callable[..., Any], batch: Any, *more: Any) -> Any:
         engine = self._engine
         if self._is_repeating:
             return run(batch, *more)
         plan = (engine.batch.plan.parts or [engine.batch.plan])[0]
         rows = plan.count if stage is Stage.TRAINING and 0 < plan.count < plan.rows else plan.rows  # no padding
-        step = _Step(stage, run, batch, copied(batch), more, rows, engine.collectives.calls, self._remember())
-        output, release = self._until_it_fits(step, self._attempt)
-        release()
+        step = _Step(stage, run, batch, copied(batch), more, rows, engine.collectives.calls, self._snapshot())
+        output = self._until_it_fits(step, self._attempt)
         self._step = step if stage is Stage.TRAINING and self._context.module.automatic_optimization else None
         return output
+
+    def stand_for_parts(self, local: LocalLoss) -> None:
+        """The joined loss of a split batch has no graph, so give it the parts' samples and divisors."""
+        if self._step and self._step.loss and local.mean and not local.is_by_weight:
+            local.mean = self._step.loss
+
+    def backward(self, local: LocalLoss, graph: Any, whole: Differentiate, share: Scalar, rates: Rates) -> None:
+        """Run `whole`, the usual backward, or else the parts'. The tensors in `graph` keep the step's graph alive."""
+        step, reducer = self._step, self._engine.replica.reducer
+        assert step is not None
+        self._step = None
+        if step.loss is None:
+            try:
+                with reducer.collecting(self._context.module.parameters()) as gradients:
+                    whole(share, rates)
+            except Exception as error:
+                self._halve(step, self._engine.batch.plan.rows, error)
+            else:
+                return reducer.accumulate_all(gradients)
+        if local.mean is not None:
+            for tensor in graph:
+                tensor.detach_()
+            local.release_graph()
+            self._free()
+            reducer.accumulate_all(self._repeat(step, local.mean, share, rates))
 
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
@@ -123,112 +133,117 @@ class Splitting:
                     return attempt(step, runs)
             except Exception as error:
                 self._halve(step, len(runs[0]), error)
-            step.loss, step.logged = None, []
             self._free()  # here, where the error's traceback no longer holds the attempt's tensors
-            step.restore()
+            step.before.restore()
 
-    def _attempt(self, step: _Step, runs: list[range]) -> tuple[Any, Callable[[], None]]:
-        """Returns the step's output, and a function that logs its values."""
+    def _attempt(self, step: _Step, runs: list[range]) -> Any:
+        """Returns the step's output."""
         if len(runs[0]) == self._engine.batch.plan.rows:
-            with self._held.holding() as calls:
-                return step.run(step.batch, *step.more), partial(self._held.release, calls)
+            return step.run(step.batch, *step.more)
         with self._metrics.in_parts() as end_part:
-            run_part = partial(self._run_part, step, end_part)
-            outputs = self._train_parts(step, runs, run_part) if step.stage is Stage.TRAINING else map(run_part, runs)
-            kept = [(output, len(run)) for output, run in zip(outputs, runs, strict=True) if output is not None]
-        output: Any = join_rows(*zip(*kept, strict=True)) if kept else None
-        if step.loss is not None and kept:
-            whole, like = step.loss.finish(), output["loss"]
-            output["loss"] = torch.as_tensor(whole.value, dtype=like.dtype, device=like.device).clone().requires_grad_()
-            output.update({"weight": whole.weight} if "weight" in output else {})
-        return output, partial(self._held.release_joined, step.logged, step.rows)
+            parts = [self._run_part(step, end_part, run) for run in runs]
+        self._join_logs(parts, step.rows)
 
-    def _train_parts(self, step: _Step, runs: list[range], run_part: Callable[[range], Any]) -> list[Any]:
-        engine = self._engine
-        step.loss = loss = SplitLoss(engine, self._differentiate, len(runs))
-        if loss.is_one_mean and engine.attempt.accumulation.is_first:
-            self._trainer.optimizers[0].zero_grad()  # Lightning does so only after the step, and memory is short
-        with collected(engine) as loss.gradients:
-            return list(map(run_part, runs))
+        kept = [part for part in parts if part.output is not None]
+        if not kept:
+            return None
+        output = join_rows([part.output for part in kept], [part.rows for part in kept])
+        if step.stage is Stage.TRAINING:
+            step.loss, like = pooled([part.loss for part in kept if part.loss is not None]), output["loss"]
+            output["loss"] = torch.as_tensor(step.loss.value, dtype=like.dtype, device=like.device).clone()
+            output["loss"].requires_grad_()
+            if "weight" in output:
+                output["weight"] = step.loss.weight
+        return output
 
-    def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> Any:
-        part = self._part(step, run)
-        with self._held.holding() as calls:
-            output = step.run(part, *step.more)
-        end_part()
-        loss = weight = None
-        if step.loss is not None:
-            self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed output.
-            loss, weight = loss_and_weight(self._context, output, part)
-        step.logged.append(self._held.read(calls, len(run), loss, weight))
-        if step.loss is not None and loss is not None:
-            step.loss.add(loss, weight, self._samples(run))
-            output = dict(output) if isinstance(output, Mapping) else {"loss": loss}
-        return structures.map_tensors(torch.Tensor.detach, output)
+    def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> _Part:
+        batch, logs, mean = self._cut(step, run), self._logs, None
+        first_call = len(logs.held)
+        logs.part = self._plan_of(run)
+        try:
+            output = step.run(batch, *step.more)
+            end_part()
+            if step.stage is Stage.TRAINING:
+                self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed one.
+                loss, local = self._read_loss(output, batch, run)
+                if loss is not None:
+                    logs.recognise(logs.held[first_call:], loss, local)
+                    output, mean = dict(output) if isinstance(output, Mapping) else {"loss": loss}, local.mean
+        finally:
+            logs.part = None
+        self._engine.losses.reader.forget()
+        calls = logs.held[first_call:]
+        del logs.held[first_call:]
+        for call in calls:
+            call.given = None
+        return _Part(structures.map_tensors(torch.Tensor.detach, output), len(run), mean, named(calls))
 
-    def _repeat(self, step: _Step, share: Scalar, rates: Sequence[Scalar]) -> Gradients:
+    def _join_logs(self, parts: list[_Part], rows: int) -> None:
+        """Hold the calls that the whole batch would have made. A Metric has seen all parts by itself."""
+        for name in dict.fromkeys(name for part in parts for name in part.calls):
+            logged = [part for part in parts if name in part.calls]
+            logged = [part for part in logged if part.calls[name].counts] or logged
+            call = logged[-1].calls[name]
+            if isinstance(call.logged, Metric):
+                joined = self._logs.metric_call(call.key.settings, call.logged, self._engine.batch.plan.count)
+                joined.counts = call.counts
+            else:
+                joined = joined_call([part.calls[name] for part in logged], [part.rows for part in logged], rows)
+            self._logs.held.append(joined)
+
+    def _repeat(self, step: _Step, whole: LocalMean, share: Scalar, rates: Rates) -> dict[torch.Tensor, torch.Tensor]:
         """Run the parts for their gradients alone. The batch's logs, metrics and buffers have counted already."""
+        context, losses = self._context, self._engine.losses
 
-        def run_part(run: range) -> None:
-            part = self._part(step, run)
-            with self._held.holding():
-                output = self._context.lightning.call._call_strategy_hook(self._trainer, step.stage, part, *step.more)
-            loss, weight = loss_and_weight(self._context, output, part)
-            if loss is not None:
-                loss = weighted_part(self._engine, loss, weight, self._samples(run), share, rates)
-            if loss is not None:
-                self._differentiate(loss)
+        def run_part(run: range, parts: int) -> None:
+            batch = self._cut(step, run)
+            output = context.lightning.call._call_strategy_hook(context.trainer, step.stage, batch, *step.more)
+            self._logs.held.clear()
+            loss, local = self._read_loss(output, batch, run)
+            if loss is not None and local.mean is not None:
+                losses.divide_part(local, whole, rates)
+                losses.reader.forget()
+                # As among ranks, the parts' shares average to 1, so a gradient that a layer injects is averaged too.
+                self._differentiate(loss * (share * parts * local.weight / nonzero(whole.weight)))
 
-        def attempt(_: _Step, runs: list[range]) -> Gradients:
-            with collected(self._engine) as gradients:
+        def attempt(_: _Step, runs: list[range]) -> dict[torch.Tensor, torch.Tensor]:
+            with self._engine.replica.reducer.collecting(context.module.parameters()) as gradients:
                 for run in runs:
-                    run_part(run)
+                    run_part(run, len(runs))
+            for gradient in gradients.values():
+                gradient.div_(len(runs))
             return gradients
 
-        restore_counted, self._is_repeating = self._remember(), True
+        self._is_repeating = True
         try:
-            step.restore()
-            return self._until_it_fits(step, attempt)
+            with self._snapshot().rolled_back():
+                step.before.restore()
+                return self._until_it_fits(step, attempt)
         finally:
             self._is_repeating = False
-            restore_counted()
 
-    def _part(self, step: _Step, run: range) -> Any:
+    def _cut(self, step: _Step, run: range) -> Any:
         return take_rows(step.spare, self._engine.batch.plan.rows, run, keep=copied)
 
-    def _samples(self, run: range) -> int:
+    def _plan_of(self, run: range) -> BatchPlan:
         """A rank's weight counts the samples of all its loaders."""
-        return len(run) * (len(self._engine.batch.plan.parts) or 1)
+        return BatchPlan.of([len(run) * (len(self._engine.batch.plan.parts) or 1)], 0)
+
+    def _read_loss(self, output: Any, batch: Any, run: range) -> tuple[torch.Tensor | None, LocalLoss]:
+        loss, weight = loss_and_weight(self._context, output, batch)
+        return loss, self._engine.losses.read(loss, weight, self._plan_of(run), may_be_global=True)
 
     def _differentiate(self, loss: torch.Tensor) -> None:
-        trainer = self._trainer
+        trainer = self._context.trainer
         plugin, loss = trainer.precision_plugin, loss / trainer.accumulate_grad_batches
         scaler = getattr(plugin, "scaler", None)
         plugin.backward(loss if scaler is None else scaler.scale(loss), self._context.module, trainer.optimizers[0])
 
-    def _remember(self) -> Callable[[], None]:
-        device = self._context.agreement.world.device
-        restore_metrics, buffers = self._metrics.remember(), BufferCopy(self._context.module)
-        random_state = randomness.capture(device)
-
-        def restore() -> None:
-            restore_metrics()
-            buffers.restore()
-            randomness.restore(random_state, device)
-
-        return restore
-
-    def _let_go(self, step: _Step, graph: Any) -> None:
-        """Free a graph whose backward has failed, or the parts' gradients if they are of no use."""
-        step.loss = None
-        for tensor in graph:
-            tensor.detach_()
-        self._engine.attempt.drop_graph()
-        self._losses.forget_given()
-        self._free()
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._context, self._metrics, self._logs)
 
     def _free(self) -> None:
-        self._engine.divisors.reader.forget()
+        self._engine.losses.reader.forget()
         garbage_collection_cuda()
 
     def _halve(self, step: _Step, rows: int, error: Exception) -> None:

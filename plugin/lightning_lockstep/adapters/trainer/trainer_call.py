@@ -8,9 +8,9 @@ from typing import Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoints.loading import hpc_error_put_off
 from lightning_lockstep.adapters.launching import LaunchedCall
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.adapters.trainer.checkpoint_loading import hpc_error_put_off
 from lightning_lockstep.adapters.trainer.signals import SignalGuard, current_guard
 from lightning_lockstep.adapters.trainer.splitting import is_out_of_memory
 from lightning_lockstep.health import causes

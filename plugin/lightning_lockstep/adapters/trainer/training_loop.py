@@ -1,153 +1,160 @@
 """The loop over an epoch's training batches."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_lockstep.adapters.trainer.automatic_loop import AutomaticLoop, BatchCancelled
-from lightning_lockstep.adapters.trainer.batches import Batches, next_reader
-from lightning_lockstep.adapters.trainer.checkpoint_entry import CheckpointEntry
-from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.logs import Logs
-from lightning_lockstep.adapters.trainer.resume import Resuming
+from typing_extensions import override
+
+from lightning_lockstep.adapters.patches import Subclass
+from lightning_lockstep.adapters.trainer.batches import reader_to_read_ahead
+from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.engine.declining import decline
-from lightning_lockstep.engine.records import Stage, Votes
+from lightning_lockstep.engine.records import Votes
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _TrainingEpochLoop
+
+    from lightning_lockstep.adapters.trainer.run import TrainerRun
+else:
+    _TrainingEpochLoop = object
 
 
-class TrainingLoop:
-    def __init__(
-        self,
-        context: Context,
-        batches: Batches,
-        logs: Logs,
-        automatic: AutomaticLoop,
-        entry: CheckpointEntry,
-        resuming: Resuming,
-    ) -> None:
-        self._context, self._engine, self._trainer = context, context.engine, context.trainer
-        self._batches, self._logs, self._automatic = batches, logs, automatic
-        self._entry, self._resuming = entry, resuming
-        self._fit, self._loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
+class _EndedByAnotherRank(Exception):
+    """`on_train_batch_start` has returned -1, but not on this rank."""
+
+
+class TrainingLoop(Subclass, _TrainingEpochLoop):
+    @override
+    def attach(self, run: "TrainerRun") -> None:
+        context = run.context
+        self._run = run
+        self._validates_by_clock = context.lightning.validates_by_clock(self.trainer)
         self._validation_vote: bool | None = None
-        self._lightning = context.lightning
-        self._by_clock = context.lightning.validates_by_clock(self._trainer)
+        self._may_end_epoch = context.lightning.is_overridden("on_train_batch_start", context.module)
+        self._wants_to_end_epoch = False
+        if self._may_end_epoch:
+            context.patches.wrap(context.module, "on_train_batch_start", self._note_response)
 
-    def patch(self) -> None:
-        patches, loop, module = self._context.patches, self._loop, self._context.module
-        patches.wrap(loop, "reset", self._resuming.reset_quietly)
-        patches.wrap(loop, "on_run_start", self._start_epoch)
-        patches.wrap(loop, "advance", self._run_batch)
-        patches.wrap(loop.val_loop, "run", self._validate)
-        if self._lightning.broadcasts_sigterm:  # The vote at each batch's end makes that broadcast needless.
-            patches.set(loop, "_broadcast_sigterm_tensor", lambda: None)
-        if self._lightning.is_overridden("on_train_batch_start", module):
-            patches.wrap(module, "on_train_batch_start", self._decline_together)
-        if self._by_clock:
-            patches.wrap(loop, "_should_check_val_fx", self._validate_together)
-        if any(config.reduce_on_plateau and config.interval == "step" for config in self._trainer.lr_scheduler_configs):
-            patches.wrap(loop, "on_advance_end", self._vote_after_schedulers)
+    @override
+    def reset(self) -> None:
+        if self._run.resuming.pending is None:
+            return super().reset()
+        with warnings.catch_warnings():  # Lightning warns that it cannot resume in mid-epoch, which we can.
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+            super().reset()
+
+    @override
+    def on_run_start(self, data_fetcher: Any) -> None:
+        run = self._run
+        self._results.start_epoch()  # type: ignore[attr-defined]
+        run.loaders.measure(self.trainer.fit_loop)
+        run.batches.vote()
+        super().on_run_start(data_fetcher)
+        run.entry.start_epoch(run.resuming.start_epoch(data_fetcher))
+        run.engine.committed_step = self.trainer.global_step
+
+    @override
+    def advance(self, data_fetcher: Any) -> None:
+        run = self._run
+        if run.rescue is not None:
+            run.rescue.before_batch(data_fetcher)
+        try:
+            if isinstance(data_fetcher, run.context.lightning.DataLoaderIterDataFetcher):
+                with run.batches.fetched_by_step(Stage.TRAINING, data_fetcher.combined_loader) as steps:
+                    run.entry.note(steps)
+                    super().advance(data_fetcher)
+            else:
+                super().advance(_Fetcher(data_fetcher, run))  # type: ignore[arg-type]
+        except _EndedByAnotherRank:
+            self._count_as_declined()
+            raise StopIteration from None
+        finally:
+            run.batches.leave()
+
+    def agree_on_ending_epoch(self) -> None:
+        """All ranks call this after `on_train_batch_start`, and all end the epoch if that returned -1 on any."""
+        if self._may_end_epoch:
+            votes = self._run.engine.vote(Phase.FORWARD, Votes(end_epoch=self._wants_to_end_epoch))
+            if votes.end_epoch and not self._wants_to_end_epoch:
+                raise _EndedByAnotherRank
 
     def end_batch(self) -> None:
-        reader, by_clock = next_reader(self._fit), self._by_clock
+        """All ranks call this after the batch's hooks."""
+        reader = reader_to_read_ahead(self.trainer.fit_loop)
         # Validation may draw random numbers, so the next batch must not be read before it.
-        if reader is not None and reader.can_read_ahead and self._stops_or_validates_next(by_clock):
+        if reader is not None and self._stops_or_validates_next():
             reader = None
+        self._results.count_samples(self._run.engine.batch.plan)  # type: ignore[attr-defined]
         # A signal waits for the end of the accumulation window, so that the step is finished.
-        votes = self._batches.end(reader, not self._fit._should_accumulate(), by_clock and self._validation_is_due())
+        can_stop = not self._should_accumulate()
+        votes = self._run.batches.end(reader, can_stop, validate=self._validates_by_clock and self.validation_is_due())
         self._validation_vote = votes.validate > 0
 
-    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        self._logs.start_epoch()
-        start(fetcher)
-        self._batches.vote()
-        self._entry.start_epoch(self._resuming.start_epoch(fetcher))
-        self._engine.committed_step = self._trainer.global_step
+    @override
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        super().on_advance_end(data_fetcher)
+        for config in self.trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau and config.interval == "step":
+                return self._run.batches.vote()  # `lr_scheduler_step` was the last hook before the loop decides.
 
-    def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        reader = fetcher.combined_loader
+    def validation_is_due(self) -> bool:
+        """This rank's own answer, which needs no exchange."""
+        return super()._should_check_val_fx(self.trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
 
-        def begin() -> Any:
-            step = reader.take()
-            self._entry.note([step])
-            self._batches.begin(Stage.TRAINING, step.plan)
-            return step.batch
+    @override
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        """The ranks' clocks differ, so all validate when the time has come on any."""
+        if not self._validates_by_clock:
+            return super()._should_check_val_fx(data_fetcher)
+        vote = self._validation_vote
+        self._validation_vote = None
+        if vote is None:
+            vote = self._run.engine.vote(Phase.VOTE, Votes(validate=self.validation_is_due())).validate > 0
+        return vote
 
-        try:
-            if isinstance(fetcher, self._lightning.DataLoaderIterDataFetcher):
-                with self._batches.fetched_by_step(Stage.TRAINING, reader) as steps:
-                    self._entry.note(steps)
-                    advance(fetcher)
-            else:
-                advance(_Fetcher(fetcher, begin))
-        except BatchCancelled:
-            self._end_epoch_as_if_declined()
-        finally:
-            self._batches.leave()
+    @override
+    def _broadcast_sigterm_tensor(self) -> None:
+        """The vote at each batch's end makes this broadcast needless."""
 
-    def _decline_together(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Have all ranks end the epoch if `on_train_batch_start` returns -1 on any."""
-        response, module = hook(*args, **kwargs), self._context.module
-        is_planned = module.automatic_optimization and not isinstance(
-            self._fit._data_fetcher, self._lightning.DataLoaderIterDataFetcher
-        )
-        if decline(self._engine, response == -1, self._automatic.accumulation() if is_planned else None):
-            return -1
-        return None if response == -1 else response
+    def _note_response(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        response = hook(*args, **kwargs)
+        self._wants_to_end_epoch = bool(response == -1)
+        return response
 
-    def _end_epoch_as_if_declined(self) -> None:
-        """Leave Lightning's counters and schedulers as its own handling of -1 does."""
-        self._context.notices.once(
-            "declined",
-            "on_train_batch_start returned -1 on some ranks only, so the epoch ends on all. That batch's step had run "
-            "by then: its gradients are dropped, but its logs, metrics and buffers count. Return -1 on all ranks.",
-        )
-        progress = self._loop.batch_progress
-        self._context.module._current_fx_name = None
-        progress.total.started -= 1
-        progress.current.started -= 1
-        progress.increment_processed()
-        if self._lightning.declined_batch_is_last:
-            progress.increment_by(0, is_last_batch=True)
+    def _count_as_declined(self) -> None:
+        """Leave the counters and schedulers as Lightning does on the rank that returned -1."""
+        self._run.context.module._current_fx_name = None
+        self.batch_progress.increment_processed()
+        if self._run.context.lightning.declined_batch_is_last:
+            self.batch_progress.increment_by(0, is_last_batch=True)
             for interval in ("step", "epoch"):
-                self._loop.update_lr_schedulers(interval, update_plateau_schedulers=False)
-        raise StopIteration
+                self.update_lr_schedulers(interval, update_plateau_schedulers=False)
 
-    def _validate(self, run: Callable[[], Any]) -> Any:
-        with self._entry.validating():
-            self._engine.sync_buffers()
-            with self._batches.validating():
-                result = run()
-            self._batches.vote()
-        return result
-
-    def _validate_together(self, is_due: Callable[..., bool], *args: Any) -> bool:
-        vote, self._validation_vote = self._validation_vote, None
-        return self._engine.vote(Phase.VOTE, Votes(validate=is_due(*args))).validate > 0 if vote is None else vote
-
-    def _vote_after_schedulers(self, original: Callable[..., None], *args: Any) -> None:
-        original(*args)
-        self._batches.vote()  # `lr_scheduler_step` is the last hook before the loop decides
-
-    def _validation_is_due(self) -> bool:
-        return bool(type(self._loop)._should_check_val_fx(self._loop, self._fit._data_fetcher))
-
-    def _stops_or_validates_next(self, by_clock: bool) -> bool:
+    def _stops_or_validates_next(self) -> bool:
         """It goes only by what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
-        should_stop, self._trainer.should_stop = self._trainer.should_stop, False
-        answer = self._loop._is_training_done or (not by_clock and self._validation_is_due())
-        self._trainer.should_stop = should_stop
-        return bool(answer)
+        should_stop = self.trainer.should_stop
+        self.trainer.should_stop = False
+        answer = self._is_training_done or (not self._validates_by_clock and self.validation_is_due())
+        self.trainer.should_stop = should_stop
+        return answer
 
 
 class _Fetcher:
-    """Lightning's fetcher, which may read ahead, with a call that gives each batch as the loop gets it."""
+    """Lightning's fetcher, which may read ahead. This one begins each batch as the loop gets it."""
 
-    def __init__(self, fetcher: Any, on_batch: Callable[[], Any]) -> None:
-        self._fetcher, self._on_batch = fetcher, on_batch
+    def __init__(self, fetcher: Any, run: "TrainerRun") -> None:
+        self._fetcher = fetcher
+        self._run = run
 
     def __next__(self) -> Any:
+        run = self._run
+        run.engine.random.use(own=True)  # until the batch-transfer hooks have run too
         _, *indices = next(self._fetcher)
-        return self._on_batch(), *indices
+        step = self._fetcher.combined_loader.take()
+        run.entry.note([step])
+        run.batches.begin(Stage.TRAINING, step.plan)
+        return step.batch, *indices
 
     @property
     def done(self) -> bool:

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from lightning_lockstep.adapters.checkpoints.resume import Resuming
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.resume import Resuming
-from lightning_lockstep.data.sampler_reader import SamplerReader
 
 
 def tuner_is_leaving(context: Context) -> bool:
@@ -23,38 +22,30 @@ class Tuning:
     """
 
     def __init__(self, context: Context, resuming: Resuming) -> None:
-        self._context, self._fit, self._resuming = context, context.trainer.fit_loop, resuming
-        self._searching = False
-        self._started: list[CombinedReader] = []
+        self._context = context
+        self._resuming = resuming
+        self._is_searching = False
 
-    def patch(self) -> None:
+    def watch_finders(self) -> None:
         context = self._context
         for callback in context.trainer.callbacks:
             if isinstance(callback, context.lightning.callbacks.LearningRateFinder):
                 context.patches.wrap(callback, "lr_find", self._search)
-        context.patches.wrap(self._fit, "setup_data", self._setup_data)
+
+    def on_new_loader(self) -> None:
+        # The finder also sets the data up as an error passes through it, when the other ranks may be gone.
+        if self._is_searching and sys.exception() is None:
+            self._start_loader()
 
     def _search(self, lr_find: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._start_loader()
-        self._searching = True
+        self._is_searching = True
         try:
             with self._resuming.left_to_lightning():
                 lr_find(*args, **kwargs)
         finally:
-            self._searching = False
-            loaders, self._started = self._started, []
-        for reader in (reader for loader in loaders for reader in loader.readers):
-            if isinstance(reader, SamplerReader):
-                reader.mention_extra_draws()
-
-    def _setup_data(self, setup_data: Callable[[], None]) -> None:
-        before = self._fit._combined_loader
-        setup_data()
-        # The finder also sets the data up as an error passes through it, when the other ranks may be gone.
-        if self._searching and self._fit._combined_loader is not before and sys.exception() is None:
-            self._start_loader()
+            self._is_searching = False
 
     def _start_loader(self) -> None:
-        if isinstance(loader := self._fit._combined_loader, CombinedReader):
+        if isinstance(loader := self._context.trainer.fit_loop._combined_loader, CombinedReader):
             loader.start()
-            self._started.append(loader)

@@ -1,0 +1,1 @@
+"""Writing and loading checkpoints, and resuming a fit from one."""

@@ -1,0 +1,159 @@
+"""A call of `self.log` that is being held back, and the numbers that stand for it in a record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.comm.records import Field, Part, Parts
+from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.losses.values import REST, LocalMean, by_kind, global_mean, pair_field, pooled, total_of
+from lightning_lockstep.metrics.metric_states import MetricState, state_field
+
+_SIZE = "the batch size"
+_NO_VALUE = "a Metric without a value for the step"
+
+
+class Settings(NamedTuple):
+    """The arguments of Lightning's `log` that must be the same on all ranks, under their own names."""
+
+    fx: str
+    name: str
+    prog_bar: bool
+    logger: bool
+    on_step: bool
+    on_epoch: bool
+    enable_graph: bool
+    add_dataloader_idx: bool
+    reduce_fx: str
+    metric_attribute: str | None
+    rank_zero_only: bool = False
+
+
+class Key(NamedTuple):
+    """Enough about a logged name for a rank that has not logged it."""
+
+    settings: Settings
+    is_double: bool = False
+    is_on_cpu: bool = True
+    ranks: tuple[int, ...] | None = None  # those of the `sync_dist_group`, if one was given
+
+
+class CallName(NamedTuple):
+    """The ranks' calls are merged by hook and name, and the first call of a name with the others' first."""
+
+    fx: str
+    name: str
+    repeat: int
+
+
+@dataclass
+class LogCall:
+    """`logged` is what Lightning would have got. `mean` has its number, whatever the reduction is.
+
+    `size` is the batch size that Lightning would weigh the value by in the epoch's mean. A call that `is_local` is not
+    merged, and one that a stand-in made does not count at all.
+    """
+
+    key: Key
+    logged: Any
+    mean: LocalMean | None
+    size: Any = None
+    has_given_size: bool = False
+    is_local: bool = False
+    counts: bool = True
+    state: MetricState | None = None  # of a Metric, for the batch alone
+    given: Any = None  # what a training step passed, with its version, to compare with the loss that it returns
+    as_loss: LocalMean | None = None  # what the value is if it is the step's loss, which may hold means of its own
+
+    def fields(self, name: CallName) -> dict[Field, Any]:
+        key, mean = self.key, self.as_loss or self.mean
+        if self.state is not None:
+            field, numbers = state_field(name, key, self.logged, self.state)
+            return {field: numbers}
+        if mean is None:
+            return {Field(name, 0, (key, _NO_VALUE)): ()}
+        if (reduction := key.settings.reduce_fx) != "mean":
+            return pair_field(name, (key, REST), mean.value, 1.0, per_rank=reduction != "sum")
+        fields = mean.fields(name, key)
+        if self.size is not None:
+            fields |= pair_field(name, (key, _SIZE), 0.0, self.size)
+        return fields
+
+
+class Merged(NamedTuple):
+    """What the ranks together have logged in one call: a number, or for a Metric perhaps the ranks' states."""
+
+    key: Key
+    value: Scalar | None
+    size: Scalar | None
+    states: list[Part]
+
+
+def merged_call(name: CallName, parts: Parts, rank: int) -> Merged | None:
+    """Read the ranks' `LogCall.fields` off a record. None if the name was logged only in groups without this rank."""
+    found, key = [], None
+    for part in parts[name]:
+        its_key: Key = part.field.spec[0]  # type: ignore[index]
+        if its_key.ranks is None or rank in its_key.ranks:
+            found.append(part)
+            key = key or its_key
+            if its_key.settings != key.settings:
+                raise ConfigurationError(
+                    f"self.log({name.name!r}, ...) has other arguments on rank {part.rank} than on rank "
+                    f"{found[0].rank}. Use the same on all ranks, or different names."
+                )
+    if key is None:
+        return None
+    kinds = by_kind(found)
+    kinds.pop(_NO_VALUE, None)
+    size = total_of(kinds.pop(_SIZE)).weight if _SIZE in kinds else None
+    reduction = key.settings.reduce_fx
+    if key.settings.metric_attribute is not None and REST not in kinds:
+        return Merged(key, None, size, [part for part in found if part.field.spec[1] != _NO_VALUE])  # type: ignore[index]
+    if reduction == "mean":
+        return Merged(key, global_mean(name, kinds, parts).value, size, [])
+    return Merged(key, reduce_values(reduction, [part.value[0] for part in kinds[REST]]), size, [])
+
+
+def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
+    """The largest or the least of the values, or else their sum."""
+    if reduction not in ("max", "min"):
+        return sum(values[1:], values[0])
+    device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
+    stacked = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
+    return stacked.max() if reduction == "max" else stacked.min()
+
+
+def joined_call(calls: Sequence[LogCall], samples: Sequence[int], rows: int) -> LogCall:
+    """The call that a whole batch of `rows` would have made, from those that its parts of so many `samples` made."""
+    last = calls[-1]
+    means = [call.mean for call in calls if call.mean is not None]
+    if (reduction := last.key.settings.reduce_fx) != "mean":
+        mean = LocalMean(reduce_values(reduction, [mean.value for mean in means]), 1.0)
+        return replace(last, logged=_like(last.logged, mean.value), mean=mean)
+
+    # On one small part, a value may equal the loss by chance.
+    if len(losses := [call.as_loss for call in calls if call.as_loss is not None]) == len(calls):
+        means = losses
+    weights = [mean.weight for mean in means]
+    if last.has_given_size and _is_constant(weights, samples, rows):
+        by_samples = pooled([LocalMean(mean.value, count) for mean, count in zip(means, samples, strict=True)])
+        mean = LocalMean(by_samples.value, weights[0])
+    else:
+        mean = pooled(means)
+    size = mean.weight if last.has_given_size and last.size is not None else last.size
+    return replace(last, logged=_like(last.logged, mean.value), mean=mean, size=size, as_loss=None)
+
+
+def _is_constant(sizes: Sequence[Any], samples: Sequence[int], rows: int) -> bool:
+    """Whether `batch_size` is a setting, and no count of what each part held."""
+    is_one_number = all(not isinstance(size, torch.Tensor) and size == sizes[0] for size in sizes)
+    return is_one_number and list(sizes) != list(samples) and (sizes[0] in (1, rows) or len(set(samples)) > 1)
+
+
+def _like(logged: torch.Tensor, value: Scalar) -> torch.Tensor:
+    dtype = logged.dtype if logged.is_floating_point() else torch.get_default_dtype()
+    return torch.as_tensor(value, dtype=dtype, device=logged.device)

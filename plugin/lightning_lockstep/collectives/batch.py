@@ -1,0 +1,32 @@
+"""The batch in hand, as the user's collectives see it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import torch
+
+from lightning_lockstep.data.partition import BatchPlan
+
+
+class Stage(StrEnum):
+    """Each has the name of the user's method that runs it."""
+
+    TRAINING = "training_step"
+    VALIDATION = "validation_step"
+    TEST = "test_step"
+    PREDICTION = "predict_step"
+
+
+@dataclass
+class Batch:
+    """A batch's plan, and what the user's code has done in it so far."""
+
+    stage: Stage
+    plan: BatchPlan
+    loader: int = 0
+    is_standing_in: bool = False
+    has_idle_ranks: bool = False  # Some rank waits to hear whether it may sit this batch out.
+    calls: int = 0  # of collectives
+    sent_values: bool = False  # The user's code has called torch.distributed for more than a barrier.
+    last_call_sent_size: bool = False  # The latest collective sent one whole number, such as a length.
+    collective_outputs: list[torch.Tensor] = field(default_factory=list)  # Their backward is a collective too.

@@ -1,0 +1,272 @@
+"""The collectives that the user's own code makes, on batches that do not divide evenly among the ranks.
+
+Most steps make none, and then each rank runs on the samples that it has. If earlier batches made calls whose shapes
+follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent,
+and so do those that hooks make between batches from then on.
+
+A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
+reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
+A call just after a gather or maximum of one integer never is, and neither is `self.all_gather` outside the step.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_lockstep.collectives.batch import Batch, Stage
+from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.comm.interception import Call, Interception
+from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Field, Fields, Parts, summed
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.readers import Padding
+from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.health.notices import Notices
+
+_FIELD = Field("the user's collectives", 4)
+
+
+class UserCollectives:
+    """Watches the user's collectives, and learns from them in which stages a ragged batch must be padded.
+
+    `watched` gives the batch to which a call belongs now, if any, and whether to learn from the call's shapes.
+    `in_hand` gives the batch that has begun and not ended, also while its calls are not watched.
+    """
+
+    def __init__(
+        self,
+        agreement: Agreement,
+        always_pads: bool,
+        notices: Notices,
+        watched: Callable[[], tuple[Batch, bool] | None],
+        in_hand: Callable[[], Batch | None],
+    ) -> None:
+        self._agreement = agreement
+        self._always_pads = always_pads
+        self._notices = notices
+        self._watched = watched
+        self._in_hand = in_hand
+        self.calls = 0
+        # All ranks agree on the next four.
+        self._padded_stages: set[Stage] = set()
+        self._seen: set[Stage] = set()
+        self._communicating: set[Stage] = set()
+        self._has_been_ragged = False
+        self._wants_padding: set[Stage] = set()  # This rank has found that, and tells the others at the batch's end.
+        self._loading: Batch | None = None
+        self._is_own_call = False
+        self._refuse: Callable[[], Exception] | None = None
+        self._thread = threading.get_ident()
+        self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
+
+    def pad_from_now_on(self, stages: Iterable[Stage]) -> None:
+        """All ranks call this with the stages that were padded in the run that they resume."""
+        self._padded_stages.update(stages)
+
+    def pads(self, stage: Stage) -> bool:
+        return self._always_pads or stage in self._padded_stages
+
+    def wants_padding(self, stage: Stage) -> bool:
+        return stage in self._wants_padding or stage in self._padded_stages
+
+    def may_communicate(self, batch: Batch) -> bool:
+        """Whether the user's code has made a collective in this batch, or in an earlier one of its stage."""
+        return batch.calls > 0 or batch.stage in self._communicating
+
+    def is_known_silent(self, stage: Stage) -> bool:
+        """Whether the stage has had batches, and no rank has made a collective in any of them."""
+        return stage in self._seen and stage not in self._communicating
+
+    def padding(self, stage: Stage) -> Padding:
+        return Padding(self._always_pads, partial(self.pads, stage), partial(self._watch_loading, stage))
+
+    def batch_in_hand(self) -> Batch | None:
+        """The batch that is being collated or run, if any."""
+        return self._loading or self._in_hand()
+
+    def sits_out(self, batch: Batch) -> bool:
+        """All ranks call this as an evaluation batch begins.
+
+        A rank without samples waits until the others have finished the batch, or need it in a collective. So each
+        sample is in a list of outputs once, unless the ranks communicate.
+        """
+        plan = batch.plan
+        batch.has_idle_ranks = 0 in plan.counts and any(plan.counts) and not self.pads(batch.stage)
+        if plan.count:
+            return False
+        is_expected = plan.counts[self._agreement.rank] > 0  # its samples were dropped, which the others cannot know
+        needs_us = self.pads(batch.stage) or (is_expected and not self.is_known_silent(batch.stage))
+        is_needed = self._wake(batch, needs_us) or needs_us
+        return not is_needed or plan.rows == 0
+
+    @torch.compiler.disable
+    def announce(self, shape: Sequence[int] = (), is_size: bool = False) -> None:
+        """Call this before a collective that Lockstep makes for the user, with the shape of what it gathers."""
+        self.calls += 1
+        if watched := self._enter():
+            batch, learns = watched
+            rows = batch.plan.rows
+            # This is stricter than `_follows_batch_size`, since our `all_gather` copes with unequal lengths.
+            per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
+            self._note(batch, learns and per_sample, is_size)
+
+    @contextmanager
+    def announced(self) -> Iterator[None]:
+        """Around the call to torch.distributed that follows `announce`, when its shapes are known to be equal."""
+        self._is_own_call = True
+        try:
+            yield
+        finally:
+            self._is_own_call = False
+
+    @contextmanager
+    def refused(self, refusal: Callable[[], Exception]) -> Iterator[None]:
+        """Around code that only this rank runs. A collective raises `refusal()` before it is sent.
+
+        One that could not be stopped, since another thread made it, raises at the end.
+        """
+        self._refuse, calls = refusal, self.calls
+        try:
+            yield
+        finally:
+            self._refuse = None
+        if self.calls > calls:
+            raise refusal()
+
+    def note_output(self, tensor: torch.Tensor) -> None:
+        """Note a tensor whose backward is a collective, so that a rank without a loss can still take part in it."""
+        if tensor.requires_grad and (watched := self._watched()):
+            watched[0].collective_outputs.append(tensor)
+
+    def need_everyone(self, batch: Batch) -> None:
+        """Have the ranks that wait to sit this batch out run it after all."""
+        self._wake(batch, True)
+
+    def finish(self, batch: Batch) -> Fields:
+        """Let the ranks that wait sit this batch out. Returns what the others must learn from the batch's record."""
+        if batch.has_idle_ranks:
+            self._wake(batch, False)
+        return {_FIELD: (batch.calls > 0, batch.sent_values, self.wants_padding(batch.stage), batch.plan.is_ragged)}
+
+    def learn(self, batch: Batch, parts: Parts) -> None:
+        """All ranks call this with the record that ended the batch."""
+        stage, plan = batch.stage, batch.plan
+        communicated, sent_values, needs_padding, was_ragged = summed(parts, _FIELD.name)
+        self._seen.add(stage)
+        self._has_been_ragged |= was_ragged > 0
+        if communicated:
+            self._communicating.add(stage)
+        if needs_padding:
+            self._padded_stages.add(stage)
+        if not plan.is_ragged:
+            return
+        if plan.is_padded and not self._always_pads:
+            self._notices.once(
+                "padding",
+                f"{stage} makes collectives whose shapes follow the batch size, so a ragged batch is padded with "
+                "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it, "
+                "and so does `lightning_lockstep.gather(x)` in the place of an all_gather.",
+            )
+        elif sent_values and 0 in plan.counts and not self._always_pads:
+            self._notices.once(
+                "padding",
+                f"{stage} makes collectives, so a rank that has run out of samples is padded with another rank's "
+                "batch. Its loss and logged values do not count, but what it passes to a collective does.",
+            )
+
+    def close(self) -> None:
+        if self._interception is not None:
+            self._interception.close()
+
+    @contextmanager
+    def _watch_loading(self, stage: Stage, plan: BatchPlan) -> Iterator[None]:
+        self._loading = Batch(stage, plan)
+        try:
+            yield
+        finally:
+            self._loading = None
+
+    def _on_call(self, call: Call) -> Any:
+        assert self._interception is not None
+        self.calls += 1
+        if threading.get_ident() != self._thread:
+            return call.run()
+        if not (watched := self._enter()):
+            is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
+            return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
+        batch, learns = watched
+        batch.sent_values |= "barrier" not in call.name
+        if self._is_own_call:
+            return call.run()
+        is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
+        self._note(batch, learns and _follows_batch_size(call, batch.plan.rows), is_size)
+        if not batch.plan.is_ragged:
+            return call.run()
+        return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
+
+    def _enter(self) -> tuple[Batch, bool] | None:
+        """Before a collective: count it for its batch, and wake the ranks that wait to sit that batch out."""
+        watched = self._watched() if self._loading is None else (self._loading, True)
+        if watched is not None:
+            if self._refuse is not None:
+                raise self._refuse()
+            watched[0].calls += 1
+            self._wake(watched[0], True)
+        return watched
+
+    def _note(self, batch: Batch, follows_batch_size: bool, is_size: bool) -> None:
+        # Code that first learns the ranks' lengths, or their maximum, sees to unequal lengths by itself.
+        if follows_batch_size and not batch.last_call_sent_size:
+            self._wants_padding.add(batch.stage)
+        batch.last_call_sent_size = is_size
+
+    def _wake(self, batch: Batch, is_needed: bool) -> bool:
+        """Each rank answers once in a batch that some may sit out. Returns whether any needs the others."""
+        if not batch.has_idle_ranks:
+            return False
+        batch.has_idle_ranks = False
+        return any(self._agreement.exchange(Phase.WAKE, is_needed))
+
+
+def is_a_size(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def _follows_batch_size(call: Call, rows: int) -> bool:
+    """Guess from one batch whether the call's shape depends on the number of samples.
+
+    A wrong yes pads a ragged batch, with a notice. A wrong no ends in an error when the ranks' shapes differ.
+    """
+    if not call.tensors or rows < 2:
+        return False
+    tensor = call.tensors[0]
+    if tensor.dtype == torch.uint8 and tensor.dim() == 1:  # a pickle
+        return False
+    if call.is_reduction:  # most are of statistics, such as a sum and a count
+        return (rows > 2 and rows in tensor.shape) or (tensor.dim() > 1 and len(tensor) == rows * call.group.size())
+    return tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
+
+
+def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
+    fix = (
+        'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True. '
+        "To gather rows, `lightning_lockstep.gather(x)` needs neither."
+    )
+    if batch.plan.is_padded:
+        fix = 'The batch is padded already, as by last_batch="pad", so pad the tensor itself before the call.'
+    return LockstepError(
+        f"On a batch with {batch.plan.counts} samples by rank, {batch.stage} or the code around it calls "
+        f"torch.distributed's {name.strip('_')} with shapes that differ ({found}). {fix}"
+    )
+
+
+def _refusal_between_batches(name: str, found: str) -> LockstepError:
+    return LockstepError(
+        f"A hook calls torch.distributed's {name.strip('_')} with shapes that differ ({found}). The ranks have had "
+        "different numbers of samples, since none is repeated as under ddp. Use `lightning_lockstep.gather"
+        '(outputs)`, which takes any lengths, or pass LockstepStrategy(last_batch="pad").'
+    )
