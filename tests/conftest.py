@@ -8,6 +8,11 @@ import pytest
 # OpenMP's idle threads would otherwise spin on cores that other tests need. It reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# Every interpreter that starts from here on finds the `sitecustomize` in this folder, and so do pytest-xdist's workers.
+SITE = str(Path(__file__).with_name("site"))
+if SITE not in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), SITE]))
+
 # Nox keeps transformers here, where tests and their ranks find it and the programs that they start do not.
 if (apart := Path(sysconfig.get_path("purelib"), "apart")).is_dir():
     sys.path.append(str(apart))

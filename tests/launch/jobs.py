@@ -76,7 +76,8 @@ def write_script(path, body):
 def without_hydra(folder):
     """Variables under which no new interpreter can import Hydra or OmegaConf, as if they were not installed."""
     (folder / "site").mkdir()
-    (folder / "site" / "sitecustomize.py").write_text("import sys\nsys.modules.update(hydra=None, omegaconf=None)\n")
+    usual = (ROOT / "tests/site/sitecustomize.py").read_text()  # which this one hides
+    (folder / "site" / "sitecustomize.py").write_text(f"{usual}\nsys.modules.update(hydra=None, omegaconf=None)\n")
     return {"PYTHONPATH": _python_path(folder / "site")}
 
 
