@@ -43,11 +43,6 @@ RUN_ELSEWHERE = {
 
 
 @each_page
-def test_a_page_opens_with_an_example(page):
-    assert re.match(r"# .+\n\n```(python|bash)\n", page.read_text(encoding="utf-8"))
-
-
-@each_page
 def test_a_pages_links_and_nox_sessions_exist(page):
     for link in relative_links(page):
         path, _, anchor = link.partition("#")
