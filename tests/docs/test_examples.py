@@ -27,7 +27,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 SCRIPTS = {"README": 0, "troubleshooting": 1}
 ONE_PROCESS = {"architecture", "choosing", "data-parallel", "notebooks", "sweeps", "verify"}
 
-# The commands that cannot run inside pytest, by how they begin, and what runs them instead.
+# This page's examples read a sweep's results, so tests/experiments/test_command.py runs them after its own sweep.
+SWEEPS_PAGE = ROOT / "docs/sweeps.md"
+
+# The commands that do not run here, by how they begin, and what runs them instead.
 RUN_ELSEWHERE = {
     "python3 -m venv": ".ci/run",
     ".venv/bin/pip install": ".ci/run",  # and `nox -s wheel` installs the package
@@ -35,6 +38,7 @@ RUN_ELSEWHERE = {
     "source .venv/bin/activate": ".ci/run",  # which calls the same nox by its path
     "nox": ".ci/run",  # the default sessions; the others are run by hand
     ".venv/bin/lockstep -m strategy=ddp,dp,dp_output": "nox -s wheel",
+    "lockstep -m strategy=ddp,dp,dp_output": "tests/experiments/test_command.py",  # with more strategies
     "lockstep -m experiment=large_output": "tests/experiments/test_command.py",  # with a smaller model
     "python -m tests.gpu": "nox -s tests",  # with --simulated
     "python -m lightning_lockstep.experiments.benchmark": "nox -s bench",
@@ -64,17 +68,21 @@ def test_what_runs_the_other_commands_exists():
 
 @pytest.mark.interpreters
 @pytest.mark.timeout(360)
-@each_page
+@pytest.mark.parametrize("page", [page for page in PAGES if page != SWEEPS_PAGE], ids=lambda page: page.stem)
 def test_a_pages_examples_run(page, tmp_path):
+    run_examples(page, tmp_path)
+
+
+def run_examples(page, folder):
     assert not re.search("```|~~~", prose(page)), "a fence that is indented or left open hides an example"
     for example in examples(page):
         if example.language == "python":
-            run_program(page.stem, example, tmp_path)
+            run_program(page.stem, example, folder)
         elif example.language == "bash":
             for words in commands(example):
-                run_command(words, tmp_path)
+                run_command(words, folder)
         elif example.language == "yaml":
-            run_config(example, tmp_path)
+            run_config(example, folder)
         else:
             pytest.fail(f"Nothing runs this block:\n{example.code}")
 

@@ -8,6 +8,7 @@ import pytest
 
 from lightning_lockstep.experiments import report
 from lightning_lockstep.experiments.result import Result
+from tests.docs.test_examples import SWEEPS_PAGE, run_examples
 
 pytestmark = pytest.mark.timeout(360)  # a sweep starts many interpreters
 
@@ -29,16 +30,16 @@ def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):
     strategies = ["single", "broken", "lightning_ddp", "ddp", "dp", "dp_output", "parameter_server"]
     done = lockstep(
         tmp_path,
-        f"-m --config-dir own strategy={','.join(strategies)} hardware=cpu trainer.max_epochs=2 hydra.sweep.dir=out",
+        f"-m --config-dir own strategy={','.join(strategies)} hardware=cpu trainer.max_epochs=2 hydra.sweep.dir=sweep",
     )
     assert done.returncode == 1, done.stderr
     assert "broken failed: strategy._target_=absent.Strategy cannot be imported" in done.stdout
     assert "The loss curves coincide" in done.stdout
     assert "It held network.head: 20.5 kB of weights" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Verdict: use ")
-    assert (tmp_path / "out/report.html").is_file()
+    assert (tmp_path / "sweep/report.html").is_file()
 
-    comparison = report.load(tmp_path / "out")
+    comparison = report.load(tmp_path / "sweep")
     assert [row.label for row in comparison.rows] == strategies
     results = [row.result for row in comparison.finished]
     assert [len(result.peak_bytes) for result in results] == [1, 2, 2, 2, 3, 2]
@@ -46,6 +47,10 @@ def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):
     for result in results:
         assert result.train_loss == pytest.approx(results[0].train_loss, abs=1e-4)
         assert (result.batch_size, result.memory_source) == (64, "simulated")
+
+    (tmp_path / "sweep/report.html").unlink()
+    run_examples(SWEEPS_PAGE, tmp_path)
+    assert (tmp_path / "sweep/report.html").is_file()
 
 
 def test_large_outputs_fill_the_first_device_unless_they_have_their_own(tmp_path):
