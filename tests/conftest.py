@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import sysconfig
 from pathlib import Path
@@ -39,6 +40,22 @@ START_INTERPRETERS = (
     "test_the_caller_of_short_lived_ranks",
     "test_a_checkpoint_is_plain_and_loads_without_this_package",
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usual_signals():
+    """Undo what `nohup` or a shell's background job does to signals, for the tests and for all that they start.
+
+    A new program inherits an ignored signal, but gets the default action for one that has a handler. So a handler that
+    does nothing serves the programs, and leaves this process as safe as it was.
+    """
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    # Tests send these two to this very process.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 @pytest.hookimpl(tryfirst=True)  # `-m` must see the marks

@@ -7,6 +7,7 @@ cannot spoil the next.
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -48,10 +49,18 @@ def free_port():
     return port
 
 
+def _reset_signals():
+    """`nohup` ignores SIGHUP, and a shell's background job ignores SIGINT and SIGQUIT. A rank would inherit that."""
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def _rank_main(work, environment, stem):
     import torch
     from lightning.pytorch.utilities import rank_zero_only
 
+    _reset_signals()
     os.environ.update(environment)
     os.chdir(stem.parent)
     with open(stem.with_suffix(".log"), "w") as log:
