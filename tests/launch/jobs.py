@@ -1,5 +1,6 @@
 """A small model whose steps can be made to misbehave, and ways to run whole programs around it."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -45,6 +46,14 @@ class Model(L.LightningModule):
 def at(step, rank, action):
     """An `in_step` that calls `action` in one step of one rank."""
     return lambda model: action(model) if (model.global_step, model.global_rank) == (step, rank) else None
+
+
+def hold_the_gil():
+    """Never return, and let no other thread or signal handler run. Unlike a busy loop, this leaves the core free."""
+    library, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
+    library.pthread_mutex_init(mutex, None)
+    library.pthread_mutex_lock(mutex)
+    library.pthread_mutex_lock(mutex)
 
 
 def loader(**options):

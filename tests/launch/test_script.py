@@ -105,7 +105,7 @@ def test_a_rank_zero_that_holds_the_gil_is_ended_by_the_rank_that_failed(tmp_pat
             if model.global_rank:
                 time.sleep(0.5)
                 raise ValueError("bad sample")
-            sum(range(10**12))
+            hold_the_gil()
 
         trainer().fit(Model(in_step), loader())
         """
