@@ -4,7 +4,7 @@ import contextlib
 import gc
 import importlib
 
-for name in ("pytest", "torch._dynamo", "tests.ranks", "tests.toys"):
+for name in ("pytest", "encodings.idna", "torch._dynamo", "tests.ranks", "tests.toys"):
     importlib.import_module(name)
 
 # `tests/site/sitecustomize.py` has the answer remembered, so that no child's Trainer has to search for it.
