@@ -40,7 +40,7 @@ RUN_ELSEWHERE = {
     ".venv/bin/lockstep -m strategy=ddp,dp,dp_output": "nox -s wheel",
     "lockstep -m strategy=ddp,dp,dp_output": "tests/experiments/test_command.py",  # with more strategies
     "lockstep -m experiment=large_output": "tests/experiments/test_command.py",  # with a smaller model
-    "python -m tests.gpu": "nox -s tests",  # with --simulated
+    "python -m tests.gpu": "tests/gpu/test_command.py",  # with --simulated
     "python -m lightning_lockstep.experiments.benchmark": "nox -s bench",
     "srun": "nox -s slurm",
 }

@@ -17,6 +17,8 @@ from tests.gpu.hardware import Hardware
 from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, WithAdam, state_of
 from tests.toys import ONE_PARAMETER_A_BUCKET, assert_all_equal, loader, notices, rank
 
+pytestmark = pytest.mark.timeout(360)  # one job runs many fits
+
 SIZE = 3
 
 
@@ -161,7 +163,7 @@ def results(hardware):
             return {**dict.fromkeys(SCENARIOS, f"In {name!r}: {traceback.format_exc()}"), **found}
         return found
 
-    return hardware.run(work, timeout_s=170)
+    return hardware.run(work, timeout_s=340)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -7,13 +7,15 @@ from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier, history
 from tests.gpu.hardware import Hardware
 from tests.gpu.test_counts import count
 
+pytestmark = pytest.mark.timeout(360)  # one job runs many fits
+
 
 def test_weights_gradients_and_logged_losses_are_one_process_s(hardware):
     def work():
         found = {kind: history(Classifier(kind), hardware.trainer) for kind in LOSSES}
         return found, {kind: history(Classifier(kind), hardware.lone_trainer, hardware.size) for kind in LOSSES}
 
-    for found, expected in hardware.run(work, timeout_s=170):
+    for found, expected in hardware.run(work, timeout_s=340):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9, equal_nan=True)
 
 
@@ -25,4 +27,4 @@ def test_the_host_never_waits_and_only_several_terms_buy_an_exchange():
         return {kind: ((found := count(hardware, Classifier(kind))).waits, found.exchanges) for kind in LOSSES}
 
     expected = {**dict.fromkeys(ALONE, ([], 2)), **dict.fromkeys(COMPOUND, ([], 3))}
-    assert hardware.run(work, timeout_s=170) == [expected] * 2
+    assert hardware.run(work, timeout_s=340) == [expected] * 2

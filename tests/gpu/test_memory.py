@@ -11,6 +11,8 @@ import torch
 from tests.gpu.models import Deep
 from tests.toys import loader
 
+pytestmark = pytest.mark.timeout(360)  # one job runs many fits
+
 # For the few numbers of a step's record.
 SCALARS_BYTES = 16 << 10
 
@@ -72,7 +74,7 @@ def figures(hardware, tmp_path_factory):
         return found, sum(parameter.nbytes for parameter in model.parameters())
 
     found = {}
-    return hardware.run(work, timeout_s=170)
+    return hardware.run(work, timeout_s=340)
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "Adam"])
