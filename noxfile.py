@@ -7,6 +7,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -24,8 +27,9 @@ OLDEST_LIGHTNING = "2.5.0"
 LITDATA = "litdata==0.2.78"
 PROJECT = nox.project.load_toml("pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
-# A test runs several ranks, so more than one worker a core would only bring it closer to its timeouts.
-IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8")
+# The extra worker fills the core of a test that waits. More would only bring the tests closer to their timeouts.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+IN_PARALLEL = (f"--numprocesses={min(CORES + 1, 8)}",)
 SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "ip", "unshare", "nsenter")
 QUICK_FOLDERS = ("engine", "released", "adapters", "gradients", "metrics", "data", "programs")
 
@@ -54,14 +58,37 @@ def run(session: nox.Session, program: str, *arguments: str, silent: bool = Fals
     return str(session.run(str(path), *arguments, silent=silent))
 
 
+@contextmanager
+def running(session: nox.Session, program: str, *arguments: str) -> Iterator[None]:
+    """Run a program beside the block, and wait for it afterwards. Its output is shown only if it fails."""
+    with ThreadPoolExecutor(1) as thread:
+        ended = thread.submit(run, session, program, *arguments, silent=True)
+        yield
+        ended.result()
+
+
+def fastest_python() -> str:
+    """The system's build of this version of Python, if ours was built without optimizations, as pyenv's are.
+
+    Distributions build theirs with them, which takes a fifth off the tests' time.
+    """
+    system = f"/usr/bin/python{sysconfig.get_python_version()}"
+    if "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "") or not shutil.which(system):
+        return sys.executable
+    can_make_environments = subprocess.run([system, "-c", "import ensurepip"], capture_output=True).returncode == 0
+    return system if can_make_environments else sys.executable
+
+
 def use_tests_environment(session: nox.Session) -> Path:
     """Activate the one environment that sessions share, since torch is slow to install. It is renewed when stale."""
     environment = session.cache_dir.parent.resolve() / "tests"
     stamp = environment / "installed.json"
-    wanted = json.dumps([sys.version, str(Path.cwd()), TORCH, TEST_TOOLS, PROJECT["project"]])
+    python = fastest_python()
+    version = subprocess.check_output([python, "-VV"], text=True)
+    wanted = json.dumps([version, str(Path.cwd()), TORCH, TEST_TOOLS, PROJECT["project"]])
     activate(session, environment)
     if not stamp.exists() or stamp.read_text() != wanted:
-        session.run(sys.executable, "-m", "venv", "--clear", str(environment))
+        session.run(python, "-m", "venv", "--clear", str(environment))
         # Most of the installed files are never imported, and compiling them all takes longer than installing them.
         run(session, "pip", "install", "--no-compile", TORCH, "--editable", ".[experiments]", *TEST_TOOLS, silent=True)
         set_transformers_apart(folder_of(environment, "purelib"))
@@ -108,15 +135,15 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
-    """Mypy on the source, then the tests and notebooks. With arguments after `--`, only pytest, which gets them."""
+    """Mypy on the source, beside the tests and notebooks. With arguments after `--`, only pytest, which gets them."""
     use_tests_environment(session)
     if session.posargs:
         run(session, "pytest", *session.posargs)
         return
-    run(session, "mypy")  # here, since it needs torch
-    run(session, "pytest", *IN_PARALLEL, "-m", "not simulated_gpu", "--durations=10")
-    # By file, since the tests of one file share their jobs.
-    run(session, "python", "-m", "tests.gpu", "--simulated", *IN_PARALLEL, "--dist=loadfile")
+    with running(session, "mypy"):  # here, since it needs torch
+        # This stores the bytecode of all that the tests import, which every worker would otherwise compile at once.
+        run(session, "pytest", "--collect-only", "--quiet", silent=True)
+        run(session, "pytest", *IN_PARALLEL, "--durations=10")
 
 
 @nox.session(python=False)
@@ -136,10 +163,12 @@ def wheel(session: nox.Session) -> None:
     with tempfile.TemporaryDirectory(prefix="lockstep-wheel-") as name:
         folder = Path(name).resolve()
         install_wheel(session, folder, tests_environment)
-        with session.chdir(folder):
+        # Two programs run at once, and OpenMP's idle threads would spin on the core that the other one needs.
+        session.env["OMP_WAIT_POLICY"] = "PASSIVE"
+        served_job = ("lockstep", "experiment=rnn_parameter_server", "trainer.max_steps=5")
+        with session.chdir(folder), running(session, *served_job):
             run(session, "lockstep", "-m", "strategy=ddp,dp,dp_output", "hydra.sweep.dir=sweep")
             run(session, "lockstep-report", "sweep", silent=True)
-            run(session, "lockstep", "experiment=rnn_parameter_server", "trainer.max_steps=5", silent=True)
         losses = [json.loads(path.read_text())["train_loss"] for path in folder.glob("sweep/*/result.json")]
     if len(losses) != 3 or max(losses) - min(losses) > 1e-3:
         session.error(f"The three strategies should end on one loss, but gave {losses}.")
@@ -152,7 +181,7 @@ def install_wheel(session: nox.Session, folder: Path, lender: Path) -> None:
     """
     environment = folder / "environment"
     run(session, "python", "-m", "build", "--outdir", str(folder), silent=True)
-    session.run(sys.executable, "-m", "venv", "--without-pip", str(environment))
+    run(session, "python", "-m", "venv", "--without-pip", str(environment))
     declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["experiments"]]
     link_dependencies(declared, folder_of(lender, "purelib"), folder_of(environment, "purelib"))
     python, built = folder_of(environment, "scripts") / "python", next(folder.glob("*.whl"))
