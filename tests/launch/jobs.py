@@ -1,5 +1,6 @@
 """A small model whose steps can be made to misbehave, and ways to run whole programs around it."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -47,6 +48,14 @@ def at(step, rank, action):
     return lambda model: action(model) if (model.global_step, model.global_rank) == (step, rank) else None
 
 
+def hold_the_gil():
+    """Never return, and let no other thread or signal handler run. Unlike a busy loop, this leaves the core free."""
+    library, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
+    library.pthread_mutex_init(mutex, None)
+    library.pthread_mutex_lock(mutex)
+    library.pthread_mutex_lock(mutex)
+
+
 def loader(**options):
     return DataLoader(torch.arange(23.0), batch_size=2, **options)
 
@@ -76,7 +85,8 @@ def write_script(path, body):
 def without_hydra(folder):
     """Variables under which no new interpreter can import Hydra or OmegaConf, as if they were not installed."""
     (folder / "site").mkdir()
-    (folder / "site" / "sitecustomize.py").write_text("import sys\nsys.modules.update(hydra=None, omegaconf=None)\n")
+    usual = (ROOT / "tests/site/sitecustomize.py").read_text()  # which this one hides
+    (folder / "site" / "sitecustomize.py").write_text(f"{usual}\nsys.modules.update(hydra=None, omegaconf=None)\n")
     return {"PYTHONPATH": _python_path(folder / "site")}
 
 
