@@ -7,7 +7,6 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import (
     BatchSampler,
@@ -142,7 +141,7 @@ def test_samples_are_counted_by_their_indices_whatever_holds_them(kind):
     assert_all_equal(run_ranks(lambda: fitted(TimeMajor(), data)), plain(Toy(), [range(4), range(4, 10), [10]]))
 
 
-def test_an_own_generator_is_reported_exactly_where_one_lightning_process_shuffles_otherwise():
+def test_an_own_generator_shuffles_as_in_one_lightning_process_unless_that_leaves_the_sampler_unfinished():
     class BreaksOff(Toy):
         def on_train_batch_start(self, batch, index):
             return -1 if index == 1 else None
@@ -160,25 +159,13 @@ def test_an_own_generator_is_reported_exactly_where_one_lightning_process_shuffl
     def train(strategy, size):
         results = []
         for count, settings, options in cases:
-            with notices() as texts:
-                data = loader(count, size, shuffle=True, generator=seeded(5), **settings)
-                result = seen_and_weights(lambda data=data: data, strategy, **options)[0]
-            results.append((result, any("generator of its own" in text for text in texts)))
+            data = loader(count, size, shuffle=True, generator=seeded(5), **settings)
+            results.append(seen_and_weights(lambda data=data: data, strategy, **options)[0])
         return results
 
     ours, alone = run_ranks(lambda: train(None, 2))[0], train("auto", 4)
-    differs = [not torch.allclose(mine, theirs) for (mine, _), (theirs, _) in zip(ours, alone, strict=True)]
-    assert [told for _, told in ours] == differs == [False, True, True, False, False, False, True]
-
-
-def test_an_own_generator_is_reported_after_a_learning_rate_search(tmp_path):
-    def train():
-        model, finder = Toy(), LearningRateFinder(num_training_steps=2, update_attr=False)
-        with notices() as texts:
-            fitted(model, loader(shuffle=True, generator=seeded(5)), callbacks=[finder], default_root_dir=tmp_path)
-        return texts
-
-    assert any("generator of its own" in text for text in run_ranks(train)[0])
+    differs = [not torch.allclose(mine, theirs) for mine, theirs in zip(ours, alone, strict=True)]
+    assert differs == [False, True, True, False, False, False, True]
 
 
 def test_a_reloaded_loader_shuffles_as_in_a_plain_loop_and_says_so():

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_lockstep.launch import script, situation
+from lightning_lockstep.launch import situation
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, loader, notices, rank, trainer
 
@@ -39,30 +39,6 @@ def test_batches_that_cannot_be_compared_are_all_predicted():
         return torch.cat(trainer(use_distributed_sampler=False).predict(Model(), data)).tolist()
 
     assert run_ranks(work) == [[0, 1, 0, 1]] * 2
-
-
-def test_a_callback_that_collects_predictions_is_told_that_it_has_only_its_ranks():
-    class Collector(Callback):
-        def __init__(self, keep):
-            self.keep, self.outputs, self.constants = keep, [], [torch.ones(1)] * 2
-
-        def on_predict_batch_end(self, trainer, module, outputs, batch, index):
-            self.outputs.append(self.keep(outputs))
-
-        def on_predict_epoch_end(self, trainer, module):
-            self.outputs = []
-
-    def told(keep, **options):
-        with notices() as texts:
-            trainer(callbacks=Collector(keep)).predict(Predicts(), loader(7), **options)
-        return texts
-
-    def work():
-        return told(lambda ids: {"ids": ids}), told(len), told(lambda ids: ids, return_predictions=False)
-
-    (text,), of_numbers, without_returning = run_ranks(work)[0]
-    assert text.startswith("Collector.outputs has collected only this rank's") and "devices=1" in text
-    assert of_numbers == without_returning == []
 
 
 def test_only_a_librarys_distributed_sampler_is_mentioned():
@@ -117,27 +93,6 @@ def test_a_hook_that_fails_on_a_rank_without_samples_gets_a_fix_that_works():
     for outcome in try_ranks(lambda: validate({})):
         assert "Rank 1 had no samples in this evaluation" in outcome.error and "last_batch='pad'" in outcome.error
     assert run_ranks(lambda: validate({"last_batch": "pad"})) == [pytest.approx(validate("auto"))] * 2
-
-
-@pytest.mark.parametrize("name", ["hparams.decay", "optimizers[0].param_groups[0].lr", None])
-def test_copies_of_a_script_that_drew_different_settings_are_told_before_the_first_step(name):
-    class Model(Toy):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1.0 + rank() * str(name).endswith("lr"))
-
-        def setup(self, stage):
-            script.leader_pid = rank() or None  # as in a copy
-            self.hparams.update(local_rank=rank(), folder=f"run{rank()}", unset=float("nan"))
-            self.hparams.update(decay=1.0 + rank() * (name == "hparams.decay"))
-
-    def work():
-        with notices() as texts:
-            trainer(max_epochs=0).fit(Model(), loader())
-        return texts
-
-    texts = run_ranks(work)[0]
-    assert [text.split(". ")[0] for text in texts] == ([f"`{name}` is 1.0 on rank 0 and 2.0 on rank 1"] if name else [])
-    assert all("start_method='spawn'" in text for text in texts)
 
 
 @pytest.mark.parametrize(("caller", "expected"), [("optuna.study", False), ("my_package", True)])

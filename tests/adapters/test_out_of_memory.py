@@ -202,7 +202,7 @@ def test_the_size_is_remembered_the_others_only_wait_and_one_notice_is_given():
         return model.sizes, [text for text in told if "memory" in text or "BatchNorm" in text]
 
     (whole, told), (split, nothing) = run_ranks(work)
-    assert (whole, split) == ([7, 7], [7, 4, *[2, 2, 2, 1] * 2])
+    assert (whole, split) == ([7, 7], [7, 4, *[2, 2, 2, 1] * 4])  # The parts run for their outputs, and again.
     assert len(told) == 1 and told[0].startswith("Rank 1 ran out of memory in training_step") and "at most 2" in told[0]
     assert nothing == []
 
@@ -230,7 +230,7 @@ def test_a_failed_attempt_leaves_no_tensor_and_no_edit_of_a_buffer(where):
         fitted(model := Watching(), loader(14, 7), SPLIT)
         return model.alive, model.count.item()
 
-    assert run_ranks(work) == [([0] * 6, 7)] * 2
+    assert run_ranks(work) == [([0] * {"forward": 10, "backward": 6}[where], 7)] * 2
 
 
 def test_batch_norm_gets_a_warning():

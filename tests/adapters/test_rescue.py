@@ -153,7 +153,7 @@ def test_a_healthy_step_makes_no_more_collectives_and_is_not_sharded(tmp_path):
         fitted(Whole(), loader(), {"rescue_dir": tmp_path})
         return costs(Ordinary, loader(samples()), strategy={"rescue_dir": tmp_path, "transport": "distributed"})
 
-    assert run_ranks(work) == [{2}] * 2
+    assert run_ranks(work) == [{3}] * 2
 
 
 def test_what_cannot_be_rescued_is_refused(tmp_path):

@@ -126,9 +126,11 @@ def test_a_resumed_pass_that_is_cut_short_is_reported(tmp_path):
 
 def test_a_loader_s_state_in_format_1_becomes_a_place():
     marks = [None, {"position": 1}, {"position": 2, "loader": {"at": 2}}]
-    (saved,) = read_entry({"lockstep": {"format": 1, "ranks": [{"bookmarks": marks}]}})["ranks"]
+    (saved,) = read_entry({"lockstep": {"format": 1, "world_size": 1, "ranks": [{"bookmarks": marks, "logged": {}}]}})[
+        "ranks"
+    ]
     place = {"state": {"at": 2}, "batches": 2, "reads": [0]}
-    assert saved == {"streams": [], "bookmarks": [*marks[:2], {"position": 2, "loader": place}]}
+    assert (saved["streams"], saved["bookmarks"]) == ([], [*marks[:2], {"position": 2, "loader": place}])
 
 
 @pytest.mark.parametrize("persistent", [False, True])

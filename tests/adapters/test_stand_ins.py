@@ -179,7 +179,7 @@ def test_whatever_state_a_step_keeps_it_keeps_on_every_rank(transport):
     assert_all_equal(results, fitted(SetsItsRate(), loader(13, 6), "auto", max_epochs=3))
 
 
-def test_a_stand_in_draws_no_random_numbers_and_leaves_no_gradient():
+def test_a_stand_in_leaves_no_gradient_and_the_common_random_stream_alone():
     class Noisy(Dataset):
         def __len__(self):
             return 5
@@ -201,7 +201,7 @@ def test_a_stand_in_draws_no_random_numbers_and_leaves_no_gradient():
         trainer({"unused_parameters": "ignore"}).fit(model := Model(), DataLoader(Noisy(), 2))
         return torch.equal(*model.seen), model.rare.item()
 
-    assert run_ranks(train) == [(False, 1), (True, 1)]
+    assert run_ranks(train) == [(True, 1), (True, 1)]
 
 
 def test_metrics_leave_a_stand_in_s_batch_out_wherever_they_are_kept_and_follow_a_reset():

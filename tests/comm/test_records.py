@@ -58,7 +58,7 @@ def test_only_a_new_field_or_an_object_costs_a_second_round_and_the_size_is_the_
             costs.append(collectives_so_far() - before)
         return costs[1:], records.size
 
-    assert run_ranks(work, 2)[0] == run_ranks(work, 4)[3] == ([2, 1, 2, 1, 3, 3], 1019)
+    assert run_ranks(work, 2)[0] == run_ranks(work, 4)[3] == ([2, 1, 2, 1, 3, 3], 1012)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

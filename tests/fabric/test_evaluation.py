@@ -149,16 +149,28 @@ def test_a_loop_whose_batches_cannot_be_told_is_told_so():
                     fabric.backward(loss)
         return told
 
-    first, second = run_ranks(work, 2)[0]
-    assert "weighted by the wrong batch's" in first
-    assert "combines several batches" in second
+    assert ["weighted by the wrong batch's" in text for text in run_ranks(work, 2)[0]] == [True, True]
 
 
-def test_training_on_a_batch_that_a_rank_has_skipped_is_refused():
+def test_loaders_whose_shares_differ_in_one_backward_get_a_notice():
+    def work():
+        fabric = launched()
+        model = fabric.setup(Net())
+        with notices() as told:
+            for some, others in zip(*fabric.setup_dataloaders(loader(7), loader(8)), strict=True):
+                fabric.backward(model(some).mean() + model(others).mean())
+        return told
+
+    assert ["combines several batches" in text for text in run_ranks(work, 2)[0]] == [True]
+
+
+def test_training_on_kept_batches_that_a_rank_has_skipped_stops_and_says_what_to_change():
     def work():
         fabric = launched()
         model, optimizer = set_up(fabric)
         for ids in list(fabric.setup_dataloaders(loader(9))):
             step(fabric, model, optimizer, ids)
 
-    assert "as in `list(loader)`" in try_ranks(work, 2)[0].error
+    first = try_ranks(work, 2)[0]
+    assert "Call fabric.backward on each batch before fetching the next" in first.output
+    assert first.exit_code == 1

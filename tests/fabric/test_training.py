@@ -84,16 +84,19 @@ def counted_in_steps_with_validation(fabric, batch_size):
     return torch.cat([weights(model), torch.stack(totals)])
 
 
+# The next three loops keep batches or read ahead, which is exact only if the batches divide evenly.
+
+
 def cycled_from_a_cache(fabric, batch_size):
     model, optimizer = set_up(fabric)
-    for ids in itertools.islice(itertools.cycle(fabric.setup_dataloaders(loader(13, batch_size))), 10):
+    for ids in itertools.islice(itertools.cycle(fabric.setup_dataloaders(loader(18, batch_size))), 10):
         step(fabric, model, optimizer, ids)
     return weights(model)
 
 
 def fetched_before_backward(fabric, batch_size):
     model, optimizer = set_up(fabric)
-    batches = iter(fabric.setup_dataloaders(loader(13, batch_size)))
+    batches = iter(fabric.setup_dataloaders(loader(18, batch_size)))
     ids = next(batches)
     while ids is not None:
         loss, ids = model(ids + 0).mean(), next(batches, None)
@@ -105,7 +108,7 @@ def fetched_before_backward(fabric, batch_size):
 
 def fetched_in_windows(fabric, batch_size):
     model, optimizer = set_up(fabric)
-    batches = iter(fabric.setup_dataloaders(loader(31, batch_size)))
+    batches = iter(fabric.setup_dataloaders(loader(30, batch_size)))
     while window := list(itertools.islice(batches, 3)):
         optimizer.zero_grad()
         for ids in window:

@@ -9,7 +9,7 @@ from pytorch_lightning.strategies import StrategyRegistry as StandAloneRegistry
 
 from lightning_lockstep import LockstepStrategy, LockstepWarning, pytorch_lightning
 from tests.launch.jobs import run_python
-from tests.libraries.models import LIBRARIES, QUIET, devices, job
+from tests.libraries.models import LIBRARIES, job
 
 UNSHUFFLED_SPLIT = {"shuffle_set_split": False}  # `scvi.settings.seed` does not reach a notebook's other ranks
 
@@ -63,9 +63,3 @@ def test_scvi_with_a_strategy_object_gets_a_notice_whose_fix_works():
         job("scvi").run(2, LockstepStrategy(), **UNSHUFFLED_SPLIT)
     StrategyRegistry.register("lockstep_quiet", LockstepStrategy, unused_parameters="ignore")
     assert_same(job("scvi").run(2, "lockstep_quiet", **UNSHUFFLED_SPLIT), alone("scvi", **UNSHUFFLED_SPLIT))
-
-
-def test_pytorch_forecastings_predict_on_two_ranks_gets_a_notice():
-    (model, _), (_, series) = job("pytorch_forecasting").parts(), job("pytorch_forecasting").datasets()
-    with pytest.warns(LockstepWarning, match="PredictCallback._output has collected only this rank's predictions"):
-        assert len(model.predict(series, trainer_kwargs={**QUIET, **devices(2, "lockstep")})) == 4

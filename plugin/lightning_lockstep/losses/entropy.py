@@ -80,14 +80,13 @@ class CrossEntropy:
         self.target_shape: torch.Size = saved(nll, "target").shape
         self._has_class_weights = saved(nll, "weight") is not None
         self._ignore_index = (nll._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch shows it unsigned
+        # With both smoothing and class weights, a divisor of 0 does not mean a total of 0.
+        self.value_tells_total = smoothing is None or not self._has_class_weights
         self._value: tuple[torch.Tensor, int] | None = None  # with its version, since it may be changed in place
 
     def note_value(self, value: torch.Tensor) -> None:
-        """Keep the cross-entropy's value, from which `total` follows even once backward has freed the graph.
-
-        That is not done with both smoothing and class weights, where a divisor of 0 does not mean a total of 0.
-        """
-        if self._value is None and not (self._smoothing is not None and self._has_class_weights):
+        """Keep the cross-entropy's value, from which `total` follows even once backward has freed the graph."""
+        if self._value is None and self.value_tells_total:
             self._value = value.detach(), value._version
 
     @cached_property

@@ -70,8 +70,8 @@ def local_mean(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> 
     """Take this rank's `value` apart by its `terms`. Call this before their backward."""
     if not terms.factors:
         return LocalMean(value, weight)
-    if terms.is_alone:
-        (term,) = terms.factors
+    term = next(iter(terms.factors))
+    if terms.is_alone and term.value_tells_total:
         own_part = plan.count / samples_held(plan)  # Padding does not add to a rank's weight.
         return LocalMean(value, weight, divisor=term.divisor if own_part == 1 else term.divisor * own_part)
     value, weight = scalar(value, stays_on_device=True), scalar(weight, stays_on_device=True)

@@ -63,8 +63,9 @@ class HeldBatches:
         before = self._latest.pop(origin, None)
         follows_unused = before is not None and not before.is_used
         held = self._latest[origin] = Held(origin, plan, torch.is_grad_enabled(), follows_unused)
-        self._from_closed_pass = None
-        self._has_been_ragged |= plan.is_ragged and held.looks_like_training
+        if held.looks_like_training:
+            self._from_closed_pass = None
+            self._has_been_ragged |= plan.is_ragged
         return held
 
     def end_pass(self, origin: Pass, is_exhausted: bool) -> None:
@@ -87,7 +88,7 @@ class HeldBatches:
         if any(held.was_sat_out for held in used):
             raise LockstepError(
                 "A rank without samples skipped this batch, since nothing needed that rank before the next one was "
-                "fetched, as in `list(loader)`. Train on each batch as the loader yields it, or pass "
+                "fetched. Train on each batch as the loader yields it, or pass "
                 'LockstepStrategy(last_batch="pad").'
             )
         if self._has_been_ragged and (not used or any(held.follows_unused for held in used)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lightning_lockstep.comm.agreement import Scalar
@@ -123,6 +124,8 @@ def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
     if reduction not in ("max", "min"):
         return sum(values[1:], values[0])
     device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
+    if device is None:
+        return float(np.max(values) if reduction == "max" else np.min(values))
     stacked = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
     return stacked.max() if reduction == "max" else stacked.min()
 
