@@ -108,7 +108,7 @@ def test_a_hook_that_shuffles_the_data_set_loses_no_sample():
         fitted(model := Model(), DataLoader(list(range(11)), 2), max_epochs=3)  # The ranks began with other seeds.
         return [sample for batch in model.seen for sample in batch]
 
-    assert sorted(sum(run_ranks(train, 3), [])) == sorted([*range(11)] * 3)
+    assert sorted(sample for seen in run_ranks(train, 3) for sample in seen) == sorted([*range(11)] * 3)
 
 
 def draws():

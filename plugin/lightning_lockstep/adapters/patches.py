@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 from lightning_lockstep.adapters.namespaces import combine
 
@@ -40,7 +40,8 @@ class Subclass:
         """Takes the place of `__init__`, and must set every attribute that the subclass adds."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        state = cast(dict[str, Any], self.__getstate__())
+        state = {name: value for name, value in state.items() if name not in self._own_attributes}
         items = iter(self.items()) if isinstance(self, dict) else None
         return _new, (self._plain_class,), state, None, items
 

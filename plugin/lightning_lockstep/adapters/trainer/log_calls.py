@@ -62,7 +62,7 @@ class LogCall:
     logged: Any
     mean: LocalMean | None
     size: Any = None
-    has_given_size: bool = False
+    given_size: Any = None  # the user's `batch_size`
     is_local: bool = False
     counts: bool = True
     state: MetricState | None = None  # of a Metric, for the batch alone
@@ -141,13 +141,13 @@ def joined_call(calls: Sequence[LogCall], samples: Sequence[int], rows: int) -> 
     # On one small part, a value may equal the loss by chance.
     if len(losses := [call.as_loss for call in calls if call.as_loss is not None]) == len(calls):
         means = losses
-    weights = [mean.weight for mean in means]
-    if last.has_given_size and _is_constant(weights, samples, rows):
+    has_given_size = last.given_size is not None
+    if has_given_size and _is_constant([call.given_size for call in calls], samples, rows):
         by_samples = pooled([LocalMean(mean.value, count) for mean, count in zip(means, samples, strict=True)])
-        mean = LocalMean(by_samples.value, weights[0])
+        mean = LocalMean(by_samples.value, means[0].weight)
     else:
         mean = pooled(means)
-    size = mean.weight if last.has_given_size and last.size is not None else last.size
+    size = mean.weight if has_given_size and last.size is not None else last.size
     return replace(last, logged=_like(last.logged, mean.value), mean=mean, size=size, as_loss=None)
 
 
