@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from lightning.pytorch.loops import _TrainingEpochLoop
 
-from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.experiments.benchmark import report
 from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.hosts import NoHosts, two_hosts
@@ -57,7 +57,7 @@ def test_the_network_part_reports_every_race(tmp_path):
     races = json.loads((tmp_path / "benchmark.json").read_text())["races"]
     # DDP reduces each bucket, and broadcasts BatchNorm's buffers in one piece for each dtype. Lightning may add one.
     expected = {"network, small": 3, "network, deep": 3, "network, wide": 2, BETWEEN_HOSTS: 3}
-    lightnings = namespace_of(None).broadcasts_sigterm
+    lightnings = hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor")
     assert list(races) == list(expected)
     if reason := why_no_hosts():
         assert races.pop(BETWEEN_HOSTS)["skipped_because"] == reason
@@ -120,21 +120,21 @@ def ranks(collectives, memory_mb=100, state_mb=40):
 
 def test_verdicts():
     races = {
-        "network, small": Race({"lockstep": [1], "ddp": [1.2]}, {"lockstep": ranks(2)}),
-        "network, deep": Race({"lockstep": [1], "ddp": [1.05]}, {"lockstep": ranks(2.1)}),
+        "network, small": Race({"lockstep": [1], "ddp": [1.2]}, {"lockstep": ranks(3)}),
+        "network, deep": Race({"lockstep": [1], "ddp": [1.05]}, {"lockstep": ranks(3.1)}),
         "network, wide": Race({"lockstep": [1], "tuned": [1.01]}),
         BETWEEN_HOSTS: Race({"lockstep": [1], "ddp": [1.2]}),
     }
     assert {(verdict.work, verdict.target): verdict.met for verdict in judge(races)} == {
         ("network, small", "1.1x Lightning `ddp`"): True,
-        ("network, small", "2 collectives a step"): True,
+        ("network, small", "3 collectives a step"): True,
         ("network, deep", "1.1x Lightning `ddp`"): False,
-        ("network, deep", "2 collectives a step"): False,
+        ("network, deep", "3 collectives a step"): False,
         ("network, wide", "ahead of tuned `ddp`"): True,
         ("network, wide", "no second copy of the gradients"): None,
         (BETWEEN_HOSTS, "1.3x Lightning `ddp`"): False,
     }
-    assert "| Lockstep | 1,000 (1,000 to 1,000) |  | 100 | 2.1 |" in report.race_table("", races["network, deep"])
+    assert "| Lockstep | 1,000 (1,000 to 1,000) |  | 100 | 3.1 |" in report.race_table("", races["network, deep"])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier, history
+from tests.entropies import LOSSES, Classifier, history
 from tests.gpu.hardware import Hardware
 from tests.gpu.test_counts import count
 
@@ -20,11 +20,11 @@ def test_weights_gradients_and_logged_losses_are_one_process_s(hardware):
 
 
 @pytest.mark.simulated_gpu
-def test_the_host_never_waits_and_only_several_terms_buy_an_exchange():
+def test_the_host_never_waits_and_every_loss_takes_three_exchanges():
     hardware = Hardware.simulated()
 
     def work():
         return {kind: ((found := count(hardware, Classifier(kind))).waits, found.exchanges) for kind in LOSSES}
 
-    expected = {**dict.fromkeys(ALONE, ([], 2)), **dict.fromkeys(COMPOUND, ([], 3))}
+    expected = dict.fromkeys(LOSSES, ([], 3))
     assert hardware.run(work, timeout_s=340) == [expected] * 2

@@ -43,11 +43,8 @@ class Subclass:
         state = cast(dict[str, Any], self.__getstate__())
         state = {name: value for name, value in state.items() if name not in self._own_attributes}
         items = iter(self.items()) if isinstance(self, dict) else None
-        return _new, (self._plain_class,), state, None, items
-
-
-def _new(kind: Any) -> Any:
-    return kind.__new__(kind)
+        new = dict.__new__ if isinstance(self, dict) else object.__new__
+        return new, (self._plain_class,), state, None, items
 
 
 class Patches:

@@ -24,6 +24,7 @@ class Total(NamedTuple):
     weight: Scalar
     divisor: Scalar
     mean: Scalar
+    is_empty: torch.Tensor | bool  # whether the weight is 0
 
 
 def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> list[Total]:
@@ -42,5 +43,7 @@ def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> li
     all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
     all_reduce.start(table.view(-1))
     all_reduce.wait(phase)
-    divisors = weights + (weights == 0)
-    return list(map(Total, sums.unbind(), weights.unbind(), divisors.unbind(), (sums / divisors).unbind()))
+    are_empty = weights == 0
+    divisors = weights + are_empty
+    columns = sums, weights, divisors, sums / divisors, are_empty
+    return list(map(Total, *(column.unbind() for column in columns)))

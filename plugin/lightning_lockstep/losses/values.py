@@ -98,7 +98,7 @@ def total_of(pairs: Sequence[Part]) -> Total:
     for pair in pairs[1:]:
         weighted_sum, weight = weighted_sum + pair.value[0], weight + pair.value[1]
     divisor = nonzero(weight)
-    return Total(weighted_sum, weight, divisor, weighted_sum / divisor)
+    return Total(weighted_sum, weight, divisor, weighted_sum / divisor, weight == 0)
 
 
 def by_kind(found: Sequence[Part]) -> dict[Any, list[Part]]:
@@ -116,7 +116,7 @@ def global_mean(name: Hashable, kinds: dict[Any, list[Part]], parts: Parts) -> G
         by_weight, by_divisor = total_of(kinds[_BY_WEIGHT]), total_of(kinds[_BY_DIVISOR])
         if REST not in kinds:
             # A mean over nothing has the value that the ranks gave it, which is NaN unless the step has replaced that.
-            value = choose(by_divisor.weight == 0, by_weight.mean, by_divisor.mean)
+            value = choose(by_divisor.is_empty, by_weight.mean, by_divisor.mean)
             return GlobalMean(value, by_weight.weight, by_weight.divisor, units=by_divisor.divisor)
         several.append(one_mean(by_divisor.weighted_sum, by_divisor.weight, by_weight.weighted_sum, by_weight.weight))
     if (means := Means.summed(name, parts)) is not None:

@@ -125,7 +125,8 @@ def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
         return sum(values[1:], values[0])
     device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
     if device is None:
-        return float(np.max(values) if reduction == "max" else np.min(values))
+        numbers = np.array(values, np.float64)  # Unlike Python's `max`, NumPy's passes a NaN on.
+        return float(numbers.max() if reduction == "max" else numbers.min())
     stacked = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
     return stacked.max() if reduction == "max" else stacked.min()
 

@@ -118,6 +118,8 @@ class Logs:
             if local.is_by_weight and not local.is_differentiable:
                 # The step's weight is 0. What it logged as a mean over nothing is NaN, and must not count.
                 call.counts &= isinstance(mean.value, torch.Tensor) or mean.value == mean.value
+                if loss.numel() == 1 and _is_the_loss(given, mean.value, loss, as_number(loss, self._on_device)):
+                    call.as_loss = LocalMean(mean.value, mean.weight, divisor=0.0)
             elif local.mean is None or not _is_the_loss(given, mean.value, loss, local.mean.value):
                 continue
             elif local.is_by_weight:

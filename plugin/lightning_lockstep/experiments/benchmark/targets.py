@@ -36,7 +36,7 @@ _SPEED_UPS = [
     (OVER_LOOPBACK["wide"], "tuned", 1.0),
     (BETWEEN_HOSTS, "ddp", 1.3),
 ]
-_MOST_COLLECTIVES = {OVER_LOOPBACK["small"]: 2, OVER_LOOPBACK["deep"]: 2}
+_MOST_COLLECTIVES = {OVER_LOOPBACK["small"]: 3, OVER_LOOPBACK["deep"]: 3}
 _MOST_DATA_COST = 1.5
 _OVERHEADS = [
     ("unused parameters", "with an unused layer", "all used", 2),
