@@ -3,6 +3,7 @@
 Everything is in float64, so that a wrong weighting cannot hide in rounding.
 """
 
+import itertools
 import os
 import warnings
 from contextlib import contextmanager
@@ -89,6 +90,11 @@ class Stream(IterableDataset):
 
 def loader(count=11, batch_size=2, **options):
     return DataLoader(torch.arange(count), batch_size=batch_size, **options)
+
+
+def transports_in_turn(values):
+    """Pairs for `parametrize`, in a test whose subject is not the transport."""
+    return list(zip(values, itertools.cycle(TRANSPORTS)))
 
 
 def trainer(strategy=None, **options):

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from tests.ranks import run_ranks
-from tests.toys import LIGHTNING, TRANSPORTS, Toy, assert_all_equal, loader, notices, trainer, weights
+from tests.toys import (
+    LIGHTNING,
+    Toy,
+    assert_all_equal,
+    loader,
+    notices,
+    trainer,
+    transports_in_turn,
+    weights,
+)
 
 HOOKS = [
     *("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_after_backward"),
@@ -26,8 +35,7 @@ class Validates(Toy):
         pass
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_should_stop_on_one_rank_in_any_hook(transport):
+def test_should_stop_on_one_rank_in_any_hook():
     def steps(strategy, size, hook):
         def stop(self, *args, **kwargs):
             if self.global_rank == self.trainer.world_size - 1:
@@ -37,12 +45,11 @@ def test_should_stop_on_one_rank_in_any_hook(transport):
         run.fit(type("Stops", (Validates,), {hook: stop})(), loader(16, size), loader(4, size))
         return run.global_step, run.current_epoch
 
-    results = run_ranks(lambda: [steps({"transport": transport}, 2, hook) for hook in HOOKS])
+    results = run_ranks(lambda: [steps({"transport": "distributed"}, 2, hook) for hook in HOOKS])
     assert results == [[steps("auto", 4, hook) for hook in HOOKS]] * 2
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("accumulate", "transport"), transports_in_turn([1, 2]))
 @pytest.mark.parametrize("ranks", [{1}, {0, 1}])
 def test_minus_one_on_any_rank_ends_the_epoch_on_all(ranks, accumulate, transport):
     class Model(Toy):

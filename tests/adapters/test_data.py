@@ -22,7 +22,6 @@ from torch.utils.data import (
 from lightning_lockstep.data import epoch_plan, order
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import (
-    TRANSPORTS,
     Stream,
     Toy,
     assert_all_equal,
@@ -33,6 +32,7 @@ from tests.toys import (
     rank,
     stands_in,
     trainer,
+    transports_in_turn,
     weights,
 )
 
@@ -89,8 +89,7 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(("split", "transport"), transports_in_turn([False, True]))
 def test_samples_and_weights_are_one_process_s(transport, split):
     def train():
         strategy = {"transport": transport, "split_batches": split}
@@ -249,12 +248,11 @@ def test_combined_loaders(mode):
     assert_all_equal([result[0] for result in results], expected)
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_streams_of_different_lengths(transport):
+def test_streams_of_different_lengths():
     def train():
         with notices() as texts:
             data = DataLoader(Stream([3, 0, 7]), batch_size=2)
-            return fitted(Toy(), data, {"transport": transport}, max_epochs=2, accumulate_grad_batches=2), texts
+            return fitted(Toy(), data, {"transport": "distributed"}, max_epochs=2, accumulate_grad_batches=2), texts
 
     results = run_ranks(train, 3)
     expected = plain(Toy(), [[0, 1, 3, 4], [2, 5, 6], [7, 8], [9]] * 2, accumulate=2)

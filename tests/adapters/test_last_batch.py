@@ -8,7 +8,20 @@ from torch.utils.data import DataLoader, DistributedSampler
 from tests.adapters.test_results import Predicts, joined
 from tests.adapters.test_steps import RawContrastive
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Stream, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
+from tests.toys import (
+    TRANSPORTS,
+    Stream,
+    Toy,
+    assert_all_equal,
+    fitted,
+    loader,
+    notices,
+    plain,
+    rank,
+    trainer,
+    transports_in_turn,
+    weights,
+)
 
 
 def gather(ids):
@@ -73,8 +86,9 @@ def calling(call, hook="training_step", last_only=False):
     return Model()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("hook", ["training_step", "on_train_batch_end", "on_validation_batch_end"])
+@pytest.mark.parametrize(
+    ("hook", "transport"), transports_in_turn(["training_step", "on_train_batch_end", "on_validation_batch_end"])
+)
 def test_calls_with_a_row_a_sample_get_a_padded_batch_and_one_notice(hook, transport):
     def work():
         results = []

@@ -14,7 +14,7 @@ from lightning_lockstep.errors import ConfigurationError
 from tests.adapters.test_budget import costs, samples
 from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier, Manual, history
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, assert_all_equal, fitted, loader, notices, plain, trainer
+from tests.toys import assert_all_equal, fitted, loader, notices, plain, trainer, transports_in_turn
 
 NETWORK = {"transport": "distributed"}
 
@@ -59,7 +59,7 @@ def classifiers(kinds, model=Classifier):
     return {name: partial(model, kind) for name, kind in pairs}
 
 
-@pytest.mark.parametrize(("size", "transport"), list(zip((3, 2), TRANSPORTS, strict=True)))
+@pytest.mark.parametrize(("size", "transport"), transports_in_turn([3, 2]))
 def test_weights_gradients_and_logged_losses_are_one_process_s(size, transport):
     assert assert_as_one_process(classifiers(LOSSES), size, {"transport": transport}) == {}
 

@@ -16,7 +16,7 @@ from lightning_lockstep.data.rows import join_rows
 from lightning_lockstep.errors import ConfigurationError
 from tests.entropies import LOSSES, Classifier, Manual, Seen
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import ONE_PARAMETER_A_BUCKET, TRANSPORTS, Toy, fitted, loader, notices, rank, trainer, weights
+from tests.toys import ONE_PARAMETER_A_BUCKET, Toy, fitted, loader, notices, rank, trainer, weights
 
 SPLIT = {"on_oom": "split", **ONE_PARAMETER_A_BUCKET}
 
@@ -121,11 +121,10 @@ def assert_as_unsplit(make, strategy=None, make_trainer=trainer, **options):
         assert min(model.sizes) <= 2 or rank() < model.trainer.world_size - 1
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_weights_gradients_logs_outputs_and_predictions_are_the_unsplit_run_s(transport):
+def test_weights_gradients_logs_outputs_and_predictions_are_the_unsplit_run_s():
     def work():
         for kind in (Classifier.squares, "tokens", "learned factors"):
-            assert_as_unsplit(partial(Short, kind), {"transport": transport})
+            assert_as_unsplit(partial(Short, kind), {"transport": "distributed"})
 
     run_ranks(work)
 

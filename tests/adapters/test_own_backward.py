@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader
+from tests.toys import Toy, assert_all_equal, fitted, loader, transports_in_turn
 
 
 class Weighted(Toy):
@@ -29,8 +29,9 @@ class PenaltyInAHook(Weighted):
         self.head.weight.register_hook(lambda gradient: gradient + 0.1 * self.head.weight.detach())
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("model", [PenaltyInBackward, PenaltyBeforeBackward, PenaltyInAHook])
+@pytest.mark.parametrize(
+    ("model", "transport"), transports_in_turn([PenaltyInBackward, PenaltyBeforeBackward, PenaltyInAHook])
+)
 def test_a_penalty_outside_the_loss_counts_once(model, transport):
     got = run_ranks(lambda: fitted(model(), loader(12, 3), {"transport": transport}))
     assert_all_equal(got, fitted(model(), loader(12, 6), "auto"))

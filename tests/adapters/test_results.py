@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import classification
 
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Toy, loader, rank, trainer
+from tests.toys import TRANSPORTS, Toy, loader, rank, trainer, transports_in_turn
 
 
 class Recorder(Logger):
@@ -66,8 +66,7 @@ class Logs(Toy):
         self.order.reset()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("count", [2, 7, 11])
+@pytest.mark.parametrize(("count", "transport"), transports_in_turn([2, 7, 11]))
 def test_every_logged_row_is_one_process_s(transport, count):
     def fit(strategy, size):
         recorder = Recorder()

@@ -20,6 +20,7 @@ from tests.toys import (
     notices,
     plain,
     trainer,
+    transports_in_turn,
     weights,
 )
 
@@ -31,10 +32,9 @@ class Skips(Toy):
         return None if int(ids[0]) in self.skipped else self.loss(ids)
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_rank_that_returns_none_has_weight_zero_and_no_update_is_made_of_nothing(transport):
+def test_a_rank_that_returns_none_has_weight_zero_and_no_update_is_made_of_nothing():
     def train():
-        model, run = Skips(), trainer({"transport": transport})
+        model, run = Skips(), trainer({"transport": "distributed"})
         run.fit(model, loader(20))
         return weights(model), run.global_step
 
@@ -60,8 +60,7 @@ class Tokens(Toy):
         return {"loss": self.loss(ids), "weight": (ids % 4).sum()}
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize(("accumulate", "transport"), transports_in_turn([1, 3]))
 def test_weight_gives_the_mean_over_the_whole_window(transport, accumulate):
     results = run_ranks(
         lambda: fitted(Tokens(), loader(15, 1), {"transport": transport}, accumulate_grad_batches=accumulate)
@@ -117,8 +116,7 @@ class Normalised(NeverUsed):
         return self.plain_norm(self.norm(super().hidden(ids)).tanh().view(-1, 1, 2, 2)).flatten(1)
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("count", [2, 11, 14])
+@pytest.mark.parametrize(("count", "transport"), transports_in_turn([2, 11, 14]))
 def test_sync_batch_norm_with_uneven_batches_and_idle_ranks(transport, count):
     def train(strategy, size, **options):
         model = Normalised()
@@ -152,8 +150,7 @@ class Centred(Toy):
         return (self.head(hidden - total / count).squeeze(1) - ids / 4).square().mean()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("count", [3, 11])
+@pytest.mark.parametrize(("count", "transport"), transports_in_turn([3, 11]))
 def test_all_gather_that_needs_no_padding_is_exact(transport, count):
     def train():
         with notices() as texts:

@@ -16,7 +16,7 @@ from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
 from tests.gradients.test_reducer import Large
 from tests.ranks import run_ranks
-from tests.toys import TRANSPORTS, Toy, assert_all_equal, collectives_so_far, plain, rank, weights
+from tests.toys import TRANSPORTS, Toy, assert_all_equal, collectives_so_far, plain, rank, transports_in_turn, weights
 from tests.worlds import open_world_from_env
 
 BATCHES = [range(6), range(6, 12), range(12, 18), range(18, 22), range(22, 23)]
@@ -76,8 +76,7 @@ def train(model, transport, batches=BATCHES, length=1, after_batch=None, **setti
     return weights(model), outcomes
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize(("length", "transport"), transports_in_turn([1, 2]))
 def test_a_plain_loop_gives_one_process_s_weights(transport, length):
     results = run_ranks(lambda: train(Large(), transport, length=length), 3)
     assert_all_equal([result[0] for result in results], plain(Large(), BATCHES, length))

@@ -2,18 +2,16 @@
 
 import itertools
 
-import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_lockstep import gather
 from tests.fabric.loops import Net, alone, launched, on_ranks, set_up, step
 from tests.ranks import run_ranks, try_ranks
-from tests.toys import TRANSPORTS, Stream, assert_all_equal, loader, notices, rank, weights
+from tests.toys import Stream, assert_all_equal, loader, notices, rank, weights
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_each_sample_is_seen_once(transport):
+def test_each_sample_is_seen_once():
     def loop(fabric, batch_size):
         model, optimizer = set_up(fabric)
         batches, few = fabric.setup_dataloaders(loader(13, batch_size), loader(1, batch_size))
@@ -30,7 +28,7 @@ def test_each_sample_is_seen_once(transport):
         assert not told
         return {name: [i for ids in found for i in ids.tolist()] for name, found in seen.items()}, len(batches)
 
-    by_rank, lengths = zip(*on_ranks(loop, transport=transport), strict=True)
+    by_rank, lengths = zip(*on_ranks(loop, transport="distributed"), strict=True)
     together = {name: sorted(i for seen in by_rank for i in seen[name]) for name in by_rank[0]}
     assert [*together.values()] == [[*range(count)] for count in (13, 13, 1, 6, 6)]
     assert lengths == (3, 3, 3)

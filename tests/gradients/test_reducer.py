@@ -152,11 +152,19 @@ MODELS = [
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
-@pytest.mark.parametrize("buckets", [{}, ONE_PARAMETER_A_BUCKET], ids=["one bucket", "many buckets"])
-@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), *((n, each) for n in (2, 3) for each in TRANSPORTS)])
-def test_weights_are_one_process_s(size, transport, buckets):
+@pytest.mark.parametrize(
+    ("size", "transport", "has_many_buckets"),
+    [
+        (1, "auto", True),
+        (2, "shared_memory", False),
+        (2, "distributed", True),
+        (3, "shared_memory", True),
+        (3, "distributed", False),
+    ],
+)
+def test_weights_are_one_process_s(size, transport, has_many_buckets):
     def train():
-        strategy = {"transport": transport, **buckets}
+        strategy = {"transport": transport, **(ONE_PARAMETER_A_BUCKET if has_many_buckets else {})}
         return [
             [fitted(model(), loader(), strategy, max_epochs=2, accumulate_grad_batches=k) for k in (1, 2)]
             for model in MODELS
