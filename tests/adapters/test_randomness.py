@@ -1,6 +1,7 @@
 """Hooks, samplers and optimizers draw alike on all ranks. Loading and the step do not."""
 
 import random
+from functools import partial
 
 import lightning as L
 import numpy as np
@@ -261,3 +262,31 @@ def test_after_a_call_the_ranks_generators_are_equal_if_they_were_before(seeds_d
         return torch.rand(()).item()
 
     assert len(set(run_ranks(work))) == 1 + seeds_differ
+
+
+class NoiseAfterADraw(Toy):
+    def on_after_backward(self):
+        if self.trainer.is_global_zero and self.global_step == 5:
+            torch.randn(5)
+
+    def on_before_optimizer_step(self, optimizer):
+        for parameter in self.parameters():
+            parameter.grad.add_(torch.randn_like(parameter), alpha=0.01)
+
+
+class RateAfterADraw(Toy):
+    def on_train_epoch_start(self):
+        if self.trainer.is_global_zero:
+            random.random()
+        self.trainer.optimizers[0].param_groups[0]["lr"] = random.uniform(0.01, 0.1)
+
+
+@pytest.mark.parametrize("kind", [NoiseAfterADraw, RateAfterADraw])
+def test_an_uneven_draw_that_reaches_the_weights_only_with_the_next_update_is_no_drift(kind):
+    def train(strategy, size):
+        L.seed_everything(1, verbose=False)
+        return fitted(kind(), loader(32, size), strategy, max_epochs=2)
+
+    expected = train("auto", 4)
+    for shards in ("auto", False):
+        assert_all_equal(run_ranks(partial(train, {"shard_optimizer": shards}, 2)), expected)

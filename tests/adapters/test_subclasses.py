@@ -4,11 +4,14 @@ import pickle
 
 import lightning as L
 import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops import _AutomaticOptimization, _FitLoop
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from tests.moments import ALL_HOOKS
 from tests.ranks import run_ranks
-from tests.toys import Toy, loader, trainer
+from tests.toys import Toy, fitted, loader, trainer, weights
 
 HOOKS = [name for name in dir(L.LightningModule) if name.startswith("on_") and name != "on_gpu"]
 
@@ -98,3 +101,58 @@ def test_the_loops_keep_their_names_pickle_as_lightning_s_and_are_lightning_s_af
         return [(type(part), set(vars(part))) for part in parts(run)] == before
 
     assert run_ranks(work) == [True, True]
+
+
+def test_the_user_s_own_subclasses_of_loops_still_run():
+    def work():
+        calls = []
+
+        class Fit(_FitLoop):
+            def on_advance_end(self):
+                calls.append("epoch")
+                super().on_advance_end()
+
+        class Automatic(_AutomaticOptimization):
+            def _training_step(self, kwargs):
+                calls.append("step")
+                return super()._training_step(kwargs)
+
+        run = trainer()
+        run.fit_loop = Fit(run, max_epochs=1)
+        run.fit_loop.epoch_loop.automatic_optimization = Automatic(run)
+        run.fit(model := Toy(), loader(7))
+        return calls, weights(model)
+
+    for calls, found in run_ranks(work):
+        assert calls == ["step", "step", "epoch"]
+        torch.testing.assert_close(found, fitted(Toy(), loader(7, 4), "auto"))
+
+
+def test_a_module_s_own_log_may_have_other_names_for_its_arguments():
+    class Model(Toy):
+        def log(self, key, number):
+            super().log(f"train/{key}", number)
+
+        def training_step(self, ids, index):
+            self.log(key="mean", number=ids.double().mean())
+            return self.loss(ids)
+
+    def work():
+        (run := trainer()).fit(Model(), loader(3))
+        return float(run.callback_metrics["train/mean"])
+
+    assert run_ranks(work) == [1.0, 1.0]
+
+
+def test_rank_0_alone_may_ask_a_model_checkpoint_what_it_monitors(tmp_path):
+    class Asking(ModelCheckpoint):
+        def on_train_epoch_end(self, run, module):
+            super().on_train_epoch_end(run, module)
+            if run.is_global_zero:
+                self.name = self.format_checkpoint_name(self._monitor_candidates(run))
+
+    def work():
+        trainer(callbacks=[callback := Asking(tmp_path)], enable_checkpointing=True).fit(Toy(), loader(8))
+        return getattr(callback, "name", None)
+
+    assert run_ranks(work) == [str(tmp_path / "epoch=0-step=2.ckpt"), None]

@@ -125,6 +125,12 @@ def combine(mixin: type[T], base: type) -> type[T]:
     return _combined[mixin, base]
 
 
+def combine_beneath(mixin: type[T], base: type) -> type[T]:
+    """As `combine`, but if `base` is the user's subclass, its methods come first and reach the mixin's by `super()`."""
+    lightnings = next(kind for kind in base.__mro__ if is_lightnings(kind.__module__))
+    return combine(mixin, base) if base is lightnings else combine(base, combine(mixin, lightnings))
+
+
 @cache
 def _load(stand_alone: bool) -> Namespace:
     if stand_alone:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, SupportsIndex, cast
 
-from lightning_lockstep.adapters.namespaces import combine
+from lightning_lockstep.adapters.namespaces import combine, combine_beneath
 
 _ABSENT = object()
 
@@ -32,6 +32,9 @@ class Subclass:
     They are mixins, because each of Lightning's two namespaces has its own classes. One that is pickled or copied in
     the middle of a call, along with the Trainer, becomes Lightning's own again.
     """
+
+    # Whether it has a method that takes the place of Lightning's without calling it, which would skip a user's too.
+    replaces_a_method = False
 
     _plain_class: type
     _own_attributes: set[str]
@@ -74,7 +77,7 @@ class Patches:
         The object stays the same, since the Trainer is using it already and checkpoints hold its state.
         """
         plain, before = type(target), set(vars(target))
-        target.__class__ = combine(mixin, plain)
+        target.__class__ = combine_beneath(mixin, plain) if mixin.replaces_a_method else combine(mixin, plain)
         self.defer(setattr, target, "__class__", plain)
         target._plain_class = plain
         target._own_attributes = added = set()

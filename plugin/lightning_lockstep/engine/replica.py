@@ -89,7 +89,7 @@ class Replica:
             arrivals = self.reducer.arrivals
             self._drift = DriftGuard(agreement, notices, settings.on_drift, module, arrivals, optimizers, catch_up)
 
-    def begin_step(self, batch: Batch, begins_window: bool) -> None:
+    def begin_step(self, begins_window: bool) -> None:
         """All ranks call this before each step. It catches up with what hooks have done to the model."""
         self.refresh()
         if self._hooks_have_run:

@@ -106,7 +106,8 @@ class Engine:
     ) -> Totals:
         """All ranks call this. At the end of a window, `.grad` is then one process's.
 
-        `backward` runs the loop's hooks, and between them calls the function that it is given.
+        `backward` is the loop's. It runs `on_before_backward`, then the function that it is given, and then
+        `on_after_backward`. That function is our `backward`, lacking only the way to differentiate the scaled loss.
         """
         self.begin_step(accumulation.is_first)
         if accumulation.is_first:
@@ -169,7 +170,7 @@ class Engine:
 
     def begin_step(self, begins_window: bool = True) -> None:
         self.batch.collective_outputs.clear()
-        self.replica.begin_step(self.batch, begins_window)
+        self.replica.begin_step(begins_window)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -301,14 +302,16 @@ class Engine:
         self.losses.reader.forget()
 
     def set_phase(self, phase: Phase) -> None:
-        """The optimizers' hooks call this when the weights are about to change, and when they have."""
+        """The optimizers' hooks call this when the weights are about to change, and when they have.
+
+        In between the common random stream is in use, since a manual step may call a bare optimizer that draws.
+        """
         self.phase = phase
         if phase is Phase.UPDATE:
             if self._settings.awaits_sums:
                 self.agreement.world.wait_for_device()
             self.is_updating = True
             self.agreement.world.note_input()
-            # A manual step may call a bare optimizer, whose noise must be the same on all ranks too.
             self._update_is_within_step |= self.random.is_own
             self.random.use(own=False)
         elif self._update_is_within_step:

@@ -11,7 +11,7 @@ from lightning_lockstep.errors import ReplicaMismatchError
 from lightning_lockstep.gradients import drift, replication
 from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.optim.resync import copy_state
+from lightning_lockstep.optim.resync import copy_settings, copy_state
 
 _FIRST_BATCHES = 3
 _CAUSES = (
@@ -26,7 +26,8 @@ class DriftGuard:
 
     A step in steady state compares nothing and has no exchange. `catch_up` is called before each comparison. It shares
     what is still to be shared, and returns whether some ranks have drawn more from the common random stream than
-    others. A difference is then no drift, and all take rank 0's weights, since its stream is one process's.
+    others. A difference is then no drift, and all take rank 0's weights, since its stream is one process's. That holds
+    until the next update is over, since what was drawn may still be on its way to the weights.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class DriftGuard:
         self._updates_begun = 0
         self._batches_ended = 0
         self._extra_checks = 0
+        self._last_uneven_update = -1  # up to the start of which a difference is put down to uneven draws
         self._has_begun_batch = False
         self._are_left_apart = False
 
@@ -58,7 +60,7 @@ class DriftGuard:
             return
         self._has_begun_batch = True
         self._updates_begun += begins_window
-        if begins_window and self._is_due(self._updates_begun <= 2):
+        if begins_window and self._is_due(self._updates_begun <= max(2, self._last_uneven_update)):
             self.check(f"the start of update {self._updates_begun} of this fit")
 
     def before_update(self) -> None:
@@ -76,7 +78,11 @@ class DriftGuard:
 
     def check(self, when: str) -> bool:
         """Compare all weights now. Returns whether any were copied from rank 0."""
-        drew_unevenly = self._catch_up() and not self._are_left_apart
+        if self._catch_up() and not self._are_left_apart:
+            self._last_uneven_update = self._updates_begun + 2
+            for optimizer in self._optimizers():
+                copy_settings(self._agreement, optimizer, self._arrivals.index_of, when)
+        drew_unevenly = self._updates_begun <= self._last_uneven_update
         parameters = self._parameters(with_new_layers=drew_unevenly)
         differing = drift.differences(self._agreement.exchange(when, drift.describe(parameters)))
         if not differing:

@@ -9,6 +9,14 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.gradients.drift import checksums
 
 
+def copy_settings(agreement: Agreement, optimizer: Any, replicated: Collection[int], name: str) -> None:
+    """All ranks call this. It copies the numbers, such as the learning rate, of each group that is replicated."""
+    groups = [group for group in optimizer.param_groups if any(id(p) in replicated for p in group["params"])]
+    own = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
+    for group, settings in zip(groups, agreement.broadcast_object(name, own), strict=True):
+        group.update(settings)
+
+
 def copy_state(agreement: Agreement, optimizer: Any, replicated: Collection[int], name: str) -> None:
     """All ranks call this. Of the parameters whose ids are in `replicated`, only those whose state differs travel."""
     # A sharded state that no rank has looked at exists once, so it cannot differ and need not be gathered.

@@ -29,6 +29,8 @@ else:
 class AutomaticLoop(Subclass, _AutomaticOptimization):
     """`local_loss` is what the latest step has returned on this rank."""
 
+    replaces_a_method = True
+
     @override
     def attach(self, run: "TrainerRun") -> None:
         self.local_loss = LocalLoss()

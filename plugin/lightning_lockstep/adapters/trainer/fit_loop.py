@@ -18,6 +18,8 @@ else:
 
 
 class FitLoop(Subclass, _FitLoop):
+    replaces_a_method = True
+
     @override
     def attach(self, run: "TrainerRun") -> None:
         self._run = run

@@ -129,10 +129,10 @@ class Logs:
                 call.as_loss = local_mean(local.mean.value, local.terms, mean.weight, plan)
 
     @torch.compiler.disable
-    def _log_with_graph(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        self._given = value
+    def _log_with_graph(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._given = args[1] if len(args) > 1 else kwargs.get("value")
         try:
-            log(name, value, *args, **kwargs)
+            return log(*args, **kwargs)
         finally:
             self._given = None
 

@@ -189,8 +189,8 @@ class TrainerRun:
                 patches.wrap(callback, "_monitor_candidates", self._merge_logs_first)
 
     def _merge_logs_first(self, read_monitored: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A ModelCheckpoint may monitor what another callback has logged in the same hook."""
-        if not self.context.agreement.world.failed:
+        """A ModelCheckpoint may monitor what another callback has logged at a batch's end, before the exchange."""
+        if self.engine.in_batch and not self.context.agreement.world.failed:
             self.logs.merge()
         return read_monitored(*args, **kwargs)
 

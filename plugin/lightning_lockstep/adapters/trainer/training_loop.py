@@ -67,7 +67,7 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
             else:
                 super().advance(_Fetcher(data_fetcher, run))  # type: ignore[arg-type]
         except _EndedByAnotherRank:
-            self._count_as_declined()
+            self._count_as_ended_early()
             raise StopIteration from None
         finally:
             run.batches.leave()
@@ -122,7 +122,7 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         self._wants_to_end_epoch = bool(response == -1)
         return response
 
-    def _count_as_declined(self) -> None:
+    def _count_as_ended_early(self) -> None:
         """Leave the counters and schedulers as Lightning does on the rank that returned -1."""
         self._run.context.module._current_fx_name = None
         self.batch_progress.increment_processed()
