@@ -31,7 +31,9 @@ class Namespace:
             return getattr(import_module(module), name)
 
         self.pl: Any = import_module(pytorch)
-        self.callbacks, self.plugins, self.strategies = self.pl.callbacks, self.pl.plugins, self.pl.strategies
+        self.callbacks = self.pl.callbacks
+        self.plugins = self.pl.plugins
+        self.strategies = self.pl.strategies
         self.fabric: Any = import_module(fabric)
         self.environments: Any = import_module(f"{fabric}.plugins.environments")
         self.optimizer: Any = import_module(f"{pytorch}.core.optimizer")

@@ -46,7 +46,9 @@ class Peers:
     def attach(self, engine: Engine) -> None:
         """Until `detach`, the engine is told of each collective. The ranks can be reached until their world ends."""
         agreement = self.agreement = engine.agreement
-        self._size, self._collectives, self._outputs = agreement.size, engine.collectives, engine.gatherer.outputs
+        self._size = agreement.size
+        self._collectives = engine.collectives
+        self._outputs = engine.gatherer.outputs
         release = weakref.WeakMethod(self._release_groups)  # the world may outlive many Trainers
         agreement.world.on_close(lambda: (method := release()) and method())
 
@@ -112,7 +114,9 @@ class Peers:
 
     def _release_groups(self) -> None:
         """A destroyed gloo group keeps its threads and sockets for as long as anything refers to it."""
-        self._waited_s, self.agreement, self._outputs = self.waited_s, None, None
+        self._waited_s = self.waited_s
+        self.agreement = None
+        self._outputs = None
 
 
 def _called_by_lightning() -> bool:

@@ -44,10 +44,12 @@ class Gatherer:
     def __init__(
         self, agreement: Agreement, collectives: UserCollectives, notices: Notices, is_weighted: Callable[[], bool]
     ) -> None:
-        self.agreement, self.is_weighted = agreement, is_weighted
+        self.agreement = agreement
+        self.is_weighted = is_weighted
         self.outputs = Outputs(agreement, notices)
         self._collectives = collectives
-        self._calls, self._is_chained = 0, False
+        self._calls = 0
+        self._is_chained = False
         _open.append(self)
 
     def gather(self, value: Any, loader: int | None = None) -> Any:
@@ -122,7 +124,10 @@ class _Gather(torch.autograd.Function):
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         context.set_materialize_grads(False)
-        context.gatherer, context.call, context.samples, context.all_agreed = gatherer, call, samples, all_agreed
+        context.gatherer = gatherer
+        context.call = call
+        context.samples = samples
+        context.all_agreed = all_agreed
         context.inputs = [(tensor.shape, tensor.device) for tensor in tensors]
         gathered = [_all_rows(gatherer.agreement, *pair) for pair in zip(all_agreed, tensors, strict=True)]
         return torch.empty_like(anchor), *gathered

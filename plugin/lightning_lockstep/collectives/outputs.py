@@ -24,7 +24,8 @@ NAME = "gather"
 
 class Outputs:
     def __init__(self, agreement: Agreement, notices: Notices) -> None:
-        self._agreement, self._notices = agreement, notices
+        self._agreement = agreement
+        self._notices = notices
         self.history = History()
 
     def gather(self, value: Any, loader: int | None) -> Any:
@@ -73,7 +74,8 @@ class _Merger:
     """All ranks give it the same values, so all get the same result or the same error."""
 
     def __init__(self, found: list[Span], notices: Notices) -> None:
-        self._spans, self._notices = found, notices
+        self._spans = found
+        self._notices = notices
 
     def merge(self, values: list[Any], path: str) -> Any:
         """`values` are by rank. A rank that has nothing may give None or anything empty."""

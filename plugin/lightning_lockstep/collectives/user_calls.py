@@ -129,7 +129,8 @@ class UserCollectives:
 
         One that could not be stopped, since another thread made it, raises at the end.
         """
-        self._refuse, calls = refusal, self.calls
+        self._refuse = refusal
+        calls = self.calls
         try:
             yield
         finally:

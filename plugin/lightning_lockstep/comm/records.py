@@ -86,7 +86,8 @@ class RecordChannel:
     """
 
     def __init__(self, agreement: Agreement, name: str) -> None:
-        self._agreement, self._name = agreement, name
+        self._agreement = agreement
+        self._name = name
         self._all_reduce: AllReduce | None = None
         self._places: dict[Field, tuple[int, int]] = {}  # where each field starts, and its width for one rank
         self.size = _FIELDS_START
@@ -160,7 +161,8 @@ class RecordChannel:
         earlier = [field for field in self._places if field.name not in names or (field.name, field.size) in sizes]
         if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # Fields that are never sent again must not pile up.
             earlier = []
-        self._places, self.size = {}, _FIELDS_START
+        self._places = {}
+        self.size = _FIELDS_START
         for field in dict.fromkeys([*earlier, *given]):
             self._places[field] = self.size, _host_width(field)
             self.size += self._width(field)

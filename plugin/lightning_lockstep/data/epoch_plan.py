@@ -27,7 +27,8 @@ class _Seeded:
     """
 
     def __init__(self, seed: int, indices: Any) -> None:
-        self._seed, self._indices = seed, indices
+        self._seed = seed
+        self._indices = indices
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._indices)
@@ -60,7 +61,9 @@ class EpochPlan:
     def __init__(
         self, reader: "SamplerReader", state: LoaderState | None, rewind: randomness.RandomState | None
     ) -> None:
-        self._reader, self._rule, self._state = reader, reader.rule, state
+        self._reader = reader
+        self._rule = reader.rule
+        self._state = state
         self._rewind = state["random"] if state else rewind
         self.position: int = state["position"] if state else 0
         self.origin: LoaderState = {}
@@ -70,7 +73,9 @@ class EpochPlan:
         self._steps: deque[PlannedStep] = deque()
         self._own_batches: list[Any] = []
         self._loads: deque[Any] = deque()
-        self._drawn, self._exhausted, self._seed = 0, False, 0
+        self._drawn = 0
+        self._exhausted = False
+        self._seed = 0
         self._steps_ahead = _STEPS_AHEAD + reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
 
     @property
@@ -123,7 +128,8 @@ class EpochPlan:
         """Each rank has drawn a block from a sampler of its own. They go on until all have ended."""
         own_sizes = np.array([self._reader.size_of(group[0]) for group in groups], np.int32)
         everyone = self._reader.agreement.exchange(Phase.LOAD, (own_sizes, self._exhausted))
-        length, self._exhausted = max(len(sizes) for sizes, _ in everyone), all(ended for _, ended in everyone)
+        length = max(len(sizes) for sizes, _ in everyone)
+        self._exhausted = all(ended for _, ended in everyone)
         self._own_batches = [group[0] for group in groups[:_SPARES]] or self._own_batches
         table = np.stack([np.pad(sizes, (0, length - len(sizes))) for sizes, _ in everyone], axis=1)
         return [(groups[step] if step < len(groups) else [], table[step]) for step in range(length)]

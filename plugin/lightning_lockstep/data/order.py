@@ -38,13 +38,17 @@ class Order:
     """
 
     def __init__(self, reader: "SamplerReader", saved: LoaderState | None) -> None:
-        self._reader, self._rule, self._saved = reader, reader.rule, saved or {}
+        self._reader = reader
+        self._rule = reader.rule
+        self._saved = saved or {}
         self._is_used = self._rule.kind == "own" or self._rule.rank == 0  # Otherwise rank 0's order replaces it.
         batches = reader.shard.batches
         self._regular = batches if type(batches) is BatchSampler else None
         self._source: Iterator[Any] | None = None
         self._groups: Iterator[list[Any]] = iter(())
-        self._drawn, self._taken, self._exhausted = 0, 0, False
+        self._drawn = 0
+        self._taken = 0
+        self._exhausted = False
         # What a checkpoint keeps of this order.
         self.notes: LoaderState = {}
 
@@ -123,7 +127,9 @@ class Order:
             if stored:
                 self.notes.update(checksum=saved["checksum"], order=stored)
                 groups = json.loads(stored)
-                self._groups, self._drawn, self._exhausted = iter(groups), len(groups), True
+                self._groups = iter(groups)
+                self._drawn = len(groups)
+                self._exhausted = True
                 return
         samplers = (source, getattr(source, "sampler", source))
         if is_small and not all(type(sampler).__module__.startswith("torch.") for sampler in samplers):

@@ -88,7 +88,8 @@ class Reader(ABC):
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Item]:
-        resumed, self._resumed = self._resumed, None
+        resumed = self._resumed
+        self._resumed = None
         if resumed is not None:
             return resumed
         self.cycle += 1
@@ -113,7 +114,9 @@ class Reader(ABC):
 
     def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
         """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""
-        self.epoch, self.follows_training, self.most_steps = epoch, follows_training, most_steps
+        self.epoch = epoch
+        self.follows_training = follows_training
+        self.most_steps = most_steps
 
     def read_ahead(self) -> int:
         """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
@@ -128,7 +131,9 @@ class Reader(ABC):
 
     def resume(self, state: LoaderState) -> None:
         """Have the next pass go on from `state`. All ranks call this. It leaves the random state changed."""
-        self.cycle, self.has_run, self.ran_before_resume = state["lap"], True, False
+        self.cycle = state["lap"]
+        self.has_run = True
+        self.ran_before_resume = False
         self._resumed = self._begin(state)
 
     def end_pass(self) -> None:
@@ -137,7 +142,8 @@ class Reader(ABC):
     def close(self) -> None:
         """End any worker processes that are not the loader's own."""
         self.end_pass()
-        workers, self._workers = self._workers, None
+        workers = self._workers
+        self._workers = None
         if workers is not None:
             workers._shutdown_workers()
 
@@ -155,14 +161,16 @@ class Reader(ABC):
     def _open(self, loader: DataLoader[Any], collate: Callable[[Any], Any]) -> Iterator[Any]:
         """Iterate over `loader` with another collate function, which whoever else iterates over it does not get."""
         private = copy.copy(loader)
-        private.collate_fn, private._iterator = collate, self._workers
+        private.collate_fn = collate
+        private._iterator = self._workers
         batches = iter(private)
         self._workers = private._iterator
         return batches
 
     def _state_before_restart(self) -> randomness.RandomState | None:
         """The random state to restore after starting persistent workers that an unbroken run would have running."""
-        again, self.ran_before_resume = self.ran_before_resume, False
+        again = self.ran_before_resume
+        self.ran_before_resume = False
         return self.capture() if again and getattr(self.loader, "persistent_workers", False) else None
 
     def _begin(self, state: LoaderState | None) -> Iterator[Item]:
@@ -173,7 +181,9 @@ class Reader(ABC):
 
     def _agreed(self, loaded: Iterator[Item]) -> Iterator[Item]:
         while (item := self._ahead or self._load(loaded)) is not None:
-            counts, self._ahead, self._counts_of_ahead = self._counts_of_ahead, None, None
+            counts = self._counts_of_ahead
+            self._ahead = None
+            self._counts_of_ahead = None
             if item.plan is None:
                 counts = counts or self.agreement.exchange(Phase.LOAD, item.count)
                 if max(counts) == ENDED:

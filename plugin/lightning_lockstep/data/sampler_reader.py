@@ -58,7 +58,8 @@ class SamplerReader(Reader):
 
     def close(self) -> None:
         super().close()
-        self.shard.plan, self._batches = None, iter(())
+        self.shard.plan = None
+        self._batches = iter(())
 
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         with self.streams.common():

@@ -60,7 +60,8 @@ class Bucket:
         """Take `.grad` away from the parameters whose sums can be lent. `is_new` flags the unreduced gradients."""
         for position in self.sum.lendable:
             parameter = self.layout.tensors[position]
-            gradient, parameter.grad = parameter.grad, None
+            gradient = parameter.grad
+            parameter.grad = None
             if position not in self.set_aside:
                 is_freed = gradient is None or (is_new[self.members[position]] and _is_replaceable(gradient))
                 self.set_aside[position] = None if is_freed else gradient

@@ -37,7 +37,10 @@ class NonFiniteGuard:
     def __init__(self, mode: str, agreement: Agreement, notices: Notices, *, lossy: bool, raises_late: bool) -> None:
         self.skipped_steps = 0
         self._error: NonFiniteGradientError | None = None
-        self._mode, self._agreement, self._notices, self._lossy = mode, agreement, notices, lossy
+        self._mode = mode
+        self._agreement = agreement
+        self._notices = notices
+        self._lossy = lossy
         self._on_device = mode != "ignore" and agreement.world.defers_collectives
         self.checks_on_host = mode != "ignore" and not self._on_device
         self.raises_late = raises_late and self.checks_on_host
@@ -52,7 +55,9 @@ class NonFiniteGuard:
         self._pending: list[_PendingVerdict] = []
 
     def begin(self) -> None:
-        self.own_finding, self._own_largest, self._sum_is_bad = None, [], False
+        self.own_finding = None
+        self._own_largest = []
+        self._sum_is_bad = False
 
     def inspect(self, terms: Sequence[torch.Tensor], arrivals: Arrivals) -> None:
         """Check this rank's terms of a sum. An average of finite numbers is finite, so the sum needs no check."""

@@ -46,11 +46,13 @@ class Reducer:
     def __init__(
         self, size: int, transport: Transport, guard: NonFiniteGuard, caps_bytes: Sequence[int] = DEFAULT_CAPS_BYTES
     ) -> None:
-        self.transport, self.guard = transport, guard
+        self.transport = transport
+        self.guard = guard
         self.arrivals = Arrivals(self._on_arrival)
         self.buckets: list[Bucket] = []
         self.is_held = False  # While this is true, a bucket does not launch when its gradients arrive.
-        self._size, self._caps_bytes = size, caps_bytes
+        self._size = size
+        self._caps_bytes = caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
         self._sparse: set[int] = set()
         self._laid_out = False
@@ -110,7 +112,9 @@ class Reducer:
     def begin(self, trainable: bytes, scale: Scalar, overlap: bool = True) -> None:
         """Start a round that sums `scale` times the gradients. `trainable` flags what any rank trains."""
         self._expected = expected = self._used_under.get(trainable, trainable)
-        self._scale, self._overlap, self._contributes = scale, overlap, True
+        self._scale = scale
+        self._overlap = overlap
+        self._contributes = True
         if trainable not in self._used_under:
             self._add_buckets(index for index in reversed(range(len(expected))) if expected[index])
         self.arrivals.keep_hooks_last()
@@ -137,7 +141,9 @@ class Reducer:
 
         If the last bucket can carry a record, it is only filled. Write the record to `tail` and call `send_tail`.
         """
-        arrived, self._arrived, self._contributes = self._arrived or {}, None, contributes
+        arrived = self._arrived or {}
+        self._arrived = None
+        self._contributes = contributes
         if max(arrived.values(), default=1) > 1:
             self._most_arrivals.update((i, n) for i, n in arrived.items() if n > self._most_arrivals.get(i, 1))
         while self._queue:
@@ -229,14 +235,17 @@ class Reducer:
             order = [index for index in dict.fromkeys([*seen, *reversed(range(len(dense)))]) if dense[index]]
             wanted = assign(self.arrivals.parameters, order, self._caps_bytes)
             if [set(members) for members in wanted] != [set(bucket.members) for bucket in self.buckets]:
-                self.buckets, self._bucket_of = [], {}
+                self.buckets = []
+                self._bucket_of = {}
                 self._add_buckets(order)
 
     def close(self) -> None:
         self._arrived = self._tail_bucket = None
         self.arrivals.close()
         self.transport.close()
-        self.buckets, self._queue, self._bucket_of = [], [], {}
+        self.buckets = []
+        self._queue = []
+        self._bucket_of = {}
 
     def _on_arrival(self, index: int) -> None:
         arrived = self._arrived

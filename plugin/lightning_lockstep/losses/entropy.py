@@ -75,7 +75,9 @@ class CrossEntropy:
     """Its value is `total / divisor`. The divisor is the number of labels not ignored, or their classes' weight."""
 
     def __init__(self, nll: Node, smoothing: Node, stays_on_device: bool) -> None:
-        self.nll, self._smoothing, self._stays_on_device = nll, smoothing, stays_on_device
+        self.nll = nll
+        self._smoothing = smoothing
+        self._stays_on_device = stays_on_device
         self.divisor = scalar(saved(nll, "total_weight"), stays_on_device)
         self.target_shape: torch.Size = saved(nll, "target").shape
         self._has_class_weights = saved(nll, "weight") is not None

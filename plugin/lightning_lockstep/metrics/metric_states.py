@@ -23,7 +23,9 @@ class SavedMetric:
 
     def __init__(self, metric: Metric) -> None:
         with torch.inference_mode(False):
-            self._metric, self._state, self._update_count = metric, snapshot(metric), metric._update_count
+            self._metric = metric
+            self._state = snapshot(metric)
+            self._update_count = metric._update_count
 
     @property
     def contribution(self) -> MetricState | None:
@@ -129,7 +131,8 @@ def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     """As `merge_into`, but so that the metric can go on being updated."""
     if present := [state for state in states if state is not None]:
         _assign(metric, pooled_state(metric, present))
-        metric._computed, metric._update_count = None, max(1, metric._update_count)
+        metric._computed = None
+        metric._update_count = max(1, metric._update_count)
 
 
 def _assign(metric: Metric, state: MetricState) -> None:

@@ -94,7 +94,8 @@ class _Plan:
             memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, self.begun.nbytes)
             self.begun = np.frombuffer(memory, np.int64, agreement.size)
         self.finished = 0
-        self._pieces, self._layouts = pieces, _layouts(optimizer)
+        self._pieces = pieces
+        self._layouts = _layouts(optimizer)
 
     def follow_moves(self, optimizer: optim.Optimizer) -> None:
         """If parameters have only moved in memory, as by `.data = ...`, point the pieces there. No rank waits."""
@@ -129,8 +130,12 @@ class ShardedUpdate:
         resync: Callable[[], bool],
     ) -> None:
         self._resync = resync
-        self._agreement, self._optimizer, self._replicated = agreement, optimizer, replicated
-        self._shared, self._required, self._check_gradients = shared, required, gradients_may_be_edited
+        self._agreement = agreement
+        self._optimizer = optimizer
+        self._replicated = replicated
+        self._shared = shared
+        self._required = required
+        self._check_gradients = gradients_may_be_edited
         self._cap_bytes = cap_bytes
         self._plan: _Plan | None = None
         self._uncompared: list[_Summary] = []
@@ -185,7 +190,8 @@ class ShardedUpdate:
 
     def settle(self, are_equal: bool) -> None:
         """All ranks call this once they have compared their checksums, and raise if those differ."""
-        own, self._uncompared = self._uncompared, []
+        own = self._uncompared
+        self._uncompared = []
         for summaries in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
             if summaries.count(summaries[0]) != len(summaries):
                 self._decline(list(summaries))
@@ -303,7 +309,8 @@ class ShardedUpdate:
     def _run_out_of_memory(self, error: SharedMemoryError) -> None:
         if self._required:
             raise error
-        self._plan, self._out_of_memory = None, True
+        self._plan = None
+        self._out_of_memory = True
         warn(self._agreement.rank, f"Every rank makes the whole optimizer step, which is slower: {error}.")
 
     def _whole_state(self, to_host: bool = False) -> State:

@@ -50,7 +50,9 @@ class SplitOptimizer:
                 "Use an optimizer that updates each parameter from its own gradient."
             )
         self.optimizer = optimizer
-        self._client, self._engine, self._on_nonfinite = client, engine, on_nonfinite
+        self._client = client
+        self._engine = engine
+        self._on_nonfinite = on_nonfinite
         self._guard = engine.replica.reducer.guard
         self._clips: list[Clip] = []
         self._skip: bool | None = None
@@ -98,7 +100,8 @@ class SplitOptimizer:
             )
 
     def zero_grad(self) -> None:
-        self._clips, self._skip = [], None
+        self._clips = []
+        self._skip = None
         self._client.zero_grad()
 
     def fetch_state(self) -> dict[str, Any]:
@@ -162,7 +165,8 @@ class SplitOptimizer:
         skip = self._agree_on_skipping()
         scale = float(self._engine.replica.rounds.scale)
         self._client.step(StepRequest(self._groups(), scale, self._clips, skip, torch.get_default_dtype()))
-        self._clips, self._skip = [], None
+        self._clips = []
+        self._skip = None
         for parameter in self._local_parameters() if skip else ():
             parameter.grad = None
 

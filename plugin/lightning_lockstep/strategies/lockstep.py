@@ -300,7 +300,8 @@ class LockstepMixin(_Base):
 
     @override
     def teardown(self) -> None:
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         self._peers.detach()
         try:
             if run is not None:

@@ -115,7 +115,8 @@ class ParameterServerMixin(LockstepMixin):
 
     @override
     def teardown(self) -> None:
-        remote, self._remote_run = self._remote_run, None
+        remote = self._remote_run
+        self._remote_run = None
         try:
             if remote is not None:
                 remote.close()

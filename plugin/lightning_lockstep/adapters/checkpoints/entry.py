@@ -98,11 +98,13 @@ class CheckpointEntry:
 
     def note(self, steps: list[Fetched]) -> None:
         """`steps` has, or will have, what the batch that begins now fetches."""
-        self._steps, self._step_number = steps, self._fit.epoch_loop.batch_progress.current.processed
+        self._steps = steps
+        self._step_number = self._fit.epoch_loop.batch_progress.current.processed
         self._resumed_from = None
 
     def start_epoch(self, resumed_from: list[Any] | None) -> None:
-        self._steps, self._resumed_from = [], resumed_from
+        self._steps = []
+        self._resumed_from = resumed_from
 
     @contextmanager
     def validating(self) -> Iterator[None]:

@@ -31,7 +31,8 @@ class RescueFolder:
     """Survivors cannot talk to each other, so they take turns by a lock. It ends with the process that holds it."""
 
     def __init__(self, folder: Path, model: str) -> None:
-        self._folder, self._prefix = folder, f"rescue-{model}-step="
+        self._folder = folder
+        self._prefix = f"rescue-{model}-step="
         self._lock_path = folder / f".{model}.lock"
 
     def latest(self) -> Rescued | None:

@@ -104,7 +104,8 @@ class Resuming:
 
     def _start_afresh(self, saved: dict[str, Any]) -> None:
         """A checkpoint from before the first batch holds the random state that its fit began with."""
-        self._saved, epoch_loop = None, self._fit.epoch_loop
+        self._saved = None
+        epoch_loop = self._fit.epoch_loop
         for progress in (self._fit.epoch_progress, epoch_loop.batch_progress, epoch_loop.val_loop.batch_progress):
             progress.reset()
         for loop in (self._fit, epoch_loop, epoch_loop.val_loop):
@@ -117,7 +118,8 @@ class Resuming:
 
     def start_epoch(self, fetcher: Any) -> list[Any] | None:
         """Returns the states from which the loaders go on, if the fit resumes within this epoch."""
-        saved, self._saved = self._saved, None
+        saved = self._saved
+        self._saved = None
         if saved is None:
             return None
         epoch_loop, loader = self._fit.epoch_loop, fetcher.combined_loader
@@ -144,7 +146,9 @@ class Resuming:
         """After a resume its hooks may run with no batch before them, and miss a list that those would have filled."""
         if self._is_first_epoch and self._plateau_can_step():  # Lightning would skip its ReduceLROnPlateau step
             self._fit._restarting = False
-        resumed, self._is_first_epoch, self._resumed_at_epochs_end = self._resumed_at_epochs_end, False, False
+        resumed = self._resumed_at_epochs_end
+        self._is_first_epoch = False
+        self._resumed_at_epochs_end = False
         try:
             yield
         except Exception as error:
@@ -226,7 +230,8 @@ class Resuming:
         restore_totals(self._fit.epoch_loop._results, self._logs, self._metrics, everyone, own)
 
     def _restore_validation(self, loader: CombinedReader) -> None:
-        states, self._validation_states = self._validation_states, None
+        states = self._validation_states
+        self._validation_states = None
         device = self._context.agreement.world.device
         now = randomness.capture(device)
         for reader, (state, has_run) in zip(loader.readers, states or (), strict=False):
@@ -239,7 +244,9 @@ class Resuming:
             return
         engine = self._context.engine
         engine.window = window = Window(self._context.trainer.accumulate_grad_batches)
-        window.by_weight, window.first, window.total = saved["by_weight"], saved["first"], saved["total"]
+        window.by_weight = saved["by_weight"]
+        window.first = saved["first"]
+        window.total = saved["total"]
         reducer = engine.replica.reducer
         for name, parameter in zip(reducer.arrivals.names, reducer.arrivals.parameters, strict=True):
             if name in saved["gradients"]:

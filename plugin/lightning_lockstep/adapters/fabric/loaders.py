@@ -47,7 +47,10 @@ class ShardedLoader(_FabricDataLoader):
         else:
             self._sharded = stream_loader(loader, agreement, stream_rule(options, agreement))
         super().__init__(loader, device)
-        self._run, self._source, self._partition, self._lightning = run, Source(number), partition, lightning
+        self._run = run
+        self._source = Source(number)
+        self._partition = partition
+        self._lightning = lightning
         self._idle_readers: list[Reader] = []
         self._may_be_read_alone = not (partition or options.shard_iterables or options.last_batch == "pad")
 
@@ -72,7 +75,10 @@ class ShardedLoader(_FabricDataLoader):
             engine.history.begin_pass(stage)
         # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
         reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
-        reader.padding, this_pass, thread, is_exhausted = padding, Pass(self._source), threading.get_ident(), False
+        reader.padding = padding
+        this_pass = Pass(self._source)
+        thread = threading.get_ident()
+        is_exhausted = False
         try:
             for item in self._items(reader):
                 plan = reader.pad(item)

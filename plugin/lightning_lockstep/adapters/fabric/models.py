@@ -26,7 +26,10 @@ class Models:
     """
 
     def __init__(self, engine: Engine, options: Options, notices: Notices, has_scaler: bool) -> None:
-        self._engine, self._agreement, self._options, self._notices = engine, engine.agreement, options, notices
+        self._engine = engine
+        self._agreement = engine.agreement
+        self._options = options
+        self._notices = notices
         self._training = Training(is_manual=True, has_scaler=has_scaler)
         self._known_modules: list[weakref.ref[nn.Module]] = []
         self._known_optimizers: list[weakref.ref[Optimizer]] = []
@@ -55,16 +58,19 @@ class Models:
         self._modules, self.optimizers = self._alive(self._known_modules), self._alive(self._known_optimizers)
         if not self._modules:
             raise LockstepError("No model has been set up, so no gradients can be averaged. Call `fabric.setup` first.")
-        optimizers, self._has_trained = self.optimizers, True
+        optimizers = self.optimizers
+        self._has_trained = True
         self._engine.train(_as_one(self._modules), lambda: optimizers, self._training)
 
     def stop_training(self) -> None:
         self._engine.stop_training()
-        self._modules, self.optimizers = [], []
+        self._modules = []
+        self.optimizers = []
 
     @contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> Iterator[None]:
-        before, self._blocked = self._blocked, [*self._blocked, *[module] * enabled]
+        before = self._blocked
+        self._blocked = [*self._blocked, *[module] * enabled]
         try:
             yield
         finally:

@@ -42,14 +42,18 @@ class FabricRun:
 
     def __init__(self, fabric: Any, options: Options, agreement: Agreement) -> None:
         strategy = fabric.strategy
-        self.options, self.notices, self.is_open = options, Notices(agreement.rank), True
+        self.options = options
+        self.notices = Notices(agreement.rank)
+        self.is_open = True
         self.engine = engine = Engine(agreement, options, self.notices)
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
         self.all_gather = PaddedAllGather(
             agreement, engine.collectives, self.notices, lambda value: getattr(value, "requires_grad", False)
         )
-        self._fabric, self._loader_numbers, self._patches = fabric, count(1), Patches()
+        self._fabric = fabric
+        self._loader_numbers = count(1)
+        self._patches = Patches()
 
     def patch(self) -> None:
         patches, fabric, strategy = self._patches, self._fabric, self._fabric.strategy

@@ -23,7 +23,9 @@ class Steps:
     """All ranks make the same calls."""
 
     def __init__(self, engine: Engine, models: Models, notices: Notices) -> None:
-        self._engine, self._models, self._notices = engine, models, notices
+        self._engine = engine
+        self._models = models
+        self._notices = notices
         self.held = HeldBatches(notices)
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
@@ -50,7 +52,8 @@ class Steps:
         if self._in_step is not None:
             assert self._manual is not None
             self._manual.end(self._models.optimizers)
-            self._stepped_before, self._stepped = self._stepped or self._stepped_before, set()
+            self._stepped_before = self._stepped or self._stepped_before
+            self._stepped = set()
         elif held is None:
             return engine.leave_batch()
         else:
@@ -71,7 +74,8 @@ class Steps:
     def restart(self) -> None:
         """Before a model or an optimizer is added. The next backward starts training anew."""
         self.end_batch()
-        self._manual, self._stepped_before = None, set()
+        self._manual = None
+        self._stepped_before = set()
         self._models.stop_training()
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
@@ -129,7 +133,8 @@ class Steps:
             )
             if not engine.in_batch:
                 engine.begin_batch(Stage.TRAINING, plan)
-            self._fetched, self._in_step = None, batches
+            self._fetched = None
+            self._in_step = batches
             engine.replan(plan, Stage.TRAINING)
             manual.begin()
         return manual

@@ -46,7 +46,8 @@ class CombinedReader(CombinedLoader):
         self._in_use: list[Reader] = []
         self.on_readers: Callable[[], None] | None = None
         self.held_states: list[dict[str, Any]] = []
-        self._context, self._make_reader = context, make_reader
+        self._context = context
+        self._make_reader = make_reader
         self._readers: list[Reader] | None = None
         self._started = self._ended = self._has_drawn_seeds = self._counts_have_differed = False
         self._next_start: tuple[list[LoaderState | None] | None, bool] = (None, False)
@@ -65,7 +66,8 @@ class CombinedReader(CombinedLoader):
             reader.cycle = -1
         modes = self._context.lightning.combined_loader._SUPPORTED_MODES
         self._iterator = modes[self._mode]["iterator"](list(self.readers), self._limits)
-        (states, self._ended), self._next_start = self._next_start, (None, False)
+        (states, self._ended) = self._next_start
+        self._next_start = (None, False)
         self._started = self._has_drawn_seeds = False
         self._fetched.clear()
         if states is not None:

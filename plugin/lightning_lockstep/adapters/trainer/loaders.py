@@ -166,4 +166,5 @@ def _make_plain(loop: Any) -> None:
     combined = loop._combined_loader
     if isinstance(combined, CombinedReader):
         combined.reset()
-        loop._combined_loader, loop._data_fetcher = combined.plain(), None
+        loop._combined_loader = combined.plain()
+        loop._data_fetcher = None

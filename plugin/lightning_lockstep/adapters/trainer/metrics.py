@@ -31,7 +31,8 @@ class Metrics:
     """The Metric objects during one Trainer call, wherever they are kept."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._registry = context, MetricRegistry.of(context.agreement)
+        self._context = context
+        self._registry = MetricRegistry.of(context.agreement)
         self._batch_states: Any = WeakIdKeyDictionary()
         self._fetched: dict[int, States] = {}
         self._copies = MetricCopies(context, self._registry)
@@ -174,7 +175,9 @@ class _SetAside:
     """A metric's state from before a batch that does not count. It follows a `reset()` in that batch."""
 
     def __init__(self, metric: Metric) -> None:
-        self._metric, self._saved, self._in_forward = metric, SavedMetric(metric), False
+        self._metric = metric
+        self._saved = SavedMetric(metric)
+        self._in_forward = False
 
     @property
     def contribution(self) -> MetricState | None:

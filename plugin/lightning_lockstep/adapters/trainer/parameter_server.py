@@ -29,7 +29,8 @@ class RemoteRun:
     """All trainers make one together, before the model goes to its device. From `open` to `close` the server has it."""
 
     def __init__(self, context: Context, names: list[str]) -> None:
-        self._context, self._agreement = context, context.agreement
+        self._context = context
+        self._agreement = context.agreement
         self._roots = select(context.module, names)
         if context.trainer.state.fn == "fit":
             _refuse_training(context.trainer, context.module, self._roots)
@@ -85,7 +86,9 @@ class RemoteRun:
             raise ConfigurationError("configure_optimizers returned no optimizer, so the server has none to run.")
         if self._split is not None:
             self._split.unhook()
-        mode, state, self._early_state = self._context.options.on_nonfinite, self._early_state, {}
+        mode = self._context.options.on_nonfinite
+        state = self._early_state
+        self._early_state = {}
         self._split = SplitOptimizer(optimizer, self.client, self._context.engine, mode, state)
         self._patches.wrap(optimizer, "zero_grad", self._zero_grad)
 

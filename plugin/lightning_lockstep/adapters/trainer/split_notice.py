@@ -15,7 +15,8 @@ class SplitNotice:
     """`most_rows` gets the size of this rank's parts for each stage in which it runs out of memory."""
 
     def __init__(self, context: Context, most_rows: Mapping[Stage, int]) -> None:
-        self._context, self._most_rows = context, most_rows
+        self._context = context
+        self._most_rows = most_rows
         self._has_told = False
 
     def outgoing(self) -> Fields:
@@ -24,7 +25,8 @@ class SplitNotice:
     def incoming(self, parts: Parts) -> None:
         if _SPLIT.name not in parts:
             return
-        context, self._has_told = self._context, True
+        context = self._context
+        self._has_told = True
         _, rank, (stage, rows) = parts[_SPLIT.name][0]
         context.notices.once(
             "split",

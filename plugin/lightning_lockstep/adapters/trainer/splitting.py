@@ -149,7 +149,8 @@ class Splitting:
             return None
         output = join_rows([part.output for part in kept], [part.rows for part in kept])
         if step.stage is Stage.TRAINING:
-            step.loss, like = pooled([part.loss for part in kept if part.loss is not None]), output["loss"]
+            step.loss = pooled([part.loss for part in kept if part.loss is not None])
+            like = output["loss"]
             output["loss"] = torch.as_tensor(step.loss.value, dtype=like.dtype, device=like.device).clone()
             output["loss"].requires_grad_()
             if "weight" in output:

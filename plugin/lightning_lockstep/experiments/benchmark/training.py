@@ -160,7 +160,8 @@ class Task(pl.LightningModule):
 
     def __init__(self, training: Training, network: nn.Module) -> None:
         super().__init__()
-        self.network, self._fused = network, training.fused
+        self.network = network
+        self._fused = training.fused
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         return workloads.loss_of(self.network, *batch)
