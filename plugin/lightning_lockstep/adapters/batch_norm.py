@@ -41,9 +41,11 @@ def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices
         if not layer.training:
             return original(input)
         engine.collectives.announce()
-        if agreement.world.defers_collectives:
-            return _fused_forward(engine, layer, original, input)
-        return batch_norm.normalise(layer, input, agreement, not engine.is_standing_in, engine.collectives.note_output)
+        with engine.losses.recorder.paused():  # These statistics are all ranks' already.
+            if agreement.world.defers_collectives:
+                return _fused_forward(engine, layer, original, input)
+            counts = not engine.is_standing_in
+            return batch_norm.normalise(layer, input, agreement, counts, engine.collectives.note_output)
 
     for layer in module.modules() if agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):

@@ -10,20 +10,20 @@ from lightning_lockstep.adapters.namespaces import combine, combine_beneath
 _ABSENT = object()
 
 
-class _Wrapped:
+class Wrapped:
     """A patched method. It pickles and copies as the original, so a copy of a model made mid-run is a plain one."""
 
     def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        self._original = original
+        self.original = original
         self._wrapper = wrapper
         # Lightning's `is_overridden` looks through one wrapper only, and then expects a function.
         self.__wrapped__ = getattr(original, "__wrapped__", original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._original, *args, **kwargs)
+        return self._wrapper(self.original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self._original,), 0)
+        return operator.getitem, ((self.original,), 0)
 
 
 class Subclass:
@@ -69,7 +69,7 @@ class Patches:
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a method to `wrapper`, which gets the original method as its first argument."""
-        self.set(target, name, _Wrapped(getattr(target, name), wrapper))
+        self.set(target, name, Wrapped(getattr(target, name), wrapper))
 
     def subclass(self, target: Any, mixin: type[Subclass], *args: Any) -> None:
         """Make `target` an instance of `mixin` and its present class, and `attach` it to `args`.

@@ -39,11 +39,21 @@ class _Agreed(NamedTuple):
 
 
 class Gatherer:
-    """Serves `gather` until `close`. `is_weighted` says whether a backward that runs now has the rank's share on it."""
+    """Serves `gather` until `close`.
+
+    `is_weighted` says whether a backward that runs now has the rank's share on it. `as_whole` runs a gather within a
+    step, and lets the loss know that the result is of the whole batch.
+    """
 
     def __init__(
-        self, agreement: Agreement, collectives: UserCollectives, notices: Notices, is_weighted: Callable[[], bool]
+        self,
+        agreement: Agreement,
+        collectives: UserCollectives,
+        notices: Notices,
+        is_weighted: Callable[[], bool],
+        as_whole: Callable[[Callable[[], Any]], Any],
     ) -> None:
+        self._as_whole = as_whole
         self.agreement = agreement
         self.is_weighted = is_weighted
         self.outputs = Outputs(agreement, notices)
@@ -58,7 +68,9 @@ class Gatherer:
             return value
         self._collectives.announce()  # It is given no shape, since this call never needs a padded batch.
         batch = self._collectives.batch_in_hand()
-        return self.outputs.gather(value, loader) if batch is None else self._gather_rows(value, batch)
+        if batch is None:
+            return self.outputs.gather(value, loader)
+        return self._as_whole(lambda: self._gather_rows(value, batch))
 
     def keep_backward_in_order(self) -> None:
         """For Distributed Autograd, which takes nodes as their gradients arrive. A batch may then have one backward."""

@@ -10,15 +10,15 @@ from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.flat import copy_all
 
 
-class Term(NamedTuple):
-    """One rank's number, as a tensor with no dimensions. With a weight of 0 it does not count, even if it is NaN."""
+class Weighted(NamedTuple):
+    """One rank's number, or several in one dimension. With a weight of 0 they do not count, even if they are NaN."""
 
     value: torch.Tensor
     weight: Scalar = 1.0
 
 
 class Total(NamedTuple):
-    """The sum of the ranks' terms. `divisor` is the weight, or 1 where that is 0, and `mean` is divided by it."""
+    """The sum of the ranks' numbers. `divisor` is the weight, or 1 where that is 0, and `mean` is divided by it."""
 
     weighted_sum: Scalar
     weight: Scalar
@@ -27,17 +27,24 @@ class Total(NamedTuple):
     is_empty: torch.Tensor | bool  # whether the weight is 0
 
 
-def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> list[Total]:
-    """All ranks call this with lists of one length. The number of kernels does not depend on that length."""
-    table = torch.zeros(2, len(terms), dtype=torch.float64, device=agreement.world.device)
+def add_up(agreement: Agreement, phase: str, given: Sequence[Weighted | None], sizes: list[int]) -> list[Total]:
+    """All ranks call this with the same `sizes`. The number of kernels does not depend on how many there are."""
+
+    def cut(row: torch.Tensor) -> Sequence[torch.Tensor]:
+        return row.unbind() if len(row) == len(sizes) else [piece.squeeze(0) for piece in row.split(sizes)]
+
+    def firsts(row: torch.Tensor) -> Sequence[torch.Tensor]:
+        return row.unbind() if len(row) == len(sizes) else [piece[0] for piece in row.split(sizes)]
+
+    table = torch.zeros(2, sum(sizes), dtype=torch.float64, device=agreement.world.device)
     sums, weights = table
-    places = zip(sums.unbind(), weights.unbind(), terms, strict=True)
-    mine = [(value, weight, term) for value, weight, term in places if term is not None]
-    copy_all([value for value, _, _ in mine], [term.value for _, _, term in mine])
-    tensors = [(weight, term.weight) for _, weight, term in mine if isinstance(term.weight, torch.Tensor)]
-    copy_all([weight for weight, _ in tensors], [given for _, given in tensors])
-    if numbers := [(weight, float(term.weight)) for _, weight, term in mine if not torch.is_tensor(term.weight)]:
-        torch._foreach_add_([weight for weight, _ in numbers], [given for _, given in numbers])
+    places = zip(cut(sums), cut(weights), given, strict=True)
+    mine = [(value, weight, own) for value, weight, own in places if own is not None]
+    copy_all([value for value, _, _ in mine], [own.value for _, _, own in mine])
+    tensors = [(weight, own.weight) for _, weight, own in mine if isinstance(own.weight, torch.Tensor)]
+    copy_all([weight for weight, _ in tensors], [its_weight for _, its_weight in tensors])
+    if numbers := [(weight, float(own.weight)) for _, weight, own in mine if not torch.is_tensor(own.weight)]:
+        torch._foreach_add_([weight for weight, _ in numbers], [its_weight for _, its_weight in numbers])
     sums.mul_(weights).masked_fill_(weights == 0, 0)
 
     all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
@@ -45,5 +52,4 @@ def add_up(agreement: Agreement, phase: str, terms: Sequence[Term | None]) -> li
     all_reduce.wait(phase)
     are_empty = weights == 0
     divisors = weights + are_empty
-    columns = sums, weights, divisors, sums / divisors, are_empty
-    return list(map(Total, *(column.unbind() for column in columns)))
+    return list(map(Total, cut(sums), firsts(weights), firsts(divisors), cut(sums / divisors), firsts(are_empty)))

@@ -4,6 +4,7 @@ A record is a typed header of numbers, and any number of fields. The ranks agree
 appears, at the cost of a second round, and from then on it goes by number.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -19,6 +20,7 @@ Header = TypeVar("Header", bound=tuple[float, ...])
 
 # A larger field always takes the second round.
 MOST_NUMBERS = 1 << 18
+_MOST_IDLE_FIELDS = 1024
 _HEADER_START = 5
 _FIELDS_START = 11  # so a header has at most six numbers
 _CHECKSUM_BITS = (1 << 20) - 1  # The squares of such numbers add up exactly, over thousands of ranks.
@@ -33,7 +35,7 @@ class Field(NamedTuple):
     size: int | None
     spec: Hashable = None  # whatever else a rank needs to read the numbers
     per_rank: bool = False  # they cannot be summed, so each rank has a place of its own
-    on_device: bool = False  # a Term that travels on the accelerator, and comes back as a Total
+    on_device: bool = False  # a `Weighted` that travels on the accelerator, and comes back as a Total
 
 
 class Part(NamedTuple):
@@ -42,6 +44,7 @@ class Part(NamedTuple):
     field: Field
     rank: int | None
     value: Any
+    ranks: int = 1  # how many gave it
 
 
 Fields = Mapping[Field, Any]
@@ -148,7 +151,8 @@ class RecordChannel:
         for field, (place, width) in self._places.items():
             for rank in range(self._agreement.size) if field.per_rank else (None,):
                 if total[place]:
-                    parts.setdefault(field.name, []).append(Part(field, rank, total[place + 1 : place + width]))
+                    part = Part(field, rank, total[place + 1 : place + width], int(total[place]))
+                    parts.setdefault(field.name, []).append(part)
                 place += width
         return parts
 
@@ -159,7 +163,8 @@ class RecordChannel:
         # A field that has changed its size gives up its earlier place.
         names, sizes = {field.name for field in given}, {(field.name, field.size) for field in given}
         earlier = [field for field in self._places if field.name not in names or (field.name, field.size) in sizes]
-        if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS:  # Fields that are never sent again must not pile up.
+        # Fields that are never sent again must not pile up.
+        if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS or len(earlier) > len(given) + _MOST_IDLE_FIELDS:
             earlier = []
         self._places = {}
         self.size = _FIELDS_START
@@ -170,15 +175,17 @@ class RecordChannel:
 
     def _add_on_device(self, phase: Phase, parts: Parts, fields: Fields) -> None:
         """The host's record has said which of these fields there are. Their numbers take one call on the device."""
-        on_device = (part for found in parts.values() for part in found if part.field.on_device)
-        places = dict.fromkeys((part.field, part.rank if part.field.per_rank else None) for part in on_device)
+        places = Counter[tuple[Field, int | None]]()
+        for part in (part for found in parts.values() for part in found if part.field.on_device):
+            places[part.field, part.rank if part.field.per_rank else None] += part.ranks
         if not places:
             return
-        terms = [fields.get(field) if rank in (None, self._agreement.rank) else None for field, rank in places]
+        own = [fields.get(field) if rank in (None, self._agreement.rank) else None for field, rank in places]
+        totals = device_numbers.add_up(self._agreement, phase, own, [(field.size or 0) - 1 for field, _ in places])
         for name in {field.name for field, _ in places}:
             parts[name] = [part for part in parts[name] if not part.field.on_device]
-        for (field, rank), total in zip(places, device_numbers.add_up(self._agreement, phase, terms), strict=True):
-            parts[field.name].append(Part(field, rank, total))
+        for ((field, rank), ranks), total in zip(places.items(), totals, strict=True):
+            parts[field.name].append(Part(field, rank, total, ranks))
 
     def _width(self, field: Field) -> int:
         return 0 if field.size is None else _host_width(field) * (self._agreement.size if field.per_rank else 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,11 @@ import torch
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, checksum_field, checksums_differ, summed
 from lightning_lockstep.engine.records import Totals
-from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.engine.step import Backward, Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.losses.step_loss import LocalLoss
-from lightning_lockstep.losses.values import LocalMean
+from lightning_lockstep.losses.values import LocalValue
 from lightning_lockstep.losses.weighting import Window
 
 
@@ -60,18 +59,20 @@ class ManualStep:
         self._events = 0
         self._engine.begin_step()
 
-    def backward(
-        self, loss: torch.Tensor, scaled: torch.Tensor, run: Callable[[torch.Tensor], object], syncs: bool
-    ) -> None:
-        """`scaled` is the loss as a loss scaler has left it, and `run` does its backward."""
+    def begin_backward(self, loss: torch.Tensor, syncs: bool) -> tuple[torch.Tensor, Backward]:
+        """Returns the tensor to differentiate in the place of `loss`, and what must go around its backward."""
         engine = self._engine
-        local = engine.losses.read(loss, None, engine.batch.plan, may_be_global=bool(engine.batch.collective_outputs))
+        local = engine.losses.read(loss, None, engine.batch.plan)
         totals, point = self._meet(Event.BACKWARD if syncs else Event.ACCUMULATE, local)
         syncs = syncs or point.at_end > 0  # A follower will copy the gradients, so they must be the mean.
-        engine.backward(local, totals, syncs, Window(), partial(engine.differentiate, local, scaled, run))
-        if syncs:
-            self._note_round()
-        self._weighted.update(index for index, is_unreduced in enumerate(self._arrivals.unreduced) if is_unreduced)
+
+        def backward(share: torch.Tensor, differentiate: Callable[[torch.Tensor], object]) -> None:
+            engine.backward(totals, syncs, Window(), share, differentiate)
+            if syncs:
+                self._note_round()
+            self._weighted.update(index for index, is_unreduced in enumerate(self._arrivals.unreduced) if is_unreduced)
+
+        return loss * 0 if totals.loss is None else engine.share_of(local, totals), backward
 
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
         """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
@@ -85,17 +86,17 @@ class ManualStep:
         ]
         has_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
         if has_loss:
-            local = engine.losses.read(loss, None, plan, may_be_global=True)
+            local = engine.losses.read(loss, None, plan)
         else:
-            local = LocalLoss(LocalMean(0.0, plan.count))
+            local = LocalLoss([LocalValue.plain(0.0, plan.count)])
         totals, point = self._meet(Event.UPDATE, local, has_unaveraged=bool(late), has_loss=has_loss)
 
         for index in late:
             if index not in self._weighted and (gradient := arrivals.parameters[index].grad) is not None:
-                gradient.detach().mul_(totals.share(local.weight))
+                gradient.detach().mul_(local.weight * totals.ranks / totals.divisor)
             arrivals.unreduced[index] = 1
         if point.updating_unaveraged:
-            engine.backward(local, totals, True, Window(), None)
+            engine.backward(totals, True, Window())
             self._note_round()
 
         if point.with_closure_loss < point.at_update or totals.loss is None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Parts
-from lightning_lockstep.losses.values import GlobalMean
+from lightning_lockstep.losses.joining import GlobalValue
 
 
 class Accumulation(NamedTuple):
@@ -30,19 +30,11 @@ class Totals(NamedTuple):
     """What all ranks know after the exchange that comes before a backward."""
 
     results: StepResults
-    loss: GlobalMean | None  # None if no rank had one
+    loss: GlobalValue | None  # None if no rank had one
     divisor: Scalar  # what each rank's weight is divided by
     ranks: float  # those that take part in the backward, which are all unless some have left a manual step
     trainable: bytes  # a flag for each parameter that any of them trains
     parts: Parts
-
-    def share(self, weight: Scalar) -> Scalar:
-        """The factor for the loss of a rank with this weight.
-
-        The shares average to 1 and the buckets take the mean, so a gradient that a layer injects is averaged too. A
-        share cannot go on the buckets, since sync BatchNorm and `gather` send gradients between ranks within backward.
-        """
-        return weight * self.ranks / self.divisor
 
 
 class Votes(NamedTuple):

@@ -7,6 +7,7 @@ bucket, and one small exchange at its end.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,6 @@ from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.rounds import any_ranks_flags, flags_field
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stragglers import Lateness
-from lightning_lockstep.losses.means import Rates
 from lightning_lockstep.losses.step_loss import LocalLoss, StepLosses
 from lightning_lockstep.losses.weighting import Window
 
@@ -46,8 +46,8 @@ _RANDOM = "the common random stream"
 _TRAINABLE = "trainable"
 _WAITED = Field("seconds waited", 1)
 
-# Runs the backward of a loss, given this rank's share of it and the rates of its cross-entropies.
-Differentiate = Callable[[Scalar, Rates], None]
+# Takes a tensor and the function that runs its backward, and does all that must go around that.
+Backward = Callable[[torch.Tensor, Callable[[torch.Tensor], object]], None]
 
 
 class Engine:
@@ -76,7 +76,9 @@ class Engine:
         self.collectives = UserCollectives(
             agreement, settings.last_batch == "pad", notices, self._watched_batch, self._batch_in_hand
         )
-        self.gatherer = Gatherer(agreement, self.collectives, notices, lambda: self.phase is Phase.BACKWARD)
+        self.gatherer = Gatherer(
+            agreement, self.collectives, notices, lambda: self.phase is Phase.BACKWARD, self.losses.recorder.gathered
+        )
         self.history = self.gatherer.outputs.history
         self._settings = settings
         self._notices = notices
@@ -86,6 +88,7 @@ class Engine:
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
         self._update_is_within_step = False
+        self._update_has_paused_recorder = False
 
     def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
@@ -102,12 +105,11 @@ class Engine:
         accumulation: Accumulation,
         run_step: Callable[[], LocalLoss],
         zero_grad: Callable[[], None],
-        backward: Callable[[Callable[[Differentiate], None]], None],
+        backward: Callable[[torch.Tensor, Totals, Backward], None],
     ) -> Totals:
         """All ranks call this. At the end of a window, `.grad` is then one process's.
 
-        `backward` is the loop's. It runs `on_before_backward`, then the function that it is given, and then
-        `on_after_backward`. That function is our `backward`, lacking only the way to differentiate the scaled loss.
+        `backward` is the loop's. It gets the tensor to differentiate, and runs its hooks around our `backward`.
         """
         self.begin_step(accumulation.is_first)
         if accumulation.is_first:
@@ -121,12 +123,14 @@ class Engine:
         if self.window.is_one_mean:
             self.replica.set_aside_unoptimized_gradients()
 
-        if totals.loss is not None:
-            backward(partial(self.backward, loss, totals, accumulation.is_last, self.window))
+        share = None if totals.loss is None else self.share_of(loss, totals)
+        loss.release_graph()
+        self.losses.recorder.release()
+        if share is not None:
+            backward(share, totals, partial(self.backward, totals, accumulation.is_last, self.window))
         elif accumulation.is_last and self.window.by_weight is not None:  # Earlier batches of the window had a loss.
-            self.backward(loss, totals, True, self.window, None)
+            self.backward(totals, True, self.window)
 
-        self.losses.reader.forget()
         self.replica.end_step(updates_next=accumulation.is_last and totals.loss is not None)
         return totals
 
@@ -134,7 +138,7 @@ class Engine:
     def update(self) -> Iterator[None]:
         """Around `optimizer.step`, whose hooks leave out a step that is not finite and run the sharded update."""
         try:
-            with self.random.common():
+            with self.random.common(), self.losses.recorder.paused():
                 yield
         finally:
             self.replica.show_groups()
@@ -180,7 +184,7 @@ class Engine:
 
     def exchange_totals(self, loss: LocalLoss, window: Window, fields: Fields, phase: Phase = Phase.TOTALS) -> Totals:
         """All ranks call this before a backward. It adds up their weights and losses, and merges logged values."""
-        counts, is_on_device = loss.mean is not None, isinstance(loss.weight, torch.Tensor)
+        counts, is_on_device = bool(loss.parts), isinstance(loss.weight, torch.Tensor)
         own = StepResults(
             with_loss=counts,
             with_weight=counts and loss.is_by_weight,
@@ -197,34 +201,35 @@ class Engine:
             divisor = window.add(joined.weight, joined.divisor, results.with_loss, results.with_weight)
         return Totals(results, joined, divisor, self.agreement.size, any_ranks_flags(parts, _TRAINABLE), parts)
 
+    def share_of(self, loss: LocalLoss, totals: Totals, parts: int = 1) -> torch.Tensor:
+        """The tensor that this rank differentiates, or one of so many `parts` of its batch. Its value is the loss."""
+        assert totals.loss is not None
+        if loss.tensor is None:
+            loss = replace(loss, tensor=self.zero_loss())
+        return self.losses.share_of(loss, totals.loss, totals.divisor, totals.ranks * parts)
+
     def backward(
-        self, loss: LocalLoss, totals: Totals, syncs: bool, window: Window, differentiate: Differentiate | None
+        self,
+        totals: Totals,
+        syncs: bool,
+        window: Window,
+        share: torch.Tensor | None = None,
+        differentiate: Callable[[torch.Tensor], object] = torch.Tensor.backward,
     ) -> None:
         """Run the backward of this rank's share of the loss. If it `syncs`, the ranks then average their gradients."""
         self.phase = Phase.BACKWARD
         with self.reducing(totals, window.factor()) if syncs else nullcontext():
-            if differentiate is not None:
+            if share is not None:
                 calls = self.collectives.calls
-                differentiate(totals.share(loss.weight), Rates() if totals.loss is None else totals.loss.rates())
+                is_idle = self.is_standing_in and not self.batch.calls
+                with self.replica.keeping_only_injected_gradients() if is_idle else nullcontext():
+                    differentiate(share)
                 has_communicated = self.collectives.calls > calls or self.replica.backward_calls.surprises > 0
                 self.replica.rounds.note_backward(has_communicated)
         if syncs:
             self.replica.add_back_unoptimized_gradients()
         self.batch.collective_outputs.clear()
         self.phase = Phase.FORWARD
-
-    def differentiate(
-        self, loss: LocalLoss, tensor: torch.Tensor, run: Callable[[torch.Tensor], object], share: Scalar, rates: Rates
-    ) -> None:
-        """The usual `Differentiate`. `tensor` is the loss as the loop has scaled it, and `run` does its backward."""
-        is_idle = self.is_standing_in and not self.batch.calls
-        handles = self.losses.divide(loss.terms, loss.samples, rates)
-        try:
-            with self.replica.keeping_only_injected_gradients() if is_idle else nullcontext():
-                run(tensor * share if isinstance(share, torch.Tensor) or share != 1 else tensor)
-        finally:
-            for handle in handles:  # The graph may be differentiated again.
-                handle.remove()
 
     def zero_loss(self) -> torch.Tensor:
         """For a rank without a loss. Its backward still joins the collectives in the other ranks' backward."""
@@ -278,6 +283,7 @@ class Engine:
 
     def close(self) -> None:
         self.random.use(own=False)
+        self.losses.recorder.close()
         self.collectives.close()
         self.gatherer.close()
         if self.trains:
@@ -299,7 +305,6 @@ class Engine:
         """End a batch without an exchange. All ranks must do so, or none."""
         self.in_batch = False
         self.phase = Phase.LOAD
-        self.losses.reader.forget()
 
     def set_phase(self, phase: Phase) -> None:
         """The optimizers' hooks call this when the weights are about to change, and when they have.
@@ -313,10 +318,15 @@ class Engine:
             self.is_updating = True
             self.agreement.world.note_input()
             self._update_is_within_step |= self.random.is_own
+            self._update_has_paused_recorder |= self.losses.recorder.pause()
             self.random.use(own=False)
-        elif self._update_is_within_step:
+            return
+        if self._update_is_within_step:
             self._update_is_within_step = False
             self.random.use(own=True)
+        if self._update_has_paused_recorder:
+            self._update_has_paused_recorder = False
+            self.losses.recorder.listen()
 
     def _exchange(
         self,

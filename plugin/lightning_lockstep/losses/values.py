@@ -1,151 +1,115 @@
-"""A mean over a batch, from its values on several ranks, or on the parts that one rank has run in turn."""
+"""A value on one rank, or on one part of a batch, as the numbers that stand for it in a record."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lightning_lockstep.comm.agreement import Scalar
-from lightning_lockstep.comm.device_numbers import Term, Total
-from lightning_lockstep.comm.records import Field, Part, Parts
-from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.losses.entropy import choose, scalar
-from lightning_lockstep.losses.loss_graph import Terms
-from lightning_lockstep.losses.means import Means, Rates, one_mean, samples_held, separate_means, weighted
+from lightning_lockstep.comm.records import Field
+from lightning_lockstep.losses.formula import Formula, OwnTerm, Term
+from lightning_lockstep.losses.pairs import as_number, as_numbers, pair_field
+from lightning_lockstep.losses.remarks import Remark
+from lightning_lockstep.losses.tags import Join, Number, Opaque, Reduction
 from lightning_lockstep.losses.weighting import nonzero
 
-# What a record's pair of a value and its weight stands for.
-REST = "the value less its means"
-_BY_WEIGHT = "a single mean, by the rank's weight"
-_BY_DIVISOR = "a single mean, by its own divisor"
+STACKED = (Join.MAX, Join.MIN, Join.LOGSUMEXP)  # These cannot be added up, so each rank has a place of its own.
 
 
-class LocalMean(NamedTuple):
-    """A value on one rank or one part of a batch, which counts by its `weight` unless it holds means of its own.
+class RestSpec(NamedTuple):
+    """What travels with the part of a value that counts by samples. `label` is the caller's."""
 
-    With a `divisor` it is a single mean over that many units. With `means` it is those and a `rest`.
+    label: Hashable
+    part: int
+    terms: int
+    remarks: tuple[Remark, ...]
+
+
+class TermName(NamedTuple):
+    """Names a term's numbers that are on the host, or with a `slot` one pair that has a field of its own."""
+
+    owner: Hashable
+    term: Term
+    slot: int | None = None
+
+
+class TermNumbers(NamedTuple):
+    """`pairs` has the term's own value and then its leaves', each with its weight, or None for the rank's.
+
+    `checks` has whether it is floored, its coefficient, and what each leaf says. `joining` reads them in that order.
     """
 
-    value: Scalar
-    weight: Scalar
-    divisor: Scalar | None = None
-    rest: Scalar = 0.0
-    means: Means | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        return self.divisor is None and self.means is None
-
-    def fields(self, name: Hashable, spec: Hashable = None) -> dict[Field, Any]:
-        """For a record, from which `global_mean` reads the ranks' value. `spec` travels along."""
-        if self.divisor is not None:
-            by_weight = pair_field(name, (spec, _BY_WEIGHT), self.value, self.weight)
-            return by_weight | pair_field(name, (spec, _BY_DIVISOR), self.value, self.divisor)
-        if self.means is None:
-            return pair_field(name, (spec, REST), self.value, self.weight)
-        return pair_field(name, (spec, REST), self.rest, self.weight) | self.means.fields(name)
+    checks: list[float]
+    pairs: list[tuple[Any, Scalar | None]]
 
 
-class GlobalMean(NamedTuple):
-    """One process's value. `divisor` is the ranks' total weight, or 1 where that is 0."""
+class LocalValue(NamedTuple):
+    """It holds no graph. Whatever is not in `terms` is in `rest`, which counts by `weight`."""
 
     value: Scalar
     weight: Scalar
-    divisor: Scalar
-    units: Scalar | None = None  # if the value is a single mean on all ranks: its divisor, but never 0
-    means: Means | None = None
+    rest: Scalar
+    terms: tuple[tuple[Term, TermNumbers], ...] = ()
+    remarks: tuple[Remark, ...] = ()
 
-    def rates(self) -> Rates:
-        if self.units is not None:
-            return Rates([self.units / self.divisor])
-        return Rates() if self.means is None else self.means.rates(self.divisor)
+    @classmethod
+    def plain(cls, value: Scalar, weight: Scalar) -> "LocalValue":
+        return cls(value, weight, value)
 
+    @classmethod
+    def of(cls, value: Scalar, weight: Scalar, formula: Formula, stays_on_device: bool) -> "LocalValue":
+        rest: Scalar = 0.0 if formula.terms else value
+        for coefficient, part in formula.rest if formula.terms else ():
+            rest = rest + coefficient * as_number(part, stays_on_device)
+        terms = tuple([(own.term, _numbers_of(own, stays_on_device)) for own in formula.terms])
+        return cls(value, weight, rest, terms, tuple(formula.remarks))
 
-def as_number(value: torch.Tensor, stays_on_device: bool) -> Scalar:
-    """A tensor's one element as a float, unless reading it would make the host wait."""
-    return value.detach().reshape(()) if stays_on_device and not value.is_cpu else float(value.item())
-
-
-def local_mean(value: Scalar, terms: Terms, weight: Scalar, plan: BatchPlan) -> LocalMean:
-    """Take this rank's `value` apart by its `terms`. Call this before their backward."""
-    if not terms.factors:
-        return LocalMean(value, weight)
-    term = next(iter(terms.factors))
-    if terms.is_alone and term.value_tells_total:
-        own_part = plan.count / samples_held(plan)  # Padding does not add to a rank's weight.
-        return LocalMean(value, weight, divisor=term.divisor if own_part == 1 else term.divisor * own_part)
-    value, weight = scalar(value, stays_on_device=True), scalar(weight, stays_on_device=True)
-    rest, means = separate_means(value, terms, weight, plan)
-    return LocalMean(value, weight, rest=rest, means=means)
-
-
-def pair_field(
-    name: Hashable, spec: Hashable, value: Scalar, weight: Scalar, per_rank: bool = False
-) -> dict[Field, Any]:
-    """A weighted number for a record. With a weight of 0 it does not count, even if it is NaN."""
-    if isinstance(weight, torch.Tensor) and not isinstance(value, torch.Tensor):
-        value = torch.full_like(weight, value, dtype=torch.float64)
-    if isinstance(value, torch.Tensor):
-        return {Field(name, 2, spec, per_rank, on_device=True): Term(value, weight)}
-    return {Field(name, 2, spec, per_rank): (value * weight if weight else 0.0, weight)}
+    def fields(self, name: Hashable, label: Hashable = None, part: int = 0) -> dict[Field, Any]:
+        """For a record. The parts of a batch that one rank has run in turn join as ranks do, so each has its number."""
+        fields = pair_field(name, RestSpec(label, part, len(self.terms), self.remarks), self.rest, self.weight)
+        for term, (checks, pairs) in self.terms:
+            numbers = [*checks]
+            for slot, (value, weight) in enumerate(pairs):
+                weight = self.weight if weight is None else weight
+                is_stacked = slot > 0 and term.leaves[slot - 1].join in STACKED
+                if isinstance(value, float | int) and not (is_stacked or isinstance(weight, torch.Tensor)):
+                    numbers += (value * weight if weight else 0.0, weight)
+                else:
+                    numbers += (0.0, 0.0)
+                    fields |= pair_field(TermName(name, term, slot), part, value, weight, is_stacked)
+            fields[Field(TermName(name, term), len(numbers), part)] = numbers
+        return fields
 
 
-def total_of(pairs: Sequence[Part]) -> Total:
-    """The sum of the ranks' `pair_field`s."""
-    if len(pairs) == 1 and type(pairs[0].value) is Total:
-        return pairs[0].value
-    weighted_sum, weight = pairs[0].value[:2]
-    for pair in pairs[1:]:
-        weighted_sum, weight = weighted_sum + pair.value[0], weight + pair.value[1]
-    divisor = nonzero(weight)
-    return Total(weighted_sum, weight, divisor, weighted_sum / divisor, weight == 0)
-
-
-def by_kind(found: Sequence[Part]) -> dict[Any, list[Part]]:
-    """The parts of one name, by the second half of their fields' `spec`."""
-    kinds: dict[Any, list[Part]] = {}
-    for part in found:
-        kinds.setdefault(part.field.spec[1], []).append(part)  # type: ignore[index]
-    return kinds
-
-
-def global_mean(name: Hashable, kinds: dict[Any, list[Part]], parts: Parts) -> GlobalMean:
-    """Read the ranks' `LocalMean.fields` off a record. `kinds` holds the parts of that name, `by_kind`."""
-    several = []
-    if _BY_DIVISOR in kinds:
-        by_weight, by_divisor = total_of(kinds[_BY_WEIGHT]), total_of(kinds[_BY_DIVISOR])
-        if REST not in kinds:
-            # A mean over nothing has the value that the ranks gave it, which is NaN unless the step has replaced that.
-            value = choose(by_divisor.is_empty, by_weight.mean, by_divisor.mean)
-            return GlobalMean(value, by_weight.weight, by_weight.divisor, units=by_divisor.divisor)
-        several.append(one_mean(by_divisor.weighted_sum, by_divisor.weight, by_weight.weighted_sum, by_weight.weight))
-    if (means := Means.summed(name, parts)) is not None:
-        several.append(means)
-    rest = total_of(kinds[REST])
-    if not several:
-        return GlobalMean(rest.mean, rest.weight, rest.divisor)
-    weight = rest.weight + by_weight.weight if _BY_DIVISOR in kinds else rest.weight
-    means = Means.added(several) if len(several) > 1 else several[0]
-    return GlobalMean(means.merged(rest.weighted_sum, weight), weight, nonzero(weight), means=means)
-
-
-def pooled(parts: Sequence[LocalMean]) -> LocalMean:
-    """The value on a whole batch, from those on its parts, which add up as ranks do."""
-    weight: Scalar = 0.0
-    rest: Scalar = 0.0
-    several = []
-    for part in parts:
-        value, its_weight = scalar(part.value, stays_on_device=True), scalar(part.weight, stays_on_device=True)
-        weight = weight + its_weight
-        if part.divisor is not None:
-            total = weighted(value, part.divisor)
-            several.append(one_mean(total, part.divisor, weighted(value, its_weight), its_weight))
-        elif part.means is not None:
-            several.append(part.means)
-            rest = rest + weighted(part.rest, its_weight)
+def _numbers_of(own: OwnTerm, stays_on_device: bool) -> TermNumbers:
+    checks = [float(own.is_floored), own.coefficient, own.coefficient**2]
+    value = as_number(own.value, stays_on_device)
+    pairs: list[tuple[Any, Scalar | None]] = [(value if own.coefficient == 1 else value * own.coefficient, None)]
+    for leaf in own.leaves:
+        if isinstance(leaf, Number):
+            checks += (leaf.value, leaf.value * leaf.value, *(leaf.evidence if leaf.join is not Join.NUMBER else ()))
+            pairs.append((float(leaf.value), 1.0))
+            continue
+        numbers = value if leaf.value is own.value else as_numbers(leaf.value, stays_on_device)
+        same = 0.0  # on all ranks
+        if isinstance(leaf, Reduction):
+            same = leaf.setting
+            pairs.append((numbers, 1.0 if leaf.join in STACKED else leaf.count))
         else:
-            rest = rest + weighted(value, its_weight)
-    if not several:
-        return LocalMean(rest / nonzero(weight), weight)
-    means = Means.added(several)
-    return LocalMean(means.merged(rest, weight), weight, rest=rest / nonzero(weight), means=means)
+            if leaf.opaque is None and not isinstance(numbers, torch.Tensor):
+                same = float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1)))
+            pairs.append((numbers, 1.0 if leaf.opaque in (None, Opaque(None)) else None))
+        checks += (same, same * same)
+    return TermNumbers(checks, pairs)
+
+
+def own_mean(parts: Sequence[LocalValue]) -> Scalar:
+    """What a rank that has run its batch in parts can show as its own value, until the ranks' are joined."""
+    total: Scalar = 0.0
+    for part in parts:
+        if isinstance(part.weight, torch.Tensor):
+            total = total + torch.where(part.weight > 0, part.value * part.weight, 0.0)
+        elif part.weight:
+            total = total + part.value * part.weight
+    return total / nonzero(sum(part.weight for part in parts))

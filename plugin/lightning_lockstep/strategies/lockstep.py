@@ -223,10 +223,11 @@ class LockstepMixin(_Base):
         """Gradients are averaged before the plugin calls `on_after_backward`, so that the hook sees global ones."""
         assert self.lightning_module is not None
         run = self._fit
-        with run.engine.random.common():
-            self.pre_backward(closure_loss)
-            scaled = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-            run.backward(closure_loss, scaled, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
+        with run.engine.random.common(), run.engine.losses.recorder.paused():
+            share, backward = run.begin_backward(closure_loss)
+            self.pre_backward(share)
+            scaled = self.precision_plugin.pre_backward(share, self.lightning_module)
+            backward(scaled, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
             scaled = self.precision_plugin.post_backward(scaled, self.lightning_module)
             self.post_backward(scaled)
         return scaled

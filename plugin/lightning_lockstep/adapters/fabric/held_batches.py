@@ -4,6 +4,7 @@ It is the latest batch of each loader that is being read.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,6 +36,7 @@ class Held:
     """A batch that the loop has been given. It `follows_unused` if the one before it had no backward by then."""
 
     origin: Pass
+    batch: Any
     plan: BatchPlan
     looks_like_training: bool
     follows_unused: bool
@@ -59,10 +61,14 @@ class HeldBatches:
         closed = [] if self._from_closed_pass is None else [self._from_closed_pass]
         return [held for held in new if held.looks_like_training] or new[-1:] or closed or latest
 
-    def add(self, origin: Pass, plan: BatchPlan) -> Held:
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._latest)
+
+    def add(self, origin: Pass, batch: Any, plan: BatchPlan) -> Held:
         before = self._latest.pop(origin, None)
         follows_unused = before is not None and not before.is_used
-        held = self._latest[origin] = Held(origin, plan, torch.is_grad_enabled(), follows_unused)
+        held = self._latest[origin] = Held(origin, batch, plan, torch.is_grad_enabled(), follows_unused)
         if held.looks_like_training:
             self._from_closed_pass = None
             self._has_been_ragged |= plan.is_ragged

@@ -83,7 +83,7 @@ class ShardedLoader(_FabricDataLoader):
             for item in self._items(reader):
                 plan = reader.pad(item)
                 batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
-                if steps.begin_batch(steps.held.add(this_pass, plan)):
+                if steps.begin_batch(steps.held.add(this_pass, batch, plan)):
                     yield batch
                 steps.end_batch(this_pass)
             is_exhausted = True
@@ -98,6 +98,8 @@ class ShardedLoader(_FabricDataLoader):
             raise
         finally:
             steps.held.end_pass(this_pass, is_exhausted)
+            if not steps.held.is_reading:
+                steps.stop_recording()
             if not self._dataloader.persistent_workers:
                 reader.close()
             self._idle_readers.append(reader)

@@ -42,6 +42,7 @@ class Models:
         """All ranks call this, and get rank 0's weights."""
         start_equal(self._agreement, self._notices, self._options, module)
         self._known_modules.append(weakref.ref(module))
+        self._engine.losses.recorder.watch(module)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """All ranks call this. It may hold parameters of no model, which the first forward must find equal too."""
@@ -75,6 +76,10 @@ class Models:
             yield
         finally:
             self._blocked = before
+
+    @property
+    def may_train(self) -> bool:
+        return self._has_trained or bool(self._known_optimizers)
 
     @property
     def blocks_sync(self) -> bool:

@@ -2,8 +2,11 @@
 
 A batch begins when it is fetched, and becomes a training step at its first backward. It ends when the optimizers have
 stepped, or else at the next fetch. So after `optimizer.step()` no rank owes the others anything, and may `break`.
+
+A step's loss is recorded from the fetch of its batch, or in a loop without one from the next forward of a model.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.collectives.batch import Stage
+from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.engine.step import Engine
@@ -26,6 +30,9 @@ class Steps:
         self._engine = engine
         self._models = models
         self._notices = notices
+        self._recorder = engine.losses.recorder
+        self._recorder.layers.on_idle_call = self._record_from_forward
+        self._thread = threading.get_ident()
         self.held = HeldBatches(notices)
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
@@ -44,6 +51,13 @@ class Steps:
         self._fetched = held
         runs = self._engine.begin_batch(Stage.TRAINING if trains else Stage.VALIDATION, held.plan)
         held.was_sat_out = not runs
+        if held.follows_unused or not held.looks_like_training:
+            self.stop_recording()
+        if self._recorder.tape is not None:
+            with self._recorder.paused():
+                self._recorder.tape.add_batch(held.batch, held.plan)
+        elif runs and held.looks_like_training:
+            self._record()
         return runs
 
     def end_batch(self, finished: Pass | None = None) -> None:
@@ -51,6 +65,7 @@ class Steps:
         engine, held = self._engine, self._fetched
         if self._in_step is not None:
             assert self._manual is not None
+            self.stop_recording()
             self._manual.end(self._models.optimizers)
             self._stepped_before = self._stepped or self._stepped_before
             self._stepped = set()
@@ -66,6 +81,10 @@ class Steps:
         self._fetched = self._in_step = None
         engine.end_batch()
 
+    def stop_recording(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._recorder.release()
+
     def wake(self, origin: Pass | None = None) -> None:
         """Have a rank that waits to sit this batch out run it after all. With `origin`, only if it is from there."""
         if self._fetched is not None and origin in (None, self._fetched.origin):
@@ -74,13 +93,17 @@ class Steps:
     def restart(self) -> None:
         """Before a model or an optimizer is added. The next backward starts training anew."""
         self.end_batch()
+        self.stop_recording()
         self._manual = None
         self._stepped_before = set()
         self._models.stop_training()
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
-        self._step_on(self.held.take_for_backward()).backward(loss, loss, run, syncs=not self._models.blocks_sync)
+        with self._recorder.paused():
+            manual = self._step_on(self.held.take_for_backward())
+            share, backward = manual.begin_backward(loss, syncs=not self._models.blocks_sync)
+            backward(share, run)
         self._stepped_since_backward = set()
         if not self._models.optimizers:  # The step of an optimizer that was not set up cannot be seen.
             self._end_step()
@@ -91,16 +114,23 @@ class Steps:
         if self._stepped_since_backward is None or id(optimizer) in self._stepped_since_backward:
             batches = batches or self.held.take_for_backward()
             self._mention_own_backward(optimizer)
-        return self._step_on(batches).before_update(optimizer, loss)
+        with self._recorder.paused():
+            return self._step_on(batches).before_update(optimizer, loss)
 
     def update(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
+        def averaging_closure() -> Any:
+            assert closure is not None
+            with self._recorder.resumed():
+                loss = closure()
+            return self.average(optimizer, loss)
+
         self._started()  # so that the optimizer has its hooks
         with self._engine.update():
             if closure is None:
                 self.average(optimizer)
                 result = step()
             else:
-                result = step(closure=lambda: self.average(optimizer, closure()))
+                result = step(closure=averaging_closure)
         self._started().after_update(optimizer)
         if self._stepped_since_backward is not None:
             self._stepped_since_backward.add(id(optimizer))
@@ -115,6 +145,14 @@ class Steps:
         if self._manual is not None:
             self._engine.replica.sync_buffers()
             self._engine.replica.check_equal(when)
+
+    def _record(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._recorder.start(Stage.TRAINING, [(held.batch, held.plan) for held in self.held.current])
+
+    def _record_from_forward(self) -> None:
+        if torch.is_grad_enabled() and self._models.may_train and self._engine.phase is not Phase.BACKWARD:
+            self._record()
 
     def _started(self) -> ManualStep:
         self.wake()
@@ -162,6 +200,6 @@ class Steps:
                 "own backward",
                 "Gradients that do not come from fabric.backward are averaged only in fabric.clip_gradients or "
                 "optimizer.step. Until then `.grad` is this rank's own. The result is not exact when accumulating "
-                "over a ragged batch, or for a cross-entropy with class weights or ignored labels. Call "
+                "over a ragged batch, or for a loss that is no mean over samples. Call "
                 "`fabric.backward(loss)` in the place of `loss.backward()`.",
             )

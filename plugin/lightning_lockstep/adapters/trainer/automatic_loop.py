@@ -1,6 +1,5 @@
 """Automatic optimization, in which the engine runs the closure of `training_step` and its backward."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +13,9 @@ from lightning_lockstep.adapters.trainer.step_output import empty_extras, loss_a
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data.structures import map_tensors
 from lightning_lockstep.engine.records import Accumulation, Totals
-from lightning_lockstep.engine.step import Differentiate
+from lightning_lockstep.engine.step import Backward
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.losses.step_loss import LocalLoss
+from lightning_lockstep.losses.step_loss import LocalLoss, like
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
@@ -36,7 +35,7 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
         self.local_loss = LocalLoss()
         self._run = run
         self._step_result: ClosureResult | None = None
-        self._engines_backward: Callable[[Differentiate], None] | None = None
+        self._awaited: Backward | None = None
 
     @override
     def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> "Closure":
@@ -59,9 +58,12 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
             self._step_result = closure._step_fn()
             return self.local_loss
 
-        def backward(engines_backward: Callable[[Differentiate], None]) -> None:
-            assert self._step_result is not None and self._step_result.closure_loss is not None
-            self._engines_backward = engines_backward
+        def backward(share: torch.Tensor, totals: Totals, engines_backward: Backward) -> None:
+            assert self._step_result is not None
+            self._step_result.closure_loss = loss = share / length if length > 1 else share
+            self._awaited = engines_backward
+            if run.splitting is not None and self.local_loss.parts:
+                self._awaited = partial(run.splitting.backward, engines_backward, totals, [share, loss])
             if closure._backward_fn is not None:  # It calls the strategy's `backward`, which comes back to ours.
                 closure._backward_fn(self._step_result.closure_loss)
 
@@ -70,23 +72,14 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
             return self._with_global_loss(totals)
         finally:
             self._step_result = None
-            self._engines_backward = None
+            self._awaited = None
             self.local_loss.release_graph()
 
-    @property
-    def awaits_backward(self) -> bool:
-        return self._engines_backward is not None
-
-    def backward(self, scaled: torch.Tensor, run_backward: Callable[[torch.Tensor], None]) -> None:
-        """`scaled` is the loss as Lightning has divided it for accumulation, and as a loss scaler has left it."""
-        engines_backward, splitting = self._engines_backward, self._run.splitting
-        assert engines_backward is not None and self._step_result is not None
-        self._engines_backward = None
-        differentiate: Differentiate = partial(self._run.engine.differentiate, self.local_loss, scaled, run_backward)
-        if splitting is not None and self.local_loss.is_differentiable:
-            graph = scaled, self._step_result.closure_loss
-            differentiate = partial(splitting.backward, self.local_loss, graph, differentiate)
-        engines_backward(differentiate)
+    def take_backward(self) -> Backward | None:
+        """What must go around the backward that the closure is waiting for, if it is."""
+        awaited = self._awaited
+        self._awaited = None
+        return awaited
 
     @override
     def _training_step(self, kwargs: Any) -> "ClosureResult":
@@ -103,12 +96,11 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
         result = self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
         loss, weight = loss_and_weight(context, output, kwargs.get("batch"))
-        local = engine.losses.read(loss, weight, engine.batch.plan, bool(engine.batch.collective_outputs))
+        local = engine.losses.read(loss, weight, engine.batch.plan)
         local.has_extras = bool(result.extra)
-        if loss is not None:
-            run.logs.recognise(run.logs.held, loss, local)
-        if not local.is_differentiable:
-            result.closure_loss = engine.zero_loss()
+        if loss is not None and local.is_by_weight:
+            run.logs.weigh_loss(run.logs.held, loss, local)
+        result.closure_loss = None  # The engine says what to differentiate.
         if run.splitting is not None:
             run.splitting.stand_for_parts(local)
             result.extra = map_tensors(torch.Tensor.detach, result.extra)  # A backward that fails must free its graph.
@@ -128,11 +120,9 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
             result.loss = None
             return result
 
-        like = engine.replica.reducer.arrivals.parameters[0] if result.loss is None else result.loss
-        shape = like.shape if like is result.loss and like.numel() == 1 else ()
         length, device = self.trainer.accumulate_grad_batches, engine.agreement.world.device
-        value = totals.loss.value / length if length > 1 else totals.loss.value
-        result.loss = torch.as_tensor(value, dtype=like.dtype, device=device).reshape(shape)
+        own = engine.replica.reducer.arrivals.parameters[0].new_empty(()) if result.loss is None else result.loss
+        result.loss = like(own, totals.loss.value / length if length > 1 else totals.loss.value)
         if totals.results.without_result and totals.results.with_extras:
             # The hooks of a rank that returned None get the usual keys in `outputs`, with no samples in them.
             empty = empty_extras(engine, result.extra)

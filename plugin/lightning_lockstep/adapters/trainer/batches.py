@@ -42,9 +42,13 @@ class Batches:
     def fetched_by_step(self, stage: Stage, reader: CombinedReader, loader: int = 0) -> Iterator[list[Fetched]]:
         """Begin a batch whose step takes `dataloader_iter`. Its plan grows with the list of what it has fetched."""
         steps: list[Fetched] = []
+        recorder = self._engine.losses.recorder
 
         def follow() -> Any:
-            steps.append(reader.take())
+            with recorder.paused():
+                steps.append(reader.take())
+                if recorder.tape is not None:
+                    recorder.tape.add_batch(steps[-1].batch, steps[-1].plan)
             self._engine.replan(BatchPlan.joined([step.plan for step in steps]))
             if self._engine.is_standing_in:
                 self._stand_in()
@@ -65,6 +69,7 @@ class Batches:
     def leave(self) -> None:
         """Call this after every batch, since it may have ended early and without `end`."""
         self._engine.random.use(own=False)
+        self._engine.losses.recorder.release()
         if self._engine.in_batch:
             self._stop_standing_in()
             self._engine.leave_batch()

@@ -10,9 +10,12 @@ import torch
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Field, Part, Parts
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.losses.values import REST, LocalMean, by_kind, global_mean, pair_field, pooled, total_of
+from lightning_lockstep.losses.pairs import pair_field, total_of
+from lightning_lockstep.losses.step_loss import StepLosses
+from lightning_lockstep.losses.values import LocalValue, RestSpec, own_mean
 from lightning_lockstep.metrics.metric_states import MetricState, state_field
 
+_OWN = "a rank's own value, to be added or compared"
 _SIZE = "the batch size"
 _NO_VALUE = "a Metric without a value for the step"
 
@@ -52,7 +55,7 @@ class CallName(NamedTuple):
 
 @dataclass
 class LogCall:
-    """`logged` is what Lightning would have got. `mean` has its number, whatever the reduction is.
+    """`logged` is what Lightning would have got. `values` has its number, or one for each part of a split batch.
 
     `size` is the batch size that Lightning would weigh the value by in the epoch's mean. A call that `is_local` is not
     merged, and one that a stand-in made does not count at all.
@@ -60,25 +63,28 @@ class LogCall:
 
     key: Key
     logged: Any
-    mean: LocalMean | None
+    values: list[LocalValue]
     size: Any = None
     given_size: Any = None  # the user's `batch_size`
     is_local: bool = False
     counts: bool = True
     state: MetricState | None = None  # of a Metric, for the batch alone
-    given: Any = None  # what a training step passed, with its version, to compare with the loss that it returns
-    as_loss: LocalMean | None = None  # what the value is if it is the step's loss, which may hold means of its own
+    given: Any = None  # what the user passed, to compare with the loss that the step returns
 
     def fields(self, name: CallName) -> dict[Field, Any]:
-        key, mean = self.key, self.as_loss or self.mean
+        key, reduction = self.key, self.key.settings.reduce_fx
         if self.state is not None:
             field, numbers = state_field(name, key, self.logged, self.state)
             return {field: numbers}
-        if mean is None:
+        if not self.values:
             return {Field(name, 0, (key, _NO_VALUE)): ()}
-        if (reduction := key.settings.reduce_fx) != "mean":
-            return pair_field(name, (key, REST), mean.value, 1.0, per_rank=reduction != "sum")
-        fields = mean.fields(name, key)
+        fields: dict[Field, Any] = {}
+        if reduction != "mean":
+            own = reduce_values(reduction, [each.value for each in self.values])
+            fields |= pair_field(name, (key, _OWN), own, 1.0, per_rank=reduction != "sum")
+        for part, value in enumerate(self.values):
+            if reduction == "mean" or value.terms:
+                fields |= value.fields(name, key, part)
         if self.size is not None:
             fields |= pair_field(name, (key, _SIZE), 0.0, self.size)
         return fields
@@ -93,7 +99,7 @@ class Merged(NamedTuple):
     states: list[Part]
 
 
-def merged_call(name: CallName, parts: Parts, rank: int) -> Merged | None:
+def merged_call(name: CallName, parts: Parts, rank: int, losses: StepLosses) -> Merged | None:
     """Read the ranks' `LogCall.fields` off a record. None if the name was logged only in groups without this rank."""
     found, key = [], None
     for part in parts[name]:
@@ -108,15 +114,23 @@ def merged_call(name: CallName, parts: Parts, rank: int) -> Merged | None:
                 )
     if key is None:
         return None
-    kinds = by_kind(found)
+    kinds: dict[Any, list[Part]] = {}
+    for part in found:
+        spec: Any = part.field.spec
+        kinds.setdefault(RestSpec if type(spec) is RestSpec else spec[1], []).append(part)
     kinds.pop(_NO_VALUE, None)
     size = total_of(kinds.pop(_SIZE)).weight if _SIZE in kinds else None
-    reduction = key.settings.reduce_fx
-    if key.settings.metric_attribute is not None and REST not in kinds:
-        return Merged(key, None, size, [part for part in found if part.field.spec[1] != _NO_VALUE])  # type: ignore[index]
-    if reduction == "mean":
-        return Merged(key, global_mean(name, kinds, parts).value, size, [])
-    return Merged(key, reduce_values(reduction, [part.value[0] for part in kinds[REST]]), size, [])
+    joined = losses.joined(name, kinds[RestSpec], parts) if RestSpec in kinds else None
+    if _OWN in kinds:
+        # A sum or a maximum that was not followed on every rank is that of the ranks' own values.
+        ranks = sum(part.ranks for part in kinds[_OWN])
+        followed = sum(part.ranks for part in kinds.get(RestSpec, ()) if not part.field.spec.part)  # type: ignore[attr-defined]
+        if joined is None or joined.remarks or followed < ranks:
+            return Merged(key, reduce_values(key.settings.reduce_fx, [part.value[0] for part in kinds[_OWN]]), size, [])
+    if joined is None:
+        return Merged(key, None, size, [part for states in kinds.values() for part in states])
+    losses.mention(joined, f"the loss or value that is logged as {name.name!r}")
+    return Merged(key, joined.value, size, [])
 
 
 def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
@@ -134,22 +148,18 @@ def reduce_values(reduction: str, values: Sequence[Scalar]) -> Scalar:
 def joined_call(calls: Sequence[LogCall], samples: Sequence[int], rows: int) -> LogCall:
     """The call that a whole batch of `rows` would have made, from those that its parts of so many `samples` made."""
     last = calls[-1]
-    means = [call.mean for call in calls if call.mean is not None]
+    values = [value for call in calls for value in call.values]
     if (reduction := last.key.settings.reduce_fx) != "mean":
-        mean = LocalMean(reduce_values(reduction, [mean.value for mean in means]), 1.0)
-        return replace(last, logged=_like(last.logged, mean.value), mean=mean)
+        own = reduce_values(reduction, [each.value for each in values])
+        return replace(last, logged=_like(last.logged, own), values=values)
 
-    # On one small part, a value may equal the loss by chance.
-    if len(losses := [call.as_loss for call in calls if call.as_loss is not None]) == len(calls):
-        means = losses
-    has_given_size = last.given_size is not None
-    if has_given_size and _is_constant([call.given_size for call in calls], samples, rows):
-        by_samples = pooled([LocalMean(mean.value, count) for mean, count in zip(means, samples, strict=True)])
-        mean = LocalMean(by_samples.value, means[0].weight)
-    else:
-        mean = pooled(means)
-    size = mean.weight if has_given_size and last.size is not None else last.size
-    return replace(last, logged=_like(last.logged, mean.value), mean=mean, size=size, as_loss=None)
+    size = last.size
+    if last.given_size is not None and _is_constant([call.given_size for call in calls], samples, rows):
+        by_part = zip(values, samples, strict=True)
+        values = [value._replace(weight=value.weight * count / sum(samples)) for value, count in by_part]
+    elif last.given_size is not None and size is not None:
+        size = sum(value.weight for value in values)
+    return replace(last, logged=_like(last.logged, own_mean(values)), values=values, size=size)
 
 
 def _is_constant(sizes: Sequence[Any], samples: Sequence[int], rows: int) -> bool:

@@ -15,15 +15,15 @@ from torchmetrics import Metric
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.log_calls import CallName, Key, LogCall, Merged, Settings, merged_call
 from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.losses.entropy import UnreadableError
+from lightning_lockstep.losses.pairs import as_number
 from lightning_lockstep.losses.step_loss import LocalLoss
-from lightning_lockstep.losses.values import LocalMean, as_number, local_mean
+from lightning_lockstep.losses.tags import Join, Reduction
+from lightning_lockstep.losses.values import LocalValue
 from lightning_lockstep.metrics.metric_states import read_state
 
 _OUTSIDE_BATCHES = BatchPlan.even(1)
@@ -37,15 +37,16 @@ class Logs:
         self.part: BatchPlan | None = None
         self._context = context
         self._engine = context.engine
+        self._losses = context.engine.losses
         self._metrics = metrics
         self._on_device = context.agreement.world.defers_collectives
         self._given: Any = None
         self._sent: list[LogCall] = []
 
-    def watch_graphs(self) -> None:
-        """Keep what the user logs with its graph, since Lightning detaches a value before `hold` gets to see it."""
-        if self._engine.losses.reads_graphs:
-            self._context.patches.wrap(self._context.module, "log", self._log_with_graph)
+    def watch_values(self) -> None:
+        """See what the user passes to `log`, since Lightning makes a copy of it before `hold` is called."""
+        if self._losses.recorder.is_enabled:
+            self._context.patches.wrap(self._context.module, "log", self._log_unrecorded)
 
     # Hold
 
@@ -57,32 +58,34 @@ class Logs:
         else:
             ranks = tuple(dist.get_process_group_ranks(group)) if is_synced and group is not None else None
             key = Key(settings, value.dtype == torch.float64, value.is_cpu, ranks)
-            call = LogCall(key, value, LocalMean(as_number(value, self._on_device), plan.count))
+            call = LogCall(key, value, [], given=self._given)
             # At an epoch's end, a sum without `sync_dist` may have been reduced by the user already.
             may_be_reduced = settings.fx.endswith("epoch_end") and settings.reduce_fx == "sum" and not is_synced
             call.is_local = settings.rank_zero_only or may_be_reduced
-            if settings.reduce_fx == "mean":
-                self._weigh(call, results, plan, batch_size)
+            weight = self._weigh(call, results, plan, batch_size) if settings.reduce_fx == "mean" else plan.count
+            source = None if call.is_local or ranks is not None else self._losses.source_of(self._given)
+            call.values.append(self._losses.local_value(as_number(value, self._on_device), source, weight))
         call.counts = not (engine.in_batch and engine.batch.is_standing_in)
         self.held.append(call)
 
     def metric_call(self, settings: Settings, metric: Metric, weight: int) -> LogCall:
         """For a Metric as it is now. Its value for the step is exact if its state can travel, and a mean otherwise."""
-        call = LogCall(Key(settings._replace(reduce_fx="mean")), metric, None)
+        call = LogCall(Key(settings._replace(reduce_fx="mean")), metric, [])
         call.is_local = settings.rank_zero_only or not metric.sync_on_compute
         value = metric._forward_cache
-        if settings.on_step and isinstance(value, torch.Tensor):
+        if settings.on_step and isinstance(value, torch.Tensor) and (latest := self._metrics.means.latest(metric)):
+            call.values = latest
+        elif settings.on_step and isinstance(value, torch.Tensor):
             # Fetching a state from a GPU makes the host wait, which only a step for the loggers is worth.
             if not self._on_device or self._context.trainer._logger_connector.should_update_logs:
                 call.state = self._metrics.batch_state(metric)
             if call.state is None and value.numel() == 1:
-                call.mean = LocalMean(as_number(value, self._on_device), weight)
+                call.values = [LocalValue.plain(as_number(value, self._on_device), weight)]
         return call
 
-    def _weigh(self, call: LogCall, results: Any, plan: BatchPlan, batch_size: Any) -> None:
-        """A mean counts by its `batch_size`, or else by the samples that this rank has had."""
-        assert call.mean is not None
-        settings, value = call.key.settings, call.mean.value
+    def _weigh(self, call: LogCall, results: Any, plan: BatchPlan, batch_size: Any) -> Scalar:
+        """What cannot be followed counts by its `batch_size`, or else by the samples that this rank has had."""
+        settings = call.key.settings
         weight: Scalar = plan.count
         if batch_size is not None:
             is_tensor = isinstance(batch_size, torch.Tensor)
@@ -95,44 +98,28 @@ class Logs:
         elif settings.on_epoch and self._engine.in_batch:
             whole = self._engine.batch.plan
             call.size = whole.count if whole.is_padded else results.guess_batch_size()
-        call.mean = LocalMean(value, weight)
+        return weight
 
-        given = self._given
-        if given is None or settings.fx != Stage.TRAINING or call.key.ranks is not None:
-            return
-        is_tensor = isinstance(given, torch.Tensor)
-        call.given = given, given._version if is_tensor and not given.is_inference() else None
-        if is_tensor and given.grad_fn is not None:
-            try:
-                call.mean = local_mean(value, self._engine.losses.reader.read(given), weight, plan)
-            except UnreadableError:  # A backward that Lockstep did not see has freed the graph.
-                return
-
-    def recognise(self, calls: Iterable[LogCall], loss: torch.Tensor, local: LocalLoss) -> None:
-        """After a step, find the logged values that are its loss, and give them its divisors or its weight."""
+    def weigh_loss(self, calls: Iterable[LogCall], loss: torch.Tensor, local: LocalLoss) -> None:
+        """After a step that gave a weight. Where it has logged a loss that cannot be followed, that weight counts."""
         for call in calls:
-            given, mean = call.given, call.mean
-            call.given = None
-            if given is None or mean is None or not mean.is_plain:
+            if call.given is None or call.key.settings.reduce_fx != "mean" or loss.numel() != 1:
                 continue
-            if local.is_by_weight and not local.is_differentiable:
-                # The step's weight is 0. What it logged as a mean over nothing is NaN, and must not count.
-                call.counts &= isinstance(mean.value, torch.Tensor) or mean.value == mean.value
-                if loss.numel() == 1 and _is_the_loss(given, mean.value, loss, as_number(loss, self._on_device)):
-                    call.as_loss = LocalMean(mean.value, mean.weight, divisor=0.0)
-            elif local.mean is None or not _is_the_loss(given, mean.value, loss, local.mean.value):
+            (own,) = call.values
+            if own.terms and not own.remarks:
                 continue
-            elif local.is_by_weight:
-                call.as_loss = LocalMean(local.mean.value, mean.weight, divisor=local.weight)
-            elif not local.mean.is_plain:
-                plan = self.part or self._engine.batch.plan
-                call.as_loss = local_mean(local.mean.value, local.terms, mean.weight, plan)
+            if _is_the_loss(call.given, own.value, loss):
+                mean = Reduction(value=loss.detach().reshape(()), join=Join.MEAN, place="", count=local.weight)
+                call.values = [self._losses.local_value(own.value, mean, own.weight)]
+            elif local.tensor is None:  # The weight is 0. A mean over nothing is NaN, and must not count.
+                call.counts &= isinstance(own.value, torch.Tensor) or own.value == own.value
 
     @torch.compiler.disable
-    def _log_with_graph(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _log_unrecorded(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._given = args[1] if len(args) > 1 else kwargs.get("value")
         try:
-            return log(*args, **kwargs)
+            with self._losses.recorder.paused():
+                return log(*args, **kwargs)
         finally:
             self._given = None
 
@@ -164,7 +151,7 @@ class Logs:
         names = [name for name in parts if type(name) is CallName]
         names.sort(key=attrgetter("repeat"))  # The last call of a name gives the step's value.
         for name in names:
-            if (merged := merged_call(name, parts, self._context.agreement.rank)) is not None:
+            if (merged := merged_call(name, parts, self._context.agreement.rank, self._losses)) is not None:
                 self._replay(results, merged, sent)
         for call in sent:
             if call.counts and call.is_local:
@@ -219,10 +206,9 @@ def named(calls: Iterable[LogCall]) -> dict[CallName, LogCall]:
     return found
 
 
-def _is_the_loss(passed: tuple[Any, int | None], logged: Scalar, loss: torch.Tensor, value: Scalar) -> bool:
-    """Whether a logged value is the loss. A copy, as from `.detach()` or `.item()`, can be told only on the CPU."""
-    given, version = passed
-    if isinstance(value, torch.Tensor) or isinstance(logged, torch.Tensor):
-        return given is loss and version == loss._version
-    number = given if isinstance(given, float) else logged  # Lightning has rounded a float to 32 bits.
+def _is_the_loss(given: Any, logged: Scalar, loss: torch.Tensor) -> bool:
+    """A copy of the loss, as from `.detach()` or `.item()`, can be told only on the CPU."""
+    if not loss.is_cpu:
+        return given is loss
+    number, value = given if isinstance(given, float) else logged, loss.item()  # Lightning has rounded a float.
     return bool(number == value or (number != number and value != value))

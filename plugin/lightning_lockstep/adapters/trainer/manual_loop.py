@@ -30,7 +30,7 @@ class ManualLoop(Subclass, _ManualOptimization):
         if context.options.loss_weight is not None:
             raise ConfigurationError(
                 "loss_weight needs automatic optimization, where a step has one loss, and this module has "
-                "automatic_optimization=False. Leave it out: a mean cross-entropy is weighted by its labels anyway."
+                "automatic_optimization=False. Leave it out: a mean is weighted by its own divisor anyway."
             )
         self.step.begin()
         with context.engine.forward():
@@ -46,7 +46,7 @@ class ManualLoop(Subclass, _ManualOptimization):
             context.notices.once(
                 "manual weight",
                 "The 'weight' in training_step's result has no effect under manual optimization, since backward is "
-                "over by then. Gradients are weighted by each rank's samples, or a cross-entropy's by its labels.",
+                "over by then. A mean is weighted by its own divisor anyway.",
             )
 
     def update(self, optimizer: Any, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
@@ -55,7 +55,7 @@ class ManualLoop(Subclass, _ManualOptimization):
         def averaging_closure() -> Any:
             loss = None
             if closure is not self._run.context.lightning.optimizer.do_nothing_closure:
-                with self._run.engine.random.own():
+                with self._run.engine.random.own(), self._run.engine.losses.recorder.resumed():
                     loss = closure()
             return self.step.before_update(optimizer, loss)
 

@@ -40,6 +40,7 @@ class MetricRegistry:
         self._agreement, self._thread = agreement, threading.get_ident()
         self._metrics: Any = WeakIdKeyDictionary()  # a Metric's hash changes, and its `==` builds another Metric
         self._has_searched = False
+        self._kinds_searched: set[type] = set()
         self._wrap("__init__", self._make)
         self._wrap("__setstate__", self._make)
         self._wrap("sync", self._sync)
@@ -70,6 +71,15 @@ class MetricRegistry:
                 if id(type(found)) in kinds and "_defaults" in vars(found):
                     self.add(found)
         return self.known()
+
+    def of_kind(self, kind: type[Metric]) -> list[Metric]:
+        """As `all`, for one class and its subclasses, which is several times quicker."""
+        if kind not in self._kinds_searched:
+            self._kinds_searched.add(kind)
+            for found in gc.get_referrers(kind, *_subclasses(kind)):
+                if issubclass(type(found), kind) and "_defaults" in vars(found):
+                    self.add(found)
+        return [metric for metric in self.known() if isinstance(metric, kind)]
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(Metric, name)

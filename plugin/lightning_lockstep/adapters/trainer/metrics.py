@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.mean_metrics import MeanMetrics
 from lightning_lockstep.adapters.trainer.metric_copies import MetricCopies
 from lightning_lockstep.adapters.trainer.metric_registry import COMPUTE, MetricRegistry
 from lightning_lockstep.metrics.metric_states import (
@@ -36,6 +37,7 @@ class Metrics:
         self._batch_states: Any = WeakIdKeyDictionary()
         self._fetched: dict[int, States] = {}
         self._copies = MetricCopies(context, self._registry)
+        self.means = MeanMetrics(context, on_joined=lambda metric: self._batch_states.pop(metric, None))
         self._set_aside: dict[int, _SetAside] | None = None
         self._while_set_aside = Patches()
         context.patches.set(self._registry, "listener", self)
@@ -44,6 +46,8 @@ class Metrics:
         """Register the module's metrics, since the registry's own search misses what `gc.freeze()` has hidden."""
         for metric in _metrics_in(self._context.module):
             self._registry.add(metric)
+        for metric in self._registry.of_kind(MeanMetric):
+            self.means.watch(metric)
 
     def states(self, metric: Metric) -> States:
         """This rank's state of a metric, and of those that it wraps."""
@@ -107,7 +111,10 @@ class Metrics:
             for metric in self._registry.all()
         ]
 
+        held = self.means.held.copy()
+
         def restore() -> None:
+            self.means.held = held.copy()
             for metric, state, value, batch_state in saved:
                 state.restore()
                 metric._forward_cache = value
@@ -152,6 +159,7 @@ class Metrics:
             absorb(part, states if can_pool(part) else states[:1])
 
     def on_new_metric(self, metric: Metric) -> None:
+        self.means.watch(metric)
         if self._set_aside is not None and id(metric) not in self._set_aside:
             self._set_aside[id(metric)] = aside = _SetAside(metric)
             self._while_set_aside.wrap(metric, "forward", aside.forward)

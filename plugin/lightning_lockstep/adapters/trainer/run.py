@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -38,7 +39,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.replica import start_equal
 from lightning_lockstep.engine.settings import Training
-from lightning_lockstep.engine.step import Engine
+from lightning_lockstep.engine.step import Backward, Engine
 from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
 from lightning_lockstep.health.notices import Notices
 
@@ -64,7 +65,7 @@ class TrainerRun:
 
         self.metrics = Metrics(context)
         self.logs = Logs(context, self.metrics)
-        engine.contributors.append(self.logs)
+        engine.contributors += [self.metrics.means, self.logs]
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
         self.resuming = Resuming(context, self.logs, self.metrics)
@@ -111,6 +112,9 @@ class TrainerRun:
         self.metrics.discover()
         if self._is_short_lived:
             self.metrics.drop_copies()
+        if context.trainer.state.fn != "predict":
+            self.engine.losses.recorder.watch(context.module)
+            self.logs.watch_values()
         if self.is_fit:
             self._begin_fit(syncs_batch_norm)
         hook = context.trainer.strategy._ddp_comm_hook
@@ -137,20 +141,20 @@ class TrainerRun:
     def step(self, stage: Stage, run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the user's step on this rank's own random stream."""
         with self.engine.random.own():
-            output = (
-                run_step(*args, **kwargs) if self.splitting is None else self.splitting.step(stage, run_step, *args)
-            )
+            if self.splitting is not None:
+                output = self.splitting.step(stage, partial(self._recorded, stage, run_step), *args)
+            else:
+                output = self._recorded(stage, run_step, *args, **kwargs)
         plan = self.engine.batch.plan
         has_padding = stage is Stage.PREDICTION and plan.count < plan.rows
         return take_rows(output, plan.rows, range(plan.count)) if has_padding else output
 
-    def backward(self, loss: torch.Tensor, scaled: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
-        """`scaled` is the loss as a loss scaler has left it, and `run` does its backward."""
+    def begin_backward(self, loss: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+        """Returns the tensor to differentiate, and what must go around its backward."""
         loop = self.context.trainer.fit_loop.epoch_loop
-        if loop.automatic_optimization.awaits_backward:
-            loop.automatic_optimization.backward(scaled, run)
-        else:
-            loop.manual_optimization.step.backward(loss, scaled, run, syncs=not self.blocks_sync)
+        if (backward := loop.automatic_optimization.take_backward()) is not None:
+            return loss, backward
+        return loop.manual_optimization.step.begin_backward(loss, syncs=not self.blocks_sync)
 
     @contextmanager
     def blocking_sync(self) -> Iterator[None]:
@@ -168,6 +172,18 @@ class TrainerRun:
                 return step(closure)
             return self.context.trainer.fit_loop.epoch_loop.manual_optimization.update(optimizer, closure, step)
 
+    def _recorded(self, stage: Stage, run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A step that takes `dataloader_iter` adds its batches to the record as it fetches them."""
+        if stage is Stage.PREDICTION:
+            return run_step(*args, **kwargs)
+        recorder, batch = self.engine.losses.recorder, self.engine.batch
+        fetches = isinstance(args[0], self.context.lightning.DataFetcherWrapper)
+        recorder.start((stage, batch.loader), [] if fetches else [(args[0], self.logs.part or batch.plan)])
+        try:
+            return run_step(*args, **kwargs)
+        finally:
+            recorder.stop()
+
     def _subclass_evaluation(self, loop: Any, stage: Stage) -> None:
         self.loaders.serve(loop, stage)
         self.context.patches.subclass(loop, EvaluationLoop, self)
@@ -182,7 +198,6 @@ class TrainerRun:
         patches.subclass(epoch_loop, TrainingLoop, self)
         patches.subclass(epoch_loop.automatic_optimization, AutomaticLoop, self)
         patches.subclass(epoch_loop.manual_optimization, ManualLoop, self)
-        self.logs.watch_graphs()
         self.tuning.watch_finders()
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, context.lightning.callbacks.ModelCheckpoint):

@@ -31,8 +31,7 @@ class SplitNotice:
         context.notices.once(
             "split",
             f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
-            "Other ranks and stages will do the same if they need to. The parts' losses are averaged, so a loss that "
-            "is a sum over the samples gets smaller.",
+            "Other ranks and stages will do the same if they need to.",
         )
         layers = context.module.modules()
         if context.trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):

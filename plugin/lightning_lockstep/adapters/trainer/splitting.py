@@ -1,6 +1,7 @@
 """`on_oom="split"`: a rank that runs out of memory takes its step back, and runs the batch again in parts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,16 +18,14 @@ from lightning_lockstep.adapters.trainer.snapshot import Snapshot
 from lightning_lockstep.adapters.trainer.split_notice import SplitNotice
 from lightning_lockstep.adapters.trainer.step_output import loss_and_weight
 from lightning_lockstep.collectives.batch import Stage
-from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.data import structures
 from lightning_lockstep.data.partition import BatchPlan, split
 from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
-from lightning_lockstep.engine.step import Differentiate
+from lightning_lockstep.engine.records import Totals
+from lightning_lockstep.engine.step import Backward
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.losses.means import Rates
-from lightning_lockstep.losses.step_loss import LocalLoss
-from lightning_lockstep.losses.values import LocalMean, pooled
-from lightning_lockstep.losses.weighting import nonzero
+from lightning_lockstep.losses.step_loss import LocalLoss, like
+from lightning_lockstep.losses.values import LocalValue, own_mean
 
 T = TypeVar("T")
 
@@ -53,7 +52,7 @@ class _Step:
     rows: int
     calls_before: int
     before: Snapshot
-    loss: LocalMean | None = None  # of a training batch that has run in parts
+    losses: list[LocalValue] | None = None  # of a training batch that has run in parts
 
 
 class _Part(NamedTuple):
@@ -61,7 +60,7 @@ class _Part(NamedTuple):
 
     output: Any
     rows: int
-    loss: LocalMean | None
+    losses: list[LocalValue]
     calls: dict[CallName, LogCall]
 
 
@@ -95,29 +94,40 @@ class Splitting:
         return output
 
     def stand_for_parts(self, local: LocalLoss) -> None:
-        """The joined loss of a split batch has no graph, so give it the parts' samples and divisors."""
-        if self._step and self._step.loss and local.mean and not local.is_by_weight:
-            local.mean = self._step.loss
+        """The joined loss of a split batch has no graph, so give it the parts' values."""
+        if self._step and self._step.losses is not None and local.parts:
+            local.parts = self._step.losses
+            local.formula = None
 
-    def backward(self, local: LocalLoss, graph: Any, whole: Differentiate, share: Scalar, rates: Rates) -> None:
-        """Run `whole`, the usual backward, or else the parts'. The tensors in `graph` keep the step's graph alive."""
+    def backward(
+        self,
+        engines_backward: Backward,
+        totals: Totals,
+        graph: list[torch.Tensor],
+        scaled: torch.Tensor,
+        differentiate: Callable[[torch.Tensor], object],
+    ) -> None:
+        """A `Backward` that falls back on the parts'. The tensors in `graph` keep the step's graph alive."""
+        engines_backward(scaled, partial(self._whole_or_in_parts, totals, graph, differentiate))
+
+    def _whole_or_in_parts(
+        self, totals: Totals, graph: list[torch.Tensor], differentiate: Callable[..., object], scaled: torch.Tensor
+    ) -> None:
         step, reducer = self._step, self._engine.replica.reducer
         assert step is not None
         self._step = None
-        if step.loss is None:
+        if step.losses is None:
             try:
                 with reducer.collecting(self._context.module.parameters()) as gradients:
-                    whole(share, rates)
+                    differentiate(scaled)
             except Exception as error:
                 self._halve(step, self._engine.batch.plan.rows, error)
             else:
                 return reducer.accumulate_all(gradients)
-        if local.mean is not None:
-            for tensor in graph:
-                tensor.detach_()
-            local.release_graph()
-            self._free()
-            reducer.accumulate_all(self._repeat(step, local.mean, share, rates))
+        for tensor in (*graph, scaled):
+            tensor.detach_()
+        self._free()
+        reducer.accumulate_all(self._repeat(step, totals))
 
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
@@ -149,35 +159,31 @@ class Splitting:
             return None
         output = join_rows([part.output for part in kept], [part.rows for part in kept])
         if step.stage is Stage.TRAINING:
-            step.loss = pooled([part.loss for part in kept if part.loss is not None])
-            like = output["loss"]
-            output["loss"] = torch.as_tensor(step.loss.value, dtype=like.dtype, device=like.device).clone()
-            output["loss"].requires_grad_()
+            step.losses = [loss for part in kept for loss in part.losses]
+            output["loss"] = like(output["loss"], own_mean(step.losses)).requires_grad_()
             if "weight" in output:
-                output["weight"] = step.loss.weight
+                output["weight"] = sum(loss.weight for loss in step.losses)
         return output
 
     def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> _Part:
-        batch, logs, mean = self._cut(step, run), self._logs, None
+        batch, logs = self._cut(step, run), self._logs
         first_call = len(logs.held)
-        logs.part = self._plan_of(run)
-        try:
+        local = LocalLoss()
+        with self._in_part(run):
             output = step.run(batch, *step.more)
             end_part()
             if step.stage is Stage.TRAINING:
                 self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed one.
                 loss, local = self._read_loss(output, batch, run)
                 if loss is not None:
-                    logs.recognise(logs.held[first_call:], loss, local)
-                    output, mean = dict(output) if isinstance(output, Mapping) else {"loss": loss}, local.mean
-        finally:
-            logs.part = None
-        self._engine.losses.reader.forget()
+                    if local.is_by_weight:
+                        logs.weigh_loss(logs.held[first_call:], loss, local)
+                    output = dict(output) if isinstance(output, Mapping) else {"loss": loss}
         calls = logs.held[first_call:]
         del logs.held[first_call:]
         for call in calls:
             call.given = None
-        return _Part(structures.map_tensors(torch.Tensor.detach, output), len(run), mean, named(calls))
+        return _Part(structures.map_tensors(torch.Tensor.detach, output), len(run), local.parts, named(calls))
 
     def _join_logs(self, parts: list[_Part], rows: int) -> None:
         """Hold the calls that the whole batch would have made. A Metric has seen all parts by itself."""
@@ -192,20 +198,19 @@ class Splitting:
                 joined = joined_call([part.calls[name] for part in logged], [part.rows for part in logged], rows)
             self._logs.held.append(joined)
 
-    def _repeat(self, step: _Step, whole: LocalMean, share: Scalar, rates: Rates) -> dict[torch.Tensor, torch.Tensor]:
+    def _repeat(self, step: _Step, totals: Totals) -> dict[torch.Tensor, torch.Tensor]:
         """Run the parts for their gradients alone. The batch's logs, metrics and buffers have counted already."""
-        context, losses = self._context, self._engine.losses
+        context = self._context
 
         def run_part(run: range, parts: int) -> None:
             batch = self._cut(step, run)
-            output = context.lightning.call._call_strategy_hook(context.trainer, step.stage, batch, *step.more)
-            self._logs.held.clear()
-            loss, local = self._read_loss(output, batch, run)
-            if loss is not None and local.mean is not None:
-                losses.divide_part(local, whole, rates)
-                losses.reader.forget()
+            with self._in_part(run):
+                output = context.lightning.call._call_strategy_hook(context.trainer, step.stage, batch, *step.more)
+                self._logs.held.clear()
+                _, local = self._read_loss(output, batch, run)
+            if local.parts:
                 # As among ranks, the parts' shares average to 1, so a gradient that a layer injects is averaged too.
-                self._differentiate(loss * (share * parts * local.weight / nonzero(whole.weight)))
+                self._differentiate(self._engine.share_of(local, totals, parts))
 
         def attempt(_: _Step, runs: list[range]) -> dict[torch.Tensor, torch.Tensor]:
             with self._engine.replica.reducer.collecting(context.module.parameters()) as gradients:
@@ -223,16 +228,25 @@ class Splitting:
         finally:
             self._is_repeating = False
 
+    @contextmanager
+    def _in_part(self, run: range) -> Iterator[None]:
+        self._logs.part = self._metrics.means.part = self._plan_of(run)
+        try:
+            yield
+        finally:
+            self._logs.part = self._metrics.means.part = None
+            self._engine.losses.recorder.release()
+
     def _cut(self, step: _Step, run: range) -> Any:
         return take_rows(step.spare, self._engine.batch.plan.rows, run, keep=copied)
 
     def _plan_of(self, run: range) -> BatchPlan:
         """A rank's weight counts the samples of all its loaders."""
-        return BatchPlan.of([len(run) * (len(self._engine.batch.plan.parts) or 1)], 0)
+        return BatchPlan.joined([BatchPlan.of([len(run)], 0)] * (len(self._engine.batch.plan.parts) or 1))
 
     def _read_loss(self, output: Any, batch: Any, run: range) -> tuple[torch.Tensor | None, LocalLoss]:
         loss, weight = loss_and_weight(self._context, output, batch)
-        return loss, self._engine.losses.read(loss, weight, self._plan_of(run), may_be_global=True)
+        return loss, self._engine.losses.read(loss, weight, self._plan_of(run))
 
     def _differentiate(self, loss: torch.Tensor) -> None:
         trainer = self._context.trainer
@@ -244,7 +258,7 @@ class Splitting:
         return Snapshot(self._context, self._metrics, self._logs)
 
     def _free(self) -> None:
-        self._engine.losses.reader.forget()
+        self._engine.losses.recorder.release()
         garbage_collection_cuda()
 
     def _halve(self, step: _Step, rows: int, error: Exception) -> None:

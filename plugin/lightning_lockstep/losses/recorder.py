@@ -1,0 +1,166 @@
+"""Seeing the calls that a step makes to torch, by a `TorchFunctionMode`. The step gets what it would get without it."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.losses.calls import leaves_in
+from lightning_lockstep.losses.compiled import CompiledCalls, keep_from_compiler
+from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
+from lightning_lockstep.losses.guesses.counts import Clues
+from lightning_lockstep.losses.layers import Layers
+from lightning_lockstep.losses.sites import Site
+from lightning_lockstep.losses.tags import Shared, Tag
+from lightning_lockstep.losses.tape import Tape
+
+
+class Recorder(TorchFunctionMode):
+    """It listens from `start` to `stop`, except while it is paused. The step's tags can be read until `release`."""
+
+    def __init__(self, ranks: int, is_enabled: bool) -> None:
+        super().__init__()
+        self.is_enabled = is_enabled
+        self.is_recording = False
+        self.tape: Tape | None = None
+        self.layers = Layers(self)
+        self.compiled = CompiledCalls()
+        self._ranks = ranks
+        self._constants: dict[Site, float] = {}
+        self._compiled_by_kind: dict[Hashable, CompiledCalls] = {}
+        self._eager = ExitStack()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.compiled.trace(function, args, kwargs or {})
+        tape = self.tape
+        if tape is None or torch.compiler.is_compiling():
+            return function(*args, **kwargs or {})
+        if self.compiled.log:
+            self.compiled.catch_up(tape)
+        return tape.run(function, args, kwargs or {})
+
+    def watch(self, module: nn.Module) -> None:
+        if self.is_enabled:
+            self.layers.watch(module)
+
+    def start(self, kind: Hashable, batches: Iterable[tuple[Any, BatchPlan]]) -> None:
+        """Steps of one `kind` run the same code."""
+        if not self.is_enabled:
+            return
+        self.release()
+        self.tape = Tape(Clues(BatchSizes(), self._ranks, self._constants), self.layers.is_buffer)
+        for batch, plan in batches:
+            self.tape.add_batch(batch, plan)
+        if (compiled := self._compiled_by_kind.get(kind)) is None:
+            compiled = self._compiled_by_kind[kind] = CompiledCalls()
+        self.compiled = compiled
+        compiled.begin(self.tape)
+        if compiled.is_learning:
+            self.layers.forget_skipping(compiled.has_learnt)
+            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+        self.is_recording = True
+        self.listen()
+
+    def stop(self) -> None:
+        if self.is_recording:
+            self.is_recording = False
+            self.pause()
+            self._eager.close()
+            self.layers.end_step()
+
+    def release(self) -> None:
+        """Drop the tape, and with it the copies that keep autograd graphs alive."""
+        self.stop()
+        if self.tape is not None:
+            self.compiled.end(self.tape)
+            self.tape.close()
+            self.tape = None
+
+    def close(self) -> None:
+        self.release()
+        self.layers.close()
+
+    def tag_of(self, value: Any) -> Tag:
+        """The tag of a tensor with one element, or of a Python number that was read from one."""
+        if self.tape is None:
+            return None
+        if self.compiled.log:
+            self.compiled.catch_up(self.tape)
+        return self.tape.value_of(value) if isinstance(value, Tensor) else self.tape.clues.escaped_as(value)
+
+    def gathered(self, gather: Callable[[], Any]) -> Any:
+        """Run `lightning_lockstep.gather`, whose result is the same on all ranks."""
+        with self.paused():
+            result = gather()
+            if self.is_recording and self.tape is not None:
+                for leaf in leaves_in(result):
+                    if isinstance(leaf, Tensor):
+                        self.tape.put(leaf, Shared.CONSTANT)
+        return result
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Around Lockstep's own work within a step."""
+        return _Paused(self)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Around the user's code, where Lockstep's own calls back to it."""
+        is_resumed = self.is_recording and not _remove(self)
+        self.listen()
+        try:
+            yield
+        finally:
+            if is_resumed:
+                self.pause()
+
+    def pause(self) -> bool:
+        """Returns whether it was listening. Torch's fused paths are off for as long as any mode is."""
+        return _remove(self)
+
+    def listen(self) -> None:
+        """It goes beneath the user's own modes, since those expect to be on top when they end."""
+        if not self.is_recording:
+            return
+        above = []
+        while (count := torch._C._len_torch_function_stack()) and not _is_default_device(count - 1):
+            above.append(torch._C._pop_torch_function_stack())
+        for mode in (self, *reversed(above)):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+class _Paused:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> None:
+        self._was_listening = _remove(self._recorder)
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_listening:
+            self._recorder.listen()
+
+
+def _remove(recorder: Recorder) -> bool:
+    modes = [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
+    if recorder not in modes:
+        return False
+    above = modes[modes.index(recorder) + 1 :]
+    for _ in range(len(above) + 1):
+        torch._C._pop_torch_function_stack()
+    for mode in above:
+        torch._C._push_on_torch_function_stack(mode)
+    return True
+
+
+def _is_default_device(place: int) -> bool:
+    """Torch keeps that mode at the bottom."""
+    return isinstance(torch._C._get_function_stack_at(place), DeviceContext)
+
+
+keep_from_compiler(Recorder.__torch_function__, with_callees=True)

@@ -1,0 +1,82 @@
+"""The tensor that a rank differentiates. Its value is one process's loss, and its gradient this rank's share of it.
+
+The shares average to 1 and the buckets take the mean, so a gradient that a layer injects is averaged too. A share cannot
+go on the buckets, since sync BatchNorm and `gather` send gradients between ranks within backward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.losses.formula import Formula, OwnTerm
+from lightning_lockstep.losses.joining import GlobalValue, JoinedLeaf, JoinedTerm, Joiner
+from lightning_lockstep.losses.tags import Join, Node, Number, Opaque, Reduction
+
+
+class _Substitute(torch.autograd.Function):
+    """It has the value of `whole`, and sends its gradient on to `own`, times `factor`. So `own` may even be NaN."""
+
+    @staticmethod
+    def forward(context: Any, own: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
+        context.factor = factor
+        context.shape = own.shape
+        return whole.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        is_one = not isinstance(context.factor, Tensor) and context.factor == 1
+        return (gradient if is_one else gradient * context.factor).reshape(context.shape), None, None
+
+
+def scaled(loss: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
+    """For a loss that counts by its weight. `whole` has the value of the result."""
+    return _Substitute.apply(loss, whole, factor) if loss.numel() == 1 else loss * factor
+
+
+def share_of(
+    formula: Formula, whole: Tensor, joined: GlobalValue, joiner: Joiner, weight: Scalar, ranks: float
+) -> Tensor | None:
+    """The gradient is `ranks` times what this rank's samples add to one process's. None if they add nothing."""
+    by_samples = [(coefficient, part) for coefficient, part in formula.rest if getattr(part, "requires_grad", False)]
+    parts: list[tuple[Tensor, Scalar]] = []
+    for own in formula.terms:
+        if not own.value.requires_grad:
+            continue
+        if (term := joined.exact.get(own.term)) is None:
+            by_samples.append((own.coefficient, own.value))
+        elif own.term.steps:
+            parts.append((_replayed(own, term, joiner, weight, ranks), own.coefficient))
+        else:
+            parts.append((own.value, _factor(own.leaves[0], term.leaves[0], term, weight, ranks * own.coefficient)))
+    parts += [(part, weight * (ranks * coefficient) / joined.divisor) for coefficient, part in by_samples]  # type: ignore[misc]
+    if len(parts) == 1:
+        return scaled(parts[0][0], whole, parts[0][1])
+    weighted = [part.reshape(()) * factor for part, factor in parts]
+    return scaled(sum(weighted[1:], weighted[0]), whole, 1.0) if parts else None
+
+
+def _replayed(own: OwnTerm, term: JoinedTerm, joiner: Joiner, weight: Scalar, ranks: float) -> Tensor:
+    given = []
+    for node, leaf, joined in zip(own.leaves, own.term.leaves, term.leaves, strict=True):
+        if leaf.join is Join.CONSTANT:  # On a device, nothing has shown that the ranks' constants are equal.
+            value = node.value.detach().to(joiner.device, leaf.dtype, non_blocking=True)
+        else:
+            value = joiner.as_tensor(leaf, joined.value)
+        if not isinstance(node, Number) and node.value.requires_grad:
+            part = node.value.to(joiner.device)
+            value = _Substitute.apply(part, value, _factor(node, joined, term, weight, ranks))
+        given.append(value)
+    return own.term.replay(given, own.detached)
+
+
+def _factor(node: Node, joined: JoinedLeaf, term: JoinedTerm, weight: Scalar, ranks: float) -> Scalar:
+    """The derivative of a joined leaf by this rank's own, times `ranks`."""
+    if not isinstance(node, Reduction):
+        return ranks / joined.divisor if node.opaque == Opaque(None) else weight * ranks / term.divisor
+    if node.join is Join.LOGSUMEXP:
+        return (node.value.detach().double() - joined.value).exp() * ranks
+    if node.join in (Join.MAX, Join.MIN):
+        return (node.value.detach().double() == joined.value).double() * ranks / joined.divisor
+    return node.count * ranks / joined.divisor

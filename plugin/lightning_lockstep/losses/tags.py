@@ -1,0 +1,137 @@
+"""What the tape knows about a tensor. One that has no tag is a constant."""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_lockstep.comm.agreement import Scalar
+from lightning_lockstep.losses.remarks import Remark
+
+
+class Join(StrEnum):
+    """How the ranks' values of a tail's leaf make one process's."""
+
+    SUM = "sum"
+    MEAN = "mean"
+    MAX = "max"
+    MIN = "min"
+    LOGSUMEXP = "logsumexp"
+    CONSTANT = "a tensor that is the same on all ranks"
+    NUMBER = "a Python number that is the same on all ranks"
+    DIVISOR = "a Python number that divides a sum, and may be a count"
+    FACTOR = "a Python number that multiplies a sum, and may be the inverse of a count"
+
+
+class Shared(IntEnum):
+    """A tensor that does not come from this rank's samples alone. What is made of several gets the highest tag."""
+
+    POSITIONS = 1  # It counts from 0, so as an index it leaves the rows where they are.
+    CONSTANT = 2  # It comes from parameters or from `gather`.
+    SENT = 3  # It comes from one of the user's own collectives.
+    AVERAGED = 4  # That, and it has been divided by the number of ranks.
+
+
+class Opaque(NamedTuple):
+    """A tensor that cannot be followed. Without a `remark` it is written for ddp, and all ranks count alike in it."""
+
+    remark: Remark | None
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    """A part of a tail. `value` is a copy of what the step got, which no later operation in place can change."""
+
+    value: Any
+    holds_sum: bool = False  # There is a sum in it that no other sum divides.
+    is_divided: bool = False  # Each such sum is divided by a number that looks like a count.
+    opaque: Opaque | None = None  # It is linear in a part that cannot be followed.
+
+
+@dataclass(eq=False, kw_only=True)
+class Reduction(Node):
+    """`count` is this rank's weight in a mean. Of a sum, it is the part that is not padding."""
+
+    join: Join
+    place: str
+    count: Scalar = 1.0
+    is_per_sample: bool = False  # It is a mean to which every sample adds the same number of elements.
+    setting: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.
+    remark: Remark | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Constant(Node):
+    """A tensor that went into a tail from outside. With `opaque` it counts by samples."""
+
+
+class Evidence(NamedTuple):
+    """What one rank can say about a number that may be a count. The ranks add these up."""
+
+    units: float = 0.0  # what it adds to the count, if it is one
+    may_count: float = 0
+    looks_like_count: float = 0
+    is_unsure_if_equal: float = 0  # That the ranks' numbers are equal would leave a doubt.
+    is_unsure_if_different: float = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Number(Node):
+    join: Join = Join.NUMBER
+    place: str = ""
+    is_literal: bool = True
+    evidence: Evidence = Evidence()
+    remark: Remark | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Operation(Node):
+    """`function` is a namespace's name and a function's. In the arguments, nodes stand for tensors and numbers."""
+
+    function: tuple[str, str]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    inputs: list[Node]
+    is_floored: bool = False  # The step divided by a floor, such as 1, since its count was less.
+
+
+class Scale(NamedTuple):
+    """Rows have been multiplied or divided by one number, which can be taken out of their sum again."""
+
+    node: Node
+    divides: bool
+
+
+class Order(Enum):
+    """Any other object as an order is the index that has put the rows into it."""
+
+    OWN = "as in the batch"
+    ANY = "selected or regrouped, so that it is not known"
+
+
+class Rows(NamedTuple):
+    """A tensor with an axis along which its entries belong to this rank's samples.
+
+    With two `axes` it holds pairs of samples, made at `place`. With none it is a single row whose axis was squeezed.
+    """
+
+    axes: tuple[int, ...] = (0,)
+    per_sample: int = 0  # how many rows each sample has, or 0 if that varies
+    order: Any = Order.OWN
+    own: float | None = 1.0  # the leading part of the axis that is not padding, if that is known
+    scale: Scale | None = None
+    place: str = ""
+    compared: tuple[torch.Tensor, int] | None = None  # It is the mask of where these integers equal that one.
+
+
+class Piece(NamedTuple):
+    """A tensor that a loop has taken from the rows. `keys` are its places in that loop, if they are known."""
+
+    keys: frozenset[int]
+    is_run: bool = False  # It holds several samples, so a mean of it is no sample's own.
+    is_sum: bool = False
+    scale: Scale | None = None
+
+
+Tag = Rows | Piece | Node | Opaque | Shared | None
