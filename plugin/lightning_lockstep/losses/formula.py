@@ -34,7 +34,6 @@ class Term(NamedTuple):
 
     leaves: tuple[Leaf, ...]
     steps: tuple[Step, ...]
-    is_per_sample: bool  # It is a mean in which a sample would count even on a rank that lacks the term.
     repeat: int = 0
 
     @property
@@ -64,7 +63,6 @@ class OwnTerm(NamedTuple):
     value: Tensor
     leaves: list[Node]
     detached: set[int]
-    is_floored: bool
 
 
 @dataclass
@@ -91,8 +89,7 @@ def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
     repeats = Counter[Term]()
     for coefficient, node in _summands(tag, formula):
         if isinstance(node, Number) or (isinstance(node, Constant) and node.opaque != Opaque(None)):
-            if node.opaque is not None and node.opaque.remark is not None:
-                formula.remarks.append(node.opaque.remark)
+            formula.remarks += filter(None, [node.remark if node.opaque is None else node.opaque.remark])
             if node.opaque is None and getattr(node.value, "requires_grad", False):
                 penalties.append((coefficient, node.value))
             else:
@@ -150,18 +147,13 @@ def _own_term(coefficient: float, root: Node, remarks: list[Remark]) -> OwnTerm:
         )
         for each in operations
     ]
-    is_per_sample = False
-    for leaf in leaves:
-        remark = leaf.opaque.remark if leaf.opaque is not None else getattr(leaf, "remark", None)
-        remarks += filter(None, [remark])
-        is_per_sample |= getattr(leaf, "is_per_sample", False) or getattr(leaf, "join", None) is Join.DIVISOR
+    remarks += filter(None, [leaf.remark if leaf.opaque is None else leaf.opaque.remark for leaf in leaves])
     return OwnTerm(
-        term=Term(tuple(map(_leaf_of, leaves)), tuple(steps), is_per_sample),
+        term=Term(tuple(map(_leaf_of, leaves)), tuple(steps)),
         coefficient=coefficient,
         value=root.value,
         leaves=leaves,
         detached={at for at, each in enumerate(operations) if each.value is not None and not each.value.requires_grad},
-        is_floored=any(each.is_floored for each in operations),
     )
 
 

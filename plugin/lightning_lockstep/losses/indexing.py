@@ -31,7 +31,11 @@ class Indexing:
             index = call.args[1]
             return self._indexed(call, result, index if type(index) is tuple else (index,))
         if name in ("nonzero", "argwhere", "masked_select") or (name == "where" and len(call.args) == 1):
-            return self._selected(0, call.tensors[-1], call.tags[-1])
+            scale = getattr(call.tags[0], "scale", None) if name == "masked_select" else None
+            return self._selected(0, call.tensors[-1], call.tags[-1])._replace(scale=scale)
+        if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
+            by_size = self._sizes.rows_by_size(result, comes_from_model=True) if "_pad_p" in name else None
+            return by_size or Rows(order=Order.ANY, own=self._sizes.unknown_part)
         if name in ("index_select", "select", "gather", "narrow"):
             dim = call.argument(1, "dim") % max(source.dim(), 1)
             index = call.argument(2, "start" if name == "narrow" else "index")
@@ -80,12 +84,13 @@ class Indexing:
 
         tag = call.tag_of(entry)
         if isinstance(tag, Rows):
-            return self._like_index(call, entry, picked_place, result)._replace(order=_order(rows, entry, tag))
+            picked = self._like_index(call, entry, picked_place, result)
+            return picked._replace(order=_order(rows, entry, tag), scale=rows.scale)
         if by_rows:  # as in `scores[range(len(scores)), labels]`
             return self._like_index(call, by_rows[0], picked_place, result)._replace(scale=rows.scale)
         if (tag is Shared.POSITIONS or isinstance(entry, range)) and result.shape[picked_place] == length:
             return rows._replace(axes=(picked_place,))
-        return Rows((picked_place,), 0, _order(rows, entry, None), self._sizes.unknown_part)
+        return Rows((picked_place,), 0, _order(rows, entry, None), self._sizes.unknown_part, rows.scale)
 
     def _like_index(self, call: Call, index: Tensor, place: int, result: Tensor) -> Rows:
         """The result has an entry for each of the index's rows."""

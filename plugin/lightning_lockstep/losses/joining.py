@@ -17,7 +17,7 @@ from lightning_lockstep.losses.guesses.counts import Verdicts
 from lightning_lockstep.losses.pairs import as_number, sum_and_weight, total_of
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.tags import Evidence, Join
-from lightning_lockstep.losses.values import STACKED, RestSpec, TermName
+from lightning_lockstep.losses.values import MAY_COUNT, STACKED, RestSpec, TermName
 
 _TOLERANCE = 1e-9  # of the variance of numbers that are equal, relative to their square
 _OVER_RANKS: dict[Join, Any] = {Join.MAX: torch.amax, Join.MIN: torch.amin, Join.LOGSUMEXP: torch.logsumexp}
@@ -69,17 +69,21 @@ class Joiner:
 
         names = [each for each in parts if type(each) is TermName and each.slot is None and each.owner == name]
         ranks = sum([part.ranks for part in rests])
+        givers = {each: sum([part.ranks for part in parts[each]]) for each in names}
+        checks = {each: summed(parts, each) for each in names}
+        # A step may return a sum over nothing in the place of a term for which it has no data.
+        names = [each for each in names if not checks[each][0] == givers[each] < ranks]
         value = rest.mean
         exact = {}
         for each in names:
-            givers = sum([part.ranks for part in parts[each]])
-            numbers = summed(parts, each)
+            _, has_mean_over_samples, *numbers = checks[each]
             totals = _pairs_in(each, numbers, parts)
-            # Where no rank has all terms they are alternatives, and each must not count as if it were the whole.
-            counts_by_samples = givers < ranks and (each.term.is_per_sample or most_terms < len(names))
-            if givers < ranks:
+            found = None
+            if givers[each] < ranks:
                 remarks.append(Remark(Reason.MISSING, each.term.place))
-            found = None if counts_by_samples else self._term(each, givers, numbers, totals, parts, remarks)
+            # Where no rank has all terms they are alternatives, and each must not count as if it were the whole.
+            if givers[each] == ranks or not (has_mean_over_samples or most_terms < len(names)):
+                found = self._term(each, givers[each], numbers, totals, parts, remarks)
             if found is None:
                 its_value = totals[0].weighted_sum / rest.divisor
             else:
@@ -89,7 +93,7 @@ class Joiner:
 
     def as_tensor(self, leaf: Leaf, value: Any) -> Any:
         """A joined leaf as its term takes it."""
-        if leaf.join in (Join.NUMBER, Join.DIVISOR, Join.FACTOR):
+        if leaf.join in (Join.NUMBER, Join.FLOOR, *MAY_COUNT):
             return value
         if isinstance(value, float):
             value = torch.full((), value, dtype=torch.float64, device=self.device)
@@ -104,8 +108,6 @@ class Joiner:
     ) -> tuple[Scalar, JoinedTerm] | None:
         """A term's value with its coefficient, and its leaves. None if it must count by samples."""
         term, checks = name.term, iter(numbers)
-        if next(checks) == ranks:  # No rank has a count, so one process would have divided by the floor too.
-            return None
         try:
             coefficient = _common(checks, ranks)
             if coefficient is None:
@@ -133,14 +135,14 @@ class Joiner:
     ) -> JoinedLeaf:
         assert name.slot is not None
         leaf, same = name.term.leaves[name.slot - 1], _common(checks, ranks)
-        if leaf.join in (Join.DIVISOR, Join.FACTOR):
+        if leaf.join in MAY_COUNT:
             evidence = Evidence(*islice(checks, len(Evidence._fields)))
             is_count, doubt = self._verdicts.decide((name.term, name.slot), ranks, same, evidence)
             if doubt is not None:
                 remarks.append(Remark(doubt, leaf.place))
             if is_count:
-                count = evidence.units or (total.mean if leaf.join is Join.DIVISOR else 1.0)
-                return JoinedLeaf(count if leaf.join is Join.DIVISOR else 1 / count)
+                count = evidence.units or (total.mean if leaf.join is Join.COUNT else 1.0)
+                return JoinedLeaf(count if leaf.join is Join.COUNT else 1 / count)
         if same is None:
             raise _Differs
         if leaf.join is Join.SUM:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.losses.axes import axis_by_size
 from lightning_lockstep.losses.calls import leaves_in
@@ -38,7 +39,8 @@ class _Gate:
         self.before = vars(module).get(_ATTRIBUTE)
         self.known: dict[Hashable, Outputs | None] = {}
         self.is_needed = False
-        self.is_fused = isinstance(module, _FUSED) and all(_is_torchs(each) for each in module.modules())
+        is_fused = isinstance(module, _FUSED) and all(_is_torchs(each) for each in module.modules())
+        self.is_always_skipped = is_fused or isinstance(module, _BatchNorm)  # BatchNorm has a notice of its own.
         self._layers = layers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,16 +177,16 @@ class Layers:
         """None if the call must simply be recorded."""
         kinds: list[Hashable] = [gate.module.training]
         source: tuple[int, Tag] = 0, None
+        are_plain = True
         for tensor in inputs:
             tag = tape.input_tag(tensor)
             if isinstance(tag, Node) or (isinstance(tag, Rows) and not _are_plain(tag)):
-                if not gate.is_fused:
-                    return None
+                are_plain = False
             kinds.append((tag.axes, tag.per_sample > 0) if isinstance(tag, Rows) else type(tag))
             if _RANKING.get(type(tag), 0) > _RANKING.get(type(source[1]), 0):
                 source = (tensor.shape[tag.axes[0]] if isinstance(tag, Rows) and tag.axes else 0), tag
-        key = tuple(kinds)
-        if gate.is_fused or gate.known.get(key) is not None:
+        key = tuple(kinds) if are_plain else None
+        if gate.is_always_skipped or gate.known.get(key) is not None:
             return _Visit(gate, key, source, is_skipped=True)
         if key in gate.known:
             return None
@@ -202,7 +204,7 @@ class Layers:
         tagged, settings, *clues = visit.state
         is_hidden = tape.tagged == tagged  # It ran where the recorder cannot see, as TorchScript does.
         tape.scope = visit.outer
-        known: Outputs | None = [] if outputs and settings == tape.settings else None
+        known: Outputs | None = [] if outputs and visit.key and settings == tape.settings else None
         for output in outputs:
             if tape.has_tag(output) or not (is_hidden or output.requires_grad):
                 tag = tape.tag_of(output)

@@ -8,7 +8,7 @@ from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call
 from lightning_lockstep.losses.guesses.counts import Clues
 from lightning_lockstep.losses.reductions import loss_reduction, reduced_dims, rescaled, unscaled
 from lightning_lockstep.losses.remarks import Reason
-from lightning_lockstep.losses.tags import Join, Node, Opaque, Order, Piece, Reduction, Rows, Scale, Tag
+from lightning_lockstep.losses.tags import Join, Node, Order, Piece, Reduction, Rows, Scale, Tag
 
 
 def follow_pieces(call: Call, result: Tensor, clues: Clues, as_tail: Callable[[], Tag]) -> Tag:
@@ -24,9 +24,7 @@ def follow_pieces(call: Call, result: Tensor, clues: Clues, as_tail: Callable[[]
         if are_apart or is_whole or (len(call.tensors) == 1 and not has_one_sample):
             return _joined(call, result, pieces, clues)
     if call.name == "add" and (are_apart or first.is_sum or 0 in _numbers(call)):
-        if len(pieces) == len(call.tensors) and len({_scale_of(piece) for piece in pieces}) > 1:
-            return call.opaque(Reason.HIDDEN)
-        return Piece(keys, is_sum=True, scale=first.scale)
+        return Piece(keys, is_sum=True, scale=_common_scale(pieces))
     if call.name in CASTS or call.name in COPIES or call.name in RESHAPES:
         return first
     if any(len(piece.keys) > 1 for piece in pieces):
@@ -57,22 +55,24 @@ def sum_of(tensor: Tensor, piece: Piece, clues: Clues) -> Node:
     return total if piece.scale is None else rescaled(total, piece.scale, tensor)
 
 
-def _joined(call: Call, result: Tensor, pieces: list[Piece], clues: Clues) -> Rows | Opaque:
-    if any(piece.scale is not None for piece in pieces) and result.numel() == len(pieces):
-        return call.opaque(Reason.HIDDEN)
+def _joined(call: Call, result: Tensor, pieces: list[Piece], clues: Clues) -> Rows:
     if call.name == "pad_sequence":
         axis = 0 if call.argument(1, "batch_first") else 1
     else:
         axis = call.argument(1, "dim", call.kwargs.get("axis", 0)) % result.dim()
     is_one_each = result.shape[axis] == len(pieces) and len(pieces) in clues.sizes.own_parts
+    keys = [min(piece.keys) for piece in pieces if piece.keys]
+    order = Order.ANY if keys == sorted(keys) else keys
     if is_one_each and call.name != "cat":
-        return Rows((axis,), 1, Order.ANY, clues.sizes.own_parts[len(pieces)])
-    return Rows((axis,), 0, Order.ANY, clues.sizes.unknown_part)
+        return Rows((axis,), 1, order, clues.sizes.own_parts[len(pieces)], _common_scale(pieces))
+    return Rows((axis,), 0, order, clues.sizes.unknown_part, _common_scale(pieces))
 
 
 def _numbers(call: Call) -> list[float]:
     return [each for each in call.args[1:] if type(each) in (int, float)]
 
 
-def _scale_of(piece: Piece) -> float | None:
-    return None if piece.scale is None else piece.scale.node.value
+def _common_scale(pieces: list[Piece]) -> Scale | None:
+    """A divisor that only some pieces have is their own, and has equalled the batch size by chance."""
+    divisors = {None if piece.scale is None else piece.scale.node.value for piece in pieces}
+    return pieces[0].scale if len(divisors) == 1 else None

@@ -84,6 +84,7 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
             count=count if kept == 1 else count * kept,
             holds_sum=join is Join.SUM,
             is_per_sample=is_per_sample,
+            is_empty=source.numel() == 0,
             setting=elements * rows.per_sample / length if is_per_sample and length else 0.0,
         )
 

@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 _BY_SAMPLES = "The ranks' values are averaged by their samples, which may not be one process's result."
-_GATHER = "compute it from `lightning_lockstep.gather(x)`, which has all ranks' rows."
+_GATHER = "compute such a loss from `lightning_lockstep.gather(x)`, which has all ranks' rows."
 
 
 class Reason(Enum):

@@ -3,6 +3,7 @@
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_lockstep.losses.axes import axes_after
@@ -48,8 +49,11 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
         is_sorting = call.name in ("sort", "argsort")
         if is_sorting:
             return rows._replace(order=call.args, own=clues.sizes.unknown_part)
-        if source.is_floating_point() or call.name != "cumsum":  # Adding up lengths gives the samples' offsets.
+        are_lengths = source.dim() == 1 and source.dtype in (torch.int32, torch.int64) and rows.per_sample < 2
+        if not (call.name == "cumsum" and are_lengths):  # That gives the samples' offsets.
             return call.opaque(Reason.RELATES)
+    if call.name == "batch_norm" and call.argument(5, "training"):  # The calls of BatchNorm layers are skipped.
+        return call.opaque(Reason.RELATES)
     dims = reduced_dims(call)
     if dims is not None and (not is_first or set(rows.axes) <= set(dims)) and (rows.axes or result.dim() == 0):
         return _reduced(call, result, position, source, rows, clues)
@@ -166,6 +170,6 @@ def _scale(call: Call, operands: list[tuple[Tensor, Rows]], clues: Clues) -> Sca
     for scale in scales:
         if not isinstance(number := scale.node, Number):
             return call.opaque(Reason.RELATES)
-        if number.evidence.looks_like_count and not number.evidence.is_unsure_if_equal and is_pointwise(call.name):
-            return Opaque(Remark(Reason.HIDDEN, number.place)) if call.name in ("add", "sub") else None
+        if call.name in ("add", "sub") and number.evidence.looks_like_count and type(number.value) is int:
+            return Opaque(Remark(Reason.HIDDEN, number.place))
     return None

@@ -7,7 +7,9 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-_NOT_THE_USERS = ("torch.", "lightning_lockstep.losses.", "lightning_lockstep.adapters.", "torchmetrics.metric")
+_NOT_THE_USERS = ("torch.", "torchmetrics.metric", "lightning.", "pytorch_lightning.", "lightning_fabric.")
+_OURS = ("lightning_lockstep.losses.", "lightning_lockstep.adapters.", "lightning_lockstep.engine.", "lightning_lockstep.strategies.")
+_AROUND_THE_STEP = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
 class Site(NamedTuple):
@@ -22,8 +24,11 @@ NOWHERE = Site("")
 
 
 def calling_site() -> Site:
+    """It is `NOWHERE` once the step has returned."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+    while (name := frame.f_globals.get("__name__", "")).startswith((*_OURS, *_NOT_THE_USERS)):
+        if frame.f_back is None or name.startswith(_AROUND_THE_STEP):
+            return NOWHERE
         frame = frame.f_back
     code = frame.f_code
     return _site(code, code.co_filename, frame.f_lineno, frame.f_lasti)

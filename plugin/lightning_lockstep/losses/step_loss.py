@@ -114,7 +114,7 @@ class StepLosses:
     def mention(self, value: GlobalValue, description: str) -> None:
         """Tell the user of each term that may not be exact, unless it has come up in another value."""
         for remark in value.remarks:
-            self._notices.once(remark, remark.message(description))
+            self._notices.once(remark.place or remark, remark.message(description))
 
     def share_of(self, local: LocalLoss, joined: GlobalValue, divisor: Scalar, ranks: float) -> Tensor:
         """The tensor to differentiate. A loss that has a weight is divided by `divisor`."""

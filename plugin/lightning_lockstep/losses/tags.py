@@ -20,8 +20,9 @@ class Join(StrEnum):
     LOGSUMEXP = "logsumexp"
     CONSTANT = "a tensor that is the same on all ranks"
     NUMBER = "a Python number that is the same on all ranks"
-    DIVISOR = "a Python number that divides a sum, and may be a count"
-    FACTOR = "a Python number that multiplies a sum, and may be the inverse of a count"
+    COUNT = "a Python number next to a sum, which may be a count"
+    INVERSE = "a Python number that multiplies a sum, and may be the inverse of a count"
+    FLOOR = "the least that a count is taken for, which only the ranks with a smaller one know"
 
 
 class Shared(IntEnum):
@@ -46,6 +47,8 @@ class Node:
     value: Any
     holds_sum: bool = False  # There is a sum in it that no other sum divides.
     is_divided: bool = False  # Each such sum is divided by a number that looks like a count.
+    is_per_sample: bool = False  # It is a mean or a count to which every sample adds alike.
+    remark: Remark | None = None
     opaque: Opaque | None = None  # It is linear in a part that cannot be followed.
 
 
@@ -56,9 +59,8 @@ class Reduction(Node):
     join: Join
     place: str
     count: Scalar = 1.0
-    is_per_sample: bool = False  # It is a mean to which every sample adds the same number of elements.
+    is_empty: bool = False
     setting: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.
-    remark: Remark | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -82,7 +84,6 @@ class Number(Node):
     place: str = ""
     is_literal: bool = True
     evidence: Evidence = Evidence()
-    remark: Remark | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -93,7 +94,6 @@ class Operation(Node):
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     inputs: list[Node]
-    is_floored: bool = False  # The step divided by a floor, such as 1, since its count was less.
 
 
 class Scale(NamedTuple):

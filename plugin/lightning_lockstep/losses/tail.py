@@ -12,7 +12,7 @@ from torch.nn import functional
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
 from lightning_lockstep.losses.guesses.counts import Clues
 from lightning_lockstep.losses.remarks import Reason
-from lightning_lockstep.losses.tags import Constant, Node, Number, Opaque, Operation, Shared
+from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Shared
 
 MOST_ELEMENTS = 1 << 14  # of any tensor in a tail, since each of its leaves travels
 
@@ -137,12 +137,15 @@ def _operation(call: Call, result: Tensor, position: int | None, clues: Clues) -
         function, args = _function_name(call), recorded(call.args)
         kwargs = {name: recorded(value) for name, value in call.kwargs.items()}
     node = Operation(value=None, function=function, args=args, kwargs=kwargs, inputs=inputs)
-    if call.name in ("mul", "div") and len(args) == 2 and not kwargs:
+    if call.name in ("mul", "div", "add", "sub", "__rsub__") and len(args) == 2 and not kwargs:
         _weigh_number(call, node, clues)
+    elif is_pointwise(call.name):
+        for number in (each for each in inputs if isinstance(each, Number) and each.value not in call.site.literals):
+            number.remark = clues.constant(number.value, call.site, is_factor=False).remark
 
     sums = [each for each in node.inputs if each.holds_sum]
     is_ratio = call.name == "div" and len(node.inputs) == 2 and node.inputs[1].holds_sum
-    has_count = any(isinstance(each, Number) and each.evidence.looks_like_count for each in node.inputs)
+    has_count = call.name in ("mul", "div") and any(isinstance(each, Number) and each.evidence.looks_like_count for each in node.inputs)
     node.holds_sum = bool(sums) and not is_ratio
     node.is_divided = has_count or all(each.is_divided for each in sums)
     if position is not None:
@@ -153,37 +156,50 @@ def _operation(call: Call, result: Tensor, position: int | None, clues: Clues) -
 
 
 def _weigh_number(call: Call, node: Operation, clues: Clues) -> None:
-    """See whether the number in a product or a quotient may be a count. A literal never is."""
-    divides = call.name == "div"
-    place = 1 if divides or isinstance(call.tag_of(call.args[0]), Node) else 0
-    other, given = node.args[1 - place], call.args[place]
+    """See whether one of two operands may be a count. A literal never is."""
+    place = 1 if call.name == "div" or isinstance(call.tag_of(call.args[0]), Node) else 0
+    other, own, given = node.args[1 - place], node.args[place], call.args[place]
+    is_product = call.name in ("mul", "div")
+    if not isinstance(other, Node) or not isinstance(own, Node):
+        return
     if isinstance(given, Tensor):
+        if call.name == "div" and other.holds_sum and clues.was_compared(own):
+            return _replace(node, place, _at_least(own, 0.0))
         # A count may have been made a tensor again, or summed up from a tensor that was not known to have rows.
-        if not other.holds_sum or call.tag_of(given) is not None or given.numel() != 1:
+        if not (is_product and other.holds_sum) or call.tag_of(given) is not None or given.numel() != 1:
             return
         if not given.is_cpu:
-            if divides and not other.is_divided:
+            if call.name == "div" and not other.is_divided:
                 raise _CannotReplay
             return
         given = given.item()
-    elif not isinstance(other, Node) or isinstance(given, bool) or given in call.site.literals:
+    elif given in call.site.literals:
         return
 
-    by: Node
-    if not other.holds_sum or (given == 0 and not divides):
-        if not isinstance(node.args[place], Number):
-            return
-        by = clues.factor(given, call.site)
-    elif divides and (count := clues.floored(given)) is not None:
-        by = count
-        node.is_floored = True
-    elif isinstance(node.args[place], Operation) and not (divides and node.args[place].holds_sum):
-        return
-    else:
-        by = clues.divisor(given, call.site, other.is_divided, is_inverse=not divides)
-    node.function = "Tensor", call.name
-    node.args = other, by
-    node.inputs = [other, by]
+    is_followed = isinstance(own, Operation)  # The number has been read from a node, which stands for it.
+    if not is_product:
+        if not is_followed:
+            is_next_to_sum = other.holds_sum and type(given) is int
+            number = clues.summand(given, call.site) if is_next_to_sum else clues.constant(given, call.site, False)
+            _replace(node, place, number)
+    elif not other.holds_sum or (given == 0 and call.name == "mul"):
+        if isinstance(own, Number):
+            _replace(node, place, clues.constant(given, call.site, is_factor=True))
+    elif call.name == "div" and (count := clues.floored(given)) is not None:
+        _replace(node, place, _at_least(count, given))
+    elif not is_followed or (call.name == "div" and own.holds_sum):
+        _replace(node, place, clues.divisor(given, call.site, other.is_divided, is_inverse=call.name == "mul"))
+
+
+def _replace(node: Operation, place: int, operand: Node) -> None:
+    node.inputs[place] = operand
+    node.args = tuple(node.inputs)
+
+
+def _at_least(count: Node, floor: float) -> Operation:
+    """`max(1, count)` is the count on one rank and a 1 on another. This stands for both."""
+    args = count, Number(value=floor, join=Join.FLOOR)
+    return Operation(value=count.value, function=("Tensor", "clamp_min"), args=args, inputs=[*args], holds_sum=True)
 
 
 def _leaf(call: Call, tensor: Tensor) -> Node:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from lightning_lockstep.losses.indexing import TALLIES, Indexing, is_tally, writ
 from lightning_lockstep.losses.pieces import follow_pieces, sum_of
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.rows import follow_rows
+from lightning_lockstep.losses.sites import calling_site
 from lightning_lockstep.losses.tags import Join, Node, Opaque, Operation, Order, Piece, Reduction, Rows, Shared, Tag
 from lightning_lockstep.losses.tail import MOST_ELEMENTS, follow_tail
 
@@ -26,6 +28,7 @@ _ONLY_FIRST_COUNTS = {"to", "type_as", "view_as", "reshape_as"}
 _RANDOM = {"rand", "randn", "randint", "normal", "normal_", "uniform"}
 _IN_PLACE_RESHAPES = {*RESHAPES, "t", "transpose"}
 _MOST_ESCAPES = 16
+_MOST_SETTINGS = 1024
 
 
 class _Entry(NamedTuple):
@@ -54,6 +57,8 @@ class Tape:
         self.has_compiled_code = False
         self.settings = 0.0
         self.tagged = 0
+        self._rows_left_at = ""  # where the step has first turned rows into a list or an array
+        self._detour: Remark | None = None  # Something has come back from there that may be rows.
         self._is_buffer = is_buffer
         self._entries: dict[int, _Entry] = {}
         self._indexing = Indexing(self.sizes)
@@ -177,8 +182,8 @@ class Tape:
             return Rows(first.axes, first.per_sample, Order.ANY, first.own) if isinstance(first, Rows) else None
         if call.name == "grad" or call.name == "backward":
             return self._gradient(call, position)
-        if self.clues.escapes and Node not in kinds and (Rows in kinds or call.name in ("tensor", "as_tensor")):
-            self.settings += sum(each for each in leaves_in(call.args) if isinstance(each, float))
+        if (self.clues.escapes or self._rows_left_at) and not kinds & {Node, Piece}:
+            self._note_settings(call, result, Rows in kinds)
 
         if Opaque in kinds and (Node not in kinds or Rows in kinds or Piece in kinds):
             return self._entropy_of_unknown(call, result) or next(tag for tag in call.tags if type(tag) is Opaque)
@@ -189,6 +194,16 @@ class Tape:
         if Node in kinds:
             return None if call.name in ("arange", "nonzero") else follow_tail(call, result, position, self.clues)
         return self._entropy_of_unknown(call, result) or self._follow_shared(call, result)
+
+    def _note_settings(self, call: Call, result: Tensor, has_rows: bool) -> None:
+        """What Python has made of the batch may come back as a number or a small tensor, such as class weights."""
+        is_new = call.name in ("tensor", "as_tensor") and self.sizes.rows_by_size(result) is None
+        for value in leaves_in((call.args, call.kwargs)) if has_rows or is_new or call.name == "to" else ():
+            if isinstance(value, Tensor):
+                is_small = value.is_cpu and value.numel() <= _MOST_SETTINGS and value.is_floating_point()
+                value = value.detach().double().numpy() if is_small and call.tag_of(value) is None else None
+            if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f":
+                self.settings += float(np.nan_to_num(np.abs(value), posinf=0).sum())
 
     def _follow_rows(self, call: Call, result: Tensor, position: int | None) -> Tag:
         if call.name in ("__setitem__", "index_put", "masked_scatter") and call.writes:
@@ -202,6 +217,7 @@ class Tape:
         tag = follow_rows(call, result, position, self.clues)
         if isinstance(tag, Reduction):
             tag.setting += self.settings
+            tag.remark = self._detour
         return tag if not isinstance(tag, Opaque) else self._entropy_of_unknown(call, result, tag) or tag
 
     def _follow_pieces(self, call: Call, result: Tensor, position: int | None, kinds: set[type]) -> Tag:
@@ -230,6 +246,8 @@ class Tape:
             return Shared.POSITIONS if len(call.args) == 1 or call.args[:1] == (0,) and len(call.args) == 2 else None
         if call.name in _RANDOM and not any(call.tags):
             return self.sizes.rows_by_size(result)
+        if not call.tensors and self._rows_left_at and call.name not in ("tensor", "as_tensor"):
+            return Shared.CONSTANT  # It has not come back from Python.
         shared = max((tag for tag in call.tags if isinstance(tag, Shared)), default=None)
         if shared is Shared.POSITIONS:
             keeps_order = call.name in (*CASTS, *RESHAPES, "expand", "expand_as", "__getitem__", "repeat_interleave")
@@ -247,11 +265,13 @@ class Tape:
         if tensor.grad_fn is not None:
             rows = self.sizes.rows_by_size(tensor, comes_from_model=True)
             self.is_surprised |= rows is None or not self.has_compiled_code
-            self.put(tensor, tag := rows or Opaque(Remark(Reason.HIDDEN, "")))
+            self.put(tensor, tag := rows or Opaque(Remark(Reason.HIDDEN, calling_site().place)))
             return tag
         if self.sizes.has_loose_data or self.has_compiled_code:
             rows = self.sizes.rows_by_size(tensor, comes_from_model=self.has_compiled_code and tensor.dim() > 1)
             if rows is not None and not self._is_buffer(tensor):
+                if self._rows_left_at and tensor.is_floating_point():
+                    self._detour = Remark(Reason.HIDDEN, self._rows_left_at)
                 return rows
         return Shared.CONSTANT if not tensor.is_cpu and not tensor.dim() and self._is_buffer(tensor) else None
 
@@ -320,7 +340,8 @@ class Tape:
         tag, clues = self.tag_of(tensor), self.clues
         if isinstance(tag, Piece) and len(tag.keys) > 1:
             tag = self.value_of(tensor)
-        if isinstance(tag, Rows) and name != "__bool__":
+        if isinstance(tag, Rows) and name in ("tolist", "numpy", "__array__"):
+            self._rows_left_at = self._rows_left_at or calling_site().place
             self.sizes.has_loose_data = True
         elif isinstance(tag, Operation) and name == "__bool__":
             clues.escapes += [Escape(each, None) for each in tag.inputs if each.holds_sum and each.value.numel() == 1]

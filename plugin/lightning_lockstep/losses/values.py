@@ -15,6 +15,7 @@ from lightning_lockstep.losses.tags import Join, Number, Opaque, Reduction
 from lightning_lockstep.losses.weighting import nonzero
 
 STACKED = (Join.MAX, Join.MIN, Join.LOGSUMEXP)  # These cannot be added up, so each rank has a place of its own.
+MAY_COUNT = (Join.COUNT, Join.INVERSE)
 
 
 class RestSpec(NamedTuple):
@@ -37,7 +38,8 @@ class TermName(NamedTuple):
 class TermNumbers(NamedTuple):
     """`pairs` has the term's own value and then its leaves', each with its weight, or None for the rank's.
 
-    `checks` has whether it is floored, its coefficient, and what each leaf says. `joining` reads them in that order.
+    `checks` says whether the term is a sum over nothing, and whether it has a mean over samples. Then come numbers that
+    must be the same on all ranks, each with its square: its coefficient, and one for each leaf, with any evidence.
     """
 
     checks: list[float]
@@ -83,13 +85,16 @@ class LocalValue(NamedTuple):
 
 
 def _numbers_of(own: OwnTerm, stays_on_device: bool) -> TermNumbers:
-    checks = [float(own.is_floored), own.coefficient, own.coefficient**2]
+    is_void = all(leaf.is_empty for leaf in own.leaves if isinstance(leaf, Reduction)) and not own.term.steps
+    is_per_sample = any(leaf.is_per_sample for leaf in own.leaves)
+    checks = [is_void and own.leaves[0].holds_sum, is_per_sample, own.coefficient, own.coefficient**2]
     value = as_number(own.value, stays_on_device)
     pairs: list[tuple[Any, Scalar | None]] = [(value if own.coefficient == 1 else value * own.coefficient, None)]
     for leaf in own.leaves:
         if isinstance(leaf, Number):
-            checks += (leaf.value, leaf.value * leaf.value, *(leaf.evidence if leaf.join is not Join.NUMBER else ()))
-            pairs.append((float(leaf.value), 1.0))
+            same = 0.0 if leaf.join is Join.FLOOR else leaf.value
+            checks += (same, same * same, *(leaf.evidence if leaf.join in MAY_COUNT else ()))
+            pairs.append((float(leaf.value), float(leaf.join is not Join.FLOOR or leaf.value > 0)))
             continue
         numbers = value if leaf.value is own.value else as_numbers(leaf.value, stays_on_device)
         same = 0.0  # on all ranks

@@ -129,7 +129,7 @@ def merged_call(name: CallName, parts: Parts, rank: int, losses: StepLosses) -> 
             return Merged(key, reduce_values(key.settings.reduce_fx, [part.value[0] for part in kinds[_OWN]]), size, [])
     if joined is None:
         return Merged(key, None, size, [part for states in kinds.values() for part in states])
-    losses.mention(joined, f"the loss or value that is logged as {name.name!r}")
+    losses.mention(joined, f"the value logged as {name.name!r}")
     return Merged(key, joined.value, size, [])
 
 

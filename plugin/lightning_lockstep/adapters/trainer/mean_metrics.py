@@ -80,7 +80,7 @@ class MeanMetrics:
     def incoming(self, parts: Parts) -> None:
         joined = {name: self._losses.joined(name, parts[name], parts) for name in parts if type(name) is _UpdateName}
         for whole in joined.values():
-            self._losses.mention(whole, "the loss or value in a MeanMetric")
+            self._losses.mention(whole, "the value in a MeanMetric")
         for update in self._sent:
             metric, whole = update.metric, joined[update.name]
             if metric._update_count == 0:  # It has been reset since.

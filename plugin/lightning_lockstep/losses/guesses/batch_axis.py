@@ -35,8 +35,9 @@ class BatchSizes:
     def add(self, plan: BatchPlan) -> None:
         for each in plan.parts or (plan,):
             size = max(each.rows, each.count, 1) if each.is_padded or not each.count else each.count
-            self.own_parts[size] = each.count / size
-            self._own_rows += each.count
+            own = each.count if plan.count else size  # Nothing of a stand-in's counts, so none need be left out.
+            self.own_parts[size] = own / size
+            self._own_rows += own
             self._all_rows += size
         self.kept = self._own_rows / self._all_rows
 

@@ -5,7 +5,7 @@ A number has no history, so each rank gathers evidence, and the verdict follows 
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from math import isclose, prod
+from math import exp, isclose, prod
 from typing import NamedTuple
 
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
@@ -14,6 +14,8 @@ from lightning_lockstep.losses.sites import Site
 from lightning_lockstep.losses.tags import Evidence, Join, Node, Number, Opaque
 
 _EPSILON = 1e-3  # the most that a step adds to a count to keep it from 0
+_LARGEST_ROOT = 1e5
+_LARGEST_LOGARITHM = 25
 
 Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes go by samples
 
@@ -45,13 +47,14 @@ class Clues:
         return type(number) is int and number == self.ranks > 1 and number not in site.literals
 
     def is_size(self, number: float) -> bool:
-        """Whether it is the length of the batch's axis, times that of any axes next to it."""
+        """Whether it is the length of the batch's axis, times that of some others."""
         sizes = {*self.sizes.own_parts, *self.sizes.counts}
+        others = {size for shape, _ in self.read for size in shape}
         for shape, axes in {*self.read, *self.reduced}:
             for axis in axes:
                 ends = range(axis + 1, len(shape) + 1)
                 sizes.update(prod(shape[start:end]) for start in range(axis + 1) for end in ends)
-                sizes.update(shape[axis] * size for size in shape)
+                sizes.update(shape[axis] * size for size in (*shape, *others))
         return round(number) in sizes and abs(number - round(number)) < _EPSILON
 
     @property
@@ -67,25 +70,45 @@ class Clues:
         compared = (escape.node for escape in reversed(self.escapes) if escape.number is None)
         return next((node for node in compared if isinstance(node, Node) and node.value <= number <= 1), None)
 
-    def factor(self, number: float, site: Site) -> Number:
-        """For a number that multiplies or divides a mean. It is a constant, unless the user has meant a sum."""
-        may_count = number in self.sizes.own_parts and (type(number) is int or self.has_read_size)
-        may_count |= type(number) is int and any(escape.number == number for escape in self.escapes)
+    def was_compared(self, node: Node) -> bool:
+        return any(escape.node is node and escape.number is None for escape in self.escapes)
+
+    def constant(self, number: float, site: Site, is_factor: bool) -> Number:
+        """For a number that is not next to a sum. It may still be a batch size, or the root or logarithm of one."""
+        may_count = False
+        if is_factor:
+            may_count = number in self.sizes.own_parts and (self.has_read_size or (type(number) is int and number > 1))
+            may_count |= type(number) is int and number > 1 and any(each.number == number for each in self.escapes)
+        may_count |= self._is_made_of_size(number)
         if not may_count:
             self.constants[site] = number
-        is_unsure = may_count and number != 1 and self.constants.get(site) != number
+        is_unsure = may_count and self.constants.get(site) != number
         remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place) if is_unsure else None
         return Number(value=number, is_literal=False, remark=remark)
+
+    def summand(self, number: int, site: Site) -> Number:
+        """For a number that is added to a sum, as in `mask.numel() - mask.sum()`."""
+        is_size = self.has_read_size and self.is_size(number)
+        evidence = Evidence(number * self.sizes.kept, may_count=is_size, looks_like_count=is_size and number > 1)
+        return Number(value=number, join=Join.COUNT, place=site.place, evidence=evidence)
 
     def divisor(self, number: float, site: Site, is_divided: bool, is_inverse: bool) -> Number:
         """For a number that divides a sum, or multiplies it if it `is_inverse`."""
         evidence = Evidence() if is_divided else self._evidence(1 / number if is_inverse else number, is_inverse)
         return Number(
             value=number,
-            join=Join.FACTOR if is_inverse else Join.DIVISOR,
+            join=Join.INVERSE if is_inverse else Join.COUNT,
             place=site.place,
             evidence=evidence._replace(units=evidence.units * self.sizes.kept),
+            is_per_sample=not self.escapes,
+            remark=None if evidence.looks_like_count else self.constant(number, site, is_factor=False).remark,
         )
+
+    def _is_made_of_size(self, number: float) -> bool:
+        if not (self.has_read_size and 0 < number < _LARGEST_ROOT) or number == int(number):
+            return False
+        made = [number**2, *((exp(number), 2**number) if number < _LARGEST_LOGARITHM else ())]
+        return any(round(each) > 1 and isclose(each, round(each)) and self.is_size(each) for each in made)
 
     def _evidence(self, number: float, is_inverse: bool) -> Evidence:
         count = Evidence(units=number, may_count=1, looks_like_count=1)
