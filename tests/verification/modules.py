@@ -1,6 +1,7 @@
 """Modules that keep the promise or break it in known ways. They are in float32, as users' are."""
 
 import random
+import time
 
 import lightning as L
 import numpy as np
@@ -9,6 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import MeanSquaredError
+
+from lightning_lockstep import gather
 
 
 def loader(count=23, batch_size=4, **options):
@@ -77,22 +81,41 @@ def functional_batch_norm():
     return Calls(lambda x: F.batch_norm(x, None, None, training=True))
 
 
+@torch.library.custom_op("verification_tests::fused_dot", mutates_args=())
+def fused_dot(values: torch.Tensor, factors: torch.Tensor, normalise: bool) -> torch.Tensor:
+    """A reduction out of Lockstep's sight, as a fused kernel's is."""
+    return (values * factors).sum() / (factors.sum() if normalise else 1)
+
+
+def _keep_factors(ctx, inputs, output):
+    _, factors, normalise = inputs
+    ctx.factors = factors / (factors.sum() if normalise else 1)
+
+
+fused_dot.register_autograd(lambda ctx, gradient: (gradient * ctx.factors, None, None), setup_context=_keep_factors)
+
+
+def fused_sum(values):
+    return fused_dot(values, torch.ones_like(values), False)
+
+
 class Summed(Sound):
     def training_step(self, ids, index):
-        return self.errors(ids).sum()
+        return fused_sum(self.errors(ids))
 
 
 class SlightlySummed(Sound):
     def training_step(self, ids, index):
         loss = self.errors(ids).mean()
-        loss += 1e-3 * self(ids).square().sum()
+        loss += 1e-3 * fused_sum(self(ids).square())
+        self.log("loss", loss)
         return loss
 
 
 class Masked(Sound):
     def masked(self, ids):
         mask = ids % 7 >= 3
-        return (self.errors(ids) * mask).sum() / mask.sum(), mask.sum()
+        return fused_dot(self.errors(ids), mask.float(), True), mask.sum()
 
     def training_step(self, ids, index):
         return self.masked(ids)[0]
@@ -113,12 +136,17 @@ class Contrastive(Masked):
 
 class Everything(Contrastive):
     def training_step(self, ids, index):
-        return super().training_step(ids, index) + self.masked(ids)[0] + 0.1 * self.errors(ids).sum()
+        return super().training_step(ids, index) + self.masked(ids)[0] + 0.1 * fused_sum(self.errors(ids))
 
 
-class RootMeanSquare(Sound):
+class PartlyExact(Contrastive):
+    """Its masked term does not combine by the ranks' shares, but Lockstep makes it exact."""
+
     def training_step(self, ids, index):
-        return self.errors(ids).mean().sqrt()
+        labels = torch.where(ids % 7 >= 3, ids % 3, -100)
+        loss = F.cross_entropy(self(ids), labels) + super().training_step(ids, index)
+        self.log("loss", loss)
+        return loss
 
 
 class ScalesRate(Weighted):
@@ -183,4 +211,81 @@ class OnStream(Sound):
 
 class OnTwoLoaders(Sound):
     def training_step(self, batch, index):
-        return self.errors(batch["left"]).mean() + self.errors(2 * batch["right"]).sum()
+        return self.errors(batch["left"]).mean() + fused_sum(self.errors(2 * batch["right"]))
+
+
+class Logs(Sound):
+    """It logs values that are exact, in training and in validation."""
+
+    def __init__(self, middle=None):
+        super().__init__(middle)
+        self.training_rmse = MeanSquaredError(squared=False)
+        self.validation_rmse = MeanSquaredError(squared=False)
+
+    def step(self, stage, ids):
+        loss = self.errors(ids).mean()
+        metric = getattr(self, f"{stage}_rmse")
+        metric(self(ids)[:, 0], ids / 9)
+        self.log_dict({f"{stage}_loss": loss, f"{stage}_rmse": metric}, on_step=True, on_epoch=True)
+        return loss
+
+    def training_step(self, ids, index):
+        return self.step("training", ids)
+
+    def validation_step(self, ids, index, dataloader_idx=0):
+        self.step("validation", ids)
+
+
+class LogsWrongly(Logs):
+    def training_step(self, ids, index):
+        self.log("median", np.median(self.errors(ids).detach().numpy()))
+        return super().training_step(ids, index)
+
+    def validation_step(self, ids, index):
+        errors = self.errors(ids)
+        self.log("noisy", (errors + torch.rand(len(ids))).mean())
+        self.log("scaled", errors.mean() * self.trainer.world_size)
+        super().validation_step(ids, index)
+
+
+class LogsTheRun(Logs):
+    """None of these values can be compared as it is."""
+
+    def training_step(self, ids, index):
+        start = time.perf_counter()
+        loss = super().training_step(ids, index)
+        self.log("throughput", len(ids) / (time.perf_counter() - start))
+        self.log_dict({"rank": float(self.global_rank), "ranks": float(self.trainer.world_size)})
+        self.log("own", loss, rank_zero_only=True)
+        self.log("nan", float("nan"))
+        return loss
+
+
+class KeepsOutputs(Sound):
+    """At the end of validation it logs a median, which the end of the training epoch needs."""
+
+    def __init__(self, gathers, middle=None):
+        super().__init__(middle)
+        self.gathers = gathers
+        self.outputs = []
+
+    def validation_step(self, ids, index):
+        self.outputs.append(self.errors(ids))
+        self.log("mean", self.outputs[-1].mean())
+
+    def on_validation_epoch_end(self):
+        errors = torch.cat(self.outputs)
+        self.log("median", np.median((gather(errors) if self.gathers else errors).numpy()))
+        self.outputs.clear()
+
+    def on_train_epoch_end(self):
+        self.log("copy", self.trainer.callback_metrics["median"])
+
+
+class AssumesEqualSizes(Logs):
+    """It counts the ranks alike, which is right on even batches only."""
+
+    def step(self, stage, ids):
+        loss = self.errors(ids).mean()
+        self.log(stage, np.mean(self.errors(ids).tolist()), on_step=True, on_epoch=False, batch_size=1)
+        return {"loss": loss, "weight": 1}

@@ -19,7 +19,7 @@ from lightning_lockstep.errors import ConfigurationError
 from tests.verification import modules as m
 from tests.verification.modules import loader
 
-pytestmark = pytest.mark.interpreters
+pytestmark = [pytest.mark.interpreters, pytest.mark.timeout(120)]
 
 ADAM = {"optimizer": torch.optim.Adam, "lr": 1e-3}
 SOUND = {
@@ -33,9 +33,9 @@ SOUND = {
 CAUSES = {
     "a warm-up": (lambda: verify(m.WarmsUp(), loader()), ["summed_loss"]),
     "a small term": (lambda: verify(m.SlightlySummed(**ADAM), loader()), ["summed_loss"]),
-    "manual": (lambda: verify(m.Manual(torch.sum), loader()), ["summed_loss"]),
+    "manual": (lambda: verify(m.Manual(m.fused_sum), loader()), ["summed_loss"]),
     "two loaders": (lambda: verify(m.OnTwoLoaders(), {"left": loader(), "right": loader(8, 2)}), ["summed_loss"]),
-    "a root": (lambda: verify(m.RootMeanSquare(), loader()), ["couples_samples"]),
+    "beside an exact term": (lambda: verify(m.PartlyExact(), loader()), ["couples_samples"]),
     "functional": (
         lambda: verify(m.Weighted(nn.Sequential(m.functional_batch_norm(), m.idle_draw())), loader()),
         ["batch_norm"],

@@ -1,4 +1,4 @@
-"""Noting which samples each rank trained on, and collating them again into the joint batch or any part of it."""
+"""Noting which samples each rank had, and collating them again into the joint batch or any part of it."""
 
 import copy
 import hashlib
@@ -31,7 +31,8 @@ class KeepingCollate:
     """Leaves the samples of each batch in a file, since it may run in a worker, or on another rank than the step."""
 
     def __init__(self, collate: Callable[[Any], Any], folder: Path) -> None:
-        self._collate, self._folder = collate, folder
+        self._collate = collate
+        self._folder = folder
 
     def __call__(self, samples: Any) -> Any:
         kept = objects.pack(samples) if isinstance(samples, list) else None  # first, since collating may edit them
@@ -43,11 +44,22 @@ class KeepingCollate:
         return batch
 
 
+def source_of(loader: Any) -> Any:
+    """The user's loader, which Lockstep wraps if it is a stream."""
+    return getattr(loader, "__dict__", {}).get("source", loader)
+
+
 def keep_samples(loader: Any, folder: Path) -> Any:
-    inner = getattr(loader, "__dict__", {}).get("source", loader)
+    inner = source_of(loader)
     if isinstance(inner, DataLoader) and inner._auto_collation and not isinstance(inner.collate_fn, KeepingCollate):
         inner.collate_fn = KeepingCollate(inner.collate_fn, folder)
     return loader
+
+
+def samples_of(batch: Any, folder: Path) -> list[Any] | None:
+    """The samples that `batch` was collated from, if they were kept."""
+    file = _samples_file(folder, batch)
+    return objects.unpack(file.read_bytes()) if file.exists() else None
 
 
 def local_batch(item: Item | None, folder: Path) -> LocalBatch | None:
@@ -89,7 +101,9 @@ class Replay:
     def __init__(
         self, loader: Any, length: int | None, this_epoch: Callable[[], list[list[LocalBatch | None]]]
     ) -> None:
-        self.loader, self._length, self._this_epoch = loader, length, this_epoch
+        self.loader = loader
+        self._length = length
+        self._this_epoch = this_epoch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)

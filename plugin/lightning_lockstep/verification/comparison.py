@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_lockstep.verification.logged import Logs, Moment
+
 _EPS = torch.finfo(torch.float32).eps  # it applies to float64 too, since many modules compute their loss in float32
 _RELATIVE = 1e-5
 _TIMES_NOISE = 8
@@ -37,6 +39,7 @@ class Observations:
     values: dict[Quantity, torch.Tensor] = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
     moves: dict[Quantity, float] = field(default_factory=dict)
+    logs: Logs = field(default_factory=Logs)
 
     def describe(self, key: Quantity) -> str:
         when = f" in step {self.steps[key.update]}" if 0 <= key.update < len(self.steps) else ""
@@ -49,7 +52,7 @@ class Difference(NamedTuple):
 
 
 class Observer:
-    """Collects the gradients and learning rates of each update, and the weights and buffers at the end."""
+    """Collects the gradients and learning rates of each update, the logged values, and the final state."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -59,6 +62,11 @@ class Observer:
 
     def start(self) -> None:
         self._start = {key: value for key, value in self._state().items() if key.kind == "weight"}
+        precisions = [torch.finfo(value.dtype).eps for value in self._start.values() if value.is_floating_point()]
+        self._observed.logs.eps = max([_EPS, *precisions])
+
+    def note_log(self, name: str, moment: Moment, value: float) -> None:
+        self._observed.logs.values.setdefault(name, {})[moment] = value
 
     def note_update(self, optimizer: Any, step: int) -> None:
         observed, names = self._observed, {parameter: name for name, parameter in self._module.named_parameters()}

@@ -16,13 +16,14 @@ from lightning_lockstep.strategies.parameter_server import ParameterServerMixin
 from lightning_lockstep.verification import fits
 from lightning_lockstep.verification.callbacks import Inputs
 from lightning_lockstep.verification.diagnosis import Diagnosis
+from lightning_lockstep.verification.trials import Runner
 from lightning_lockstep.verification.verdict import Verdict, not_compared
 
-# These override the user's arguments, so that the fits only train, leave no files, and end after their steps.
+# These override the user's arguments, so that the fits leave no files, and validate and end after their steps.
 _FIXED = {
     **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"), False),
     **dict.fromkeys(("profiler", "min_epochs", "min_steps", "max_time", "val_check_interval"), None),
-    "limit_val_batches": 0,
+    "check_val_every_n_epoch": 1,
     "num_sanity_val_steps": 0,
     "num_nodes": 1,
 }
@@ -30,15 +31,25 @@ _MIXED = ("16", "bf16", "16-mixed", "bf16-mixed")
 
 
 def verify(
-    module: Any, train_dataloaders: Any = None, *, datamodule: Any = None, steps: int = 3, **trainer_arguments: Any
+    module: Any,
+    train_dataloaders: Any = None,
+    *,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    steps: int = 3,
+    **trainer_arguments: Any,
 ) -> Verdict:
     """Train copies of `module` on N ranks and in one process at the joint batch, and say whether and why they differ.
+
+    It compares the updates, a short validation pass and the logged values. If the real run would have a ragged last
+    batch, the last batch that is tried of each pass is cut to be like it.
 
     The copies train in other processes, so the module, the data and this process stay as they are. Dropout is off.
 
     Args:
         module: A LightningModule of either namespace.
         train_dataloaders: As for `Trainer.fit`. Without it and `datamodule`, the module's own are used.
+        val_dataloaders: As for `Trainer.fit`. At most three batches of each are run.
         datamodule: As for `Trainer.fit`.
         steps: The number of updates, or under manual optimization of batches.
         trainer_arguments: Those of the real run. `devices` is 2 by default, and `strategy` is "lockstep" or a
@@ -54,15 +65,15 @@ def verify(
         arguments["precision"] = "32-true"
 
     with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as name:
-        inputs = Inputs(module, train_dataloaders, datamodule, steps, strategy, arguments, Path(name))
-        roots = {"module": module, "train_dataloaders": train_dataloaders, "datamodule": datamodule, **arguments}
-        with pool_for(inputs, roots | {"strategy": strategy}, inputs.folder) as pool:
+        data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
+        inputs = Inputs(module, **data, steps=steps, strategy=strategy, arguments=arguments, folder=Path(name))
+        with pool_for(inputs, {"module": module, **data, **arguments, "strategy": strategy}, inputs.folder) as pool:
             size = arguments["devices"]
             if type(size) is not int or size < 1 or strategy.parallel_devices:
                 (size,) = pool.run([fits.count_devices])
             if size == 1:
                 return not_compared("one device is one process, so there is nothing to compare. Pass devices=2.")
-            verdict = Diagnosis(pool, inputs.folder, size).run()
+            verdict = Diagnosis(Runner(pool, inputs.folder, size)).run()
     if is_mixed:
         remark = "They were compared in float32, since the rounding of 16 bits would hide real differences."
         return replace(verdict, details=[*verdict.details, remark])

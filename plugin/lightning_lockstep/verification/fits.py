@@ -68,7 +68,7 @@ def _fit(inputs: Inputs, callback: FitCallback, **own: Any) -> list[float]:
     arguments = _arguments(inputs) | own
     arguments["callbacks"] = [callback, *arguments["callbacks"]]
     trainer = namespace_of(inputs.module).pl.Trainer(**arguments)
-    trainer.fit(inputs.module, inputs.loaders, datamodule=inputs.datamodule)
+    trainer.fit(inputs.module, inputs.train_dataloaders, inputs.val_dataloaders, datamodule=inputs.datamodule)
     return batch_norm_inputs
 
 

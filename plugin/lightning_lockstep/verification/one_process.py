@@ -12,8 +12,17 @@ from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer import verifying
 from lightning_lockstep.data import randomness
 from lightning_lockstep.verification import batches, comparison, fits, terms
-from lightning_lockstep.verification.callbacks import Inputs, RankReport, ReplayCallback, make_callback
+from lightning_lockstep.verification.batches import LocalBatch
+from lightning_lockstep.verification.callbacks import (
+    TRAINING,
+    VALIDATION,
+    Inputs,
+    RankReport,
+    ReplayCallback,
+    make_callback,
+)
 from lightning_lockstep.verification.conditions import Conditions, LossTerm, freeze_layers
+from lightning_lockstep.verification.logged import Moment
 
 _JITTER = 4 * torch.finfo(torch.float32).eps
 _PERTURBATION = 0.3  # of a parameter's size
@@ -30,11 +39,15 @@ class Variation:
             is compared at the same weights, and Adam cannot blow up the rounding of a gradient that should be zero.
         jitters: It starts from weights whose last bits are changed, which shows what rounding alone can do.
         reseeds: It draws other random numbers.
+        changes_inputs: It has other weights and other samples, in batches of the same sizes.
+        only_rank: It has the samples of this rank alone.
     """
 
     follows: Path | None = None
     jitters: bool = False
     reseeds: bool = False
+    changes_inputs: bool = False
+    only_rank: int | None = None
 
 
 class _Reference(ReplayCallback):
@@ -43,21 +56,45 @@ class _Reference(ReplayCallback):
         self._variation = variation
         self._followed = variation.follows and comparison.load(variation.follows)
         self._weights: list[float] = []
+        self._muted = Patches()
+
+    def parts(self, stage: str, loader: int, epoch: int | None = None) -> list[list[LocalBatch | None]]:
+        steps = super().parts(stage, loader, epoch)
+        rank = self._variation.only_rank
+        if self._variation.changes_inputs:
+            return [_with_first_part_repeated(parts) for parts in steps]
+        if rank is None:
+            return steps
+        if stage == VALIDATION:
+            return [[parts[rank]] for parts in steps if parts[rank]]
+        # Without samples it still runs a training step, since its weights must follow the ranks'.
+        return [[parts[rank]] if parts[rank] else parts for parts in steps]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self._variation.jitters:
             _perturb(module, 0, lambda parameter: _JITTER * parameter)
+        if self._variation.changes_inputs:
+            _perturb(module, 0, _perturbation_size)
         if self._variation.reseeds:
             randomness.diverge(1, module.device)
             for generator in (each for layer in module.modules() for each in randomness.generators_of(layer)):
                 _advance(generator)
         super().on_train_start(trainer, module)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+    def start_batch(self, moment: Moment) -> None:
+        module = self.inputs.module
         # Start from rank 0's random state, which its loaders have advanced by drawing their seeds.
-        states = self.reports[0].random_states
-        if not self._variation.reseeds and self.batches < len(states):
-            randomness.restore(states[self.batches], module.device)
+        state = self.reports[0].random_states.get(moment)
+        if state is not None and not self._variation.reseeds:
+            randomness.restore(state, module.device)
+        rank = self._variation.only_rank
+        steps = [] if rank is None else self.reports[rank].steps_of(TRAINING)
+        if any(step.moment == moment and not step.count for step in steps):
+            self._muted.set(module, "log", lambda *_, **__: None)  # as on the rank, which stood in
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self._muted.undo()
+        super().on_train_batch_end(*args)
 
     def step(self, step: Callable[..., Any], *args: Any) -> Any:
         """Apply the step's "weight", which Lightning ignores, so that accumulated batches count by their weights."""
@@ -102,14 +139,15 @@ class _TermClassifier(ReplayCallback):
 
     def step(self, step: Callable[..., Any], *args: Any) -> None:
         module = self.inputs.module
-        parts = [self.parts(self.batches, loader) for loader in range(len(self.loaders))]
+        loaders = self.training_loaders
+        parts = [self.parts(TRAINING, loader)[self.batches] for loader in range(len(loaders))]
         by_rank = [rank for rank in zip(*parts, strict=True) if any(rank)]
         start = {name: value.clone() for name, value in module.state_dict().items() if torch.is_tensor(value)}
 
         def run(setting: int, chosen: Any) -> tuple[terms.Values, float]:
             _restore(module, start)
             _perturb(module, setting, _perturbation_size)
-            made = [batches.joined(loader, own) for loader, own in zip(self.loaders, chosen, strict=True)]
+            made = [batches.joined(loader, own) for loader, own in zip(loaders, chosen, strict=True)]
             batch = verifying.as_step_gets_it(module.trainer, made)
             weight = self.inputs.weight_of(batch, self._evaluate(step, batch, *args[1:]))
             return self._values, sum(part.count for own in chosen for part in own if part) if weight is None else weight
@@ -149,6 +187,11 @@ def classify_terms(conditions: Conditions, reports: list[RankReport], inputs: In
     fits.fit_alone(inputs, callback)
     order = ["", "summed_loss", "other_weights", "couples_samples"]
     return {term: max(kinds, key=order.index) for term, kinds in callback.kinds.items()}
+
+
+def _with_first_part_repeated(parts: list[LocalBatch | None]) -> list[LocalBatch | None]:
+    first = parts[0]
+    return [first if first and part and part.count == first.count else part for part in parts]
 
 
 def _perturbation_size(parameter: torch.Tensor) -> torch.Tensor:

@@ -90,7 +90,9 @@ def _site(frame: FrameType | None) -> CallSite:
 def kinds_of(
     wholes: Sequence[Values], parts: Sequence[Sequence[Values]], shares: Sequence[float]
 ) -> dict[LossTerm, str]:
-    """Each term's cause, or "" if it combines by `shares` as Lockstep combines it.
+    """Each term's cause, or "" if it combines by `shares`, as Lockstep combines a term that it cannot follow.
+
+    A cause is only a suspicion, since Lockstep makes most other terms exact as well.
 
     `wholes` has the batch's values at several settings of the weights, and `parts` each part's at the same settings.
     """

@@ -5,17 +5,22 @@ from dataclasses import dataclass, field
 
 # In the order in which they are reported.
 ADVICE = {
-    "summed_loss": "The loss is a sum over samples, and the ranks' gradients are averaged. Return the mean.",
+    "summed_loss": "A sum over samples is taken where Lockstep cannot follow it, as in TorchScript or a fused kernel, "
+    "so the ranks' sums are averaged. Have that code return a value for each sample, and add them up outside it.",
     "batch_norm": "Batch normalisation takes its statistics from each rank's own samples. Pass sync_batchnorm=True, "
     "which covers torch's own layers, or use GroupNorm or LayerNorm.",
-    "other_weights": "The loss is a mean over something other than samples, such as tokens or a mask. Return "
-    '{"loss": loss, "weight": its divisor}, or pass LockstepStrategy(loss_weight=...). For terms with different '
-    "divisors, or under manual optimization, compute it from lightning_lockstep.gather(...).",
-    "couples_samples": "A sample's loss depends on the others in its batch, and a rank sees only its own. Compute it "
-    "from lightning_lockstep.gather(...).",
+    "other_weights": "The loss is a mean over something other than samples, such as tokens, and Lockstep cannot see "
+    'its divisor or was given a wrong "weight". Take the mean with torch\'s own functions, or return {"loss": loss, '
+    '"weight": its divisor}.',
+    "couples_samples": "The loss or a logged value relates samples to each other, and a rank sees only its own. "
+    "Compute it from lightning_lockstep.gather(...). For a value of the whole epoch, you can also log a Metric.",
     "random": "The step or the collate function draws random numbers, and the ranks' are not one process's. As with "
     "dropout, that is no fault. For equal results, draw them in the data set.",
 }
+PADDED = (
+    "A ragged batch was padded with repeated samples, for last_batch='pad' or for the module's own collectives, so it "
+    "is not one process's batch. Use lightning_lockstep.gather(...), or pass drop_last=True to the loader."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +28,7 @@ class Verdict:
     """Whether N ranks computed what one process did. It is true if `ok`.
 
     Attributes:
-        ok: They were compared, and agree to rounding.
+        ok: They were compared, and agree to rounding, also in what they logged.
         max_difference: The largest gap in a weight or buffer after the steps, or NaN if there was none to measure.
         causes: Why they differ, by the names in the printed result.
         unexplained: They differ in a way that `causes` does not account for.
