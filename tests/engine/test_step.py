@@ -41,16 +41,12 @@ def start(model, transport, **settings):
 
 def closure(engine, model, ids, zero_grad=lambda: None, accumulation=Accumulation()):
     """Returns whether any rank had a loss."""
-    found = {}
 
     def run_step():
-        found["loss"] = loss = model.loss(ids)
-        found["local"] = engine.losses.read(loss, None, engine.batch.plan, may_be_global=False)
-        return found["local"]
+        return engine.losses.read(model.loss(ids), None, engine.batch.plan)
 
-    def backward(engines_backward):
-        loss = engine.zero_loss() if found["loss"] is None else found["loss"] / accumulation.length
-        engines_backward(partial(engine.differentiate, found["local"], loss, torch.Tensor.backward))
+    def backward(share, totals, engines_backward):
+        engines_backward(share / accumulation.length, torch.Tensor.backward)
 
     return engine.closure(accumulation, run_step, zero_grad, backward).loss is not None
 

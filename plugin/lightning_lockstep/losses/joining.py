@@ -76,7 +76,8 @@ class Joiner:
         value = rest.mean
         exact = {}
         for each in names:
-            _, has_mean_over_samples, *numbers = checks[each]
+            numbers = checks[each]
+            has_mean_over_samples = numbers[1]
             totals = _pairs_in(each, numbers, parts)
             found = None
             if givers[each] < ranks:
@@ -107,17 +108,17 @@ class Joiner:
         self, name: TermName, ranks: int, numbers: list[float], totals: list[Total], parts: Parts, remarks: list[Remark]
     ) -> tuple[Scalar, JoinedTerm] | None:
         """A term's value with its coefficient, and its leaves. None if it must count by samples."""
-        term, checks = name.term, iter(numbers)
+        term, is_per_sample, checks = name.term, numbers[1] > 0, iter(numbers[2:])
         try:
             coefficient = _common(checks, ranks)
             if coefficient is None:
+                remarks.append(Remark(Reason.DIFFERS, term.place))
                 raise _Differs
             leaves = [
-                self._leaf(name._replace(slot=slot), ranks, checks, totals[slot], parts, remarks)
+                self._leaf(name._replace(slot=slot), ranks, checks, totals[slot], parts, remarks, is_per_sample)
                 for slot in range(1, len(totals))
             ]
         except _Differs:
-            remarks.append(Remark(Reason.DIFFERS, term.place))
             return None
 
         value = leaves[0].value
@@ -131,7 +132,7 @@ class Joiner:
         return value if coefficient == 1 else value * coefficient, JoinedTerm(leaves, totals[0].divisor)
 
     def _leaf(
-        self, name: TermName, ranks: int, checks: Iterator[float], total: Total, parts: Parts, remarks: list[Remark]
+        self, name: TermName, ranks: int, checks: Iterator[float], total: Total, parts: Parts, remarks: list[Remark], is_per_sample: bool
     ) -> JoinedLeaf:
         assert name.slot is not None
         leaf, same = name.term.leaves[name.slot - 1], _common(checks, ranks)
@@ -144,7 +145,9 @@ class Joiner:
                 count = evidence.units or (total.mean if leaf.join is Join.COUNT else 1.0)
                 return JoinedLeaf(count if leaf.join is Join.COUNT else 1 / count)
         if same is None:
-            raise _Differs
+            remarks.append(Remark(Reason.DIFFERS, leaf.place or name.term.place))
+            if is_per_sample or leaf.join not in (Join.SUM, Join.MEAN):
+                raise _Differs
         if leaf.join is Join.SUM:
             return JoinedLeaf(total.weighted_sum)
         if leaf.join is Join.MEAN:  # A mean over nothing is NaN, as in one process.

@@ -178,8 +178,10 @@ class Layers:
         kinds: list[Hashable] = [gate.module.training]
         source: tuple[int, Tag] = 0, None
         are_plain = True
+        if not tape.sizes.own_parts and inputs and inputs[0].dim():
+            tape.sizes.adopt(inputs[0])
         for tensor in inputs:
-            tag = tape.input_tag(tensor)
+            tag = tape.tag_of(tensor)
             if isinstance(tag, Node) or (isinstance(tag, Rows) and not _are_plain(tag)):
                 are_plain = False
             kinds.append((tag.axes, tag.per_sample > 0) if isinstance(tag, Rows) else type(tag))
@@ -195,14 +197,14 @@ class Layers:
         if visit.outer is None:
             self._open_gates(gate.module)
         (self._first_visits if visit.outer is None else visit.outer.inner).append(visit)
-        visit.state = tape.tagged, tape.settings, [*tape.clues.read], [*tape.clues.reduced], [*tape.clues.escapes]
+        visit.state = tape.calls, tape.settings, [*tape.clues.read], [*tape.clues.reduced], [*tape.clues.escapes]
         tape.scope = visit
         tape.on_use = _note_leak
         return visit
 
     def _learn(self, tape: Tape, visit: _Visit, outputs: list[Tensor]) -> None:
-        tagged, settings, *clues = visit.state
-        is_hidden = tape.tagged == tagged  # It ran where the recorder cannot see, as TorchScript does.
+        calls, settings, *clues = visit.state
+        is_hidden = tape.calls == calls  # It ran where the recorder cannot see, as TorchScript does.
         tape.scope = visit.outer
         known: Outputs | None = [] if outputs and visit.key and settings == tape.settings else None
         for output in outputs:

@@ -34,6 +34,8 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     source, rows = operands[0]
     if pairs := next((tag for _, tag in operands if len(tag.axes) > 1), None):
         return _follow_pairs(call, result, position, pairs)
+    if call.name == "cat" and rows.axes == (call.argument(1, "dim", call.kwargs.get("axis", 0)) % result.dim(),):
+        return _concatenated(call, rows, clues)
     scale = _scale(call, operands, clues)
     order = _order(call, operands, result)
     if isinstance(scale, Opaque) or order is None:
@@ -57,8 +59,6 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     dims = reduced_dims(call)
     if dims is not None and (not is_first or set(rows.axes) <= set(dims)) and (rows.axes or result.dim() == 0):
         return _reduced(call, result, position, source, rows, clues)
-    if call.name == "cat" and rows.axes == (call.argument(1, "dim", call.kwargs.get("axis", 0)) % result.dim(),):
-        return _concatenated(call, rows, clues)
 
     axes = axes_after(call, result, position) if any(tag.axes for _, tag in operands) else ()
     if len(axes) > 1:
@@ -103,7 +103,7 @@ def _concatenated(call: Call, rows: Rows, clues: Clues) -> Tag:
     others = [tensor for tensor, tag in zip(call.tensors, call.tags, strict=True) if not isinstance(tag, Rows)]
     if any(tensor.dim() > 1 and len(tensor) and clues.sizes.rows_by_size(tensor) is None for tensor in others):
         return call.opaque(Reason.RELATES)
-    return rows if len(call.tensors) == 1 else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_part)
+    return rows if len(call.tensors) == 1 and rows.per_sample else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_part)
 
 
 def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows) -> Tag:
@@ -121,8 +121,6 @@ def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows)
 def _order(call: Call, operands: list[tuple[Tensor, Rows]], result: Tensor) -> Any:
     """The order of the result's rows. None if the call pairs rows that are in different orders."""
     orders = [tag.order for _, tag in operands]
-    if call.name == "cat":
-        return Order.ANY if any(order is not orders[0] for order in orders) else orders[0]
     if not all(isinstance(order, Order) for order in orders) and is_pointwise(call.name):
         # Sorted rows may be weighted by their places.
         tensor, rows = operands[0]

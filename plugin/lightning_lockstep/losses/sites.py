@@ -13,11 +13,13 @@ _AROUND_THE_STEP = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
 class Site(NamedTuple):
-    """`literals` are the constants at either end of the expression, as the 2 is in `2 * loss` and in `loss / 2`."""
+    """`literals` are the operands that are written as constants, as the 2 is in `2 * loss` and in `loss / 2`."""
 
     place: str
     literals: tuple[object, ...] = ()
     offset: int = 0  # It tells the calls on one line apart.
+    names: str = ""  # those in the expression
+    names_around: str = ""  # those in the whole function
 
 
 NOWHERE = Site("")
@@ -36,16 +38,16 @@ def calling_site() -> Site:
 
 @lru_cache(maxsize=4096)
 def _site(code: CodeType, file: str, line: int, offset: int) -> Site:
-    instructions = [each for each in dis.get_instructions(code) if each.offset <= offset]
-    start, end = _span(instructions[-1])
-    literals = [
-        each.argval
-        for each in instructions
-        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (_span(each)[0] == start or _span(each)[1] == end)
-    ]
-    return Site(f"{os.path.basename(file)}:{line}", tuple(literals), offset)
+    *earlier, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    earlier = [each for each in earlier if each.opname not in ("PRECALL", "KW_NAMES")]
+    left = [each for each in earlier if _start(each) == _start(call)]
+    operands = [each.argval for each in (*left[-1:], *earlier[-1:]) if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    start = earlier.index(left[0]) if left else len(earlier)
+    names = " ".join(each.argrepr for each in earlier[start:] if each.opname != "LOAD_CONST")
+    names_around = " ".join((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
+    return Site(f"{os.path.basename(file)}:{line}", tuple(operands), offset, names, names_around)
 
 
-def _span(instruction: dis.Instruction) -> tuple[object, object]:
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
     where = instruction.positions or dis.Positions()
-    return (where.lineno, where.col_offset), (where.end_lineno, where.end_col_offset)
+    return where.lineno, where.col_offset

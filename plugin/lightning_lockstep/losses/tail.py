@@ -12,7 +12,7 @@ from torch.nn import functional
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
 from lightning_lockstep.losses.guesses.counts import Clues
 from lightning_lockstep.losses.remarks import Reason
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Shared
+from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Shared, Tag
 
 MOST_ELEMENTS = 1 << 14  # of any tensor in a tail, since each of its leaves travels
 
@@ -105,11 +105,15 @@ def _detached(node: Node) -> Operation:
 
 def _allows_for_ranks(call: Call, clues: Clues) -> bool:
     """Code for ddp makes up for the mean over ranks: it scales a sum by their number, or by an averaged count."""
-    if call.name not in ("mul", "div") or not any(isinstance(tag, Node) and tag.holds_sum for tag in call.tags):
+    if call.name not in ("mul", "div") or not any(_is_open_sum(tag) for tag in call.tags):
         return False
     if any(tag is Shared.AVERAGED for tag in call.tags):
         return True
     return call.name == "mul" and len(call.tensors) == 1 and clues.is_world_size(call.argument(1, "other"), call.site)
+
+
+def _is_open_sum(tag: Tag) -> bool:
+    return isinstance(tag, Node) and tag.holds_sum and not tag.is_divided
 
 
 def _operation(call: Call, result: Tensor, position: int | None, clues: Clues) -> Operation:

@@ -56,7 +56,7 @@ class Tape:
         self.is_surprised = False
         self.has_compiled_code = False
         self.settings = 0.0
-        self.tagged = 0
+        self.calls = 0
         self._rows_left_at = ""  # where the step has first turned rows into a list or an array
         self._detour: Remark | None = None  # Something has come back from there that may be rows.
         self._is_buffer = is_buffer
@@ -70,7 +70,6 @@ class Tape:
             self._indexing.has_taken_last |= type(tag) is Piece
 
     def put(self, tensor: Tensor, tag: Tag) -> None:
-        self.tagged += 1
         if isinstance(tag, Node):
             reference = weakref.ref(tensor, partial(self._entries.pop, id(tensor)))
             self._entries[id(tensor)] = _Entry(reference, tag, _version(tensor), self.scope)
@@ -98,17 +97,6 @@ class Tape:
             node.value = tensor.clone()  # A custom autograd function has returned it.
         is_intact = entry.version == _version(tensor) and (tensor.grad_fn is None or node.value.requires_grad)
         return node if is_intact else Opaque(Remark(Reason.HIDDEN, getattr(node, "place", "")))
-
-    def input_tag(self, tensor: Tensor) -> Tag:
-        """The tag of a module's input. One of the batch's size is taken to be made of it, as by a tokenizer."""
-        tag = self.tag_of(tensor)
-        if tag is None and tensor.dim() and not tensor.is_nested:
-            self.sizes.adopt(tensor)
-            if (tag := self.sizes.rows_by_size(tensor)) is not None and not self._is_buffer(tensor):
-                self.put(tensor, tag)
-                return tag
-            return None
-        return tag
 
     def value_of(self, tensor: Tensor) -> Tag:
         """The tag of a tensor that is used as a whole, such as a loss. A loop's sum has become a reduction by then."""
@@ -160,6 +148,7 @@ class Tape:
         return Call(function, name, writes, args, kwargs, tensors, tags)
 
     def follow(self, call: Call, results: Any) -> None:
+        self.calls += 1
         for position, result in enumerate([results] if isinstance(results, Tensor) else results):
             if not isinstance(result, Tensor):
                 continue
@@ -182,7 +171,7 @@ class Tape:
             return Rows(first.axes, first.per_sample, Order.ANY, first.own) if isinstance(first, Rows) else None
         if call.name == "grad" or call.name == "backward":
             return self._gradient(call, position)
-        if (self.clues.escapes or self._rows_left_at) and not kinds & {Node, Piece}:
+        if (self._rows_left_at or self.clues.has_read_numbers) and not kinds & {Node, Piece}:
             self._note_settings(call, result, Rows in kinds)
 
         if Opaque in kinds and (Node not in kinds or Rows in kinds or Piece in kinds):
@@ -200,8 +189,8 @@ class Tape:
         is_new = call.name in ("tensor", "as_tensor") and self.sizes.rows_by_size(result) is None
         for value in leaves_in((call.args, call.kwargs)) if has_rows or is_new or call.name == "to" else ():
             if isinstance(value, Tensor):
-                is_small = value.is_cpu and value.numel() <= _MOST_SETTINGS and value.is_floating_point()
-                value = value.detach().double().numpy() if is_small and call.tag_of(value) is None else None
+                is_small = value.is_cpu and value.numel() <= _MOST_SETTINGS and call.tag_of(value) is None
+                value = value.detach().numpy() if is_small and _is_from_numpy(value) else None
             if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f":
                 self.settings += float(np.nan_to_num(np.abs(value), posinf=0).sum())
 
@@ -246,8 +235,8 @@ class Tape:
             return Shared.POSITIONS if len(call.args) == 1 or call.args[:1] == (0,) and len(call.args) == 2 else None
         if call.name in _RANDOM and not any(call.tags):
             return self.sizes.rows_by_size(result)
-        if not call.tensors and self._rows_left_at and call.name not in ("tensor", "as_tensor"):
-            return Shared.CONSTANT  # It has not come back from Python.
+        if call.name in ("tensor", "as_tensor") and not call.tensors and self._rows_left_at:
+            return self._returned(result)
         shared = max((tag for tag in call.tags if isinstance(tag, Shared)), default=None)
         if shared is Shared.POSITIONS:
             keeps_order = call.name in (*CASTS, *RESHAPES, "expand", "expand_as", "__getitem__", "repeat_interleave")
@@ -270,10 +259,15 @@ class Tape:
         if self.sizes.has_loose_data or self.has_compiled_code:
             rows = self.sizes.rows_by_size(tensor, comes_from_model=self.has_compiled_code and tensor.dim() > 1)
             if rows is not None and not self._is_buffer(tensor):
-                if self._rows_left_at and tensor.is_floating_point():
-                    self._detour = Remark(Reason.HIDDEN, self._rows_left_at)
-                return rows
+                return self._returned(tensor) if self._rows_left_at and _is_from_numpy(tensor) else rows
         return Shared.CONSTANT if not tensor.is_cpu and not tensor.dim() and self._is_buffer(tensor) else None
+
+    def _returned(self, tensor: Tensor) -> Rows | None:
+        """For a tensor from Python or NumPy, where the batch has been. Nothing says how its values were made."""
+        rows = self.sizes.rows_by_size(tensor)
+        if rows is not None and tensor.is_floating_point():
+            self._detour = Remark(Reason.HIDDEN, self._rows_left_at)
+        return rows
 
     def _keep_target(self, call: Call, target: Tensor) -> None:
         """The rules look at a call afterwards, so give them its first argument as it was."""
@@ -364,6 +358,11 @@ def _has_own_divisor(call: Call) -> bool:
     is_mean = reductions.loss_reduction(call.kwargs) == "mean" and not call.args[1].is_floating_point()
     has_rows = all(isinstance(tag, Rows) and len(tag.axes) == 1 for tag in call.tags[:2])
     return is_mean and has_rows and call.kwargs["weight"].dtype != torch.float16 and not reductions.is_in_checkpoint()
+
+
+def _is_from_numpy(tensor: Tensor) -> bool:
+    """A mode does not see `torch.from_numpy`, but its result borrows its memory."""
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
 
 
 def _version(tensor: Tensor) -> int | None:

@@ -25,7 +25,7 @@ from lightning_lockstep.experiments.benchmark import workloads
 from lightning_lockstep.experiments.benchmark.turns import Turns
 from lightning_lockstep.gradients import drift
 from lightning_lockstep.health.watchdog import Watchdog
-from lightning_lockstep.losses.loss_graph import NO_TERMS, LossReader
+from lightning_lockstep.losses.recorder import Recorder
 from lightning_lockstep.optim import sharded_update
 from lightning_lockstep.optim.sharded_state import ShardedState
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
@@ -86,7 +86,7 @@ class Training:
         else:
             with (
                 nullcontext() if self.guarded else _without_guards(),
-                nullcontext() if self.reads_losses else mock.patch.object(LossReader, "read", lambda *_: NO_TERMS),
+                nullcontext() if self.reads_losses else mock.patch.object(Recorder, "start", lambda *_: None),
             ):
                 self._trainer().fit(torch.compile(task) if self.compiled else task, loader)  # type: ignore[arg-type]
 

@@ -52,9 +52,8 @@ class BatchSizes:
 
     def adopt(self, first_input: Tensor) -> None:
         """In a loop that has no loader of ours, the batch is what the model is first called on."""
-        if not self.own_parts:
-            self.own_parts[max(len(first_input), 1)] = 1.0
-            self.has_loose_data = True
+        self.own_parts[max(len(first_input), 1)] = 1.0
+        self.has_loose_data = True
 
     def tags_in(self, batch: Any) -> list[tuple[Tensor, Rows | Piece]]:
         """A list with an entry for each sample holds pieces. Any other tensor has rows."""

@@ -3,6 +3,7 @@
 A number has no history, so each rank gathers evidence, and the verdict follows once the ranks have compared numbers.
 """
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import exp, isclose, prod
@@ -14,6 +15,9 @@ from lightning_lockstep.losses.sites import Site
 from lightning_lockstep.losses.tags import Evidence, Join, Node, Number, Opaque
 
 _EPSILON = 1e-3  # the most that a step adds to a count to keep it from 0
+# A number that only equals the batch size or the number of ranks is a coincidence, unless the code has such a name.
+_SIZE = re.compile(r"\b(len|shape|numel|n|N|B|bs|bsz|num_graphs)\b|size|samples")
+_WORLD_SIZE = re.compile(r"world|devices|gpus|ranks|replicas|processes", re.IGNORECASE)
 _LARGEST_ROOT = 1e5
 _LARGEST_LOGARITHM = 25
 
@@ -44,7 +48,8 @@ class Clues:
     has_communicated: bool = False
 
     def is_world_size(self, number: float, site: Site) -> bool:
-        return type(number) is int and number == self.ranks > 1 and number not in site.literals
+        is_meant = self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None
+        return type(number) is int and number == self.ranks > 1 and number not in site.literals and is_meant
 
     def is_size(self, number: float) -> bool:
         """Whether it is the length of the batch's axis, times that of some others."""
@@ -60,6 +65,10 @@ class Clues:
     @property
     def has_read_size(self) -> bool:
         return any(axes for _, axes in self.read)
+
+    @property
+    def has_read_numbers(self) -> bool:
+        return bool(self.escapes) and any(escape.number is not None for escape in self.escapes)
 
     def escaped_as(self, number: object) -> Node | Opaque | None:
         """The node that this very number was read from."""
@@ -77,7 +86,8 @@ class Clues:
         """For a number that is not next to a sum. It may still be a batch size, or the root or logarithm of one."""
         may_count = False
         if is_factor:
-            may_count = number in self.sizes.own_parts and (self.has_read_size or (type(number) is int and number > 1))
+            is_meant = _SIZE.search(site.names) is not None and (number > 1 or self.has_read_size)
+            may_count = number in self.sizes.own_parts and is_meant
             may_count |= type(number) is int and number > 1 and any(each.number == number for each in self.escapes)
         may_count |= self._is_made_of_size(number)
         if not may_count:
@@ -95,13 +105,16 @@ class Clues:
     def divisor(self, number: float, site: Site, is_divided: bool, is_inverse: bool) -> Number:
         """For a number that divides a sum, or multiplies it if it `is_inverse`."""
         evidence = Evidence() if is_divided else self._evidence(1 / number if is_inverse else number, is_inverse)
+        remark = None if evidence.looks_like_count else self.constant(number, site, is_factor=False).remark
+        if is_inverse and not is_divided and type(number) is int and number == self.ranks > 1:
+            remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place)
         return Number(
             value=number,
             join=Join.INVERSE if is_inverse else Join.COUNT,
             place=site.place,
             evidence=evidence._replace(units=evidence.units * self.sizes.kept),
             is_per_sample=not self.escapes,
-            remark=None if evidence.looks_like_count else self.constant(number, site, is_factor=False).remark,
+            remark=remark,
         )
 
     def _is_made_of_size(self, number: float) -> bool:
