@@ -44,8 +44,8 @@ def test_a_checkpoint_from_mid_window_finishes_its_epoch_as_in_the_release(relea
     (expected,) = stored(release, "endings.json")[kind.__name__]
     assert ending["weights"] == pytest.approx(expected["weights"], abs=1e-10)
     assert [epoch["count"] for epoch in (ending, *later)] == [17] * 3
-    # The first release logged a loss with a weight by its samples, which the changelog lists as corrected.
-    if (release.name, kind) != ("e7205ea", ByWeight):
+    # The second release logged a loss by its weight even if that was not its divisor, which the changelog lists.
+    if (release.name, kind) != ("ae0dc63", ByWeight):
         assert ending["loss"] == pytest.approx(expected["loss"])
 
 

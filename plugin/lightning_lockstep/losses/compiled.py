@@ -4,7 +4,7 @@ The first step of each kind runs eagerly, and shows what the tensors of each sma
 traces `CompiledCalls.trace`, so that its graph also returns those calls. The tape catches up with them afterwards.
 """
 
-from collections import Counter
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,9 +21,12 @@ from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Tag
 from lightning_lockstep.losses.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.tape import Tape
 
+_MOST_SIGHTINGS = 1024
 _MOST_LESSONS = 4  # What is unseen even then is out of sight for good.
 
 _Signature = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, the tensors' dimensions, and the result's shape
+
+_functions: list[Any] = []
 
 
 class _Sighting(NamedTuple):
@@ -34,20 +37,22 @@ class _Sighting(NamedTuple):
 
 
 class CompiledCalls:
-    """For one kind of step. `log` has what compiled code has returned since the tape last caught up."""
+    """For one kind of step. It `is_ahead` if compiled code has run since the tape last caught up."""
 
     def __init__(self) -> None:
-        self.log: list[Any] = []
+        self.is_ahead = False
+        self._log: Any = None  # A pair of the log so far and the latest call. The compiler would guard a list's length.
         self.is_learning = True
         self.has_learnt = False
         self._shapes: list[tuple[int, ...]] = [()]  # of the tensors in tails
         self._sightings: dict[_Signature, list[_Sighting]] = {}
-        self._turns = Counter[_Signature]()
+        self._turns: dict[_Signature, int] = {}
+        self._has_run = False
         self._has_read_size = False
         self._lessons = 0
 
     def begin(self, tape: Tape) -> None:
-        self.log.clear()
+        self._take_log()
         self._turns.clear()
         if self.is_learning:
             self._sightings.clear()
@@ -55,7 +60,7 @@ class CompiledCalls:
 
     def end(self, tape: Tape) -> None:
         """A step that has used something unseen is followed by one that is learnt anew."""
-        self.log.clear()
+        self._take_log()
         if self.is_learning:
             self._lessons += 1
             self._has_read_size = tape.clues.has_read_size
@@ -65,16 +70,16 @@ class CompiledCalls:
 
     def trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The compiler traces this. Large tensors are logged by their shape alone, so it need not keep them."""
-        name = getattr(function, "__name__", "")
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        number, name, writes = _introduce(function)
+        if args and not isinstance(args[0], Tensor) and _is_operator(function):
+            torch._dynamo.graph_break()  # Under any mode, the compiler takes NumPy's operators for a tensor's.
         is_small_write = writes and isinstance(args[0], Tensor) and self._is_small(args[0])
         before = args[0].clone() if is_small_write else None
         result = function(*args, **kwargs)
-        if not self.log:
-            self.log.append(None)  # The tape must hear that tensors have been made out of its sight.
+        self.is_ahead = True
         results = args[0] if writes else result
         first = results[0] if isinstance(results, tuple) and len(results) else results
-        if not isinstance(first, Tensor) or not self._is_small(first) or name == "__get__":
+        if not isinstance(first, Tensor) or not self._is_small(first):
             return result
 
         def logged(value: Any, is_needed: bool) -> Any:
@@ -87,15 +92,14 @@ class CompiledCalls:
         is_reduction = isinstance(args[0], Tensor) and not self._is_small(args[0]) if args else False
         if is_reduction and first is result and first.requires_grad:
             result = results = _WithoutNaN.apply(result)
-        self.log.append((function, given, named, before, results, copies))
+        self._log = self._log, (number, given, named, before, results, copies)
         return result
 
     def catch_up(self, tape: Tape) -> None:
-        log = [entry for entry in self.log if entry is not None]
-        self.log.clear()
-        tape.has_compiled_code = True
-        if self._has_read_size and not tape.clues.has_read_size:
-            tape.clues.read.append(((max(tape.sizes.own_parts, default=1),), (0,)))
+        log = self._take_log()
+        tape.has_compiled_code = self._has_run = True
+        if self._has_read_size:
+            tape.clues.assume_size_is_read()
         count = tape.on_call
         tape.on_call = None
         try:
@@ -105,24 +109,32 @@ class CompiledCalls:
         finally:
             tape.on_call = count
 
+    def _take_log(self) -> list[Any]:
+        entries = []
+        while self._log is not None:
+            self._log, entry = self._log
+            entries.append(entry)
+        self.is_ahead = False
+        return entries[::-1]
+
     def _follow(
-        self, tape: Tape, function: Any, given: Any, named: Any, before: Tensor | None, results: Any, copies: Any
+        self, tape: Tape, number: int, given: Any, named: Any, before: Tensor | None, results: Any, copies: Any
     ) -> None:
         def tensor(value: Any) -> Any:
             is_logged_shape = isinstance(value, dict) and value.keys() == {"shape", "dtype"}
             return torch.empty(value["shape"], dtype=value["dtype"], device="meta") if is_logged_shape else value
 
+        function = _functions[number]
         args, kwargs = tuple(map(tensor, given)), {key: tensor(each) for key, each in named.items()}
+        args, kwargs = _as_a_mode_gets_them(function, args, kwargs)
         was_surprised = tape.is_surprised
         call = tape.call_of(function, *name_of(function), args, kwargs, guesses=False)
         pairs = [(results, copies)] if isinstance(results, Tensor) else [*zip(results, copies, strict=True)]
-        signature = _signature(call, pairs[0][1])
-        seen = self._sightings.get(signature, [])[self._turns[signature] :]
-        self._turns[signature] += 1
-        call.known_site = seen[0].site if seen else NOWHERE
+        seen = self._next_sighting(call, pairs[0][1])
+        call.known_site = seen.site if seen else NOWHERE
         for place, tag in enumerate(call.tags):
             if not isinstance(tag, Node | Opaque):
-                call.tags[place] = _as_now(seen[0].tags[place], tape) if seen else Opaque(Remark(Reason.HIDDEN, ""))
+                call.tags[place] = _as_now(seen.tags[place], tape) if seen else Opaque(Remark(Reason.HIDDEN, ""))
         tape.is_surprised = was_surprised or (not seen and any(each.requires_grad for each in call.tensors))
         if before is not None and not isinstance(call.tags[0], Node):
             call.args = before, *call.args[1:]
@@ -137,18 +149,35 @@ class CompiledCalls:
                 return True
         return False
 
-    def _learn(self, call: Call, result: Tensor, tag: Tag) -> None:
+    def _learn(self, call: Call, result: Tensor, tag: Tag) -> Tag:
         if isinstance(tag, Node):
             in_tail = [result, *(call.tensors if any(isinstance(each, Node) for each in call.tags) else ())]
             self._shapes += {tuple(each.shape) for each in in_tail} - set(self._shapes)
         if not result.is_nested and result.numel() <= MOST_ELEMENTS:
-            sighting = _Sighting(call.site, [_remembered(each, call) for each in call.tags])
-            self._sightings.setdefault(_signature(call, result), []).append(sighting)
+            seen = self._sightings.setdefault(_signature(call, result), [])
+            if len(seen) < _MOST_SIGHTINGS:
+                seen.append(_Sighting(call.site, [_remembered(each, call) for each in call.tags]))
+        return tag
 
-    def _count(self, call: Call, result: Tensor, tag: Tag) -> None:
-        """An eager call takes its turn too, unless it is part of a graph that is being run and will be logged."""
-        if not result.is_nested and result.shape in self._shapes and not call.site.place.startswith("<eval_with_key>"):
-            self._turns[_signature(call, result)] += 1
+    def _count(self, call: Call, result: Tensor, tag: Tag) -> Tag:
+        """An eager call takes its turn too, unless it is part of a graph that is being run and will be logged.
+
+        Its rows may come from compiled code, where nothing has seen that they relate samples.
+        """
+        if result.is_nested or result.shape not in self._shapes or call.site.place.startswith("<eval_with_key>"):
+            return tag
+        seen = self._next_sighting(call, result)
+        if seen is None or not self._has_run:
+            return tag
+        remarks = [each.remark for each in seen.tags if isinstance(each, Opaque) and each.remark is not None]
+        related = next((remark for remark in remarks if remark.reason is Reason.RELATES), None)
+        return tag if related is None or not any(isinstance(each, Rows) for each in call.tags) else Opaque(related)
+
+    def _next_sighting(self, call: Call, result: Tensor) -> _Sighting | None:
+        signature = _signature(call, result)
+        seen, turn = self._sightings.get(signature, ()), self._turns.get(signature, 0)
+        self._turns[signature] = turn + 1
+        return seen[turn] if turn < len(seen) else None
 
 
 class _WithoutNaN(torch.autograd.Function):
@@ -163,10 +192,34 @@ class _WithoutNaN(torch.autograd.Function):
         return torch.where(gradient.isnan(), 0, gradient)
 
 
+@torch.compiler.assume_constant_result
+def _introduce(function: Any) -> tuple[int, str, bool]:
+    """This runs as the compiler traces, since it can neither read a function's name nor return a function."""
+    if function not in _functions:
+        _functions.append(function)
+    return _functions.index(function), *name_of(function)
+
+
+@torch.compiler.assume_constant_result
+def _is_operator(function: Any) -> bool:
+    return getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
+
+
 def keep_from_compiler(function: Callable[..., Any], with_callees: bool) -> None:
     """The compiler may trace through it, but does not compile it when eager code within a compiled step calls it."""
     callees = FrameAction.SKIP if with_callees else FrameAction.DEFAULT
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
+
+
+def _as_a_mode_gets_them(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """In eager code a loss function passes on each optional argument by name. The compiler leaves them as written."""
+    if not inspect.isfunction(function) or function.__module__ != "torch.nn.functional":
+        return args, kwargs
+    signature = inspect.signature(function)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    required = [name for name, each in signature.parameters.items() if each.default is each.empty]
+    return tuple(bound.arguments.pop(name) for name in required), bound.arguments
 
 
 def _signature(call: Call, result: Tensor) -> _Signature:

@@ -80,7 +80,7 @@ def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
     if isinstance(tag, Piece):
         tag = Opaque(Remark(Reason.HIDDEN, ""))
     if isinstance(tag, Opaque):
-        tag = Constant(value=torch.as_tensor(tensor), opaque=tag)
+        tag = Constant(value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64), opaque=tag)
     if not isinstance(tag, Node):
         formula.rest.append((1.0, tensor))
         return formula

@@ -142,7 +142,7 @@ class Layers:
             return None
         visit = None
         try:
-            if recorder.compiled.log:
+            if recorder.compiled.is_ahead:
                 recorder.compiled.catch_up(tape)
             visit = self._visit(tape, gate, [each for each in leaves_in((args, kwargs)) if isinstance(each, Tensor)])
         finally:
@@ -158,7 +158,7 @@ class Layers:
         try:
             outputs = [each for each in leaves_in(visit.output) if isinstance(each, Tensor)]
             if not visit.is_skipped:
-                if recorder.compiled.log:
+                if recorder.compiled.is_ahead:
                     recorder.compiled.catch_up(tape)
                 self._learn(tape, visit, outputs)
                 return
@@ -197,7 +197,7 @@ class Layers:
         if visit.outer is None:
             self._open_gates(gate.module)
         (self._first_visits if visit.outer is None else visit.outer.inner).append(visit)
-        visit.state = tape.calls, tape.settings, [*tape.clues.read], [*tape.clues.reduced], [*tape.clues.escapes]
+        visit.state = tape.calls, tape.settings, {*tape.clues.read}, {*tape.clues.reduced}, [*tape.clues.escapes]
         tape.scope = visit
         tape.on_use = _note_leak
         return visit

@@ -51,7 +51,7 @@ def sum_of(tensor: Tensor, piece: Piece, clues: Clues) -> Node:
     """The reduction that a loop has made by adding up its pieces."""
     value = tensor.clone() if piece.scale is None else unscaled(tensor, piece.scale)
     total = Reduction(value=value, join=Join.SUM, place="", count=clues.sizes.kept, holds_sum=True)
-    clues.read.append(((max(clues.sizes.own_parts, default=1),), (0,)))  # A loop may have read the length of a list.
+    clues.assume_size_is_read()
     return total if piece.scale is None else rescaled(total, piece.scale, tensor)
 
 

@@ -41,7 +41,7 @@ class Recorder(TorchFunctionMode):
         tape = self.tape
         if tape is None or torch.compiler.is_compiling():
             return function(*args, **kwargs or {})
-        if self.compiled.log:
+        if self.compiled.is_ahead:
             self.compiled.catch_up(tape)
         return tape.run(function, args, kwargs or {})
 
@@ -90,7 +90,7 @@ class Recorder(TorchFunctionMode):
         """The tag of a tensor with one element, or of a Python number that was read from one."""
         if self.tape is None:
             return None
-        if self.compiled.log:
+        if self.compiled.is_ahead:
             self.compiled.catch_up(self.tape)
         return self.tape.value_of(value) if isinstance(value, Tensor) else self.tape.clues.escaped_as(value)
 

@@ -24,6 +24,7 @@ NORMS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
 SPREADS = ("var", "std")
 PRODUCTS = ("matmul", "mm", "mv", "dot", "inner", "einsum", "tensordot")
 ENTROPIES = ("cross_entropy", "nll_loss")
+_TINY = 1e-100
 _LOSS_JOINS = {"sum": Join.SUM, "mean": Join.MEAN, "batchmean": Join.MEAN}
 
 
@@ -111,6 +112,14 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
     return rescaled(part(join, unscaled(result, rows.scale), count), rows.scale, result)
 
 
+def mean_of(total: Reduction, units: Reduction) -> Reduction:
+    """With label smoothing, labels that weigh nothing still add to the total. A tiny count keeps that in the mean."""
+    value, count = total.value.double(), units.value.double()
+    divisor = count.clamp(min=_TINY)
+    weight = count_of(torch.where(value.detach() == 0, count, divisor))
+    return replace(total, value=value / divisor, join=Join.MEAN, count=weight * total.count, holds_sum=False)
+
+
 def tally_of(call: Call, result: Tensor, kept: float) -> Operation:
     """The node for a call that adds rows to the entries of its first tensor."""
     base = call.tags[0] if isinstance(call.tags[0], Node) else Constant(value=call.tensors[0])
@@ -178,11 +187,15 @@ def _spread(call: Call, result: Tensor, part: Callable[..., Reduction], elements
 
 
 def _without_padding(call: Call, source: Tensor, own: float) -> tuple[Call, Tensor]:
-    shortened = {
-        id(tensor): tensor.narrow(tag.axes[0], 0, round(tensor.shape[tag.axes[0]] * own))
-        for tensor, tag in zip(call.tensors, call.tags, strict=True)
-        if isinstance(tag, Rows) and tag.axes
-    }
+    """A loss function's target may have been made in the step, and so have no tag."""
+    tag = call.tag_of(source)
+    assert isinstance(tag, Rows)
+    length = source.shape[tag.axes[0]]
+    shortened = {}
+    for tensor, tag in zip(call.tensors, call.tags, strict=True):
+        is_target = any(tensor is each for each in call.args) and tensor.shape[:1] == (length,)
+        if axes := tag.axes if isinstance(tag, Rows) else (0,) * is_target:
+            shortened[id(tensor)] = tensor.narrow(axes[0], 0, round(length * own))
     call = replace(
         call,
         args=tuple(shortened.get(id(each), each) for each in call.args),

@@ -76,7 +76,7 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
 def _reduced(call: Call, result: Tensor, position: int | None, source: Tensor, rows: Rows, clues: Clues) -> Tag:
     if position:  # where the largest element is, and not what it is
         return call.opaque(Reason.RELATES)
-    clues.reduced.append((source.shape, rows.axes))
+    clues.reduced.add((source.shape, rows.axes))
     node = reduction_of(call, result, source, rows, clues.sizes.kept) if result.numel() <= MOST_ELEMENTS else None
     return node or call.opaque(Reason.HIDDEN)
 

@@ -3,7 +3,6 @@
 import dis
 import os
 import sys
-from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
@@ -24,6 +23,9 @@ class Site(NamedTuple):
 
 NOWHERE = Site("")
 
+_MOST_SITES = 4096
+_sites: dict[tuple[int, int], tuple[CodeType, Site]] = {}  # Holding the code keeps Python from using its id again.
+
 
 def calling_site() -> Site:
     """It is `NOWHERE` once the step has returned."""
@@ -32,12 +34,15 @@ def calling_site() -> Site:
         if frame.f_back is None or name.startswith(_AROUND_THE_STEP):
             return NOWHERE
         frame = frame.f_back
-    code = frame.f_code
-    return _site(code, code.co_filename, frame.f_lineno, frame.f_lasti)
+    key = id(frame.f_code), frame.f_lasti
+    if key not in _sites:
+        if len(_sites) >= _MOST_SITES:
+            _sites.clear()
+        _sites[key] = frame.f_code, _site(frame.f_code, frame.f_lineno, frame.f_lasti)
+    return _sites[key][1]
 
 
-@lru_cache(maxsize=4096)
-def _site(code: CodeType, file: str, line: int, offset: int) -> Site:
+def _site(code: CodeType, line: int, offset: int) -> Site:
     *earlier, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
     earlier = [each for each in earlier if each.opname not in ("PRECALL", "KW_NAMES")]
     left = [each for each in earlier if _start(each) == _start(call)]
@@ -45,7 +50,7 @@ def _site(code: CodeType, file: str, line: int, offset: int) -> Site:
     start = earlier.index(left[0]) if left else len(earlier)
     names = " ".join(each.argrepr for each in earlier[start:] if each.opname != "LOAD_CONST")
     names_around = " ".join((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
-    return Site(f"{os.path.basename(file)}:{line}", tuple(operands), offset, names, names_around)
+    return Site(f"{os.path.basename(code.co_filename)}:{line}", tuple(operands), offset, names, names_around)
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

@@ -29,13 +29,14 @@ class LocalLoss:
     """What a step has returned on this rank. The defaults stand for a step that returned None.
 
     `parts` has its value, or one for each part of a batch that was split. It is empty if the loss does not count, as
-    a stand-in's does not. `tensor` is None if there is nothing to differentiate.
+    a stand-in's does not.
     """
 
     parts: list[LocalValue] = field(default_factory=list)
     tensor: Tensor | None = None
     formula: Formula | None = None
     was_returned: bool = False
+    is_differentiable: bool = False  # A mean over nothing is NaN, so backward then runs on a zero in its place.
     is_by_weight: bool = False
     has_extras: bool = False  # The step returned more than its loss.
 
@@ -73,7 +74,8 @@ class StepLosses:
         local = LocalLoss(was_returned=True, is_by_weight=weight is not None)
         units = plan.count if weight is None else read_weight(weight, self.stay_on_device)
         if weight is not None and not isinstance(units, Tensor) and units == 0:
-            return local  # A mean over nothing is NaN, so backward runs on a zero in its place.
+            return local
+        local.is_differentiable = True
         local.tensor = loss
         if plan.count:
             is_one_number = loss.numel() == 1

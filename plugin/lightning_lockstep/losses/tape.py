@@ -52,7 +52,7 @@ class Tape:
         self.sizes = clues.sizes
         self.scope: Any = None
         self.on_use: Callable[[Any], None] | None = None
-        self.on_call: Callable[[Call, Tensor, Tag], None] | None = None
+        self.on_call: Callable[[Call, Tensor, Tag], Tag] | None = None
         self.is_surprised = False
         self.has_compiled_code = False
         self.settings = 0.0
@@ -158,7 +158,7 @@ class Tape:
                 if _DEBUG: raise
                 tag = call.opaque(Reason.HIDDEN)
             if self.on_call is not None and not position:
-                self.on_call(call, result, tag)
+                tag = self.on_call(call, result, tag)
             if tag is not None:
                 self.put(result, tag)
                 if call.writes and isinstance(tag, Rows | Piece) and result._base is not None:
@@ -316,8 +316,13 @@ class Tape:
         self.put(weights, call.tags[1])
         summing = {**call.kwargs, "reduction": "sum", "size_average": None, "reduce": None}
         total = self.run(call.function, call.args, summing)
-        count = self.run(torch.sum, (weights,), {"dtype": total.dtype})
-        return self.run(Tensor.div, (total, count), {})
+        count = self.run(torch.sum, (weights,), {})
+        result = total / count.to(total.dtype)
+        nodes = self.tag_of(total), self.tag_of(count)
+        are_sums = isinstance(nodes[0], Reduction) and isinstance(nodes[1], Reduction)
+        tag = reductions.mean_of(*nodes) if are_sums else call.opaque(Reason.HIDDEN)  # type: ignore[arg-type]
+        self.put(result, tag)
+        return result
 
     def _note_size(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensor, tag = args[0], self.tag_of(args[0]) if self.has_tag(args[0]) else None
@@ -327,8 +332,7 @@ class Tape:
             shape, axes = (shape[dim],), (0,) * (dim % len(shape) in axes)
         elif name in ("numel", "nelement"):
             shape, axes = (tensor.numel(),), (0,) * bool(axes)
-        if (shape, axes) not in self.clues.read[-8:]:
-            self.clues.read.append((shape, axes))
+        self.clues.read.add((shape, axes))
 
     def _note_escape(self, name: str, tensor: Tensor, result: Any) -> None:
         tag, clues = self.tag_of(tensor), self.clues

@@ -33,6 +33,7 @@ class Steps:
         self._recorder = engine.losses.recorder
         self._recorder.layers.on_idle_call = self._record_from_forward
         self._thread = threading.get_ident()
+        self._reads_ahead = False
         self.held = HeldBatches(notices)
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
@@ -51,13 +52,14 @@ class Steps:
         self._fetched = held
         runs = self._engine.begin_batch(Stage.TRAINING if trains else Stage.VALIDATION, held.plan)
         held.was_sat_out = not runs
-        if held.follows_unused or not held.looks_like_training:
+        self._reads_ahead |= held.follows_unused and held.looks_like_training
+        if not held.looks_like_training:
             self.stop_recording()
         if self._recorder.tape is not None:
             with self._recorder.paused():
                 self._recorder.tape.add_batch(held.batch, held.plan)
         elif runs and held.looks_like_training:
-            self._record()
+            self._record(is_batch_known=not self._reads_ahead)
         return runs
 
     def end_batch(self, finished: Pass | None = None) -> None:
@@ -146,13 +148,15 @@ class Steps:
             self._engine.replica.sync_buffers()
             self._engine.replica.check_equal(when)
 
-    def _record(self) -> None:
+    def _record(self, is_batch_known: bool) -> None:
         if threading.get_ident() == self._thread:
             self._recorder.start(Stage.TRAINING, [(held.batch, held.plan) for held in self.held.current])
+            if self._recorder.tape is not None and not is_batch_known:
+                self._recorder.tape.sizes.has_loose_data = True
 
     def _record_from_forward(self) -> None:
         if torch.is_grad_enabled() and self._models.may_train and self._engine.phase is not Phase.BACKWARD:
-            self._record()
+            self._record(is_batch_known=False)
 
     def _started(self) -> ManualStep:
         self.wake()

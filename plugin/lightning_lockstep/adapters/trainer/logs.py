@@ -111,7 +111,7 @@ class Logs:
             if _is_the_loss(call.given, own.value, loss):
                 mean = Reduction(value=loss.detach().reshape(()), join=Join.MEAN, place="", count=local.weight)
                 call.values = [self._losses.local_value(own.value, mean, own.weight)]
-            elif local.tensor is None:  # The weight is 0. A mean over nothing is NaN, and must not count.
+            elif not local.is_differentiable:  # The weight is 0. A mean over nothing is NaN, and must not count.
                 call.counts &= isinstance(own.value, torch.Tensor) or own.value == own.value
 
     @torch.compiler.disable

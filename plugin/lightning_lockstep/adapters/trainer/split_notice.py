@@ -27,10 +27,11 @@ class SplitNotice:
             return
         context = self._context
         self._has_told = True
-        _, rank, (stage, rows) = parts[_SPLIT.name][0]
+        first = parts[_SPLIT.name][0]
+        stage, rows = first.value
         context.notices.once(
             "split",
-            f"Rank {rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
+            f"Rank {first.rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
             "Other ranks and stages will do the same if they need to.",
         )
         layers = context.module.modules()

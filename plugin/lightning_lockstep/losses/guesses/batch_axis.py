@@ -27,7 +27,7 @@ class BatchSizes:
         self.own_parts: dict[int, float] = {}
         self.kept = 1.0
         self.lengths: set[int] = set()
-        self.counts: list[float] = []
+        self.counts: set[float] = set()
         self.has_loose_data = False
         self._own_rows = 0
         self._all_rows = 0
@@ -66,14 +66,14 @@ class BatchSizes:
                 if value.dim():
                     columns.append(value)
                 elif value.is_cpu:
-                    self.counts.append(value.item())
+                    self.counts.add(value.item())
             elif isinstance(value, list | tuple) and len(value) in self.own_parts and self._are_samples(value):
                 for key, sample in enumerate(value):
                     found += [(leaf, Piece(frozenset([key]))) for leaf in leaves_in(sample) if isinstance(leaf, Tensor)]
             elif isinstance(value, list | tuple | Mapping):
                 pending += value.values() if isinstance(value, Mapping) else value
             elif type(value) is int:
-                self.counts.append(value)
+                self.counts.add(value)
             elif (leaves := leaves_in(value)) and leaves[0] is not value:
                 pending += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             elif value is not None and not isinstance(value, float | bool | np.number):

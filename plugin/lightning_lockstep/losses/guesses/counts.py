@@ -41,8 +41,8 @@ class Clues:
     sizes: BatchSizes
     ranks: int
     constants: dict[Site, float]
-    read: list[Shape] = field(default_factory=list)  # by the step, through `len`, `shape`, `size` or `numel`
-    reduced: list[Shape] = field(default_factory=list)
+    read: set[Shape] = field(default_factory=set)  # by the step, through `len`, `shape`, `size` or `numel`
+    reduced: set[Shape] = field(default_factory=set)
     escapes: list[Escape] = field(default_factory=list)
     totals: list[float] = field(default_factory=list)  # It has read these off its own collectives.
     has_communicated: bool = False
@@ -55,7 +55,7 @@ class Clues:
         """Whether it is the length of the batch's axis, times that of some others."""
         sizes = {*self.sizes.own_parts, *self.sizes.counts}
         others = {size for shape, _ in self.read for size in shape}
-        for shape, axes in {*self.read, *self.reduced}:
+        for shape, axes in self.read | self.reduced:
             for axis in axes:
                 ends = range(axis + 1, len(shape) + 1)
                 sizes.update(prod(shape[start:end]) for start in range(axis + 1) for end in ends)
@@ -69,6 +69,10 @@ class Clues:
     @property
     def has_read_numbers(self) -> bool:
         return bool(self.escapes) and any(escape.number is not None for escape in self.escapes)
+
+    def assume_size_is_read(self) -> None:
+        """Where that cannot be seen, as for the length of a list."""
+        self.read.update(((size,), (0,)) for size in self.sizes.own_parts)
 
     def escaped_as(self, number: object) -> Node | Opaque | None:
         """The node that this very number was read from."""
@@ -143,7 +147,7 @@ class Clues:
             return count
 
         is_whole = abs(number - round(number)) < _EPSILON and round(number) > 0
-        is_another_size = any(number in shape for shape, _ in (*self.read, *self.reduced))
+        is_another_size = any(number in shape for shape, _ in self.read | self.reduced)
         is_likely = is_whole and (is_size or (self.has_read_size and not is_another_size))
         return Evidence(
             units=number,
