@@ -127,7 +127,6 @@ class CompiledCalls:
         function = _functions[number]
         args, kwargs = tuple(map(tensor, given)), {key: tensor(each) for key, each in named.items()}
         args, kwargs = _as_a_mode_gets_them(function, args, kwargs)
-        was_surprised = tape.is_surprised
         call = tape.call_of(function, *name_of(function), args, kwargs, guesses=False)
         pairs = [(results, copies)] if isinstance(results, Tensor) else [*zip(results, copies, strict=True)]
         seen = self._next_sighting(call, pairs[0][1])
@@ -135,7 +134,7 @@ class CompiledCalls:
         for place, tag in enumerate(call.tags):
             if not isinstance(tag, Node | Opaque):
                 call.tags[place] = _as_now(seen.tags[place], tape) if seen else Opaque(Remark(Reason.HIDDEN, ""))
-        tape.is_surprised = was_surprised or (not seen and any(each.requires_grad for each in call.tensors))
+                tape.is_surprised |= seen is None and call.tensors[place].requires_grad
         if before is not None and not isinstance(call.tags[0], Node):
             call.args = before, *call.args[1:]
             call.tensors[0] = before

@@ -64,6 +64,15 @@ class OwnTerm(NamedTuple):
     leaves: list[Node]
     detached: set[int]
 
+    def is_mean_over(self, samples: int) -> bool:
+        """As far as this rank can tell without waiting for a device."""
+        first, last = self.leaves[0], self.leaves[-1]
+        if not self.term.steps:
+            count = getattr(first, "count", 0)
+            return not first.holds_sum and (isinstance(count, Tensor) or count % samples == 0)
+        is_quotient = [step.function[1] for step in self.term.steps] == ["div"]
+        return is_quotient and isinstance(last, Number) and last.evidence.looks_like_count > 0
+
 
 @dataclass
 class Formula:

@@ -17,6 +17,7 @@ from lightning_lockstep.losses.axes import axis_by_size
 from lightning_lockstep.losses.calls import leaves_in
 from lightning_lockstep.losses.compiled import keep_from_compiler
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.sites import calling_site
 from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Shared, Tag
 from lightning_lockstep.losses.tape import Tape
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "_compiled_call_impl"
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _INHERITS = "the tag of the input"
+_UNUSED = "no rows, but the step has had no use for it, as for the value that a Metric returns"
 
 Outputs = list[tuple[int, Any]]  # each output's number of dimensions, and its tag
 
@@ -82,6 +84,13 @@ class _Visit:
     state: Any = None
     output: Any = None
     has_ended: bool = False
+
+    def note_use(self) -> None:
+        """The step uses a tensor from within this call. If it has ended, the module cannot be skipped."""
+        visit: _Visit | None = self
+        while visit is not None and visit.has_ended:
+            visit.gate.known[visit.key] = None
+            visit = visit.outer
 
 
 class Layers:
@@ -165,7 +174,11 @@ class Layers:
             known = visit.gate.known.get(visit.key)
             if known is not None and [dims for dims, _ in known] == [each.dim() for each in outputs]:
                 for output, (_, tag) in zip(outputs, known, strict=True):
-                    tape.put(output, _like_before(tag, output, visit.source, tape))
+                    if tag is _UNUSED:
+                        visit.has_ended = True
+                        tape.put(output, Opaque(Remark(Reason.HIDDEN, calling_site().place)), scope=visit)
+                    else:
+                        tape.put(output, _like_before(tag, output, visit.source, tape))
             else:
                 tape.is_surprised |= known is not None
                 for output in outputs:
@@ -199,31 +212,34 @@ class Layers:
         (self._first_visits if visit.outer is None else visit.outer.inner).append(visit)
         visit.state = tape.calls, tape.settings, {*tape.clues.read}, {*tape.clues.reduced}, [*tape.clues.escapes]
         tape.scope = visit
-        tape.on_use = _note_leak
         return visit
 
     def _learn(self, tape: Tape, visit: _Visit, outputs: list[Tensor]) -> None:
         calls, settings, *clues = visit.state
         is_hidden = tape.calls == calls  # It ran where the recorder cannot see, as TorchScript does.
         tape.scope = visit.outer
-        known: Outputs | None = [] if outputs and visit.key and settings == tape.settings else None
+        known: Outputs = []
+        may_skip = visit.key is not None and settings == tape.settings
         for output in outputs:
             if tape.has_tag(output) or not (is_hidden or output.requires_grad):
                 tag = tape.tag_of(output)
             else:
                 tag = _by_size(output, visit.source, tape)
-            tape.put(output, tag)
             is_inherited = isinstance(tag, Opaque | Piece) and tag == visit.source[1]
             is_plain = tag is None or isinstance(tag, Shared) or (isinstance(tag, Rows) and _are_plain(tag))
-            if known is not None and output.dim() and (is_inherited or is_plain):
+            if output.dim() and (is_inherited or is_plain):
                 known.append((output.dim(), _INHERITS if is_inherited else tag))
+                tape.put(output, tag)
             else:
-                known = None
+                known.append((output.dim(), _UNUSED))
+                tape.put(output, tag, scope=visit)
+                may_skip &= not output.requires_grad
         visit.has_ended = True
         visit.state = None
         visit.source = 0, None
-        visit.gate.known[visit.key] = known
-        if known is not None:  # Later steps will not see what it did, so this one must not go by that either.
+        visit.gate.known[visit.key] = known if may_skip else None
+        if may_skip and all(tag is not _UNUSED for _, tag in known):
+            # Later steps will not see what it did, so this one must not go by that either.
             tape.clues.read, tape.clues.reduced, tape.clues.escapes = clues
 
     def _open_gates(self, root: nn.Module) -> None:
@@ -234,13 +250,6 @@ class Layers:
 
 
 _RANKING = {Shared: 1, Rows: 2, Piece: 3, Opaque: 4}
-
-
-def _note_leak(visit: _Visit | None) -> None:
-    """A tensor is used that a module has left in an attribute or given to a hook. So that module cannot be skipped."""
-    while visit is not None and visit.has_ended:
-        visit.gate.known[visit.key] = None
-        visit = visit.outer
 
 
 def _like_before(tag: Any, output: Tensor, source: tuple[int, Tag], tape: Tape) -> Tag:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import CompileContext
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
@@ -39,7 +40,7 @@ class Recorder(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return self.compiled.trace(function, args, kwargs or {})
         tape = self.tape
-        if tape is None or torch.compiler.is_compiling():
+        if tape is None or CompileContext.try_get() is not None:  # The compiler is at work.
             return function(*args, **kwargs or {})
         if self.compiled.is_ahead:
             self.compiled.catch_up(tape)

@@ -16,6 +16,7 @@ from lightning_lockstep.losses.formula import Formula, formula_of
 from lightning_lockstep.losses.joining import GlobalValue, Joiner
 from lightning_lockstep.losses.pairs import as_number
 from lightning_lockstep.losses.recorder import Recorder
+from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.tags import Node, Opaque, Tag
 from lightning_lockstep.losses.tail import without_detach
 from lightning_lockstep.losses.values import LocalValue
@@ -117,6 +118,14 @@ class StepLosses:
         """Tell the user of each term that may not be exact, unless it has come up in another value."""
         for remark in value.remarks:
             self._notices.once(remark.place or remark, remark.message(description))
+
+    def check_own_backward(self, plan: BatchPlan) -> None:
+        """Gradients that the step has made by itself count by samples, which is right only for a mean over those."""
+        tag = None if self.recorder.tape is None else self.recorder.tape.differentiated
+        for own in formula_of(0.0, tag).terms if isinstance(tag, Node) and plan.count else ():
+            if not own.is_mean_over(plan.count):
+                remark = Remark(Reason.OWN_BACKWARD, own.term.place)
+                self._notices.once(Reason.OWN_BACKWARD, remark.message(_NAME))
 
     def share_of(self, local: LocalLoss, joined: GlobalValue, divisor: Scalar, ranks: float) -> Tensor:
         """The tensor to differentiate. A loss that has a weight is divided by `divisor`."""

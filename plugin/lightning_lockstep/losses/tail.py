@@ -1,5 +1,6 @@
 """Recording an operation on the results of reductions, so that any rank can run it again on the totals."""
 
+import re
 import sys
 from functools import cache
 from types import EllipsisType, NoneType
@@ -26,7 +27,7 @@ NAMESPACES: dict[str, Any] = {
 }
 
 _LINEAR = {"add", "sub", "__rsub__", "neg", "stack", "cat", "sum", "mean", "__getitem__", "__setitem__", "unbind"}
-_RANDOM = ("dropout", "rand", "bernoulli", "multinomial", "normal", "uniform", "gumbel", "poisson_", "exponential")
+_RANDOM = re.compile("dropout|rand|bernoulli|multinomial|^normal$|uniform|gumbel|^poisson$|exponential")
 _PLAIN = (bool, int, str, NoneType, EllipsisType)
 
 
@@ -38,7 +39,7 @@ def follow_tail(call: Call, result: Tensor, position: int | None, clues: Clues) 
     """The tag for the result of a call that has nodes among its tensors, and no rows."""
     opaque = next(filter(None, (getattr(tag, "opaque", tag) for tag in call.tags if isinstance(tag, Node | Opaque))), None)
     is_small = all(each.numel() <= MOST_ELEMENTS for each in (result, *call.tensors))
-    if not is_small or any(word in call.name for word in _RANDOM):
+    if not is_small or _RANDOM.search(call.name):
         return opaque or call.opaque(Reason.HIDDEN)
     first = call.tags[0]
     if isinstance(first, Node) and _is_copy(call, result):

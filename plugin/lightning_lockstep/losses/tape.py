@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -31,19 +31,24 @@ _MOST_ESCAPES = 16
 _MOST_SETTINGS = 1024
 
 
+class Scope(Protocol):
+    def note_use(self) -> None: ...
+
+
 class _Entry(NamedTuple):
     reference: Callable[[], Tensor | None]
     tag: Tag
     version: int | None  # of a node's tensor, which could be changed through a view
-    scope: Any
+    scope: Scope | None
 
 
 class Tape:
     """It holds no tensor of the step's, but copies of those in a tail for as long as the step has theirs.
 
     Attributes:
-        scope: Whatever is put here is kept with each new tag, and is given to `on_use` when that tag is read.
+        scope: It is kept with each new tag, and is told when that tag is read.
         is_surprised: The step has used a tensor that was computed out of sight.
+        differentiated: The tag of the last tensor on which the step itself has called `backward`.
         settings: The sum of the floats that have gone into rows since a reduction was first turned into a number.
     """
 
@@ -51,11 +56,11 @@ class Tape:
         self.clues = clues
         self.sizes = clues.sizes
         self.scope: Any = None
-        self.on_use: Callable[[Any], None] | None = None
         self.on_call: Callable[[Call, Tensor, Tag], Tag] | None = None
         self.is_surprised = False
         self.has_compiled_code = False
         self.settings = 0.0
+        self.differentiated: Tag = None
         self.calls = 0
         self._rows_left_at = ""  # where the step has first turned rows into a list or an array
         self._detour: Remark | None = None  # Something has come back from there that may be rows.
@@ -69,12 +74,13 @@ class Tape:
             self.put(tensor, tag)
             self._indexing.has_taken_last |= type(tag) is Piece
 
-    def put(self, tensor: Tensor, tag: Tag) -> None:
+    def put(self, tensor: Tensor, tag: Tag, scope: Scope | None = None) -> None:
+        scope = scope or self.scope
         if isinstance(tag, Node):
             reference = weakref.ref(tensor, partial(self._entries.pop, id(tensor)))
-            self._entries[id(tensor)] = _Entry(reference, tag, _version(tensor), self.scope)
+            self._entries[id(tensor)] = _Entry(reference, tag, _version(tensor), scope)
         else:
-            self._entries[id(tensor)] = _Entry(weakref.ref(tensor), tag, None, self.scope)
+            self._entries[id(tensor)] = _Entry(weakref.ref(tensor), tag, None, scope)
 
     def close(self) -> None:
         self._entries.clear()
@@ -88,8 +94,8 @@ class Tape:
         entry = self._entries.get(id(tensor))
         if entry is None or entry.reference() is not tensor:
             return self._guess(tensor)
-        if entry.scope is not None and self.on_use is not None:
-            self.on_use(entry.scope)
+        if entry.scope is not None:
+            entry.scope.note_use()
         node = entry.tag
         if not isinstance(node, Node):
             return node
@@ -126,6 +132,8 @@ class Tape:
         if name in reductions.ENTROPIES and kwargs.get("weight") is not None and _has_own_divisor(call):
             return self._weighted_entropy(call)
         target = args[0] if writes and args and isinstance(args[0], Tensor) else None
+        if name == "backward":
+            self.differentiated = call.tags[0]
         if target is not None:
             self._keep_target(call, target)
         result = function(*args, **kwargs)
@@ -169,7 +177,7 @@ class Tape:
         if call.name.endswith("_like"):
             first = call.tags[0]
             return Rows(first.axes, first.per_sample, Order.ANY, first.own) if isinstance(first, Rows) else None
-        if call.name == "grad" or call.name == "backward":
+        if call.name == "grad":
             return self._gradient(call, position)
         if (self._rows_left_at or self.clues.has_read_numbers) and not kinds & {Node, Piece}:
             self._note_settings(call, result, Rows in kinds)

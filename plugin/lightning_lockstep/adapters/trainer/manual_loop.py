@@ -57,6 +57,7 @@ class ManualLoop(Subclass, _ManualOptimization):
             if closure is not self._run.context.lightning.optimizer.do_nothing_closure:
                 with self._run.engine.random.own(), self._run.engine.losses.recorder.resumed():
                     loss = closure()
+            self._run.engine.losses.check_own_backward(self._run.engine.batch.plan)
             return self.step.before_update(optimizer, loss)
 
         result = step(averaging_closure)

@@ -57,10 +57,10 @@ class MeanMetrics:
 
     def watch(self, metric: Metric) -> None:
         """A metric gives itself an `update` as it is made, so a patch on its class would not be seen."""
-        is_plain = type(metric).update is MeanMetric.update  # type: ignore[comparison-overlap]
-        if is_plain and self._losses.recorder.is_enabled and metric not in self._watched:
+        if self._losses.recorder.is_enabled and metric not in self._watched:
             self._watched[metric] = None
-            vars(metric)["update"] = Wrapped(metric.update, partial(self._update, metric))
+            is_mean = type(metric).update is MeanMetric.update  # type: ignore[comparison-overlap]
+            vars(metric)["update"] = Wrapped(metric.update, partial(self._update if is_mean else self._skip, metric))
 
     def latest(self, metric: Metric) -> list[LocalValue]:
         """What the metric was last given, for each part of the batch, if that has yet to be joined."""
@@ -95,6 +95,13 @@ class MeanMetrics:
                 metric._forward_cache = value
                 self._on_joined(metric)
         self._sent = []
+
+    def _skip(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Any other metric's update need not be recorded, unless it is part of a call that returns a value."""
+        if torch.compiler.is_dynamo_compiling() or metric._enable_grad:
+            return update(*args, **kwargs)
+        with self._losses.recorder.paused():
+            return update(*args, **kwargs)
 
     @torch.compiler.disable
     def _update(self, metric: Any, update: Callable[..., None], value: Any, weight: Any = None) -> None:

@@ -72,14 +72,13 @@ class MetricRegistry:
                     self.add(found)
         return self.known()
 
-    def of_kind(self, kind: type[Metric]) -> list[Metric]:
-        """As `all`, for one class and its subclasses, which is several times quicker."""
+    def search(self, kind: type[Metric]) -> None:
+        """Add the older metrics of one class and its subclasses. That is several times quicker than `all`."""
         if kind not in self._kinds_searched:
             self._kinds_searched.add(kind)
             for found in gc.get_referrers(kind, *_subclasses(kind)):
                 if issubclass(type(found), kind) and "_defaults" in vars(found):
                     self.add(found)
-        return [metric for metric in self.known() if isinstance(metric, kind)]
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(Metric, name)

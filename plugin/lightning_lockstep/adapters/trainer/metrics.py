@@ -46,7 +46,8 @@ class Metrics:
         """Register the module's metrics, since the registry's own search misses what `gc.freeze()` has hidden."""
         for metric in _metrics_in(self._context.module):
             self._registry.add(metric)
-        for metric in self._registry.of_kind(MeanMetric):
+        self._registry.search(MeanMetric)
+        for metric in self._registry.known():
             self.means.watch(metric)
 
     def states(self, metric: Metric) -> States:
