@@ -89,7 +89,7 @@ def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
     if isinstance(tag, Piece):
         tag = Opaque(Remark(Reason.HIDDEN, ""))
     if isinstance(tag, Opaque):
-        tag = Constant(value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64), opaque=tag)
+        tag = Constant(value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64), join=Join.MEAN, opaque=tag)
     if not isinstance(tag, Node):
         formula.rest.append((1.0, tensor))
         return formula
@@ -111,7 +111,7 @@ def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
         formula.terms.append(own)
     if penalties:
         total = sum(value.reshape(()) * coefficient for coefficient, value in penalties)
-        formula.terms.append(_own_term(1.0, Constant(value=total, opaque=Opaque(None)), formula.remarks))
+        formula.terms.append(_own_term(1.0, Constant(value=total, join=Join.MEAN), formula.remarks))
     return formula
 
 
@@ -183,9 +183,7 @@ def _leaf_of(node: Node) -> Leaf:
     if isinstance(node, Number):
         return Leaf(node.join, node.place)
     dtype = torch.float64 if node.value.is_floating_point() else node.value.dtype
-    if isinstance(node, Reduction):
-        return Leaf(node.join, node.place, tuple(node.value.shape), dtype)
-    return Leaf(Join.CONSTANT if node.opaque is None else Join.MEAN, "", tuple(node.value.shape), dtype)
+    return Leaf(node.join, getattr(node, "place", ""), tuple(node.value.shape), dtype)
 
 
 def _frozen(value: Any, places: dict[Node, int]) -> Any:

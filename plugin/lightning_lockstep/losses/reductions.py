@@ -56,7 +56,7 @@ def label_weights(call: Call) -> Tensor | None:
 
 
 def count_of(weights: Tensor) -> Scalar:
-    count = weights.sum()
+    count = weights.sum(dtype=torch.float64)
     return count.item() if count.is_cpu else count
 
 

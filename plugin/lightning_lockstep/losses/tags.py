@@ -31,7 +31,7 @@ class Shared(IntEnum):
     POSITIONS = 1  # It counts from 0, so as an index it leaves the rows where they are.
     CONSTANT = 2  # It comes from parameters or from `gather`.
     SENT = 3  # It comes from one of the user's own collectives.
-    AVERAGED = 4  # That, and it has been divided by the number of ranks.
+    AVERAGED = 4  # That, and it has been scaled by the number of ranks.
 
 
 class Opaque(NamedTuple):
@@ -65,7 +65,9 @@ class Reduction(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Constant(Node):
-    """A tensor that went into a tail from outside. With `opaque` it counts by samples."""
+    """A tensor that went into a tail from outside. As a MEAN it counts by samples, and may differ by rank."""
+
+    join: Join = Join.CONSTANT
 
 
 class Evidence(NamedTuple):

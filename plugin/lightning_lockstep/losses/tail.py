@@ -13,7 +13,7 @@ from torch.nn import functional
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
 from lightning_lockstep.losses.guesses.counts import Clues
 from lightning_lockstep.losses.remarks import Reason
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Shared, Tag
+from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Reduction, Shared, Tag
 
 MOST_ELEMENTS = 1 << 14  # of any tensor in a tail, since each of its leaves travels
 
@@ -105,12 +105,16 @@ def _detached(node: Node) -> Operation:
 
 
 def _allows_for_ranks(call: Call, clues: Clues) -> bool:
-    """Code for ddp makes up for the mean over ranks: it scales a sum by their number, or by an averaged count."""
-    if call.name not in ("mul", "div") or not any(_is_open_sum(tag) for tag in call.tags):
+    """Code for ddp makes up for the mean over ranks, by their number and a count that it has all-reduced."""
+    if call.name not in ("mul", "div") or not clues.has_communicated:
         return False
+    has_sum = any(map(_is_open_sum, call.tags))
     if any(tag is Shared.AVERAGED for tag in call.tags):
-        return True
-    return call.name == "mul" and len(call.tensors) == 1 and clues.is_world_size(call.argument(1, "other"), call.site)
+        return has_sum or call.name == "mul"
+    number = call.argument(1, "other")
+    if call.name != "mul" or len(call.tensors) > 1:
+        return False
+    return clues.is_world_size(number, call.site) if has_sum else clues.is_share(number, call.site)
 
 
 def _is_open_sum(tag: Tag) -> bool:
@@ -170,6 +174,9 @@ def _weigh_number(call: Call, node: Operation, clues: Clues) -> None:
     if isinstance(given, Tensor):
         if call.name == "div" and other.holds_sum and clues.was_compared(own):
             return _replace(node, place, _at_least(own, 0.0))
+        if call.name == "div" and other.holds_sum and call.tag_of(given) is Shared.SENT:
+            # Each rank stands for its part of this total, so that a stand-in's part is left out.
+            return _replace(node, place, Reduction(value=given.double() / clues.ranks, join=Join.SUM, place="", holds_sum=True))
         # A count may have been made a tensor again, or summed up from a tensor that was not known to have rows.
         if not (is_product and other.holds_sum) or call.tag_of(given) is not None or given.numel() != 1:
             return
@@ -190,6 +197,8 @@ def _weigh_number(call: Call, node: Operation, clues: Clues) -> None:
     elif not other.holds_sum or (given == 0 and call.name == "mul"):
         if isinstance(own, Number):
             _replace(node, place, clues.constant(given, call.site, is_factor=True))
+    elif call.name == "mul" and not other.is_divided and clues.is_world_size(given, call.site):
+        _replace(node, place, Number(value=1))  # as it is in one process
     elif call.name == "div" and (count := clues.floored(given)) is not None:
         _replace(node, place, _at_least(count, given))
     elif not is_followed or (call.name == "div" and own.holds_sum):
@@ -213,7 +222,9 @@ def _leaf(call: Call, tensor: Tensor) -> Node:
         return tag
     if isinstance(tag, Opaque) and tensor.numel() != 1:
         raise _CannotReplay
-    return Constant(value=tensor.clone(), opaque=tag if isinstance(tag, Opaque) else None)
+    if isinstance(tag, Opaque):
+        return Constant(value=tensor.clone(), join=Join.MEAN, opaque=tag)
+    return Constant(value=tensor.clone())
 
 
 def _is_plain(cut: slice) -> bool:

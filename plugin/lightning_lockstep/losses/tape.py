@@ -250,8 +250,9 @@ class Tape:
             keeps_order = call.name in (*CASTS, *RESHAPES, "expand", "expand_as", "__getitem__", "repeat_interleave")
             return shared if keeps_order else None
         if shared is Shared.SENT:
-            is_divided = call.name == "div" and self.clues.is_world_size(call.argument(1, "other"), call.site)
-            return Shared.AVERAGED if is_divided or call.name == "mean" else shared
+            is_product = call.name in ("mul", "div", "__rdiv__")
+            has_ranks = is_product and self.clues.is_world_size(call.argument(1, "other"), call.site)
+            return Shared.AVERAGED if has_ranks or call.name == "mean" else shared
         return shared or (Shared.CONSTANT if result.requires_grad else None)
 
     def _guess(self, tensor: Tensor) -> Tag:

@@ -102,9 +102,9 @@ def _numbers_of(own: OwnTerm, stays_on_device: bool) -> TermNumbers:
             same = leaf.setting
             pairs.append((numbers, 1.0 if leaf.join in STACKED else leaf.count))
         else:
-            if leaf.opaque is None and not isinstance(numbers, torch.Tensor):
+            if leaf.join is Join.CONSTANT and not isinstance(numbers, torch.Tensor):
                 same = float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1)))
-            pairs.append((numbers, 1.0 if leaf.opaque in (None, Opaque(None)) else None))
+            pairs.append((numbers, 1.0 if leaf.join is Join.CONSTANT or leaf.opaque == Opaque(None) else None))
         checks += (same, same * same)
     return TermNumbers(checks, pairs)
 

@@ -51,6 +51,10 @@ class Clues:
         is_meant = self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None
         return type(number) is int and number == self.ranks > 1 and number not in site.literals and is_meant
 
+    def is_share(self, number: float, site: Site) -> bool:
+        """Whether a factor may be this rank's part of a total that the step has all-reduced."""
+        return bool(self.totals) and number not in site.literals and _WORLD_SIZE.search(site.names_around) is not None
+
     def is_size(self, number: float) -> bool:
         """Whether it is the length of the batch's axis, times that of some others."""
         sizes = {*self.sizes.own_parts, *self.sizes.counts}
