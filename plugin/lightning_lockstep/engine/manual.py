@@ -12,8 +12,8 @@ from lightning_lockstep.engine.records import Totals
 from lightning_lockstep.engine.step import Backward, Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
+from lightning_lockstep.losses.replay.values import LocalValue
 from lightning_lockstep.losses.step_loss import LocalLoss
-from lightning_lockstep.losses.values import LocalValue
 from lightning_lockstep.losses.weighting import Window
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Parts
-from lightning_lockstep.losses.joining import GlobalValue
+from lightning_lockstep.losses.replay.joining import GlobalValue
 
 
 class Accumulation(NamedTuple):

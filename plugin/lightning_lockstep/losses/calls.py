@@ -26,6 +26,7 @@ _ALIASES = {
     "__eq__": "eq",
 }
 _POINTWISE = {"__rsub__", "__rdiv__", "__rpow__", "__floordiv__", "__and__", "__or__", "__invert__", "where", "clip"}
+_HOLDERS = (SimpleNamespace, torch.distributions.Distribution)
 _MOST_DEPTH = 6
 
 CASTS = {"to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "long", "int", "bool"}
@@ -72,6 +73,10 @@ class Call:
             named = [named]
         return [dim % max(count, 1) for dim in named] if isinstance(named, list | tuple) and named else [*range(count)]
 
+    def replace_first(self, tensor: Tensor) -> None:
+        self.args = tensor, *self.args[1:]
+        self.tensors[0] = tensor
+
     def opaque(self, reason: Reason) -> Opaque:
         return Opaque(Remark(reason, self.site.place))
 
@@ -86,7 +91,10 @@ def _plain_name(name: str) -> tuple[str, bool]:
 def name_of(function: Any) -> tuple[str, bool]:
     """A function's name, or that of the property that it reads, and whether it works in place."""
     name = getattr(function, "__name__", "unnamed")
-    return _plain_name(getattr(function.__self__, "__name__", name) if name == "__get__" else name)
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", name)
+        name = "stored_grad" if name == "grad" else name  # `torch.autograd.grad` has that name too.
+    return _plain_name(name)
 
 
 @cache
@@ -108,9 +116,7 @@ def leaves_in(value: Any, depth: int = 0) -> list[Any]:
         items = value.values()
     elif isinstance(value, Tensor | nn.Module | type) or not hasattr(value, "__dict__"):
         return [value]
-    elif is_dataclass(value) or isinstance(value, SimpleNamespace | torch.distributions.Distribution):
-        items = vars(value).values()
-    elif hasattr(type(value), "to"):
+    elif is_dataclass(value) or isinstance(value, _HOLDERS) or hasattr(type(value), "to"):
         items = vars(value).values()
     else:
         return [value]

@@ -7,7 +7,12 @@ from types import CodeType
 from typing import NamedTuple
 
 _NOT_THE_USERS = ("torch.", "torchmetrics.metric", "lightning.", "pytorch_lightning.", "lightning_fabric.")
-_OURS = ("lightning_lockstep.losses.", "lightning_lockstep.adapters.", "lightning_lockstep.engine.", "lightning_lockstep.strategies.")
+_OURS = (
+    "lightning_lockstep.losses.",
+    "lightning_lockstep.adapters.",
+    "lightning_lockstep.engine.",
+    "lightning_lockstep.strategies.",
+)
 _AROUND_THE_STEP = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 

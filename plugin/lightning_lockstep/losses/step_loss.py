@@ -11,15 +11,15 @@ from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.records import Field, Fields, Part, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.losses import shares
-from lightning_lockstep.losses.formula import Formula, formula_of
-from lightning_lockstep.losses.joining import GlobalValue, Joiner
-from lightning_lockstep.losses.pairs import as_number
-from lightning_lockstep.losses.recorder import Recorder
+from lightning_lockstep.losses.recording.recorder import Recorder
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.replay import shares
+from lightning_lockstep.losses.replay.formula import Formula, formula_of
+from lightning_lockstep.losses.replay.joining import GlobalValue, Joiner
+from lightning_lockstep.losses.replay.pairs import as_number
+from lightning_lockstep.losses.replay.values import LocalValue
+from lightning_lockstep.losses.rules.tail import without_detach
 from lightning_lockstep.losses.tags import Node, Opaque, Tag
-from lightning_lockstep.losses.tail import without_detach
-from lightning_lockstep.losses.values import LocalValue
 from lightning_lockstep.losses.weighting import read_weight
 
 _NAME = "the loss"

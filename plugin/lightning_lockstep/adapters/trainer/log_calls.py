@@ -10,9 +10,9 @@ import torch
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Field, Part, Parts
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.losses.pairs import pair_field, total_of
+from lightning_lockstep.losses.replay.pairs import pair_field, total_of
+from lightning_lockstep.losses.replay.values import LocalValue, RestSpec, own_mean
 from lightning_lockstep.losses.step_loss import StepLosses
-from lightning_lockstep.losses.values import LocalValue, RestSpec, own_mean
 from lightning_lockstep.metrics.metric_states import MetricState, state_field
 
 _OWN = "a rank's own value, to be added or compared"

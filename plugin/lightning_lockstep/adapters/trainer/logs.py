@@ -20,10 +20,10 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.losses.pairs import as_number
+from lightning_lockstep.losses.replay.pairs import as_number
+from lightning_lockstep.losses.replay.values import LocalValue
 from lightning_lockstep.losses.step_loss import LocalLoss
 from lightning_lockstep.losses.tags import Join, Reduction
-from lightning_lockstep.losses.values import LocalValue
 from lightning_lockstep.metrics.metric_states import read_state
 
 _OUTSIDE_BATCHES = BatchPlan.even(1)

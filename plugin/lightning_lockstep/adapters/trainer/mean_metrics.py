@@ -17,10 +17,10 @@ from lightning_lockstep.adapters.patches import Wrapped
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.losses.pairs import as_number
+from lightning_lockstep.losses.replay.pairs import as_number
+from lightning_lockstep.losses.replay.values import LocalValue
 from lightning_lockstep.losses.sites import calling_site
 from lightning_lockstep.losses.tags import Node, Opaque, Shared
-from lightning_lockstep.losses.values import LocalValue
 
 
 class _UpdateName(NamedTuple):

@@ -24,8 +24,8 @@ from lightning_lockstep.data.rows import copied, has_rows, join_rows, take_rows
 from lightning_lockstep.engine.records import Totals
 from lightning_lockstep.engine.step import Backward
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.losses.replay.values import LocalValue, own_mean
 from lightning_lockstep.losses.step_loss import LocalLoss, like
-from lightning_lockstep.losses.values import LocalValue, own_mean
 
 T = TypeVar("T")
 

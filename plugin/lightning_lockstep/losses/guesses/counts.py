@@ -1,165 +1,102 @@
 """Whether a Python number is a constant, or counts this rank's data as `len(x)` does. A count is added up over ranks.
 
-A number has no history, so each rank gathers evidence, and the verdict follows once the ranks have compared numbers.
+A literal is a constant. Any other number has no history, so each rank gathers evidence, and the verdict follows once
+the ranks have compared their numbers.
 """
 
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from math import exp, isclose, prod
-from typing import NamedTuple
+from math import exp, isclose, isfinite
 
-from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
+from lightning_lockstep.losses.guesses.clues import EPSILON, Clues
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.sites import Site
-from lightning_lockstep.losses.tags import Evidence, Join, Node, Number, Opaque
+from lightning_lockstep.losses.tags import Evidence, Join, Node, Number
 
-_EPSILON = 1e-3  # the most that a step adds to a count to keep it from 0
-# A number that only equals the batch size or the number of ranks is a coincidence, unless the code has such a name.
+# A factor that only equals the batch size is a coincidence, unless its expression has such a name.
 _SIZE = re.compile(r"\b(len|shape|numel|n|N|B|bs|bsz|num_graphs)\b|size|samples")
-_WORLD_SIZE = re.compile(r"world|devices|gpus|ranks|replicas|processes", re.IGNORECASE)
 _LARGEST_ROOT = 1e5
 _LARGEST_LOGARITHM = 25
 
-Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes go by samples
+
+def constant(number: float, site: Site, clues: Clues, is_factor: bool = False) -> Number:
+    """For a number that is not next to a sum. It may still be a batch size, or the root or logarithm of one."""
+    may_count = _is_made_of_size(number, clues)
+    if is_factor and number in clues.sizes.own_parts and _SIZE.search(site.names):
+        may_count |= number > 1 or clues.has_read_size
+    if is_factor and type(number) is int and number > 1:
+        may_count |= any(escape.number == number for escape in clues.escapes)
+    if not may_count:
+        clues.constants[site] = number
+    is_unsure = may_count and clues.constants.get(site) != number
+    remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place) if is_unsure else None
+    return Number(value=number, is_literal=False, remark=remark)
 
 
-class Escape(NamedTuple):
-    """A part of a tail that the step has turned into a Python number. That is None if it was only compared."""
+def summand(number: int, site: Site, clues: Clues) -> Number:
+    """For a number that is added to a sum, as in `mask.numel() - mask.sum()`."""
+    is_size = clues.has_read_size and clues.is_size(number)
+    evidence = Evidence(number * clues.sizes.kept, may_count=is_size, looks_like_count=is_size and number > 1)
+    return Number(value=number, join=Join.COUNT, place=site.place, evidence=evidence)
 
-    node: Node | Opaque
-    number: float | None
+
+def divisor(number: float, site: Site, clues: Clues, is_divided: bool = False, is_inverse: bool = False) -> Number:
+    """For a number that divides a sum, or multiplies it if it `is_inverse`. The sum may have its count already."""
+    evidence = Evidence()
+    if not is_divided and isfinite(number):
+        evidence = _evidence(1 / number if is_inverse else number, clues, is_inverse)
+    remark = None if evidence.looks_like_count else constant(number, site, clues).remark
+    if is_inverse and not is_divided and type(number) is int and number == clues.ranks > 1:
+        remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place)  # It may be the number of ranks after all.
+    return Number(
+        value=number,
+        join=Join.INVERSE if is_inverse else Join.COUNT,
+        place=site.place,
+        evidence=evidence._replace(units=evidence.units * clues.sizes.kept),
+        is_per_sample=not clues.escapes,
+        remark=remark,
+    )
 
 
-@dataclass
-class Clues:
-    """What a step has done so far that can explain a number.
+def _evidence(number: float, clues: Clues, is_inverse: bool) -> Evidence:
+    count = Evidence(units=number, may_count=1, looks_like_count=1)
+    if any(isclose(number * clues.ranks, total, rel_tol=1e-6) for total in clues.totals):
+        return count  # Each rank stands for its part of an all-reduced count.
+    if any(isclose(number, total, rel_tol=1e-6) for total in clues.totals):
+        return count._replace(units=number / clues.ranks)
 
-    `constants` outlasts the step. It has the numbers that have shown at their sites that they are no batch size.
-    """
+    sums = [each.number for each in clues.escapes if isinstance(each.node, Node) and each.node.holds_sum]
+    sums_read = [each for each in sums if each is not None]
+    if any(abs(number - each) < EPSILON for each in (*sums_read, sum(sums_read)) if each):
+        return count
+    is_size = clues.is_size(number) and round(number) > 0
+    is_floor = number <= 1 and (0 in sums_read or (clues.is_size(0) and not is_size))
+    if is_floor and not is_inverse:
+        return count._replace(units=0)
+    if is_size and (clues.has_read_size or round(number) in clues.sizes.counts):
+        return count
+    if is_inverse:
+        return Evidence()
+    if clues.has_communicated or (clues.has_read_size and clues.is_size(number / 2)):
+        return count
 
-    sizes: BatchSizes
-    ranks: int
-    constants: dict[Site, float]
-    read: set[Shape] = field(default_factory=set)  # by the step, through `len`, `shape`, `size` or `numel`
-    reduced: set[Shape] = field(default_factory=set)
-    escapes: list[Escape] = field(default_factory=list)
-    totals: list[float] = field(default_factory=list)  # It has read these off its own collectives.
-    has_communicated: bool = False
+    is_whole = abs(number - round(number)) < EPSILON and round(number) > 0
+    is_another_size = any(number in shape for shape, _ in clues.read | clues.reduced)
+    is_likely = is_whole and (is_size or (clues.has_read_size and not is_another_size))
+    return Evidence(
+        units=number,
+        may_count=is_whole,
+        looks_like_count=is_likely,
+        is_unsure_if_equal=is_likely,
+        is_unsure_if_different=not is_size and (number == 1 or bool(sums_read)),
+    )
 
-    def is_world_size(self, number: float, site: Site) -> bool:
-        is_meant = self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None
-        return type(number) is int and number == self.ranks > 1 and number not in site.literals and is_meant
 
-    def is_share(self, number: float, site: Site) -> bool:
-        """Whether a factor may be this rank's part of a total that the step has all-reduced."""
-        return bool(self.totals) and number not in site.literals and _WORLD_SIZE.search(site.names_around) is not None
-
-    def is_size(self, number: float) -> bool:
-        """Whether it is the length of the batch's axis, times that of some others."""
-        sizes = {*self.sizes.own_parts, *self.sizes.counts}
-        others = {size for shape, _ in self.read for size in shape}
-        for shape, axes in self.read | self.reduced:
-            for axis in axes:
-                ends = range(axis + 1, len(shape) + 1)
-                sizes.update(prod(shape[start:end]) for start in range(axis + 1) for end in ends)
-                sizes.update(shape[axis] * size for size in (*shape, *others))
-        return round(number) in sizes and abs(number - round(number)) < _EPSILON
-
-    @property
-    def has_read_size(self) -> bool:
-        return any(axes for _, axes in self.read)
-
-    @property
-    def has_read_numbers(self) -> bool:
-        return bool(self.escapes) and any(escape.number is not None for escape in self.escapes)
-
-    def assume_size_is_read(self) -> None:
-        """Where that cannot be seen, as for the length of a list."""
-        self.read.update(((size,), (0,)) for size in self.sizes.own_parts)
-
-    def escaped_as(self, number: object) -> Node | Opaque | None:
-        """The node that this very number was read from."""
-        return next((escape.node for escape in reversed(self.escapes) if escape.number is number), None)
-
-    def floored(self, number: float) -> Node | None:
-        """The count that `number` stands in for, as the 1 does in `max(1, mask.sum())`."""
-        compared = (escape.node for escape in reversed(self.escapes) if escape.number is None)
-        return next((node for node in compared if isinstance(node, Node) and node.value <= number <= 1), None)
-
-    def was_compared(self, node: Node) -> bool:
-        return any(escape.node is node and escape.number is None for escape in self.escapes)
-
-    def constant(self, number: float, site: Site, is_factor: bool) -> Number:
-        """For a number that is not next to a sum. It may still be a batch size, or the root or logarithm of one."""
-        may_count = False
-        if is_factor:
-            is_meant = _SIZE.search(site.names) is not None and (number > 1 or self.has_read_size)
-            may_count = number in self.sizes.own_parts and is_meant
-            may_count |= type(number) is int and number > 1 and any(each.number == number for each in self.escapes)
-        may_count |= self._is_made_of_size(number)
-        if not may_count:
-            self.constants[site] = number
-        is_unsure = may_count and self.constants.get(site) != number
-        remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place) if is_unsure else None
-        return Number(value=number, is_literal=False, remark=remark)
-
-    def summand(self, number: int, site: Site) -> Number:
-        """For a number that is added to a sum, as in `mask.numel() - mask.sum()`."""
-        is_size = self.has_read_size and self.is_size(number)
-        evidence = Evidence(number * self.sizes.kept, may_count=is_size, looks_like_count=is_size and number > 1)
-        return Number(value=number, join=Join.COUNT, place=site.place, evidence=evidence)
-
-    def divisor(self, number: float, site: Site, is_divided: bool, is_inverse: bool) -> Number:
-        """For a number that divides a sum, or multiplies it if it `is_inverse`."""
-        evidence = Evidence() if is_divided else self._evidence(1 / number if is_inverse else number, is_inverse)
-        remark = None if evidence.looks_like_count else self.constant(number, site, is_factor=False).remark
-        if is_inverse and not is_divided and type(number) is int and number == self.ranks > 1:
-            remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place)
-        return Number(
-            value=number,
-            join=Join.INVERSE if is_inverse else Join.COUNT,
-            place=site.place,
-            evidence=evidence._replace(units=evidence.units * self.sizes.kept),
-            is_per_sample=not self.escapes,
-            remark=remark,
-        )
-
-    def _is_made_of_size(self, number: float) -> bool:
-        if not (self.has_read_size and 0 < number < _LARGEST_ROOT) or number == int(number):
-            return False
-        made = [number**2, *((exp(number), 2**number) if number < _LARGEST_LOGARITHM else ())]
-        return any(round(each) > 1 and isclose(each, round(each)) and self.is_size(each) for each in made)
-
-    def _evidence(self, number: float, is_inverse: bool) -> Evidence:
-        count = Evidence(units=number, may_count=1, looks_like_count=1)
-        escaped = [each.number for each in self.escapes if each.number is not None and _is_sum(each.node)]
-        if any(isclose(number, total, rel_tol=1e-6) for total in self.totals):
-            return Evidence()
-        if any(isclose(number * self.ranks, total, rel_tol=1e-6) for total in self.totals):
-            return count
-        if any(abs(number - each) < _EPSILON for each in escaped if each):
-            return count
-        is_size = self.is_size(number) and round(number) > 0
-        if number <= 1 and not is_inverse and (0 in escaped or (self.is_size(0) and not is_size)):
-            return count._replace(units=0)
-        if is_size and (self.has_read_size or round(number) in self.sizes.counts):
-            return count
-        if is_inverse:
-            return Evidence()
-        if self.has_communicated or (self.has_read_size and self.is_size(number / 2)):
-            return count
-
-        is_whole = abs(number - round(number)) < _EPSILON and round(number) > 0
-        is_another_size = any(number in shape for shape, _ in self.read | self.reduced)
-        is_likely = is_whole and (is_size or (self.has_read_size and not is_another_size))
-        return Evidence(
-            units=number,
-            may_count=is_whole,
-            looks_like_count=is_likely,
-            is_unsure_if_equal=is_likely,
-            is_unsure_if_different=not is_size and (number == 1 or bool(escaped)),
-        )
+def _is_made_of_size(number: float, clues: Clues) -> bool:
+    if not 0 < number < _LARGEST_ROOT or number == int(number) or not clues.has_read_size:
+        return False
+    made = [number**2, *((exp(number), 2**number) if number < _LARGEST_LOGARITHM else ())]
+    return any(round(each) > 1 and isclose(each, round(each)) and clues.is_size(each) for each in made)
 
 
 class Verdicts:
@@ -188,7 +125,3 @@ class Verdicts:
             return was_count, Reason.TAKEN_FOR_COUNT if was_count and not is_count else None
         self._earlier[key] = number, is_count
         return is_count, Reason.TAKEN_FOR_COUNT if is_count and total.is_unsure_if_equal else None
-
-
-def _is_sum(tag: Node | Opaque) -> bool:
-    return isinstance(tag, Node) and tag.holds_sum

@@ -23,8 +23,6 @@ JOINS = {
 NORMS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
 SPREADS = ("var", "std")
 PRODUCTS = ("matmul", "mm", "mv", "dot", "inner", "einsum", "tensordot")
-ENTROPIES = ("cross_entropy", "nll_loss")
-_TINY = 1e-100
 _LOSS_JOINS = {"sum": Join.SUM, "mean": Join.MEAN, "batchmean": Join.MEAN}
 
 
@@ -48,7 +46,8 @@ def reduced_dims(call: Call) -> list[int] | None:
 
 def label_weights(call: Call) -> Tensor | None:
     """What each label adds to the divisor of a mean cross-entropy. None for any other call."""
-    if call.name not in ENTROPIES or loss_reduction(call.kwargs) != "mean" or call.args[1].is_floating_point():
+    is_entropy = call.name in ("cross_entropy", "nll_loss")
+    if not is_entropy or loss_reduction(call.kwargs) != "mean" or call.args[1].is_floating_point():
         return None
     labels, weight = call.args[1], call.kwargs["weight"]
     is_kept = labels != call.kwargs["ignore_index"]
@@ -107,17 +106,9 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
         count = count_of(call.kwargs["weight"] if how else ~source.isnan())
     if rows.scale is None:
         return part(join, result.clone(), count)
-    if how or join not in (Join.SUM, Join.MEAN):
+    if how or join not in (Join.SUM, Join.MEAN) or rows.scale.node.opaque is not None:
         return None
     return rescaled(part(join, unscaled(result, rows.scale), count), rows.scale, result)
-
-
-def mean_of(total: Reduction, units: Reduction) -> Reduction:
-    """With label smoothing, labels that weigh nothing still add to the total. A tiny count keeps that in the mean."""
-    value, count = total.value.double(), units.value.double()
-    divisor = count.clamp(min=_TINY)
-    weight = count_of(torch.where(value.detach() == 0, count, divisor))
-    return replace(total, value=value / divisor, join=Join.MEAN, count=weight * total.count, holds_sum=False)
 
 
 def tally_of(call: Call, result: Tensor, kept: float) -> Operation:

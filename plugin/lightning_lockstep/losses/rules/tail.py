@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
-from lightning_lockstep.losses.guesses.counts import Clues
+from lightning_lockstep.losses.guesses import counts
+from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Reduction, Shared, Tag
 
@@ -37,7 +38,9 @@ class _CannotReplay(Exception):
 
 def follow_tail(call: Call, result: Tensor, position: int | None, clues: Clues) -> Node | Opaque:
     """The tag for the result of a call that has nodes among its tensors, and no rows."""
-    opaque = next(filter(None, (getattr(tag, "opaque", tag) for tag in call.tags if isinstance(tag, Node | Opaque))), None)
+    opaque = next(
+        filter(None, (getattr(tag, "opaque", tag) for tag in call.tags if isinstance(tag, Node | Opaque))), None
+    )
     is_small = all(each.numel() <= MOST_ELEMENTS for each in (result, *call.tensors))
     if not is_small or _RANDOM.search(call.name):
         return opaque or call.opaque(Reason.HIDDEN)
@@ -150,11 +153,13 @@ def _operation(call: Call, result: Tensor, position: int | None, clues: Clues) -
         _weigh_number(call, node, clues)
     elif is_pointwise(call.name):
         for number in (each for each in inputs if isinstance(each, Number) and each.value not in call.site.literals):
-            number.remark = clues.constant(number.value, call.site, is_factor=False).remark
+            number.remark = counts.constant(number.value, call.site, clues).remark
 
     sums = [each for each in node.inputs if each.holds_sum]
     is_ratio = call.name == "div" and len(node.inputs) == 2 and node.inputs[1].holds_sum
-    has_count = call.name in ("mul", "div") and any(isinstance(each, Number) and each.evidence.looks_like_count for each in node.inputs)
+    has_count = call.name in ("mul", "div") and any(
+        isinstance(each, Number) and each.evidence.looks_like_count for each in node.inputs
+    )
     node.holds_sum = bool(sums) and not is_ratio
     node.is_divided = has_count or all(each.is_divided for each in sums)
     if position is not None:
@@ -176,7 +181,9 @@ def _weigh_number(call: Call, node: Operation, clues: Clues) -> None:
             return _replace(node, place, _at_least(own, 0.0))
         if call.name == "div" and other.holds_sum and call.tag_of(given) is Shared.SENT:
             # Each rank stands for its part of this total, so that a stand-in's part is left out.
-            return _replace(node, place, Reduction(value=given.double() / clues.ranks, join=Join.SUM, place="", holds_sum=True))
+            return _replace(
+                node, place, Reduction(value=given.double() / clues.ranks, join=Join.SUM, place="", holds_sum=True)
+            )
         # A count may have been made a tensor again, or summed up from a tensor that was not known to have rows.
         if not (is_product and other.holds_sum) or call.tag_of(given) is not None or given.numel() != 1:
             return
@@ -192,17 +199,19 @@ def _weigh_number(call: Call, node: Operation, clues: Clues) -> None:
     if not is_product:
         if not is_followed:
             is_next_to_sum = other.holds_sum and type(given) is int
-            number = clues.summand(given, call.site) if is_next_to_sum else clues.constant(given, call.site, False)
+            number = (
+                counts.summand(given, call.site, clues) if is_next_to_sum else counts.constant(given, call.site, clues)
+            )
             _replace(node, place, number)
     elif not other.holds_sum or (given == 0 and call.name == "mul"):
         if isinstance(own, Number):
-            _replace(node, place, clues.constant(given, call.site, is_factor=True))
+            _replace(node, place, counts.constant(given, call.site, clues, is_factor=True))
     elif call.name == "mul" and not other.is_divided and clues.is_world_size(given, call.site):
         _replace(node, place, Number(value=1))  # as it is in one process
     elif call.name == "div" and (count := clues.floored(given)) is not None:
         _replace(node, place, _at_least(count, given))
     elif not is_followed or (call.name == "div" and own.holds_sum):
-        _replace(node, place, clues.divisor(given, call.site, other.is_divided, is_inverse=call.name == "mul"))
+        _replace(node, place, counts.divisor(given, call.site, clues, other.is_divided, is_inverse=call.name == "mul"))
 
 
 def _replace(node: Operation, place: int, operand: Node) -> None:

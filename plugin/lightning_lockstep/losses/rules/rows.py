@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_lockstep.losses.axes import axes_after
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
-from lightning_lockstep.losses.guesses.counts import Clues
-from lightning_lockstep.losses.reductions import PRODUCTS, reduced_dims, reduction_of
+from lightning_lockstep.losses.guesses import counts
+from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.rules.axes import axes_after
+from lightning_lockstep.losses.rules.reductions import PRODUCTS, reduced_dims, reduction_of
+from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.tags import Node, Number, Opaque, Order, Rows, Scale, Shared, Tag
-from lightning_lockstep.losses.tail import MOST_ELEMENTS
 
 # These mix the entries along a dimension. Each has the position of that argument, and its default.
 _MIXING: dict[str, tuple[int, int | None]] = {
@@ -103,7 +104,9 @@ def _concatenated(call: Call, rows: Rows, clues: Clues) -> Tag:
     others = [tensor for tensor, tag in zip(call.tensors, call.tags, strict=True) if not isinstance(tag, Rows)]
     if any(tensor.dim() > 1 and len(tensor) and clues.sizes.rows_by_size(tensor) is None for tensor in others):
         return call.opaque(Reason.RELATES)
-    return rows if len(call.tensors) == 1 and rows.per_sample else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_part)
+    return (
+        rows if len(call.tensors) == 1 and rows.per_sample else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_part)
+    )
 
 
 def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows) -> Tag:
@@ -148,7 +151,7 @@ def _scale(call: Call, operands: list[tuple[Tensor, Rows]], clues: Clues) -> Sca
         if isinstance(source := clues.escaped_as(number), Node) and isinstance(number, float):
             nodes = [source]
         elif number == int(number) > 0 and not scales and number not in call.site.literals:
-            return Scale(clues.divisor(number, call.site, is_divided=False, is_inverse=False), divides=True)
+            return Scale(counts.divisor(number, call.site, clues), divides=True)
     if nodes:
         if not nodes[0].value.is_floating_point() and not is_pointwise(call.name):
             return None  # It is a length or an index.
@@ -163,11 +166,11 @@ def _scale(call: Call, operands: list[tuple[Tensor, Rows]], clues: Clues) -> Sca
     is_shared = len(scales) == len(call.tensors) and all(each.node is scales[0].node for each in scales)
     if (is_linear and len(scales) == 1) or (call.name in ("add", "sub", "where") and is_shared and len(scales) > 1):
         return scales[0]
-    if call.name in ("isnan", "isinf", "isfinite"):
+    if call.name in ("isnan", "isinf", "isfinite", "sign"):
         return None
     for scale in scales:
         if not isinstance(number := scale.node, Number):
-            return call.opaque(Reason.RELATES)
+            return number.opaque or call.opaque(Reason.RELATES)
         if call.name in ("add", "sub") and number.evidence.looks_like_count and type(number.value) is int:
             return Opaque(Remark(Reason.HIDDEN, number.place))
     return None

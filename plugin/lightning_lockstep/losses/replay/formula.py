@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lightning_lockstep.losses.calls import name_of
 from lightning_lockstep.losses.remarks import Reason, Remark
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Piece, Reduction, Tag
-from lightning_lockstep.losses.tail import NAMESPACES
+from lightning_lockstep.losses.rules.tail import NAMESPACES
+from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Piece, Tag
 
 
 class Leaf(NamedTuple):
@@ -89,7 +89,11 @@ def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
     if isinstance(tag, Piece):
         tag = Opaque(Remark(Reason.HIDDEN, ""))
     if isinstance(tag, Opaque):
-        tag = Constant(value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64), join=Join.MEAN, opaque=tag)
+        tag = Constant(
+            value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64),
+            join=Join.MEAN,
+            opaque=tag,
+        )
     if not isinstance(tag, Node):
         formula.rest.append((1.0, tensor))
         return formula
@@ -122,7 +126,11 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
     while pending:
         coefficient, node = pending.pop()
         is_plain = isinstance(node, Operation) and not node.kwargs and len(node.args) == len(node.inputs) <= 2
-        if not is_plain or any(each.value.requires_grad for each in node.inputs if type(each) is not Number) > node.value.requires_grad:  # type: ignore[attr-defined]
+        if (
+            not is_plain
+            or any(each.value.requires_grad for each in node.inputs if type(each) is not Number)
+            > node.value.requires_grad
+        ):  # type: ignore[attr-defined]
             found.append((coefficient, node))
             continue
         assert isinstance(node, Operation)
@@ -132,7 +140,12 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
             pending.append((-coefficient if name == "__rsub__" else coefficient, first))
         elif name == "neg":
             pending.append((-coefficient, first))
-        elif name in ("mul", "div") and type(last) is Number and last.join is Join.NUMBER and (last.value or name == "mul"):
+        elif (
+            name in ("mul", "div")
+            and type(last) is Number
+            and last.join is Join.NUMBER
+            and (last.value or name == "mul")
+        ):
             formula.remarks += filter(None, [last.remark])
             if last.value == 0 and last.is_literal:
                 formula.rest.append((coefficient, node.value))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.comm.agreement import Scalar
-from lightning_lockstep.losses.formula import Formula, OwnTerm
-from lightning_lockstep.losses.joining import GlobalValue, JoinedLeaf, JoinedTerm, Joiner
+from lightning_lockstep.losses.replay.formula import Formula, OwnTerm
+from lightning_lockstep.losses.replay.joining import GlobalValue, JoinedLeaf, JoinedTerm, Joiner
 from lightning_lockstep.losses.tags import Join, Node, Number, Opaque, Reduction
 
 

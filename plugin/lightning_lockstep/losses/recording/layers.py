@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_lockstep.losses.axes import axis_by_size
 from lightning_lockstep.losses.calls import leaves_in
-from lightning_lockstep.losses.compiled import keep_from_compiler
+from lightning_lockstep.losses.recording.compiled import keep_from_compiler
+from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.rules.axes import axis_by_size
 from lightning_lockstep.losses.sites import calling_site
 from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Shared, Tag
-from lightning_lockstep.losses.tape import Tape
 
 if TYPE_CHECKING:
-    from lightning_lockstep.losses.recorder import Recorder
+    from lightning_lockstep.losses.recording.recorder import Recorder
 
 # Torch calls this attribute in the place of a module's hooks and `forward`. Unlike a hook, it leaves fused paths on.
 _ATTRIBUTE = "_compiled_call_impl"
@@ -210,7 +210,7 @@ class Layers:
         if visit.outer is None:
             self._open_gates(gate.module)
         (self._first_visits if visit.outer is None else visit.outer.inner).append(visit)
-        visit.state = tape.calls, tape.settings, {*tape.clues.read}, {*tape.clues.reduced}, [*tape.clues.escapes]
+        visit.state = tape.calls, tape.clues.settings, {*tape.clues.read}, {*tape.clues.reduced}, [*tape.clues.escapes]
         tape.scope = visit
         return visit
 
@@ -219,7 +219,7 @@ class Layers:
         is_hidden = tape.calls == calls  # It ran where the recorder cannot see, as TorchScript does.
         tape.scope = visit.outer
         known: Outputs = []
-        may_skip = visit.key is not None and settings == tape.settings
+        may_skip = visit.key is not None and settings == tape.clues.settings
         for output in outputs:
             if tape.has_tag(output) or not (is_hidden or output.requires_grad):
                 tag = tape.tag_of(output)

@@ -12,12 +12,12 @@ from torch import Tensor
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.device_numbers import Total
 from lightning_lockstep.comm.records import Field, Part, Parts, summed
-from lightning_lockstep.losses.formula import Leaf, Term
 from lightning_lockstep.losses.guesses.counts import Verdicts
-from lightning_lockstep.losses.pairs import as_number, sum_and_weight, total_of
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.replay.formula import Leaf, Term
+from lightning_lockstep.losses.replay.pairs import as_number, sum_and_weight, total_of
+from lightning_lockstep.losses.replay.values import MAY_COUNT, STACKED, RestSpec, TermName
 from lightning_lockstep.losses.tags import Evidence, Join
-from lightning_lockstep.losses.values import MAY_COUNT, STACKED, RestSpec, TermName
 
 _TOLERANCE = 1e-9  # of the variance of numbers that are equal, relative to their square
 _OVER_RANKS: dict[Join, Any] = {Join.MAX: torch.amax, Join.MIN: torch.amin, Join.LOGSUMEXP: torch.logsumexp}
@@ -126,13 +126,25 @@ class Joiner:
             given = [self.as_tensor(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
             try:
                 value = as_number(term.replay(given), self.device.type != "cpu")
-            except (RuntimeError, TypeError, IndexError, ValueError):  # All ranks have the same numbers, and fail alike.
+            except (
+                RuntimeError,
+                TypeError,
+                IndexError,
+                ValueError,
+            ):  # All ranks have the same numbers, and fail alike.
                 remarks.append(Remark(Reason.HIDDEN, term.place))
                 return None
         return value if coefficient == 1 else value * coefficient, JoinedTerm(leaves, totals[0].divisor)
 
     def _leaf(
-        self, name: TermName, ranks: int, checks: Iterator[float], total: Total, parts: Parts, remarks: list[Remark], is_per_sample: bool
+        self,
+        name: TermName,
+        ranks: int,
+        checks: Iterator[float],
+        total: Total,
+        parts: Parts,
+        remarks: list[Remark],
+        is_per_sample: bool,
     ) -> JoinedLeaf:
         assert name.slot is not None
         leaf, same = name.term.leaves[name.slot - 1], _common(checks, ranks)
@@ -158,7 +170,9 @@ class Joiner:
             as_float = leaf._replace(dtype=torch.float64)
             stack = torch.stack([self.as_tensor(as_float, sum_and_weight(part)[0]) for part in parts[name]])
             joined = _OVER_RANKS[leaf.join](stack, 0)
-            return JoinedLeaf(joined if name.term.steps else as_number(joined, not joined.is_cpu), (stack == joined).sum(0))
+            return JoinedLeaf(
+                joined if name.term.steps else as_number(joined, not joined.is_cpu), (stack == joined).sum(0)
+            )
         return JoinedLeaf(total.mean)
 
 

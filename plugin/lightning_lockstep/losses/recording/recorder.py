@@ -12,13 +12,13 @@ from torch.utils._device import DeviceContext
 
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.losses.calls import leaves_in
-from lightning_lockstep.losses.compiled import CompiledCalls, keep_from_compiler
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
-from lightning_lockstep.losses.guesses.counts import Clues
-from lightning_lockstep.losses.layers import Layers
+from lightning_lockstep.losses.guesses.clues import Clues
+from lightning_lockstep.losses.recording.compiled import CompiledCalls, keep_from_compiler
+from lightning_lockstep.losses.recording.layers import Layers
+from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.sites import Site
 from lightning_lockstep.losses.tags import Shared, Tag
-from lightning_lockstep.losses.tape import Tape
 
 
 class Recorder(TorchFunctionMode):

@@ -8,9 +8,9 @@ import torch
 
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.records import Field
-from lightning_lockstep.losses.formula import Formula, OwnTerm, Term
-from lightning_lockstep.losses.pairs import as_number, as_numbers, pair_field
 from lightning_lockstep.losses.remarks import Remark
+from lightning_lockstep.losses.replay.formula import Formula, OwnTerm, Term
+from lightning_lockstep.losses.replay.pairs import as_number, as_numbers, pair_field
 from lightning_lockstep.losses.tags import Join, Number, Opaque, Reduction
 from lightning_lockstep.losses.weighting import nonzero
 

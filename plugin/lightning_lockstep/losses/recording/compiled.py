@@ -14,12 +14,13 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from lightning_lockstep.losses.calls import Call, name_of
-from lightning_lockstep.losses.reductions import ENTROPIES, SPREADS
+from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.rules.entropies import NAMES as ENTROPIES
+from lightning_lockstep.losses.rules.reductions import SPREADS
+from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.sites import NOWHERE, Site
 from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Tag
-from lightning_lockstep.losses.tail import MOST_ELEMENTS
-from lightning_lockstep.losses.tape import Tape
 
 _MOST_SIGHTINGS = 1024
 _MOST_LESSONS = 4  # What is unseen even then is out of sight for good.
@@ -127,7 +128,7 @@ class CompiledCalls:
         function = _functions[number]
         args, kwargs = tuple(map(tensor, given)), {key: tensor(each) for key, each in named.items()}
         args, kwargs = _as_a_mode_gets_them(function, args, kwargs)
-        call = tape.call_of(function, *name_of(function), args, kwargs, guesses=False)
+        call = tape.call_of(function, *name_of(function), args, kwargs, tape.known_tag)
         pairs = [(results, copies)] if isinstance(results, Tensor) else [*zip(results, copies, strict=True)]
         seen = self._next_sighting(call, pairs[0][1])
         call.known_site = seen.site if seen else NOWHERE
@@ -136,11 +137,10 @@ class CompiledCalls:
                 call.tags[place] = _as_now(seen.tags[place], tape) if seen else Opaque(Remark(Reason.HIDDEN, ""))
                 tape.is_surprised |= seen is None and call.tensors[place].requires_grad
         if before is not None and not isinstance(call.tags[0], Node):
-            call.args = before, *call.args[1:]
-            call.tensors[0] = before
+            call.replace_first(before)
         tape.follow(call, copies)
         for result, copy in pairs:
-            tape.put(result, tape.tag_of(copy) if tape.has_tag(copy) else None)
+            tape.put(result, tape.known_tag(copy))
 
     def _is_small(self, tensor: Tensor) -> bool:
         for shape in self._shapes:  # A comparison keeps a size symbolic, where a hash would not.

@@ -1,0 +1,166 @@
+"""What a step has taken out of torch into Python, where nothing can follow it. That may explain what comes back."""
+
+import re
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lockstep.losses.calls import Call, leaves_in
+from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
+from lightning_lockstep.losses.remarks import Reason, Remark
+from lightning_lockstep.losses.sites import Site, calling_site
+from lightning_lockstep.losses.tags import Node, Opaque, Operation, Rows, Shared, Tag
+
+SIZE_READS = {"shape", "size", "__len__", "numel", "nelement"}
+ESCAPES = {"item", "__float__", "__int__", "tolist", "numpy", "__array__", "__bool__"}
+EPSILON = 1e-3  # the most that a step adds to a count to keep it from 0
+
+_WORLD_SIZE = re.compile(r"world|devices|gpus|ranks|replicas|processes", re.IGNORECASE)
+_MOST_ESCAPES = 16
+_MOST_SETTINGS = 1024
+
+Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes go by samples
+
+
+class Escape(NamedTuple):
+    """A part of a tail that the step has turned into a Python number. That is None if it was only compared."""
+
+    node: Node | Opaque
+    number: float | None
+
+
+@dataclass
+class Clues:
+    """For one step.
+
+    Attributes:
+        constants: It outlasts the step, and has the numbers that have shown at their sites that they are no size.
+        read: The sizes that the step has asked for.
+        reduced: The sizes of the tensors that it has reduced over the batch.
+        totals: The numbers that it has read off its own collectives.
+        has_taken_last: A loop has come to the end of the rows, so its sum is taken to be of them all.
+        has_left_torch: The step has read rows or a reduction into Python.
+        settings: The sum of the floats that have gone into rows since then. It should be the same on all ranks.
+        detour: What to say if a tensor with a float for each sample has come back from there.
+    """
+
+    sizes: BatchSizes
+    ranks: int
+    constants: dict[Site, float]
+    read: set[Shape] = field(default_factory=set)
+    reduced: set[Shape] = field(default_factory=set)
+    escapes: list[Escape] = field(default_factory=list)
+    totals: list[float] = field(default_factory=list)
+    has_communicated: bool = False
+    has_taken_last: bool = False
+    has_left_torch: bool = False
+    settings: float = 0.0
+    detour: Remark | None = None
+    _rows_left_at: str | None = None
+
+    # Taking note
+
+    def note_size(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tag: Tag) -> None:
+        tensor = args[0]
+        if tensor.is_nested:
+            return
+        shape, axes = tensor.shape, tag.axes if isinstance(tag, Rows) else ()
+        dim = 0 if name == "__len__" else args[1] if len(args) > 1 else kwargs.get("dim")
+        if dim is not None:
+            self.read.add(((shape[dim],), (0,) if dim % len(shape) in axes else ()))
+        elif name in ("numel", "nelement"):
+            self.read.add(((tensor.numel(),), (0,) if axes else ()))
+        else:
+            self.read.add((shape, axes))
+
+    def assume_size_is_read(self) -> None:
+        """Where that cannot be seen, as for the length of a list."""
+        self.read.update(((size,), (0,)) for size in self.sizes.own_parts)
+
+    def note_escape(self, name: str, tag: Tag, result: Any) -> None:
+        is_number = type(result) in (int, float)
+        if isinstance(tag, Rows) and name in ("tolist", "numpy", "__array__"):
+            self._rows_left_at = self._rows_left_at or calling_site().place
+            self.sizes.has_loose_data = True
+            self.has_left_torch = True
+        elif isinstance(tag, Operation) and name == "__bool__":
+            self.escapes += [Escape(each, None) for each in tag.inputs if each.holds_sum and each.value.numel() == 1]
+        elif isinstance(tag, Node | Opaque) and is_number:
+            self.escapes.append(Escape(tag, result))
+            self.has_left_torch = True
+        elif tag in (Shared.SENT, Shared.AVERAGED) and is_number:
+            self.totals.append(result if tag is Shared.SENT else result * self.ranks)
+        del self.escapes[:-_MOST_ESCAPES]
+
+    def note_settings(self, call: Call, result: Tensor, has_rows: bool) -> None:
+        """A statistic of the batch may come back as a number or as a small tensor, such as class weights."""
+        is_new = call.name in ("tensor", "as_tensor") and self.sizes.rows_by_size(result) is None
+        for value in leaves_in((call.args, call.kwargs)) if has_rows or is_new or call.name == "to" else ():
+            if isinstance(value, Tensor):
+                is_setting = call.tag_of(value) is None and value.numel() <= _MOST_SETTINGS and _is_from_numpy(value)
+                value = value.detach().numpy() if is_setting else None
+            if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f":
+                self.settings += float(np.nan_to_num(np.abs(value), posinf=0).sum())
+
+    def rows_from_python(self, tensor: Tensor) -> Rows | None:
+        """For a new tensor. If rows have left torch, one of the batch's size is taken to be made of them."""
+        if self._rows_left_at is None or (rows := self.sizes.rows_by_size(tensor)) is None:
+            return None
+        if tensor.is_floating_point():
+            self.detour = Remark(Reason.HIDDEN, self._rows_left_at)
+        return rows
+
+    def note_rows_from_numpy(self, tensor: Tensor) -> None:
+        if self._rows_left_at is not None and _is_from_numpy(tensor):
+            self.rows_from_python(tensor)
+
+    # Explaining a number
+
+    @property
+    def has_read_size(self) -> bool:
+        return any(axes for _, axes in self.read)
+
+    def is_size(self, number: float) -> bool:
+        """Whether it is the length of the batch's axis, times that of some others."""
+        sizes = {*self.sizes.own_parts, *self.sizes.counts}
+        others = {size for shape, _ in self.read for size in shape}
+        for shape, axes in self.read | self.reduced:
+            for axis in axes:
+                ends = range(axis + 1, len(shape) + 1)
+                sizes.update(prod(shape[start:end]) for start in range(axis + 1) for end in ends)
+                sizes.update(shape[axis] * size for size in (*shape, *others))
+        return round(number) in sizes and abs(number - round(number)) < EPSILON
+
+    def is_world_size(self, number: object, site: Site) -> bool:
+        """A number that only equals it is a coincidence, unless the code around it has to do with ranks."""
+        is_equal = type(number) is int and number == self.ranks > 1 and number not in site.literals
+        return is_equal and (self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None)
+
+    def is_share(self, number: object, site: Site) -> bool:
+        """Whether a factor may be this rank's part of a total that the step has all-reduced."""
+        return bool(self.totals) and number not in site.literals and _WORLD_SIZE.search(site.names_around) is not None
+
+    def escaped_as(self, number: object) -> Node | Opaque | None:
+        """What this very number was read from."""
+        for escape in reversed(self.escapes):
+            if escape.number is number:
+                return escape.node
+        return None
+
+    def was_compared(self, node: Node) -> bool:
+        return any(escape.node is node and escape.number is None for escape in self.escapes)
+
+    def floored(self, number: float) -> Node | None:
+        """The count that `number` stands in for, as the 1 does in `max(1, mask.sum())`."""
+        compared = (escape.node for escape in reversed(self.escapes) if escape.number is None and number <= 1)
+        return next((node for node in compared if isinstance(node, Node) and node.value <= number), None)
+
+
+def _is_from_numpy(tensor: Tensor) -> bool:
+    """A mode does not see `torch.from_numpy`, but its result borrows its memory."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
+    return is_plain and not tensor.untyped_storage().resizable()

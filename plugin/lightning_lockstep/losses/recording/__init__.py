@@ -1,0 +1,1 @@
+"""Seeing the calls that a step makes to torch, and keeping the tags of their results."""
