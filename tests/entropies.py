@@ -1,4 +1,4 @@
-"""Losses with cross-entropies in them, for a model whose batches are sample ids. They read nothing from a device."""
+"""Losses, most with cross-entropies in them, for a model whose batches are sample ids. They read nothing from a device."""
 
 import lightning as L
 import torch
@@ -101,7 +101,14 @@ COMPOUND = {
         + m.spread.mean()
     ),
 }
-LOSSES = ALONE | COMPOUND
+OTHERS = {
+    "a sum": lambda m, ids: m.errors(ids).sum() / 10,
+    "a sum by the length": lambda m, ids: m.errors(ids).sum() / len(ids),
+    "masked, with a root": lambda m, ids: ((m.errors(ids) * (ids % 3 + 1)).sum() / (ids % 3 + 1).sum()).sqrt(),
+    "by class": lambda m, ids: (m.scores(ids).sigmoid().sum((0, 1)) / (m.scores(ids).square().sum((0, 1)) + 1)).mean(),
+    "the worst and a spread": lambda m, ids: m.errors(ids).max() + m.hidden(ids).var(),
+}
+LOSSES = ALONE | COMPOUND | OTHERS
 
 
 class Seen(L.Callback):

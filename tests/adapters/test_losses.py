@@ -1,4 +1,4 @@
-"""Losses that are no means over samples: cross-entropies, `loss_weight`, and sums."""
+"""Losses that are no means over samples, in a fit. `tests.losses` has many more forms, without a Trainer."""
 
 from functools import partial
 
@@ -131,15 +131,9 @@ def test_the_loss_may_be_logged_without_its_graph_and_term_by_term():
     assert assert_as_one_process({"logging": partial(Logging, None)}, tolerance=1e-6) == {}
 
 
-def test_a_rank_without_labels_hides_the_rest_of_its_loss_from_the_logs_only():
-    def loss(model, ids):
-        return model.by_token(ids, gappy=True) + model.squares(ids)
-
-    by_rank, told = on_ranks(classifiers({"gappy": loss}))["gappy"]
-    expected = plain(Classifier(loss), [*loader(13, 6)] * 2)
-    assert_all_equal([got[-len(expected) :] for got in by_rank], expected)
-    assert by_rank[0].isfinite().all()
-    assert sum("nan_to_num" in text for text in told) == 1
+def test_a_rank_without_labels_does_not_hide_the_rest_of_its_loss():
+    kinds = {"gappy": lambda model, ids: model.by_token(ids, gappy=True) + model.squares(ids)}
+    assert assert_as_one_process(classifiers(kinds)) == {}
 
 
 def test_a_term_that_some_ranks_lack_counts_as_having_no_labels_there():
@@ -147,9 +141,9 @@ def test_a_term_that_some_ranks_lack_counts_as_having_no_labels_there():
         has_labels = (model.labels(ids, gappy=True) >= 0).any()
         return base(model, ids) + 0.3 * model.by_token(ids, gappy=True) if has_labels else base(model, ids)
 
-    kinds = {"mean": partial(guarded, base=Classifier.squares), "entropy": partial(guarded, base=Classifier.by_pixel)}
-    told = assert_as_one_process(classifiers(kinds, LogsOnlyItsLoss), strategy=NETWORK)
-    assert [["different numbers" in text for text in texts] for texts in told.values()] == [[True]] * 2
+    kinds = {"mean": partial(guarded, base=Classifier.squares), "entropy": partial(guarded, base=Classifier.by_sample)}
+    told = assert_as_one_process(classifiers(kinds), strategy=NETWORK)
+    assert [["only some ranks" in text for text in texts] for texts in told.values()] == [[True]] * 2
 
 
 def test_a_loss_may_change_at_any_step():
@@ -171,6 +165,19 @@ def test_what_was_exact_by_samples_is_not_weighted_again():
             dist.all_reduce(total)
         return model.by_token(ids) * (own * model.trainer.world_size) / total
 
+    def in_python(model, ids):
+        total = model.trainer.strategy.reduce((own := (model.labels(ids) >= 0).sum()).clone(), reduce_op="sum")
+        return model.by_token(ids) * (own.item() * model.trainer.world_size / total.item())
+
+    def summed_count(model, ids):
+        total = (model.labels(ids) >= 0).sum().double()
+        if model.trainer.world_size > 1:
+            dist.all_reduce(total)
+        return model.by_token(ids, reduction="sum") / (total / model.trainer.world_size).clamp(min=1).item()
+
+    def scaled_sum(model, ids):
+        return model.errors(ids).sum() * model.trainer.world_size / 10
+
     def rows(model, ids):
         return torch.stack(list(map(F.cross_entropy, model.scores(ids), model.labels(ids)))).mean()
 
@@ -178,7 +185,14 @@ def test_what_was_exact_by_samples_is_not_weighted_again():
         pairs = [(model.scores(each)[0, :3], model.labels(each)[0, :3]) for each in ids.split(1)]
         return sum(F.cross_entropy(*pair) for pair in pairs) / len(ids)
 
-    kinds = {"by hand": by_hand, "a loop over rows": rows, "a forward a sample": forwards}
+    kinds = {
+        "by hand": by_hand,
+        "in Python": in_python,
+        "a summed count": summed_count,
+        "a sum": scaled_sum,
+        "a loop over rows": rows,
+        "a forward a sample": forwards,
+    }
     assert assert_as_one_process(classifiers(kinds), count=12) == {}
 
 
@@ -210,8 +224,8 @@ def test_a_loss_over_gathered_rows_stays_exact():
     assert assert_as_one_process(classifiers(kinds), count=12) == {}
 
 
-def test_a_graph_that_cannot_be_read_is_weighted_by_samples_and_runs_once():
-    class Hidden(Classifier):
+def test_a_checkpointed_loss_is_exact_and_runs_no_more_often():
+    class Checkpointed(Classifier):
         calls = 0
 
         def counted(self, ids):
@@ -219,16 +233,36 @@ def test_a_graph_that_cannot_be_read_is_weighted_by_samples_and_runs_once():
             return self.by_token(ids)
 
     def work():
-        compiled = torch.compile(F.cross_entropy, backend="aot_eager")
-        model = Hidden(lambda m, ids: checkpoint(m.counted, ids, use_reentrant=False))
-        other = Classifier(lambda m, ids: compiled(m.scores(ids).transpose(1, 2), m.labels(ids)))
-        return fitted(model, loader(8)), fitted(other, loader(8)), model.calls
+        model = Checkpointed(lambda m, ids: checkpoint(m.counted, ids, use_reentrant=False))
+        return fitted(model, loader(8)), model.calls
 
-    by_halves = Classifier(lambda m, ids: sum(map(m.by_token, ids.chunk(2))) / 2)
-    checkpointed, compiled, calls = zip(*run_ranks(work), strict=True)
-    assert_all_equal(checkpointed, expected := plain(by_halves, loader(8, 4)))
-    assert_all_equal(compiled, expected)
+    by_rank, calls = zip(*run_ranks(work), strict=True)
+    assert_all_equal(by_rank, plain(Classifier("tokens"), loader(8, 4)))
     assert calls == (4, 4)
+
+
+def test_a_compiled_module_that_logs_its_loss():
+    def work():
+        model = Classifier(lambda m, ids: masked(m, ids) + m.by_token(ids))
+        with notices() as told:
+            return history(torch.compile(model, backend="aot_eager"), trainer, count=12), told
+
+    expected = history(
+        Classifier(lambda m, ids: masked(m, ids) + m.by_token(ids)), partial(trainer, "auto"), 2, count=12
+    )
+    for found, told in run_ranks(work):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
+        assert not any("term" in text for text in told)
+
+
+def test_under_autocast():
+    class Single(Classifier):
+        def setup(self, stage):
+            self.float()
+
+    kinds = {"masked": lambda m, ids: (m.tokens(m.hidden(ids)).square().sum(1) * (ids % 3)).sum() / (ids % 3).sum()}
+    found = assert_as_one_process(classifiers(kinds, Single), 2, tolerance=0.03, count=12, precision="bf16-mixed")
+    assert found == {}
 
 
 def test_a_language_model_on_padded_batches():
@@ -299,14 +333,25 @@ def test_a_loss_weight_that_cannot_work_is_refused():
     run_ranks(lambda: refusal(Fetching, len, "takes `dataloader_iter`"), 1)
 
 
-def test_a_plain_sum_gets_one_warning_and_keeps_its_result():
-    def loss(model, ids):
-        return model.by_token(ids, reduction="sum")
+def test_a_backward_of_the_step_s_own_gets_a_notice_unless_the_loss_is_a_mean_over_samples():
+    class OwnBackward(Manual):
+        def manual_backward(self, loss):
+            loss.backward()
 
-    by_rank, told = on_ranks(classifiers({"sum": loss}), 2, count=12)["sum"]
-    expected = plain(Classifier(lambda m, ids: loss(m, ids) / 2), [*loader(12, 4)] * 2)
-    assert_all_equal([got[-len(expected) :] for got in by_rank], expected)
-    assert sum("is a sum" in text and "Return a mean" in text for text in told) == 1
+    found = on_ranks(classifiers(["ordinary", "a sum", "a sum by the length"], OwnBackward), 2, count=12)
+    told = {name: sum("manual_backward" in text for text in texts) for name, (_, texts) in found.items()}
+    assert told == {"ordinary": 0, "a sum": 1, "a sum by the length": 0}
+
+
+def test_each_of_several_loaders_has_its_own_count():
+    class Two(Classifier):
+        def training_step(self, batch, index):
+            return self.errors(batch["short"]).sum() / len(batch["short"]) + masked(self, batch["long"])
+
+    def fit(strategy, ranks):
+        return fitted(Two(None), {"short": loader(11, 2 * ranks), "long": loader(16, 3 * ranks)}, strategy)
+
+    assert_all_equal(run_ranks(partial(fit, None, 1)), fit("auto", 2))
 
 
 def test_means_that_are_written_into_a_tensor_and_added_up_get_no_warning():

@@ -229,12 +229,30 @@ def with_workers(fabric, batch_size):
     return weights(model)
 
 
+def masked_and_summed(fabric, batch_size):
+    """The count is made before the forward, and the second loop has no loader."""
+    model, optimizer = set_up(fabric)
+    for ids in fabric.setup_dataloaders(loader(13, batch_size)):
+        count = (ids % 3 + 1).sum()
+        optimizer.zero_grad()
+        errors = model(ids)
+        fabric.backward(((errors * (ids % 3 + 1)).sum() / count).sqrt() + errors.sum() / 10)
+        optimizer.step()
+    for start in (0, 6):
+        ids = torch.arange(start, start + 6).chunk(fabric.world_size)[fabric.global_rank]
+        optimizer.zero_grad()
+        fabric.backward(model(ids)[ids % 4 > 0].mean())
+        optimizer.step()
+    assert torch._C._len_torch_function_stack() == 0
+    return weights(model)
+
+
 LOOPS = [
     *(train, shuffled_with_adam_and_a_scheduler, accumulated, accumulated_with_syncs, clipped, left_in_mid_epoch),
     *(counted_in_steps_with_validation, cycled_from_a_cache, fetched_before_backward, fetched_in_windows),
     *(one_batch_again_and_again, without_a_loader, with_an_optimizer_that_is_not_set_up, with_a_closure),
     *(adversarial_with_a_gradient_penalty, with_a_model_added_later, with_a_moving_average, with_two_loaders),
-    *(with_synced_batch_norm, with_workers),
+    *(with_synced_batch_norm, with_workers, masked_and_summed),
 ]
 
 

@@ -88,6 +88,10 @@ class BatchPlan:
             tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
 
+    def without_padding(self, size: Any) -> Any:
+        """For a size that the step has given. If that is the padded batch's, this rank's own takes its place."""
+        return self.count if self.is_padded and isinstance(size, int | float) and size == self.rows else size
+
     def is_proportional_to(self, other: "BatchPlan") -> bool:
         """Whether each rank has the same fraction of the samples in both plans."""
         total, other_total = sum(self.counts), sum(other.counts)

@@ -24,6 +24,7 @@ class Site(NamedTuple):
     offset: int = 0  # It tells the calls on one line apart.
     names: str = ""  # those in the expression
     names_around: str = ""  # those in the whole function
+    is_stored: bool = False  # The divisor or a factor is an attribute or a global, and was not computed on the spot.
 
 
 NOWHERE = Site("")
@@ -49,13 +50,17 @@ def calling_site() -> Site:
 
 def _site(code: CodeType, line: int, offset: int) -> Site:
     *earlier, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    has_keywords = call.opname == "CALL_KW" or any(each.opname == "KW_NAMES" for each in earlier[-2:])
     earlier = [each for each in earlier if each.opname not in ("PRECALL", "KW_NAMES")]
     left = [each for each in earlier if _start(each) == _start(call)]
     operands = [each.argval for each in (*left[-1:], *earlier[-1:]) if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
-    start = earlier.index(left[0]) if left else len(earlier)
-    names = " ".join(each.argrepr for each in earlier[start:] if each.opname != "LOAD_CONST")
+    within = [each for each in earlier if None not in _start(each) + _start(call) and _start(each) >= _start(call)]
+    names = " ".join(each.argrepr for each in within if each.opname != "LOAD_CONST")
     names_around = " ".join((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
-    return Site(f"{os.path.basename(code.co_filename)}:{line}", tuple(operands), offset, names, names_around)
+    is_product = call.argrepr in ("*", "*=")
+    is_stored = any(each.opname in ("LOAD_ATTR", "LOAD_GLOBAL") for each in (*left[-1:] * is_product, *earlier[-1:]))
+    is_stored &= not has_keywords
+    return Site(f"{os.path.basename(code.co_filename)}:{line}", tuple(operands), offset, names, names_around, is_stored)
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

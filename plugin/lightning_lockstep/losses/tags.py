@@ -29,9 +29,10 @@ class Shared(IntEnum):
     """A tensor that does not come from this rank's samples alone. What is made of several gets the highest tag."""
 
     POSITIONS = 1  # It counts from 0, so as an index it leaves the rows where they are.
-    CONSTANT = 2  # It comes from parameters or from `gather`.
-    SENT = 3  # It comes from one of the user's own collectives.
-    AVERAGED = 4  # That, and it has been scaled by the number of ranks.
+    RAMP = 2  # It has been computed from those, so along the batch's axis it would weigh samples by their places.
+    CONSTANT = 3  # It comes from parameters or from `gather`.
+    SENT = 4  # It comes from one of the user's own collectives.
+    AVERAGED = 5  # That, and it has been scaled by the number of ranks.
 
 
 class Opaque(NamedTuple):
@@ -80,12 +81,17 @@ class Evidence(NamedTuple):
     is_unsure_if_different: float = 0
 
 
+_NO_EVIDENCE = Evidence()
+
+
 @dataclass(eq=False, kw_only=True)
 class Number(Node):
+    """A Python number in a tail."""
+
     join: Join = Join.NUMBER
     place: str = ""
     is_literal: bool = True
-    evidence: Evidence = Evidence()
+    evidence: Evidence = _NO_EVIDENCE
 
 
 @dataclass(eq=False, kw_only=True)
@@ -137,3 +143,16 @@ class Piece(NamedTuple):
 
 
 Tag = Rows | Piece | Node | Opaque | Shared | None
+
+
+def upstream(root: Node) -> list[Node]:
+    """Each node of a tail after those that it depends on. A loop over time steps makes one too deep for recursion."""
+    done: dict[Node, None] = {}
+    pending = [root]
+    while pending:
+        missing = [each for each in getattr(pending[-1], "inputs", ()) if each not in done]
+        if missing:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return [*done]

@@ -90,6 +90,7 @@ class Logs:
         if batch_size is not None:
             is_tensor = isinstance(batch_size, torch.Tensor)
             weight = as_number(batch_size, self._on_device) if is_tensor else float(batch_size)
+            weight = plan.without_padding(weight)
             call.given_size = batch_size
         elif settings.fx.endswith("epoch_end") and results.all_ranks_samples:
             weight = results.own_samples

@@ -122,7 +122,7 @@ class MeanMetrics:
                 name=_UpdateName(place, len(earlier)),
                 part=self.part,
                 value=losses.local_value(as_number(value, losses.stay_on_device), source, plan.count),
-                weight=weight,
+                weight=plan.without_padding(weight),
                 added_value=(metric.mean_value - value_before).detach(),
                 added_weight=(metric.weight - weight_before).detach(),
             )

@@ -19,7 +19,7 @@ class BatchSizes:
         own_parts: For each loader's batch size, the part of that batch that is not padding.
         kept: The same for the whole step.
         lengths: Those of the batch's other axes that go by samples, such as a graph's nodes.
-        counts: The whole numbers that came with the batch.
+        counts: The whole numbers that came with the batch, and the lengths of selections from it.
         has_loose_data: Some of the batch is not in tagged tensors, so a tensor without a tag may be made of it.
     """
 

@@ -104,7 +104,8 @@ class Clues:
                 is_setting = call.tag_of(value) is None and value.numel() <= _MOST_SETTINGS and _is_from_numpy(value)
                 value = value.detach().numpy() if is_setting else None
             if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f":
-                self.settings += float(np.nan_to_num(np.abs(value), posinf=0).sum())
+                sizes = np.nan_to_num(np.abs(value), posinf=0).ravel()
+                self.settings += float(sizes @ np.sqrt(np.arange(1, len(sizes) + 1)))
 
     def rows_from_python(self, tensor: Tensor) -> Rows | None:
         """For a new tensor. If rows have left torch, one of the batch's size is taken to be made of them."""

@@ -6,12 +6,13 @@ the ranks have compared their numbers.
 
 import re
 from collections.abc import Hashable
-from math import exp, isclose, isfinite
+from math import exp, inf, isclose, isfinite
+from typing import Any
 
 from lightning_lockstep.losses.guesses.clues import EPSILON, Clues
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.sites import Site
-from lightning_lockstep.losses.tags import Evidence, Join, Node, Number
+from lightning_lockstep.losses.tags import Evidence, Join, Node, Number, Scale, upstream
 
 # A factor that only equals the batch size is a coincidence, unless its expression has such a name.
 _SIZE = re.compile(r"\b(len|shape|numel|n|N|B|bs|bsz|num_graphs)\b|size|samples")
@@ -22,7 +23,7 @@ _LARGEST_LOGARITHM = 25
 def constant(number: float, site: Site, clues: Clues, is_factor: bool = False) -> Number:
     """For a number that is not next to a sum. It may still be a batch size, or the root or logarithm of one."""
     may_count = _is_made_of_size(number, clues)
-    if is_factor and number in clues.sizes.own_parts and _SIZE.search(site.names):
+    if is_factor and number in clues.sizes.own_parts and names_size(site):
         may_count |= number > 1 or clues.has_read_size
     if is_factor and type(number) is int and number > 1:
         may_count |= any(escape.number == number for escape in clues.escapes)
@@ -40,11 +41,13 @@ def summand(number: int, site: Site, clues: Clues) -> Number:
     return Number(value=number, join=Join.COUNT, place=site.place, evidence=evidence)
 
 
-def divisor(number: float, site: Site, clues: Clues, is_divided: bool = False, is_inverse: bool = False) -> Number:
-    """For a number that divides a sum, or multiplies it if it `is_inverse`. The sum may have its count already."""
+def divisor(number: float, site: Site, clues: Clues, of: Node | None = None, is_inverse: bool = False) -> Number:
+    """For a number that divides a sum, or multiplies it if it `is_inverse`. That sum may be known to be `of`."""
     evidence = Evidence()
-    if not is_divided and isfinite(number):
-        evidence = _evidence(1 / number if is_inverse else number, clues, is_inverse)
+    if isfinite(number):
+        evidence = _evidence(1 / number if is_inverse else number, site, clues, is_inverse)
+    is_divided = of is not None and of.is_divided and not _takes_over(evidence, of)
+    evidence = Evidence() if is_divided else evidence
     remark = None if evidence.looks_like_count else constant(number, site, clues).remark
     if is_inverse and not is_divided and type(number) is int and number == clues.ranks > 1:
         remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place)  # It may be the number of ranks after all.
@@ -58,7 +61,31 @@ def divisor(number: float, site: Site, clues: Clues, is_divided: bool = False, i
     )
 
 
-def _evidence(number: float, clues: Clues, is_inverse: bool) -> Evidence:
+def scale(number: Any, site: Site, clues: Clues, divides: bool) -> Scale | None:
+    """For a number that scales rows, and so their sum. None if it cannot be a count or the inverse of one."""
+    may_count = float(number).is_integer() if divides else number <= 1 and names_size(site)
+    if not (0 < number < inf and may_count) or number in site.literals:
+        return None
+    return Scale(divisor(number, site, clues, is_inverse=not divides), divides)
+
+
+def names_size(site: Site) -> bool:
+    return _SIZE.search(site.names) is not None
+
+
+def _takes_over(evidence: Evidence, divided: Node) -> bool:
+    """A sum has one count. A number that surely is it makes constants of those that were only likely to be."""
+    if not evidence.looks_like_count or evidence.is_unsure_if_equal:
+        return False
+    earlier = [each for each in upstream(divided) if isinstance(each, Number) and each.evidence.looks_like_count]
+    if not all(each.evidence.is_unsure_if_equal for each in earlier):
+        return False
+    for each in earlier:
+        each.evidence = Evidence()
+    return True
+
+
+def _evidence(number: float, site: Site, clues: Clues, is_inverse: bool) -> Evidence:
     count = Evidence(units=number, may_count=1, looks_like_count=1)
     if any(isclose(number * clues.ranks, total, rel_tol=1e-6) for total in clues.totals):
         return count  # Each rank stands for its part of an all-reduced count.
@@ -73,19 +100,20 @@ def _evidence(number: float, clues: Clues, is_inverse: bool) -> Evidence:
     is_floor = number <= 1 and (0 in sums_read or (clues.is_size(0) and not is_size))
     if is_floor and not is_inverse:
         return count._replace(units=0)
-    if is_size and (clues.has_read_size or round(number) in clues.sizes.counts):
+    is_read = is_size and (clues.has_read_size or round(number) in clues.sizes.counts)
+    if is_inverse:  # Many a constant factor is the inverse of some size.
+        return count._replace(is_unsure_if_equal=not names_size(site)) if is_read and not site.is_stored else Evidence()
+    if is_read:
         return count
-    if is_inverse:
-        return Evidence()
     if clues.has_communicated or (clues.has_read_size and clues.is_size(number / 2)):
         return count
 
     is_whole = abs(number - round(number)) < EPSILON and round(number) > 0
     is_another_size = any(number in shape for shape, _ in clues.read | clues.reduced)
-    is_likely = is_whole and (is_size or (clues.has_read_size and not is_another_size))
+    is_likely = is_size or (clues.has_read_size and not is_another_size and not site.is_stored)
     return Evidence(
         units=number,
-        may_count=is_whole,
+        may_count=is_whole or is_likely,
         looks_like_count=is_likely,
         is_unsure_if_equal=is_likely,
         is_unsure_if_different=not is_size and (number == 1 or bool(sums_read)),

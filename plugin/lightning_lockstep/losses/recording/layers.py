@@ -201,6 +201,8 @@ class Layers:
             if _RANKING.get(type(tag), 0) > _RANKING.get(type(source[1]), 0):
                 source = (tensor.shape[tag.axes[0]] if isinstance(tag, Rows) and tag.axes else 0), tag
         key = tuple(kinds) if are_plain else None
+        if gate.is_always_skipped and _attends_over_samples(gate.module, inputs[0], source[1]):
+            source = 0, Opaque(Remark(Reason.RELATES, calling_site().place))
         if gate.is_always_skipped or gate.known.get(key) is not None:
             return _Visit(gate, key, source, is_skipped=True)
         if key in gate.known:
@@ -279,6 +281,13 @@ def _by_size(output: Tensor, source: tuple[int, Tag], tape: Tape) -> Tag:
 def _are_plain(rows: Rows) -> bool:
     has_count = rows.scale is not None and getattr(rows.scale.node, "place", "") == ""
     return len(rows.axes) == 1 and isinstance(rows.order, Order) and not has_count and rows.compared is None
+
+
+def _attends_over_samples(module: nn.Module, first: Tensor, tag: Tag) -> bool:
+    if not isinstance(module, _FUSED) or not isinstance(tag, Rows) or first.is_nested or first.dim() != 3:
+        return False
+    attention = next(each for each in module.modules() if isinstance(each, nn.MultiheadAttention))
+    return tag.axes == (int(attention.batch_first),) and tag.per_sample == 1 and first.shape[0] != first.shape[1]
 
 
 def _is_torchs(module: nn.Module) -> bool:

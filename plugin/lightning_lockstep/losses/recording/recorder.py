@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.losses.calls import leaves_in
@@ -160,8 +159,8 @@ def _remove(recorder: Recorder) -> bool:
 
 
 def _is_default_device(place: int) -> bool:
-    """Torch keeps that mode at the bottom."""
-    return isinstance(torch._C._get_function_stack_at(place), DeviceContext)
+    """Torch keeps the mode of `set_default_device` at the bottom."""
+    return torch._C._get_function_stack_at(place) is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
 keep_from_compiler(Recorder.__torch_function__, with_callees=True)

@@ -17,7 +17,7 @@ from lightning_lockstep.losses.rules.indexing import TALLIES
 from lightning_lockstep.losses.rules.pieces import as_whole
 from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.sites import calling_site
-from lightning_lockstep.losses.tags import Node, Opaque, Piece, Reduction, Rows, Shared, Tag
+from lightning_lockstep.losses.tags import Constant, Node, Opaque, Piece, Reduction, Rows, Shared, Tag
 
 _IGNORED = {"dim", "ndim", "dtype", "device", "stored_grad", "grad_fn", "is_floating_point", "_set_grad_enabled"}
 _ONLY_FIRST_COUNTS = {"to", "type_as", "view_as", "reshape_as"}
@@ -188,9 +188,8 @@ class Tape:
                 tag = self.on_call(call, result, tag)
             if tag is not None or call.writes:
                 self.put(result, tag)
-            base = result._base if call.writes and isinstance(tag, Rows | Piece) else None
-            if base is not None and not isinstance(self.known_tag(base), Rows | Piece | Opaque):
-                self.put(base, self.sizes.rows_by_size(base, comes_from_model=True))  # It is filled through a view.
+            if call.writes and result._base is not None:
+                self._write_through(result._base, tag)
 
     def give_up(self, call: Call, error: Exception) -> Tag:
         """A call that the rules cannot cope with must not stop the step. The user is told if its result is used."""
@@ -207,8 +206,17 @@ class Tape:
         joins_tail |= isinstance(tag, Piece) and tag.is_sum and call.name != "add"
         if joins_tail and not isinstance(tag, Node | Rows):
             call.replace_first(target.clone())
+            if tag is None and (base := target._base) is not None and base.numel() <= MOST_ELEMENTS:
+                self.put(base, Constant(value=base.clone()))
         elif call.name in _CHANGING_SHAPE:
             call.replace_first(target.detach())
+
+    def _write_through(self, base: Tensor, tag: Tag) -> None:
+        """A tensor has been changed through a view of it, which now has this tag."""
+        if isinstance(tag, Opaque) and not isinstance(base, nn.Parameter):
+            self.put(base, tag)
+        elif isinstance(tag, Rows | Piece) and not isinstance(self.known_tag(base), Rows | Piece | Opaque):
+            self.put(base, self.sizes.rows_by_size(base, comes_from_model=True))
 
     def _note_collective(self, call: Call) -> None:
         """Its first argument has what the other ranks have sent."""

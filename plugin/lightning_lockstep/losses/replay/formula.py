@@ -1,6 +1,5 @@
 """Writing a value's tail down as a sum of terms, in a form that the ranks can compare and any of them can replay."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_lockstep.losses import functions
 from lightning_lockstep.losses.calls import name_of
 from lightning_lockstep.losses.remarks import Reason, Remark
-from lightning_lockstep.losses.rules.tail import NAMESPACES
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Piece, Tag
+from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Piece, Tag, upstream
 
 
 class Leaf(NamedTuple):
@@ -24,7 +23,7 @@ class Leaf(NamedTuple):
 class Step(NamedTuple):
     """One operation. Its arguments are `_frozen`."""
 
-    function: tuple[str, str]
+    function: functions.Name
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
 
@@ -33,7 +32,7 @@ class Term(NamedTuple):
     """It holds no number that may change from step to step. `repeat` tells equal terms of one value apart."""
 
     leaves: tuple[Leaf, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Step, ...] = ()
     repeat: int = 0
 
     @property
@@ -44,14 +43,15 @@ class Term(NamedTuple):
         """The term's value for these leaves. No gradient passes through the steps that are `detached`."""
         results = [*leaves]
         for number, step in enumerate(self.steps):
-            function = getattr(NAMESPACES[step.function[0]], step.function[1])
+            function = functions.named(step.function)
             args = [*_thawed(step.args, results)]
+            kwargs = {name: _thawed(value, results) for name, value in step.kwargs} if step.kwargs else {}
             _, writes = name_of(function)
             if writes:
                 args[0] = args[0].clone()
-            with torch.set_grad_enabled(torch.is_grad_enabled() and number not in detached):
-                result = function(*args, **{name: _thawed(value, results) for name, value in step.kwargs})
-            results.append(args[0] if writes else result)
+            result = function(*args, **kwargs)
+            result = args[0] if writes else result
+            results.append(result.detach() if number in detached else result)
         return results[-1].reshape(())
 
 
@@ -61,8 +61,8 @@ class OwnTerm(NamedTuple):
     term: Term
     coefficient: float
     value: Tensor
-    leaves: list[Node]
-    detached: set[int]
+    leaves: list[Any]
+    detached: Collection[int] = ()
 
     def is_mean_over(self, samples: int) -> bool:
         """As far as this rank can tell without waiting for a device."""
@@ -79,43 +79,44 @@ class Formula:
     """A value is the sum of its `terms` and of its `rest`, whose parts count by samples and have a coefficient each."""
 
     terms: list[OwnTerm] = field(default_factory=list)
-    rest: list[tuple[float, Tensor | float]] = field(default_factory=list)
+    rest: list[tuple[float, Any]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
 
+    def add_term(self, coefficient: float, root: Node) -> None:
+        own = _own_term(coefficient, root)
+        for leaf in own.leaves:
+            self.note(leaf)
+        if self.terms and (repeat := sum(each.term[:2] == own.term[:2] for each in self.terms)):
+            own = own._replace(term=own.term._replace(repeat=repeat))
+        self.terms.append(own)
 
-def formula_of(tensor: Tensor | float, tag: Tag) -> Formula:
+    def note(self, node: Node) -> None:
+        if (remark := node.remark if node.opaque is None else node.opaque.remark) is not None:
+            self.remarks.append(remark)
+
+
+def formula_of(value: Tensor | float, tag: Tag) -> Formula:
     """Take a value of one element apart. With a tag that says nothing of the batch it is all rest."""
     formula = Formula()
-    if isinstance(tag, Piece):
-        tag = Opaque(Remark(Reason.HIDDEN, ""))
-    if isinstance(tag, Opaque):
-        tag = Constant(
-            value=tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, dtype=torch.float64),
-            join=Join.MEAN,
-            opaque=tag,
-        )
+    if isinstance(tag, Opaque | Piece):
+        opaque = tag if isinstance(tag, Opaque) else Opaque(Remark(Reason.HIDDEN, ""))
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        tag = Constant(value=tensor, join=Join.MEAN, opaque=opaque)
     if not isinstance(tag, Node):
-        formula.rest.append((1.0, tensor))
+        formula.rest.append((1.0, value))
         return formula
 
     penalties = []
-    repeats = Counter[Term]()
-    for coefficient, node in _summands(tag, formula):
-        if isinstance(node, Number) or (isinstance(node, Constant) and node.opaque != Opaque(None)):
-            formula.remarks += filter(None, [node.remark if node.opaque is None else node.opaque.remark])
-            if node.opaque is None and getattr(node.value, "requires_grad", False):
-                penalties.append((coefficient, node.value))
-            else:
-                formula.rest.append((coefficient, node.value))
-            continue
-        own = _own_term(coefficient, node, formula.remarks)
-        repeats[own.term] += 1
-        if repeats[own.term] > 1:
-            own = own._replace(term=own.term._replace(repeat=repeats[own.term]))
-        formula.terms.append(own)
-    if penalties:
-        total = sum(value.reshape(()) * coefficient for coefficient, value in penalties)
-        formula.terms.append(_own_term(1.0, Constant(value=total, join=Join.MEAN), formula.remarks))
+    for coefficient, node in _summands(tag, formula) if isinstance(tag, Operation) else [(1.0, tag)]:
+        if not isinstance(node, Number | Constant) or node.opaque == Opaque(None):
+            formula.add_term(coefficient, node)
+        elif node.opaque is None and getattr(node.value, "requires_grad", False):
+            penalties.append(node.value.reshape(()) * coefficient)
+        else:
+            formula.note(node)
+            formula.rest.append((coefficient, node.value))
+    if penalties:  # As a term they count once even if only some ranks have them.
+        formula.add_term(1.0, Constant(value=sum(penalties[1:], penalties[0]), join=Join.MEAN))
     return formula
 
 
@@ -125,74 +126,49 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
     pending = [(1.0, root)]
     while pending:
         coefficient, node = pending.pop()
-        is_plain = isinstance(node, Operation) and not node.kwargs and len(node.args) == len(node.inputs) <= 2
-        if (
-            not is_plain
-            or any(each.value.requires_grad for each in node.inputs if type(each) is not Number)
-            > node.value.requires_grad
-        ):  # type: ignore[attr-defined]
+        if not (isinstance(node, Operation) and _may_be_opened(node)):
             found.append((coefficient, node))
             continue
-        assert isinstance(node, Operation)
         name, first, last = node.function[1], node.inputs[0], node.inputs[-1]
+        is_by_number = isinstance(last, Number) and last.join is Join.NUMBER
         if name in ("add", "sub", "__rsub__"):
             pending.append((-coefficient if name == "sub" else coefficient, last))
             pending.append((-coefficient if name == "__rsub__" else coefficient, first))
         elif name == "neg":
             pending.append((-coefficient, first))
-        elif (
-            name in ("mul", "div")
-            and type(last) is Number
-            and last.join is Join.NUMBER
-            and (last.value or name == "mul")
-        ):
-            formula.remarks += filter(None, [last.remark])
-            if last.value == 0 and last.is_literal:
-                formula.rest.append((coefficient, node.value))
-            else:
-                pending.append((coefficient * last.value if name == "mul" else coefficient / last.value, first))
+        elif name == "mul" and isinstance(last, Number) and last.is_literal and last.value == 0:
+            formula.rest.append((coefficient, node.value))
+        elif is_by_number and (name == "mul" or (name == "div" and last.value != 0)):
+            formula.note(last)
+            pending.append((coefficient * last.value if name == "mul" else coefficient / last.value, first))
         else:
             found.append((coefficient, node))
     return found
 
 
-def _own_term(coefficient: float, root: Node, remarks: list[Remark]) -> OwnTerm:
-    nodes = _upstream(root) if isinstance(root, Operation) else [root]
+def _may_be_opened(node: Operation) -> bool:
+    """It must have no further arguments, and must not have cut the gradient, as one under `no_grad` has."""
+    if node.kwargs or len(node.args) != len(node.inputs) or len(node.inputs) > 2:
+        return False
+    return node.value.requires_grad or not any(getattr(each.value, "requires_grad", False) for each in node.inputs)
+
+
+def _own_term(coefficient: float, root: Node) -> OwnTerm:
+    if not isinstance(root, Operation):
+        return OwnTerm(Term((_leaf_of(root),)), coefficient, root.value, [root])
+    nodes = upstream(root)
     operations = [node for node in nodes if isinstance(node, Operation)]
     leaves = [node for node in nodes if not isinstance(node, Operation)]
     places = {node: place for place, node in enumerate([*leaves, *operations])}
-    steps = [
-        Step(
-            each.function,
-            _frozen(each.args, places),
-            tuple((name, _frozen(value, places)) for name, value in each.kwargs.items()),
-        )
-        for each in operations
-    ]
-    remarks += filter(None, [leaf.remark if leaf.opaque is None else leaf.opaque.remark for leaf in leaves])
-    return OwnTerm(
-        term=Term(tuple(map(_leaf_of, leaves)), tuple(steps)),
-        coefficient=coefficient,
-        value=root.value,
-        leaves=leaves,
-        detached={at for at, each in enumerate(operations) if each.value is not None and not each.value.requires_grad},
-    )
+    steps = []
+    for each in operations:
+        kwargs = tuple((name, _frozen(value, places)) for name, value in each.kwargs.items()) if each.kwargs else ()
+        steps.append(Step(each.function, _frozen(each.args, places), kwargs))
+    detached = {at for at, each in enumerate(operations) if each.value is not None and not each.value.requires_grad}
+    return OwnTerm(Term(tuple(map(_leaf_of, leaves)), tuple(steps)), coefficient, root.value, leaves, detached)
 
 
-def _upstream(root: Node) -> list[Node]:
-    """Each node after those that it depends on. A loop over time steps makes a tail too deep for recursion."""
-    done: dict[Node, None] = {}
-    pending = [root]
-    while pending:
-        missing = [each for each in getattr(pending[-1], "inputs", ()) if each not in done]
-        if missing:
-            pending += reversed(missing)
-        else:
-            done[pending.pop()] = None
-    return [*done]
-
-
-def _leaf_of(node: Node) -> Leaf:
+def _leaf_of(node: Any) -> Leaf:
     if isinstance(node, Number):
         return Leaf(node.join, node.place)
     dtype = torch.float64 if node.value.is_floating_point() else node.value.dtype
@@ -206,7 +182,7 @@ def _frozen(value: Any, places: dict[Node, int]) -> Any:
     if isinstance(value, slice):
         return "slice", value.start, value.stop, value.step
     if isinstance(value, list | tuple):
-        return type(value).__name__, *(_frozen(each, places) for each in value)
+        return type(value).__name__, *[_frozen(each, places) for each in value]
     return value
 
 

@@ -1,6 +1,6 @@
 """One process's value, from the ranks' numbers in a record. A rank needs no value of its own for this."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from math import nan
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from lightning_lockstep.losses.guesses.counts import Verdicts
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.replay.formula import Leaf, Term
 from lightning_lockstep.losses.replay.pairs import as_number, sum_and_weight, total_of
-from lightning_lockstep.losses.replay.values import MAY_COUNT, STACKED, RestSpec, TermName
+from lightning_lockstep.losses.replay.values import MAY_COUNT, STACKED, TermName
 from lightning_lockstep.losses.tags import Evidence, Join
 
 _TOLERANCE = 1e-9  # of the variance of numbers that are equal, relative to their square
@@ -31,8 +31,9 @@ class JoinedLeaf(NamedTuple):
 
 
 class JoinedTerm(NamedTuple):
-    """`divisor` is the weight of the ranks that have the term."""
+    """`value` has the coefficient in it, and `divisor` is the weight of the ranks that have the term."""
 
+    value: Scalar
     leaves: list[JoinedLeaf]
     divisor: Scalar
 
@@ -47,12 +48,39 @@ class GlobalValue(NamedTuple):
     remarks: list[Remark]
 
 
-class _Differs(Exception):
-    """The ranks have used different numbers in a term."""
+class _SentTerm:
+    """The sum of what the ranks have sent for one term, as `values` lays it out."""
+
+    def __init__(self, name: TermName, parts: Parts) -> None:
+        self.name = name
+        self.parts = parts
+        self.ranks = 0
+        for part in parts[name]:
+            self.ranks += part.ranks
+        numbers = summed(parts, name)
+        self.is_void = numbers[0] == self.ranks
+        self.is_per_sample = numbers[1] > 0
+        self._checks = iter(numbers[2:])
+        self.pairs: list[Total] = []
+        for slot, place in enumerate(range(len(numbers) - 2 * len(name.term.leaves) - 2, len(numbers), 2)):
+            total, weight = numbers[place : place + 2]
+            if found := parts.get(TermName(name.owner, name.term, slot)):
+                on_host = [Part(Field(name, 2), None, (total, weight))] if weight else []
+                self.pairs.append(total_of([*found, *on_host]))
+            else:
+                self.pairs.append(Total(total, weight, weight or 1.0, total / (weight or 1.0), weight == 0))
+
+    def next_common(self) -> float | None:
+        """The next number that all ranks must share. None if they have given different ones."""
+        total, squares = next(self._checks), next(self._checks)
+        return None if squares * self.ranks > total * total * (1 + _TOLERANCE) else total / self.ranks
+
+    def next_evidence(self) -> Evidence:
+        return Evidence(*islice(self._checks, len(Evidence._fields)))
 
 
 class Joiner:
-    """All ranks join the same values. `device` is where tails are replayed, which is the CPU unless numbers stay off it."""
+    """All ranks join the same values. Tails are replayed on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,38 +89,37 @@ class Joiner:
     def join(self, name: Hashable, rests: Sequence[Part], parts: Parts) -> GlobalValue:
         """`rests` are the parts of that name whose fields have a `RestSpec`."""
         rest = total_of(rests)
-        specs: list[RestSpec] = [part.field.spec for part in rests]  # type: ignore[misc]
-        remarks = [remark for spec in specs for remark in spec.remarks]
-        most_terms = max([spec.terms for spec in specs])
-        if not most_terms:
-            return GlobalValue(rest.mean, rest.weight, rest.divisor, {}, remarks)
+        remarks: list[Remark] = []
+        ranks = most_terms = 0
+        for part in rests:
+            spec: Any = part.field.spec
+            remarks += spec.remarks
+            ranks += part.ranks
+            most_terms = max(most_terms, spec.terms)
 
-        names = [each for each in parts if type(each) is TermName and each.slot is None and each.owner == name]
-        ranks = sum([part.ranks for part in rests])
-        givers = {each: sum([part.ranks for part in parts[each]]) for each in names}
-        checks = {each: summed(parts, each) for each in names}
-        # A step may return a sum over nothing in the place of a term for which it has no data.
-        names = [each for each in names if not checks[each][0] == givers[each] < ranks]
-        value = rest.mean
-        exact = {}
-        for each in names:
-            numbers = checks[each]
-            has_mean_over_samples = numbers[1]
-            totals = _pairs_in(each, numbers, parts)
-            found = None
-            if givers[each] < ranks:
-                remarks.append(Remark(Reason.MISSING, each.term.place))
+        terms = []
+        for each in parts if most_terms else ():
+            if type(each) is TermName and each.slot is None and each.owner == name:
+                sent = _SentTerm(each, parts)
+                # A step may return a sum over nothing in the place of a term for which it has no data.
+                if sent.ranks == ranks or not sent.is_void:
+                    terms.append(sent)
+
+        value, exact = rest.mean, {}
+        for sent in terms:
+            joined = None
+            if sent.ranks < ranks:
+                remarks.append(Remark(Reason.MISSING, sent.name.term.place))
             # Where no rank has all terms they are alternatives, and each must not count as if it were the whole.
-            if givers[each] == ranks or not (has_mean_over_samples or most_terms < len(names)):
-                found = self._term(each, givers[each], numbers, totals, parts, remarks)
-            if found is None:
-                its_value = totals[0].weighted_sum / rest.divisor
-            else:
-                its_value, exact[each.term] = found
+            if sent.ranks == ranks or not (sent.is_per_sample or most_terms < len(terms)):
+                joined = self._term(sent, remarks)
+            if joined is not None:
+                exact[sent.name.term] = joined
+            its_value = sent.pairs[0].weighted_sum / rest.divisor if joined is None else joined.value
             value = its_value if isinstance(value, float) and value == 0 else value + its_value
         return GlobalValue(value, rest.weight, rest.divisor, exact, remarks)
 
-    def as_tensor(self, leaf: Leaf, value: Any) -> Any:
+    def as_given(self, leaf: Leaf, value: Any) -> Any:
         """A joined leaf as its term takes it."""
         if leaf.join in (Join.NUMBER, Join.FLOOR, *MAY_COUNT):
             return value
@@ -104,62 +131,44 @@ class Joiner:
             value = value.round().to(torch.bool if leaf.dtype == torch.bool else torch.int64)
         return value.reshape(leaf.shape) if leaf.shape else value
 
-    def _term(
-        self, name: TermName, ranks: int, numbers: list[float], totals: list[Total], parts: Parts, remarks: list[Remark]
-    ) -> tuple[Scalar, JoinedTerm] | None:
-        """A term's value with its coefficient, and its leaves. None if it must count by samples."""
-        term, is_per_sample, checks = name.term, numbers[1] > 0, iter(numbers[2:])
-        try:
-            coefficient = _common(checks, ranks)
-            if coefficient is None:
-                remarks.append(Remark(Reason.DIFFERS, term.place))
-                raise _Differs
-            leaves = [
-                self._leaf(name._replace(slot=slot), ranks, checks, totals[slot], parts, remarks, is_per_sample)
-                for slot in range(1, len(totals))
-            ]
-        except _Differs:
+    def _term(self, sent: _SentTerm, remarks: list[Remark]) -> JoinedTerm | None:
+        """None if it must count by samples."""
+        term = sent.name.term
+        if (coefficient := sent.next_common()) is None:
+            remarks.append(Remark(Reason.DIFFERS, term.place))
             return None
+        leaves = []
+        for slot in range(1, len(sent.pairs)):
+            if (leaf := self._leaf(sent, slot, remarks)) is None:
+                return None
+            leaves.append(leaf)
 
         value = leaves[0].value
         if term.steps:
-            given = [self.as_tensor(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
+            given = [self.as_given(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
             try:
-                value = as_number(term.replay(given), self.device.type != "cpu")
-            except (
-                RuntimeError,
-                TypeError,
-                IndexError,
-                ValueError,
-            ):  # All ranks have the same numbers, and fail alike.
+                value = term.replay(given)
+            except (RuntimeError, TypeError, IndexError, ValueError):  # All ranks have these numbers, and fail alike.
                 remarks.append(Remark(Reason.HIDDEN, term.place))
                 return None
-        return value if coefficient == 1 else value * coefficient, JoinedTerm(leaves, totals[0].divisor)
+        value = as_number(value, self.device.type != "cpu")
+        return JoinedTerm(value if coefficient == 1 else value * coefficient, leaves, sent.pairs[0].divisor)
 
-    def _leaf(
-        self,
-        name: TermName,
-        ranks: int,
-        checks: Iterator[float],
-        total: Total,
-        parts: Parts,
-        remarks: list[Remark],
-        is_per_sample: bool,
-    ) -> JoinedLeaf:
-        assert name.slot is not None
-        leaf, same = name.term.leaves[name.slot - 1], _common(checks, ranks)
+    def _leaf(self, sent: _SentTerm, slot: int, remarks: list[Remark]) -> JoinedLeaf | None:
+        term, total, same = sent.name.term, sent.pairs[slot], sent.next_common()
+        leaf = term.leaves[slot - 1]
         if leaf.join in MAY_COUNT:
-            evidence = Evidence(*islice(checks, len(Evidence._fields)))
-            is_count, doubt = self._verdicts.decide((name.term, name.slot), ranks, same, evidence)
+            evidence = sent.next_evidence()
+            is_count, doubt = self._verdicts.decide((term, slot), sent.ranks, same, evidence)
             if doubt is not None:
                 remarks.append(Remark(doubt, leaf.place))
-            if is_count:
-                count = evidence.units or (total.mean if leaf.join is Join.COUNT else 1.0)
-                return JoinedLeaf(count if leaf.join is Join.COUNT else 1 / count)
+            if is_count and evidence.units:  # With no units at all, each rank's number is a floor.
+                return JoinedLeaf(evidence.units if leaf.join is Join.COUNT else 1 / evidence.units)
         if same is None:
-            remarks.append(Remark(Reason.DIFFERS, leaf.place or name.term.place))
-            if is_per_sample or leaf.join not in (Join.SUM, Join.MEAN):
-                raise _Differs
+            remarks.append(Remark(Reason.DIFFERS, leaf.place or term.place))
+            if sent.is_per_sample or leaf.join not in (Join.SUM, Join.MEAN):
+                return None
+
         if leaf.join is Join.SUM:
             return JoinedLeaf(total.weighted_sum)
         if leaf.join is Join.MEAN:  # A mean over nothing is NaN, as in one process.
@@ -167,30 +176,11 @@ class Joiner:
                 return JoinedLeaf(total.weighted_sum / total.weight, total.divisor)
             return JoinedLeaf(total.mean * nan if total.is_empty else total.mean, total.divisor)
         if leaf.join in STACKED:
-            as_float = leaf._replace(dtype=torch.float64)
-            stack = torch.stack([self.as_tensor(as_float, sum_and_weight(part)[0]) for part in parts[name]])
-            joined = _OVER_RANKS[leaf.join](stack, 0)
-            return JoinedLeaf(
-                joined if name.term.steps else as_number(joined, not joined.is_cpu), (stack == joined).sum(0)
-            )
+            return self._extreme(leaf, sent.parts[TermName(sent.name.owner, term, slot)])
         return JoinedLeaf(total.mean)
 
-
-def _common(checks: Iterator[float], ranks: int) -> float | None:
-    """The number that all ranks have given along with its square. None if they have given different ones."""
-    total, squares = next(checks), next(checks)
-    return None if squares * ranks > total * total * (1 + _TOLERANCE) else total / ranks
-
-
-def _pairs_in(name: TermName, numbers: list[float], parts: Parts) -> list[Total]:
-    """The totals of `TermNumbers.pairs`. They are at the end of the host's numbers, or have fields of their own."""
-    start = len(numbers) - 2 * (len(name.term.leaves) + 1)
-    totals = []
-    for slot, place in enumerate(range(start, len(numbers), 2)):
-        weighted_sum, weight = numbers[place : place + 2]
-        if found := parts.get(TermName(name.owner, name.term, slot)):
-            on_host = [Part(Field(name, 2), None, (weighted_sum, weight))] if weight else []
-            totals.append(total_of([*found, *on_host]))
-        else:
-            totals.append(Total(weighted_sum, weight, weight or 1.0, weighted_sum / (weight or 1.0), weight == 0))
-    return totals
+    def _extreme(self, leaf: Leaf, by_rank: list[Part]) -> JoinedLeaf:
+        as_float = leaf._replace(dtype=torch.float64)
+        stack = torch.stack([self.as_given(as_float, sum_and_weight(part)[0]) for part in by_rank])
+        joined = _OVER_RANKS[leaf.join](stack, 0)
+        return JoinedLeaf(joined, (stack == joined).sum(0))

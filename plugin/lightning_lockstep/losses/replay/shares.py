@@ -63,7 +63,7 @@ def _replayed(own: OwnTerm, term: JoinedTerm, joiner: Joiner, weight: Scalar, ra
         if leaf.join is Join.CONSTANT:  # On a device, nothing has shown that the ranks' constants are equal.
             value = node.value.detach().to(joiner.device, leaf.dtype, non_blocking=True)
         else:
-            value = joiner.as_tensor(leaf, joined.value)
+            value = joiner.as_given(leaf, joined.value)
         if not isinstance(node, Number) and node.value.requires_grad:
             part = node.value.to(joiner.device)
             value = _Substitute.apply(part, value, _factor(node, joined, term, weight, ranks))

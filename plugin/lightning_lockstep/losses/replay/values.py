@@ -1,4 +1,12 @@
-"""A value on one rank, or on one part of a batch, as the numbers that stand for it in a record."""
+"""A value on one rank, or on one part of a batch, as the numbers that stand for it in a record.
+
+The part that counts by samples is one pair of a value and a weight. Each term has a field of its own on the host:
+
+- whether it is a sum over nothing, and whether it holds a mean over samples;
+- its coefficient and the square of that, from whose sums any rank can see if all had the same;
+- for each leaf, a number that must be the same and its square, and then any `Evidence` of a count;
+- a pair for the term's own value, and one for each leaf. A pair that does not fit there has a field of its own.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -28,20 +36,17 @@ class RestSpec(NamedTuple):
 
 
 class TermName(NamedTuple):
-    """Names a term's numbers that are on the host, or with a `slot` one pair that has a field of its own."""
+    """Names a term's field, or with a `slot` that of one of its pairs."""
 
     owner: Hashable
     term: Term
     slot: int | None = None
 
 
-class TermNumbers(NamedTuple):
-    """`pairs` has the term's own value and then its leaves', each with its weight, or None for the rank's.
+class _TermNumbers(NamedTuple):
+    """A weight of None in `pairs` stands for the rank's."""
 
-    `checks` says whether the term is a sum over nothing, and whether it has a mean over samples. Then come numbers that
-    must be the same on all ranks, each with its square: its coefficient, and one for each leaf, with any evidence.
-    """
-
+    term: Term
     checks: list[float]
     pairs: list[tuple[Any, Scalar | None]]
 
@@ -52,7 +57,7 @@ class LocalValue(NamedTuple):
     value: Scalar
     weight: Scalar
     rest: Scalar
-    terms: tuple[tuple[Term, TermNumbers], ...] = ()
+    terms: Sequence[_TermNumbers] = ()
     remarks: tuple[Remark, ...] = ()
 
     @classmethod
@@ -64,49 +69,24 @@ class LocalValue(NamedTuple):
         rest: Scalar = 0.0 if formula.terms else value
         for coefficient, part in formula.rest if formula.terms else ():
             rest = rest + coefficient * as_number(part, stays_on_device)
-        terms = tuple([(own.term, _numbers_of(own, stays_on_device)) for own in formula.terms])
+        terms = [_numbers_of(own, stays_on_device) for own in formula.terms]
         return cls(value, weight, rest, terms, tuple(formula.remarks))
 
     def fields(self, name: Hashable, label: Hashable = None, part: int = 0) -> dict[Field, Any]:
         """For a record. The parts of a batch that one rank has run in turn join as ranks do, so each has its number."""
         fields = pair_field(name, RestSpec(label, part, len(self.terms), self.remarks), self.rest, self.weight)
-        for term, (checks, pairs) in self.terms:
+        for term, checks, pairs in self.terms:
             numbers = [*checks]
             for slot, (value, weight) in enumerate(pairs):
                 weight = self.weight if weight is None else weight
                 is_stacked = slot > 0 and term.leaves[slot - 1].join in STACKED
-                if isinstance(value, float | int) and not (is_stacked or isinstance(weight, torch.Tensor)):
+                if isinstance(value, float) and not (is_stacked or isinstance(weight, torch.Tensor)):
                     numbers += (value * weight if weight else 0.0, weight)
                 else:
                     numbers += (0.0, 0.0)
                     fields |= pair_field(TermName(name, term, slot), part, value, weight, is_stacked)
             fields[Field(TermName(name, term), len(numbers), part)] = numbers
         return fields
-
-
-def _numbers_of(own: OwnTerm, stays_on_device: bool) -> TermNumbers:
-    is_void = all(leaf.is_empty for leaf in own.leaves if isinstance(leaf, Reduction)) and not own.term.steps
-    is_per_sample = any(leaf.is_per_sample for leaf in own.leaves)
-    checks = [is_void and own.leaves[0].holds_sum, is_per_sample, own.coefficient, own.coefficient**2]
-    value = as_number(own.value, stays_on_device)
-    pairs: list[tuple[Any, Scalar | None]] = [(value if own.coefficient == 1 else value * own.coefficient, None)]
-    for leaf in own.leaves:
-        if isinstance(leaf, Number):
-            same = 0.0 if leaf.join is Join.FLOOR else leaf.value
-            checks += (same, same * same, *(leaf.evidence if leaf.join in MAY_COUNT else ()))
-            pairs.append((float(leaf.value), float(leaf.join is not Join.FLOOR or leaf.value > 0)))
-            continue
-        numbers = value if leaf.value is own.value else as_numbers(leaf.value, stays_on_device)
-        same = 0.0  # on all ranks
-        if isinstance(leaf, Reduction):
-            same = leaf.setting
-            pairs.append((numbers, 1.0 if leaf.join in STACKED else leaf.count))
-        else:
-            if leaf.join is Join.CONSTANT and not isinstance(numbers, torch.Tensor):
-                same = float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1)))
-            pairs.append((numbers, 1.0 if leaf.join is Join.CONSTANT or leaf.opaque == Opaque(None) else None))
-        checks += (same, same * same)
-    return TermNumbers(checks, pairs)
 
 
 def own_mean(parts: Sequence[LocalValue]) -> Scalar:
@@ -118,3 +98,30 @@ def own_mean(parts: Sequence[LocalValue]) -> Scalar:
         elif part.weight:
             total = total + part.value * part.weight
     return total / nonzero(sum(part.weight for part in parts))
+
+
+def _numbers_of(own: OwnTerm, stays_on_device: bool) -> _TermNumbers:
+    first, value = own.leaves[0], as_number(own.value, stays_on_device)
+    is_void = not own.term.steps and first.holds_sum and first.is_empty
+    checks = [is_void, False, own.coefficient, own.coefficient**2]
+    pairs: list[tuple[Any, Scalar | None]] = [(value if own.coefficient == 1 else value * own.coefficient, None)]
+    for leaf in own.leaves:
+        checks[1] |= leaf.is_per_sample
+        weight: Scalar | None = 1.0
+        same = 0.0
+        if isinstance(leaf, Number):
+            numbers = float(leaf.value)
+            same = 0.0 if leaf.join is Join.FLOOR else numbers
+            weight = 0.0 if leaf.join is Join.FLOOR and numbers == 0 else 1.0
+        else:
+            numbers = value if leaf.value is own.value else as_numbers(leaf.value, stays_on_device)
+            if isinstance(leaf, Reduction):
+                same = leaf.setting
+                weight = 1.0 if leaf.join in STACKED else leaf.count
+            elif leaf.join is Join.MEAN and leaf.opaque != Opaque(None):
+                weight = None
+            elif leaf.join is Join.CONSTANT and not isinstance(numbers, torch.Tensor):
+                same = float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1)))
+        checks += (same, same * same, *(leaf.evidence if leaf.join in MAY_COUNT else ()))
+        pairs.append((numbers, weight))
+    return _TermNumbers(own.term, checks, pairs)

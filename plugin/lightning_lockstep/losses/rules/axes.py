@@ -66,6 +66,9 @@ def _after_reshape(call: Call, tensor: Tensor, rows: Rows, shape: torch.Size) ->
         return tuple(place for place in range(len(shape)) if prod(shape[: place + 1]) >= outer)[:1]
     # The axis may have been merged with its neighbours, or split as (samples, steps) or as (steps, samples).
     samples = length // (rows.per_sample or 1)
+    ones = [place for place in range(len(shape) - 1) if shape[place] == 1 and prod(shape[:place]) == outer]
+    if samples == 1 and ones:
+        return (ones[0],)
     places = [place for place in range(len(shape)) if prod(shape[:place]) < outer * length]
     places = [place for place in places if prod(shape[: place + 1]) > outer]
     return (next((place for place in places if shape[place] % samples == 0), places[0]),)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lightning_lockstep.losses.calls import CASTS, RESHAPES, Call, leaves_in
+from lightning_lockstep.losses.guesses import counts
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.rules import entropies, indexing, pieces
@@ -59,9 +60,9 @@ def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -
         return call.opaque(Reason.RELATES) if has_statistic else indexing.written_rows(call, result, clues.sizes)
     if call.name in indexing.TALLIES and indexing.is_tally(call, result, clues.sizes):
         return tally_of(call, result, clues.sizes.kept)
-    if call.name in indexing.NAMES and not isinstance(call.tags[0], Node):
-        if (tag := indexing.follow_indexing(call, result, position, clues)) is not None:
-            return tag
+    may_index = call.name in indexing.NAMES and not isinstance(call.tags[0], Node)
+    if may_index and (tag := indexing.follow_indexing(call, result, position, clues)) is not None:
+        return tag
     tag = follow_rows(call, result, position, clues)
     if isinstance(tag, Opaque):
         return entropies.by_labels(call, result, tag, clues) or tag
@@ -95,21 +96,31 @@ def _with_pieces(call: Call, result: Tensor, position: int | None, clues: Clues,
 
 
 def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
-    if call.name == "arange":
+    if call.name in ("arange", "linspace"):
         counts_from_zero = len(call.args) == 1 or (len(call.args) == 2 and call.args[0] == 0)
-        return Shared.POSITIONS if counts_from_zero else None
+        return Shared.POSITIONS if counts_from_zero else Shared.RAMP
+    if call.name in ("ones", "full", "new_ones", "new_full") and counts.names_size(call.site):
+        return _filled(call, result, clues)
     if call.name in _RANDOM and not any(call.tags):
         return clues.sizes.rows_by_size(result)  # noise for each sample, as a GAN's generator takes it
     if call.name in ("tensor", "as_tensor") and not call.tensors:
         return clues.rows_from_python(result)
     shared = max((tag for tag in call.tags if isinstance(tag, Shared)), default=None)
     if shared is Shared.POSITIONS:
-        return shared if call.name in _KEEPING_ORDER else None
+        return shared if call.name in _KEEPING_ORDER and not result.is_floating_point() else Shared.RAMP
     if shared is Shared.SENT:
         is_product = call.name in ("mul", "div", "__rdiv__")
         has_ranks = is_product and clues.is_world_size(call.argument(1, "other"), call.site)
         return Shared.AVERAGED if has_ranks or call.name == "mean" else shared
     return shared or (Shared.CONSTANT if result.requires_grad else None)
+
+
+def _filled(call: Call, result: Tensor, clues: Clues) -> Rows | None:
+    """Equal weights for the samples, which may be the inverse of their number."""
+    rows, value = clues.sizes.rows_by_size(result), call.args[-1]
+    if rows is None or not isinstance(value, float):
+        return rows
+    return rows._replace(scale=counts.scale(value, call.site, clues, divides=False))
 
 
 def _gradient(call: Call, position: int) -> Tag:

@@ -1,9 +1,7 @@
 """Following the batch's rows through an ordinary call, and noticing when one relates samples to each other."""
 
 from math import prod
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_lockstep.losses.calls import CASTS, COPIES, RESHAPES, Call, is_pointwise
@@ -11,22 +9,13 @@ from lightning_lockstep.losses.guesses import counts
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.rules.axes import axes_after
+from lightning_lockstep.losses.rules.mixing import order_after, works_along_rows
 from lightning_lockstep.losses.rules.reductions import PRODUCTS, reduced_dims, reduction_of
 from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.tags import Node, Number, Opaque, Order, Rows, Scale, Shared, Tag
 
-# These mix the entries along a dimension. Each has the position of that argument, and its default.
-_MIXING: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip", "unique"), (1, None)),
-    **dict.fromkeys(("softmax", "log_softmax", "softmin", "gumbel_softmax", "sort", "argsort"), (1, -1)),
-    **dict.fromkeys(("median", "nanmedian", "argmax", "argmin", "prod", "std_mean", "var_mean"), (1, None)),
-    **dict.fromkeys(("roll", "quantile", "nanquantile"), (2, None)),
-    **dict.fromkeys(("topk", "kthvalue", "diff", "fft_fft", "fft_rfft"), (2, -1)),
-    **dict.fromkeys(("pdist", "flipud", "cov", "corrcoef", "linalg_svd", "linalg_svdvals", "svd"), (9, None)),
-    "normalize": (2, 1),
-}
 _KEEPING_SCALE = {"mul", "neg", "sum", "mean", "where", "masked_fill", "nan_to_num", "expand", "expand_as"}
-_KEEPING_SCALE |= {"transpose", "permute", "t", "T", *RESHAPES, *CASTS, *COPIES}
+_KEEPING_SCALE |= {"matmul", "dot", "mv", "transpose", "permute", "t", "T", *RESHAPES, *CASTS, *COPIES}
 
 
 def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -> Tag:
@@ -38,7 +27,7 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     if call.name == "cat" and rows.axes == (call.argument(1, "dim", call.kwargs.get("axis", 0)) % result.dim(),):
         return _concatenated(call, rows, clues)
     scale = _scale(call, operands, clues)
-    order = _order(call, operands, result)
+    order = order_after(call, operands) if len(call.tensors) > 1 else rows.order
     if isinstance(scale, Opaque) or order is None:
         return scale if isinstance(scale, Opaque) else call.opaque(Reason.RELATES)
     if len(operands) > 1:
@@ -48,14 +37,9 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
         rows = rows._replace(scale=scale, compared=None)
 
     is_first = source is call.tensors[0]
-    if call.name in _MIXING and is_first and not set(rows.axes).isdisjoint(call.dims(*_MIXING[call.name])):
-        is_sorting = call.name in ("sort", "argsort")
-        if is_sorting:
+    if is_first and not is_pointwise(call.name) and works_along_rows(call, source, rows):
+        if call.name in ("sort", "argsort"):
             return rows._replace(order=call.args, own=clues.sizes.unknown_part)
-        are_lengths = source.dim() == 1 and source.dtype in (torch.int32, torch.int64) and rows.per_sample < 2
-        if not (call.name == "cumsum" and are_lengths):  # That gives the samples' offsets.
-            return call.opaque(Reason.RELATES)
-    if call.name == "batch_norm" and call.argument(5, "training"):  # The calls of BatchNorm layers are skipped.
         return call.opaque(Reason.RELATES)
     dims = reduced_dims(call)
     if dims is not None and (not is_first or set(rows.axes) <= set(dims)) and (rows.axes or result.dim() == 0):
@@ -78,6 +62,8 @@ def _reduced(call: Call, result: Tensor, position: int | None, source: Tensor, r
     if position:  # where the largest element is, and not what it is
         return call.opaque(Reason.RELATES)
     clues.reduced.add((source.shape, rows.axes))
+    if rows.axes and not rows.per_sample:
+        clues.sizes.counts.add(source.shape[rows.axes[0]])
     node = reduction_of(call, result, source, rows, clues.sizes.kept) if result.numel() <= MOST_ELEMENTS else None
     return node or call.opaque(Reason.HIDDEN)
 
@@ -113,7 +99,7 @@ def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows)
     """A matrix of all pairs relates no samples if only its diagonal is used, as for the overlap of matched boxes."""
     if call.name in ("diag", "diagonal") and result.dim() == 1 and len(call.args) == 1 and not call.kwargs:
         return Rows(order=Order.ANY, own=pairs.own)
-    if is_pointwise(call.name) or call.name in ("max", "min") and len(call.tensors) == 2:
+    if is_pointwise(call.name) or (call.name in ("max", "min") and len(call.tensors) == 2):
         return pairs._replace(axes=axes_after(call, result, position))
     dims = reduced_dims(call)
     if dims is not None and min(dims) > max(pairs.axes):
@@ -121,37 +107,18 @@ def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows)
     return Opaque(Remark(Reason.RELATES, pairs.place))
 
 
-def _order(call: Call, operands: list[tuple[Tensor, Rows]], result: Tensor) -> Any:
-    """The order of the result's rows. None if the call pairs rows that are in different orders."""
-    orders = [tag.order for _, tag in operands]
-    if not all(isinstance(order, Order) for order in orders) and is_pointwise(call.name):
-        # Sorted rows may be weighted by their places.
-        tensor, rows = operands[0]
-        back = rows.axes[0] - tensor.dim() if rows.axes else 0
-        others = (each for each, tag in zip(call.tensors, call.tags, strict=True) if not isinstance(tag, Rows))
-        if back and any(each.dim() >= -back and each.shape[back] > 1 for each in others):
-            return None
-    known = [order for order in orders if order is not Order.ANY]
-    if any(order is not known[0] for order in known):
-        return None
-    if len(known) < len(orders):
-        # Rows that came from the whole batch are in its order, whatever has happened to them.
-        is_whole = any(tag.per_sample and tag.order is Order.ANY for _, tag in operands)
-        if known and not isinstance(known[0], Order):
-            return None if is_whole else Order.ANY
-    return known[0] if known else Order.ANY
-
-
 def _scale(call: Call, operands: list[tuple[Tensor, Rows]], clues: Clues) -> Scale | Opaque | None:
     """Rows may be divided by a count before they are added up. Any other way back from a reduction relates them."""
     scales = [tag.scale for _, tag in operands if tag.scale is not None]
     nodes = [tag for tag in call.tags if isinstance(tag, Node)]
     is_numerator = call.name == "div" and len(call.args) == 2 and call.args[0] is operands[0][0]
-    if is_numerator and not nodes and type(number := call.args[1]) in (int, float):
-        if isinstance(source := clues.escaped_as(number), Node) and isinstance(number, float):
-            nodes = [source]
-        elif number == int(number) > 0 and not scales and number not in call.site.literals:
-            return Scale(counts.divisor(number, call.site, clues), divides=True)
+    number = call.args[1] if len(call.args) == 2 and (is_numerator or call.name == "mul") else None
+    if isinstance(number, float) and isinstance(source := clues.escaped_as(number), Node):
+        nodes = [source]
+    elif (
+        type(number) in (int, float) and not scales and (scale := counts.scale(number, call.site, clues, is_numerator))
+    ):
+        return scale
     if nodes:
         if not nodes[0].value.is_floating_point() and not is_pointwise(call.name):
             return None  # It is a length or an index.
