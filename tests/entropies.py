@@ -1,4 +1,4 @@
-"""Losses, most with cross-entropies in them, for a model whose batches are sample ids. They read nothing from a device."""
+"""Losses for a model whose batches are sample ids. They read nothing from a device."""
 
 import lightning as L
 import torch

@@ -1,7 +1,5 @@
 """The engine under a plain PyTorch loop."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn

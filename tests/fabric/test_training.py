@@ -232,7 +232,7 @@ def with_workers(fabric, batch_size):
 def masked_and_summed(fabric, batch_size):
     """The count is made before the forward, and the second loop has no loader."""
     model, optimizer = set_up(fabric)
-    for ids in fabric.setup_dataloaders(loader(13, batch_size)):
+    for ids in fabric.setup_dataloaders(loader(12, batch_size)):
         count = (ids % 3 + 1).sum()
         optimizer.zero_grad()
         errors = model(ids)

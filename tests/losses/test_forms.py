@@ -46,7 +46,7 @@ def test_a_term_that_relates_samples_is_named_once(form):
 @pytest.mark.parametrize("form", DOUBTFUL)
 def test_a_number_that_may_depend_on_the_batch_is_named_once(form):
     loss, words = DOUBTFUL[form]
-    outcome = compare(as_step(loss), [[2, 2], [2, 2], [3, 3]])
+    outcome = compare(as_step(loss), [[4, 4], [4, 4]] if "weights" in form else [[2, 2], [2, 2], [2, 2]])
     (notice,) = outcome.notices
     assert not outcome.is_exact and words in notice
 

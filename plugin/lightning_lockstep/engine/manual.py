@@ -85,10 +85,7 @@ class ManualStep:
             and (arrivals.unreduced[index] or index not in self._averaged)
         ]
         has_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
-        if has_loss:
-            local = engine.losses.read(loss, None, plan)
-        else:
-            local = LocalLoss([LocalValue.plain(0.0, plan.count)])
+        local = engine.losses.read(loss, None, plan) if has_loss else LocalLoss([LocalValue.plain(0.0, plan.count)])
         totals, point = self._meet(Event.UPDATE, local, has_unaveraged=bool(late), has_loss=has_loss)
 
         for index in late:

@@ -103,9 +103,9 @@ def is_pointwise(name: str) -> bool:
     if name in _POINTWISE or name in CASTS or name in COPIES:
         return True
     operator = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
-    overloads = operator.overloads() if hasattr(operator, "overloads") else ()
-    is_reduction = name in ("max", "min")
-    return not is_reduction and any(torch.Tag.pointwise in getattr(operator, each).tags for each in overloads)
+    if not isinstance(operator, torch._ops.OpOverloadPacket) or name in ("max", "min"):  # Those may also reduce.
+        return False
+    return any(torch.Tag.pointwise in getattr(operator, each).tags for each in operator.overloads())
 
 
 def leaves_in(value: Any, depth: int = 0) -> list[Any]:

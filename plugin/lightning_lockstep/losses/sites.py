@@ -3,6 +3,7 @@
 import dis
 import os
 import sys
+from functools import cache
 from types import CodeType
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ _OURS = (
     "lightning_lockstep.engine.",
     "lightning_lockstep.strategies.",
 )
-_AROUND_THE_STEP = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+_AROUND_THE_STEP = {"lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call"}
 
 
 class Site(NamedTuple):
@@ -36,8 +37,8 @@ _sites: dict[tuple[int, int], tuple[CodeType, Site]] = {}  # Holding the code ke
 def calling_site() -> Site:
     """It is `NOWHERE` once the step has returned."""
     frame = sys._getframe(1)
-    while (name := frame.f_globals.get("__name__", "")).startswith((*_OURS, *_NOT_THE_USERS)):
-        if frame.f_back is None or name.startswith(_AROUND_THE_STEP):
+    while _is_not_the_users(name := frame.f_globals.get("__name__", "")):
+        if frame.f_back is None or name in _AROUND_THE_STEP:
             return NOWHERE
         frame = frame.f_back
     key = id(frame.f_code), frame.f_lasti
@@ -46,6 +47,11 @@ def calling_site() -> Site:
             _sites.clear()
         _sites[key] = frame.f_code, _site(frame.f_code, frame.f_lineno, frame.f_lasti)
     return _sites[key][1]
+
+
+@cache
+def _is_not_the_users(module: str) -> bool:
+    return module.startswith((*_OURS, *_NOT_THE_USERS))
 
 
 def _site(code: CodeType, line: int, offset: int) -> Site:

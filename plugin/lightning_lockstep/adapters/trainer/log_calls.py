@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -124,7 +124,7 @@ def merged_call(name: CallName, parts: Parts, rank: int, losses: StepLosses) -> 
     if _OWN in kinds:
         # A sum or a maximum that was not followed on every rank is that of the ranks' own values.
         ranks = sum(part.ranks for part in kinds[_OWN])
-        followed = sum(part.ranks for part in kinds.get(RestSpec, ()) if not part.field.spec.part)  # type: ignore[attr-defined]
+        followed = sum(part.ranks for part in kinds.get(RestSpec, ()) if cast(RestSpec, part.field.spec).part == 0)
         if joined is None or joined.remarks or followed < ranks:
             return Merged(key, reduce_values(key.settings.reduce_fx, [part.value[0] for part in kinds[_OWN]]), size, [])
     if joined is None:

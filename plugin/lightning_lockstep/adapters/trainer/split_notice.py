@@ -31,8 +31,8 @@ class SplitNotice:
         stage, rows = first.value
         context.notices.once(
             "split",
-            f"Rank {first.rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} sample(s). "
-            "Other ranks and stages will do the same if they need to.",
+            f"Rank {first.rank} ran out of memory in {stage}, and now runs its batches in parts of at most {rows} "
+            "sample(s). Other ranks and stages will do the same if they need to.",
         )
         layers = context.module.modules()
         if context.trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):

@@ -22,7 +22,7 @@ SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 
 MANY_TENSORS = "2,000 small tensors"
 GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), MANY_TENSORS: ("tensors_200", "tensors_2000")}
 OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
-LOSSES = {workload: f"cross-entropy, {workload}" for workload in ("small", "lenet", "transformer_padded")}
+LOSSES = {name: f"loss, {name}" for name in ("small", "deep", "lenet", "lenet_three_terms", "transformer_padded")}
 DELAY_MS = 5
 BETWEEN_HOSTS = f"two hosts {DELAY_MS} ms apart, small"
 DATA_CALLS = {
@@ -72,8 +72,8 @@ class Suite:
     def losses(self) -> Races:
         for workload, title in LOSSES.items():
             entries = {
-                "by samples": self._training("lockstep", workload, reads_losses=False),
-                "by labels": self._training("lockstep", workload),
+                "by samples": self._training("lockstep", workload, records_losses=False),
+                "recorded": self._training("lockstep", workload),
             }
             yield title, self._close_race(entries)
 

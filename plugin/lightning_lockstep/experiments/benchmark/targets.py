@@ -41,7 +41,7 @@ _MOST_DATA_COST = 1.5
 _OVERHEADS = [
     ("unused parameters", "with an unused layer", "all used", 2),
     ("guards", "guards on", "guards off", 3),
-    *((title, "by labels", "by samples", 1) for title in LOSSES.values()),
+    (LOSSES["lenet"], "recorded", "by samples", 2),
 ]
 
 

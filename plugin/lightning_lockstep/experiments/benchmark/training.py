@@ -52,7 +52,7 @@ class Training:
     fused: bool = False
     compiled: bool = False
     guarded: bool = True
-    reads_losses: bool = True
+    records_losses: bool = True
 
     @property
     def processes(self) -> int:
@@ -86,7 +86,7 @@ class Training:
         else:
             with (
                 nullcontext() if self.guarded else _without_guards(),
-                nullcontext() if self.reads_losses else mock.patch.object(Recorder, "start", lambda *_: None),
+                nullcontext() if self.records_losses else mock.patch.object(Recorder, "start", lambda *_: None),
             ):
                 self._trainer().fit(torch.compile(task) if self.compiled else task, loader)  # type: ignore[arg-type]
 
@@ -162,9 +162,11 @@ class Task(pl.LightningModule):
         super().__init__()
         self.network = network
         self._fused = training.fused
+        self._loss = workloads.WORKLOADS[training.workload].loss
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return workloads.loss_of(self.network, *batch)
+        inputs, labels = batch
+        return self._loss(self.network(inputs), labels)
 
     def on_train_batch_end(self, *_: Any) -> None:
         if not self.turns.step_done():

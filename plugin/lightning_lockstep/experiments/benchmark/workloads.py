@@ -52,6 +52,18 @@ def _mlp_with_unused_layer() -> nn.Module:
     return network
 
 
+def cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(scores.flatten(0, -2), labels.flatten())
+
+
+def three_terms(scores: Tensor, labels: Tensor) -> Tensor:
+    """A cross-entropy, the root of a masked mean, and a Dice loss of the whole batch by class."""
+    predicted, wanted = scores.softmax(1), nn.functional.one_hot(labels, scores.shape[1])
+    errors, mask = (predicted - wanted).square().sum(1), labels % 2
+    dice = (2 * (predicted * wanted).sum(0) + 1) / (predicted.sum(0) + wanted.sum(0) + 1)
+    return cross_entropy(scores, labels) + ((errors * mask).sum() / mask.sum()).sqrt() - dice.mean()
+
+
 @dataclass(frozen=True)
 class Workload:
     network: Callable[[], nn.Module]
@@ -60,11 +72,13 @@ class Workload:
     classes: int = 10
     tokens: bool = False
     padded: bool = False
+    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
 
 
 WORKLOADS = {
     "mlp": Workload(partial(MLP, (784,), hidden=(2048, 2048)), 32, (784,)),
     "lenet": Workload(LeNet, 32, (1, 28, 28)),
+    "lenet_three_terms": Workload(LeNet, 32, (1, 28, 28), loss=three_terms),
     "transformer": Workload(partial(Transformer, 8192, 64, 256, 4), 4, (64,), classes=8192, tokens=True),
     "transformer_padded": Workload(partial(Transformer, 8192, 64, 256, 4), 4, (64,), 8192, tokens=True, padded=True),
     "mlp_unused": Workload(_mlp_with_unused_layer, 32, (784,)),
@@ -104,4 +118,4 @@ def loader(workload: Workload, ranks: int, processes: int) -> DataLoader:
 
 
 def loss_of(network: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(network(inputs).flatten(0, -2), labels.flatten())
+    return cross_entropy(network(inputs), labels)

@@ -51,13 +51,16 @@ class CompiledCalls:
         self._has_run = False
         self._has_read_size = False
         self._lessons = 0
+        self._steps_since_lesson = 0
 
     def begin(self, tape: Tape) -> None:
         self._take_log()
         self._turns.clear()
         if self.is_learning:
             self._sightings.clear()
-        tape.on_call = self._learn if self.is_learning else self._count
+            tape.on_call = self._learn
+        elif self._has_run or self._steps_since_lesson == 0:  # After that, a step is known to have no compiled code.
+            tape.on_call = self._count
 
     def end(self, tape: Tape) -> None:
         """A step that has used something unseen is followed by one that is learnt anew."""
@@ -66,6 +69,7 @@ class CompiledCalls:
             self._lessons += 1
             self._has_read_size = tape.clues.has_read_size
             self._sightings = {key: seen for key, seen in self._sightings.items() if key[2] in self._shapes}
+        self._steps_since_lesson = 0 if self.is_learning else self._steps_since_lesson + 1
         self.is_learning = tape.is_surprised and self._lessons < _MOST_LESSONS
         self.has_learnt = True
 
@@ -143,10 +147,8 @@ class CompiledCalls:
             tape.put(result, tape.known_tag(copy))
 
     def _is_small(self, tensor: Tensor) -> bool:
-        for shape in self._shapes:  # A comparison keeps a size symbolic, where a hash would not.
-            if len(shape) == tensor.dim() and tuple(tensor.shape) == shape:
-                return True
-        return False
+        """A comparison keeps a size symbolic, where a hash would not."""
+        return any(len(shape) == tensor.dim() and tuple(tensor.shape) == shape for shape in self._shapes)
 
     def _learn(self, call: Call, result: Tensor, tag: Tag) -> Tag:
         if isinstance(tag, Node):

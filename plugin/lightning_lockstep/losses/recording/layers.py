@@ -34,7 +34,7 @@ Outputs = list[tuple[int, Any]]  # each output's number of dimensions, and its t
 
 
 class _Gate:
-    """Stands in front of one module. `known` has its outputs for each kind of input, or None if it cannot be skipped."""
+    """Stands in front of one module. `known` has its outputs for each kind of input, or None if it must be recorded."""
 
     def __init__(self, layers: "Layers", module: nn.Module) -> None:
         self.module = module
@@ -188,7 +188,7 @@ class Layers:
 
     def _visit(self, tape: Tape, gate: _Gate, inputs: list[Tensor]) -> _Visit | None:
         """None if the call must simply be recorded."""
-        kinds: list[Hashable] = [gate.module.training]
+        kinds: list[Any] = [gate.module.training]
         source: tuple[int, Tag] = 0, None
         are_plain = True
         if not tape.sizes.own_parts and inputs and inputs[0].dim():

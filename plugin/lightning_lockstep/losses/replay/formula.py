@@ -52,7 +52,7 @@ class Term(NamedTuple):
             result = function(*args, **kwargs)
             result = args[0] if writes else result
             results.append(result.detach() if number in detached else result)
-        return results[-1].reshape(())
+        return results[-1].reshape(()) if results[-1].dim() else results[-1]
 
 
 class OwnTerm(NamedTuple):

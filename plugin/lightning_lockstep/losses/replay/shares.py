@@ -1,7 +1,7 @@
 """The tensor that a rank differentiates. Its value is one process's loss, and its gradient this rank's share of it.
 
-The shares average to 1 and the buckets take the mean, so a gradient that a layer injects is averaged too. A share cannot
-go on the buckets, since sync BatchNorm and `gather` send gradients between ranks within backward.
+The shares average to 1 and the buckets take the mean, so a gradient that a layer injects is averaged too. A share
+cannot go on the buckets, since sync BatchNorm and `gather` send gradients between ranks within backward.
 """
 
 from typing import Any
@@ -16,23 +16,26 @@ from lightning_lockstep.losses.tags import Join, Node, Number, Opaque, Reduction
 
 
 class _Substitute(torch.autograd.Function):
-    """It has the value of `whole`, and sends its gradient on to `own`, times `factor`. So `own` may even be NaN."""
+    """It has the value of `whole`, and sends its gradient on to each of `own`, times a factor. Those may be NaN."""
 
     @staticmethod
-    def forward(context: Any, own: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
-        context.factor = factor
-        context.shape = own.shape
+    def forward(context: Any, whole: Tensor, factors: list[Scalar], *own: Tensor) -> Tensor:
+        context.factors = factors
+        context.shapes = [each.shape for each in own]
         return whole.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        is_one = not isinstance(context.factor, Tensor) and context.factor == 1
-        return (gradient if is_one else gradient * context.factor).reshape(context.shape), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        sent = []
+        for factor, shape in zip(context.factors, context.shapes, strict=True):
+            product = gradient if not isinstance(factor, Tensor) and factor == 1 else gradient * factor
+            sent.append(product if product.shape == shape else product.reshape(shape))
+        return None, None, *sent
 
 
 def scaled(loss: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
     """For a loss that counts by its weight. `whole` has the value of the result."""
-    return _Substitute.apply(loss, whole, factor) if loss.numel() == 1 else loss * factor
+    return _Substitute.apply(whole, [factor], loss) if loss.numel() == 1 else loss * factor
 
 
 def share_of(
@@ -50,11 +53,11 @@ def share_of(
             parts.append((_replayed(own, term, joiner, weight, ranks), own.coefficient))
         else:
             parts.append((own.value, _factor(own.leaves[0], term.leaves[0], term, weight, ranks * own.coefficient)))
-    parts += [(part, weight * (ranks * coefficient) / joined.divisor) for coefficient, part in by_samples]  # type: ignore[misc]
-    if len(parts) == 1:
-        return scaled(parts[0][0], whole, parts[0][1])
-    weighted = [part.reshape(()) * factor for part, factor in parts]
-    return scaled(sum(weighted[1:], weighted[0]), whole, 1.0) if parts else None
+    for coefficient, part in by_samples:
+        parts.append((part, weight * (ranks * coefficient) / joined.divisor))
+    if not parts:
+        return None
+    return _Substitute.apply(whole, [factor for _, factor in parts], *(part for part, _ in parts))
 
 
 def _replayed(own: OwnTerm, term: JoinedTerm, joiner: Joiner, weight: Scalar, ranks: float) -> Tensor:
@@ -65,8 +68,7 @@ def _replayed(own: OwnTerm, term: JoinedTerm, joiner: Joiner, weight: Scalar, ra
         else:
             value = joiner.as_given(leaf, joined.value)
         if not isinstance(node, Number) and node.value.requires_grad:
-            part = node.value.to(joiner.device)
-            value = _Substitute.apply(part, value, _factor(node, joined, term, weight, ranks))
+            value = _Substitute.apply(value, [_factor(node, joined, term, weight, ranks)], node.value.to(joiner.device))
         given.append(value)
     return own.term.replay(given, own.detached)
 

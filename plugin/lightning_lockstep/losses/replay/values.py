@@ -109,6 +109,7 @@ def _numbers_of(own: OwnTerm, stays_on_device: bool) -> _TermNumbers:
         checks[1] |= leaf.is_per_sample
         weight: Scalar | None = 1.0
         same = 0.0
+        numbers: Any
         if isinstance(leaf, Number):
             numbers = float(leaf.value)
             same = 0.0 if leaf.join is Join.FLOOR else numbers

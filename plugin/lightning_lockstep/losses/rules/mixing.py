@@ -37,7 +37,7 @@ def works_along_rows(call: Call, source: Tensor, rows: Rows) -> bool:
     last = _ALONG_LAST.get(name, 0)
     if name in ("layer_norm", "rms_norm"):
         last = len(call.argument(1, "normalized_shape"))
-    elif windowed := _WINDOWED.search(name):
+    elif name[-1] == "d" and (windowed := _WINDOWED.search(name)):
         last = int(windowed[1])
     return axis >= source.dim() - last and source.shape[axis] > 1 and (rows.per_sample > 0 or name == "pdist")
 
