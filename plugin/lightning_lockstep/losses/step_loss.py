@@ -133,7 +133,7 @@ class StepLosses:
         whole = like(local.tensor, joined.value)
         if local.formula is None:
             return shares.scaled(local.tensor, whole, local.weight * ranks / divisor)
-        share = shares.share_of(local.formula, whole, joined, self._joiner, local.weight, ranks)
+        share = shares.share_of(local.formula, whole, joined, local.weight, ranks)
         return shares.scaled(local.tensor, whole, 0.0) if share is None else share
 
 

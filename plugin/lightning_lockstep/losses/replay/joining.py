@@ -31,10 +31,14 @@ class JoinedLeaf(NamedTuple):
 
 
 class JoinedTerm(NamedTuple):
-    """`value` has the coefficient in it, and `divisor` is the weight of the ranks that have the term."""
+    """`value` has the coefficient in it, and `divisor` is the weight of the ranks that have the term.
+
+    `given` has the leaves as the term's steps take them, if it has any.
+    """
 
     value: Scalar
     leaves: list[JoinedLeaf]
+    given: list[Any]
     divisor: Scalar
 
 
@@ -119,17 +123,19 @@ class Joiner:
             value = its_value if isinstance(value, float) and value == 0 else value + its_value
         return GlobalValue(value, rest.weight, rest.divisor, exact, remarks)
 
-    def as_given(self, leaf: Leaf, value: Any) -> Any:
+    def _as_given(self, leaf: Leaf, value: Any) -> Any:
         """A joined leaf as its term takes it."""
         if leaf.join in (Join.NUMBER, Join.FLOOR, *MAY_COUNT):
             return value
         if isinstance(value, float):
-            value = torch.full((), value, dtype=torch.float64, device=self.device)
-        elif isinstance(value, np.ndarray):
+            is_whole = not leaf.dtype.is_floating_point
+            dtype = torch.int64 if is_whole and leaf.dtype != torch.bool else leaf.dtype
+            return torch.full(leaf.shape, round(value) if is_whole else value, dtype=dtype, device=self.device)
+        if isinstance(value, np.ndarray):
             value = torch.from_numpy(value).to(self.device, non_blocking=True)
         if not leaf.dtype.is_floating_point:
             value = value.round().to(torch.bool if leaf.dtype == torch.bool else torch.int64)
-        return value.reshape(leaf.shape) if leaf.shape else value
+        return value if value.shape == leaf.shape else value.reshape(leaf.shape)
 
     def _term(self, sent: _SentTerm, remarks: list[Remark]) -> JoinedTerm | None:
         """None if it must count by samples."""
@@ -143,16 +149,16 @@ class Joiner:
                 return None
             leaves.append(leaf)
 
-        value = leaves[0].value
+        value, given = leaves[0].value, []
         if term.steps:
-            given = [self.as_given(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
+            given = [self._as_given(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
             try:
                 value = term.replay(given)
             except (RuntimeError, TypeError, IndexError, ValueError):  # All ranks have these numbers, and fail alike.
                 remarks.append(Remark(Reason.HIDDEN, term.place))
                 return None
         value = as_number(value, self.device.type != "cpu")
-        return JoinedTerm(value if coefficient == 1 else value * coefficient, leaves, sent.pairs[0].divisor)
+        return JoinedTerm(value if coefficient == 1 else value * coefficient, leaves, given, sent.pairs[0].divisor)
 
     def _leaf(self, sent: _SentTerm, slot: int, remarks: list[Remark]) -> JoinedLeaf | None:
         term, total, same = sent.name.term, sent.pairs[slot], sent.next_common()
@@ -181,6 +187,6 @@ class Joiner:
 
     def _extreme(self, leaf: Leaf, by_rank: list[Part]) -> JoinedLeaf:
         as_float = leaf._replace(dtype=torch.float64)
-        stack = torch.stack([self.as_given(as_float, sum_and_weight(part)[0]) for part in by_rank])
+        stack = torch.stack([self._as_given(as_float, sum_and_weight(part)[0]) for part in by_rank])
         joined = _OVER_RANKS[leaf.join](stack, 0)
         return JoinedLeaf(joined, (stack == joined).sum(0))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.losses.replay.formula import Formula, OwnTerm
-from lightning_lockstep.losses.replay.joining import GlobalValue, JoinedLeaf, JoinedTerm, Joiner
+from lightning_lockstep.losses.replay.joining import GlobalValue, JoinedLeaf, JoinedTerm
 from lightning_lockstep.losses.tags import Join, Node, Number, Opaque, Reduction
 
 
@@ -38,9 +38,7 @@ def scaled(loss: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
     return _Substitute.apply(whole, [factor], loss) if loss.numel() == 1 else loss * factor
 
 
-def share_of(
-    formula: Formula, whole: Tensor, joined: GlobalValue, joiner: Joiner, weight: Scalar, ranks: float
-) -> Tensor | None:
+def share_of(formula: Formula, whole: Tensor, joined: GlobalValue, weight: Scalar, ranks: float) -> Tensor | None:
     """The gradient is `ranks` times what this rank's samples add to one process's. None if they add nothing."""
     by_samples = [(coefficient, part) for coefficient, part in formula.rest if getattr(part, "requires_grad", False)]
     parts: list[tuple[Tensor, Scalar]] = []
@@ -50,7 +48,7 @@ def share_of(
         if (term := joined.exact.get(own.term)) is None:
             by_samples.append((own.coefficient, own.value))
         elif own.term.steps:
-            parts.append((_replayed(own, term, joiner, weight, ranks), own.coefficient))
+            parts.append((_replayed(own, term, weight, ranks), own.coefficient))
         else:
             parts.append((own.value, _factor(own.leaves[0], term.leaves[0], term, weight, ranks * own.coefficient)))
     for coefficient, part in by_samples:
@@ -60,15 +58,13 @@ def share_of(
     return _Substitute.apply(whole, [factor for _, factor in parts], *(part for part, _ in parts))
 
 
-def _replayed(own: OwnTerm, term: JoinedTerm, joiner: Joiner, weight: Scalar, ranks: float) -> Tensor:
+def _replayed(own: OwnTerm, term: JoinedTerm, weight: Scalar, ranks: float) -> Tensor:
     given = []
-    for node, leaf, joined in zip(own.leaves, own.term.leaves, term.leaves, strict=True):
-        if leaf.join is Join.CONSTANT:  # On a device, nothing has shown that the ranks' constants are equal.
-            value = node.value.detach().to(joiner.device, leaf.dtype, non_blocking=True)
-        else:
-            value = joiner.as_given(leaf, joined.value)
+    for node, joined, value in zip(own.leaves, term.leaves, term.given, strict=True):
+        if node.join is Join.CONSTANT and not node.value.is_cpu:  # Nothing has shown that the ranks' are equal there.
+            value = node.value.detach().to(value.dtype)
         if not isinstance(node, Number) and node.value.requires_grad:
-            value = _Substitute.apply(value, [_factor(node, joined, term, weight, ranks)], node.value.to(joiner.device))
+            value = _Substitute.apply(value, [_factor(node, joined, term, weight, ranks)], node.value.to(value.device))
         given.append(value)
     return own.term.replay(given, own.detached)
 
