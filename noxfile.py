@@ -31,7 +31,7 @@ TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 IN_PARALLEL = (f"--numprocesses={min(CORES + 1, 8)}",)
 SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "ip", "unshare", "nsenter")
-QUICK_FOLDERS = ("engine", "released", "adapters", "gradients", "metrics", "data", "programs")
+QUICK_FOLDERS = ("engine", "losses", "released", "adapters", "gradients", "metrics", "data", "programs")
 
 
 def install(session: nox.Session, *more: str, torch: str = TORCH) -> None:

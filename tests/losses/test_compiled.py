@@ -55,3 +55,10 @@ def test_a_compiled_term_that_relates_samples_is_named():
 def test_numpy_in_a_compiled_step_keeps_its_meaning():
     step = as_step(lambda m, s, b: masked(s, b) * torch.as_tensor(2 - np.array([1.0, 4.0]) / 8).sum())
     assert compare(compiled(step, []), COUNTS, oracle=step).is_exact
+
+
+def test_an_operator_that_needs_the_compiler_has_it_in_the_first_step_too():
+    def loss(m, s, b):
+        return masked(torch.cond(m.gains[0] > 0, lambda s: s * m.gains[1], lambda s: 2 * s, (s,)), b)
+
+    assert compare(as_step(loss), [[4, 4]]).is_exact

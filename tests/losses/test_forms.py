@@ -116,6 +116,13 @@ def test_a_sum_times_the_world_size_is_one_process_s_sum():
     assert compare(loss(2), [[4, 4], [3, 1]], oracle=loss(1)) == Outcome(pytest.approx(0, abs=1e-12), [])
 
 
+def test_a_sum_by_the_world_size_has_the_scale_that_ddp_gives_a_sum():
+    def loss(m, s, b, world_size=2):
+        return errors(s, b).sum() / world_size + s.abs().sum() / len(s)
+
+    assert compare(as_step(loss), [[2, 2], [4, 4], [3, 1]]) == Outcome(pytest.approx(0, abs=1e-12), [])
+
+
 def test_a_rule_that_fails_gives_a_notice_and_the_step_goes_on(monkeypatch):
     monkeypatch.setattr(Tape, "give_up", GIVE_UP)
     monkeypatch.setattr(choice, "follow_tail", None)

@@ -80,9 +80,13 @@ class ShardedLoader(_FabricDataLoader):
         thread = threading.get_ident()
         is_exhausted = False
         try:
-            for item in self._items(reader):
-                plan = reader.pad(item)
-                batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
+            items = self._items(reader)
+            while True:
+                with engine.losses.recorder.paused():  # Another loader's batch may have begun the step.
+                    if (item := next(items, None)) is None:
+                        break
+                    plan = reader.pad(item)
+                    batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
                 if steps.begin_batch(steps.held.add(this_pass, batch, plan)):
                     yield batch
                 steps.end_batch(this_pass)

@@ -81,7 +81,8 @@ class Steps:
                 self._mention_stand_in(held)
             engine.replan(engine.batch.plan, Stage.VALIDATION)
         self._fetched = self._in_step = None
-        engine.end_batch()
+        with self._recorder.paused():
+            engine.end_batch()
 
     def stop_recording(self) -> None:
         if threading.get_ident() == self._thread:

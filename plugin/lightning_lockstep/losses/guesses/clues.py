@@ -141,6 +141,10 @@ class Clues:
         is_equal = type(number) is int and number == self.ranks > 1 and number not in site.literals
         return is_equal and (self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None)
 
+    def divides_by_world_size(self, number: object, site: Site) -> bool:
+        """Here the divisor itself must have such a name, since a batch may have as many samples as there are ranks."""
+        return number == self.ranks and _WORLD_SIZE.search(site.names.rstrip().rpartition(" ")[2]) is not None
+
     def is_share(self, number: object, site: Site) -> bool:
         """Whether a factor may be this rank's part of a total that the step has all-reduced."""
         return bool(self.totals) and number not in site.literals and _WORLD_SIZE.search(site.names_around) is not None

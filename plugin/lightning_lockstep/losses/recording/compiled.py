@@ -5,7 +5,10 @@ traces `CompiledCalls.trace`, so that its graph also returns those calls. The ta
 """
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +25,7 @@ from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.sites import NOWHERE, Site
 from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Tag
 
+_NEEDING_COMPILER = ("torch._higher_order_ops.", "torch.nn.attention.")
 _MOST_SIGHTINGS = 1024
 _MOST_LESSONS = 4  # What is unseen even then is out of sight for good.
 
@@ -204,6 +208,29 @@ def _introduce(function: Any) -> tuple[int, str, bool]:
 @torch.compiler.assume_constant_result
 def _is_operator(function: Any) -> bool:
     return getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
+
+
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    """`torch.cond` and `flex_attention` are excepted. They compile at each call, to find their closures' tensors."""
+    plain_compile = torch.compile
+
+    def compile_in_earnest(*args: Any, **kwargs: Any) -> Any:
+        compiled = plain_compile(*args, **kwargs)
+        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith(_NEEDING_COMPILER)
+        return partial(_with_default_stance, compiled) if is_torchs else compiled
+
+    with torch.compiler.set_stance("force_eager"):
+        torch.compile = compile_in_earnest
+        try:
+            yield
+        finally:
+            torch.compile = plain_compile
+
+
+def _with_default_stance(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.compiler.set_stance("default"):
+        return compiled(*args, **kwargs)
 
 
 def keep_from_compiler(function: Callable[..., Any], with_callees: bool) -> None:

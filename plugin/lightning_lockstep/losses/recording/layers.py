@@ -51,11 +51,12 @@ class _Gate:
         if visit is None:
             return run(*args, **kwargs)
         try:
-            visit.output = run(*args, **kwargs)
-            return visit.output
-        finally:
-            self._layers.leave(visit)
-            visit.output = None
+            output = run(*args, **kwargs)
+        except BaseException:
+            self._layers.abandon(visit)
+            raise
+        self._layers.leave(visit, output)
+        return output
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module has no gate."""
@@ -82,7 +83,6 @@ class _Visit:
     outer: "_Visit | None" = None
     inner: list["_Visit"] = field(default_factory=list)
     state: Any = None
-    output: Any = None
     has_ended: bool = False
 
     def note_use(self) -> None:
@@ -159,13 +159,20 @@ class Layers:
                 recorder.listen()
         return visit
 
-    def leave(self, visit: _Visit) -> None:
+    def abandon(self, visit: _Visit) -> None:
+        """A call that has raised teaches nothing."""
+        if visit.is_skipped:
+            self._recorder.listen()
+        elif self._recorder.tape is not None:
+            self._recorder.tape.scope = visit.outer
+
+    def leave(self, visit: _Visit, returned: Any) -> None:
         recorder, tape = self._recorder, self._recorder.tape
         if tape is None:
             return
         recorder.pause()
         try:
-            outputs = [each for each in leaves_in(visit.output) if isinstance(each, Tensor)]
+            outputs = [each for each in leaves_in(returned) if isinstance(each, Tensor)]
             if not visit.is_skipped:
                 if recorder.compiled.is_ahead:
                     recorder.compiled.catch_up(tape)
@@ -272,6 +279,8 @@ def _by_size(output: Tensor, source: tuple[int, Tag], tape: Tape) -> Tag:
     length, given = source
     if not isinstance(given, Rows) or output.is_nested:
         return given or (Shared.CONSTANT if output.requires_grad else None)
+    if len(given.axes) > 1:
+        return Opaque(Remark(Reason.RELATES, given.place))
     if given.axes and length in output.shape:
         axis = axis_by_size(output.shape, length, given.axes[0])
         return Rows((axis,), given.per_sample, given.order, given.own)
@@ -296,4 +305,5 @@ def _is_torchs(module: nn.Module) -> bool:
 
 keep_from_compiler(_Gate.__call__, with_callees=False)
 keep_from_compiler(Layers.enter, with_callees=True)
+keep_from_compiler(Layers.abandon, with_callees=True)
 keep_from_compiler(Layers.leave, with_callees=True)

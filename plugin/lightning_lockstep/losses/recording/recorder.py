@@ -13,7 +13,7 @@ from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.losses.calls import leaves_in
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
 from lightning_lockstep.losses.guesses.clues import Clues
-from lightning_lockstep.losses.recording.compiled import CompiledCalls, keep_from_compiler
+from lightning_lockstep.losses.recording.compiled import CompiledCalls, keep_from_compiler, running_eagerly
 from lightning_lockstep.losses.recording.layers import Layers
 from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.sites import Site
@@ -63,7 +63,7 @@ class Recorder(TorchFunctionMode):
         compiled.begin(self.tape)
         if compiled.is_learning:
             self.layers.forget_skipping(compiled.has_learnt)
-            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+            self._eager.enter_context(running_eagerly())
         self.is_recording = True
         self.listen()
 

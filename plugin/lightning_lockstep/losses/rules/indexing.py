@@ -9,7 +9,7 @@ from lightning_lockstep.losses.calls import Call
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
-from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
+from lightning_lockstep.losses.rules.tail import fits_in_tail
 from lightning_lockstep.losses.tags import Order, Piece, Rows, Shared, Tag
 
 _SPLITS = ("unbind", "split", "split_with_sizes", "chunk", "tensor_split")
@@ -165,7 +165,7 @@ def is_tally(call: Call, result: Tensor, sizes: BatchSizes) -> bool:
     """Whether a call adds rows up by their class or their expert, and not by the sample that they belong to."""
     base, by = call.tags[:2]
     dim = call.argument(1, "dim") % max(result.dim(), 1)
-    if isinstance(base, Rows) or not isinstance(by, Rows) or result.numel() > MOST_ELEMENTS:
+    if isinstance(base, Rows) or not isinstance(by, Rows) or not fits_in_tail(result):
         return False
     if call.tensors[1].dim() > 1 and dim not in by.axes:
         return False

@@ -62,6 +62,8 @@ def _for_number(call: Call, given: float, recorded: Node, other: Node, clues: Cl
         return counts.constant(given, site, clues, is_factor=True)
     if not divides and not other.is_divided and clues.is_world_size(given, site):
         return Number(value=1)  # as it is in one process
+    if divides and clues.divides_by_world_size(given, site):
+        return Number(value=given)
     if divides and (count := clues.floored(given)) is not None:
         return _at_least(count, given)
     return counts.divisor(given, site, clues, of=other, is_inverse=not divides)

@@ -11,7 +11,7 @@ from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.rules.axes import axes_after
 from lightning_lockstep.losses.rules.mixing import order_after, works_along_rows
 from lightning_lockstep.losses.rules.reductions import PRODUCTS, reduced_dims, reduction_of
-from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
+from lightning_lockstep.losses.rules.tail import fits_in_tail
 from lightning_lockstep.losses.tags import Node, Number, Opaque, Order, Rows, Scale, Shared, Tag
 
 _KEEPING_SCALE = {"mul", "neg", "sum", "mean", "where", "masked_fill", "nan_to_num", "expand", "expand_as"}
@@ -64,7 +64,7 @@ def _reduced(call: Call, result: Tensor, position: int | None, source: Tensor, r
     clues.reduced.add((source.shape, rows.axes))
     if rows.axes and not rows.per_sample:
         clues.sizes.counts.add(source.shape[rows.axes[0]])
-    node = reduction_of(call, result, source, rows, clues.sizes.kept) if result.numel() <= MOST_ELEMENTS else None
+    node = reduction_of(call, result, source, rows, clues.sizes.kept) if fits_in_tail(result) else None
     return node or call.opaque(Reason.HIDDEN)
 
 

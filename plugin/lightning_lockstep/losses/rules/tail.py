@@ -15,7 +15,7 @@ from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.rules.operands import ARITHMETIC, is_written_for_ddp, operand
 from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation
 
-MOST_ELEMENTS = 1 << 14  # of any tensor in a tail, since each of its leaves travels
+MOST_ELEMENTS = 1 << 14
 
 _LINEAR = {"add", "sub", "__rsub__", "neg", "stack", "cat", "sum", "mean", "__getitem__", "__setitem__", "unbind"}
 _RANDOM = re.compile("dropout|rand|bernoulli|multinomial|^normal$|uniform|gumbel|^poisson$|exponential")
@@ -29,11 +29,11 @@ class _CannotReplay(Exception):
 def follow_tail(call: Call, result: Tensor, position: int | None, clues: Clues) -> Node | Opaque:
     """The tag for the result of a call that has nodes among its tensors, and no rows."""
     opaque = None
-    is_small = result.numel() <= MOST_ELEMENTS
+    are_fit = fits_in_tail(result)
     for tensor, tag in zip(call.tensors, call.tags, strict=True):
         opaque = opaque or (tag if isinstance(tag, Opaque) else getattr(tag, "opaque", None))
-        is_small &= tensor.numel() <= MOST_ELEMENTS
-    if not is_small or _RANDOM.search(call.name):
+        are_fit &= fits_in_tail(tensor)
+    if not are_fit or _RANDOM.search(call.name):
         return opaque or call.opaque(Reason.HIDDEN)
     first = call.tags[0]
     if isinstance(first, Node) and _is_copy(call, result):
@@ -52,6 +52,11 @@ def follow_tail(call: Call, result: Tensor, position: int | None, clues: Clues) 
     node.value = result.clone()
     node.opaque = opaque
     return node
+
+
+def fits_in_tail(tensor: Tensor) -> bool:
+    """Each of a tail's leaves travels in a record, which has room for only so many real numbers."""
+    return tensor.numel() <= MOST_ELEMENTS and tensor.layout is torch.strided and not tensor.is_complex()
 
 
 def without_detach(node: Node) -> Node:
