@@ -75,7 +75,7 @@ class Rank:
         world = SimpleNamespace(defers_collectives=False, device=torch.device("cpu"))
         self.notices = {}
         notices = SimpleNamespace(once=self.notices.setdefault)
-        self.losses = StepLosses(SimpleNamespace(size=size, world=world), notices, may_split=False)
+        self.losses = StepLosses(SimpleNamespace(size=size, world=world), notices, False, lambda: False)
         self.network = make_network()
         self.losses.recorder.watch(self.network)
 

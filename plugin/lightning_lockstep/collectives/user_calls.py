@@ -51,6 +51,7 @@ class UserCollectives:
         self._watched = watched
         self._in_hand = in_hand
         self.calls = 0
+        self.has_summed = False  # whether the user's code has all-reduced a single number
         # All ranks agree on the next four.
         self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
@@ -194,6 +195,7 @@ class UserCollectives:
     def _on_call(self, call: Call) -> Any:
         assert self._interception is not None
         self.calls += 1
+        self.has_summed |= call.name == "allreduce_" and call.tensors[0].numel() == 1
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):

@@ -63,13 +63,14 @@ class Engine:
         self.agreement = agreement
         self.phase = Phase.LOAD
         self.batch = Batch(Stage.TRAINING, BatchPlan.even(agreement.size))  # the latest
+        self.part: BatchPlan | None = None  # while a batch runs in parts
         self.in_batch = False
         self.trains = False
         self.is_updating = False
         self.committed_step = 0
         self.window = Window()
         self.random = RandomStreams(agreement)
-        self.losses = StepLosses(agreement, notices, may_split=settings.on_oom == "split")
+        self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
         self.shrunk_rows = ShrunkRows(agreement)
         self.contributors: list[RecordContributor] = []
         self.lateness = Lateness(agreement.waited_s)
@@ -294,6 +295,11 @@ class Engine:
     @property
     def is_standing_in(self) -> bool:
         return self.in_batch and self.batch.is_standing_in
+
+    @property
+    def running_plan(self) -> BatchPlan:
+        """That of the batch, or of the part of it that is being run."""
+        return self.part or self.batch.plan
 
     def replan(self, plan: BatchPlan, stage: Stage | None = None) -> None:
         """For a loop that learns only after a batch has begun what it holds, or whether it trains on it."""

@@ -36,7 +36,7 @@ def named(name: Name) -> Callable[..., Any]:
     return getattr(_NAMESPACES[name[0]], name[1])
 
 
-# These finish what the step did in one call, once the ranks' sums have been joined.
+# A tail has these where the step's own call has been taken apart.
 
 
 def root(total: Tensor, power: float) -> Tensor:

@@ -29,6 +29,10 @@ class Reason(Enum):
         "holds a Python number that was taken for a constant, but may count this rank's data. Write a constant as a "
         f"literal, and a sum as `.sum()`, or {_GATHER}"
     )
+    SUMMED = (
+        "is a sum over samples, and its gradient is that of all ranks' samples, not their mean as under ddp. If you "
+        "multiply the gradients by the world size to make up for that, leave it out."
+    )
     OWN_BACKWARD = (
         "may be no mean over samples, but the ranks' gradients are averaged by their samples, since `loss.backward()` "
         "has made them. Call `self.manual_backward(loss)` in its place."

@@ -3,17 +3,13 @@
 import dis
 import os
 import sys
+from collections.abc import Iterable
 from functools import cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _NOT_THE_USERS = ("torch.", "torchmetrics.metric", "lightning.", "pytorch_lightning.", "lightning_fabric.")
-_OURS = (
-    "lightning_lockstep.losses.",
-    "lightning_lockstep.adapters.",
-    "lightning_lockstep.engine.",
-    "lightning_lockstep.strategies.",
-)
+_OURS = tuple(f"lightning_lockstep.{name}." for name in ("losses", "adapters", "engine", "metrics", "strategies"))
 _AROUND_THE_STEP = {"lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call"}
 
 
@@ -25,11 +21,14 @@ class Site(NamedTuple):
     offset: int = 0  # It tells the calls on one line apart.
     names: str = ""  # those in the expression
     names_around: str = ""  # those in the whole function
+    numbers: tuple[float, ...] = ()  # the literals in the expression
+    numbers_around: tuple[float, ...] = ()  # those in the whole function
     is_stored: bool = False  # The divisor or a factor is an attribute or a global, and was not computed on the spot.
 
 
 NOWHERE = Site("")
 
+_LOADS_OF_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _MOST_SITES = 4096
 _sites: dict[tuple[int, int], tuple[CodeType, Site]] = {}  # Holding the code keeps Python from using its id again.
 
@@ -59,14 +58,27 @@ def _site(code: CodeType, line: int, offset: int) -> Site:
     has_keywords = call.opname == "CALL_KW" or any(each.opname == "KW_NAMES" for each in earlier[-2:])
     earlier = [each for each in earlier if each.opname not in ("PRECALL", "KW_NAMES")]
     left = [each for each in earlier if _start(each) == _start(call)]
-    operands = [each.argval for each in (*left[-1:], *earlier[-1:]) if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    operands = [each.argval for each in (*left[-1:], *earlier[-1:]) if each.opname in _LOADS_OF_CONSTANTS]
     within = [each for each in earlier if None not in _start(each) + _start(call) and _start(each) >= _start(call)]
-    names = " ".join(each.argrepr for each in within if each.opname != "LOAD_CONST")
+    names = " ".join(each.argrepr for each in within if each.opname not in _LOADS_OF_CONSTANTS)
     names_around = " ".join((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
     is_product = call.argrepr in ("*", "*=")
     is_stored = any(each.opname in ("LOAD_ATTR", "LOAD_GLOBAL") for each in (*left[-1:] * is_product, *earlier[-1:]))
     is_stored &= not has_keywords
-    return Site(f"{os.path.basename(code.co_filename)}:{line}", tuple(operands), offset, names, names_around, is_stored)
+    return Site(
+        place=f"{os.path.basename(code.co_filename)}:{line}",
+        literals=_numbers_among(operands),
+        offset=offset,
+        names=names,
+        names_around=names_around,
+        numbers=_numbers_among(each.argval for each in within if each.opname in _LOADS_OF_CONSTANTS),
+        numbers_around=_numbers_among(code.co_consts),
+        is_stored=is_stored,
+    )
+
+
+def _numbers_among(constants: Iterable[Any]) -> tuple[float, ...]:
+    return tuple(each for each in constants if type(each) in (int, float))
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

@@ -1,6 +1,6 @@
 """What the engine and the adapters ask about a step's loss and its other values."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +37,7 @@ class LocalLoss:
     tensor: Tensor | None = None
     formula: Formula | None = None
     was_returned: bool = False
-    is_differentiable: bool = False  # A mean over nothing is NaN, so backward then runs on a zero in its place.
+    is_differentiable: bool = False  # It had a `tensor`. With a weight of 0 it has none, since that may be NaN.
     is_by_weight: bool = False
     has_extras: bool = False  # The step returned more than its loss.
 
@@ -61,12 +61,17 @@ class LocalLoss:
 class StepLosses:
     """Nothing is recorded where every value is whole already, which is on a single rank that never splits."""
 
-    def __init__(self, agreement: Agreement, notices: Notices, may_split: bool) -> None:
+    def __init__(
+        self, agreement: Agreement, notices: Notices, may_split: bool, has_all_reduced: Callable[[], bool]
+    ) -> None:
         world = agreement.world
         self.stay_on_device = world.defers_collectives
-        self.recorder = Recorder(agreement.size, is_enabled=agreement.size > 1 or may_split)
+        self.recorder = Recorder(
+            agreement.size, is_enabled=agreement.size > 1 or may_split, has_all_reduced=has_all_reduced
+        )
         self._joiner = Joiner(world.device if self.stay_on_device else torch.device("cpu"))
         self._notices = notices
+        self._has_all_reduced = has_all_reduced
 
     def read(self, loss: Tensor | None, weight: Any, plan: BatchPlan) -> LocalLoss:
         """With a `weight` the loss is a mean over that many units, and otherwise what its tail says."""
@@ -83,6 +88,8 @@ class StepLosses:
             number = as_number(loss if is_one_number else loss.detach().mean(), self.stay_on_device)
             if weight is None and is_one_number and self.recorder.is_enabled:
                 local.formula = formula_of(loss, self.recorder.tag_of(loss))
+                if self._has_all_reduced():
+                    self._mention_sums(local.formula)
                 local.parts.append(LocalValue.of(number, units, local.formula, self.stay_on_device))
             else:
                 local.parts.append(LocalValue.plain(number, units))
@@ -135,6 +142,12 @@ class StepLosses:
             return shares.scaled(local.tensor, whole, local.weight * ranks / divisor)
         share = shares.share_of(local.formula, whole, joined, local.weight, ranks)
         return shares.scaled(local.tensor, whole, 0.0) if share is None else share
+
+    def _mention_sums(self, formula: Formula) -> None:
+        """A run that all-reduces a count may scale the gradients of a sum by it, where nothing can follow that."""
+        for own in formula.terms:
+            if not own.term.steps and own.leaves[0].holds_sum and own.coefficient == 1 and not formula.has_world_size:
+                self._notices.once(Reason.SUMMED, Remark(Reason.SUMMED, own.term.place).message(_NAME))
 
 
 def like(loss: Tensor, value: Scalar) -> Tensor:

@@ -26,7 +26,7 @@ class Join(StrEnum):
 
 
 class Shared(IntEnum):
-    """A tensor that does not come from this rank's samples alone. What is made of several gets the highest tag."""
+    """A tensor that is not made of this rank's samples. What is made of several of these gets the highest tag."""
 
     POSITIONS = 1  # It counts from 0, so as an index it leaves the rows where they are.
     RAMP = 2  # It has been computed from those, so along the batch's axis it would weigh samples by their places.
@@ -36,9 +36,12 @@ class Shared(IntEnum):
 
 
 class Opaque(NamedTuple):
-    """A tensor that cannot be followed. Without a `remark` it is written for ddp, and all ranks count alike in it."""
+    """A tensor that cannot be followed, with what the user is told if it is used."""
 
     remark: Remark | None
+
+
+FOR_DDP = Opaque(None)  # The step has weighted it for a plain mean over the ranks, so they count alike in it.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,12 +64,15 @@ class Reduction(Node):
     place: str
     count: Scalar = 1.0
     is_empty: bool = False
-    setting: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.
+    checksum: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.
 
 
 @dataclass(eq=False, kw_only=True)
 class Constant(Node):
-    """A tensor that went into a tail from outside. As a MEAN it counts by samples, and may differ by rank."""
+    """A tensor that went into a tail from outside, and that the tail takes as given.
+
+    One that may differ by rank, such as an opaque one, joins as a MEAN over the ranks' samples.
+    """
 
     join: Join = Join.CONSTANT
 
@@ -91,6 +97,7 @@ class Number(Node):
     join: Join = Join.NUMBER
     place: str = ""
     is_literal: bool = True
+    is_world_size: bool = False
     evidence: Evidence = _NO_EVIDENCE
 
 

@@ -155,8 +155,9 @@ class Steps:
             if self._recorder.tape is not None and not is_batch_known:
                 self._recorder.tape.sizes.has_loose_data = True
 
-    def _record_from_forward(self) -> None:
-        if torch.is_grad_enabled() and self._models.may_train and self._engine.phase is not Phase.BACKWARD:
+    def _record_from_forward(self, module: torch.nn.Module) -> None:
+        may_train = module.training and torch.is_grad_enabled() and self._models.may_train
+        if may_train and self._engine.phase is not Phase.BACKWARD:
             self._record(is_batch_known=False)
 
     def _started(self) -> ManualStep:

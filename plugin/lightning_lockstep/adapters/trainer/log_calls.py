@@ -12,7 +12,7 @@ from lightning_lockstep.comm.records import Field, Part, Parts
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.losses.replay.pairs import pair_field, total_of
 from lightning_lockstep.losses.replay.values import LocalValue, RestSpec, own_mean
-from lightning_lockstep.losses.step_loss import StepLosses
+from lightning_lockstep.losses.step_loss import StepLosses, like
 from lightning_lockstep.metrics.metric_states import MetricState, state_field
 
 _OWN = "a rank's own value, to be added or compared"
@@ -151,7 +151,7 @@ def joined_call(calls: Sequence[LogCall], samples: Sequence[int], rows: int) -> 
     values = [value for call in calls for value in call.values]
     if (reduction := last.key.settings.reduce_fx) != "mean":
         own = reduce_values(reduction, [each.value for each in values])
-        return replace(last, logged=_like(last.logged, own), values=values)
+        return replace(last, logged=like(last.logged, own), values=values)
 
     size = last.size
     if last.given_size is not None and _is_constant([call.given_size for call in calls], samples, rows):
@@ -159,15 +159,10 @@ def joined_call(calls: Sequence[LogCall], samples: Sequence[int], rows: int) -> 
         values = [value._replace(weight=value.weight * count / sum(samples)) for value, count in by_part]
     elif last.given_size is not None and size is not None:
         size = sum(value.weight for value in values)
-    return replace(last, logged=_like(last.logged, own_mean(values)), values=values, size=size)
+    return replace(last, logged=like(last.logged, own_mean(values)), values=values, size=size)
 
 
 def _is_constant(sizes: Sequence[Any], samples: Sequence[int], rows: int) -> bool:
     """Whether `batch_size` is a setting, and no count of what each part held."""
     is_one_number = all(not isinstance(size, torch.Tensor) and size == sizes[0] for size in sizes)
     return is_one_number and list(sizes) != list(samples) and (sizes[0] in (1, rows) or len(set(samples)) > 1)
-
-
-def _like(logged: torch.Tensor, value: Scalar) -> torch.Tensor:
-    dtype = logged.dtype if logged.is_floating_point() else torch.get_default_dtype()
-    return torch.as_tensor(value, dtype=dtype, device=logged.device)

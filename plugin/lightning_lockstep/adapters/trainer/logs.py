@@ -30,11 +30,10 @@ _OUTSIDE_BATCHES = BatchPlan.even(1)
 
 
 class Logs:
-    """`held` has the calls since the last exchange. While a batch runs in parts, `part` is the present one's plan."""
+    """`held` has the calls since the last exchange."""
 
     def __init__(self, context: Context, metrics: Metrics) -> None:
         self.held: list[LogCall] = []
-        self.part: BatchPlan | None = None
         self._context = context
         self._engine = context.engine
         self._losses = context.engine.losses
@@ -52,7 +51,7 @@ class Logs:
 
     def hold(self, results: Any, settings: Settings, value: Any, batch_size: Any, group: Any, is_synced: bool) -> None:
         engine = self._engine
-        plan = self.part or (engine.batch.plan if engine.in_batch else _OUTSIDE_BATCHES)
+        plan = engine.running_plan if engine.in_batch else _OUTSIDE_BATCHES
         if isinstance(value, Metric):
             call = self.metric_call(settings, value, plan.count)
         else:

@@ -178,7 +178,7 @@ class TrainerRun:
             return run_step(*args, **kwargs)
         recorder, batch = self.engine.losses.recorder, self.engine.batch
         fetches = isinstance(args[0], self.context.lightning.DataFetcherWrapper)
-        recorder.start((stage, batch.loader), [] if fetches else [(args[0], self.logs.part or batch.plan)])
+        recorder.start((stage, batch.loader), [] if fetches else [(args[0], self.engine.running_plan)])
         try:
             return run_step(*args, **kwargs)
         finally:

@@ -230,11 +230,11 @@ class Splitting:
 
     @contextmanager
     def _in_part(self, run: range) -> Iterator[None]:
-        self._logs.part = self._metrics.means.part = self._plan_of(run)
+        self._engine.part = self._plan_of(run)
         try:
             yield
         finally:
-            self._logs.part = self._metrics.means.part = None
+            self._engine.part = None
             self._engine.losses.recorder.release()
 
     def _cut(self, step: _Step, run: range) -> Any:

@@ -21,7 +21,7 @@ EPSILON = 1e-3  # the most that a step adds to a count to keep it from 0
 
 _WORLD_SIZE = re.compile(r"world|devices|gpus|ranks|replicas|processes", re.IGNORECASE)
 _MOST_ESCAPES = 16
-_MOST_SETTINGS = 1024
+_MOST_IN_CHECKSUM = 1024
 
 Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes go by samples
 
@@ -39,18 +39,20 @@ class Clues:
 
     Attributes:
         constants: It outlasts the step, and has the numbers that have shown at their sites that they are no size.
+        may_have_totals: The user's code has all-reduced something before this step, which may be a count.
         read: The sizes that the step has asked for.
         reduced: The sizes of the tensors that it has reduced over the batch.
         totals: The numbers that it has read off its own collectives.
         has_taken_last: A loop has come to the end of the rows, so its sum is taken to be of them all.
         has_left_torch: The step has read rows or a reduction into Python.
-        settings: The sum of the floats that have gone into rows since then. It should be the same on all ranks.
+        checksum: Of the floats that have gone into rows since then. It should be the same on all ranks.
         detour: What to say if a tensor with a float for each sample has come back from there.
     """
 
     sizes: BatchSizes
     ranks: int
     constants: dict[Site, float]
+    may_have_totals: bool = False
     read: set[Shape] = field(default_factory=set)
     reduced: set[Shape] = field(default_factory=set)
     escapes: list[Escape] = field(default_factory=list)
@@ -58,7 +60,7 @@ class Clues:
     has_communicated: bool = False
     has_taken_last: bool = False
     has_left_torch: bool = False
-    settings: float = 0.0
+    checksum: float = 0.0
     detour: Remark | None = None
     _rows_left_at: str | None = None
 
@@ -96,16 +98,18 @@ class Clues:
             self.totals.append(result if tag is Shared.SENT else result * self.ranks)
         del self.escapes[:-_MOST_ESCAPES]
 
-    def note_settings(self, call: Call, result: Tensor, has_rows: bool) -> None:
+    def add_to_checksum(self, call: Call, result: Tensor, has_rows: bool) -> None:
         """A statistic of the batch may come back as a number or as a small tensor, such as class weights."""
         is_new = call.name in ("tensor", "as_tensor") and self.sizes.rows_by_size(result) is None
         for value in leaves_in((call.args, call.kwargs)) if has_rows or is_new or call.name == "to" else ():
             if isinstance(value, Tensor):
-                is_setting = call.tag_of(value) is None and value.numel() <= _MOST_SETTINGS and _is_from_numpy(value)
-                value = value.detach().numpy() if is_setting else None
+                is_statistic = (
+                    call.tag_of(value) is None and value.numel() <= _MOST_IN_CHECKSUM and _is_from_numpy(value)
+                )
+                value = value.detach().numpy() if is_statistic else None
             if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f":
                 sizes = np.nan_to_num(np.abs(value), posinf=0).ravel()
-                self.settings += float(sizes @ np.sqrt(np.arange(1, len(sizes) + 1)))
+                self.checksum += float(sizes @ np.sqrt(np.arange(1, len(sizes) + 1)))
 
     def rows_from_python(self, tensor: Tensor) -> Rows | None:
         """For a new tensor. If rows have left torch, one of the batch's size is taken to be made of them."""
@@ -125,6 +129,11 @@ class Clues:
     def has_read_size(self) -> bool:
         return any(axes for _, axes in self.read)
 
+    @property
+    def sums_read(self) -> list[float]:
+        sums = (each.number for each in self.escapes if isinstance(each.node, Node) and each.node.holds_sum)
+        return [number for number in sums if number is not None]
+
     def is_size(self, number: float) -> bool:
         """Whether it is the length of the batch's axis, times that of some others."""
         sizes = {*self.sizes.own_parts, *self.sizes.counts}
@@ -143,7 +152,11 @@ class Clues:
 
     def divides_by_world_size(self, number: object, site: Site) -> bool:
         """Here the divisor itself must have such a name, since a batch may have as many samples as there are ranks."""
-        return number == self.ranks and _WORLD_SIZE.search(site.names.rstrip().rpartition(" ")[2]) is not None
+        return (
+            type(number) is int
+            and number == self.ranks
+            and _WORLD_SIZE.search(site.names.rstrip().rpartition(" ")[2]) is not None
+        )
 
     def is_share(self, number: object, site: Site) -> bool:
         """Whether a factor may be this rank's part of a total that the step has all-reduced."""

@@ -1,7 +1,8 @@
 """Whether a Python number is a constant, or counts this rank's data as `len(x)` does. A count is added up over ranks.
 
 A literal is a constant. Any other number has no history, so each rank gathers evidence, and the verdict follows once
-the ranks have compared their numbers.
+the ranks have compared their numbers. Where a number equals a size by what may be chance, the names in the user's
+expression decide whether there is a doubt.
 """
 
 import re
@@ -45,7 +46,7 @@ def divisor(number: float, site: Site, clues: Clues, of: Node | None = None, is_
     """For a number that divides a sum, or multiplies it if it `is_inverse`. That sum may be known to be `of`."""
     evidence = Evidence()
     if isfinite(number):
-        evidence = _evidence(1 / number if is_inverse else number, site, clues, is_inverse)
+        evidence = _of_factor(number, site, clues) if is_inverse else _of_divisor(number, site, clues)
     is_divided = of is not None and of.is_divided and not _takes_over(evidence, of)
     evidence = Evidence() if is_divided else evidence
     remark = None if evidence.looks_like_count else constant(number, site, clues).remark
@@ -63,7 +64,7 @@ def divisor(number: float, site: Site, clues: Clues, of: Node | None = None, is_
 
 def scale(number: Any, site: Site, clues: Clues, divides: bool) -> Scale | None:
     """For a number that scales rows, and so their sum. None if it cannot be a count or the inverse of one."""
-    may_count = float(number).is_integer() if divides else number <= 1 and names_size(site)
+    may_count = float(number).is_integer() if divides else names_size(site)
     if not (0 < number < inf and may_count) or number in site.literals:
         return None
     return Scale(divisor(number, site, clues, is_inverse=not divides), divides)
@@ -85,39 +86,62 @@ def _takes_over(evidence: Evidence, divided: Node) -> bool:
     return True
 
 
-def _evidence(number: float, site: Site, clues: Clues, is_inverse: bool) -> Evidence:
-    count = Evidence(units=number, may_count=1, looks_like_count=1)
-    if any(isclose(number * clues.ranks, total, rel_tol=1e-6) for total in clues.totals):
-        return count  # Each rank stands for its part of an all-reduced count.
-    if any(isclose(number, total, rel_tol=1e-6) for total in clues.totals):
-        return count._replace(units=number / clues.ranks)
+def _surely_counts(units: float) -> Evidence:
+    return Evidence(units=units, may_count=1, looks_like_count=1)
 
-    sums = [each.number for each in clues.escapes if isinstance(each.node, Node) and each.node.holds_sum]
-    sums_read = [each for each in sums if each is not None]
-    if any(abs(number - each) < EPSILON for each in (*sums_read, sum(sums_read)) if each):
-        return count
+
+def _from_reductions(number: float, clues: Clues) -> Evidence | None:
+    """For a number that the step has read from a tensor. Each rank stands for its part of an all-reduced one."""
+    for total in clues.totals:
+        if isclose(number * clues.ranks, total, rel_tol=1e-6):  # `total.item() / world_size`
+            return _surely_counts(number)
+        if isclose(number, total, rel_tol=1e-6):
+            return _surely_counts(number / clues.ranks)
+    sums = clues.sums_read
+    is_read = any(abs(number - each) < EPSILON for each in (*sums, sum(sums)) if each)  # `mask.sum().item() + 1e-8`
+    return _surely_counts(number) if is_read else None
+
+
+def _of_divisor(number: float, site: Site, clues: Clues) -> Evidence:
+    if (evidence := _from_reductions(number, clues)) is not None:
+        return evidence
     is_size = clues.is_size(number) and round(number) > 0
-    is_floor = number <= 1 and (0 in sums_read or (clues.is_size(0) and not is_size))
-    if is_floor and not is_inverse:
-        return count._replace(units=0)
-    is_read = is_size and (clues.has_read_size or round(number) in clues.sizes.counts)
-    if is_inverse:  # Many a constant factor is the inverse of some size.
-        return count._replace(is_unsure_if_equal=not names_size(site)) if is_read and not site.is_stored else Evidence()
-    if is_read:
-        return count
-    if clues.has_communicated or (clues.has_read_size and clues.is_size(number / 2)):
-        return count
+    if number <= 1 and (0 in clues.sums_read or (clues.is_size(0) and not is_size)):  # `max(len(boxes), 1)`
+        return _surely_counts(0)
+    if is_size and round(number) in clues.sizes.counts:  # `batch["tokens"]`
+        return _surely_counts(number)
+    if clues.has_read_size and (is_size or clues.is_size(number / 2)):  # `len(x)`, or the textbook's `2 * len(x)`
+        return _surely_counts(number)
+    if clues.has_communicated:  # It has been averaged over the ranks in some way of the user's.
+        return _surely_counts(number)
 
+    is_another_size = any(number in shape for shape, _ in clues.read | clues.reduced)  # `x.shape[-1]`
+    may_be_computed = clues.has_read_size and not site.is_stored  # `len(x) - 1`, but not `self.temperature`
+    is_likely = is_size or (not is_another_size and (may_be_computed or clues.may_have_totals))
     is_whole = abs(number - round(number)) < EPSILON and round(number) > 0
-    is_another_size = any(number in shape for shape, _ in clues.read | clues.reduced)
-    is_likely = is_size or (clues.has_read_size and not is_another_size and not site.is_stored)
     return Evidence(
         units=number,
         may_count=is_whole or is_likely,
         looks_like_count=is_likely,
         is_unsure_if_equal=is_likely,
-        is_unsure_if_different=not is_size and (number == 1 or bool(sums_read)),
+        is_unsure_if_different=not is_size and (number == 1 or bool(clues.sums_read)),
     )
+
+
+def _of_factor(number: float, site: Site, clues: Clues) -> Evidence:
+    """The ranks add up its inverse, which makes `100 / len(x)` right as well as `1 / len(x)`."""
+    if (evidence := _from_reductions(1 / number, clues)) is not None:
+        return evidence
+    is_own_literal = number in site.numbers_around and not names_size(site)  # `beta = 0.5`
+    if site.is_stored or is_own_literal or not clues.has_read_size:
+        return Evidence()
+    for numerator in (1, *site.numbers, *site.numbers_around):
+        if numerator / number > EPSILON and clues.is_size(numerator / number):
+            is_sure = names_size(site) and numerator in (1, *site.numbers)
+            return _surely_counts(1 / number)._replace(is_unsure_if_equal=not is_sure)
+    # `self.weight / len(x)`
+    is_likely = names_size(site) and "/" in site.names
+    return Evidence(1 / number, is_likely, is_likely, is_unsure_if_equal=is_likely)
 
 
 def _is_made_of_size(number: float, clues: Clues) -> bool:

@@ -1,89 +1,46 @@
 """Skipping the submodules that only turn rows into rows, so that recording costs the same at any depth.
 
-A submodule's first call is recorded whole. If nothing came of it but its outputs' rows, later calls run with the
-recorder paused, and their outputs get the tags of that first call.
+A submodule's first call is recorded whole. If the step has no use for anything from it but its outputs' rows, later
+calls run with the recorder paused, and their outputs get the tags of that first call.
 """
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_lockstep.losses.calls import leaves_in
+from lightning_lockstep.losses.guesses.clues import Clues
+from lightning_lockstep.losses.recording import outputs
 from lightning_lockstep.losses.recording.compiled import keep_from_compiler
+from lightning_lockstep.losses.recording.gates import Gate
+from lightning_lockstep.losses.recording.outputs import Kind, KnownOutput, Source
 from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.remarks import Reason, Remark
-from lightning_lockstep.losses.rules.axes import axis_by_size
 from lightning_lockstep.losses.sites import calling_site
-from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Shared, Tag
+from lightning_lockstep.losses.tags import Node, Opaque, Piece, Rows, Shared
 
 if TYPE_CHECKING:
     from lightning_lockstep.losses.recording.recorder import Recorder
 
-# Torch calls this attribute in the place of a module's hooks and `forward`. Unlike a hook, it leaves fused paths on.
-_ATTRIBUTE = "_compiled_call_impl"
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
-_INHERITS = "the tag of the input"
-_UNUSED = "no rows, but the step has had no use for it, as for the value that a Metric returns"
-
-Outputs = list[tuple[int, Any]]  # each output's number of dimensions, and its tag
-
-
-class _Gate:
-    """Stands in front of one module. `known` has its outputs for each kind of input, or None if it must be recorded."""
-
-    def __init__(self, layers: "Layers", module: nn.Module) -> None:
-        self.module = module
-        self.before = vars(module).get(_ATTRIBUTE)
-        self.known: dict[Hashable, Outputs | None] = {}
-        self.is_needed = False
-        is_fused = isinstance(module, _FUSED) and all(_is_torchs(each) for each in module.modules())
-        self.is_always_skipped = is_fused or isinstance(module, _BatchNorm)  # BatchNorm has a notice of its own.
-        self._layers = layers
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = self.before or self.module._call_impl
-        visit = None if torch.compiler.is_dynamo_compiling() else self._layers.enter(self, args, kwargs)
-        if visit is None:
-            return run(*args, **kwargs)
-        try:
-            output = run(*args, **kwargs)
-        except BaseException:
-            self._layers.abandon(visit)
-            raise
-        self._layers.leave(visit, output)
-        return output
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module has no gate."""
-        return type(None), ()
-
-    def open(self) -> None:
-        vars(self.module)[_ATTRIBUTE] = self
-
-    def close(self) -> None:
-        if vars(self.module).get(_ATTRIBUTE) is self:
-            del vars(self.module)[_ATTRIBUTE]
-            if self.before is not None:
-                vars(self.module)[_ATTRIBUTE] = self.before
-
 
 @dataclass(eq=False)
 class _Visit:
-    """One call of a module. `source` is the input that its outputs take after, with its tag."""
+    """One call of a module. Under its `key`, the gate knows the outputs, or has None if the call must be recorded.
 
-    gate: _Gate
+    The rest is for a first call, which is being learnt. A call that is skipped has no `clues_before`.
+    """
+
+    gate: Gate
     key: Hashable
-    source: tuple[int, Tag]
-    is_skipped: bool
+    source: Source
+    has_ended: bool = False
     outer: "_Visit | None" = None
     inner: list["_Visit"] = field(default_factory=list)
-    state: Any = None
-    has_ended: bool = False
+    calls_before: int = 0
+    clues_before: Clues | None = None
 
     def note_use(self) -> None:
         """The step uses a tensor from within this call. If it has ended, the module cannot be skipped."""
@@ -94,32 +51,33 @@ class _Visit:
 
 
 class Layers:
-    """`on_idle_call` is called when a watched module is, while nothing is being recorded."""
+    """`on_idle_call` gets a watched module that is called while nothing is being recorded."""
 
     def __init__(self, recorder: "Recorder") -> None:
-        self.on_idle_call: Callable[[], None] | None = None
+        self.on_idle_call: Callable[[nn.Module], None] | None = None
         self._recorder = recorder
-        self._gates: weakref.WeakSet[_Gate] = weakref.WeakSet()
+        self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._buffers: set[int] | None = None
         self._first_visits: list[_Visit] = []
 
     def watch(self, root: nn.Module) -> None:
         self._roots.add(root)
-        self._open_gates(root)
-        vars(root)[_ATTRIBUTE].is_needed = True
+        self._add_gates(root).is_needed = True
+
+    def watch_all(self) -> None:
+        """Before a step that may call other modules than earlier ones have."""
+        for root in self._roots:
+            self._add_gates(root)
+
+    def forget_what_is_skipped(self) -> None:
+        for gate in self._gates:
+            gate.known = {key: None for key, known in gate.known.items() if known is None}
 
     def is_buffer(self, tensor: Tensor) -> bool:
         if self._buffers is None:
             self._buffers = {id(buffer) for root in self._roots for buffer in root.buffers()}
         return id(tensor) in self._buffers
-
-    def forget_skipping(self, is_surprised: bool) -> None:
-        """Before a step that is learnt. After a surprise, any module that was skipped may be its cause."""
-        for root in self._roots:
-            self._open_gates(root)
-        for gate in self._gates if is_surprised else ():
-            gate.known = {key: None for key, outputs in gate.known.items() if outputs is None}
 
     def end_step(self) -> None:
         """Take the gates off the modules that are only ever called within a skipped one."""
@@ -136,174 +94,130 @@ class Layers:
             pending += [(inner, is_hidden or is_skipped) for inner in visit.inner]
         for gate in hidden:
             if not gate.is_needed:
-                gate.close()
+                gate.remove()
         self._first_visits = []
 
     def close(self) -> None:
         for gate in [*self._gates]:
-            gate.close()
+            gate.remove()
 
-    def enter(self, gate: _Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Visit | None:
+    # What a gate calls
+
+    def enter(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Visit | None:
         recorder = self._recorder
         if not recorder.is_recording and self.on_idle_call is not None:
-            self.on_idle_call()
-        if (tape := recorder.tape) is None or not recorder.pause():
+            self.on_idle_call(gate.module)
+        if not recorder.pause():
             return None
         visit = None
         try:
-            if recorder.compiled.is_ahead:
-                recorder.compiled.catch_up(tape)
-            visit = self._visit(tape, gate, [each for each in leaves_in((args, kwargs)) if isinstance(each, Tensor)])
+            visit = self._visit(recorder.present_tape(), gate, _tensors_in((args, kwargs)))
         finally:
-            if visit is None or not visit.is_skipped:
+            if visit is None or visit.clues_before is not None:
                 recorder.listen()
         return visit
 
+    def leave(self, visit: _Visit, returned: Any) -> None:
+        recorder = self._recorder
+        if recorder.tape is None:
+            return
+        recorder.pause()
+        try:
+            finish = self._tag_skipped if visit.clues_before is None else self._learn
+            finish(recorder.present_tape(), visit, _tensors_in(returned))
+        finally:
+            recorder.listen()
+
     def abandon(self, visit: _Visit) -> None:
         """A call that has raised teaches nothing."""
-        if visit.is_skipped:
+        if visit.clues_before is None:
             self._recorder.listen()
         elif self._recorder.tape is not None:
             self._recorder.tape.scope = visit.outer
 
-    def leave(self, visit: _Visit, returned: Any) -> None:
-        recorder, tape = self._recorder, self._recorder.tape
-        if tape is None:
-            return
-        recorder.pause()
-        try:
-            outputs = [each for each in leaves_in(returned) if isinstance(each, Tensor)]
-            if not visit.is_skipped:
-                if recorder.compiled.is_ahead:
-                    recorder.compiled.catch_up(tape)
-                self._learn(tape, visit, outputs)
-                return
-            known = visit.gate.known.get(visit.key)
-            if known is not None and [dims for dims, _ in known] == [each.dim() for each in outputs]:
-                for output, (_, tag) in zip(outputs, known, strict=True):
-                    if tag is _UNUSED:
-                        visit.has_ended = True
-                        tape.put(output, Opaque(Remark(Reason.HIDDEN, calling_site().place)), scope=visit)
-                    else:
-                        tape.put(output, _like_before(tag, output, visit.source, tape))
-            else:
-                tape.is_surprised |= known is not None
-                for output in outputs:
-                    tape.put(output, _by_size(output, visit.source, tape))
-        finally:
-            recorder.listen()
-
-    def _visit(self, tape: Tape, gate: _Gate, inputs: list[Tensor]) -> _Visit | None:
+    def _visit(self, tape: Tape, gate: Gate, inputs: list[Tensor]) -> _Visit | None:
         """None if the call must simply be recorded."""
-        kinds: list[Any] = [gate.module.training]
-        source: tuple[int, Tag] = 0, None
-        are_plain = True
         if not tape.sizes.own_parts and inputs and inputs[0].dim():
             tape.sizes.adopt(inputs[0])
+        kinds: list[Any] = [gate.module.training]
+        source, are_plain = Source(), True
         for tensor in inputs:
             tag = tape.tag_of(tensor)
-            if isinstance(tag, Node) or (isinstance(tag, Rows) and not _are_plain(tag)):
-                are_plain = False
+            are_plain &= outputs.are_plain(tag) if isinstance(tag, Rows) else not isinstance(tag, Node)
             kinds.append((tag.axes, tag.per_sample > 0) if isinstance(tag, Rows) else type(tag))
-            if _RANKING.get(type(tag), 0) > _RANKING.get(type(source[1]), 0):
-                source = (tensor.shape[tag.axes[0]] if isinstance(tag, Rows) and tag.axes else 0), tag
-        key = tuple(kinds) if are_plain else None
-        if gate.is_always_skipped and _attends_over_samples(gate.module, inputs[0], source[1]):
-            source = 0, Opaque(Remark(Reason.RELATES, calling_site().place))
-        if gate.is_always_skipped or gate.known.get(key) is not None:
-            return _Visit(gate, key, source, is_skipped=True)
-        if key in gate.known:
+            source = source.or_else(tensor, tag)
+        visit = _Visit(gate, tuple(kinds) if are_plain else None, source)
+        if gate.known.get(visit.key) is not None:
+            return visit
+        if visit.key in gate.known:
             return None
+        if outputs.is_always_skipped(gate.module):
+            return visit
 
-        visit = _Visit(gate, key, source, is_skipped=False, outer=tape.scope)
+        clues = tape.clues
+        visit.outer = tape.scope
+        visit.calls_before = tape.calls
+        visit.clues_before = replace(clues, read={*clues.read}, reduced={*clues.reduced}, escapes=[*clues.escapes])
         if visit.outer is None:
-            self._open_gates(gate.module)
+            self._add_gates(gate.module)
         (self._first_visits if visit.outer is None else visit.outer.inner).append(visit)
-        visit.state = tape.calls, tape.clues.settings, {*tape.clues.read}, {*tape.clues.reduced}, [*tape.clues.escapes]
         tape.scope = visit
         return visit
 
-    def _learn(self, tape: Tape, visit: _Visit, outputs: list[Tensor]) -> None:
-        calls, settings, *clues = visit.state
-        is_hidden = tape.calls == calls  # It ran where the recorder cannot see, as TorchScript does.
-        tape.scope = visit.outer
-        known: Outputs = []
-        may_skip = visit.key is not None and settings == tape.clues.settings
-        for output in outputs:
-            if tape.has_tag(output) or not (is_hidden or output.requires_grad):
-                tag = tape.tag_of(output)
-            else:
-                tag = _by_size(output, visit.source, tape)
-            is_inherited = isinstance(tag, Opaque | Piece) and tag == visit.source[1]
-            is_plain = tag is None or isinstance(tag, Shared) or (isinstance(tag, Rows) and _are_plain(tag))
-            if output.dim() and (is_inherited or is_plain):
-                known.append((output.dim(), _INHERITS if is_inherited else tag))
-                tape.put(output, tag)
-            else:
-                known.append((output.dim(), _UNUSED))
-                tape.put(output, tag, scope=visit)
-                may_skip &= not output.requires_grad
+    def _tag_skipped(self, tape: Tape, visit: _Visit, results: list[Tensor]) -> None:
+        known = visit.gate.known.get(visit.key)
+        if known is None or [each.dims for each in known] != [*map(Tensor.dim, results)]:
+            tape.is_surprised |= known is not None
+            tags = [outputs.by_size(result, visit.source, tape.sizes) for result in results]
+            for result, tag in zip(results, outputs.of_attention(visit.gate.module, results, tags), strict=True):
+                tape.put(result, tag)
+            return
         visit.has_ended = True
-        visit.state = None
-        visit.source = 0, None
+        for result, (_, before) in zip(results, known, strict=True):
+            if before is Kind.UNUSED:
+                tape.put(result, Opaque(Remark(Reason.HIDDEN, calling_site().place)), scope=visit)
+            else:
+                tape.put(result, outputs.like_before(before, result, visit.source, tape.sizes))
+
+    def _learn(self, tape: Tape, visit: _Visit, results: list[Tensor]) -> None:
+        clues, before = tape.clues, visit.clues_before
+        assert before is not None
+        is_hidden = tape.calls == visit.calls_before  # It ran where the recorder cannot see, as TorchScript does.
+        may_skip = visit.key is not None and clues.checksum == before.checksum
+        tape.scope = visit.outer
+        known = []
+        for result in results:
+            is_known = tape.has_tag(result) or not (is_hidden or result.requires_grad)
+            tag = tape.tag_of(result) if is_known else outputs.by_size(result, visit.source, tape.sizes)
+            is_inherited = isinstance(tag, Opaque | Piece) and tag == visit.source.tag
+            is_plain = outputs.are_plain(tag) if isinstance(tag, Rows) else tag is None or isinstance(tag, Shared)
+            if result.dim() and (is_inherited or is_plain):
+                known.append(KnownOutput(result.dim(), Kind.INHERITED if is_inherited else tag))
+                tape.put(result, tag)
+            else:
+                known.append(KnownOutput(result.dim(), Kind.UNUSED))
+                tape.put(result, tag, scope=visit)
+                may_skip &= not result.requires_grad
         visit.gate.known[visit.key] = known if may_skip else None
-        if may_skip and all(tag is not _UNUSED for _, tag in known):
+        visit.has_ended = True
+        visit.source = Source()
+        visit.clues_before = None
+        if may_skip and all(each.tag is not Kind.UNUSED for each in known):
             # Later steps will not see what it did, so this one must not go by that either.
-            tape.clues.read, tape.clues.reduced, tape.clues.escapes = clues
+            clues.read = before.read
+            clues.reduced = before.reduced
+            clues.escapes = before.escapes
 
-    def _open_gates(self, root: nn.Module) -> None:
-        for module in root.modules():
-            if not isinstance(vars(module).get(_ATTRIBUTE), _Gate):
-                self._gates.add(gate := _Gate(self, module))
-                gate.open()
-
-
-_RANKING = {Shared: 1, Rows: 2, Piece: 3, Opaque: 4}
+    def _add_gates(self, root: nn.Module) -> Gate:
+        gates = [Gate.of(module) or Gate(self, module) for module in root.modules()]
+        self._gates.update(gates)
+        return gates[0]
 
 
-def _like_before(tag: Any, output: Tensor, source: tuple[int, Tag], tape: Tape) -> Tag:
-    length, given = source
-    if tag is _INHERITS or (isinstance(tag, Shared) and isinstance(given, Shared)):
-        return given
-    if not isinstance(tag, Rows):
-        return tag
-    is_same = isinstance(given, Rows) and output.shape[tag.axes[0]] == length
-    if is_same and (tag.per_sample > 0) == (given.per_sample > 0):  # type: ignore[union-attr]
-        return Rows(tag.axes, given.per_sample, given.order if tag.order is Order.OWN else tag.order, given.own)  # type: ignore[union-attr]
-    if tag.per_sample and (by_size := tape.sizes.own_parts.get(output.shape[tag.axes[0]])) is not None:
-        return Rows(tag.axes, 1, Order.ANY, by_size)
-    return Rows(tag.axes, 0, Order.ANY, tape.sizes.unknown_part)
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in leaves_in(value) if isinstance(each, Tensor)]
 
 
-def _by_size(output: Tensor, source: tuple[int, Tag], tape: Tape) -> Tag:
-    length, given = source
-    if not isinstance(given, Rows) or output.is_nested:
-        return given or (Shared.CONSTANT if output.requires_grad else None)
-    if len(given.axes) > 1:
-        return Opaque(Remark(Reason.RELATES, given.place))
-    if given.axes and length in output.shape:
-        axis = axis_by_size(output.shape, length, given.axes[0])
-        return Rows((axis,), given.per_sample, given.order, given.own)
-    return tape.sizes.rows_by_size(output, comes_from_model=True) or Opaque(Remark(Reason.HIDDEN, ""))
-
-
-def _are_plain(rows: Rows) -> bool:
-    has_count = rows.scale is not None and getattr(rows.scale.node, "place", "") == ""
-    return len(rows.axes) == 1 and isinstance(rows.order, Order) and not has_count and rows.compared is None
-
-
-def _attends_over_samples(module: nn.Module, first: Tensor, tag: Tag) -> bool:
-    if not isinstance(module, _FUSED) or not isinstance(tag, Rows) or first.is_nested or first.dim() != 3:
-        return False
-    attention = next(each for each in module.modules() if isinstance(each, nn.MultiheadAttention))
-    return tag.axes == (int(attention.batch_first),) and tag.per_sample == 1 and first.shape[0] != first.shape[1]
-
-
-def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
-
-
-keep_from_compiler(_Gate.__call__, with_callees=False)
 keep_from_compiler(Layers.enter, with_callees=True)
-keep_from_compiler(Layers.abandon, with_callees=True)
 keep_from_compiler(Layers.leave, with_callees=True)
+keep_from_compiler(Layers.abandon, with_callees=True)

@@ -23,7 +23,8 @@ from lightning_lockstep.losses.tags import Shared, Tag
 class Recorder(TorchFunctionMode):
     """It listens from `start` to `stop`, except while it is paused. The step's tags can be read until `release`."""
 
-    def __init__(self, ranks: int, is_enabled: bool) -> None:
+    def __init__(self, ranks: int, is_enabled: bool, has_all_reduced: Callable[[], bool]) -> None:
+        """`has_all_reduced` says whether the user's code has done so in this run."""
         super().__init__()
         self.is_enabled = is_enabled
         self.is_recording = False
@@ -31,6 +32,7 @@ class Recorder(TorchFunctionMode):
         self.layers = Layers(self)
         self.compiled = CompiledCalls()
         self._ranks = ranks
+        self._has_all_reduced = has_all_reduced
         self._constants: dict[Site, float] = {}
         self._compiled_by_kind: dict[Hashable, CompiledCalls] = {}
         self._eager = ExitStack()
@@ -38,12 +40,16 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.compiled.trace(function, args, kwargs or {})
-        tape = self.tape
-        if tape is None or CompileContext.try_get() is not None:  # The compiler is at work.
+        if self.tape is None or CompileContext.try_get() is not None:  # The compiler is at work.
             return function(*args, **kwargs or {})
+        return self.present_tape().run(function, args, kwargs or {})
+
+    def present_tape(self) -> Tape:
+        """The tape, once it has caught up with any compiled code."""
+        assert self.tape is not None
         if self.compiled.is_ahead:
-            self.compiled.catch_up(tape)
-        return tape.run(function, args, kwargs or {})
+            self.compiled.catch_up(self.tape)
+        return self.tape
 
     def watch(self, module: nn.Module) -> None:
         if self.is_enabled:
@@ -54,7 +60,8 @@ class Recorder(TorchFunctionMode):
         if not self.is_enabled:
             return
         self.release()
-        self.tape = Tape(Clues(BatchSizes(), self._ranks, self._constants), self.layers.is_buffer)
+        clues = Clues(BatchSizes(), self._ranks, self._constants, may_have_totals=self._has_all_reduced())
+        self.tape = Tape(clues, self.layers.is_buffer)
         for batch, plan in batches:
             self.tape.add_batch(batch, plan)
         if (compiled := self._compiled_by_kind.get(kind)) is None:
@@ -62,7 +69,9 @@ class Recorder(TorchFunctionMode):
         self.compiled = compiled
         compiled.begin(self.tape)
         if compiled.is_learning:
-            self.layers.forget_skipping(compiled.has_learnt)
+            self.layers.watch_all()
+            if compiled.has_learnt:  # Something has been missed since, perhaps in a module that was skipped.
+                self.layers.forget_what_is_skipped()
             self._eager.enter_context(running_eagerly())
         self.is_recording = True
         self.listen()
@@ -90,9 +99,8 @@ class Recorder(TorchFunctionMode):
         """The tag of a tensor with one element, or of a Python number that was read from one."""
         if self.tape is None:
             return None
-        if self.compiled.is_ahead:
-            self.compiled.catch_up(self.tape)
-        return self.tape.value_of(value) if isinstance(value, Tensor) else self.tape.clues.escaped_as(value)
+        tape = self.present_tape()
+        return tape.value_of(value) if isinstance(value, Tensor) else tape.clues.escaped_as(value)
 
     def gathered(self, gather: Callable[[], Any]) -> Any:
         """Run `lightning_lockstep.gather`, whose result is the same on all ranks."""

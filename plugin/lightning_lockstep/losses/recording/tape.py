@@ -1,5 +1,6 @@
 """The tags of one step's tensors."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +18,9 @@ from lightning_lockstep.losses.rules.indexing import TALLIES
 from lightning_lockstep.losses.rules.pieces import as_whole
 from lightning_lockstep.losses.rules.tail import MOST_ELEMENTS
 from lightning_lockstep.losses.sites import calling_site
-from lightning_lockstep.losses.tags import Constant, Node, Opaque, Piece, Reduction, Rows, Shared, Tag
+from lightning_lockstep.losses.tags import Constant, Node, Opaque, Operation, Piece, Reduction, Rows, Shared, Tag
+
+log = logging.getLogger("lightning.pytorch.lockstep")
 
 _IGNORED = {"dim", "ndim", "dtype", "device", "stored_grad", "grad_fn", "is_floating_point", "_set_grad_enabled"}
 _ONLY_FIRST_COUNTS = {"to", "type_as", "view_as", "reshape_as"}
@@ -33,7 +36,7 @@ class Scope(Protocol):
 class _Entry(NamedTuple):
     reference: Callable[[], Tensor | None]
     tag: Tag
-    version: int | None  # of a node's tensor, which could be changed through a view
+    state: object  # of a node's tensor, which could be changed through a view
     scope: Scope | None
 
 
@@ -63,6 +66,7 @@ class Tape:
 
     def add_batch(self, batch: Any, plan: BatchPlan) -> None:
         self.sizes.add(plan)
+        self.clues.escapes.clear()  # In a loop that never calls backward they would keep its graphs alive.
         for tensor, tag in self.sizes.tags_in(batch):
             self.put(tensor, tag)
             self.clues.has_taken_last |= type(tag) is Piece
@@ -76,8 +80,7 @@ class Tape:
     def put(self, tensor: Tensor, tag: Tag, scope: Scope | None = None) -> None:
         if isinstance(tag, Node):
             reference = weakref.ref(tensor, partial(self._entries.pop, id(tensor)))
-            version = None if tensor.is_inference() else tensor._version
-            self._entries[id(tensor)] = _Entry(reference, tag, version, scope or self.scope)
+            self._entries[id(tensor)] = _Entry(reference, tag, _state_of(tensor), scope or self.scope)
         else:
             self._entries[id(tensor)] = _Entry(weakref.ref(tensor), tag, None, scope or self.scope)
 
@@ -98,11 +101,12 @@ class Tape:
         node = entry.tag
         if not isinstance(node, Node):
             return node
-        is_intact = entry.version is None or entry.version == tensor._version
-        if tensor.grad_fn is not None and not node.value.requires_grad:
-            # A custom autograd function has returned it. Its backward cannot be replayed, so it must be a leaf.
-            is_intact &= isinstance(node, Reduction)
-            node.value = tensor.clone() if is_intact else node.value
+        is_intact = entry.state == _state_of(tensor)
+        if tensor.grad_fn is not None and not node.value.requires_grad and isinstance(node, Reduction):
+            # A custom autograd function has returned it. Its backward could not be replayed, but a leaf needs none.
+            node.value = tensor.clone()
+            self.put(tensor, node, entry.scope)
+            return node
         return node if is_intact else Opaque(Remark(Reason.HIDDEN, calling_site().place))
 
     def value_of(self, tensor: Tensor) -> Tag:
@@ -193,6 +197,7 @@ class Tape:
 
     def give_up(self, call: Call, error: Exception) -> Tag:
         """A call that the rules cannot cope with must not stop the step. The user is told if its result is used."""
+        log.debug("A call of %s at %s could not be followed.", call.name, call.site.place, exc_info=error)
         return call.opaque(Reason.HIDDEN)
 
     def _keep_target(self, call: Call, target: Tensor) -> None:
@@ -221,7 +226,15 @@ class Tape:
     def _note_collective(self, call: Call) -> None:
         """Its first argument has what the other ranks have sent."""
         self.clues.has_communicated = True
-        is_average = call.kwargs.get("op") == torch.distributed.ReduceOp.AVG
+        before = call.tags[0] if call.tags else None
+        is_average = call.kwargs.get("op") == torch.distributed.ReduceOp.AVG or before is Shared.AVERAGED
+        is_average |= isinstance(before, Operation) and getattr(before.inputs[-1], "is_world_size", False)
         for tensor in leaves_in(call.args[:1]) if call.name not in ("send", "isend") else ():
-            if isinstance(tensor, Tensor):
+            # Autograd does not see a collective in place, so a loss that is reduced to be shown keeps its gradient.
+            if isinstance(tensor, Tensor) and not (tensor.grad_fn is not None and isinstance(before, Node)):
                 self.put(tensor, Shared.AVERAGED if is_average else Shared.SENT)
+
+
+def _state_of(tensor: Tensor) -> object:
+    """It changes if the tensor does, as far as autograd is concerned."""
+    return tensor.grad_fn or (None if tensor.is_inference() else tensor._version)

@@ -10,7 +10,18 @@ from torch import Tensor
 from lightning_lockstep.losses import functions
 from lightning_lockstep.losses.calls import name_of
 from lightning_lockstep.losses.remarks import Reason, Remark
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation, Piece, Tag, upstream
+from lightning_lockstep.losses.tags import (
+    FOR_DDP,
+    Constant,
+    Join,
+    Node,
+    Number,
+    Opaque,
+    Operation,
+    Piece,
+    Tag,
+    upstream,
+)
 
 
 class Leaf(NamedTuple):
@@ -81,6 +92,7 @@ class Formula:
     terms: list[OwnTerm] = field(default_factory=list)
     rest: list[tuple[float, Any]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    has_world_size: bool = False  # as a factor
 
     def add_term(self, coefficient: float, root: Node) -> None:
         own = _own_term(coefficient, root)
@@ -108,7 +120,7 @@ def formula_of(value: Tensor | float, tag: Tag) -> Formula:
 
     penalties = []
     for coefficient, node in _summands(tag, formula) if isinstance(tag, Operation) else [(1.0, tag)]:
-        if not isinstance(node, Number | Constant) or node.opaque == Opaque(None):
+        if not isinstance(node, Number | Constant) or node.opaque == FOR_DDP:
             formula.add_term(coefficient, node)
         elif node.opaque is None and getattr(node.value, "requires_grad", False):
             penalties.append(node.value.reshape(()) * coefficient)
@@ -140,6 +152,7 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
             formula.rest.append((coefficient, node.value))
         elif is_by_number and (name == "mul" or (name == "div" and last.value != 0)):
             formula.note(last)
+            formula.has_world_size |= getattr(last, "is_world_size", False)
             pending.append((coefficient * last.value if name == "mul" else coefficient / last.value, first))
         else:
             found.append((coefficient, node))

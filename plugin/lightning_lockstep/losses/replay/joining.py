@@ -1,7 +1,6 @@
 """One process's value, from the ranks' numbers in a record. A rank needs no value of its own for this."""
 
 from collections.abc import Hashable, Sequence
-from itertools import islice
 from math import nan
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from lightning_lockstep.losses.guesses.counts import Verdicts
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.replay.formula import Leaf, Term
 from lightning_lockstep.losses.replay.pairs import as_number, sum_and_weight, total_of
-from lightning_lockstep.losses.replay.values import MAY_COUNT, STACKED, TermName
+from lightning_lockstep.losses.replay.values import MAY_COUNT, SLOT_SIZE, STACKED, Slot, TermHead, TermName
 from lightning_lockstep.losses.tags import Evidence, Join
 
 _TOLERANCE = 1e-9  # of the variance of numbers that are equal, relative to their square
@@ -52,8 +51,16 @@ class GlobalValue(NamedTuple):
     remarks: list[Remark]
 
 
+class _SentSlot(NamedTuple):
+    """`same` is None if the ranks have given different numbers."""
+
+    total: Total
+    same: float | None
+    evidence: Evidence
+
+
 class _SentTerm:
-    """The sum of what the ranks have sent for one term, as `values` lays it out."""
+    """The sum of what the ranks have sent for one term."""
 
     def __init__(self, name: TermName, parts: Parts) -> None:
         self.name = name
@@ -61,26 +68,22 @@ class _SentTerm:
         self.ranks = 0
         for part in parts[name]:
             self.ranks += part.ranks
-        numbers = summed(parts, name)
-        self.is_void = numbers[0] == self.ranks
-        self.is_per_sample = numbers[1] > 0
-        self._checks = iter(numbers[2:])
-        self.pairs: list[Total] = []
-        for slot, place in enumerate(range(len(numbers) - 2 * len(name.term.leaves) - 2, len(numbers), 2)):
-            total, weight = numbers[place : place + 2]
-            if found := parts.get(TermName(name.owner, name.term, slot)):
-                on_host = [Part(Field(name, 2), None, (total, weight))] if weight else []
-                self.pairs.append(total_of([*found, *on_host]))
-            else:
-                self.pairs.append(Total(total, weight, weight or 1.0, total / (weight or 1.0), weight == 0))
+        numbers, start = summed(parts, name), len(TermHead._fields)
+        head = TermHead(*numbers[:start])
+        self.is_void = head.is_void == self.ranks
+        self.is_per_sample = head.is_per_sample > 0
+        self.slots: list[_SentSlot] = []
+        for place, first in enumerate(range(start, len(numbers), SLOT_SIZE)):
+            self.slots.append(self._read(place, numbers[first : first + SLOT_SIZE]))
 
-    def next_common(self) -> float | None:
-        """The next number that all ranks must share. None if they have given different ones."""
-        total, squares = next(self._checks), next(self._checks)
-        return None if squares * self.ranks > total * total * (1 + _TOLERANCE) else total / self.ranks
-
-    def next_evidence(self) -> Evidence:
-        return Evidence(*islice(self._checks, len(Evidence._fields)))
+    def _read(self, place: int, numbers: list[float]) -> _SentSlot:
+        name, size = self.name, len(Slot._fields)
+        weighted_value, weight, same, squares = Slot(*numbers[:size])
+        total = Total(weighted_value, weight, weight or 1.0, weighted_value / (weight or 1.0), weight == 0)
+        if found := self.parts.get(TermName(name.owner, name.term, place)):
+            total = total_of([*found, Part(Field(name, 2), None, total)] if weight else found)
+        differ = squares * self.ranks > same * same * (1 + _TOLERANCE)
+        return _SentSlot(total, None if differ else same / self.ranks, Evidence(*numbers[size:]))
 
 
 class Joiner:
@@ -119,7 +122,7 @@ class Joiner:
                 joined = self._term(sent, remarks)
             if joined is not None:
                 exact[sent.name.term] = joined
-            its_value = sent.pairs[0].weighted_sum / rest.divisor if joined is None else joined.value
+            its_value = sent.slots[0].total.weighted_sum / rest.divisor if joined is None else joined.value
             value = its_value if isinstance(value, float) and value == 0 else value + its_value
         return GlobalValue(value, rest.weight, rest.divisor, exact, remarks)
 
@@ -140,11 +143,11 @@ class Joiner:
     def _term(self, sent: _SentTerm, remarks: list[Remark]) -> JoinedTerm | None:
         """None if it must count by samples."""
         term = sent.name.term
-        if (coefficient := sent.next_common()) is None:
+        if (coefficient := sent.slots[0].same) is None:
             remarks.append(Remark(Reason.DIFFERS, term.place))
             return None
         leaves = []
-        for slot in range(1, len(sent.pairs)):
+        for slot in range(1, len(sent.slots)):
             if (leaf := self._leaf(sent, slot, remarks)) is None:
                 return None
             leaves.append(leaf)
@@ -158,13 +161,14 @@ class Joiner:
                 remarks.append(Remark(Reason.HIDDEN, term.place))
                 return None
         value = as_number(value, self.device.type != "cpu")
-        return JoinedTerm(value if coefficient == 1 else value * coefficient, leaves, given, sent.pairs[0].divisor)
+        return JoinedTerm(
+            value if coefficient == 1 else value * coefficient, leaves, given, sent.slots[0].total.divisor
+        )
 
     def _leaf(self, sent: _SentTerm, slot: int, remarks: list[Remark]) -> JoinedLeaf | None:
-        term, total, same = sent.name.term, sent.pairs[slot], sent.next_common()
+        term, (total, same, evidence) = sent.name.term, sent.slots[slot]
         leaf = term.leaves[slot - 1]
         if leaf.join in MAY_COUNT:
-            evidence = sent.next_evidence()
             is_count, doubt = self._verdicts.decide((term, slot), sent.ranks, same, evidence)
             if doubt is not None:
                 remarks.append(Remark(doubt, leaf.place))

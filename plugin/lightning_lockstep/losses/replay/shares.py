@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.losses.replay.formula import Formula, OwnTerm
 from lightning_lockstep.losses.replay.joining import GlobalValue, JoinedLeaf, JoinedTerm
-from lightning_lockstep.losses.tags import Join, Node, Number, Opaque, Reduction
+from lightning_lockstep.losses.tags import FOR_DDP, Join, Node, Number, Reduction
 
 
 class _Substitute(torch.autograd.Function):
@@ -72,7 +72,7 @@ def _replayed(own: OwnTerm, term: JoinedTerm, weight: Scalar, ranks: float) -> T
 def _factor(node: Node, joined: JoinedLeaf, term: JoinedTerm, weight: Scalar, ranks: float) -> Scalar:
     """The derivative of a joined leaf by this rank's own, times `ranks`."""
     if not isinstance(node, Reduction):
-        return ranks / joined.divisor if node.opaque == Opaque(None) else weight * ranks / term.divisor
+        return ranks / joined.divisor if node.opaque == FOR_DDP else weight * ranks / term.divisor
     if node.join is Join.LOGSUMEXP:
         return (node.value.detach().double() - joined.value).exp() * ranks
     if node.join in (Join.MAX, Join.MIN):

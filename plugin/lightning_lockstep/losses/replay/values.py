@@ -1,11 +1,7 @@
 """A value on one rank, or on one part of a batch, as the numbers that stand for it in a record.
 
-The part that counts by samples is one pair of a value and a weight. Each term has a field of its own on the host:
-
-- whether it is a sum over nothing, and whether it holds a mean over samples;
-- its coefficient and the square of that, from whose sums any rank can see if all had the same;
-- for each leaf, a number that must be the same and its square, and then any `Evidence` of a count;
-- a pair for the term's own value, and one for each leaf. A pair that does not fit there has a field of its own.
+The part that counts by samples is one pair of a value and a weight. Each term has a field of its own on the host, with
+a `TermHead` and then a `Slot` for its own value and one for each leaf.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,7 +15,7 @@ from lightning_lockstep.comm.records import Field
 from lightning_lockstep.losses.remarks import Remark
 from lightning_lockstep.losses.replay.formula import Formula, OwnTerm, Term
 from lightning_lockstep.losses.replay.pairs import as_number, as_numbers, pair_field
-from lightning_lockstep.losses.tags import Join, Number, Opaque, Reduction
+from lightning_lockstep.losses.tags import FOR_DDP, Evidence, Join, Number, Reduction
 from lightning_lockstep.losses.weighting import nonzero
 
 STACKED = (Join.MAX, Join.MIN, Join.LOGSUMEXP)  # These cannot be added up, so each rank has a place of its own.
@@ -43,12 +39,40 @@ class TermName(NamedTuple):
     slot: int | None = None
 
 
-class _TermNumbers(NamedTuple):
-    """A weight of None in `pairs` stands for the rank's."""
+class TermHead(NamedTuple):
+    is_void: float  # It is a sum over nothing.
+    is_per_sample: float
 
+
+class Slot(NamedTuple):
+    """A value that is a vector, is on a device or cannot be added up has a field of its own, and a weight of 0 here.
+
+    `same` must be equal on all ranks, which the sums of it and of its square show. In the first slot that is the term's
+    coefficient. The fields of a count's `Evidence` come last.
+    """
+
+    weighted_value: float
+    weight: float
+    same: float
+    same_squared: float
+
+
+SLOT_SIZE = len(Slot._fields) + len(Evidence._fields)
+
+
+class _OwnSlot(NamedTuple):
+    """A `weight` of None stands for the rank's."""
+
+    value: Any
+    weight: Scalar | None
+    same: float = 0.0
+    evidence: Evidence = Evidence()
+
+
+class _TermNumbers(NamedTuple):
     term: Term
-    checks: list[float]
-    pairs: list[tuple[Any, Scalar | None]]
+    head: TermHead
+    slots: list[_OwnSlot]
 
 
 class LocalValue(NamedTuple):
@@ -75,16 +99,15 @@ class LocalValue(NamedTuple):
     def fields(self, name: Hashable, label: Hashable = None, part: int = 0) -> dict[Field, Any]:
         """For a record. The parts of a batch that one rank has run in turn join as ranks do, so each has its number."""
         fields = pair_field(name, RestSpec(label, part, len(self.terms), self.remarks), self.rest, self.weight)
-        for term, checks, pairs in self.terms:
-            numbers = [*checks]
-            for slot, (value, weight) in enumerate(pairs):
+        for term, head, slots in self.terms:
+            numbers = [*head]
+            for place, (value, weight, same, evidence) in enumerate(slots):
                 weight = self.weight if weight is None else weight
-                is_stacked = slot > 0 and term.leaves[slot - 1].join in STACKED
-                if isinstance(value, float) and not (is_stacked or isinstance(weight, torch.Tensor)):
-                    numbers += (value * weight if weight else 0.0, weight)
-                else:
-                    numbers += (0.0, 0.0)
-                    fields |= pair_field(TermName(name, term, slot), part, value, weight, is_stacked)
+                is_stacked = place > 0 and term.leaves[place - 1].join in STACKED
+                if is_stacked or isinstance(weight, torch.Tensor) or not isinstance(value, float):
+                    fields |= pair_field(TermName(name, term, place), part, value, weight, is_stacked)
+                    weight = 0.0
+                numbers += (*Slot(value * weight if weight else 0.0, weight, same, same * same), *evidence)
             fields[Field(TermName(name, term), len(numbers), part)] = numbers
         return fields
 
@@ -102,27 +125,25 @@ def own_mean(parts: Sequence[LocalValue]) -> Scalar:
 
 def _numbers_of(own: OwnTerm, stays_on_device: bool) -> _TermNumbers:
     first, value = own.leaves[0], as_number(own.value, stays_on_device)
-    is_void = not own.term.steps and first.holds_sum and first.is_empty
-    checks = [is_void, False, own.coefficient, own.coefficient**2]
-    pairs: list[tuple[Any, Scalar | None]] = [(value if own.coefficient == 1 else value * own.coefficient, None)]
+    slots = [_OwnSlot(value if own.coefficient == 1 else value * own.coefficient, None, same=own.coefficient)]
+    is_per_sample = False
     for leaf in own.leaves:
-        checks[1] |= leaf.is_per_sample
-        weight: Scalar | None = 1.0
-        same = 0.0
-        numbers: Any
-        if isinstance(leaf, Number):
-            numbers = float(leaf.value)
-            same = 0.0 if leaf.join is Join.FLOOR else numbers
-            weight = 0.0 if leaf.join is Join.FLOOR and numbers == 0 else 1.0
-        else:
-            numbers = value if leaf.value is own.value else as_numbers(leaf.value, stays_on_device)
-            if isinstance(leaf, Reduction):
-                same = leaf.setting
-                weight = 1.0 if leaf.join in STACKED else leaf.count
-            elif leaf.join is Join.MEAN and leaf.opaque != Opaque(None):
-                weight = None
-            elif leaf.join is Join.CONSTANT and not isinstance(numbers, torch.Tensor):
-                same = float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1)))
-        checks += (same, same * same, *(leaf.evidence if leaf.join in MAY_COUNT else ()))
-        pairs.append((numbers, weight))
-    return _TermNumbers(own.term, checks, pairs)
+        slots.append(_slot_of(leaf, value if leaf.value is own.value else None, stays_on_device))
+        is_per_sample |= leaf.is_per_sample
+    is_void = not own.term.steps and first.holds_sum and first.is_empty
+    return _TermNumbers(own.term, TermHead(is_void, is_per_sample), slots)
+
+
+def _slot_of(leaf: Any, known: Scalar | None, stays_on_device: bool) -> _OwnSlot:
+    if isinstance(leaf, Number):
+        if leaf.join is Join.FLOOR:  # Only the ranks that have used one know it.
+            return _OwnSlot(float(leaf.value), float(leaf.value > 0))
+        return _OwnSlot(float(leaf.value), 1.0, leaf.value, leaf.evidence)
+    numbers = as_numbers(leaf.value, stays_on_device) if known is None else known
+    if isinstance(leaf, Reduction):
+        return _OwnSlot(numbers, 1.0 if leaf.join in STACKED else leaf.count, leaf.checksum)
+    if leaf.join is Join.MEAN:
+        return _OwnSlot(numbers, 1.0 if leaf.opaque == FOR_DDP else None)
+    if isinstance(numbers, torch.Tensor):  # Comparing it would make the host wait.
+        return _OwnSlot(numbers, 1.0)
+    return _OwnSlot(numbers, 1.0, float(np.dot(np.atleast_1d(numbers), np.arange(1, leaf.value.numel() + 1))))

@@ -8,7 +8,7 @@ from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.rules import entropies, indexing, pieces
 from lightning_lockstep.losses.rules.reductions import tally_of
-from lightning_lockstep.losses.rules.rows import follow_rows
+from lightning_lockstep.losses.rules.rows import follow_rows, untag_class_weights
 from lightning_lockstep.losses.rules.tail import follow_tail
 from lightning_lockstep.losses.tags import (
     Constant,
@@ -39,7 +39,7 @@ def tag_for(call: Call, result: Tensor, position: int | None, clues: Clues) -> T
     if call.name == "grad":
         return _gradient(call, position or 0)
     if clues.has_left_torch and Node not in kinds and Piece not in kinds:
-        clues.note_settings(call, result, has_rows=Rows in kinds)
+        clues.add_to_checksum(call, result, has_rows=Rows in kinds)
 
     if Opaque in kinds and (Node not in kinds or Rows in kinds or Piece in kinds):
         opaque = next(tag for tag in call.tags if isinstance(tag, Opaque))
@@ -55,6 +55,8 @@ def tag_for(call: Call, result: Tensor, position: int | None, clues: Clues) -> T
 
 
 def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -> Tag:
+    if clues.sizes.lengths and len(call.tags) > 1:
+        untag_class_weights(call)
     if call.writes and call.name in ("__setitem__", "index_put", "masked_scatter"):
         has_statistic = isinstance(call.tags[0], Node) or isinstance(call.tag_of(call.args[-1]), Node)
         return call.opaque(Reason.RELATES) if has_statistic else indexing.written_rows(call, result, clues.sizes)
@@ -67,7 +69,7 @@ def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -
     if isinstance(tag, Opaque):
         return entropies.by_labels(call, result, tag, clues) or tag
     if isinstance(tag, Reduction):
-        tag.setting += clues.settings
+        tag.checksum += clues.checksum
         tag.remark = clues.detour
     return tag
 
@@ -108,6 +110,12 @@ def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
     shared = max((tag for tag in call.tags if isinstance(tag, Shared)), default=None)
     if shared is Shared.POSITIONS:
         return shared if call.name in _KEEPING_ORDER and not result.is_floating_point() else Shared.RAMP
+    if (
+        call.name == "div"
+        and clues.divides_by_world_size(call.argument(1, "other"), call.site)
+        and not result.requires_grad
+    ):
+        return Shared.AVERAGED
     if shared is Shared.SENT:
         is_product = call.name in ("mul", "div", "__rdiv__")
         has_ranks = is_product and clues.is_world_size(call.argument(1, "other"), call.site)

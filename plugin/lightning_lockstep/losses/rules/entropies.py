@@ -56,7 +56,7 @@ def run_weighted(call: Call, clues: Clues) -> tuple[Tensor, Tag]:
     if not (isinstance(total, Reduction) and isinstance(units, Reduction)):
         return result, call.opaque(Reason.HIDDEN)
     if clues.has_left_torch:
-        clues.note_settings(call, result, has_rows=True)
+        clues.add_to_checksum(call, result, has_rows=True)
     value, count = total.value.double(), units.value.double()
     divisor = count.clamp(min=_TINY)
     return result, Reduction(
@@ -64,6 +64,6 @@ def run_weighted(call: Call, clues: Clues) -> tuple[Tensor, Tag]:
         join=Join.MEAN,
         place=total.place,
         count=count_of(torch.where(value.detach() == 0, count, divisor)) * total.count,
-        setting=clues.settings,
+        checksum=clues.checksum,
         remark=clues.detour,
     )

@@ -31,6 +31,8 @@ def follow_indexing(call: Call, result: Tensor, position: int | None, clues: Clu
     if name in _SELECTIONS or (name == "where" and len(call.args) == 1):
         scale = getattr(call.tags[0], "scale", None) if name == "masked_select" else None
         return _selected(clues, 0, call.tensors[-1], call.tags[-1])._replace(scale=scale)
+    if name == "_pack_padded_sequence" and position:
+        return Shared.CONSTANT  # the number of samples at each step
     if name in _PACKINGS:
         by_size = clues.sizes.rows_by_size(result, comes_from_model=True) if "_pad_p" in name else None
         return by_size or Rows(order=Order.ANY, own=clues.sizes.unknown_part)

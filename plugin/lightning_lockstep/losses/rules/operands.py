@@ -14,7 +14,7 @@ ARITHMETIC = ("add", "sub", "__rsub__", "mul", "div")
 
 def is_written_for_ddp(call: Call, clues: Clues) -> bool:
     """Such code makes up for the mean over ranks, by their number and a count that it has all-reduced."""
-    if call.name not in ("mul", "div") or not clues.has_communicated:
+    if call.name not in ("mul", "div") or not (clues.has_communicated or clues.may_have_totals):
         return False
     has_sum = any(isinstance(tag, Node) and tag.holds_sum and not tag.is_divided for tag in call.tags)
     if any(tag is Shared.AVERAGED for tag in call.tags):
@@ -58,12 +58,12 @@ def _for_number(call: Call, given: float, recorded: Node, other: Node, clues: Cl
     if call.name not in ("mul", "div"):
         is_next_to_sum = other.holds_sum and type(given) is int
         return counts.summand(int(given), site, clues) if is_next_to_sum else counts.constant(given, site, clues)
+    if divides and clues.divides_by_world_size(given, site):
+        return Number(value=given, is_world_size=True)
     if not other.holds_sum or (given == 0 and not divides):
         return counts.constant(given, site, clues, is_factor=True)
     if not divides and not other.is_divided and clues.is_world_size(given, site):
-        return Number(value=1)  # as it is in one process
-    if divides and clues.divides_by_world_size(given, site):
-        return Number(value=given)
+        return Number(value=1, is_world_size=True)  # as it is in one process
     if divides and (count := clues.floored(given)) is not None:
         return _at_least(count, given)
     return counts.divisor(given, site, clues, of=other, is_inverse=not divides)

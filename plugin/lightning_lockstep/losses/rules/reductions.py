@@ -85,7 +85,7 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
             holds_sum=join is Join.SUM,
             is_per_sample=is_per_sample,
             is_empty=source.numel() == 0,
-            setting=elements * rows.per_sample / length if is_per_sample and length else 0.0,
+            checksum=elements * rows.per_sample / length if is_per_sample and length else 0.0,
         )
 
     if call.name in NORMS or call.name in SPREADS:

@@ -13,7 +13,7 @@ from lightning_lockstep.losses.guesses import counts
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.rules.operands import ARITHMETIC, is_written_for_ddp, operand
-from lightning_lockstep.losses.tags import Constant, Join, Node, Number, Opaque, Operation
+from lightning_lockstep.losses.tags import FOR_DDP, Constant, Join, Node, Number, Opaque, Operation
 
 MOST_ELEMENTS = 1 << 14
 
@@ -39,7 +39,7 @@ def follow_tail(call: Call, result: Tensor, position: int | None, clues: Clues) 
     if isinstance(first, Node) and _is_copy(call, result):
         return first if result.requires_grad == first.value.requires_grad else _detached(first)
     if is_written_for_ddp(call, clues):
-        return Opaque(None)
+        return FOR_DDP
 
     try:
         node = _operation(call, result, clues)
