@@ -175,6 +175,17 @@ def test_what_was_exact_by_samples_is_not_weighted_again():
             dist.all_reduce(total)
         return model.by_token(ids, reduction="sum") / (total / model.trainer.world_size).clamp(min=1).item()
 
+    def averaged_count(model, ids):
+        count = (model.labels(ids) >= 0).sum().double()
+        if model.trainer.world_size > 1:
+            dist.all_reduce(count.div_(dist.get_world_size()))
+        return model.by_token(ids, reduction="sum") / count
+
+    def shown(model, ids):
+        loss = model.by_token(ids)
+        model.trainer.strategy.reduce(loss.detach())
+        return loss
+
     def scaled_sum(model, ids):
         return model.errors(ids).sum() * model.trainer.world_size / 10
 
@@ -189,6 +200,8 @@ def test_what_was_exact_by_samples_is_not_weighted_again():
         "by hand": by_hand,
         "in Python": in_python,
         "a summed count": summed_count,
+        "an averaged count": averaged_count,
+        "shown": shown,
         "a sum": scaled_sum,
         "a loop over rows": rows,
         "a forward a sample": forwards,

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MetricCollection
 
 from tests.entropies import Classifier
 from tests.ranks import run_ranks
@@ -90,3 +90,24 @@ def test_a_validation_loss_that_relates_samples_is_named_once():
 
     (notice,), _ = run_ranks(work)
     assert "logged as 'spread', at " in notice and "gather" in notice
+
+
+def test_mean_metrics_that_share_a_line_or_a_collection_stay_apart():
+    class ByTask(Classifier):
+        def build(self):
+            super().build()
+            self.by_task = torch.nn.ModuleList(MeanMetric() for _ in range(2))
+            self.alike = MetricCollection({"first": MeanMetric(), "second": MeanMetric()})
+
+        def validation_step(self, ids, index):
+            for task, metric in enumerate(self.by_task):
+                if (is_its := ids // 2 % 2 == task).any():
+                    metric.update(self.errors(ids)[is_its].mean())
+                self.log(f"task {task}", metric)
+            self.alike.update(self.by_token(ids))
+            self.log_dict(self.alike)
+
+    def validate(strategy, batch_size):
+        return trainer(strategy).validate(ByTask(None), loader(12, batch_size), verbose=False)[0]
+
+    assert run_ranks(partial(validate, None, 2)) == [pytest.approx(validate("auto", 4), rel=1e-6)] * 2

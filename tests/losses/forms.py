@@ -125,6 +125,7 @@ EXACT = {
     "a sum by the length": lambda m, s, b: errors(s, b).sum() / len(s),
     "a sum by twice the length": lambda m, s, b: errors(s, b).sum() / (2 * s.shape[0]),
     "a sum times the inverse length": lambda m, s, b: (1 / s.size(0)) * errors(s, b).sum(),
+    "a sum in percent": lambda m, s, b: errors(s, b).sum().mul_(100.0 / len(s)),
     "a sum by its elements": lambda m, s, b: s.abs().sum() / s.numel(),
     "rows by the length": lambda m, s, b: (errors(s, b) / len(s)).sum(),
     "equal weights": lambda m, s, b: torch.full((len(s),), 1 / len(s), dtype=s.dtype) @ errors(s, b).sum(1),

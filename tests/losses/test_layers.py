@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -197,3 +198,49 @@ def test_a_batch_of_texts_that_the_step_turns_into_tensors():
 
     outcome = compare(step, COUNTS, collate=collate)
     assert outcome.is_exact and not outcome.notices, outcome
+
+
+def test_a_constant_that_comes_with_each_batch_counts_once():
+    def collate(chosen):
+        return {**default_collate(chosen), "by class": torch.tensor([1.0, 2.0, 4.0], dtype=torch.float64)}
+
+    def loss(m, s, b):
+        return (s.square() * b["by class"]).sum() / b["by class"].sum()
+
+    outcome = compare(as_step(loss), [[4, 4], [4, 2]], collate=collate)
+    assert outcome.is_exact and not outcome.notices, outcome
+
+
+@pytest.mark.parametrize("counts", [COUNTS, [[5, 5], [5, 5]]])
+def test_packed_sequences_and_the_weights_of_attention(counts):
+    class Sequences(Network):
+        def build(self):
+            self.recurrent = nn.GRU(CLASSES, 4, batch_first=True)
+            self.attention = nn.MultiheadAttention(CLASSES, 1)
+
+    def loss(m, s, b):
+        packed = nn.utils.rnn.pack_padded_sequence(s, b["mask"].sum(1), batch_first=True, enforce_sorted=False)
+        _, weights = m.attention(*[s.transpose(0, 1)] * 3)
+        return (m.recurrent(packed)[1][0] * b["worth"][:, None]).sum() + weights.square().sum((1, 2)).mean()
+
+    outcome = compare(as_step(loss), counts, make_network=Sequences)
+    assert outcome.is_exact and not outcome.notices, outcome
+
+
+def test_a_watched_module_can_be_scripted():
+    rank = Rank(2, Network)
+    x = samples(1)[0]["x"]
+    torch.testing.assert_close(torch.jit.script(rank.network)(x), rank.network(x))
+
+
+def test_a_number_that_was_read_keeps_no_graph_alive():
+    def step(m, b):
+        hidden = m(b["x"]).exp()  # Its graph holds it for the backward.
+        references.append(weakref.ref(hidden))
+        hidden.square().mean().sqrt().item()
+        del hidden
+        assert references[-1]() is None
+        return m(b["x"]).mean()
+
+    references = []
+    assert compare(step, COUNTS).is_exact

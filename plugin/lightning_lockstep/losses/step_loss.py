@@ -146,7 +146,9 @@ class StepLosses:
     def _mention_sums(self, formula: Formula) -> None:
         """A run that all-reduces a count may scale the gradients of a sum by it, where nothing can follow that."""
         for own in formula.terms:
-            if not own.term.steps and own.leaves[0].holds_sum and own.coefficient == 1 and not formula.has_world_size:
+            is_product = all(step.function[1] in ("mul", "to") for step in own.term.steps)
+            has_sum = any(leaf.holds_sum for leaf in own.leaves)
+            if has_sum and is_product and own.coefficient == 1 and not (formula.has_world_size or own.has_count):
                 self._notices.once(Reason.SUMMED, Remark(Reason.SUMMED, own.term.place).message(_NAME))
 
 

@@ -1,6 +1,6 @@
 """What the tape knows about a tensor. One that has no tag is a constant."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum
 from typing import Any, NamedTuple
 
@@ -150,6 +150,26 @@ class Piece(NamedTuple):
 
 
 Tag = Rows | Piece | Node | Opaque | Shared | None
+
+
+def without_graph(root: Node) -> Node:
+    """A copy of a tail that keeps no autograd graph alive."""
+    if not root.value.requires_grad:
+        return root
+    copies: dict[Node, Node] = {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(copied, value))
+        return copies[value] if isinstance(value, Node) else value
+
+    for node in upstream(root):
+        copies[node] = copy = replace(node, value=node.value.detach() if torch.is_tensor(node.value) else node.value)
+        if isinstance(copy, Operation):
+            copy.args = copied(copy.args)
+            copy.inputs = copied(copy.inputs)
+            copy.kwargs = {name: copied(value) for name, value in copy.kwargs.items()}
+    return copies[root]
 
 
 def upstream(root: Node) -> list[Node]:

@@ -102,6 +102,7 @@ class Steps:
         self._models.stop_training()
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
 
+    @torch.compiler.disable
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
         with self._recorder.paused():
             manual = self._step_on(self.held.take_for_backward())
@@ -111,6 +112,7 @@ class Steps:
         if not self._models.optimizers:  # The step of an optimizer that was not set up cannot be seen.
             self._end_step()
 
+    @torch.compiler.disable
     def average(self, optimizer: Optimizer, loss: Any = None) -> Any:
         """Before `optimizer`'s gradients are used. Returns the ranks' mean of a closure's `loss`."""
         batches = self._in_step or []
@@ -120,6 +122,7 @@ class Steps:
         with self._recorder.paused():
             return self._step_on(batches).before_update(optimizer, loss)
 
+    @torch.compiler.disable
     def update(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
         def averaging_closure() -> Any:
             assert closure is not None

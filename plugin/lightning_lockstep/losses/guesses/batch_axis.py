@@ -80,6 +80,10 @@ class BatchSizes:
                 self.has_loose_data = True
 
         others = [column for column in columns if self.own_parts.keys().isdisjoint(column.shape[:2])]
+        if len(others) == 1 < len(columns) and others[0].dim() == 1 and others[0].is_floating_point():
+            # A vector whose length nothing else has is taken for a constant, such as class weights.
+            columns = [column for column in columns if column is not others[0]]
+            others = []
         self.lengths.update(column.shape[0] for column in others)
         # A batch of graphs says for each node which sample it belongs to.
         has_graphs = bool(others) and any(each.dim() == 1 and each.dtype == torch.int64 for each in others)

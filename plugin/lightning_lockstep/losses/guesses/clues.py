@@ -13,7 +13,7 @@ from lightning_lockstep.losses.calls import Call, leaves_in
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.sites import Site, calling_site
-from lightning_lockstep.losses.tags import Node, Opaque, Operation, Rows, Shared, Tag
+from lightning_lockstep.losses.tags import Node, Opaque, Operation, Rows, Shared, Tag, without_graph
 
 SIZE_READS = {"shape", "size", "__len__", "numel", "nelement"}
 ESCAPES = {"item", "__float__", "__int__", "tolist", "numpy", "__array__", "__bool__"}
@@ -92,7 +92,7 @@ class Clues:
         elif isinstance(tag, Operation) and name == "__bool__":
             self.escapes += [Escape(each, None) for each in tag.inputs if each.holds_sum and each.value.numel() == 1]
         elif isinstance(tag, Node | Opaque) and is_number:
-            self.escapes.append(Escape(tag, result))
+            self.escapes.append(Escape(without_graph(tag) if isinstance(tag, Node) else tag, result))
             self.has_left_torch = True
         elif tag in (Shared.SENT, Shared.AVERAGED) and is_number:
             self.totals.append(result if tag is Shared.SENT else result * self.ranks)

@@ -66,7 +66,6 @@ class Tape:
 
     def add_batch(self, batch: Any, plan: BatchPlan) -> None:
         self.sizes.add(plan)
-        self.clues.escapes.clear()  # In a loop that never calls backward they would keep its graphs alive.
         for tensor, tag in self.sizes.tags_in(batch):
             self.put(tensor, tag)
             self.clues.has_taken_last |= type(tag) is Piece

@@ -75,6 +75,10 @@ class OwnTerm(NamedTuple):
     leaves: list[Any]
     detached: Collection[int] = ()
 
+    @property
+    def has_count(self) -> bool:
+        return any(leaf.join in (Join.COUNT, Join.INVERSE) for leaf in self.leaves)
+
     def is_mean_over(self, samples: int) -> bool:
         """As far as this rank can tell without waiting for a device."""
         first, last = self.leaves[0], self.leaves[-1]

@@ -8,7 +8,7 @@ from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.remarks import Reason
 from lightning_lockstep.losses.rules import entropies, indexing, pieces
 from lightning_lockstep.losses.rules.reductions import tally_of
-from lightning_lockstep.losses.rules.rows import follow_rows, untag_class_weights
+from lightning_lockstep.losses.rules.rows import follow_rows
 from lightning_lockstep.losses.rules.tail import follow_tail
 from lightning_lockstep.losses.tags import (
     Constant,
@@ -55,8 +55,6 @@ def tag_for(call: Call, result: Tensor, position: int | None, clues: Clues) -> T
 
 
 def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -> Tag:
-    if clues.sizes.lengths and len(call.tags) > 1:
-        untag_class_weights(call)
     if call.writes and call.name in ("__setitem__", "index_put", "masked_scatter"):
         has_statistic = isinstance(call.tags[0], Node) or isinstance(call.tag_of(call.args[-1]), Node)
         return call.opaque(Reason.RELATES) if has_statistic else indexing.written_rows(call, result, clues.sizes)

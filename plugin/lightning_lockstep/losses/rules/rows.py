@@ -58,18 +58,6 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     return _resized(call, source, rows, result, axes, clues)
 
 
-def untag_class_weights(call: Call) -> None:
-    """A vector in the batch that has no batch size is taken for rows, until it is broadcast over the real ones."""
-    has_samples = any(
-        isinstance(tag, Rows) and tag.per_sample and tensor.dim() - 1 not in tag.axes
-        for tensor, tag in zip(call.tensors, call.tags, strict=True)
-    )
-    for place, (tensor, tag) in enumerate(zip(call.tensors, call.tags, strict=True)):
-        is_vector = isinstance(tag, Rows) and tensor.dim() == 1 and not tag.per_sample and tag.order is Order.OWN
-        if is_vector and has_samples and tensor.is_floating_point():
-            call.tags[place] = None
-
-
 def _reduced(call: Call, result: Tensor, position: int | None, source: Tensor, rows: Rows, clues: Clues) -> Tag:
     if position:  # where the largest element is, and not what it is
         return call.opaque(Reason.RELATES)
