@@ -129,6 +129,7 @@ EXACT = {
     "a sum by its elements": lambda m, s, b: s.abs().sum() / s.numel(),
     "rows by the length": lambda m, s, b: (errors(s, b) / len(s)).sum(),
     "equal weights": lambda m, s, b: torch.full((len(s),), 1 / len(s), dtype=s.dtype) @ errors(s, b).sum(1),
+    "ones by the length": lambda m, s, b: (errors(s, b).sum(1) * (s.new_ones(len(s)) / len(s))).sum(),
     "masked": lambda m, s, b: masked(s, b),
     "masked where a rank has nothing": lambda m, s, b: masked(s, b, "rare"),
     "indexed where a rank has nothing": lambda m, s, b: errors(s, b)[b["rare"]].mean(),

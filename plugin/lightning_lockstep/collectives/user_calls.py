@@ -51,7 +51,7 @@ class UserCollectives:
         self._watched = watched
         self._in_hand = in_hand
         self.calls = 0
-        self.has_summed = False  # whether the user's code has all-reduced a single number
+        self.has_summed = False  # whether the user's code has all-reduced a single number during a batch
         # All ranks agree on the next four.
         self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
@@ -195,7 +195,7 @@ class UserCollectives:
     def _on_call(self, call: Call) -> Any:
         assert self._interception is not None
         self.calls += 1
-        self.has_summed |= call.name == "allreduce_" and call.tensors[0].numel() == 1
+        self.has_summed |= call.name == "allreduce_" and call.tensors[0].numel() == 1 and self._in_hand() is not None
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):

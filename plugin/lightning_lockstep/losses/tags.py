@@ -157,19 +157,19 @@ def without_graph(root: Node) -> Node:
     if not root.value.requires_grad:
         return root
     copies: dict[Node, Node] = {}
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(copied, value))
-        return copies[value] if isinstance(value, Node) else value
-
     for node in upstream(root):
         copies[node] = copy = replace(node, value=node.value.detach() if torch.is_tensor(node.value) else node.value)
         if isinstance(copy, Operation):
-            copy.args = copied(copy.args)
-            copy.inputs = copied(copy.inputs)
-            copy.kwargs = {name: copied(value) for name, value in copy.kwargs.items()}
+            copy.args = _with_copies(copy.args, copies)
+            copy.inputs = _with_copies(copy.inputs, copies)
+            copy.kwargs = {name: _with_copies(value, copies) for name, value in copy.kwargs.items()}
     return copies[root]
+
+
+def _with_copies(value: Any, copies: dict[Node, Node]) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_with_copies(each, copies) for each in value)
+    return copies[value] if isinstance(value, Node) else value
 
 
 def upstream(root: Node) -> list[Node]:

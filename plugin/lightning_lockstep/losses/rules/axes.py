@@ -76,19 +76,20 @@ def _after_reshape(call: Call, tensor: Tensor, rows: Rows, shape: torch.Size) ->
 
 def _shape_in_trial(call: Call, position: int | None) -> torch.Size | None:
     """The result's shape if there were another number of samples. None if the call needs values or spells sizes out."""
+    named = tuple((name, _blank(value, call)) for name, value in call.kwargs.items())
+    return _try(call.function, _blank(call.args, call), named, position)
 
-    def blank(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value) is list, *map(blank, value)
-        if isinstance(value, slice):
-            return slice, *map(blank, (value.start, value.stop, value.step))
-        if not isinstance(value, Tensor):
-            return value
-        axes = tag.axes if isinstance(tag := call.tag_of(value), Rows) else ()
-        return _Blank(tuple(_PRIME if axis in axes else size for axis, size in enumerate(value.shape)), value.dtype)
 
-    named = tuple((name, blank(value)) for name, value in call.kwargs.items())
-    return _try(call.function, blank(call.args), named, position)
+def _blank(value: Any, call: Call) -> Any:
+    """An argument that can be hashed. A list, a tuple or a slice becomes a tuple that starts with its type."""
+    if isinstance(value, list | tuple):
+        return list if isinstance(value, list) else tuple, *(_blank(each, call) for each in value)
+    if isinstance(value, slice):
+        return slice, *(_blank(each, call) for each in (value.start, value.stop, value.step))
+    if not isinstance(value, Tensor):
+        return value
+    axes = tag.axes if isinstance(tag := call.tag_of(value), Rows) else ()
+    return _Blank(tuple(_PRIME if axis in axes else size for axis, size in enumerate(value.shape)), value.dtype)
 
 
 @lru_cache(maxsize=4096)
@@ -99,7 +100,7 @@ def _try(function: Any, args: Any, named: Any, position: int | None) -> torch.Si
         if not isinstance(value, tuple):
             return value
         kind, *items = value[0], *map(made, value[1:])
-        return slice(*items) if kind is slice else items if kind else tuple(items)
+        return slice(*items) if kind is slice else kind(items)
 
     try:
         result = function(*made(args), **{name: made(value) for name, value in named})

@@ -14,6 +14,7 @@ from lightning_lockstep.losses.tags import (
     Constant,
     Join,
     Node,
+    Number,
     Opaque,
     Order,
     Piece,
@@ -99,8 +100,12 @@ def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
     if call.name in ("arange", "linspace"):
         counts_from_zero = len(call.args) == 1 or (len(call.args) == 2 and call.args[0] == 0)
         return Shared.POSITIONS if counts_from_zero else Shared.RAMP
-    if call.name in ("ones", "full", "new_ones", "new_full") and counts.names_size(call.site):
-        return _filled(call, result, clues)
+    if (
+        call.name in ("full", "new_full", "div")
+        and not any(call.tags)
+        and (rows := _equal_weights(call, result, clues))
+    ):
+        return rows
     if call.name in _RANDOM and not any(call.tags):
         return clues.sizes.rows_by_size(result)  # noise for each sample, as a GAN's generator takes it
     if call.name in ("tensor", "as_tensor") and not call.tensors:
@@ -121,12 +126,14 @@ def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
     return shared or (Shared.CONSTANT if result.requires_grad else None)
 
 
-def _filled(call: Call, result: Tensor, clues: Clues) -> Rows | None:
-    """Equal weights for the samples, which may be the inverse of their number."""
-    rows, value = clues.sizes.rows_by_size(result), call.args[-1]
-    if rows is None or not isinstance(value, float):
-        return rows
-    return rows._replace(scale=counts.scale(value, call.site, clues, divides=False))
+def _equal_weights(call: Call, result: Tensor, clues: Clues) -> Rows | None:
+    """A constant has rows if it is `full((n,), 1 / n)` or `ones(n) / n`, since it then divides their sum by a count."""
+    rows, number = clues.sizes.rows_by_size(result), call.args[-1]
+    if rows is None or type(number) not in (int, float) or not counts.names_size(call.site):
+        return None
+    scale = counts.scale(number, call.site, clues, divides=call.name == "div")
+    is_count = scale is not None and isinstance(scale.node, Number) and scale.node.evidence.looks_like_count
+    return rows._replace(scale=scale) if is_count else None
 
 
 def _gradient(call: Call, position: int) -> Tag:
