@@ -220,6 +220,8 @@ DOUBTFUL = {
     "by one less than the length": (lambda m, s, b: s.square().sum() / (len(s) - 1), "taken for a count"),
     "a ratio of numbers": (lambda m, s, b: masked(s, b) * (s.mean().item() / masked(s, b).item()), "differs by rank"),
     "cut to the longest": (lambda m, s, b: errors(s, b)[:, : b["mask"].sum(1).max()].mean(), "differs by rank"),
+    "the larger of two means": (lambda m, s, b: max(s[:, 0, 0].mean(), s[:, 1, 0].mean()), "only some ranks"),
+    "picked in NumPy": (lambda m, s, b: s[np.argsort(b["worth"].numpy())[:1]].square().mean(), "cannot be followed"),
     "weights from NumPy": (weights_from_numpy, "differs by rank"),
     "rewards from a list": (
         lambda m, s, b: (s[:, 0, 0] * torch.tensor(sorted(b["worth"].tolist()))).mean(),

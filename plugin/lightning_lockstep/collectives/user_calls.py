@@ -51,7 +51,10 @@ class UserCollectives:
         self._watched = watched
         self._in_hand = in_hand
         self.calls = 0
-        self.has_summed = False  # whether the user's code has all-reduced a single number during a batch
+        # Whether the user's code has pooled a single number, which may be a count. Between the Trainer's batches that
+        # cannot be told from what Lightning does.
+        self.has_summed = False
+        self.is_in_users_loop = False
         # All ranks agree on the next four.
         self._padded_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
@@ -195,7 +198,8 @@ class UserCollectives:
     def _on_call(self, call: Call) -> Any:
         assert self._interception is not None
         self.calls += 1
-        self.has_summed |= call.name == "allreduce_" and call.tensors[0].numel() == 1 and self._in_hand() is not None
+        if call.name in ("allreduce_", "allgather_") and call.tensors[0].numel() == 1:
+            self.has_summed |= self.is_in_users_loop or self._in_hand() is not None
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):

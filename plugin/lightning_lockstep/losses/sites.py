@@ -18,7 +18,7 @@ class Site(NamedTuple):
 
     place: str
     literals: tuple[object, ...] = ()
-    offset: int = 0  # It tells the calls on one line apart.
+    column: tuple[int | None, ...] = ()  # where the expression starts and ends, which tells those on a line apart
     names: str = ""  # those in the expression
     names_around: str = ""  # those in the whole function
     numbers: tuple[float, ...] = ()  # the literals in the expression
@@ -68,7 +68,7 @@ def _site(code: CodeType, line: int, offset: int) -> Site:
     return Site(
         place=f"{os.path.basename(code.co_filename)}:{line}",
         literals=_numbers_among(operands),
-        offset=offset,
+        column=(call.positions.col_offset, call.positions.end_col_offset) if call.positions else (),
         names=names,
         names_around=names_around,
         numbers=_numbers_among(each.argval for each in within if each.opname in _LOADS_OF_CONSTANTS),

@@ -62,6 +62,7 @@ class Reduction(Node):
 
     join: Join
     place: str
+    column: tuple[int | None, ...] = ()
     count: Scalar = 1.0
     is_empty: bool = False
     checksum: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.

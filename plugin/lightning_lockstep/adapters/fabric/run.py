@@ -46,6 +46,7 @@ class FabricRun:
         self.notices = Notices(agreement.rank)
         self.is_open = True
         self.engine = engine = Engine(agreement, options, self.notices)
+        engine.collectives.is_in_users_loop = True
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
         self.all_gather = PaddedAllGather(

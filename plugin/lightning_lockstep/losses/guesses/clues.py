@@ -119,6 +119,11 @@ class Clues:
             self.detour = Remark(Reason.HIDDEN, self._rows_left_at)
         return rows
 
+    def note_index_from_python(self) -> None:
+        """If rows have left torch, samples may have been picked by comparing them there."""
+        if self._rows_left_at is not None:
+            self.detour = Remark(Reason.HIDDEN, self._rows_left_at)
+
     def note_rows_from_numpy(self, tensor: Tensor) -> None:
         if self._rows_left_at is not None and _is_from_numpy(tensor):
             self.rows_from_python(tensor)

@@ -48,7 +48,7 @@ def divisor(number: float, site: Site, clues: Clues, of: Node | None = None, is_
     if isfinite(number):
         evidence = _of_factor(number, site, clues) if is_inverse else _of_divisor(number, site, clues)
     is_divided = of is not None and of.is_divided and not _takes_over(evidence, of)
-    evidence = Evidence() if is_divided else evidence
+    evidence = Evidence(evidence.units) if is_divided else evidence
     remark = None if evidence.looks_like_count else constant(number, site, clues).remark
     if is_inverse and not is_divided and type(number) is int and number == clues.ranks > 1:
         remark = Remark(Reason.TAKEN_FOR_CONSTANT, site.place)  # It may be the number of ranks after all.
@@ -82,7 +82,7 @@ def _takes_over(evidence: Evidence, divided: Node) -> bool:
     if not all(each.evidence.is_unsure_if_equal for each in earlier):
         return False
     for each in earlier:
-        each.evidence = Evidence()
+        each.evidence = Evidence(each.evidence.units)
     return True
 
 
@@ -110,7 +110,8 @@ def _of_divisor(number: float, site: Site, clues: Clues) -> Evidence:
         return _surely_counts(0)
     if is_size and round(number) in clues.sizes.counts:  # `batch["tokens"]`
         return _surely_counts(number)
-    if clues.has_read_size and (is_size or clues.is_size(number / 2)):  # `len(x)`, or the textbook's `2 * len(x)`
+    is_multiple = any(factor > 1 and clues.is_size(number / factor) for factor in site.numbers) and names_size(site)
+    if clues.has_read_size and (is_size or is_multiple):  # `len(x)` or `2 * len(x)`
         return _surely_counts(number)
     if clues.has_communicated:  # It has been averaged over the ranks in some way of the user's.
         return _surely_counts(number)
@@ -152,28 +153,34 @@ def _is_made_of_size(number: float, clues: Clues) -> bool:
 
 
 class Verdicts:
-    """All ranks keep these alike. A number that has differed by rank is a count from then on. Any other keeps its
-    verdict for as long as it stays the same, so that a small last batch cannot make a constant look like a count.
+    """All ranks keep these alike, so that a small last batch cannot change a verdict by a coincidence of sizes.
+
+    A number that has been a count stays one. Any other stays a constant for as long as it is the same.
     """
 
     def __init__(self) -> None:
-        self._counts: set[Hashable] = set()
-        self._earlier: dict[Hashable, tuple[float, bool]] = {}
+        self._earlier: dict[Hashable, tuple[float | None, bool]] = {}
 
     def decide(self, key: Hashable, ranks: float, number: float | None, total: Evidence) -> tuple[bool, Reason | None]:
         """Whether it is a count, and any doubt. `number` is the ranks' own, or None if theirs differ."""
-        earlier, was_count = self._earlier.get(key, (None, True))
+        earlier, was_count = self._earlier.get(key, (None, None))
+        is_unchanged = number is not None and earlier is not None and isclose(earlier, number)
+        looks_like_count = total.looks_like_count == ranks
+        doubt = None
         if number is None:
-            if total.may_count < ranks:
-                return False, None
-            self._counts.add(key)
-            if not was_count:
-                return True, Reason.TAKEN_FOR_CONSTANT
-            return True, Reason.TAKEN_FOR_COUNT if total.is_unsure_if_different else None
-        if key in self._counts:
-            return True, None
-        is_count = total.looks_like_count == ranks
-        if earlier is not None and isclose(earlier, number):
-            return was_count, Reason.TAKEN_FOR_COUNT if was_count and not is_count else None
-        self._earlier[key] = number, is_count
-        return is_count, Reason.TAKEN_FOR_COUNT if is_count and total.is_unsure_if_equal else None
+            is_count = bool(was_count) or total.may_count == ranks
+            if is_count and was_count is False:  # Earlier steps have been wrong.
+                doubt = Reason.TAKEN_FOR_CONSTANT
+            elif is_count and total.is_unsure_if_different:
+                doubt = Reason.TAKEN_FOR_COUNT
+        elif is_unchanged:
+            is_count = bool(was_count)
+            if is_count and not looks_like_count:  # The batch has changed its size, and the number has not.
+                doubt = Reason.TAKEN_FOR_COUNT
+        else:
+            is_count = bool(was_count) or looks_like_count
+            if is_count and not was_count and total.is_unsure_if_equal:
+                doubt = Reason.TAKEN_FOR_COUNT
+        has_differed = key in self._earlier and earlier is None
+        self._earlier[key] = None if has_differed and is_count else number, is_count
+        return is_count, doubt

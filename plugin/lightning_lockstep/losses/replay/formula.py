@@ -29,6 +29,7 @@ class Leaf(NamedTuple):
     place: str = ""
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float64
+    column: tuple[int | None, ...] = ()
 
 
 class Step(NamedTuple):
@@ -189,7 +190,7 @@ def _leaf_of(node: Any) -> Leaf:
     if isinstance(node, Number):
         return Leaf(node.join, node.place)
     dtype = torch.float64 if node.value.is_floating_point() else node.value.dtype
-    return Leaf(node.join, getattr(node, "place", ""), tuple(node.value.shape), dtype)
+    return Leaf(node.join, getattr(node, "place", ""), tuple(node.value.shape), dtype, getattr(node, "column", ()))
 
 
 def _frozen(value: Any, places: dict[Node, int]) -> Any:

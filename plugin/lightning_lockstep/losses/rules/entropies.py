@@ -27,7 +27,8 @@ def by_labels(call: Call, result: Tensor, opaque: Opaque | None, clues: Clues) -
         return None
     count = count_of(weights) * clues.sizes.kept
     remark = None if opaque is None else opaque.remark
-    return Reduction(value=result.clone(), join=Join.MEAN, place=call.site.place, count=count, remark=remark)
+    place, column = call.site.place, call.site.column
+    return Reduction(value=result.clone(), join=Join.MEAN, place=place, column=column, count=count, remark=remark)
 
 
 def has_class_weights(call: Call) -> bool:
@@ -63,6 +64,7 @@ def run_weighted(call: Call, clues: Clues) -> tuple[Tensor, Tag]:
         value=value / divisor,
         join=Join.MEAN,
         place=total.place,
+        column=total.column,
         count=count_of(torch.where(value.detach() == 0, count, divisor)) * total.count,
         checksum=clues.checksum,
         remark=clues.detour,

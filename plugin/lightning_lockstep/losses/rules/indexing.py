@@ -72,7 +72,9 @@ def _indexed(clues: Clues, call: Call, result: Tensor, index: tuple[Any, ...]) -
             return call.opaque(Reason.RELATES)
         if result.shape[places[axis]] == length:
             return rows._replace(axes=(places[axis],))
-        start, stop, _ = entry.indices(length)
+        start, stop, step = entry.indices(length)
+        if step > 1 and rows.per_sample:
+            return call.opaque(Reason.RELATES)
         clues.has_taken_last |= stop == length
         return _part(clues, rows, source, result, places[axis], start if rows.per_sample else None)
     if isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8):
@@ -91,6 +93,8 @@ def _indexed(clues: Clues, call: Call, result: Tensor, index: tuple[Any, ...]) -
         return _like_index(clues, call, by_rows[0], picked_place, result)._replace(scale=rows.scale)
     if (tag is Shared.POSITIONS or isinstance(entry, range)) and result.shape[picked_place] == length:
         return rows._replace(axes=(picked_place,))
+    if rows.per_sample:
+        clues.note_index_from_python()
     return Rows((picked_place,), 0, _order(rows, entry, None), clues.sizes.unknown_part, rows.scale)
 
 

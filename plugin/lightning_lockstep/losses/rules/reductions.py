@@ -81,6 +81,7 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
             value=value,
             join=join,
             place=call.site.place,
+            column=call.site.column,
             count=count if kept == 1 else count * kept,
             holds_sum=join is Join.SUM,
             is_per_sample=is_per_sample,
