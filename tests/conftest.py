@@ -58,6 +58,21 @@ def usual_signals():
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
+@pytest.fixture(autouse=True)
+def plain_loader_classes():
+    """Undo Lightning's patches of the loader classes, which it leaves behind when a `*_dataloader` hook raises."""
+    yield
+    if (data := sys.modules.get("torch.utils.data")) is None:
+        return
+    classes = [data.DataLoader, data.BatchSampler]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+        for name in ("__init__", "__setattr__", "__delattr__"):
+            if f"__old{name}" in vars(cls):
+                setattr(cls, name, vars(cls)[f"__old{name}"])
+                delattr(cls, f"__old{name}")
+
+
 @pytest.hookimpl(tryfirst=True)  # `-m` must see the marks
 def pytest_collection_modifyitems(items):
     def place(item):

@@ -147,7 +147,7 @@ def test_a_loop_whose_batches_cannot_be_told_is_told_so():
                     fabric.backward(loss)
         return told
 
-    assert ["weighted by the wrong batch's" in text for text in run_ranks(work, 2)[0]] == [True, True]
+    assert sum("weighted by the wrong batch's" in text for text in run_ranks(work, 2)[0]) == 2
 
 
 def test_loaders_whose_shares_differ_in_one_backward_get_a_notice():

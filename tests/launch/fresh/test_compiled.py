@@ -42,7 +42,8 @@ def test_a_rank_compiles_the_same_things_with_the_same_settings(in_rank):
 def test_a_compiled_lightning_module_trains_as_one_process_and_goes_on():
     class Model(Toy):
         def training_step(self, ids, index):
-            return self.loss(ids) + (not torch.compiler.is_compiling()) * self.head.bias.sum()
+            is_missed = index > 0 and not torch.compiler.is_compiling()  # The first step shows the loss's form.
+            return self.loss(ids) + is_missed * self.head.bias.sum()
 
     model, expected = torch.compile(Model(), backend="eager"), Toy()
     for _ in range(2):
