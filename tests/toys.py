@@ -145,15 +145,10 @@ def assert_all_equal(by_rank, expected, tolerance=1e-10):
 
 
 @contextmanager
-def notices(slow_ranks=False):
-    """Collects the texts of Lockstep's warnings.
-
-    The report of a slow rank depends on the machine's speed and load, so it is left out unless asked for.
-    """
+def notices():
+    """Collects the texts of Lockstep's warnings."""
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if not slow_ranks:
-            warnings.filterwarnings("ignore", r"Rank \d+ was the slowest", LockstepWarning)
         yield texts
     texts.extend(str(warning.message) for warning in caught if warning.category is LockstepWarning)

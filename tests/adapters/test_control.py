@@ -1,6 +1,5 @@
 """Stopping and validating happen on all ranks at the same step."""
 
-import time
 from datetime import timedelta
 
 import pytest
@@ -12,7 +11,6 @@ from tests.toys import (
     Toy,
     assert_all_equal,
     loader,
-    notices,
     trainer,
     transports_in_turn,
     weights,
@@ -87,16 +85,3 @@ def test_validation_by_the_clock_follows_the_first_rank_whose_time_has_come():
         return model.validated_at
 
     assert run_ranks(fit) == [[2], [2]]
-
-
-def test_a_steadily_slower_rank_is_named():
-    class Model(Toy):
-        def on_train_batch_start(self, batch, index):
-            time.sleep(0.15 * (self.global_rank == 1))
-
-    def fit():
-        with notices(slow_ranks=True) as texts:
-            trainer().fit(Model(), loader(40))
-        return texts
-
-    assert ["Rank 1 was the slowest" in text for text in run_ranks(fit)[0]] == [True]

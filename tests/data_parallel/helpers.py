@@ -16,12 +16,14 @@ from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.clock import StepClock
 
 
 def splitter_for(model, devices=2, output=None, parallelize=None, **choices):
     devices = [torch.device("cpu")] * devices if isinstance(devices, int) else devices
     adapt = partial(adapt_replica, namespace_of(L.LightningModule()))
-    runner = ReplicaRunner(devices, output, BusyMeter(devices, output or 0, enabled=False), Notices(), adapt)
+    meter = BusyMeter(devices, output or 0, enabled=False)
+    runner = ReplicaRunner(devices, output, meter, StepClock(devices[0]), Notices(), adapt)
     return Splitter(model, runner, Choices(**choices), parallelize)
 
 

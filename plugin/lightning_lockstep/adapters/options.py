@@ -27,6 +27,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "on_drift": ("raise", "warn", "resync"),
     "on_oom": ("raise", "split"),
     "shard_optimizer": ("auto", True, False),
+    "batch_cost": ("padded", "sum"),
+    "print_step_times": (False, True),
 }
 _HONOURED = ("bucket_cap_mb", "bucket_cap_mb_list", "broadcast_buffers", "forward_sync_buffers", "init_sync")
 # These ask DistributedDataParallel for speed or leniency that the reducer has anyway.
@@ -58,6 +60,9 @@ class Options(Settings):
     gather_predictions: bool
     loss_weight: Callable[[Any], Any] | None = None
     rescue_dir: Path | None = None
+    balance_by: str | Callable[[Any], Any] | None = None
+    batch_cost: str = "padded"
+    print_step_times: bool = False
 
     @classmethod
     def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":
@@ -68,6 +73,11 @@ class Options(Settings):
         if not ((loss_weight := own.get("loss_weight")) is None or callable(loss_weight)):
             raise ConfigurationError(
                 f"loss_weight={loss_weight!r} is not valid: use a function that takes the batch and returns a number."
+            )
+        if not ((balance_by := own.get("balance_by")) is None or isinstance(balance_by, str) or callable(balance_by)):
+            raise ConfigurationError(
+                f"balance_by cannot be of type {type(balance_by).__name__}, since each data set has its own lengths. "
+                "Use the name of their attribute or column, or a function that takes the data set and returns them."
             )
         if own.get("rescue_dir") is not None:
             own |= _for_rescue(own["rescue_dir"], own["shard_optimizer"])

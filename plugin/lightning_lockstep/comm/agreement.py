@@ -17,6 +17,7 @@ from lightning_lockstep.comm.segments import SharedMemoryError
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import warn
+from lightning_lockstep.timing.clock import StepClock
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
+        self.clock = StepClock(world.device)  # An engine puts its own here.
         self._thread = _Thread()
         # Only Linux has our shared memory. Elsewhere "auto" does not try it, since a warning would be of no use.
         self.shared_memory_works = transport == "shared_memory" or (transport == "auto" and sys.platform == "linux")
@@ -85,7 +87,9 @@ class Agreement:
         """All ranks call this with plain data, and all get the records in rank order."""
         self.check()
         started = time.perf_counter()
+        before = self.clock.meet(name)
         messages = self._link.all_gather(name, pickle.dumps((str(name), record), pickle.HIGHEST_PROTOCOL))
+        self.clock.switch(before)
         self.waited_s += time.perf_counter() - started
         records = []
         for message in messages:
@@ -120,8 +124,10 @@ class Agreement:
     def calling(self, purpose: str, name: str, is_input: bool = True) -> Iterator[dist.ProcessGroup]:
         """Gives the `group` for a blocking collective. `is_input` says that its result may go into the model."""
         group = self.group(purpose)
+        before = self.clock.meet(name)
         with self.own_calls(), self.waiting(purpose, name):
             yield group
+        self.clock.switch(before)
         if is_input:
             self.world.note_input()
 

@@ -99,7 +99,11 @@ class RecordChannel:
         """The sum of all ranks' headers, and the parts of their fields by name."""
         if self._agreement.size == 1 and not self._agreement.world.defers_collectives:
             return header, _by_name([fields])
-        return self.unpack(phase, self.add(phase, self.pack(phase, header, fields)), type(header), fields)
+        before = self._agreement.clock.meet(phase)
+        total = self.add(phase, self.pack(phase, header, fields))
+        header, parts = self.unpack(phase, total, type(header), fields)
+        self._agreement.clock.switch(before)
+        return header, parts
 
     def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields) -> np.ndarray:
         """This rank's record as a vector."""

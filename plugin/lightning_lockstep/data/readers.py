@@ -17,6 +17,7 @@ from lightning_lockstep.data.random_streams import RandomStreams
 from lightning_lockstep.data.shard import length_of
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.clock import Part
 
 LoaderState = dict[str, Any]
 ENDED = -1  # the count of a rank whose source has no more batches
@@ -121,7 +122,7 @@ class Reader(ABC):
     def read_ahead(self) -> int:
         """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
         assert self._loaded is not None
-        with self.streams.own():
+        with self.streams.own(), self.agreement.clock.during(Part.DATA):
             self._state_before_ahead = self.capture()
             self._ahead = next(self._loaded)
         return self._ahead.count
@@ -194,8 +195,11 @@ class Reader(ABC):
         self.end_pass()
 
     def _load(self, loaded: Iterator[Item]) -> Item | None:
+        before = self.agreement.clock.switch(Part.DATA)
         with self.streams.own():
-            return next(loaded, None)
+            item = next(loaded, None)
+        self.agreement.clock.switch(before)
+        return item
 
     def _share_out(self, item: Item, counts: list[int]) -> None:
         """Give the item its plan, and send the fullest rank's batch to those that have none."""

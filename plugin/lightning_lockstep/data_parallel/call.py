@@ -22,6 +22,7 @@ from lightning_lockstep.data_parallel.threads import DeviceThreads, Request, fir
 from lightning_lockstep.devices import has_queue
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.clock import Part, StepClock
 
 _thread = threading.local()
 
@@ -52,12 +53,19 @@ class ReplicaRunner:
     """The devices that compute, their threads, and the root device that their results go to."""
 
     def __init__(
-        self, devices: Sequence[torch.device], output: int | None, meter: BusyMeter, notices: Notices, adapt: Adapt
+        self,
+        devices: Sequence[torch.device],
+        output: int | None,
+        meter: BusyMeter,
+        clock: StepClock,
+        notices: Notices,
+        adapt: Adapt,
     ) -> None:
         self.root = devices[output or 0]
         self._indices = [index for index in range(len(devices)) if index != output]
         self.devices = [devices[index] for index in self._indices]
         self.meter, self.notices, self._adapt = meter, notices, adapt
+        self._clock = clock
         self._device_threads: DeviceThreads | None = None
         self._merger = ChangeMerger(notices)
 
@@ -68,6 +76,7 @@ class ReplicaRunner:
 
     def call(self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
         """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
+        before = self._clock.switch(Part.EXCHANGE)
         devices = self.devices[: len(sizes)]
         self.meter.claim_graph(arguments)
         scatter = Scatter(arguments, dims, sizes, self.root, devices, self.notices)
@@ -84,7 +93,11 @@ class ReplicaRunner:
             for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))
         ]
         self._device_threads = self._device_threads or DeviceThreads(self.devices)
-        with self.meter.root(working=False), replica_rng_state() if seeds else nullcontext():
+        with (
+            self._clock.during(before),
+            self.meter.root(working=False),
+            replica_rng_state() if seeds else nullcontext(),
+        ):
             results = self._device_threads.run(jobs, functools.partial(self._serve, dims, sizes, replicas))
 
         layers.refuse_cut_along_time(dims.name, sizes, [replica.extents for replica in replicas])
@@ -100,7 +113,9 @@ class ReplicaRunner:
             self.meter.claim_graph(result.value, index)
         shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
         gather = Gather(dims, sizes, self.root, devices, self.notices, shared)
-        return gather([result.value for result in results])
+        output = gather([result.value for result in results])
+        self._clock.switch(before)
+        return output
 
     def _run(
         self, index: int, replica: ModuleReplica, chunk: dict[str, Any], positional: int, seeds: Seeds | None

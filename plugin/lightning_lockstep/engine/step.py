@@ -28,7 +28,6 @@ from lightning_lockstep.comm.records import (
     RecordContributor,
     checksum_field,
     checksums_differ,
-    summed,
 )
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.random_streams import RandomStreams
@@ -38,13 +37,13 @@ from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.rounds import any_ranks_flags, flags_field
 from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.health.stragglers import Lateness
 from lightning_lockstep.losses.step_loss import LocalLoss, StepLosses
 from lightning_lockstep.losses.weighting import Window
+from lightning_lockstep.timing.clock import Activity, Part, StepClock
+from lightning_lockstep.timing.step_times import StepTimes, pool
 
 _RANDOM = "the common random stream"
 _TRAINABLE = "trainable"
-_WAITED = Field("seconds waited", 1)
 
 # Takes a tensor and the function that runs its backward, and does all that must go around that.
 Backward = Callable[[torch.Tensor, Callable[[torch.Tensor], object]], None]
@@ -73,7 +72,9 @@ class Engine:
         self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
         self.shrunk_rows = ShrunkRows(agreement)
         self.contributors: list[RecordContributor] = []
-        self.lateness = Lateness(agreement.waited_s)
+        self._outer_clock = agreement.clock  # A hook may call another Trainer.
+        self.clock = StepClock(agreement.world.device)
+        agreement.clock = self.clock
         self.collectives = UserCollectives(
             agreement, settings.last_batch == "pad", notices, self._watched_batch, self._batch_in_hand
         )
@@ -90,6 +91,7 @@ class Engine:
         }
         self._update_is_within_step = False
         self._update_has_paused_recorder = False
+        self._before_update: Activity | None = None
 
     def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
@@ -112,6 +114,7 @@ class Engine:
 
         `backward` is the loop's. It gets the tensor to differentiate, and runs its hooks around our `backward`.
         """
+        before = self.clock.switch(Part.OTHER)
         self.begin_step(accumulation.is_first)
         if accumulation.is_first:
             self.window = Window(accumulation.length)
@@ -133,39 +136,39 @@ class Engine:
             self.backward(totals, True, self.window)
 
         self.replica.end_step(updates_next=accumulation.is_last and totals.loss is not None)
+        self.clock.switch(before)
         return totals
 
     @contextmanager
     def update(self) -> Iterator[None]:
         """Around `optimizer.step`, whose hooks leave out a step that is not finite and run the sharded update."""
+        before = self.clock.switch(Part.UPDATE)
         try:
             with self.random.common(), self.losses.recorder.paused():
                 yield
         finally:
             self.replica.show_groups()
+        self.clock.switch(before)
         self.committed_step += 1
         self.phase = Phase.FORWARD
         self.is_updating = False
 
     def end_batch(self, votes: Votes = Votes(), contributors: Sequence[RecordContributor] = ()) -> Votes:
         """All ranks call this after the batch's hooks. Returns how many ranks cast each vote."""
-        batch, agreement = self.batch, self.agreement
+        batch = self.batch
         trains = batch.stage is Stage.TRAINING
         fields = {**self.collectives.finish(batch)}
         self.history.note(batch.stage, batch.loader, batch.plan, batch.is_standing_in)
         self.is_updating = False  # for an optimizer that was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
-        waited_s = self.lateness.own_wait_s(agreement.waited_s)
         if trains:
             fields.update(self.replica.outgoing(batch))
-            fields[_WAITED] = (waited_s,)
 
         votes, parts = self._exchange(self._end_records[phase], phase, votes, fields, contributors, reads_random=True)
 
         self.collectives.learn(batch, parts)
         if trains:
             self.replica.incoming(batch, parts)
-            self.lateness.note(waited_s, summed(parts, _WAITED.name)[0], agreement.size)
         if self.random.have_parted:
             self._check_after_uneven_draws(phase)
         self.leave_batch()
@@ -180,8 +183,10 @@ class Engine:
     @contextmanager
     def forward(self) -> Iterator[None]:
         """Around the user's step."""
+        before = self.clock.switch(Part.FORWARD)
         with self.random.own(), self.replica.graphs_split_at_buckets():
             yield
+        self.clock.switch(before)
 
     def exchange_totals(self, loss: LocalLoss, window: Window, fields: Fields, phase: Phase = Phase.TOTALS) -> Totals:
         """All ranks call this before a backward. It adds up their weights and losses, and merges logged values."""
@@ -219,6 +224,7 @@ class Engine:
     ) -> None:
         """Run the backward of this rank's share of the loss. If it `syncs`, the ranks then average their gradients."""
         self.phase = Phase.BACKWARD
+        before = self.clock.switch(Part.BACKWARD)
         with self.reducing(totals, window.factor()) if syncs else nullcontext():
             if share is not None:
                 calls = self.collectives.calls
@@ -230,6 +236,7 @@ class Engine:
         if syncs:
             self.replica.add_back_unoptimized_gradients()
         self.batch.collective_outputs.clear()
+        self.clock.switch(before)
         self.phase = Phase.FORWARD
 
     def zero_loss(self) -> torch.Tensor:
@@ -279,10 +286,12 @@ class Engine:
         has_begun = self.is_updating and not any(update.awaits_others for update in self.replica.sharded_updates)
         return self.replica.why_not_whole() or ("an update was under way" if has_begun else None)
 
-    def restart_clock(self) -> None:
-        self.lateness = Lateness(self.agreement.waited_s)
+    def step_times(self) -> StepTimes:
+        """All ranks call this, and all get every rank's times."""
+        return pool(self.agreement.exchange("pooling step times", self.clock.tally()))
 
     def close(self) -> None:
+        self.agreement.clock = self._outer_clock
         self.random.use(own=False)
         self.losses.recorder.close()
         self.collectives.close()
@@ -319,6 +328,8 @@ class Engine:
         """
         self.phase = phase
         if phase is Phase.UPDATE:
+            before = self.clock.switch(Part.UPDATE)
+            self._before_update = self._before_update or before
             if self._settings.awaits_sums:
                 self.agreement.world.wait_for_device()
             self.is_updating = True
@@ -327,6 +338,9 @@ class Engine:
             self._update_has_paused_recorder |= self.losses.recorder.pause()
             self.random.use(own=False)
             return
+        if self._before_update is not None:
+            self.clock.switch(self._before_update)
+            self._before_update = None
         if self._update_is_within_step:
             self._update_is_within_step = False
             self.random.use(own=True)

@@ -51,8 +51,10 @@ class Rounds:
         self.scale = scale
         self._reducer.begin(trainable, scale, overlap)
         yield
+        before = self._agreement.clock.meet(Phase.BACKWARD)
         record, parts = self._send(contributes)
         self._finish(record, parts, trainable, step)
+        self._agreement.clock.switch(before)
 
     def note_backward(self, has_communicated: bool) -> None:
         """Say whether a backward made collectives besides those of the buckets and of sync BatchNorm."""

@@ -14,14 +14,19 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters import namespaces
 from lightning_lockstep.adapters.options import refuse_mps
+from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
+from lightning_lockstep.adapters.trainer.timed_loop import TimedLoop
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
 from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner, output_index
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.advice import report
+from lightning_lockstep.timing.clock import Part, StepClock
+from lightning_lockstep.timing.step_times import StepTimes, pool
 
 # The mixin has all the code. Each namespace's class adds that namespace's own ParallelStrategy.
 if TYPE_CHECKING:
@@ -43,6 +48,7 @@ class DataParallelMixin(_Base):
             modules. Torch's recurrent and attention layers need no entry when the step calls them itself.
         unbatched: Arguments that go whole to every replica, and outputs that are taken from the first.
         measure_busy: Fill `busy_seconds`, at the cost of two hooks on every node of the backward graph.
+        print_step_times: Print `step_times` as a table at the end of a fit.
     """
 
     strategy_name = "lockstep_dp"
@@ -55,6 +61,7 @@ class DataParallelMixin(_Base):
         batch_dim: int | Mapping[str, int] = 0,
         unbatched: Sequence[str] = (),
         measure_busy: bool = False,
+        print_step_times: bool = False,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         checkpoint_io: CheckpointIO | None = None,
@@ -72,11 +79,15 @@ class DataParallelMixin(_Base):
         if self.parallelize == []:
             raise ConfigurationError("parallelize=[] would split nothing. Name a module, or leave the option out.")
         self.measure_busy = measure_busy
+        self.print_step_times = print_step_times
         self.num_nodes = 1
         self._choices = Choices(batch_dim, unbatched)
         self._notices = Notices()
         self._meter: BusyMeter | None = None
         self._splitter: Splitter | None = None
+        self._clock = StepClock(torch.device("cpu"))  # `setup` makes one for the root device.
+        self._step_times = StepTimes()
+        self._patches = Patches()
 
     @classmethod
     @override
@@ -85,6 +96,14 @@ class DataParallelMixin(_Base):
         strategy_registry.register(
             "lockstep_dp_output", cls, description="The same, with an output device", override=True, output_device=-1
         )
+
+    @property
+    def step_times(self) -> list[dict[str, float]]:
+        """After a fit, the mean seconds that a training step spent in each of its parts, as a list of one dict.
+
+        `exchange` is the time that forward calls spent copying the model, splitting inputs and joining outputs.
+        """
+        return self._step_times.as_list()
 
     @property
     def busy_seconds(self) -> list[float]:
@@ -131,14 +150,23 @@ class DataParallelMixin(_Base):
     def setup(self, trainer: "pl.Trainer") -> None:
         super().setup(trainer)
         assert self.lightning_module is not None
-        self._stop_splitting()
+        self._end_call()
+        self._clock = StepClock(self.root_device)
+        if trainer.state.fn == "fit":
+            self._step_times = StepTimes()
+            self._patches.subclass(trainer.fit_loop.epoch_loop, TimedLoop, self._clock)
         adapt = partial(adapt_replica, namespaces.namespace_of(self))
-        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._notices, adapt)
+        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._clock, self._notices, adapt)
         self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
 
     @override
+    def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
+        with self._clock.during(Part.DATA):
+            return super().batch_to_device(*args, **kwargs)
+
+    @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step("training_step", args):
+        with self._step("training_step", args), self._clock.during(Part.FORWARD):
             return super().training_step(*args, **kwargs)
 
     @override
@@ -160,21 +188,28 @@ class DataParallelMixin(_Base):
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._busy.claim_graph(closure_loss)
         # Activation checkpointing repeats a step's calls here, and they must be split as they were.
-        with self._splitter.intercepting() if self._splitter else nullcontext(), self._busy.root(working=False):
+        intercepting = self._splitter.intercepting() if self._splitter else nullcontext()
+        with intercepting, self._busy.root(working=False), self._clock.during(Part.BACKWARD):
             return super().backward(closure_loss, *args, **kwargs)
 
     @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._busy.root(working=True):
+        with self._busy.root(working=True), self._clock.during(Part.UPDATE):
             return super().optimizer_step(*args, **kwargs)
 
     @override
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._step_times = pool([self._clock.tally()])
+        report(self._step_times, self.print_step_times)
+
+    @override
     def on_exception(self, exception: BaseException) -> None:
-        self._stop_splitting()
+        self._end_call()
 
     @override
     def teardown(self) -> None:
-        self._stop_splitting()
+        self._end_call()
         with meta_left_alone(self.lightning_module):
             # ParallelStrategy's would also clear the variables of a cluster that we do not use.
             namespaces.namespace_of(self).strategies.Strategy.teardown(self)
@@ -184,12 +219,14 @@ class DataParallelMixin(_Base):
         return namespaces.describe(self)
 
     def __getstate__(self) -> dict:
-        return {**super().__getstate__(), "_meter": None, "_splitter": None}
+        idle = {"_clock": StepClock(torch.device("cpu")), "_patches": Patches()}
+        return {**super().__getstate__(), "_meter": None, "_splitter": None, **idle}
 
     def _step(self, name: str, args: tuple) -> AbstractContextManager:
         return self._splitter.step(name, args[0] if args else None) if self._splitter else nullcontext()
 
-    def _stop_splitting(self) -> None:
+    def _end_call(self) -> None:
+        self._patches.undo()
         splitter, self._splitter = self._splitter, None
         if splitter is not None:
             splitter.close()

@@ -26,6 +26,7 @@ from lightning_lockstep.adapters.peers import Peers
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.stacks import is_users
+from lightning_lockstep.timing.step_times import StepTimes
 
 T = TypeVar("T")
 
@@ -63,6 +64,9 @@ class FabricMixin(_Base):
         on_nonfinite: Literal["raise", "skip", "ignore"] = "raise",
         on_drift: Literal["raise", "warn", "resync"] = "raise",
         shard_optimizer: Literal["auto", False] = "auto",
+        balance_by: str | Callable[[Any], Any] | None = None,
+        batch_cost: Literal["padded", "sum"] = "padded",
+        print_step_times: bool = False,
         **kwargs: Any,
     ) -> None:
         namespaces.check_version(self)
@@ -78,6 +82,9 @@ class FabricMixin(_Base):
             on_nonfinite=on_nonfinite,
             on_drift=on_drift,
             shard_optimizer=shard_optimizer,
+            balance_by=balance_by,
+            batch_cost=batch_cost,
+            print_step_times=print_step_times,
         )
         if self.options.shard_optimizer is True:
             raise ConfigurationError(
@@ -100,6 +107,7 @@ class FabricMixin(_Base):
         self._backward_sync_control = None
         self._run: FabricRun | None = None
         self._peers = Peers()
+        self._step_times = StepTimes()
 
     @property
     def is_standing_in(self) -> bool:
@@ -111,6 +119,14 @@ class FabricMixin(_Base):
     def unused_parameter_names(self) -> list[str]:
         """The trainable parameters that no rank had a gradient for in some step since the latest `setup`."""
         return list(self._run.engine.replica.unused.names) if self._run and self._run.engine.trains else []
+
+    @property
+    def step_times(self) -> list[dict[str, float]]:
+        """A dict for each rank of the mean seconds that a training step spent in each of its parts.
+
+        It is brought up to date when a training loader ends, and in `fabric.save`.
+        """
+        return (self._run.steps.times if self._run else self._step_times).as_list()
 
     def gather_objects(self, value: T) -> list[T]:
         """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
@@ -215,6 +231,8 @@ class FabricMixin(_Base):
         return {**vars(self), "_run": None, "_backward_sync_control": None}
 
     def _join_run(self, run: FabricRun | None) -> None:
+        if self._run is not None:
+            self._step_times = self._run.steps.times
         self._run = run
         self._backward_sync_control = None if run is None else run.models  # type: ignore[assignment]
 

@@ -30,6 +30,7 @@ from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.stacks import is_users
+from lightning_lockstep.timing.step_times import StepTimes
 
 T = TypeVar("T")
 
@@ -60,6 +61,10 @@ class LockstepMixin(_Base):
         loss_weight: takes the batch, and returns the number of units that the loss is a mean of, such as tokens.
         on_oom: "split" has a rank that runs out of memory run its batch again in parts.
         rescue_dir: where the survivors of a lost rank save the last step, and where a fit looks first.
+        balance_by: the samples' lengths, as a function of the data set or the name of its attribute or column. Each
+            global batch is then divided among the ranks by work, and not by count.
+        batch_cost: a rank's work is its "padded" batch, or the "sum" of its lengths, as for graphs.
+        print_step_times: print `step_times` as a table at the end of a fit.
     """
 
     strategy_name = "lockstep"
@@ -92,6 +97,9 @@ class LockstepMixin(_Base):
         loss_weight: Callable[[Any], float | torch.Tensor] | None = None,
         on_oom: Literal["raise", "split"] = "raise",
         rescue_dir: str | Path | None = None,
+        balance_by: str | Callable[[Any], Any] | None = None,
+        batch_cost: Literal["padded", "sum"] = "padded",
+        print_step_times: bool = False,
         **kwargs: Any,
     ) -> None:
         namespaces.check_version(self)
@@ -110,6 +118,9 @@ class LockstepMixin(_Base):
             loss_weight=loss_weight,
             on_oom=on_oom,
             rescue_dir=rescue_dir,
+            balance_by=balance_by,
+            batch_cost=batch_cost,
+            print_step_times=print_step_times,
         )
         check_ddp_strategy_arguments(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period, timeout)
         super().__init__(
@@ -131,12 +142,18 @@ class LockstepMixin(_Base):
         self._run: TrainerRun | None = None
         self._peers = Peers()
         self._unused_names: list[str] = []
+        self._step_times = StepTimes()
         self._state_after_fit: dict[str, Any] | None = None
 
     @property
     def unused_parameter_names(self) -> list[str]:
         """The trainable parameters that, in some step of the latest fit, no rank had a gradient for."""
         return list(self._unused_names)
+
+    @property
+    def step_times(self) -> list[dict[str, float]]:
+        """After a fit, a dict for each rank of the mean seconds that a training step spent in each of its parts."""
+        return self._step_times.as_list()
 
     @property
     def waited_s(self) -> float:
@@ -306,6 +323,7 @@ class LockstepMixin(_Base):
         self._peers.detach()
         try:
             if run is not None:
+                self._step_times = run.step_times if run.is_fit else self._step_times
                 self._state_after_fit = run.end() or self._state_after_fit
         finally:
             with batch_norm.kept_from_lightning(self), meta_left_alone(self.lightning_module):

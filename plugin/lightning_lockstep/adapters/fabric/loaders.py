@@ -21,6 +21,7 @@ from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stateful_source import is_stateful
 from lightning_lockstep.data.stream_reader import StreamReader
 from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.timing.clock import Part
 
 if TYPE_CHECKING:
     from lightning.fabric.wrappers import _FabricDataLoader
@@ -79,10 +80,16 @@ class ShardedLoader(_FabricDataLoader):
         this_pass = Pass(self._source)
         thread = threading.get_ident()
         is_exhausted = False
+        is_nested = steps.held.is_reading
+        if stage is Stage.VALIDATION:
+            engine.clock.stop()
+        elif not is_nested:
+            engine.clock.start(Part.OTHER)  # What came between the epochs is no part of a step.
         try:
             items = self._items(reader)
             while True:
-                with engine.losses.recorder.paused():  # Another loader's batch may have begun the step.
+                # Another loader's batch may have begun the step.
+                with engine.losses.recorder.paused(), engine.clock.during(Part.DATA):
                     if (item := next(items, None)) is None:
                         break
                     plan = reader.pad(item)
@@ -93,7 +100,7 @@ class ShardedLoader(_FabricDataLoader):
             is_exhausted = True
             engine.history.return_to(Stage.TRAINING if this_pass.has_trained else Stage.VALIDATION)
             if self._source.has_trained:
-                steps.check_equal("the end of an epoch")
+                steps.take_stock("the end of an epoch")
         except GeneratorExit:
             # The loop was left. Python would print an error from here and go on, and the next call raises it anyway.
             with suppress(LockstepError):
@@ -102,6 +109,8 @@ class ShardedLoader(_FabricDataLoader):
             raise
         finally:
             steps.held.end_pass(this_pass, is_exhausted)
+            if (is_exhausted and not this_pass.has_trained) or stage is Stage.VALIDATION:
+                engine.clock.start(Part.OTHER)  # Nor is an evaluation.
             if not steps.held.is_reading:
                 steps.stop_recording()
             if not self._dataloader.persistent_workers:

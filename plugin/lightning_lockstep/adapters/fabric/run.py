@@ -21,6 +21,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.advice import report
 
 log = logging.getLogger("lightning.pytorch.lockstep")
 
@@ -83,7 +84,7 @@ class FabricRun:
         if not engine.agreement.world.failed:
             self.steps.wake()
             engine.agreement.exchange("fabric.save")
-            self.steps.check_equal("fabric.save")
+            self.steps.take_stock("fabric.save")
         elif engine.trains and (reason := engine.why_not_committed()):
             # Raising here would hide the failure that the script is handling.
             log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", path, reason)
@@ -95,6 +96,8 @@ class FabricRun:
             raise not_running(name)
 
     def close(self) -> None:
+        if self.is_open and self.engine.agreement.rank == 0 and not self.engine.agreement.world.failed:
+            report(self.steps.times, self.options.print_step_times, is_balanced=self.options.balance_by is not None)
         self.is_open = False
         self._patches.undo()
 

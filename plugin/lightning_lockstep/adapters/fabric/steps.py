@@ -21,10 +21,12 @@ from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.clock import Part
+from lightning_lockstep.timing.step_times import StepTimes
 
 
 class Steps:
-    """All ranks make the same calls."""
+    """All ranks make the same calls. `times` are those of the latest `take_stock`."""
 
     def __init__(self, engine: Engine, models: Models, notices: Notices) -> None:
         self._engine = engine
@@ -35,6 +37,7 @@ class Steps:
         self._thread = threading.get_ident()
         self._reads_ahead = False
         self.held = HeldBatches(notices)
+        self.times = StepTimes()
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
         self._in_step: list[Held] | None = None
@@ -55,6 +58,7 @@ class Steps:
         self._reads_ahead |= held.follows_unused and held.looks_like_training
         if not held.looks_like_training:
             self.stop_recording()
+        self._engine.clock.switch(Part.FORWARD)
         if self._recorder.tape is not None:
             with self._recorder.paused():
                 self._recorder.tape.add_batch(held.batch, held.plan)
@@ -80,9 +84,14 @@ class Steps:
             if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
                 self._mention_stand_in(held)
             engine.replan(engine.batch.plan, Stage.VALIDATION)
+        was_a_step = self._in_step is not None
         self._fetched = self._in_step = None
+        engine.clock.switch(Part.OTHER)
         with self._recorder.paused():
             engine.end_batch()
+        if was_a_step:
+            engine.clock.finish()
+            engine.clock.start(Part.OTHER)
 
     def stop_recording(self) -> None:
         if threading.get_ident() == self._thread:
@@ -101,6 +110,7 @@ class Steps:
         self._stepped_before = set()
         self._models.stop_training()
         self._await_backward(BatchPlan.even(self._engine.agreement.size))
+        self._engine.clock.start(Part.OTHER)
 
     @torch.compiler.disable
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
@@ -126,7 +136,7 @@ class Steps:
     def update(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
         def averaging_closure() -> Any:
             assert closure is not None
-            with self._recorder.resumed():
+            with self._recorder.resumed(), self._engine.clock.during(Part.FORWARD):
                 loss = closure()
             return self.average(optimizer, loss)
 
@@ -146,11 +156,13 @@ class Steps:
             self._end_step()
         return result
 
-    def check_equal(self, when: str) -> None:
+    def take_stock(self, when: str) -> None:
+        """Compare the ranks' weights, and pool their step times."""
         self.wake()
         if self._manual is not None:
             self._engine.replica.sync_buffers()
             self._engine.replica.check_equal(when)
+            self.times = self._engine.step_times()
 
     def _record(self, is_batch_known: bool) -> None:
         if threading.get_ident() == self._thread:
@@ -161,6 +173,7 @@ class Steps:
     def _record_from_forward(self, module: torch.nn.Module) -> None:
         may_train = module.training and torch.is_grad_enabled() and self._models.may_train
         if may_train and self._engine.phase is not Phase.BACKWARD:
+            self._engine.clock.switch(Part.FORWARD)
             self._record(is_batch_known=False)
 
     def _started(self) -> ManualStep:

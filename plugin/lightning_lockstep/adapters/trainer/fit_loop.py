@@ -6,8 +6,7 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.collectives.batch import Stage
-from lightning_lockstep.health.notices import warn
-from lightning_lockstep.health.stragglers import describe_straggler
+from lightning_lockstep.timing.advice import report
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _FitLoop
@@ -26,12 +25,13 @@ class FitLoop(Subclass, _FitLoop):
 
     @override
     def run(self) -> None:
-        engine = self._run.engine
-        self._run.batches.vote()
-        engine.restart_clock()
+        run = self._run
+        run.batches.vote()
         super().run()
-        if report := describe_straggler(engine.agreement.exchange("the end of the fit", engine.lateness.ended())):
-            warn(engine.agreement.rank, report)
+        run.step_times = run.engine.step_times()
+        options = run.context.options
+        if run.context.agreement.rank == 0:
+            report(run.step_times, options.print_step_times, is_balanced=options.balance_by is not None)
 
     @override
     def setup_data(self) -> None:

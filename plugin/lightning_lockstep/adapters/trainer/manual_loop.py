@@ -9,6 +9,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
+from lightning_lockstep.timing.clock import Part
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.optimization.manual import _ManualOptimization
@@ -53,11 +54,11 @@ class ManualLoop(Subclass, _ManualOptimization):
         """Call `step` with a closure that ends with all of `optimizer`'s gradients averaged, and returns one loss."""
 
         def averaging_closure() -> Any:
-            loss = None
+            engine, loss = self._run.engine, None
             if closure is not self._run.context.lightning.optimizer.do_nothing_closure:
-                with self._run.engine.random.own(), self._run.engine.losses.recorder.resumed():
+                with engine.random.own(), engine.losses.recorder.resumed(), engine.clock.during(Part.FORWARD):
                     loss = closure()
-            self._run.engine.losses.check_own_backward(self._run.engine.batch.plan)
+            engine.losses.check_own_backward(engine.batch.plan)
             return self.step.before_update(optimizer, loss)
 
         result = step(averaging_closure)

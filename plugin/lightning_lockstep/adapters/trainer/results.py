@@ -11,6 +11,7 @@ from lightning_lockstep.adapters.trainer.log_calls import Settings
 from lightning_lockstep.adapters.trainer.metrics import States
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.timing.clock import Part
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
@@ -166,6 +167,7 @@ class LoggerConnector(Subclass, _LoggerConnector):
         """The batch is on its device, and its hooks come next."""
         super().on_batch_start(batch, dataloader_idx)
         self._run.engine.random.use(own=False)
+        self._run.engine.clock.switch(Part.OTHER)
         if self._run.rescue is not None and self.trainer.training:
             self._run.rescue.after_fetch()
 

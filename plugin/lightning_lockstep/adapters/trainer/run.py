@@ -42,6 +42,7 @@ from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Backward, Engine
 from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.step_times import StepTimes
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _MODULE_GRADIENT_HOOKS = (*_GRADIENT_HOOKS, "configure_gradient_clipping", "optimizer_step", "backward")
@@ -60,6 +61,7 @@ class TrainerRun:
         )
         self.is_fit = trainer.state.fn == "fit"
         self.blocks_sync = False
+        self.step_times = StepTimes()  # Set at the end of a fit.
         self._is_short_lived = ranks_end_with_call()
         self._has_finished = False
 

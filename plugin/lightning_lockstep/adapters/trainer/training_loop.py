@@ -11,6 +11,7 @@ from lightning_lockstep.adapters.trainer.batches import reader_to_read_ahead
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.engine.records import Votes
+from lightning_lockstep.timing.clock import Part
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _TrainingEpochLoop
@@ -59,6 +60,8 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         run = self._run
         if run.rescue is not None:
             run.rescue.before_batch(data_fetcher)
+        begun = self.batch_progress.total.ready
+        run.engine.clock.start(Part.DATA)
         try:
             if isinstance(data_fetcher, run.context.lightning.DataLoaderIterDataFetcher):
                 with run.batches.fetched_by_step(Stage.TRAINING, data_fetcher.combined_loader) as steps:
@@ -66,10 +69,13 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
                     super().advance(data_fetcher)
             else:
                 super().advance(_Fetcher(data_fetcher, run))  # type: ignore[arg-type]
+            if self.batch_progress.total.ready > begun:  # A resumed loop may come here only to validate.
+                run.engine.clock.finish()
         except _EndedByAnotherRank:
             self._count_as_ended_early()
             raise StopIteration from None
         finally:
+            run.engine.clock.stop()
             run.batches.leave()
 
     def agree_on_ending_epoch(self) -> None:

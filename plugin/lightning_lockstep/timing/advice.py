@@ -1,0 +1,73 @@
+"""Telling the user where a step's time went, and the one thing to do about it."""
+
+import logging
+
+from lightning_lockstep.timing.clock import Part
+from lightning_lockstep.timing.step_times import StepTimes
+
+log = logging.getLogger("lightning.pytorch.lockstep")
+
+_WORTH_MENDING_SHARE = 0.1
+_WORTH_SAYING_SHARE = 1 / 3
+_WORTH_SAYING_S = 0.25  # over the whole fit
+_STEADY_SHARE = 0.8
+# Loading that takes this much of the time that other ranks wait is taken for the cause of their waiting.
+_EXPLAINS_WAITING_SHARE = 0.75
+
+
+def report(times: StepTimes, prints_table: bool, is_balanced: bool = False) -> None:
+    """Call this on one rank at the end of a fit. Unless the table is asked for, it speaks only of a large loss."""
+    if prints_table:
+        print(table(times, is_balanced), flush=True)
+    elif times.steps:
+        lost_s = max(_most_s(times, Part.DATA), _most_s(times, Part.WAITING))
+        if lost_s > _WORTH_SAYING_SHARE * _step_s(times) and lost_s * times.steps > _WORTH_SAYING_S:
+            log.warning("Lockstep: %s", advise(times, is_balanced))
+
+
+def table(times: StepTimes, is_balanced: bool = False) -> str:
+    if not times.steps:
+        return "No training step was timed."
+    rows = [["rank", *Part, "total"]]
+    for rank, own in enumerate(times.by_rank):
+        rows.append([str(rank), *(f"{seconds * 1000:.2f}" for seconds in (*own.values(), sum(own.values())))])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    title = f"Milliseconds in a training step, as the mean of {times.steps}:"
+    return "\n".join([title, *lines, advise(times, is_balanced)])
+
+
+def advise(times: StepTimes, is_balanced: bool = False) -> str:
+    """One sentence on the largest loss of time. `is_balanced` says that `balance_by` was given already."""
+    step_s = _step_s(times)
+    data, waiting, exchange = (_most_s(times, part) / step_s for part in (Part.DATA, Part.WAITING, Part.EXCHANGE))
+    if max(data, waiting, exchange) < _WORTH_MENDING_SHARE:
+        return "Loading, waiting and exchanging each take under a tenth of a step, so only less computing would help."
+    if exchange > max(data, waiting) and max(data, waiting) <= _WORTH_SAYING_SHARE:
+        cure = "accumulate gradients over several batches, or use larger ones"
+        if len(times.by_rank) == 1:  # DataParallel copies the model in every call, so accumulating saves nothing.
+            cure = "use larger batches, or strategy='lockstep'"
+        return f"Exchanging between the devices takes {exchange:.0%} of a step, so {cure}."
+    if data >= _EXPLAINS_WAITING_SHARE * waiting:
+        loading_s = [own[Part.DATA] for own in times.by_rank]
+        where = f" on rank {loading_s.index(max(loading_s))}" if max(loading_s) > 2 * min(loading_s) else ""
+        return f"Loading data takes {data:.0%} of a step{where}, so give the DataLoader more workers with num_workers."
+
+    if (share := max(times.slowest_shares)) >= _STEADY_SHARE:
+        return (
+            f"Rank {times.slowest_shares.index(share)} is the slowest in {share:.0%} of the steps and others wait for "
+            f"{waiting:.0%} of a step, so look at its device, its samples and any work that only it does."
+        )
+    if is_balanced:
+        cure = "check that the lengths and batch_cost describe a sample's work, or use larger batches"
+    else:
+        cure = "if your samples differ in length, pass balance_by to the strategy"
+    return f"The ranks wait for each other in turn for {waiting:.0%} of a step, so {cure}."
+
+
+def _step_s(times: StepTimes) -> float:
+    return max(sum(own.values()) for own in times.by_rank)
+
+
+def _most_s(times: StepTimes, part: Part) -> float:
+    return max(own[part] for own in times.by_rank)
