@@ -11,6 +11,7 @@ defaults:
 
 replicas: 2 # devices that compute; dp_output takes one more
 batch_size: 64 # of all replicas together
+data_divides_batch: false # true if your DataModule divides its batch_size by the world size
 seed: 0
 ckpt_path: null # resume from this checkpoint, or just test it if its run had ended
 warmup_steps: 10 # left out of the timing

@@ -8,6 +8,7 @@ batch_size: 48
 data:
   unit: word
   context: 32
+  lines: false
 model:
   network:
     vocabulary: 8192

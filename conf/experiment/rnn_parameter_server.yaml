@@ -7,5 +7,6 @@ defaults:
 
 data:
   context: 32
+  lines: false
 trainer:
   max_epochs: 1

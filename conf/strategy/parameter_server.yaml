@@ -6,3 +6,4 @@ start_method: auto
 unused_parameters: report
 on_nonfinite: raise
 on_drift: raise
+print_step_times: false

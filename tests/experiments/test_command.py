@@ -40,10 +40,12 @@ def test_a_sweep_compares_every_strategy_and_outlives_a_failed_job(tmp_path):
     assert (tmp_path / "sweep/report.html").is_file()
 
     comparison = report.load(tmp_path / "sweep")
-    assert [row.label for row in comparison.rows] == strategies
+    assert [row.label for row in comparison.rows] == [name if name != "ddp" else "Lockstep" for name in strategies]
     results = [row.result for row in comparison.finished]
     assert [len(result.peak_bytes) for result in results] == [1, 2, 2, 2, 3, 2]
     assert [len(result.busy_share or []) for result in results] == [1, 0, 2, 2, 3, 0]
+    assert [len(result.step_times) for result in results] == [1, 2, 2, 1, 1, 2]
+    assert "Tip" not in done.stdout + done.stderr
     for result in results:
         assert result.train_loss == pytest.approx(results[0].train_loss, abs=1e-4)
         assert (result.batch_size, result.memory_source) == (64, "simulated")
@@ -81,7 +83,8 @@ def test_a_script_that_compares_runs_once(tmp_path):
         "print([row.label for row in rows])\n"
     )
     done = python(tmp_path, "script.py")
-    assert done.stdout.splitlines()[-1] == "['lockstep']", done.stderr
+    assert done.stdout.splitlines()[-1] == "['Lockstep']", done.stderr
+    assert "Tip" not in done.stdout + done.stderr
     assert done.stdout.count("verify: ok: 2 ranks match one process") == 1
     assert done.stdout.count("the script starts") == 1
 

@@ -8,6 +8,8 @@ from torch.utils.data import DistributedSampler
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.data import Digits, Idx, Text
+from lightning_lockstep.experiments.models import Classifier, Transformer
+from lightning_lockstep.experiments.models.language import LanguageModel
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 TEXT = "Café au lait, s'il vous plaît.\nNo sugar.\n" * 3
@@ -120,6 +122,31 @@ def test_labels_are_the_next_tokens_and_rare_words_share_a_number(tmp_path):
     assert data.vocabulary == 3
     assert [part.tolist() for part in data.train_set.tensors] == [[[1, 1, 2, 0]], [[1, 2, 0, 1]]]
     assert [part.tolist() for part in data.test_set.tensors] == [[[1, 2, 0, 1]], [[2, 0, 1, 2]]]
+
+
+def test_lines_are_padded_by_batch_and_long_ones_lose_no_token(tmp_path):
+    data = text_data(tmp_path, b"aaaaab\r\n\r\nb\r\nabc\r\ncb", lines=True, context=3)
+    assert (data.train_set.lengths, data.test_set.lengths) == ([3, 2, 2], [1])
+    inputs, labels = data.collate([data.train_set[index] for index in range(3)])
+    assert inputs.tolist() == [[1, 1, 1], [1, 1, 0], [1, 2, 0]]
+    assert labels.tolist() == [[1, 1, 1], [1, 2, -100], [2, 3, -100]]
+    with pytest.raises(ConfigurationError, match=r"has 1 in all.*data\.lines=false"):
+        text_data(tmp_path, b"one long line", lines=True)
+
+
+@pytest.mark.filterwarnings("ignore:You are trying to `self.log")
+@pytest.mark.parametrize(
+    "make_model", [lambda size: Classifier(Transformer(size, width=8, layers=1)), lambda size: LanguageModel(size, 8)]
+)
+def test_the_built_in_text_has_unequal_lines_whose_padding_adds_no_loss(make_model):
+    data = Text()
+    lengths = data.train_set.lengths
+    assert (min(lengths), max(lengths)) == (1, 64)
+    model = make_model(data.vocabulary).double()
+    model.configure_model()
+    samples = [data.train_set[lengths.index(length)] for length in (3, 11)]
+    short, long = (model.training_step(data.collate([sample]), 0).item() for sample in samples)
+    assert model.training_step(data.collate(samples), 0).item() == pytest.approx((3 * short + 11 * long) / 14)
 
 
 def test_the_order_is_the_one_that_lightning_ddp_deals_out():

@@ -1,51 +1,32 @@
 """Single jobs, run in this process."""
 
 import json
+import logging
 import pickle
 from importlib.resources import files
+from logging.handlers import BufferingHandler
 
 import lightning as L
 import pytest
 import torch
-from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
-from omegaconf import open_dict
 
+from lightning_lockstep import LockstepStrategy, ParameterServerStrategy
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import MeasuredBatch, RankFigures, fill_in
 from lightning_lockstep.experiments.memory import Probe, largest
+from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
-from lightning_lockstep.experiments.run import run_job
 from lightning_lockstep.experiments.sizes import parse_bytes
+from lightning_lockstep.experiments.step_timer import StepTimer
 from tests.experiments import own
+from tests.experiments.jobs import OWN_DATA, OWN_MODEL, configure, run
+from tests.experiments.results import step
 from tests.gpu.hardware import Hardware
 from tests.ranks import run_ranks
-
-QUICK = ("strategy=single", "hardware=cpu", "trainer.max_epochs=1", "trainer.enable_progress_bar=false")
-OWN_MODEL, OWN_DATA = f"model._target_={own.__name__}.Regression", f"data._target_={own.__name__}.Points"
-
-
-@pytest.fixture(autouse=True)
-def one_thread_and_no_seed_left(monkeypatch):
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-def configure(*overrides):
-    with initialize_config_module("lightning_lockstep.conf", version_base="1.3"):
-        config = compose("config", list(overrides), return_hydra_config=True)
-    with open_dict(config):
-        return config, config.pop("hydra")
-
-
-def run(folder, *overrides):
-    return run_job(*configure(*QUICK, *overrides), folder, in_sweep=False)
 
 
 def options(group):
@@ -74,9 +55,10 @@ def test_the_default_job_learns_digits_and_its_checkpoint_tests_the_same(tmp_pat
     run(tmp_path, "trainer.max_epochs=6")
     written = json.loads((tmp_path / "result.json").read_text())
     assert written["test_accuracy"] > 0.95
-    assert (written["format"], written["strategy"], written["replicas"], written["batch_size"]) == (2, "single", 1, 64)
+    assert (written["format"], written["strategy"], written["replicas"], written["batch_size"]) == (3, "single", 1, 64)
     assert written["samples_per_second"] > 0
     assert written["peak_bytes"] is None
+    assert [list(times) for times in written["step_times"]] == [list(step())]
 
     (checkpoint,) = (tmp_path / "checkpoints").iterdir()
     again = run(tmp_path / "again", "trainer.max_epochs=6", f"ckpt_path='{checkpoint}'")
@@ -108,7 +90,44 @@ def test_three_ranks_report_what_one_process_does(tmp_path, job):
     ranks = Result.read(tmp_path / "ranks")
     assert (ranks.batch_size, ranks.test_accuracy) == (alone.batch_size, alone.test_accuracy)
     assert ranks.loss_curve == pytest.approx(alone.loss_curve, abs=1e-4)
-    assert len(ranks.busy_share) == 3
+    assert len(ranks.busy_share) == len(ranks.step_times) == 3
+    assert ranks.training_hash == alone.training_hash
+
+
+@pytest.mark.parametrize("model", ["model=transformer model.network.width=8", "model=lstm model.width=8"])
+def test_balanced_ranks_report_what_one_process_does_on_padded_lines(tmp_path, model):
+    file = tmp_path / "lines.txt"
+    file.write_text("\n".join("abcdefghijklmnopqrstuvw"[: 2 + line**2 % 21] for line in range(71)))
+    overrides = [*model.split(), "data=text", f"data.path='{file}'", "data.lines=true", "batch_size=7"]
+    alone = run(tmp_path / "alone", *overrides)
+    run_ranks(lambda: run(tmp_path / "ranks", *overrides, "strategy=balanced", "replicas=3"), size=3)
+    ranks = Result.read(tmp_path / "ranks")
+    assert (ranks.batch_size, ranks.balance_by) == (7, "lengths")
+    assert ranks.loss_curve == pytest.approx(alone.loss_curve, abs=1e-4)
+    assert ranks.test_metrics == pytest.approx(alone.test_metrics, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shares"), [(LockstepStrategy(), [0.25, 0.5]), (ParameterServerStrategy("head"), None)]
+)
+def test_a_device_is_busy_only_while_it_is_known_to_compute(monkeypatch, strategy, shares):
+    times = [step(data=5, forward=1, backward=1, other=1), step(forward=2, update=2, waiting=3, exchange=1)]
+    monkeypatch.setattr(LockstepStrategy, "step_times", times)
+    result = Result(strategy="any")
+    StepTimer().fill_in(result, strategy)
+    assert (result.step_times, result.busy_share) == (times, shares)
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"])
+def test_tips_are_hidden_whichever_of_lightnings_packages_was_imported_last(monkeypatch, package):
+    logger = logging.getLogger(f"{package}.utilities.rank_zero")
+    monkeypatch.setattr("lightning_utilities.core.rank_zero.log", logger)
+    records = BufferingHandler(100)
+    monkeypatch.setattr(logger, "handlers", [records])
+    with quiet_lightning():
+        L.Trainer(accelerator="cpu", logger=False)
+        logger.warning("News")
+    assert [record.getMessage() for record in records.buffer] == ["News"]
 
 
 def test_own_classes_get_only_the_arguments_meant_for_them(tmp_path):
@@ -206,6 +225,7 @@ def test_a_built_in_model_is_sized_for_own_data(tmp_path):
         (f"ckpt_path={own.__file__}", "ckpt_path=.* is truncated, or is no checkpoint"),
         ("model.lr=abc", "model.lr=abc cannot be used"),
         ("trainer.max_steps=ten", "trainer.max_steps=ten cannot be used"),
+        ("data_divides_batch=often", "Give true or false"),
         ("monitor_mode=up", "Give min or max"),
     ],
 )

@@ -6,31 +6,9 @@ from html.parser import HTMLParser
 import pytest
 
 from lightning_lockstep.experiments import extra, report, report_command
-from lightning_lockstep.experiments.result import Result
+from tests.experiments.results import monitored, result, said, save, step
 
 ODD_TEXT = '=SUM(1) <b>"bold"</b> $\\oops{$ [/red]'
-
-
-def result(strategy, rate=100.0, **figures):
-    usual = {
-        "replicas": 2,
-        "samples_per_second": rate,
-        "samples_per_second_quartiles": rate and [rate - 5, rate + 5],
-        "loss_curve": [2.0, 1.0],
-        "train_loss": 1.0,
-    }
-    return Result(strategy=strategy, **usual | figures)
-
-
-def save(folder, *results):
-    for number, one in enumerate(results):
-        (folder / str(number)).mkdir()
-        one.write(folder / str(number))
-    return report.load(folder)
-
-
-def said(folder, *results):
-    return " ".join(report.verdict(save(folder, *results)))
 
 
 def simulated(*peaks):
@@ -45,9 +23,9 @@ def test_the_verdict_follows_the_figures(tmp_path):
         result("dp_output", 50, **simulated(20, 20, 80), output_device=2, busy_share=[0.9, 0.9, 0.25]),
     )
     assert "The loss curves coincide" in text
-    assert "dp was fastest, at 200 samples a second: 2.00 times ddp, 4.00 times dp_output." in text
+    assert "dp was fastest, at 200 samples a second: 2.00 times Lockstep, 4.00 times dp_output." in text
     assert "held 80.0 MB (simulated), leaving 20.0 MB on each computing device, and was idle 75%" in text
-    assert text.endswith("Verdict: use dp for speed; use ddp if memory is short.")
+    assert text.endswith("Verdict: use dp for speed; use Lockstep if memory is short.")
 
 
 def test_an_extra_device_is_not_advised_for_a_sliver_of_memory(tmp_path):
@@ -73,7 +51,7 @@ def test_the_verdict_claims_no_more_than_it_knows(tmp_path, other, sentence):
 
 @pytest.mark.parametrize(
     ("hardware", "sentence"),
-    [("cpu", "divide the same cores"), ("cuda", "different hardware: ddp replicas=4 ran on the CPU")],
+    [("cpu", "divide the same cores"), ("cuda", "different hardware: Lockstep replicas=4 ran on the CPU")],
 )
 def test_the_verdict_says_when_scaling_is_not_what_it_seems(tmp_path, hardware, sentence):
     jobs = [result("ddp", hardware=kind, overrides={"replicas": n}) for kind, n in ((hardware, "1"), ("cpu", "4"))]
@@ -86,7 +64,7 @@ def test_charts_keep_words_whole_and_line_up_losses_by_samples(tmp_path):
         for size, precision in ((8, "32-true"), (32, "bf16-mixed"))
     ]
     charts = report.figures(save(tmp_path, *jobs))
-    assert charts["memory"].axes[0].get_xticklabels()[1].get_text() == "ddp trainer.\nprecision=\nbf16-mixed"
+    assert charts["memory"].axes[0].get_xticklabels()[1].get_text() == "Lockstep\ntrainer.\nprecision=\nbf16-mixed"
     assert [list(line.get_xdata()) for line in charts["loss"].axes[0].lines] == [[8, 16], [32, 64]]
 
 
@@ -102,10 +80,6 @@ def over(key, values, **common):
     return [result("ddp", overrides={key: value}, **common | figures) for value, figures in values.items()]
 
 
-def monitored(value, mode="min", **more):
-    return {"metrics": {"score": value}, "monitor": "score", "monitor_mode": mode, **more}
-
-
 @pytest.mark.parametrize(
     ("jobs", "ending"),
     [
@@ -113,8 +87,8 @@ def monitored(value, mode="min", **more):
             over(
                 "lr", {"1": {"train_loss": 8.05, "rate": 200}, "0.1": {"train_loss": 0.64}, "9": {"train_loss": None}}
             ),
-            "use ddp lr=0.1. By the last train loss, best first: ddp lr=0.1 (0.64), ddp lr=1 (8.05), "
-            "ddp lr=9 (no finite value).",
+            "use Lockstep lr=0.1. By the last train loss, best first: Lockstep lr=0.1 (0.64), Lockstep lr=1 (8.05), "
+            "Lockstep lr=9 (no finite value).",
         ),
         (
             over(
@@ -125,7 +99,8 @@ def monitored(value, mode="min", **more):
                     "c": monitored(0.5, "max", rate=300),
                 },
             ),
-            "use ddp x=b for speed. By the last score, best first: ddp x=a (0.9), ddp x=b (0.899), ddp x=c (0.5).",
+            "use Lockstep x=b for speed. By the last score, best first: "
+            "Lockstep x=a (0.9), Lockstep x=b (0.899), Lockstep x=c (0.5).",
         ),
         (
             over("seed", {"1": monitored(1), "2": monitored(2)}),
@@ -162,8 +137,21 @@ def test_logged_metrics_are_in_the_table_the_csv_and_a_chart(tmp_path):
 def test_rows_are_in_job_order_and_named_by_what_differs(tmp_path):
     sweep = [result("ddp", replicas=n, overrides={"replicas": str(n), "seed": "1"}) for n in range(1, 12)]
     comparison = save(tmp_path, *sweep)
-    assert [row.label for row in comparison.rows] == [f"ddp replicas={n}" for n in range(1, 12)]
+    assert [row.label for row in comparison.rows] == [f"Lockstep replicas={n}" for n in range(1, 12)]
     assert list(report.figures(comparison)) == ["throughput", "loss", "scaling", "comparison"]
+
+
+def test_step_times_are_stacked_by_rank_and_listed_in_the_csv(tmp_path):
+    ours = result("ddp", step_times=[step(data=1, forward=2, waiting=4), step(forward=7)], busy_share=[0.3, 1.0])
+    comparison = save(tmp_path, ours, result("lightning_ddp", step_times=[step(backward=8)] * 2))
+    (axes,) = report.figures(comparison)["step_times"].axes
+    bars = [(round(bar.get_x()), round(bar.get_width())) for bar in axes.patches if bar.get_width()]
+    assert bars == [(0, 1), (1, 2), (0, 7), (3, 4), (0, 8), (0, 8)]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["Lockstep", "lightning_ddp *"]
+
+    report.write(comparison, tmp_path)
+    first, _ = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8").splitlines())
+    assert (first["job"], first["strategy"], first["forward_s"]) == ("Lockstep", "ddp", "0.002 0.007")
 
 
 class Page(HTMLParser):
@@ -209,7 +197,7 @@ def test_the_command_rebuilds_a_report_in_which_text_stays_text(tmp_path, monkey
     [
         ('{"format": 1, "strat', "cannot be read"),
         ("[]", "has format None"),
-        ('{"format": 3}', "has format 3"),
+        ('{"format": 4}', "has format 4"),
         (json.dumps({"format": 1, "strategy": "dp", "peak_bytes": "many"}), "peak_bytes cannot be 'many'"),
     ],
 )
@@ -217,7 +205,7 @@ def test_a_damaged_result_is_a_failed_row(tmp_path, content, message):
     save(tmp_path, result("ddp"), result("dp"))
     (tmp_path / "1" / "result.json").write_text(content)
     good, bad = report.table(report.load(tmp_path)).rows
-    assert good[0] == "ddp"
+    assert good[0] == "Lockstep"
     assert message in bad[1]
 
 

@@ -1,10 +1,6 @@
 """From a job's config to its DataModule, LightningModule, Strategy and Trainer."""
 
 import inspect
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -22,8 +18,6 @@ from lightning_lockstep.experiments.job import Job, locate
 _FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
 _ADVICE = {"images": "data=digits or data=idx", "text": "data=text"}
 _BATCHES_TO_INSPECT = 1000
-_CHATTER = ("GPU available", "TPU available", "💡 Tip", "Loading `train_dataloader`", "`Trainer.fit` stopped")
-_NEEDLESS_WARNINGS = (".*does not have many workers", ".*LeafSpec", "GPU available but not used")
 
 
 # The Trainer's arguments for a fit that is only measured: it ends after its steps, and shows and saves nothing.
@@ -90,24 +84,6 @@ def build(node: Any, key: str) -> Any:
         if isinstance(cause, LockstepError):
             raise cause from None
         raise ConfigurationError(f"{key} cannot be built from its config: {type(cause).__name__}: {cause}") from cause
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Hide advice that does not apply here, and lines that a sweep would repeat for every job."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(_CHATTER)
-
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addFilter(is_news)
-    try:
-        with warnings.catch_warnings():
-            for message in _NEEDLESS_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            yield
-    finally:
-        logger.removeFilter(is_news)
 
 
 def _expect(built: Any, kind: type, key: str) -> Any:

@@ -1,5 +1,6 @@
 """One job of the command. Its config is a plain dict, so that a process without Hydra's state can run it."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -16,10 +17,12 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments import keys
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import parse_bytes
+from lightning_lockstep.experiments.sources import KeyPath, Setting, written_by_user
 
 FILE = "job.json"
 _GROUPS = ("strategy", "model", "data")
 _COUNTS = {"replicas": 1, "batch_size": 1, "seed": 0, "warmup_steps": 1}
+_SWITCHES = ("data_divides_batch", "simulate_memory", "verify")
 _SET_ELSEWHERE = {"devices": "replicas", "accelerator": "hardware", "strategy": "strategy"}
 
 
@@ -31,17 +34,22 @@ class Job:
     names: dict[str, str]
     overrides: dict[str, str]
     folder: Path
-    ignored: dict[str, str] = field(default_factory=dict)  # the overrides that nothing reads, each with a note
-    notes: list[str] = field(default_factory=list)  # about overrides that may be mistakes
+    written: list[str] = field(default_factory=list)  # the keys that the user set, on the command line or in a file
+    ignored: dict[str, str] = field(default_factory=dict)  # those of them that nothing reads, each with a note
+    notes: list[str] = field(default_factory=list)  # about settings that may be mistakes
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
         """`hydra` is the config's `hydra` node. Raises ConfigurationError for a value that no job can run with."""
+        written = written_by_user(hydra)
+        if epochs := written.get(("trainer", "max_epochs")):  # our default for the data may have overwritten it
+            config = copy.deepcopy(config)
+            config.trainer.max_epochs = epochs.value
         try:
             plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
         except OmegaConfBaseException as error:
             raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
-        job = cls(plain, {}, task_overrides(hydra), folder)
+        job = cls(plain, {}, task_overrides(hydra), folder, [".".join(path) for path in written])
         if missing := keys.missing(plain):
             raise ConfigurationError(f"The config lacks {', '.join(missing)}. Start its defaults list with `config`.")
         for group in _GROUPS:
@@ -50,10 +58,11 @@ class Job:
             for node, key in ((plain["data"], "path"), (plain, "ckpt_path")):
                 if node.get(key):
                     node[key] = str(start / Path(str(node[key])).expanduser())
-        job._resolve_overlapping_keys()
+        job._choose_batch_size(written)
+        job._lift_default_epochs()
         job._check()
-        job.notes = keys.check_numbers(plain, job.overrides, locate)
-        job.ignored = keys.without_effect(config, hydra, job.overrides)
+        job.notes = keys.check_numbers(plain, job.written, locate)
+        job.ignored = keys.without_effect(config, hydra, written)
         return job
 
     @classmethod
@@ -108,9 +117,14 @@ class Job:
             overrides=self.overrides,
             ignored_keys=list(self.ignored),
             seed=self.config["seed"],
+            balance_by=self._balance_by(),
             output_device=output_device % self.devices if isinstance(output_device, int) else None,
             memory_budget_bytes=self.memory_budget_bytes,
         )
+
+    def _balance_by(self) -> str | None:
+        lengths = self.config["strategy"].get("balance_by")
+        return lengths if lengths is None or isinstance(lengths, str) else "a function"
 
     def _name_choice(self, group: str, choice: str | None) -> None:
         """Name the group's choice. If `_target_` was replaced, take out the arguments meant for our own class."""
@@ -127,22 +141,32 @@ class Job:
         self.names[group] = node["_target_"].rpartition(".")[2]
         for key, value in shipped.items():
             untouched = node.get(key) == value or (str(value).startswith("${") and node.get(key) is None)
-            if untouched and f"{group}.{key}" not in self.overrides:
+            if untouched and not self._has_written(f"{group}.{key}"):
                 node.pop(key, None)
 
-    def _resolve_overlapping_keys(self) -> None:
-        """Where two keys set one thing, a default gives way to what the user wrote."""
-        own_batch_size = self.config["data"].get("batch_size")
-        if own_batch_size is not None and "batch_size" not in self.overrides:
-            self.config["batch_size"] = own_batch_size
-        if "data.batch_size" in self.overrides and own_batch_size != self.config["batch_size"]:
+    def _choose_batch_size(self, written: dict[KeyPath, Setting]) -> None:
+        """`batch_size` and `data.batch_size` set one thing, so take the one that the user wrote last."""
+        of_data = self.config["data"].get("batch_size")
+        if of_data is None or of_data == self.config["batch_size"]:
+            return
+        paths = [("batch_size",), ("data", "batch_size")]
+        precedence, precedence_of_data = (written[path].precedence if path in written else -1 for path in paths)
+        if precedence == precedence_of_data >= 0:
             raise ConfigurationError(
-                f"data.batch_size={own_batch_size} contradicts batch_size={self.config['batch_size']}. Give only one."
+                f"data.batch_size={of_data} contradicts batch_size={self.config['batch_size']}. Give only one."
             )
+        if precedence_of_data >= precedence:
+            self.config["batch_size"] = of_data
+
+    def _lift_default_epochs(self) -> None:
+        """A limit on steps or time that the user wrote is not cut short by a number of epochs that we did."""
         trainer = self.config["trainer"]
-        limits = [trainer.get(key) for key in ("max_steps", "max_time") if f"trainer.{key}" in self.overrides]
-        if any(limit not in (None, -1) for limit in limits) and "trainer.max_epochs" not in self.overrides:
+        limits = [trainer.get(key) for key in ("max_steps", "max_time") if self._has_written(f"trainer.{key}")]
+        if any(limit not in (None, -1) for limit in limits) and not self._has_written("trainer.max_epochs"):
             trainer["max_epochs"] = -1
+
+    def _has_written(self, key: str) -> bool:
+        return any(f"{written}.".startswith(f"{key}.") for written in self.written)
 
     def _check(self) -> None:
         for key, least in _COUNTS.items():
@@ -161,6 +185,9 @@ class Job:
                 f"strategy={self.names['strategy']} replicas={self.replicas} needs {needed} GPUs, and there are "
                 f"{torch.cuda.device_count()}. Lower replicas, or use hardware=cpu or hardware=simulated."
             )
+        for key in _SWITCHES:
+            if self.config.get(key) not in (None, True, False):
+                raise ConfigurationError(f"{key}={self.config[key]} cannot be used. Give true or false.")
         if self.config.get("monitor_mode") not in (None, "min", "max"):
             raise ConfigurationError(f"monitor_mode={self.config['monitor_mode']} cannot be used. Give min or max.")
         if (checkpoint := self.config["ckpt_path"]) and not Path(str(checkpoint)).is_file():

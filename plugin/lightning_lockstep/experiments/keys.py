@@ -4,13 +4,14 @@ import copy
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.sources import KeyPath, Setting, leaves
 
 # A job passes all that is under these keys to a class, which refuses what it does not know.
 _ARGUMENTS = ("strategy", "model", "data", "trainer")
@@ -18,7 +19,7 @@ _REQUIRED = (
     *("replicas", "batch_size", "seed", "warmup_steps", "ckpt_path", "memory_budget", "simulate_memory"),
     *("trainer", "hardware.accelerator", "comm_hook.hook"),
 )
-_READ = (*_ARGUMENTS, *_REQUIRED, "comm_hook.state", "monitor", "monitor_mode", "verify")
+_READ = (*_ARGUMENTS, *_REQUIRED, "comm_hook.state", "monitor", "monitor_mode", "verify", "data_divides_batch")
 _NUMBER_WORDS = {"int", "float", "None", "NoneType", "Optional", "Union", "typing", "class"}
 
 
@@ -27,29 +28,42 @@ def missing(config: dict[str, Any]) -> list[str]:
     return [name for key in _REQUIRED if (name := key.partition(".")[0]) not in config]
 
 
-def without_effect(config: DictConfig, hydra: Any, overrides: Iterable[str]) -> dict[str, str]:
-    """Find the overridden keys that nothing reads, not even by interpolation. Each maps to a note for the user."""
+def without_effect(config: DictConfig, hydra: Any, written: dict[KeyPath, Setting]) -> dict[str, str]:
+    """Find the user's keys that nothing reads, not even by interpolation. Each maps to a note for the user.
+
+    Raises ConfigurationError for an experiment's file that is left without any effect for want of a `# @package` line.
+    """
     launching = OmegaConf.to_yaml({name: hydra.get(name) for name in ("run", "sweep", "launcher")})
-    found = {}
-    for key in overrides:
-        is_read = any(f"{key}.".startswith(f"{read}.") or read.startswith(f"{key}.") for read in _READ)
-        if is_read or key.startswith("~") or "@" in key or OmegaConf.select(config, key, default=...) is ...:
-            continue
-        if not (_is_interpolated(config, key) or re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", launching)):
-            nearest = _nearest(key, config)
-            hint = f"The nearest real key is {nearest}." if nearest else "It only tells repeated jobs apart."
-            found[key] = f"{key} has no effect, since nothing reads it. {hint}"
-    return found
+    unread = {path: setting for path, setting in written.items() if not _is_read(path, config, launching)}
+    files_in_use = {setting.file for path, setting in written.items() if path not in unread}
+    notes = {}
+    for path, setting in unread.items():
+        key = ".".join(path)
+        is_experiment = setting.file is not None and setting.file.startswith("experiment/")
+        if is_experiment and setting.file not in files_in_use and path[0] in ("experiment", "global", "_global"):
+            raise ConfigurationError(
+                f"Nothing reads {setting.file}, since Hydra has put its keys under `{path[0]}`. "
+                "Make `# @package _global_` its first line."
+            )
+        if any("." in name for name in path):
+            hint = "A YAML file nests keys by indentation, and not by dots."
+        elif nearest := _nearest(key, config):
+            hint = f"The nearest real key is {nearest}."
+        else:
+            hint = "`lockstep --help` lists the keys." if setting.file else "It only tells repeated jobs apart."
+        place = f" in {setting.file}" if setting.file else ""
+        notes[key] = f"{key}{place} has no effect, since nothing reads it. {hint}"
+    return notes
 
 
-def check_numbers(config: dict[str, Any], overrides: Iterable[str], locate: Callable[[str, str], Any]) -> list[str]:
+def check_numbers(config: dict[str, Any], written: Iterable[str], locate: Callable[[str, str], Any]) -> list[str]:
     """Find text given for a numeric argument, which often passes the constructor and fails far from its key.
 
     This raises for the classes of Lockstep and Lightning. Any other class may accept the text, whatever its signature
     suggests, so for those it returns a note.
     """
     notes = []
-    for key in overrides:
+    for key in written:
         *path, name = key.split(".")
         node: Any = config
         for part in path:
@@ -78,26 +92,27 @@ def _what_is_read(config: DictConfig) -> Any:
     return [OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node for node in nodes]
 
 
+def _is_read(path: KeyPath, config: DictConfig, launching: str) -> bool:
+    for read in _READ:
+        if all(own == name for own, name in zip(path, read.split("."), strict=False)):
+            return True
+    if any("." in name for name in path):  # no interpolation can name such a key
+        return False
+    key = ".".join(path)
+    return _is_interpolated(config, key) or bool(re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", launching))
+
+
 def _is_interpolated(config: DictConfig, key: str) -> bool:
     changed = copy.deepcopy(config)
-    OmegaConf.update(changed, key, "another value", merge=False)
     try:
+        OmegaConf.update(changed, key, "another value", merge=False, force_add=True)
         return bool(_what_is_read(changed) != _what_is_read(config))
     except OmegaConfBaseException:
         return True
 
 
 def _nearest(key: str, config: DictConfig) -> str | None:
-    real = (
-        each for each in _leaves(OmegaConf.to_container(config)) if f"{each}.".startswith(tuple(f"{r}." for r in _READ))
-    )
+    present = (".".join(path) for path, _ in leaves(OmegaConf.to_container(config)))
+    real = (each for each in present if f"{each}.".startswith(tuple(f"{read}." for read in _READ)))
     by_name = {each.rpartition(".")[2]: each for each in sorted(real, key=len, reverse=True)}
     return next((by_name[name] for name in difflib.get_close_matches(key.rpartition(".")[2], by_name, 1, 0.7)), None)
-
-
-def _leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    if isinstance(node, dict):
-        for name, child in node.items():
-            yield from _leaves(child, (*path, str(name)))
-    else:
-        yield ".".join(path)

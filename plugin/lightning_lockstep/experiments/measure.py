@@ -1,4 +1,4 @@
-"""Measuring a fit from inside: loss curve, throughput, and each device's busy share and memory."""
+"""Measuring a fit from inside: loss curve, throughput, each device's memory, and its busy share under DataParallel."""
 
 import math
 import statistics
@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
-from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
+
+T = TypeVar("T")
 
 _STRETCHES = 10
 _LOSSES_ON_DEVICE = 1000
@@ -42,7 +42,7 @@ class MeasuredBatch:
 
 @dataclass
 class RankFigures:
-    """What one rank measured. Its lists by device have one entry, except under DataParallel."""
+    """What one rank measured. Only DataParallel has `busy_s`, and more than one entry in `peak_bytes`."""
 
     steps: list[MeasuredBatch] = field(default_factory=list)
     timed_s: float = 0.0
@@ -116,8 +116,7 @@ class Meter(Callback):
         if (logged := trainer.callback_metrics.get("train_loss")) is not None:
             self.logged_loss = float(logged)
         self.own.peak_bytes = [torch.cuda.max_memory_allocated(device) for device in _gpus(trainer)]
-        # Broadcasting is the one way to send an object that every strategy has.
-        self.ranks = [trainer.strategy.broadcast(self.own, src=rank) for rank in range(trainer.world_size)]
+        self.ranks = from_all_ranks(trainer, self.own)
 
     def _fetch(self) -> None:
         for step in self.own.steps[-_LOSSES_ON_DEVICE:]:
@@ -136,6 +135,11 @@ class Meter(Callback):
         self.own.busy_s = [s + after - before for s, before, after in zip(so_far, busy_before, busy_after, strict=True)]
         self.own.timed_s += end_s - start_s
         self._started = None
+
+
+def from_all_ranks(trainer: Trainer, own: T) -> list[T]:
+    """All ranks call this. Broadcasting is the one way to send an object that every strategy has."""
+    return [trainer.strategy.broadcast(own, src=rank) for rank in range(trainer.world_size)]
 
 
 def fill_in(result: Result, ranks: list[RankFigures], timed: bool) -> None:
@@ -187,17 +191,13 @@ def _rates(steps: list[tuple[int, float]]) -> list[float]:
 
 
 def _read_clocks(trainer: Trainer) -> tuple[float, list[float]]:
-    """The time, and each local device's busy seconds since some fixed moment, if the strategy can tell."""
+    """The time, and under DataParallel each device's busy seconds since some fixed moment."""
     for device in _gpus(trainer):
         torch.cuda.synchronize(device)
-    strategy, now_s = trainer.strategy, time.perf_counter()
+    strategy = trainer.strategy
     if isinstance(strategy, DataParallelStrategy) and strategy.measure_busy:
-        return now_s, strategy.busy_seconds
-    if isinstance(strategy, ParameterServerStrategy):  # Distributed Autograd hides its waits for the server
-        return now_s, []
-    if hasattr(strategy, "waited_s"):
-        return now_s, [now_s - strategy.waited_s]
-    return now_s, [now_s] if isinstance(strategy, SingleDeviceStrategy) else []
+        return time.perf_counter(), strategy.busy_seconds
+    return time.perf_counter(), []
 
 
 def _gpus(trainer: Trainer) -> list[torch.device]:

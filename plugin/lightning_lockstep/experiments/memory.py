@@ -22,12 +22,12 @@ from lightning_lockstep.experiments.build import (
     build_model,
     build_strategy,
     build_trainer,
-    quiet_lightning,
     takes_batch_size,
 )
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.lone_rank import LoneRank
 from lightning_lockstep.experiments.measure import Meter
+from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 

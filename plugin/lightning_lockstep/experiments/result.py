@@ -10,7 +10,7 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from lightning_lockstep.errors import ConfigurationError
 
 FILE = "result.json"
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(kw_only=True)
@@ -28,10 +28,14 @@ class Result:
     seed: int | None = None
     batch_size: int | None = None
     initial_weights: str | None = None
+    training_hash: str | None = None
+    split_dependent_layers: list[str] = field(default_factory=list)
+    balance_by: str | None = None
     output_device: int | None = None
     samples_per_second: float | None = None
     samples_per_second_quartiles: list[float] | None = None
     busy_share: list[float] | None = None
+    step_times: list[dict[str, float]] | None = None
     peak_bytes: list[int] | None = None
     memory_source: str | None = None
     memory_budget_bytes: int | None = None
@@ -63,10 +67,11 @@ class Result:
         except (OSError, ValueError) as error:
             raise ConfigurationError(f"{file} cannot be read: {error}. Run the job again.") from None
         found = content.get("format") if isinstance(content, dict) else None
-        if found not in (1, FORMAT):
-            raise ConfigurationError(f"{file} has format {found!r}, not 1 or {FORMAT}. Run the job again.")
+        if found not in (1, 2, FORMAT):
+            raise ConfigurationError(f"{file} has format {found!r}, not 1 to {FORMAT}. Run the job again.")
         if found == 1:  # format 1 kept only the values that the test logged
-            content |= {"format": FORMAT, "metrics": content.get("test_metrics", {})}
+            content["metrics"] = content.get("test_metrics", {})
+        content["format"] = FORMAT  # the fields that later formats added keep their defaults
         types = get_type_hints(cls)
         known: dict[str, Any] = {"strategy": None} | {key: value for key, value in content.items() if key in types}
         for key, value in known.items():

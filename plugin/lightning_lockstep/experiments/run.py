@@ -13,6 +13,7 @@ from lightning_lockstep.experiments.build import build_data, build_model
 from lightning_lockstep.experiments.failures import record_failure
 from lightning_lockstep.experiments.job import Job, is_first_rank, task_overrides
 from lightning_lockstep.experiments.memory import Probe
+from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, train
 from lightning_lockstep.experiments.worker import in_worker, time_largest_batches
@@ -70,7 +71,8 @@ def _verify(job: Job) -> str:
         data = build_data(job, job.config["batch_size"])
         place = {"accelerator": "cuda" if job.hardware == "cuda" else "cpu", "devices": max(2, job.config["replicas"])}
         strategy = LockstepStrategy(split_batches=True)
-        verdict = verify(build_model(job, data), datamodule=data, strategy=strategy, **place, **arguments)
+        with quiet_lightning():
+            verdict = verify(build_model(job, data), datamodule=data, strategy=strategy, **place, **arguments)
         print(f"verify: {verdict}", flush=True)
         _verify_notes[key] = f"verify: {' '.join(str(verdict).split())}"
     return _verify_notes[key]

@@ -23,15 +23,17 @@ from lightning_lockstep.experiments.build import (
     build_model,
     build_strategy,
     build_trainer,
-    quiet_lightning,
-    takes_batch_size,
 )
 from lightning_lockstep.experiments.failures import reason
+from lightning_lockstep.experiments.global_batch import BatchCheck, batch_size_for_data
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.logged import Logged, choose_monitor
 from lightning_lockstep.experiments.measure import Meter, fill_in
+from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
+from lightning_lockstep.experiments.step_timer import StepTimer
+from lightning_lockstep.experiments.training import split_dependent_layers, training_hash
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
@@ -44,16 +46,20 @@ def train(job: Job, tests: bool = True) -> Result:
     result.notes = [*job.notes, *_unused_settings(job)]
     for note in result.notes:
         warnings.warn(note, LockstepWarning, stacklevel=1)
-    data = build_data(job, _loader_batch_size(job))
+    data = build_data(job, batch_size_for_data(job))
     model = build_model(job, data)
     result.initial_weights = _fingerprint(model)
 
-    meter, logged = Meter(job.config["warmup_steps"]), Logged()
+    meter = Meter(job.config["warmup_steps"])
+    logged = Logged()
+    batch_check = BatchCheck(job)
+    step_timer = StepTimer()
+    callbacks = (batch_check, meter, logged, step_timer)
     accelerator = "cuda" if job.hardware == "cuda" else "cpu"
     with quiet_lightning():
         strategy = build_strategy(job, torch.device("cuda:0" if accelerator == "cuda" else "cpu"))
         trainer = build_trainer(
-            job, meter, logged, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
+            job, *callbacks, strategy=strategy, accelerator=accelerator, devices=job.devices // job.nodes
         )
         if checkpoint := job.config["ckpt_path"]:
             _refuse_damaged_checkpoint(str(checkpoint), trainer.strategy)
@@ -63,7 +69,14 @@ def train(job: Job, tests: bool = True) -> Result:
     result.metric_curves = logged.curves
     result.metrics = {name: curve[-1][1] for name, curve in logged.curves.items()} | result.test_metrics
     choose_monitor(result, job.config, trainer)
-    fill_in(result, meter.ranks, timed=job.hardware != "simulated")
+    is_timed = job.hardware != "simulated"
+    fill_in(result, meter.ranks, is_timed)
+    if is_timed:
+        step_timer.fill_in(result, strategy)
+    result.notes += batch_check.notes_after_fit(result.batch_size)
+    global_batch = job.config["batch_size"] if batch_check.is_asked else result.batch_size
+    result.training_hash = training_hash(job.config, str(job.folder), global_batch)
+    result.split_dependent_layers = split_dependent_layers(model, bool(job.config["trainer"].get("sync_batchnorm")))
     result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)
     if result.train_loss is None:  # under manual optimization a step need not return its loss
         result.train_loss = meter.logged_loss
@@ -86,26 +99,8 @@ def is_lightning_ddp(job: Job) -> bool:
     return job.target("strategy") is DDPStrategy
 
 
-def _loader_batch_size(job: Job) -> int:
-    """The config's `batch_size` is global. Unless the strategy splits batches, each loader gets a rank's part."""
-    batch_size, target = job.config["batch_size"], job.target("strategy")
-    splits = job.config["strategy"].get(
-        "split_batches", not (isinstance(target, type) and issubclass(target, DDPStrategy))
-    )
-    if splits:
-        return batch_size
-    if batch_size % job.replicas:
-        raise ConfigurationError(
-            f"strategy={job.names['strategy']} gives each rank an equal batch, and batch_size={batch_size} is not a "
-            f"multiple of replicas={job.replicas}. Change either, or use strategy=ddp."
-        )
-    return batch_size // job.replicas
-
-
 def _unused_settings(job: Job) -> list[str]:
     notes = list(job.ignored.values())
-    if "batch_size" in job.overrides and not takes_batch_size(job):
-        notes.append(f"batch_size has no effect, since {job.names['data']} takes no argument of that name.")
     hook_applies = job.config["strategy"].get("ddp_comm_hook") and (job.hardware == "cuda" or not is_lightning_ddp(job))
     if job.config["comm_hook"]["hook"] and not hook_applies:
         notes.append(f"comm_hook has no effect under strategy={job.names['strategy']} on this hardware.")

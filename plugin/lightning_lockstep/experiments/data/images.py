@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.data.idx import read_split
@@ -19,9 +19,9 @@ class Images(InMemory):
     def __init__(self, train: Split, test: Split, batch_size: int, seed: int):
         mean, deviation = float(train[0].mean()), float(train[0].std(dtype=np.float32)) or 1.0
 
-        def tensors(images: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+        def tensors(images: np.ndarray, labels: np.ndarray) -> TensorDataset:
             scaled = torch.from_numpy(images.astype(np.float32)).sub_(mean).div_(deviation)
-            return scaled.unsqueeze(1), torch.from_numpy(labels.astype(np.int64))
+            return TensorDataset(scaled.unsqueeze(1), torch.from_numpy(labels.astype(np.int64)))
 
         super().__init__(tensors(*train), tensors(*test), batch_size, seed)
         self.input_shape = (1, *train[0].shape[1:])

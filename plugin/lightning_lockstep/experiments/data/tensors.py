@@ -1,11 +1,11 @@
 """What the built-in data sets share: tensors in memory, served in an order that depends on the seed alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler
 
 
 class EpochSampler(RandomSampler):
@@ -14,7 +14,7 @@ class EpochSampler(RandomSampler):
     Lightning's `ddp` puts that sampler in place of any RandomSampler, so it sees the same global batches as the rest.
     """
 
-    def __init__(self, dataset: TensorDataset, seed: int):
+    def __init__(self, dataset: Any, seed: int):
         super().__init__(dataset)
         self.seed = seed
         self.epoch = 0
@@ -30,15 +30,17 @@ class EpochSampler(RandomSampler):
 class InMemory(LightningDataModule):
     """(inputs, labels) for training and for testing. Files are read at once, so a bad one fails before ranks start."""
 
-    def __init__(self, train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor], batch_size: int, seed: int):
+    def __init__(self, train_set: Any, test_set: Any, batch_size: int, seed: int, collate: Callable | None = None):
         super().__init__()
-        self.train_set = TensorDataset(*train)
-        self.test_set = TensorDataset(*test)
+        self.train_set = train_set
+        self.test_set = test_set
         self.batch_size = batch_size
         self.seed = seed
+        self.collate = collate
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, self.batch_size, sampler=EpochSampler(self.train_set, self.seed))
+        sampler = EpochSampler(self.train_set, self.seed)
+        return DataLoader(self.train_set, self.batch_size, sampler=sampler, collate_fn=self.collate)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self.test_set, self.batch_size)
+        return DataLoader(self.test_set, self.batch_size, collate_fn=self.collate)

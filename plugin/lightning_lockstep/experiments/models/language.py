@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.data.lines import PADDING_LABEL
 
 
 class LanguageModel(LightningModule):
@@ -44,20 +45,23 @@ class LanguageModel(LightningModule):
         self._fill_tables(but=self._remote)
 
     def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and the guess at the token after it."""
+        """Each token's loss, which is 0 for padding, and the guess at the token after it."""
         states, _ = self.lstm(self.embedding(tokens))
         return self.decoder(states, labels)
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        loss = self(*batch)[0].mean()
+        tokens, labels = batch
+        losses, _ = self(tokens, labels)
+        loss = losses.sum() / (labels != PADDING_LABEL).sum()
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
     def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         tokens, labels = batch
         losses, guesses = self(tokens, labels)
-        figures = {"test_loss": losses.mean(), "test_accuracy": (guesses == labels).float().mean()}
-        self.log_dict(figures, sync_dist=True, batch_size=len(labels))
+        count = (labels != PADDING_LABEL).sum()
+        figures = {"test_loss": losses.sum() / count, "test_accuracy": (guesses == labels).sum() / count}
+        self.log_dict(figures, sync_dist=True, batch_size=int(count))
 
     def configure_optimizers(self) -> Any:
         return torch.optim.Adam(self.parameters(), lr=self.lr)

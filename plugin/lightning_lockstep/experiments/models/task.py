@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_lockstep.experiments.data.lines import PADDING_LABEL
+
 
 class Classifier(LightningModule):
     """Trains `network` on (inputs, labels) batches, with one label for each image or for each token.
 
-    The network's scores have the labels' shape and then one dimension for the classes.
+    The network's scores have the labels' shape and then one dimension for the classes. A label of -100 is padding.
     """
 
     def __init__(self, network: nn.Module, lr: float = 3e-3, weight_decay: float = 0.01):
@@ -22,7 +24,7 @@ class Classifier(LightningModule):
         self.network = network
         self.lr = lr
         self.weight_decay = weight_decay
-        self.accuracy = MulticlassAccuracy(average="micro", validate_args=False)
+        self.accuracy = MulticlassAccuracy(average="micro", ignore_index=PADDING_LABEL, validate_args=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
@@ -36,7 +38,8 @@ class Classifier(LightningModule):
         scores, labels = self._scores_and_labels(batch)
         self.accuracy.update(scores.argmax(dim=1), labels)
         self.log("test_accuracy", self.accuracy)
-        self.log("test_loss", functional.cross_entropy(scores, labels), sync_dist=True, batch_size=len(labels))
+        count = int((labels != PADDING_LABEL).sum())
+        self.log("test_loss", functional.cross_entropy(scores, labels), sync_dist=True, batch_size=count)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.lr, weight_decay=self.weight_decay)

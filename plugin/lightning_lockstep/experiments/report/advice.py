@@ -1,38 +1,27 @@
-"""Which job to use: the best by its result, and among those that are level, by speed and by memory."""
+"""Which job to use: among those whose training has the best result, the fastest and the one with least memory."""
 
-from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from statistics import mean, median
 
-from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
+from lightning_lockstep.experiments.report.comparison import MOST_LISTED, Comparison, Row, listed, rate, too_close
+from lightning_lockstep.experiments.report.trainings import Trainings
 
-# Two results count as level if their gap is below this share of the best, this least gap, or that of repeated jobs.
-_RESULT_MARGIN, _LEAST_RESULT_GAP = 0.02, 1e-3
 _BATCH_MARGIN = 1.05
-_PEAK_MARGIN, _LEAST_PEAK_GAP_BYTES = 1.25, 32e6
-MOST_LISTED = 6
+_PEAK_MARGIN = 1.25
+_LEAST_PEAK_GAP_BYTES = 32e6
 
 
 def advice(comparison: Comparison) -> str:
     if len(comparison.finished) < 2:
         return "there is nothing to choose, as fewer than two jobs finished."
-    groups = _repeats(comparison)
-    if len(groups) < 2:
+    trainings = Trainings(comparison)
+    if len(trainings.options) < 2:
         return "there is nothing to choose, as the jobs differ only in their seed or in keys that have no effect."
-    rows, ranking = _best_by_result(groups)
-    if ranking and len(rows) == 1:
-        return f"use {rows[0].label}. {ranking}"
+    rows, ranking = _best_by_result(trainings)
     choices = _by_speed_and_memory(Comparison(rows))
-    if ranking:
-        choices = choices or f"use {listed(rows, 'or')}"
-        return f"{choices}. {ranking}"
-    return f"{choices}." if choices else "these figures favour none of the jobs."
-
-
-def rate(row: Row) -> float:
-    return row.result.samples_per_second or 0.0
+    if not choices and len(rows) < len(trainings.options):
+        choices = f"use {listed(rows, 'or')}"
+    return f"{choices}. {ranking}".strip() if choices else "these figures favour none of the jobs."
 
 
 def peak(row: Row) -> int:
@@ -43,61 +32,20 @@ def by_speed(comparison: Comparison) -> list[Row]:
     return sorted((row for row in comparison.finished if rate(row)), key=rate, reverse=True)
 
 
-def too_close(faster: Row, slower: Row) -> bool:
-    lowest = min(faster.result.samples_per_second_quartiles or [rate(faster)])
-    return lowest <= max(slower.result.samples_per_second_quartiles or [rate(slower)])
-
-
-def listed(rows: list[Row], word: str) -> str:
-    labels = [row.label for row in rows]
-    if len(labels) > MOST_LISTED:
-        labels[MOST_LISTED - 1 :] = [f"{len(labels) - MOST_LISTED + 1} others"]
-    *others, last = labels
-    return f"{', '.join(others)} {word} {last}" if others else last
-
-
-def _repeats(comparison: Comparison) -> dict[str, list[Row]]:
-    """Group the jobs that differ only in their seed or in keys without effect, under a label for each group."""
-    groups = defaultdict(list)
-    for row in comparison.finished:
-        settings = {key: value for key, value in row.swept.items() if key not in ("seed", *row.result.ignored_keys)}
-        groups[describe(row.result.strategy, settings)].append(row)
-    return groups
-
-
-def _merge_repeats(label: str, rows: list[Row]) -> Row:
-    """Make one row of repeated jobs, with their median speed and a spread that covers them all."""
-    if len(rows) == 1 or not all(map(rate, rows)):
-        return replace(rows[0], label=label)
-    ends = [end for row in rows for end in row.result.samples_per_second_quartiles or [rate(row)]]
-    speeds = {"samples_per_second": median(map(rate, rows)), "samples_per_second_quartiles": [min(ends), max(ends)]}
-    return replace(rows[0], label=label, result=replace(rows[0].result, **speeds))  # type: ignore[arg-type]
-
-
-def _best_by_result(groups: dict[str, list[Row]]) -> tuple[list[Row], str]:
-    """Return the jobs that are level with the best, and a sentence that ranks all jobs, or "" if all are level."""
-    rows = {label: _merge_repeats(label, group) for label, group in groups.items()}
-    results = [row.result for group in groups.values() for row in group]
-    monitor = results[0].monitor if len({(each.monitor, each.monitor_mode) for each in results}) == 1 else None
-    sign = -1 if monitor and results[0].monitor_mode == "max" else 1
-    values = {
-        label: [row.result.metrics.get(monitor) if monitor else row.result.train_loss for row in group]
-        for label, group in groups.items()
-    }
-    finite = {label: [v for v in found if v is not None] for label, found in values.items() if None not in found}
-    if not finite:
-        return list(rows.values()), ""
-    means = dict(sorted(((label, mean(found)) for label, found in finite.items()), key=lambda pair: sign * pair[1]))
-    best = next(iter(means.values()))
-    noise = max(_LEAST_RESULT_GAP, _RESULT_MARGIN * abs(best), *(max(found) - min(found) for found in finite.values()))
-    level = [rows[label] for label, value in means.items() if abs(value - best) <= noise]
-    if len(level) == len(rows):
-        return list(rows.values()), ""
-    places = [f"{label} ({value:.4g})" for label, value in means.items()]
-    places += [f"{label} (no finite value)" for label in rows if label not in means]
+def _best_by_result(trainings: Trainings) -> tuple[list[Row], str]:
+    """Return the jobs whose training is level with the best, and a sentence that ranks all, or "" if all are level."""
+    ranked = trainings.ranked()
+    if not ranked:
+        return [option.row for option in trainings.options], ""
+    level = [training for training in ranked if trainings.are_level(ranked[0].value, training.value)]
+    rows = [option.row for training in level for option in training.finite]
+    if len(level) == len(trainings.all):
+        return rows, ""
+    places = [f"{training.label} ({training.value:.4g})" for training in ranked]
+    places += [f"{training.label} (no finite value)" for training in trainings.all if not training.finite]
     if len(places) > MOST_LISTED:
         places[MOST_LISTED - 1 : -1] = [f"{len(places) - MOST_LISTED} others"]
-    return level, f"By the last {monitor or 'train loss'}, best first: {', '.join(places)}."
+    return rows, f"By the last {trainings.metric}, best first: {', '.join(places)}."
 
 
 def _by_speed_and_memory(comparison: Comparison) -> str:

@@ -20,6 +20,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from lightning_lockstep.experiments.report.comparison import Comparison, Row, describe
 from lightning_lockstep.experiments.report.tables import distinct
+from lightning_lockstep.timing.clock import Part
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # labels come from configs, and may hold dollar signs
@@ -37,6 +38,18 @@ _STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
+# Computing is blue, and lost time is warm.
+_PART_COLOURS = {
+    Part.DATA: "#e69f00",
+    Part.FORWARD: "#56b4e9",
+    Part.BACKWARD: "#0072b2",
+    Part.UPDATE: "#003f63",
+    Part.EXCHANGE: "#cc79a7",
+    Part.WAITING: "#d55e00",
+    Part.OTHER: "#bbbbbb",
+}
+_MOST_RANKS_DRAWN = 4
+_TIGHT_LEGEND: dict[str, Any] = {"handlelength": 1, "columnspacing": 1, "labelspacing": 0.2, "borderaxespad": 0}
 _DASHES = ("-", (0, (4, 2)), (0, (1, 2)), "-.")
 _CURVE_POINTS = 300
 _PANEL_INCHES = (6.0, 3.6)
@@ -157,6 +170,46 @@ def _busy_share(axes: Axes, comparison: Comparison) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
+def _step_times(axes: Axes, comparison: Comparison) -> None:
+    """A cluster of stacked bars for each job, a bar for each of its ranks."""
+    rows = comparison.having("step_times")
+    drawn = [_ranks_to_draw(row.result.step_times or []) for row in rows]
+    height = 0.75 / max(2, *map(len, drawn))
+    for place, ranks in enumerate(drawn):
+        places = place + (np.arange(len(ranks)) - (len(ranks) - 1) / 2) * height
+        left_ms = np.zeros(len(ranks))
+        for part, colour in _PART_COLOURS.items():
+            widths_ms = np.array([own.get(part, 0.0) * 1000 for own in ranks])
+            axes.barh(places, widths_ms, height * 0.9, left=left_ms, color=colour)
+            left_ms += widths_ms
+        total = f"{left_ms.max():,.{0 if left_ms.max() >= 100 else 1}f}"
+        axes.annotate(total, (left_ms.max(), place), xytext=(5, 0), textcoords="offset points", va="center")
+    # A job with step times and no busy share is one whose waits are not told from its computing.
+    hides_waits = [row.result.busy_share is None and len(row.result.step_times or []) > 1 for row in rows]
+    labels = [_short(row.label, 30) + " *" * hides for row, hides in zip(rows, hides_waits, strict=True)]
+    axes.set_yticks(range(len(rows)), labels)
+    caption = "milliseconds, one bar for each rank"
+    if any(len(row.result.step_times or []) > _MOST_RANKS_DRAWN for row in rows):
+        caption += ", or for those that wait least and most"
+    if any(hides_waits):
+        caption += "\n* forward and backward include waits"
+    axes.set_xlabel(caption)
+    axes.set_title("Where a step's time goes", pad=34)
+    samples = [Patch(color=colour) for colour in _PART_COLOURS.values()]
+    names = [part.value for part in _PART_COLOURS]
+    axes.legend(samples, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, **_TIGHT_LEGEND)
+    axes.set_xlim(0, 1.13 * max(sum(own.values()) * 1000 for ranks in drawn for own in ranks) or 1)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.grid(axis="x")
+
+
+def _ranks_to_draw(ranks: list[dict[str, float]]) -> list[dict[str, float]]:
+    if len(ranks) <= _MOST_RANKS_DRAWN:
+        return ranks
+    by_waiting = sorted(ranks, key=lambda own: own.get(Part.WAITING, 0.0))
+    return [by_waiting[0], by_waiting[-1]]
+
+
 def _loss(axes: Axes, comparison: Comparison) -> None:
     rows = comparison.having("loss_curve")
     window = math.ceil(max(len(row.result.loss_curve) for row in rows) / _CURVE_POINTS)
@@ -224,6 +277,7 @@ def _scaling(axes: Axes, comparison: Comparison) -> None:
 
 _CHARTS: dict[str, tuple[Callable[[Comparison], object], Callable[[Axes, Comparison], None]]] = {
     "throughput": (lambda comparison: comparison.having("samples_per_second"), _throughput),
+    "step_times": (lambda comparison: comparison.having("step_times"), _step_times),
     "memory": (lambda comparison: comparison.having("peak_bytes"), _memory),
     "busy_share": (lambda comparison: comparison.having("busy_share"), _busy_share),
     "loss": (lambda comparison: comparison.having("loss_curve"), _loss),

@@ -8,6 +8,10 @@ from pathlib import Path
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.result import FILE, Result
 
+MOST_LISTED = 6
+# Under its key `ddp`, readers would take our strategy for Lightning's.
+STRATEGY_LABELS = {"ddp": "Lockstep", "lockstep": "Lockstep", "balanced": "Lockstep with balance_by"}
+
 
 @dataclass
 class Row:
@@ -73,4 +77,27 @@ def job_folders(folder: Path) -> list[Path]:
 
 
 def describe(strategy: str, settings: dict[str, str]) -> str:
-    return " ".join([strategy, *(f"{key}={value}" for key, value in settings.items())])
+    name = STRATEGY_LABELS.get(strategy, strategy)
+    return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
+
+
+def with_label(strategy: str) -> str:
+    """A strategy's key, and what the report calls it if that is something else."""
+    return f"{strategy} ({STRATEGY_LABELS[strategy]})" if strategy in STRATEGY_LABELS else strategy
+
+
+def listed(rows: list[Row], word: str) -> str:
+    labels = [row.label for row in rows]
+    if len(labels) > MOST_LISTED:
+        labels[MOST_LISTED - 1 :] = [f"{len(labels) - MOST_LISTED + 1} others"]
+    *others, last = labels
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def rate(row: Row) -> float:
+    return row.result.samples_per_second or 0.0
+
+
+def too_close(faster: Row, slower: Row) -> bool:
+    lowest = min(faster.result.samples_per_second_quartiles or [rate(faster)])
+    return lowest <= max(slower.result.samples_per_second_quartiles or [rate(slower)])

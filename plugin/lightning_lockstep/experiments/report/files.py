@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lockstep.experiments.report.charts import NAMES, figures
-from lightning_lockstep.experiments.report.comparison import Comparison
+from lightning_lockstep.experiments.report.comparison import Comparison, with_label
 from lightning_lockstep.experiments.report.tables import table
 from lightning_lockstep.experiments.report.verdicts import verdict
 from lightning_lockstep.experiments.result import Result
+from lightning_lockstep.timing.clock import Part
 
-_NOT_IN_CSV = ("format", "overrides", "test_metrics", "metrics", "metric_curves", "loss_curve")
+_NOT_IN_CSV = ("format", "overrides", "test_metrics", "metrics", "metric_curves", "loss_curve", "step_times")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere; }
@@ -33,7 +34,7 @@ img { width: 100%; }
 """
 _METHOD = (
     "Throughput is the median over ten stretches of the run, without start-up, warm-up and validation. "
-    "A device is busy while it computes, and not while it waits for the others. "
+    "A device is busy in forward, backward and the update, and not while it waits for data or for the others. "
     "Simulated memory counts the tensors on each device in two training steps, without an allocator's overhead."
 )
 
@@ -87,7 +88,7 @@ def _shared_settings(comparison: Comparison) -> str:
         for row in comparison.finished
     ]
     shared = [
-        f"{key}={value}"
+        f"{key}={with_label(value) if key == 'strategy' else value}"
         for key, value in (settings[0] if settings else {}).items()
         if value is not None and all(other.get(key) == value for other in settings)
     ]
@@ -99,11 +100,14 @@ def _write_csv(comparison: Comparison, file: Path) -> None:
     swept = list(dict.fromkeys(key for row in comparison.rows for key in row.swept if key not in columns))
     with file.open("w", newline="", encoding="utf-8", errors="replace") as stream:
         writer = csv.writer(stream)
-        taken, metrics = {"job", "folder", *swept, *columns}, comparison.metric_names
+        timed = [f"{part}_s" for part in Part]
+        taken = {"job", "folder", *swept, *columns, *timed}
+        metrics = comparison.metric_names
         named = [f"logged {name}" if name in taken else name for name in metrics]
-        writer.writerow(map(_cell, ["job", "folder", *swept, *columns, *named]))
+        writer.writerow(map(_cell, ["job", "folder", *swept, *columns, *timed, *named]))
         for row in comparison.rows:
             values = [*map(row.swept.get, swept), *(getattr(row.result, column) for column in columns)]
+            values += [[own.get(part) for own in row.result.step_times or []] for part in Part]
             writer.writerow(map(_cell, [row.label, row.folder, *values, *map(row.result.metrics.get, metrics)]))
 
 

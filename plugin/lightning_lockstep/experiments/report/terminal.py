@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
 
-from lightning_lockstep.experiments.report.comparison import Comparison
+from lightning_lockstep.experiments.report.comparison import Comparison, with_label
 from lightning_lockstep.experiments.report.files import write
 from lightning_lockstep.experiments.report.tables import cells, table
 from lightning_lockstep.experiments.report.verdicts import verdict
@@ -33,7 +33,7 @@ def publish(comparison: Comparison, folder: Path) -> None:
 
 def print_summary(result: Result, folder: Path) -> None:
     grid = RichTable.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    grid.add_row("job", f"strategy={result.strategy} model={result.model} data={result.data}")
+    grid.add_row("job", f"strategy={with_label(result.strategy)} model={result.model} data={result.data}")
     for name, text in cells(result).items():
         grid.add_row(name, text)
     console = _console()

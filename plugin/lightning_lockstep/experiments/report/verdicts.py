@@ -3,8 +3,9 @@
 from collections import defaultdict
 from itertools import takewhile, zip_longest
 
-from lightning_lockstep.experiments.report.advice import MOST_LISTED, advice, by_speed, listed, peak, rate, too_close
-from lightning_lockstep.experiments.report.comparison import Comparison, Row
+from lightning_lockstep.experiments.report import remarks
+from lightning_lockstep.experiments.report.advice import advice, by_speed, peak
+from lightning_lockstep.experiments.report.comparison import MOST_LISTED, Comparison, Row, listed, rate, too_close
 from lightning_lockstep.experiments.report.tables import speed_at_largest
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
@@ -22,7 +23,11 @@ def verdict(comparison: Comparison) -> list[str]:
         f"{len(failed)} of {len(comparison.rows)} jobs failed: {', '.join(failed)}." if failed else "",
         *_notes(comparison),
         _curves(comparison),
+        remarks.unequal_batches(comparison),
+        *remarks.result_gaps(comparison),
         _speed(comparison),
+        *remarks.balance_gains(comparison),
+        *remarks.lost_time(comparison),
         _hardware(comparison),
         _memory(comparison),
         *map(_output_device, comparison.having("output_device")[:_MOST_OUTPUT_DEVICES]),
@@ -57,8 +62,14 @@ def _curves(comparison: Comparison) -> str:
     if gap <= _CURVE_TOLERANCE:
         return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
     amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
-    drift = _drift(first, other)
+    drift = _drift(first, other) or _coinciding(groups[0] if len(groups) == 1 else [])
     return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}.{drift}"
+
+
+def _coinciding(rows: list[Row]) -> str:
+    """One job that goes its own way must not hide that the others agree."""
+    agreeing = max(([row for row in rows if _gap(one, row) <= _CURVE_TOLERANCE] for one in rows), key=len, default=[])
+    return f" Those of {listed(agreeing, 'and')} do." if len(agreeing) > 1 else ""
 
 
 def _drift(first: Row, other: Row) -> str:
