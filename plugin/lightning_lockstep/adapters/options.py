@@ -60,8 +60,6 @@ class Options(Settings):
     gather_predictions: bool
     loss_weight: Callable[[Any], Any] | None = None
     rescue_dir: Path | None = None
-    balance_by: str | Callable[[Any], Any] | None = None
-    batch_cost: str = "padded"
     print_step_times: bool = False
 
     @classmethod

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.collectives.user_calls import UserCollectives, is_a_size
+from lightning_lockstep.collectives.user_calls import TOO_LATE_TO_UNBALANCE, UserCollectives, is_a_size
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.rows import padded
 from lightning_lockstep.errors import LockstepError
@@ -33,7 +33,10 @@ class PaddedAllGather:
     def tensor(self, gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, group: Any) -> torch.Tensor:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
+            batch = self._collectives.batch_in_hand()
+            follows_sizes = batch is not None and batch.last_call_sent_size
             self._collectives.announce(tensor.shape if self._feeds_loss(tensor) else (), is_a_size(tensor))
+            self._collectives.check_balance(not (follows_sizes or is_a_size(tensor)))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
             with self._collectives.announced():
                 result = gather(tensor if shapes.count(shapes[0]) == len(shapes) else self._pad(tensor, shapes))
@@ -68,13 +71,17 @@ class PaddedAllGather:
         lengths = self._agreement.exchange(_NAME, len(data))
         if min(lengths) == max(lengths):
             return data
+        self._collectives.check_balance(counts_on_equal_batches=True)
         data = self._borrow(data, lengths)
         return [data[index % len(data)] for index in range(max(lengths))]
 
     def _borrow(self, data: Any, lengths: list[int]) -> Any:
         """`data`, or on a rank that has nothing to repeat, the longest rank's."""
         fix = "For an exact result use `lightning_lockstep.gather(outputs)`, `self.log` or a torchmetrics Metric."
-        if in_batch := self._collectives.batch_in_hand() is not None:
+        batch = self._collectives.batch_in_hand()
+        if batch is not None and batch.plan.is_balanced:
+            raise LockstepError(f"all_gather got {lengths} entries on the ranks. {TOO_LATE_TO_UNBALANCE}")
+        if in_batch := batch is not None:
             fix = (
                 "`lightning_lockstep.gather(x)` repeats nothing. If the step counts on equal batches, as to find its "
                 'own rows, pass last_batch="pad" to the strategy.'

@@ -26,7 +26,15 @@ class Batch:
     loader: int = 0
     is_standing_in: bool = False
     has_idle_ranks: bool = False  # Some rank waits to hear whether it may sit this batch out.
+    can_restart: bool = False  # The loop can still take back what the batch has done, and begin it again.
     calls: int = 0  # of collectives
     sent_values: bool = False  # The user's code has called torch.distributed for more than a barrier.
     last_call_sent_size: bool = False  # The latest collective sent one whole number, such as a length.
     collective_outputs: list[torch.Tensor] = field(default_factory=list)  # Their backward is a collective too.
+
+
+class NeedsEqualBatches(BaseException):
+    """Raised on all ranks in the place of a collective, so that the loop begins a balanced batch again as a plain one.
+
+    It is no `Exception`, so that it passes the step's own handlers.
+    """

@@ -7,6 +7,7 @@ one, so the sum of the ranks' gradients is one process's, and each rank takes it
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -14,7 +15,9 @@ from lightning_lockstep.collectives.batch import Batch
 from lightning_lockstep.collectives.outputs import NAME, Outputs, no_rows
 from lightning_lockstep.collectives.user_calls import UserCollectives
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.data.columns import concatenate, is_column, leaves_by_path, map_leaves
+from lightning_lockstep.data.columns import concatenate, is_column, leaves_by_path, map_leaves, pick_rows
+from lightning_lockstep.data.data_order import rows_in_data_order
+from lightning_lockstep.data.division import Division
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -58,6 +61,7 @@ class Gatherer:
         self.is_weighted = is_weighted
         self.outputs = Outputs(agreement, notices)
         self._collectives = collectives
+        self._notices = notices
         self._calls = 0
         self._is_chained = False
         _open.append(self)
@@ -104,7 +108,26 @@ class Gatherer:
             )
             self._collectives.note_output(handle)
             results.update(zip(differentiable, tensors, strict=True))
+        if batch.plan.is_balanced:
+            for path, result in results.items():
+                results[path] = self._in_data_order(path, result, [_length(theirs[path]) for theirs in everyone], batch)
         return map_leaves(lambda path, _: results[path], value)
+
+    def _in_data_order(self, path: str, column: Any, lengths: list[int], batch: Batch) -> Any:
+        """The ranks' rows have come rank after rank. With several loaders, their numbers show whose they are."""
+        plans = batch.plan.parts or (batch.plan,)
+        orders = [rows_in_data_order(plan.division or Division.plain(plan.counts), lengths) for plan in plans]
+        fitting = [order for order in orders if order is not None]
+        if fitting and all(np.array_equal(order, fitting[0]) for order in fitting):
+            return pick_rows(column, fitting[0])
+        if max(lengths) > 1:  # A single row is the rank's own statistic.
+            self._notices.once(
+                "balanced rows",
+                f"gather got {lengths} rows of {path} from a balanced batch, and cannot tell which samples they belong "
+                "to, so they come rank after rank. For the data's order, give it one row for each of a loader's "
+                "samples, and select after gathering.",
+            )
+        return column
 
     def _anchor(self, batch: Batch) -> torch.Tensor:
         """An input with which a rank takes part in backward even if its own tensors need no gradient."""
@@ -219,6 +242,10 @@ def _describe(column: Any) -> Any:
     if not isinstance(column, torch.Tensor):
         return column
     return _Form(tuple(column.shape), column.dtype, column.requires_grad and torch.is_grad_enabled())
+
+
+def _length(described: Any) -> int:
+    return described.shape[0] if isinstance(described, _Form) else len(described)
 
 
 def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:

@@ -4,6 +4,7 @@ Nothing in an output says which batch it is of. So the ranks' numbers of outputs
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum, auto
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data import structures
 from lightning_lockstep.data.columns import ARRAYS, concatenate, in_turns, is_column, leaves_by_path, map_leaves
+from lightning_lockstep.data.data_order import OrderError, outputs_in_data_order
 from lightning_lockstep.data.history import History, Span, multiple, positions, spans
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
@@ -26,7 +28,7 @@ class Outputs:
     def __init__(self, agreement: Agreement, notices: Notices) -> None:
         self._agreement = agreement
         self._notices = notices
-        self.history = History()
+        self.history = History(agreement.rank, agreement.size)
 
     def gather(self, value: Any, loader: int | None) -> Any:
         """All ranks call this."""
@@ -109,7 +111,7 @@ class _Merger:
             )
         whole = concatenate(filled)
         if fit := _best(self._fits_of_rows(lengths), path):
-            return whole[fit.order]
+            return whole[self._order_of(fit)]
         if max(lengths) > 1:  # a single row is the rank's own statistic
             self._mention_no_fit(path, lengths, "rank after rank")
         return whole
@@ -123,17 +125,37 @@ class _Merger:
             if max(lengths) > 1:
                 self._mention_no_fit(path, lengths, "in turns, one from each rank")
             return in_turns(lists)
-        kept = [entries[position] for position in fit.order]
-        return kept if fit.batches is None else self._as_batches(kept, fit.batches, can_join=fit.is_confirmed)
+        kept = [entries[position] for position in self._order_of(fit)]
+        return kept if fit.batches is None else self._as_batches(kept, fit.batches, fit.span, fit.is_confirmed)
 
-    def _as_batches(self, entries: list[Any], batches: np.ndarray, can_join: bool) -> list[Any]:
+    def _order_of(self, fit: _Fit) -> np.ndarray:
+        if fit.unit in (_Unit.SAMPLE, _Unit.PART_OF_A_SAMPLE):
+            with self._mentioning_lost_order():
+                return fit.span.in_data_order(fit.order, len(fit.order) // max(1, int(fit.span.counts.sum())))
+        return fit.order
+
+    def _as_batches(self, entries: list[Any], batches: np.ndarray, span: Span, can_join: bool) -> list[Any]:
         """Join the ranks' parts of each batch into one entry, as in one process, or keep them apart if that fails."""
         parts: dict[int, list[Any]] = {}
         for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
             parts.setdefault(number, []).append(self._without_padding(entry, rows, count) if count < rows else entry)
-        if can_join and all(_form(entry) == _form(batch[0]) for batch in parts.values() for entry in batch[1:]):
-            return list(map(_join, parts.values()))
-        return list(chain.from_iterable(parts.values()))
+        can_join &= all(_form(entry) == _form(batch[0]) for batch in parts.values() for entry in batch[1:])
+        for number, outputs in parts.items():
+            with self._mentioning_lost_order():
+                if (division := span.division(number)) is not None:
+                    parts[number] = outputs_in_data_order(division, outputs, span.counts[number])
+        return list(map(_join, parts.values())) if can_join else list(chain.from_iterable(parts.values()))
+
+    @contextmanager
+    def _mentioning_lost_order(self) -> Iterator[None]:
+        try:
+            yield
+        except OrderError as error:
+            self._notices.once(
+                "balanced outputs",
+                f"gather cannot put the outputs of balanced batches in the data's order, since {error}. Within each "
+                "global batch they come rank after rank.",
+            )
 
     def _without_padding(self, entry: Any, rows: int, count: int) -> Any:
         if not _has_a_row_each(entry, rows):
@@ -207,10 +229,12 @@ def _best(fits: Iterable[_Fit], path: str) -> _Fit | None:
 
 
 def _are_alike(first: _Fit, second: _Fit) -> bool:
+    is_same_order = np.array_equal(first.order, second.order)
+    is_same_order &= [*filter(None, first.span.divisions)] == [*filter(None, second.span.divisions)]
     if first.batches is None or second.batches is None:
-        return np.array_equal(first.order, second.order)
+        return is_same_order
     paddings = (fit[:, 0] - fit[:, 1] for fit in (first.batches, second.batches))
-    return np.array_equal(first.order, second.order) and np.array_equal(*paddings)
+    return is_same_order and np.array_equal(*paddings)
 
 
 def _join(entries: Sequence[Any]) -> Any:

@@ -7,6 +7,8 @@ and so do those that hooks make between batches from then on.
 A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
 reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
 A call just after a gather or maximum of one integer never is, and neither is `self.all_gather` outside the step.
+
+With `balance_by`, a stage is left unbalanced once a call may count on equal batches, as a mean of means does.
 """
 
 import threading
@@ -17,7 +19,7 @@ from typing import Any
 
 import torch
 
-from lightning_lockstep.collectives.batch import Batch, Stage
+from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.interception import Call, Interception
 from lightning_lockstep.comm.phases import Phase
@@ -27,7 +29,11 @@ from lightning_lockstep.data.readers import Padding
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
-_FIELD = Field("the user's collectives", 4)
+_FIELD = Field("the user's collectives", 5)
+TOO_LATE_TO_UNBALANCE = (
+    "balance_by has given the ranks unequal batches, and here it is too late to begin the batch again. Use "
+    "`lightning_lockstep.gather(x)`, which takes any lengths, or leave balance_by out."
+)
 
 
 class UserCollectives:
@@ -41,12 +47,14 @@ class UserCollectives:
         self,
         agreement: Agreement,
         always_pads: bool,
+        balances: bool,
         notices: Notices,
         watched: Callable[[], tuple[Batch, bool] | None],
         in_hand: Callable[[], Batch | None],
     ) -> None:
         self._agreement = agreement
         self._always_pads = always_pads
+        self._balances = balances
         self._notices = notices
         self._watched = watched
         self._in_hand = in_hand
@@ -55,12 +63,15 @@ class UserCollectives:
         # cannot be told from what Lightning does.
         self.has_summed = False
         self.is_in_users_loop = False
-        # All ranks agree on the next four.
+        # All ranks agree on the next five.
         self._padded_stages: set[Stage] = set()
+        self._unbalanced_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
         self._has_been_ragged = False
-        self._wants_padding: set[Stage] = set()  # This rank has found that, and tells the others at the batch's end.
+        # What this rank has found, and tells the others at the batch's end.
+        self._wants_padding: set[Stage] = set()
+        self._wants_equal_batches: set[Stage] = set()
         self._loading: Batch | None = None
         self._is_own_call = False
         self._refuse: Callable[[], Exception] | None = None
@@ -70,6 +81,32 @@ class UserCollectives:
     def pad_from_now_on(self, stages: Iterable[Stage]) -> None:
         """All ranks call this with the stages that were padded in the run that they resume."""
         self._padded_stages.update(stages)
+
+    def unbalance_from_now_on(self, stages: Iterable[Stage]) -> None:
+        """All ranks call this with the same stages."""
+        self._unbalanced_stages.update(stages)
+
+    def needs_equal_batches(self, stage: Stage) -> bool:
+        return stage in self._unbalanced_stages or self.pads(stage)
+
+    def has_seen(self, stage: Stage) -> bool:
+        return stage in self._seen
+
+    def check_balance(self, counts_on_equal_batches: bool, involves_everyone: bool = True) -> None:
+        """Call this before a collective. If any rank's call counts on equal batches, the stage is left unbalanced.
+
+        All ranks then leave a balanced batch here, if the loop can begin it again.
+        """
+        watched = self._watched() if self._balances else None
+        if watched is None or (batch := watched[0]).stage in self._unbalanced_stages:
+            return
+        if not involves_everyone:
+            if counts_on_equal_batches:
+                self._wants_equal_batches.add(batch.stage)
+        elif any(self._agreement.exchange("a collective of the user's", counts_on_equal_batches)):
+            self._unbalanced_stages.add(batch.stage)
+            if batch.can_restart:
+                raise NeedsEqualBatches
 
     def pads(self, stage: Stage) -> bool:
         return self._always_pads or stage in self._padded_stages
@@ -155,18 +192,21 @@ class UserCollectives:
         """Let the ranks that wait sit this batch out. Returns what the others must learn from the batch's record."""
         if batch.has_idle_ranks:
             self._wake(batch, False)
-        return {_FIELD: (batch.calls > 0, batch.sent_values, self.wants_padding(batch.stage), batch.plan.is_ragged)}
+        needs = self.wants_padding(batch.stage), batch.stage in self._wants_equal_batches
+        return {_FIELD: (batch.calls > 0, batch.sent_values, *needs, batch.plan.is_ragged)}
 
     def learn(self, batch: Batch, parts: Parts) -> None:
         """All ranks call this with the record that ended the batch."""
         stage, plan = batch.stage, batch.plan
-        communicated, sent_values, needs_padding, was_ragged = summed(parts, _FIELD.name)
+        communicated, sent_values, needs_padding, needs_equal_batches, was_ragged = summed(parts, _FIELD.name)
         self._seen.add(stage)
         self._has_been_ragged |= was_ragged > 0
         if communicated:
             self._communicating.add(stage)
         if needs_padding:
             self._padded_stages.add(stage)
+        if needs_equal_batches:
+            self._unbalanced_stages.add(stage)
         if not plan.is_ragged:
             return
         if plan.is_padded and not self._always_pads:
@@ -210,6 +250,9 @@ class UserCollectives:
         if self._is_own_call:
             return call.run()
         is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
+        if learns and "barrier" not in call.name:
+            is_everyones = call.group.size() == self._agreement.size and not call.name.startswith(("send", "recv_"))
+            self.check_balance(not batch.last_call_sent_size and _may_count_on_equal_batches(call), is_everyones)
         self._note(batch, learns and _follows_batch_size(call, batch.plan.rows), is_size)
         if not batch.plan.is_ragged:
             return call.run()
@@ -243,6 +286,15 @@ def is_a_size(tensor: torch.Tensor) -> bool:
     return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
+def _may_count_on_equal_batches(call: Call) -> bool:
+    """Any call may, except one that sends a count, a pickle, or one rank's single number."""
+    if not call.tensors:
+        return True
+    tensor = call.tensors[0]
+    is_pickle = tensor.dtype == torch.uint8 and tensor.dim() == 1
+    return not (is_pickle or is_a_size(tensor) or (call.name == "broadcast_" and tensor.numel() == 1))
+
+
 def _follows_batch_size(call: Call, rows: int) -> bool:
     """Guess from one batch whether the call's shape depends on the number of samples.
 
@@ -265,6 +317,8 @@ def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
     )
     if batch.plan.is_padded:
         fix = 'The batch is padded already, as by last_batch="pad", so pad the tensor itself before the call.'
+    if batch.plan.is_balanced:
+        fix = TOO_LATE_TO_UNBALANCE
     return LockstepError(
         f"On a batch with {batch.plan.counts} samples by rank, {batch.stage} or the code around it calls "
         f"torch.distributed's {name.strip('_')} with shapes that differ ({found}). {fix}"

@@ -23,6 +23,7 @@ class Batching(NamedTuple):
     samples: int | None
     batches: int | None
     sampler_rank: int | None
+    lengths_checksum: int = 0  # of the lengths that `balance_by` has found
 
 
 def difference(values: Sequence[Any]) -> str | None:

@@ -50,3 +50,11 @@ def concatenate(columns: Sequence[Any]) -> Any:
     if isinstance(filled[0], ARRAYS):
         return torch.cat(filled) if isinstance(filled[0], torch.Tensor) else np.concatenate(filled)
     return type(filled[0])(chain.from_iterable(filled))
+
+
+def pick_rows(column: Any, rows: np.ndarray) -> Any:
+    if isinstance(column, list | tuple):
+        return type(column)(column[row] for row in rows)
+    if isinstance(column, torch.Tensor):
+        return column.index_select(0, torch.from_numpy(rows).to(column.device, non_blocking=True))
+    return column[rows]

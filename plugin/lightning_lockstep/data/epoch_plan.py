@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.order import Order
 from lightning_lockstep.data.readers import LoaderState
 
@@ -46,13 +47,17 @@ class PlannedStep(NamedTuple):
     """One step's indices for this rank. `own` and `load` are lists of one batch, or empty.
 
     `own` is the rank's part of the step. `load` is what its loader gets: that part, padded or not, or another rank's.
-    `spares` are further batches to load if the collate function drops every sample of that one.
+    `spares` are further batches to load if the collate function drops every sample of that one. A balanced step has
+    a `division`, and the `plain` step that it takes the place of.
     """
 
     counts: list[int]
     own: list[Any]
     load: list[Any]
     spares: list[Any]
+    number: int
+    division: Division | None = None
+    plain: "PlannedStep | None" = None
 
 
 class EpochPlan:
@@ -77,6 +82,9 @@ class EpochPlan:
         self._exhausted = False
         self._seed = 0
         self._steps_ahead = _STEPS_AHEAD + reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
+        self._balancing = reader.balancing if reader.shard.lengths is not None and self._rule.size > 1 else None
+        self._least_samples = self._balancing.least_samples() if self._balancing else 1
+        self._trial_step = self.position if self._balancing and self._balancing.tries_first else None
 
     @property
     def has_loads(self) -> bool:
@@ -109,6 +117,13 @@ class EpochPlan:
         if self._unpartitioned and not self._steps:
             self._partition_next()
         return self._steps.popleft() if self._steps else None
+
+    def unbalance_from(self, step: PlannedStep) -> PlannedStep:
+        """Plan this step and the later ones plainly. Returns its plain form, whose load the loader gets next."""
+        assert step.plain is not None
+        self._steps = deque(later.plain or later for later in self._steps)
+        self._loads = deque(chain.from_iterable(map(self._loads_of, [step.plain, *self._steps])))
+        return step.plain
 
     def _top_up(self) -> None:
         most = self._reader.most_steps
@@ -147,8 +162,29 @@ class EpochPlan:
         elif reader.counts_ahead and own and counts[rule.rank] < most and reader.padding.is_wanted():
             load = [list(islice(cycle(own[0]), most))]
         spares = self._own_batches if rule.kind == "own" else self._spares(parts, own)
-        self._steps.append(PlannedStep(counts, own, load, spares))
-        self._loads.extend(_Seeded(self._seed + number, batch) if reader.seeds_workers else batch for batch in load)
+        step = self._balanced(PlannedStep(counts, own, load, spares, number), parts)
+        self._steps.append(step)
+        self._loads.extend(self._loads_of(step))
+
+    def _balanced(self, plain: PlannedStep, parts: list[list[Any]]) -> PlannedStep:
+        """Ranks may plan a step before or after an obstacle is known, so the reader asks again when it is due."""
+        balancing, lengths, rule = self._balancing, self._reader.shard.lengths, self._rule
+        if balancing is None or lengths is None or plain.number == self._trial_step or self._reader.is_held_back():
+            return plain
+        samples = [index for part in parts for batch in part for index in batch]
+        division = balancing.divide(lengths.of(samples), plain.counts, self._least_samples) if samples else None
+        if division is None:
+            return plain
+        counts = division.counts(rule.size)
+        # A rank without samples stands in on the last batch, whose samples are the shortest.
+        lender = max(rank for rank, count in enumerate(counts) if count)
+        load = [[samples[place] for place in division.places(rule.rank if counts[rule.rank] else lender)]]
+        spares = [part[0] for part in parts if part]
+        return PlannedStep(counts, load if counts[rule.rank] else [], load, spares, plain.number, division, plain)
+
+    def _loads_of(self, step: PlannedStep) -> list[Any]:
+        seeds_workers = self._reader.seeds_workers
+        return [_Seeded(self._seed + step.number, batch) if seeds_workers else batch for batch in step.load]
 
     def _spares(self, parts: list[list[Any]], own: list[Any]) -> list[Any]:
         return self._cut_to_own_size([part[0] for part in parts if part and part is not own])

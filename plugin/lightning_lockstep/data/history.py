@@ -7,67 +7,117 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_lockstep.data.data_order import OrderError, rows_in_data_order
+from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.partition import BatchPlan
 
 _PASSES_KEPT = 8
 
+
+class Pass(NamedTuple):
+    """`table` has three numbers for each batch: its loader, its rows, and how many of those are the rank's own samples.
+
+    `divisions` are those of balanced batches, by their place in the table. All ranks know them, so they take turns in
+    keeping one.
+    """
+
+    table: array
+    divisions: dict[int, bytes]
+
+
 # A list of passes for each stage. The latest stage comes first, and so does its latest pass.
-# A pass holds three numbers for each batch: its loader, its rows, and how many of those are the rank's own samples.
-Passes = list[list[array]]
+Passes = list[list[Pass]]
 
 
 class History:
     """One rank's batches. A *pass* is a training epoch, or one run of an evaluation loop over all its loaders."""
 
-    def __init__(self) -> None:
-        self._passes: dict[str, deque[array]] = {}
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+        self._passes: dict[str, deque[Pass]] = {}
 
     def begin_pass(self, stage: str) -> None:
         self.return_to(stage)
-        self._passes[stage].appendleft(array("i"))
+        self._passes[stage].appendleft(Pass(array("i"), {}))
 
     def return_to(self, stage: str) -> None:
         """Make this the latest stage, which `gather` prefers when outputs fit several."""
-        self._passes[stage] = self._passes.pop(stage, deque([array("i")], _PASSES_KEPT))
+        self._passes[stage] = self._passes.pop(stage, deque([Pass(array("i"), {})], _PASSES_KEPT))
 
     def note(self, stage: str, loader: int, plan: BatchPlan, is_standing_in: bool) -> None:
         if stage not in self._passes:
             self.return_to(stage)
         count = 0 if is_standing_in else plan.count
         rows = sum(part.rows for part in plan.parts or (plan,)) if count or is_standing_in else 0
-        self._passes[stage][0].extend((loader, rows, count))
+        latest = self._passes[stage][0]
+        number = len(latest.table) // 3
+        latest.table.extend((loader, rows, count))
+        if plan.is_balanced and number % self._size == self._rank:
+            # Outputs of a step with several loaders could be of any of them, so their order is not known.
+            latest.divisions[number] = b"" if plan.division is None else plan.division.to_bytes()
 
     def passes(self) -> Passes:
-        return [[each for each in passes if each] for passes in reversed(self._passes.values())]
+        return [[each for each in passes if each.table] for passes in reversed(self._passes.values())]
 
 
 class Span(NamedTuple):
     """Batches that a list of outputs may cover. `rows` and `counts` are by batch and rank, as in a `BatchPlan`.
 
-    `stage` is a place in `Passes`, and `passes` says how many of its latest passes these are.
+    `stage` is a place in `Passes`, and `passes` says how many of its latest passes these are. `divisions` has for
+    each batch None, or what `Pass.divisions` has.
     """
 
     stage: int
     passes: int
     rows: np.ndarray
     counts: np.ndarray
+    divisions: np.ndarray
 
     def holdings(self) -> Iterator[np.ndarray]:
         """The rows that a rank may have kept of each batch: all, all but a stand-in's, or only its own samples."""
         yield from (self.rows, self.rows * (self.counts > 0), self.counts)
+
+    def division(self, batch: int) -> Division | None:
+        """Raises OrderError if the batch was balanced in a way that is not known."""
+        packed = self.divisions[batch]
+        if packed is None:
+            return None
+        division = Division.from_bytes(packed)
+        if division.counts(self.counts.shape[1]) != self.counts[batch].tolist():
+            raise OrderError("the step had several loaders, or samples were dropped")
+        return division
+
+    def in_data_order(self, order: np.ndarray, rows_a_sample: int) -> np.ndarray:
+        """Rearrange `order`, which goes batch by batch and then rank by rank, within each balanced batch."""
+        if all(packed is None for packed in self.divisions):
+            return order
+        rows = self.counts.astype(np.int64) * rows_a_sample
+        starts = np.append(0, rows.sum(axis=1).cumsum())
+        order = order.copy()
+        for batch in range(len(rows)):
+            if (division := self.division(batch)) is not None:
+                own = order[starts[batch] : starts[batch + 1]]
+                own[:] = own[rows_in_data_order(division, rows[batch].tolist())]
+        return order
 
 
 def spans(everyone: Sequence[Passes], loader: int | None) -> Iterator[Span]:
     """Each stage's latest pass, whole and by loader, and then with earlier ones, for a list that was not cleared."""
     for stage, by_rank in enumerate(zip(*everyone, strict=True)):
         tables: list[np.ndarray] = []
+        divisions = np.empty(0, object)
         for one_pass in zip(*by_rank, strict=True):
-            tables.insert(0, np.stack([np.asarray(own, np.int64).reshape(-1, 3) for own in one_pass], axis=-1))
+            tables.insert(0, np.stack([np.asarray(own.table, np.int64).reshape(-1, 3) for own in one_pass], axis=-1))
+            divisions = np.concatenate([np.full(len(tables[0]), None), divisions])
+            for own in one_pass:
+                for number, packed in own.divisions.items():
+                    divisions[number] = packed
             table = np.concatenate(tables)
             loaders = table[:, 0, 0]
-            choices = [table[loaders == index] for index in np.unique(loaders) if loader in (None, index)]
-            for chosen in [table, *choices] if len(choices) > 1 else choices:
-                yield Span(stage, len(tables), chosen[:, 1], chosen[:, 2])
+            choices = [loaders == index for index in np.unique(loaders) if loader in (None, index)]
+            for chosen in [slice(None), *choices] if len(choices) > 1 else choices:
+                yield Span(stage, len(tables), table[chosen, 1], table[chosen, 2], divisions[chosen])
 
 
 def multiple(held: np.ndarray, lengths: Sequence[int]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.same_data import check_same_data
@@ -60,7 +61,14 @@ def check_same_kinds(agreement: Agreement, loaders: list[Any], stage: str) -> No
 
 
 def shard_loader(
-    loader: DataLoader[Any], agreement: Agreement, notices: Notices, *, partition: bool, split_batches: bool, stage: str
+    loader: DataLoader[Any],
+    agreement: Agreement,
+    notices: Notices,
+    lengths: LoaderLengths | None,
+    *,
+    partition: bool,
+    split_batches: bool,
+    stage: str,
 ) -> DataLoader[Any]:
     """A copy of `loader`, of the same class, that loads this rank's samples. All ranks call this.
 
@@ -73,7 +81,7 @@ def shard_loader(
         batch_sampler: Any = copy.copy(loader.batch_sampler)
         batch_sampler.drop_last = False
         vars(sharded).update(batch_sampler=batch_sampler, drop_last=False)
-    shard = Shard(sharded, partition=partition, split_batches=split_batches, stage=stage)
+    shard = Shard(sharded, lengths, partition=partition, split_batches=split_batches, stage=stage)
     everyone, rule = shard.measure(agreement), shard.rule
     if partition or shard.has_distributed_sampler:
         check_same_data(agreement, loader.dataset, stage)

@@ -6,9 +6,11 @@ the joint batch, and a stand-in loads no more than its own batch size.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, islice, pairwise
 from typing import Any, Literal
+
+from lightning_lockstep.data.division import Division
 
 
 def split(count: int, size: int, ranks_used: int) -> list[range]:
@@ -63,6 +65,9 @@ class BatchPlan:
     is_ragged: bool
     is_padded: bool = False
     parts: tuple["BatchPlan", ...] = ()  # those that it was `joined` from
+    # Who has which samples, if the batch is balanced. Otherwise each rank has the next run of them.
+    division: Division | None = field(default=None, compare=False)
+    indices: Any = field(default=None, compare=False)  # of this rank's samples in the data set, where they are known
 
     @classmethod
     def of(cls, counts: list[int], rank: int) -> "BatchPlan":
@@ -87,6 +92,10 @@ class BatchPlan:
             any(plan.is_padded for plan in plans),
             tuple(part for plan in plans for part in plan.parts or (plan,)),
         )
+
+    @property
+    def is_balanced(self) -> bool:
+        return any(part.division is not None for part in self.parts or (self,))
 
     def without_padding(self, size: Any) -> Any:
         """For a size that the step has given. If that is the padded batch's, this rank's own takes its place."""

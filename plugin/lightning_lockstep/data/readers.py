@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data import randomness, rows
+from lightning_lockstep.data.balancing import Balancing
 from lightning_lockstep.data.partition import BatchPlan, Rule
 from lightning_lockstep.data.random_streams import RandomStreams
 from lightning_lockstep.data.shard import length_of
@@ -37,6 +38,7 @@ class Item:
     indices: Any
     before: LoaderState
     after: LoaderState
+    reload_plainly: Callable[["Item"], None] | None = None  # It puts the plain batch in the place of a balanced one.
 
 
 class Padding(NamedTuple):
@@ -69,6 +71,7 @@ class Reader(ABC):
         self.streams = ranks.streams
         self.notices = ranks.notices
         self.padding = padding
+        self.balancing: Balancing | None = None
         self.generators = randomness.generators_of(loader)
         self.epoch = 0
         self.follows_training = False  # whether the fit has had batches before this pass, perhaps of this very loader
@@ -203,15 +206,24 @@ class Reader(ABC):
 
     def _share_out(self, item: Item, counts: list[int]) -> None:
         """Give the item its plan, and send the fullest rank's batch to those that have none."""
-        item.plan = BatchPlan.of(counts, self.rule.rank)
+        item.plan = replace(BatchPlan.of(counts, self.rule.rank), indices=item.indices)
         if not any(counts):
             item.batch = None
         elif 0 in counts:
             lent = self.agreement.broadcast_object(Phase.LOAD, item.batch, counts.index(max(counts)))
             item.batch = item.batch if item.plan.count else lent
 
-    def pad(self, item: Item) -> BatchPlan:
-        """Pad the item's batch if that is wanted, and return its plan."""
+    def is_held_back(self) -> bool:
+        """Whether batches must be left unbalanced, which the user is then told."""
+        obstacle = self.balancing.obstacle() if self.balancing else None
+        if obstacle is not None:
+            self.notices.once(obstacle, obstacle)
+        return obstacle is not None
+
+    def make_ready(self, item: Item) -> BatchPlan:
+        """Give the item's batch the size that the step needs by now, and return its plan."""
+        if item.reload_plainly is not None and self.is_held_back():
+            item.reload_plainly(item)
         plan = item.plan
         assert plan is not None
         wanted = max(plan.counts)

@@ -118,7 +118,18 @@ class SamplerReader(Reader):
             rows = rows if item.batch is own else max(counts)
         if not rows and any(counts):
             item.batch, rows = self._load_spare(step) or (item.batch, 0)
-        item.plan = BatchPlan(counts, count, rows, is_ragged)
+        item.plan = BatchPlan(counts, count, rows, is_ragged, division=step.division, indices=item.indices)
+        item.reload_plainly = step.plain and partial(self._reload_plainly, plan, step)
+
+    def _reload_plainly(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
+        """The workers have read ahead too, so the loader starts again at this step."""
+        plain = plan.unbalance_from(step)
+        item.indices = plain.own[0] if plain.own else None
+        with self.streams.own():
+            random_state = self.capture()
+            self._restart(plan)
+            self.restore(random_state)
+            self._load_planned(plan, plain, item)
 
     def _next(self, plan: EpochPlan) -> Any:
         batch = next(self._batches, _NO_MORE)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.batching import Batching, check_batches
 from lightning_lockstep.data.partition import Rule
 
@@ -36,7 +37,16 @@ class Shard:
     steps: int | None
     samples: int | None
 
-    def __init__(self, loader: DataLoader[Any], *, partition: bool, split_batches: bool, stage: str) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        lengths: LoaderLengths | None,
+        *,
+        partition: bool,
+        split_batches: bool,
+        stage: str,
+    ) -> None:
+        self.lengths = lengths
         self.source: Any = loader._index_sampler
         self.is_batched = loader._auto_collation
         self.plan: Iterator[Any] | None = None
@@ -56,6 +66,8 @@ class Shard:
         """All ranks call this before each epoch. Nothing else calls the user's `__len__`, which may communicate."""
         everyone = agreement.exchange("measuring a loader", self._describe())
         check_batches(everyone, self._split_batches, self._stage)
+        if self.lengths is not None:
+            self.lengths.check(everyone)
         first, rank, size = everyone[0], agreement.rank, agreement.size
         self.batches, self.samples, sizes = self.source, first.samples, tuple(each.batch_size or 0 for each in everyone)
         if first.keeps_own:
@@ -93,6 +105,7 @@ class Shard:
             samples=length_of(self.sampler) if self.is_batched else None,
             batches=length_of(source),
             sampler_rank=next((rank for rank in ranks if isinstance(rank, int)), None),
+            lengths_checksum=0 if self.lengths is None else self.lengths.refresh(),
         )
 
 
@@ -154,6 +167,8 @@ class RankSampler(ShardView, DistributedSampler[Any]):
             set_epoch(epoch, *args, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._shard.plan is not None and self._shard.lengths is not None:
+            raise self._shard.lengths.refusal("its class reads `sampler` and makes batches of one size by itself")
         return chain.from_iterable(self._shard) if self._shard.is_batched else iter(self._shard)
 
     def __len__(self) -> int:

@@ -16,6 +16,8 @@ class Settings:
     on_drift: str = "raise"
     on_oom: str = "raise"
     shard_optimizer: bool | str = "auto"
+    balance_by: str | Callable[[Any], Any] | None = None
+    batch_cost: str = "padded"
     caps_bytes: tuple[int, ...] = DEFAULT_CAPS_BYTES
     sync_at_start: bool = True
     sync_buffers_at_start: bool = True

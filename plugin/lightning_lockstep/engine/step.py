@@ -31,6 +31,7 @@ from lightning_lockstep.comm.records import (
 )
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.random_streams import RandomStreams
+from lightning_lockstep.engine.balancer import Balancer
 from lightning_lockstep.engine.records import Accumulation, StepResults, Totals, Votes
 from lightning_lockstep.engine.replica import Replica
 from lightning_lockstep.engine.settings import Settings, Training
@@ -76,11 +77,17 @@ class Engine:
         self.clock = StepClock(agreement.world.device)
         agreement.clock = self.clock
         self.collectives = UserCollectives(
-            agreement, settings.last_batch == "pad", notices, self._watched_batch, self._batch_in_hand
+            agreement,
+            always_pads=settings.last_batch == "pad",
+            balances=settings.balance_by is not None,
+            notices=notices,
+            watched=self._watched_batch,
+            in_hand=self._batch_in_hand,
         )
         self.gatherer = Gatherer(
             agreement, self.collectives, notices, lambda: self.phase is Phase.BACKWARD, self.losses.recorder.gathered
         )
+        self.balancer = Balancer(settings, self.collectives, notices)
         self.history = self.gatherer.outputs.history
         self._settings = settings
         self._notices = notices
@@ -190,6 +197,8 @@ class Engine:
 
     def exchange_totals(self, loss: LocalLoss, window: Window, fields: Fields, phase: Phase = Phase.TOTALS) -> Totals:
         """All ranks call this before a backward. It adds up their weights and losses, and merges logged values."""
+        self.batch.can_restart = False
+        self.replica.reducer.guard.note_samples([part.indices for part in self.batch.plan.parts or (self.batch.plan,)])
         counts, is_on_device = bool(loss.parts), isinstance(loss.weight, torch.Tensor)
         own = StepResults(
             with_loss=counts,

@@ -1,7 +1,10 @@
 """Catching NaN and infinity in gradients before they reach the weights."""
 
+import operator
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +18,9 @@ from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.health.notices import Notices
 
+_MOST_BATCHES = 64
+_MOST_INDICES = 256
+
 
 class _PendingVerdict(NamedTuple):
     """Numbers on their way from the device: for each rank, the largest magnitude in its own gradient and in the sum."""
@@ -22,6 +28,7 @@ class _PendingVerdict(NamedTuple):
     step: int
     largest: torch.Tensor
     arrived: devices.Marker
+    samples: list[list[Any]]
 
 
 class NonFiniteGuard:
@@ -53,6 +60,12 @@ class NonFiniteGuard:
         self._bad: dict[int, bool | torch.Tensor] = {}
         self._has_updated_unchecked = self._was_bad = False
         self._pending: list[_PendingVerdict] = []
+        self._samples = deque[list[Any]](maxlen=_MOST_BATCHES)
+
+    def note_samples(self, indices: list[Any]) -> None:
+        """For messages: the indices of this rank's samples in a batch, for each loader. A stream has None."""
+        if not (self._samples and all(map(operator.is_, indices, self._samples[-1]))):
+            self._samples.append(indices)
 
     def begin(self) -> None:
         self.own_finding = None
@@ -72,7 +85,8 @@ class NonFiniteGuard:
     def reject(self, step: int, findings: Sequence[str | None]) -> None:
         """All ranks call this, with every rank's `finding`, once they know that a sum is not finite."""
         self._sum_is_bad = True
-        self._react(step, [f"rank {rank} (first in '{name}')" for rank, name in enumerate(findings) if name])
+        sources = {rank: f"rank {rank} (first in '{name}')" for rank, name in enumerate(findings) if name}
+        self._react(step, sources, list(self._samples))
 
     def after_delivery(self, arrivals: Arrivals, used: bytes, step: int) -> None:
         """All ranks call this once the sums are in `.grad`. It notes for `before_update` which ones are bad."""
@@ -93,7 +107,7 @@ class NonFiniteGuard:
         all_reduce.start(largest.view(-1))
         all_reduce.wait(Phase.BACKWARD)
         on_host = largest.to("cpu", non_blocking=True)
-        self._pending.append(_PendingVerdict(step, on_host, devices.Marker(largest.device)))
+        self._pending.append(_PendingVerdict(step, on_host, devices.Marker(largest.device), list(self._samples)))
         return largest
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -117,6 +131,7 @@ class NonFiniteGuard:
             parameter.grad = None
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._samples.clear()
         if self._on_device:
             vars(optimizer).pop("found_inf", None)
 
@@ -125,21 +140,28 @@ class NonFiniteGuard:
         if self._error is not None:
             raise self._error
         while self._pending:
-            step, largest, arrived = self._pending.pop(0)
+            step, largest, arrived, samples = self._pending.pop(0)
             arrived.wait()
             is_finite = largest.isfinite()
             if not is_finite.all():
                 self._was_bad = True
-                self._react(step, [f"rank {rank}" for rank, (own, _) in enumerate(is_finite.tolist()) if not own])
+                sources = {rank: f"rank {rank}" for rank, (own, _) in enumerate(is_finite.tolist()) if not own}
+                self._react(step, sources, samples)
 
     def has_spoiled_weights(self) -> bool:
         """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
         is_bad = self._was_bad or not all(verdict.largest.isfinite().all() for verdict in self._pending)
         return self._has_updated_unchecked and is_bad
 
-    def _react(self, step: int, sources: list[str]) -> None:
-        where = f"on {', '.join(sources)}" if sources else "after averaging, though every rank's own was finite"
+    def _react(self, step: int, sources: dict[int, str], samples: list[list[Any]]) -> None:
+        """All ranks call this. `sources` describe the ranks whose own gradient was not finite."""
+        where = (
+            f"on {', '.join(sources.values())}" if sources else "after averaging, though every rank's own was finite"
+        )
         finding = f"A gradient is not finite (NaN or infinity) in step {step}, {where}."
+        if not self._agreement.world.failed:
+            everyone = self._agreement.exchange("naming samples", _describe(samples))
+            finding += "".join(f" Rank {rank} had {everyone[rank]}." for rank in sources if everyone[rank])
         if self._mode == "raise":
             advice = "Check that batch and the learning rate, or pass on_nonfinite='skip' to skip such steps."
             error = NonFiniteGradientError(f"{finding} {advice}")
@@ -149,6 +171,29 @@ class NonFiniteGuard:
             return
         self.skipped_steps += 1
         self._notices.once("non-finite", f"{finding} This update and any more like it are skipped.")
+
+
+def _describe(batches: list[list[Any]]) -> str:
+    """The samples of an update's batches, for each loader whose indices are known."""
+    described = []
+    for loader, column in enumerate(zip_longest(*batches)):
+        indices = [index for batch in column if batch is not None for index in _as_list(batch)]
+        if indices:
+            shown = ", ".join(str(_as_plain(index)) for index in indices[:_MOST_INDICES])
+            shown += ", ..." if len(indices) > _MOST_INDICES else ""
+            of_loader = f" of loader {loader}" if max(map(len, batches)) > 1 else ""
+            described.append(f"the samples with the indices [{shown}]{of_loader}")
+    return " and ".join(described)
+
+
+def _as_list(indices: Any) -> list[Any]:
+    """A loader that does not batch has one index for a whole batch."""
+    plain = _as_plain(indices)
+    return list(plain) if isinstance(plain, list | tuple) else [plain]
+
+
+def _as_plain(index: Any) -> Any:
+    return index.tolist() if hasattr(index, "tolist") else index
 
 
 def _first_bad(arrivals: Arrivals) -> str | None:

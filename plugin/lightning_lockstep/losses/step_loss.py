@@ -79,6 +79,13 @@ class StepLosses:
             return LocalLoss()
         local = LocalLoss(was_returned=True, is_by_weight=weight is not None)
         units = plan.count if weight is None else read_weight(weight, self.stay_on_device)
+        if weight is not None and not all(part.is_proportional_to(plan) for part in plan.parts):
+            self._notices.once(
+                "proportions",
+                "In a step that combines several loaders, the ranks' shares differ by loader. One weight cannot stand "
+                "for them all, so the gradient may not be one process's. Leave out the weight, and each term of the "
+                "loss counts by its own divisor.",
+            )
         if weight is not None and not isinstance(units, Tensor) and units == 0:
             return local
         local.is_differentiable = True

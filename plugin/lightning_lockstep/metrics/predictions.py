@@ -1,11 +1,14 @@
 """Putting all ranks' predictions in the data set's order."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_lockstep.data.data_order import outputs_in_data_order
+from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.rows import regroup_rows
 
 
@@ -26,6 +29,16 @@ def compact(indices: Any) -> Any:
 def in_step_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
     """Step by step, and within a step rank by rank: the order in which the batches were handed out."""
     return sorted((prediction for rank in everyone for prediction in rank), key=lambda prediction: prediction.step)
+
+
+def unbalanced(predictions: Sequence[Prediction], divisions: Mapping[int, Division]) -> list[Any]:
+    """From predictions `in_step_order`, those that plain batches would have given. `divisions` are by step."""
+    values: list[Any] = []
+    for step, group in groupby(predictions, lambda prediction: prediction.step):
+        outputs = [prediction.value for prediction in group]
+        division = divisions.get(step)
+        values += outputs if division is None else outputs_in_data_order(division, outputs, division.plain_counts)
+    return values
 
 
 def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:

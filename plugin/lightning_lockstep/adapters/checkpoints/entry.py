@@ -71,7 +71,7 @@ def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
         {**rank, "logged": totals, "own_random": OwnStream(state=rank["random"], tags=None) if is_split else None}
         for rank, totals in zip(state["ranks"], logged, strict=True)
     ]
-    return {**state, "format": FORMAT, "ranks": ranks}
+    return {**state, "format": FORMAT, "unbalanced_steps": [], "ranks": ranks}
 
 
 class CheckpointEntry:
@@ -144,6 +144,7 @@ class CheckpointEntry:
                 if hasattr(v, "detach")
             },
             "padded_steps": [stage.value for stage in Stage if collectives.wants_padding(stage)],
+            "unbalanced_steps": [stage.value for stage in Stage if collectives.needs_equal_batches(stage)],
             "window": None,
         }
         if together and context.module.automatic_optimization and self._is_mid_window():

@@ -68,6 +68,7 @@ class Resuming:
         self._saved = None if self._left_to_lightning else read_entry(checkpoint)
         if self._saved is not None:
             self._context.engine.collectives.pad_from_now_on(map(Stage, self._saved["padded_steps"]))
+            self._context.engine.collectives.unbalance_from_now_on(map(Stage, self._saved["unbalanced_steps"]))
 
     def mend_progress(self) -> None:
         """Call this once Lightning has restored its counters."""

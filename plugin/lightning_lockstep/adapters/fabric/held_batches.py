@@ -104,7 +104,8 @@ class HeldBatches:
                 "batch's, since the loop reads ahead or keeps batches. Call fabric.backward on each batch before "
                 f"fetching the next. {_DROP_LAST}",
             )
-        if not all(held.plan.is_proportional_to(used[0].plan) for held in used[1:]):
+        has_stand_in = any(0 in held.plan.counts for held in used)
+        if has_stand_in and not all(held.plan.is_proportional_to(used[0].plan) for held in used[1:]):
             self._notices.once(
                 "proportions",
                 "In a backward that combines several batches, the ranks' shares differ by batch, so its gradient is "

@@ -38,10 +38,11 @@ class ShardedLoader(_FabricDataLoader):
         agreement, options, lightning = run.engine.agreement, run.options, namespace_of(self)
         check_same_kinds(agreement, [loader], "setup_dataloaders")
         lightning.auto_add_worker_init_fn(loader, agreement.rank)
+        lengths = run.engine.balancer.lengths_of(loader, f"loader {number} of setup_dataloaders")
         if has_sampler(loader):
             split = options.split_batches
             loader = self._sharded = shard_loader(
-                loader, agreement, run.notices, partition=partition, split_batches=split, stage="Fabric"
+                loader, agreement, run.notices, lengths, partition=partition, split_batches=split, stage="Fabric"
             )
             if is_stateful(loader):
                 vars(loader)["load_state_dict"] = _refuse_state
@@ -77,6 +78,7 @@ class ShardedLoader(_FabricDataLoader):
         # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
         reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
         reader.padding = padding
+        reader.balancing = engine.balancer.for_stage(stage, self._run.models.modules, can_restart=False)
         this_pass = Pass(self._source)
         thread = threading.get_ident()
         is_exhausted = False
@@ -92,7 +94,7 @@ class ShardedLoader(_FabricDataLoader):
                 with engine.losses.recorder.paused(), engine.clock.during(Part.DATA):
                     if (item := next(items, None)) is None:
                         break
-                    plan = reader.pad(item)
+                    plan = reader.make_ready(item)
                     batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
                 if steps.begin_batch(steps.held.add(this_pass, batch, plan)):
                     yield batch

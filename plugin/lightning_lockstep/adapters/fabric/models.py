@@ -44,9 +44,12 @@ class Models:
         self._known_modules.append(weakref.ref(module))
         self._engine.losses.recorder.watch(module)
 
+    def modules(self) -> list[nn.Module]:
+        return [module for known in self._known_modules if (module := known()) is not None]
+
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """All ranks call this. It may hold parameters of no model, which the first forward must find equal too."""
-        owned = {id(p) for known in self._known_modules if (module := known()) is not None for p in module.parameters()}
+        owned = {id(p) for module in self.modules() for p in module.parameters()}
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
         others = {f"optimizer[{index}]": p for index, p in enumerate(held) if id(p) not in owned}
         replication.start_equal(self._agreement, others, "Parameter", self._options.sync_at_start)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch.utils._pytree import tree_unflatten
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.comm.records import Field, Fields, Parts
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.partition import BatchPlan, ranks_in_proportion
 from lightning_lockstep.data.readers import LoaderState, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
@@ -28,6 +29,7 @@ class Fetched(NamedTuple):
     batch: Any
     plan: BatchPlan
     items: list[Any]
+    readers: list[Reader]
 
 
 class CombinedReader(CombinedLoader):
@@ -57,6 +59,7 @@ class CombinedReader(CombinedLoader):
         if self._readers is None:
             self._readers = [self._make_reader(loader) for loader in self.flattened]
             self._keep_in_proportion(self._readers)
+            self._keep_pairs(self._readers)
             if self.on_readers is not None:
                 self.on_readers()
         return self._readers
@@ -94,11 +97,15 @@ class CombinedReader(CombinedLoader):
     def take(self) -> Fetched:
         """The step that the loop runs now. It is padded only here, since it may have been fetched a step early."""
         readers, items = self._fetched.popleft()
-        plans = [reader.pad(item) for reader, item in zip(readers, items, strict=True) if item is not None]
-        step = Fetched(self._batch_of(items), BatchPlan.joined(plans), items)
+        plans = [reader.make_ready(item) for reader, item in zip(readers, items, strict=True) if item is not None]
+        step = Fetched(self._batch_of(items), BatchPlan.joined(plans), items, readers)
         if len(items) > 1:
             self._check_proportions(step)
         return step
+
+    def put_back(self, step: Fetched) -> None:
+        """Have the next `take` return this step again."""
+        self._fetched.appendleft((step.readers, step.items))
 
     def _batch_of(self, items: list[Any]) -> Any:
         batches = [item and item.batch for item in items]
@@ -235,8 +242,19 @@ class CombinedReader(CombinedLoader):
         for reader in sampled:
             reader.ranks_used = lambda step: ranks_in_proportion(sizes(step), size)
 
+    def _keep_pairs(self, readers: list[Reader]) -> None:
+        """Loaders that go through equally long data sets in order may hold pairs, so they are balanced as one."""
+        alike: dict[tuple[Any, ...], list[LoaderLengths]] = {}
+        for reader in readers if self._mode != "sequential" else ():
+            if not isinstance(reader, SamplerReader) or (lengths := reader.shard.lengths) is None:
+                continue
+            if type(reader.shard.sampler) is SequentialSampler and reader.global_batch_size():
+                lengths.paired = alike.setdefault((reader.shard.samples, reader.global_batch_size()), [])
+                lengths.paired.append(lengths)
+
     def _check_proportions(self, step: Fetched) -> None:
-        if not all(item.plan.is_proportional_to(step.plan) for item in step.items if item is not None):
+        plans = [item.plan for item in step.items if item is not None]
+        if any(0 in plan.counts for plan in plans) and not all(plan.is_proportional_to(step.plan) for plan in plans):
             self._context.notices.once(
                 "proportions",
                 "In a step that combines several loaders, the ranks' shares differ by loader, so its gradient is "

@@ -1,5 +1,6 @@
 """Validation and test, whose batches a rank without samples sits out along with their hooks where it can."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
@@ -62,13 +63,19 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
                 with run.batches.fetched_by_step(stage, reader, dataloader_idx):
                     super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
                 run.batches.mention_borrowed_batch()
-            elif run.batches.begin(stage, (step := reader.take()).plan, dataloader_idx):
-                run.engine.random.use(own=True)  # for the batch-transfer hooks
-                super()._evaluation_step(step.batch, batch_idx, dataloader_idx, None)
             else:
-                self._sit_out(dataloader_idx)
+                run.restarter.run(reader, partial(self._run_batch, stage, batch_idx, dataloader_idx))
         finally:
             run.batches.leave()
+
+    def _run_batch(self, stage: Stage, batch_idx: int, dataloader_idx: int) -> None:
+        run, step = self._run, self._combined_loader.take()
+        if run.batches.begin(stage, step.plan, dataloader_idx):
+            run.restarter.prepare(step, self.batch_progress)
+            run.engine.random.use(own=True)  # for the batch-transfer hooks
+            super()._evaluation_step(step.batch, batch_idx, dataloader_idx, None)
+        else:
+            self._sit_out(dataloader_idx)
 
     def end_batch(self) -> None:
         """All ranks call this after the batch's hooks."""

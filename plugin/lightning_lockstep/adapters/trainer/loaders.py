@@ -73,6 +73,9 @@ class Loaders:
         self._on_new_loader = on_new_loader
         self._ranks = Ranks(context.agreement, context.engine.random, context.notices)
         self._announced = False
+        # Of the loaders from the latest hook, which Lightning brings to `shard` one by one.
+        self._requested = 0
+        self._prepared = 0
         self._first_epochs: dict[Stage, int] = {}
         self._partitions = context.trainer._accelerator_connector.use_distributed_sampler
 
@@ -97,16 +100,22 @@ class Loaders:
             iterables, mode = loaders, "max_size_cycle" if training else "sequential"
         combined = combine(CombinedReader, base)(iterables, mode, self._context, partial(self._reader, stage))
         check_same_kinds(self._context.agreement, combined.flattened, stage)
+        self._requested = len(combined.flattened)
+        self._prepared = 0
         self._on_new_loader(combined, training)
         return combined
 
     def shard(self, loader: Any, stage: str) -> Any:
         context = self._context
+        number = f" {self._prepared}" if self._requested > 1 else ""
+        self._prepared += 1
+        lengths = context.engine.balancer.lengths_of(loader, f"{stage} loader{number}")
         if not has_sampler(loader):
             return stream_loader(loader, context.agreement, stream_rule(context.options, context.agreement))
         split = context.options.split_batches
+        agreement, notices = context.agreement, context.notices
         return shard_loader(
-            loader, context.agreement, context.notices, partition=self._partitions, split_batches=split, stage=stage
+            loader, agreement, notices, lengths, partition=self._partitions, split_batches=split, stage=stage
         )
 
     def _reader(self, stage: Stage, loader: Any) -> Reader:
@@ -118,6 +127,7 @@ class Loaders:
         rule = stream_rule(context.options, context.agreement) if shard is None else shard.rule
         if shard is not None:
             reader = SamplerReader(loader, shard, self._ranks, padding, training)
+            reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], can_restart=True)
         elif rule.kind == "own" or is_reloaded:
             # The ranks' copies of a reloaded stream cannot be compared, since only rank 0's has moved on.
             reader = StreamReader(loader, rule, self._ranks, padding, self._partitions)

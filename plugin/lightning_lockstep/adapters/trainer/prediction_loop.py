@@ -14,10 +14,12 @@ from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.bulk import gather_lists
+from lightning_lockstep.data.data_order import OrderError
+from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.loaders import shard_of
 from lightning_lockstep.data.same_data import BatchComparison
 from lightning_lockstep.metrics.empty_batches import empty_batch
-from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order
+from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order, unbalanced
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _PredictionLoop
@@ -41,6 +43,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
         # By loader: the number and the indices of each batch that this rank has kept, and the latest one's samples.
         self._places: dict[int, list[tuple[int, Any]]] = {}
         self._last_count: dict[int, int] = {}
+        self._divisions = defaultdict[int, dict[int, Division]](dict)  # by loader and batch, of the balanced ones
         self._comparisons = defaultdict[int, BatchComparison](partial(BatchComparison, run.context.agreement))
 
     @property
@@ -49,7 +52,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
 
     @override
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        run, reader, indices = self._run, self._combined_loader, None
+        run, reader = self._run, self._combined_loader
         predictions, batch_indices = self._predictions[dataloader_idx], self.epoch_batch_indices[dataloader_idx]
         kept_predictions, kept_indices = len(predictions), len(batch_indices)
         try:
@@ -58,24 +61,30 @@ class PredictionLoop(Subclass, _PredictionLoop):
                     super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
                 run.batches.mention_borrowed_batch()
             else:
-                step = reader.take()
-                self._compare(dataloader_idx, step)
-                indices = step.items[0].indices
-                self._indices = {batch_idx: indices if step.plan.count else []}
-                if run.batches.begin(Stage.PREDICTION, step.plan, dataloader_idx):
-                    run.engine.random.use(own=True)  # for the batch-transfer hooks
-                    super()._predict_step(step.batch, batch_idx, dataloader_idx, None)
-                else:
-                    count_as_run(self.batch_progress)
+                run.restarter.run(reader, partial(self._run_batch, batch_idx, dataloader_idx))
 
+            plan = run.engine.batch.plan
+            if self._gathers and plan.division is not None:
+                self._divisions[dataloader_idx][batch_idx] = plan.division
             if run.engine.is_standing_in:
                 del predictions[kept_predictions:], batch_indices[kept_indices:]
             elif len(predictions) > kept_predictions:
-                self._places.setdefault(dataloader_idx, []).append((batch_idx, indices))
-                self._last_count[dataloader_idx] = run.engine.batch.plan.count
+                self._places.setdefault(dataloader_idx, []).append((batch_idx, plan.indices))
+                self._last_count[dataloader_idx] = plan.count
             run.batches.end(reader_to_read_ahead(self))
         finally:
             run.batches.leave()
+
+    def _run_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        run, step = self._run, self._combined_loader.take()
+        self._compare(dataloader_idx, step)
+        self._indices = {batch_idx: step.items[0].indices if step.plan.count else []}
+        if run.batches.begin(Stage.PREDICTION, step.plan, dataloader_idx):
+            run.restarter.prepare(step, self.batch_progress)
+            run.engine.random.use(own=True)  # for the batch-transfer hooks
+            super()._predict_step(step.batch, batch_idx, dataloader_idx, None)
+        else:
+            count_as_run(self.batch_progress)
 
     @override
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
@@ -102,7 +111,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
                 by_rank = by_rank[:1]
                 if agreement.rank == 0:
                     log.info("Lockstep: all ranks loaded the same batches, so `predict` returns only rank 0's results.")
-            self._predictions[index] = self._ordered(in_step_order(by_rank), by_index)
+            self._predictions[index] = self._ordered(in_step_order(by_rank), by_index, self._divisions.pop(index, {}))
         return self.predictions if self.return_predictions else None
 
     def _compare(self, loader: int, step: Fetched) -> None:
@@ -147,7 +156,16 @@ class PredictionLoop(Subclass, _PredictionLoop):
         has_one_sample = is_unbatched or getattr(loader, "batch_size", None) == 1
         return empty_batch(self._predictions[index][-1], self._last_count[index], has_one_sample)
 
-    def _ordered(self, predictions: list[Prediction], by_index: bool) -> list[Any]:
+    def _ordered(self, predictions: list[Prediction], by_index: bool, divisions: dict[int, Division]) -> list[Any]:
+        if divisions:
+            try:
+                return unbalanced(predictions, divisions)
+            except OrderError as error:
+                self._run.context.notices.once(
+                    "prediction order",
+                    f"The predictions of balanced batches cannot be put in the data's order, since {error}. Within "
+                    "each global batch they come rank after rank. Return one row or list item for each sample.",
+                )
         if by_index:
             try:
                 return in_index_order(predictions)

@@ -28,18 +28,22 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.manual_loop import ManualLoop
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
+from lightning_lockstep.adapters.trainer.restart import Restarter
 from lightning_lockstep.adapters.trainer.results import LoggerConnector, Results
 from lightning_lockstep.adapters.trainer.signals import SignalGuard
+from lightning_lockstep.adapters.trainer.snapshot import Snapshot
 from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.adapters.trainer.training_loop import TrainingLoop
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
 from lightning_lockstep.collectives.all_gather import PaddedAllGather
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.rows import take_rows
 from lightning_lockstep.engine.replica import start_equal
 from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Backward, Engine
+from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.timing.step_times import StepTimes
@@ -70,6 +74,7 @@ class TrainerRun:
         engine.contributors += [self.metrics.means, self.logs]
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
+        self.restarter = Restarter(context, self.batches, partial(Snapshot, context, self.metrics, self.logs))
         self.resuming = Resuming(context, self.logs, self.metrics)
         self.entry = CheckpointEntry(context, self.metrics, lambda: self.resuming.pending)
         self.loaders = Loaders(context, self._describe_transport, self.resuming.watch)
@@ -142,11 +147,17 @@ class TrainerRun:
 
     def step(self, stage: Stage, run_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the user's step on this rank's own random stream."""
-        with self.engine.random.own():
-            if self.splitting is not None:
-                output = self.splitting.step(stage, partial(self._recorded, stage, run_step), *args)
-            else:
-                output = self._recorded(stage, run_step, *args, **kwargs)
+        try:
+            with self.engine.random.own():
+                if self.splitting is not None:
+                    output = self.splitting.step(stage, partial(self._recorded, stage, run_step), *args)
+                else:
+                    output = self._recorded(stage, run_step, *args, **kwargs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if self.engine.batch.plan.is_balanced and not isinstance(error, LockstepError):
+                error.add_note(_describe_balanced(self.engine.batch.plan))
+            raise
+        self.engine.batch.can_restart = False
         plan = self.engine.batch.plan
         has_padding = stage is Stage.PREDICTION and plan.count < plan.rows
         return take_rows(output, plan.rows, range(plan.count)) if has_padding else output
@@ -229,6 +240,14 @@ class TrainerRun:
         agreement = self.context.agreement
         on_cpu = agreement.world.device.type == "cpu"
         return "shared memory" if agreement.in_shared_memory and on_cpu else agreement.world.backend
+
+
+def _describe_balanced(plan: BatchPlan) -> str:
+    counts = " and ".join(str(part.count) for part in plan.parts or (plan,))
+    return (
+        f"With balance_by, this rank has {counts} of the batch's samples. A step must take any number of them, also a "
+        "single one, and other numbers from each of its loaders."
+    )
 
 
 def _describe_training(context: Context, syncs_batch_norm: bool) -> Training:

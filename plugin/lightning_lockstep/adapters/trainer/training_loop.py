@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
@@ -68,7 +69,8 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
                     run.entry.note(steps)
                     super().advance(data_fetcher)
             else:
-                super().advance(_Fetcher(data_fetcher, run))  # type: ignore[arg-type]
+                fetcher: Any = _Fetcher(data_fetcher, run, self)
+                run.restarter.run(data_fetcher.combined_loader, partial(super().advance, fetcher))
             if self.batch_progress.total.ready > begun:  # A resumed loop may come here only to validate.
                 run.engine.clock.finish()
         except _EndedByAnotherRank:
@@ -147,20 +149,25 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
 
 
 class _Fetcher:
-    """Lightning's fetcher, which may read ahead. This one begins each batch as the loop gets it."""
+    """Takes the place of Lightning's fetcher for one batch, which it begins as the loop gets it."""
 
-    def __init__(self, fetcher: Any, run: "TrainerRun") -> None:
+    def __init__(self, fetcher: Any, run: "TrainerRun", loop: TrainingLoop) -> None:
         self._fetcher = fetcher
         self._run = run
+        self._loop = loop
+        self._numbers: list[int] | None = None
 
     def __next__(self) -> Any:
-        run = self._run
+        run, loop = self._run, self._loop
         run.engine.random.use(own=True)  # until the batch-transfer hooks have run too
-        _, *indices = next(self._fetcher)
+        if self._numbers is None:  # Otherwise the batch is beginning again.
+            _, *self._numbers = next(self._fetcher)
         step = self._fetcher.combined_loader.take()
         run.entry.note([step])
         run.batches.begin(Stage.TRAINING, step.plan)
-        return step.batch, *indices
+        updates = loop.automatic_optimization.optim_progress.optimizer.step
+        run.restarter.prepare(step, loop.batch_progress, updates, loop.manual_optimization.optim_step_progress)
+        return step.batch, *self._numbers
 
     @property
     def done(self) -> bool:

@@ -1,0 +1,59 @@
+"""`balance_by` in one run: which loaders it applies to, and when it must hold back."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_lockstep.collectives.batch import Stage
+from lightning_lockstep.collectives.user_calls import UserCollectives
+from lightning_lockstep.data.balancing import Balancing, LoaderLengths, least_samples
+from lightning_lockstep.data.lengths import LengthReader
+from lightning_lockstep.data.loaders import has_sampler
+from lightning_lockstep.engine.settings import Settings
+from lightning_lockstep.health.notices import Notices
+
+
+class Balancer:
+    def __init__(self, settings: Settings, collectives: UserCollectives, notices: Notices) -> None:
+        self._reader = None if settings.balance_by is None else LengthReader(settings.balance_by)
+        self._settings = settings
+        self._collectives = collectives
+        self._notices = notices
+
+    def lengths_of(self, loader: Any, name: str) -> LoaderLengths | None:
+        """None for a loader that is not to be balanced. `name` is for messages."""
+        if self._reader is None:
+            return None
+        if not has_sampler(loader):
+            self._leave("stream", name, "it is a stream, whose samples cannot be chosen by their index")
+            return None
+        if loader.batch_sampler is None:
+            self._leave("unbatched", name, "it makes no batches. Give the DataLoader a batch_size or a batch_sampler")
+            return None
+        lengths = LoaderLengths(self._reader, loader.dataset, name)
+        if self._settings.last_batch == "pad":
+            raise lengths.refusal("last_batch='pad' gives all ranks batches of one size. Leave one of the two out")
+        return lengths
+
+    def for_stage(self, stage: Stage, modules: Callable[[], Iterable[nn.Module]], can_restart: bool) -> Balancing:
+        """A loop that cannot begin a batch again must first see on a plain one whether the step needs equal batches."""
+        return Balancing(
+            cost=self._settings.batch_cost,
+            obstacle=partial(self._obstacle, stage),
+            least_samples=lambda: least_samples(modules(), trains=stage is Stage.TRAINING),
+            tries_first=not (can_restart or self._collectives.has_seen(stage)),
+        )
+
+    def _obstacle(self, stage: Stage) -> str | None:
+        if not self._collectives.needs_equal_batches(stage):
+            return None
+        return (
+            f"{stage} makes collectives that may count on equal batches on all ranks, so its batches are left "
+            "unbalanced. `lightning_lockstep.gather(x)` and `self.log` work on balanced batches, and a loss needs no "
+            "all-reduce of its own."
+        )
+
+    def _leave(self, kind: str, name: str, reason: str) -> None:
+        self._notices.once(("unbalanced", kind), f"balance_by leaves the {name} unbalanced, since {reason}.")
