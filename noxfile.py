@@ -211,7 +211,7 @@ def oldest_lightning(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """The benchmark, with all its peers. Run nothing else meanwhile."""
-    install(session, "accelerate", "mpi4py", "mpich")
+    install(session, "accelerate", "mpi4py", "mpich", "transformers")
     session.run("python", "-m", "lightning_lockstep.experiments.benchmark", *session.posargs)
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from lightning_lockstep.experiments.benchmark import report
+from lightning_lockstep.experiments.benchmark.balance import Dividing, PaddedText, padded_work_saved
 from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.contenders import ContenderFailed
 from lightning_lockstep.experiments.benchmark.data import FirstStep, HoldPredictions, Predict
@@ -105,6 +106,17 @@ def test_the_calls_of_the_part_data_run():
         return [calls("lockstep", 2, 0).measure(9000) for calls in (FirstStep, Predict, HoldPredictions)]
 
     assert [list(facts) for _, facts in run_ranks(measure)[0]] == [[], [], ["memory_bytes"]]
+
+
+def test_the_calls_of_the_part_balance_run():
+    def measure():
+        return [PaddedText("balanced", 2, 0).measure(3)[0], Dividing("sum", 1, 0).measure(4)[0]]
+
+    assert all(seconds > 0 for seconds in run_ranks(measure)[0])
+
+
+def test_balancing_saves_more_padded_work_on_more_ranks():
+    assert 0.3 < padded_work_saved(2, batches=20) < padded_work_saved(8, batches=20) < 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 # It never costs more than twice as much, so that lengths in other units, such as a recording's frames, do no harm.
 _ATTENTION_LENGTH = 1000
 _ROUNDING = 1e-9
-_SUM_UNITS = 1 << 20  # The longest sample has this many whole units of work.
+_UNITS = 1 << 30  # Sorting and adding go by whole units, of which the longest sample has this many.
 
 
 class Division(NamedTuple):
@@ -59,11 +59,13 @@ def divide(lengths: np.ndarray, plain_counts: list[int], cost: str, least: int =
 
     # A sample of length 0 is given a little, so that no rank can take any number of them for nothing.
     joint = lengths.sum(axis=0)
-    joint = np.maximum(joint, joint.max() / _SUM_UNITS)
-    longest_first = np.argsort(-joint, kind="stable")
+    joint = np.maximum(joint, joint.max() / _UNITS)
+    units = np.round(joint * (_UNITS / joint.max())).astype(np.int64)
+    # No two keys are equal, so every machine's sort gives the same order. A stable sort would take ten times as long.
+    longest_first = np.sort(np.arange(len(units)) - units * len(units)) % len(units)
     owners = np.empty_like(plain)
     if cost == "sum":
-        owners[longest_first] = _dealt_greedily(joint[longest_first], ranks, least)
+        owners[longest_first] = _dealt_greedily(units[longest_first], ranks, least)
     else:
         most_padded = float((_longest_by_rank(joint, plain) * np.bincount(plain)).max())
         owners[longest_first] = _cut_into_runs(joint[longest_first], ranks, least, most_padded)
@@ -99,42 +101,44 @@ def _cut_into_runs(lengths: np.ndarray, ranks: int, least: int, most_padded: flo
     No run is padded to more than `most_padded`, since memory goes by that and not by work. This is a bisection on the
     limit of a run's cost. Each trial moves a bound to a cost that some run really has, so a few trials are enough.
     """
-    work = _work(lengths)
+    work, count = _work(lengths), len(lengths)
     fitting = np.maximum(most_padded / lengths + _ROUNDING, least).astype(np.int64)
+    places = np.arange(count)
+    last_edges = count - least * np.arange(ranks, -1, -1)  # These leave enough samples for the later ranks.
     low = max(least * work[0], work.sum() / ranks)
     high, best = np.inf, np.empty(0, np.int64)
     limit = low
     while low < high * (1 - _ROUNDING):
-        edges = _fill(np.minimum((limit / work + _ROUNDING).astype(np.int64), fitting), ranks, least)
-        starts, counts = edges[:-1], np.diff(edges)
-        if edges[-1] == len(lengths):
+        capacities = np.minimum(limit / work + _ROUNDING, fitting).astype(np.int64)
+        edges = np.minimum(_follow(places + capacities, ranks), last_edges)
+        starts = edges[:-1]
+        counts = edges[1:] - starts
+        if edges[-1] == count:
             best = counts
             high = (counts * work[starts]).max()
         else:  # Nothing changes until the limit lets some run take one more sample.
             can_grow = counts < fitting[starts]
             low = max(((counts + 1) * work[starts])[can_grow].min(), limit * (1 + _ROUNDING))
-        limit = 1.25 * low if high == np.inf else (low + high) / 2
+        limit = 1.1 * low if high == np.inf else (low + high) / 2
     return np.repeat(np.arange(ranks), best)
 
 
-def _fill(capacities: np.ndarray, ranks: int, least: int) -> np.ndarray:
-    """The edges of the runs if each takes as many samples as fit behind its first, and leaves enough for the others."""
-    count = len(capacities)
-    next_start = np.minimum(np.arange(count + 1) + np.append(capacities, 0), count).data
+def _follow(ends: np.ndarray, runs: int) -> np.ndarray:
+    """The edges of so many runs from 0 on, where a run that starts at a place goes up to its entry in `ends`."""
+    count = len(ends)
+    next_edge = np.minimum(np.append(ends, count), count).data  # A memoryview is quicker to index than an array.
     edge = 0
-    greedy = [0] + [edge := next_start[edge] for _ in range(ranks)]
-    return np.minimum(greedy, count - least * np.arange(ranks, -1, -1))
+    return np.fromiter([0, *[edge := next_edge[edge] for _ in range(runs)]], np.int64, runs + 1)
 
 
-def _dealt_greedily(lengths: np.ndarray, ranks: int, least: int) -> np.ndarray:
-    """Give each of the descending `lengths` to the rank that has least so far.
+def _dealt_greedily(units: np.ndarray, ranks: int, least: int) -> np.ndarray:
+    """Give each of the descending `units` to the rank that has least so far.
 
     Each rank begins with one of the longest samples, and with enough of the shortest to have `least`.
     """
-    units = np.round(lengths * (_SUM_UNITS / lengths[0])).astype(np.int64)
     first = np.arange(ranks)
     last = np.tile(first[::-1], least - 1)
-    stop = len(lengths) - len(last)
+    stop = len(units) - len(last)
     loads = units[:ranks] + np.bincount(last, units[stop:], ranks).astype(np.int64)
     # A rank's load and its number are packed into one integer, which a heap compares much faster than a pair.
     heap = np.sort(loads * ranks + first).tolist()

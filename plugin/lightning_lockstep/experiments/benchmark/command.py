@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_lockstep.experiments.benchmark import report
+from lightning_lockstep.experiments.benchmark.balance import padded_work_saved
 from lightning_lockstep.experiments.benchmark.race import Race
 from lightning_lockstep.experiments.benchmark.suite import ALL_PEERS, PARTS, Suite, missing_peers
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS, WORKLOADS
@@ -58,6 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for title, race in getattr(suite, part)():
             races[title] = race
             show(report.race_table(title, race))
+    if "balance" in options.only:
+        saved = ", ".join(f"{padded_work_saved(ranks):.0%} at {ranks} ranks" for ranks in (2, 8, 64))
+        show(f"Computed, and not timed: balancing saves the busiest rank's padded tokens by {saved}.")
     if targets := report.target_table(races):
         show(f"The targets are set for 2 ranks on 2 CPU cores.\n\n{targets}")
     return int(any(race.failed for race in races.values()))

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning.pytorch as pl
 import torch
@@ -27,9 +27,10 @@ class Calls:
     peer: str
     ranks: int
     size: int
+    warm_up_size: ClassVar[int] = 4096
 
     def __call__(self, controller: Connection) -> None:
-        self.measure(size=_ROW_BYTES)  # the first call also connects the ranks
+        self.measure(self.warm_up_size)  # the first call also connects the ranks
         calls, facts = 1, dict[str, Any]()
         while calls:
             results = [self.measure(self.size) for _ in range(calls)]
@@ -42,18 +43,17 @@ class Calls:
         """The seconds that count in one call, and what else it has to report."""
         raise NotImplementedError
 
-    def _trainer(self) -> pl.Trainer:
+    def _trainer(self, **options: Any) -> pl.Trainer:
         gc.collect()  # an earlier Trainer holds its loaders in reference cycles
         trainer = pl.Trainer(
             accelerator="cpu",
-            devices=self.ranks,
-            strategy=self.peer,
             plugins=[LightningEnvironment()],
             max_epochs=1,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
+            **{"devices": self.ranks, "strategy": self.peer, **options},
         )
         if torch.distributed.is_initialized():
             torch.distributed.barrier()

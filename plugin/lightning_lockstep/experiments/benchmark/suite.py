@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lockstep.experiments.benchmark import all_reduce
+from lightning_lockstep.experiments.benchmark.balance import Dividing, PaddedText
 from lightning_lockstep.experiments.benchmark.contenders import Contender, Forked, UnderMpiexec
 from lightning_lockstep.experiments.benchmark.data import FirstStep, HoldPredictions, Predict
 from lightning_lockstep.experiments.benchmark.hosts import Host, NoHosts, two_hosts
@@ -30,7 +31,10 @@ DATA_CALLS = {
     **{f"predict {size:,} samples with a DistributedSampler": (Predict, size) for size in (200_000, 2_000_000)},
     "195 MB of predictions": (HoldPredictions, 195_000_000),
 }
-ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi")
+PADDED_TEXT = "padded text"
+_PADDED_STEPS = 24
+_DIVIDED_RANKS = 512
+ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi", "rebalance")
 
 Races = Iterator[tuple[str, Race]]
 
@@ -114,6 +118,14 @@ class Suite:
             starters = {peer: self._forked(calls(peer, self.ranks, size), self.ranks) for peer in peers}
             yield title, run_races(starters, max(1, self.rounds // 2), self.turn_s)[0]
 
+    def balance(self) -> Races:
+        peers = ["balanced", *self._among("lockstep", "ddp", "rebalance", "single")]
+        processes = {peer: 1 if peer == "single" else self.ranks for peer in peers}
+        starters = {peer: self._forked(PaddedText(peer, self.ranks, _PADDED_STEPS), processes[peer]) for peer in peers}
+        yield PADDED_TEXT, run_races(starters, self.rounds, self.turn_s)[0]
+        starters = {cost: self._forked(Dividing(cost, 1, _DIVIDED_RANKS), 1) for cost in ("padded", "sum")}
+        yield f"dividing a batch for {_DIVIDED_RANKS} ranks", run_races(starters, self.rounds, self.turn_s)[0]
+
     def _network_race(self, workload: str, hosts: tuple[Host, ...] = ()) -> Race:
         """Always on the CPU, since NCCL would go around the network on one machine."""
         ranks, peers = len(hosts) or self.ranks, self._among("lockstep", "ddp", "tuned")
@@ -146,7 +158,7 @@ class Suite:
         return pooled
 
 
-PARTS = ("steps", "unused", "guards", "losses", "growth", "compiled", "all_reduce", "network", "data")
+PARTS = ("steps", "unused", "guards", "losses", "growth", "compiled", "all_reduce", "network", "data", "balance")
 
 
 def find_mpiexec() -> str | None:
@@ -161,4 +173,6 @@ def missing_peers() -> dict[str, str]:
         missing["accelerate"] = "pip install accelerate"
     if not (find_spec("mpi4py") and find_mpiexec()):
         missing["mpi"] = "pip install mpi4py mpich"
+    if not find_spec("transformers"):
+        missing["rebalance"] = "pip install transformers"
     return missing

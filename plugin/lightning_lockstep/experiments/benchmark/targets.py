@@ -17,7 +17,12 @@ from lightning_lockstep.experiments.benchmark.suite import (
 from lightning_lockstep.experiments.benchmark.training import PEERS
 from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS
 
-NAMES = {**PEERS, "mpi": "MPI"}
+NAMES = {
+    **PEERS,
+    "mpi": "MPI",
+    "balanced": "Lockstep with `balance_by`",
+    "rebalance": "`ddp` with `BatchRebalanceSampler`",
+}
 _STEP_RACES = [f"{workload}, {optimizer} AdamW" for workload in MAIN_WORKLOADS for optimizer in ("plain", "fused")]
 _SPEED_UPS = [
     ("mlp, plain AdamW", "ddp", 2.0),
