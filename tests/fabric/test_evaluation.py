@@ -1,5 +1,6 @@
 """Loops without a backward, in which a rank that has no samples sits the batch out if it can."""
 
+import functools
 import itertools
 
 import torch
@@ -150,16 +151,26 @@ def test_a_loop_whose_batches_cannot_be_told_is_told_so():
     assert sum("weighted by the wrong batch's" in text for text in run_ranks(work, 2)[0]) == 2
 
 
-def test_loaders_whose_shares_differ_in_one_backward_get_a_notice():
-    def work():
-        fabric = launched()
-        model = fabric.setup(Net())
-        with notices() as told:
-            for some, others in zip(*fabric.setup_dataloaders(loader(7), loader(8)), strict=True):
-                fabric.backward(model(some).mean() + model(others).mean())
-        return told
+def two_loaders_in_one_backward(fabric, batch_size, counts):
+    model, optimizer = set_up(fabric)
+    with notices() as told:
+        for some, others in zip(*fabric.setup_dataloaders(*(loader(n, batch_size) for n in counts)), strict=True):
+            optimizer.zero_grad()
+            fabric.backward(model(some).mean() + model(others).mean())
+            optimizer.step()
+    return weights(model), told
 
-    assert ["combines several batches" in text for text in run_ranks(work, 2)[0]] == [True]
+
+def test_loaders_whose_shares_differ_in_one_backward_give_one_processs_weights():
+    loop = functools.partial(two_loaders_in_one_backward, counts=(7, 8))
+    (found, told), _ = on_ranks(loop, size=2)
+    torch.testing.assert_close(found, alone(loop, 4)[0])
+    assert not told
+
+
+def test_a_stand_in_for_only_one_of_two_loaders_gets_a_notice():
+    (_, told), _ = on_ranks(functools.partial(two_loaders_in_one_backward, counts=(5, 8)), size=2)
+    assert ["combines several batches" in text for text in told] == [True]
 
 
 def test_training_on_kept_batches_that_a_rank_has_skipped_stops_and_says_what_to_change():

@@ -104,7 +104,6 @@ def test_lightnings_own_strategy_can_be_timed():
 
 
 def test_fabric_leaves_out_evaluation_and_the_time_between_epochs():
-    @made_up_time()
     def loop():
         fabric, net = launched(), Model()
         _, optimizer = fabric.setup(net, net.configure_optimizers())
@@ -119,4 +118,4 @@ def test_fabric_leaves_out_evaluation_and_the_time_between_epochs():
             spend(5)
         return fabric.strategy.step_times
 
-    assert run_ranks(loop) == [[{**EXPECTED, "other": 0}] * 2] * 2
+    assert run_ranks(lambda: made_up_time()(loop)()) == [[{**EXPECTED, "other": 0}] * 2] * 2
