@@ -8,9 +8,6 @@ batch_size: 16
 simulate_memory: false
 data:
   context: 512
-model:
-  network:
-    width: 128
 trainer:
   max_epochs: 1
   limit_train_batches: 60

@@ -106,6 +106,13 @@ def test_strategies_that_got_different_batches_are_not_passed_off_as_alike(tmp_p
     assert "Lockstep trained at a global batch of 4 and lightning_ddp at 8." in said(tmp_path, *jobs)
 
 
+def test_curves_that_part_get_a_cause_and_do_not_hide_those_that_coincide(tmp_path):
+    apart = result("lightning_ddp", loss_curve=[2.1, 1.0], training_hash="x")
+    text = said(tmp_path, apart, result("ddp", training_hash="x"), result("dp", training_hash="x"))
+    assert "differ by up to 0.1. The likely cause is that Lightning's ddp" in text
+    assert "The curves of Lockstep and dp do coincide." in text
+
+
 def test_a_starved_loader_is_named(tmp_path):
     starved = result("ddp", step_times=[step(data=8, forward=2), step(data=1, waiting=7, forward=2)])
     text = said(tmp_path, starved, result("dp", step_times=[step(data=1, forward=9)]))

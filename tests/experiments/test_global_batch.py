@@ -99,6 +99,10 @@ def test_a_batch_that_is_as_asked_or_was_not_asked_for_is_accepted(tmp_path, dat
     assert outcome(tmp_path, data, overrides) == size
 
 
+def test_a_built_in_model_is_sized_for_data_that_asks_for_the_world_size(tmp_path):
+    assert run(tmp_path, f"data._target_={__name__}.Divides", "batch_size=4").batch_size == 4
+
+
 def test_data_that_divides_its_batch_is_given_one_that_makes_up_for_it(tmp_path):
     strategies = ["ddp", "lightning_ddp", "dp", "single"]
     settings = "replicas=3", "batch_size=12", "data_divides_batch=true", "hardware=cpu"

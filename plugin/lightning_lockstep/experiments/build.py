@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.experiments.job import Job, locate
+from lightning_lockstep.experiments.quiet import quiet_lightning
 
 # The arguments that a model can get from the DataModule, each with the kind of data that has it.
 _FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
@@ -129,6 +130,8 @@ def _is_ours(target: Any) -> bool:
 def _inspect(job: Job, key: str, names: list[str]) -> dict[str, Any]:
     """Infer these arguments from the batches of a user's DataModule. It builds a new one, as `setup` may edit it."""
     data = build_data(job, job.config["batch_size"])
+    with quiet_lightning():  # The DataModule may ask its Trainer for the world size.
+        data.trainer = Trainer(accelerator="cpu", devices=1, logger=False, enable_checkpointing=False)
     data.prepare_data()
     data.setup("fit")
     facts: dict[str, Any] = {}

@@ -27,7 +27,7 @@ def result_gaps(comparison: Comparison) -> list[str]:
             remarks.append(
                 f"{best.row.label} and {worst.row.label} train the same thing, yet end with a {trainings.metric} of "
                 f"{best.value:.4g} and {worst.value:.4g}. The likely cause is "
-                f"{_likely_cause(best.row.result, worst.row.result)}. The verdict ranks such jobs by speed and memory. "
+                f"{likely_cause(best.row.result, worst.row.result)}. The verdict ranks such jobs by speed and memory. "
                 "To see whether the gap is chance, add seed=0,1,2."
             )
     return remarks
@@ -97,7 +97,7 @@ def _is_plain_twin(plain: Result, balanced: Result) -> bool:
     return has_same_strategy and has_same_devices and not plain.balance_by
 
 
-def _likely_cause(first: Result, other: Result) -> str:
+def likely_cause(first: Result, other: Result) -> str:
     layers = dict.fromkeys([*first.split_dependent_layers, *other.split_dependent_layers])
     causes = [_EFFECTS.get(layer, layer) for layer in layers]
     if (first.strategy == "lightning_ddp") != (other.strategy == "lightning_ddp"):

@@ -62,14 +62,18 @@ def _curves(comparison: Comparison) -> str:
     if gap <= _CURVE_TOLERANCE:
         return f"The loss curves{among} coincide: at no step do they differ by more than {gap:.1e}."
     amount = "in length, or in where they are finite" if gap == float("inf") else f"by up to {gap:.2g}"
-    drift = _drift(first, other) or _coinciding(groups[0] if len(groups) == 1 else [])
-    return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}.{drift}"
+    explanation = _drift(first, other)
+    trains_the_same = first.result.training_hash and first.result.training_hash == other.result.training_hash
+    if not explanation and trains_the_same and not remarks.result_gaps(comparison):  # which would give the cause too
+        explanation = f" The likely cause is {remarks.likely_cause(first.result, other.result)}."
+    explanation += _coinciding(groups[0]) if len(groups) == 1 else ""
+    return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}.{explanation}"
 
 
 def _coinciding(rows: list[Row]) -> str:
     """One job that goes its own way must not hide that the others agree."""
-    agreeing = max(([row for row in rows if _gap(one, row) <= _CURVE_TOLERANCE] for one in rows), key=len, default=[])
-    return f" Those of {listed(agreeing, 'and')} do." if len(agreeing) > 1 else ""
+    agreeing = max(([row for row in rows if _gap(one, row) <= _CURVE_TOLERANCE] for one in rows), key=len)
+    return f" The curves of {listed(agreeing, 'and')} do coincide." if len(agreeing) > 1 else ""
 
 
 def _drift(first: Row, other: Row) -> str:
