@@ -101,14 +101,15 @@ def _cut_into_runs(lengths: np.ndarray, ranks: int, least: int, most_padded: flo
     No run is padded to more than `most_padded`, since memory goes by that and not by work. This is a bisection on the
     limit of a run's cost. Each trial moves a bound to a cost that some run really has, so a few trials are enough.
     """
-    work, count = _work(lengths), len(lengths)
-    fitting = np.maximum(most_padded / lengths + _ROUNDING, least).astype(np.int64)
-    places = np.arange(count)
+    count = len(lengths)
+    low = max(least * _work(lengths[0]), _work(lengths).sum() / ranks)
+    lengths = np.append(lengths, lengths[-1])  # for the place after the last sample, where a run is empty
+    work, places = _work(lengths), np.arange(count + 1)
+    fitting = np.minimum(np.floor(np.maximum(most_padded / lengths + _ROUNDING, least)), count - places)
     last_edges = count - least * np.arange(ranks, -1, -1)  # These leave enough samples for the later ranks.
-    low = max(least * work[0], work.sum() / ranks)
     high, best = np.inf, np.empty(0, np.int64)
-    limit = low
     while low < high * (1 - _ROUNDING):
+        limit = 1.1 * low if high == np.inf else (low + high) / 2
         capacities = np.minimum(limit / work + _ROUNDING, fitting).astype(np.int64)
         edges = np.minimum(_follow(places + capacities, ranks), last_edges)
         starts = edges[:-1]
@@ -119,14 +120,12 @@ def _cut_into_runs(lengths: np.ndarray, ranks: int, least: int, most_padded: flo
         else:  # Nothing changes until the limit lets some run take one more sample.
             can_grow = counts < fitting[starts]
             low = max(((counts + 1) * work[starts])[can_grow].min(), limit * (1 + _ROUNDING))
-        limit = 1.1 * low if high == np.inf else (low + high) / 2
     return np.repeat(np.arange(ranks), best)
 
 
 def _follow(ends: np.ndarray, runs: int) -> np.ndarray:
     """The edges of so many runs from 0 on, where a run that starts at a place goes up to its entry in `ends`."""
-    count = len(ends)
-    next_edge = np.minimum(np.append(ends, count), count).data  # A memoryview is quicker to index than an array.
+    next_edge = ends.data  # A memoryview is quicker to index than an array.
     edge = 0
     return np.fromiter([0, *[edge := next_edge[edge] for _ in range(runs)]], np.int64, runs + 1)
 
