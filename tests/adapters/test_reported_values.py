@@ -73,7 +73,7 @@ def test_they_are_one_process_s(ranks, strategy, options):
     expected, _ = reported("auto", 6)
     for values, told in run_ranks(partial(reported, strategy, 6 // ranks, **options), ranks):
         if strategy == {"last_batch": "pad"}:  # What the step adds up by itself has the repeats in it.
-            values |= {name: value for name, value in expected.items() if "by hand" in name or "rows" in name}
+            values |= {name: value for name, value in expected.items() if "by hand" in name}
         assert values == pytest.approx(expected, rel=1e-6)
         assert told == []
 

@@ -98,7 +98,7 @@ class RecordChannel:
     def exchange(self, phase: Phase, header: Header, fields: Fields) -> tuple[Header, Parts]:
         """The sum of all ranks' headers, and the parts of their fields by name."""
         if self._agreement.size == 1 and not self._agreement.world.defers_collectives:
-            return header, _by_name([fields])
+            return header, by_name([fields])
         before = self._agreement.clock.meet(phase)
         total = self.add(phase, self.pack(phase, header, fields))
         header, parts = self.unpack(phase, total, type(header), fields)
@@ -175,7 +175,7 @@ class RecordChannel:
         for field in dict.fromkeys([*earlier, *given]):
             self._places[field] = self.size, _host_width(field)
             self.size += self._width(field)
-        return _by_name(everyone)
+        return by_name(everyone)
 
     def _add_on_device(self, phase: Phase, parts: Parts, fields: Fields) -> None:
         """The host's record has said which of these fields there are. Their numbers take one call on the device."""
@@ -215,7 +215,7 @@ def _host_width(field: Field) -> int:
     return 1 if field.on_device else 1 + (field.size or 0)
 
 
-def _by_name(everyone: list[Fields] | list[dict[Field, Any]]) -> Parts:
+def by_name(everyone: list[Fields] | list[dict[Field, Any]]) -> Parts:
     parts: Parts = {}
     for rank, fields in enumerate(everyone):
         for field, value in fields.items():

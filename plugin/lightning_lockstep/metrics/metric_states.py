@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+from torchmetrics.wrappers import ClasswiseWrapper, Running
 
 from lightning_lockstep.comm.records import Field, Part
 from lightning_lockstep.data.columns import in_turns
+from lightning_lockstep.metrics import windows
 
 MetricState = dict[str, Any]
 
@@ -24,19 +27,27 @@ class SavedMetric:
     def __init__(self, metric: Metric) -> None:
         with torch.inference_mode(False):
             self._metric = metric
-            self._state = snapshot(metric)
+            self.state = snapshot(metric)
             self._update_count = metric._update_count
+            self._position = _position(metric)
 
     @property
     def contribution(self) -> MetricState | None:
         """What `contribution(metric)` was when the copy was made."""
-        return self._state if _has_seen_any(self._metric, self._state, self._update_count) else None
+        return _contribution(self._metric, self.state, self._update_count, self._position)
 
     def restore(self) -> None:
         """A state that was added after the copy, as by the metric's constructor, goes back to its default."""
         with torch.inference_mode(False):
-            _assign(self._metric, _cloned({**self._metric._defaults, **self._state}))
+            _assign(self._metric, _cloned({**self._metric._defaults, **self.state}))
         self._metric._update_count = self._update_count
+        if isinstance(self._metric, Running):
+            windows.move_to(self._metric, self._position)
+
+
+def metrics_in(owner: nn.Module) -> list[Metric]:
+    """For a Metric, that is itself and all that it wraps."""
+    return [module for module in owner.modules() if isinstance(module, Metric)]
 
 
 def snapshot(metric: Metric) -> MetricState:
@@ -45,8 +56,7 @@ def snapshot(metric: Metric) -> MetricState:
 
 def contribution(metric: Metric) -> MetricState | None:
     """This rank's state, or None if it has seen nothing and so must not count in a mean or a stack."""
-    state = _values(metric)
-    return state if _has_seen_any(metric, state, metric._update_count) else None
+    return _contribution(metric, _values(metric), metric._update_count, _position(metric))
 
 
 def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
@@ -78,7 +88,7 @@ def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
 
 
 def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState) -> tuple[Field, Any]:
-    """A state for a record. The field's `spec` is `key` and how to read the numbers."""
+    """A state for a record, whose names may be paths to submetrics. The field's `spec` is `key` and its layout."""
     tensors, layout, summed = [], [], True
     for entry, value in state.items():
         listed = value if isinstance(value, list) else [value]
@@ -89,7 +99,7 @@ def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricStat
             tensors.append((item.float() if item.dtype is torch.bfloat16 else item).numpy(force=True))
             kinds.append((item.shape, item.dtype))
         layout.append((entry, listed is value, tuple(kinds)))
-        summed &= listed is not value and metric._reductions[entry] is dim_zero_sum
+        summed &= listed is not value and _reduction(metric, entry) is dim_zero_sum
     if not tensors:
         return Field(name, None, (key, ())), state
     numbers = np.concatenate(tensors, axis=None, dtype=np.float64)
@@ -129,10 +139,18 @@ def pooled_state(metric: Metric, states: Sequence[MetricState]) -> MetricState:
 
 def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     """As `merge_into`, but so that the metric can go on being updated."""
-    if present := [state for state in states if state is not None]:
+    if not (present := [state for state in states if state is not None]):
+        return
+    if isinstance(metric, Running):
+        ring, position = windows.latest_updates(metric, present)
+        for slot, parts in enumerate(ring):
+            whole = pooled_state(metric.base_metric, parts)
+            _assign(metric, {f"{name}_{slot}": value for name, value in whole.items()})
+        windows.move_to(metric, position)
+    else:
         _assign(metric, pooled_state(metric, present))
-        metric._computed = None
-        metric._update_count = max(1, metric._update_count)
+    metric._computed = None
+    metric._update_count = max(1, metric._update_count)
 
 
 def _assign(metric: Metric, state: MetricState) -> None:
@@ -148,9 +166,26 @@ def _values(metric: Metric) -> MetricState:
     return {name: getattr(metric, name) for name in metric._defaults}
 
 
-def _has_seen_any(metric: Metric, state: MetricState, update_count: int) -> bool:
+def _position(metric: Metric) -> windows.Position:
+    if isinstance(metric, Running) and metric._defaults:  # One that is still being made has no slots yet.
+        return windows.position_of(metric)
+    return windows.Position(0, {})
+
+
+def _reduction(metric: Metric, path: str) -> Any:
+    owner, _, name = path.rpartition(".")
+    part: Any = metric.get_submodule(owner)
+    return part._reductions[name]
+
+
+def _contribution(metric: Metric, state: MetricState, updates: int, position: windows.Position) -> MetricState | None:
+    if isinstance(metric, ClasswiseWrapper):  # It shows the states of the metric that it wraps as its own.
+        return None
     # A MetricCollection shares states among its members without counting their updates.
-    return bool(update_count) or any(not _is_default(state[name], metric._defaults[name]) for name in state)
+    has_changed = (not _is_default(state[name], metric._defaults[name]) for name in state)
+    if not (updates or position.updates or any(has_changed)):
+        return None
+    return {**state, windows.AGES: windows.ages(metric, position)} if isinstance(metric, Running) else state
 
 
 def _is_default(value: Any, default: Any) -> bool:

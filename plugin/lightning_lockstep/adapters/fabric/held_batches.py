@@ -3,6 +3,7 @@
 It is the latest batch of each loader that is being read.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,9 @@ class Held:
 class HeldBatches:
     """Nothing here communicates. Ranks that run the same loop come to the same answers."""
 
-    def __init__(self, notices: Notices) -> None:
+    def __init__(self, notices: Notices, on_pass_end: Callable[[Pass], None]) -> None:
         self._notices = notices
+        self._on_pass_end = on_pass_end
         self._latest: dict[Pass, Held] = {}  # of each open pass, in the order of their fetching
         self._from_closed_pass: Held | None = None  # as from `next(iter(loader))`
         self._has_been_ragged = False
@@ -79,6 +81,7 @@ class HeldBatches:
         held = self._latest.pop(origin, None)
         if held is not None and held.looks_like_training and not (is_exhausted or held.is_used):
             self._from_closed_pass = held
+        self._on_pass_end(origin)
 
     def take_for_backward(self) -> list[Held]:
         """One batch for each loader that has a part in the loss. There is none in a loop without a loader."""

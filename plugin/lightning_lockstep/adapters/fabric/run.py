@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
 from lightning_lockstep.adapters.fabric.loaders import ShardedLoader
+from lightning_lockstep.adapters.fabric.metrics import FabricMetrics
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.adapters.fabric.steps import Steps
 from lightning_lockstep.adapters.namespaces import combine, namespace_of
@@ -49,17 +50,20 @@ class FabricRun:
         self.engine = engine = Engine(agreement, options, self.notices)
         engine.collectives.is_in_users_loop = True
         self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
-        self.steps = Steps(engine, self.models, self.notices)
+        self._patches = Patches()
+        self._metrics = FabricMetrics(fabric, engine, self.models, self._patches)
+        engine.contributors.append(self._metrics)
+        self.steps = Steps(engine, self.models, self._metrics, self.notices)
         self.all_gather = PaddedAllGather(
             agreement, engine.collectives, self.notices, lambda value: getattr(value, "requires_grad", False)
         )
         self._fabric = fabric
         self._loader_numbers = count(1)
-        self._patches = Patches()
 
     def patch(self) -> None:
         patches, fabric, strategy = self._patches, self._fabric, self._fabric.strategy
         patches.defer(self.engine.close)
+        self._metrics.discover()
         strategy._peers.attach(self.engine)
         patches.defer(strategy._peers.detach)
         strategy._join_run(self)
@@ -72,6 +76,7 @@ class FabricRun:
     def add_module(self, module: nn.Module) -> None:
         self.steps.restart()
         self.models.add_module(module)
+        self._metrics.discover(module)
         sync_batch_norm(module, self.engine, self._patches, self.notices, all_layers=False)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:

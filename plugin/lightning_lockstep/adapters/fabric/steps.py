@@ -4,6 +4,7 @@ A batch begins when it is fetched, and becomes a training step at its first back
 stepped, or else at the next fetch. So after `optimizer.step()` no rank owes the others anything, and may `break`.
 
 A step's loss is recorded from the fetch of its batch, or in a loop without one from the next forward of a model.
+Where a MeanMetric or a padded batch needs it, the record goes on after the step, and evaluation is recorded too.
 """
 
 import threading
@@ -14,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
+from lightning_lockstep.adapters.fabric.metrics import FabricMetrics
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
@@ -28,15 +30,16 @@ from lightning_lockstep.timing.step_times import StepTimes
 class Steps:
     """All ranks make the same calls. `times` are those of the latest `take_stock`."""
 
-    def __init__(self, engine: Engine, models: Models, notices: Notices) -> None:
+    def __init__(self, engine: Engine, models: Models, metrics: FabricMetrics, notices: Notices) -> None:
         self._engine = engine
         self._models = models
+        self._metrics = metrics
         self._notices = notices
         self._recorder = engine.losses.recorder
         self._recorder.layers.on_idle_call = self._record_from_forward
         self._thread = threading.get_ident()
         self._reads_ahead = False
-        self.held = HeldBatches(notices)
+        self.held = HeldBatches(notices, on_pass_end=metrics.end_pass)
         self.times = StepTimes()
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
@@ -56,42 +59,26 @@ class Steps:
         runs = self._engine.begin_batch(Stage.TRAINING if trains else Stage.VALIDATION, held.plan)
         held.was_sat_out = not runs
         self._reads_ahead |= held.follows_unused and held.looks_like_training
-        if not held.looks_like_training:
+        if not held.looks_like_training or self._recorder.is_provisional:
             self.stop_recording()
+        with self._recorder.paused():
+            self._metrics.take_batch(held, self.held.current)
         self._engine.clock.switch(Part.FORWARD)
         if self._recorder.tape is not None:
             with self._recorder.paused():
                 self._recorder.tape.add_batch(held.batch, held.plan)
         elif runs and held.looks_like_training:
             self._record(is_batch_known=not self._reads_ahead)
+        elif runs and self._metrics.needs_record and threading.get_ident() == self._thread:
+            self._recorder.start(Stage.VALIDATION, [(each.batch, each.plan) for each in self._metrics.batches])
+            self._recorder.go_on_provisionally()
         return runs
 
     def end_batch(self, finished: Pass | None = None) -> None:
         """`finished` is the pass that is asked for its next batch, so that the loop has done with its last."""
-        engine, held = self._engine, self._fetched
-        if self._in_step is not None:
-            assert self._manual is not None
+        if self._in_step is not None or self._recorder.is_provisional:
             self.stop_recording()
-            self._manual.end(self._models.optimizers)
-            self._stepped_before = self._stepped or self._stepped_before
-            self._stepped = set()
-        elif held is None:
-            return engine.leave_batch()
-        else:
-            if held.origin is not finished:
-                self.wake()
-            held.was_sat_out |= engine.batch.has_idle_ranks
-            if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
-                self._mention_stand_in(held)
-            engine.replan(engine.batch.plan, Stage.VALIDATION)
-        was_a_step = self._in_step is not None
-        self._fetched = self._in_step = None
-        engine.clock.switch(Part.OTHER)
-        with self._recorder.paused():
-            engine.end_batch()
-        if was_a_step:
-            engine.clock.finish()
-            engine.clock.start(Part.OTHER)
+        self._end_batch(finished)
 
     def stop_recording(self) -> None:
         if threading.get_ident() == self._thread:
@@ -175,6 +162,8 @@ class Steps:
         if may_train and self._engine.phase is not Phase.BACKWARD:
             self._engine.clock.switch(Part.FORWARD)
             self._record(is_batch_known=False)
+        elif self._fetched is None and not module.training and self._recorder.is_provisional:
+            self.stop_recording()  # The step is over, and an evaluation has begun.
 
     def _started(self) -> ManualStep:
         self.wake()
@@ -199,8 +188,39 @@ class Steps:
             manual.begin()
         return manual
 
+    def _end_batch(self, finished: Pass | None) -> None:
+        engine, held = self._engine, self._fetched
+        if self._in_step is not None:
+            assert self._manual is not None
+            self._manual.end(self._models.optimizers)
+            self._stepped_before = self._stepped or self._stepped_before
+            self._stepped = set()
+        elif held is None:
+            return engine.leave_batch()
+        else:
+            if held.origin is not finished:
+                self.wake()
+            held.was_sat_out |= engine.batch.has_idle_ranks
+            if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
+                self._mention_stand_in(held)
+            engine.replan(engine.batch.plan, Stage.VALIDATION)
+        was_a_step = self._in_step is not None
+        self._fetched = self._in_step = None
+        engine.clock.switch(Part.OTHER)
+        with self._recorder.paused():
+            engine.end_batch()
+        if was_a_step:
+            engine.clock.finish()
+            engine.clock.start(Part.OTHER)
+
     def _end_step(self) -> None:
-        self.end_batch()
+        if self._metrics.needs_record and threading.get_ident() == self._thread:
+            self._recorder.stop()
+            self._end_batch(None)
+            self._recorder.go_on_provisionally()
+        else:
+            self.end_batch()
+        self._metrics.end_step()
         self._await_backward(self._engine.batch.plan)
 
     def _await_backward(self, plan: BatchPlan) -> None:
@@ -212,8 +232,9 @@ class Steps:
             self._notices.once(
                 "padding",
                 "A rank that has run out of samples was given another rank's batch, since the loop communicates, "
-                "reads a second loader, or has gradients on. What the loop adds up counts that batch twice. Reduce "
-                "once after a loop under `torch.no_grad()`, or leave out `fabric.strategy.is_standing_in` batches.",
+                "reads a second loader, or has gradients on. What the loop adds up by itself counts that batch twice. "
+                "Use a torchmetrics Metric, reduce once after a loop under `torch.no_grad()`, or leave out "
+                "`fabric.strategy.is_standing_in` batches.",
             )
 
     def _mention_own_backward(self, optimizer: Optimizer) -> None:

@@ -1,7 +1,7 @@
 """The beginning and the end of a batch, which are the same in all of Lightning's loops."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import unwrap
 from typing import Any
 
@@ -27,15 +27,11 @@ class Batches:
         self._trainer = context.trainer
         self._metrics = metrics
         self._signals = signals
-        self._standing_in: ExitStack | None = None
 
     def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
         """Returns whether this rank runs the batch."""
         runs = self._engine.begin_batch(stage, plan, loader)
-        if 0 in plan.counts or not runs:
-            self._metrics.forget_computed()
-        if self._engine.batch.is_standing_in:
-            self._stand_in()
+        self._metrics.begin_batch(plan, runs)
         return runs
 
     @contextmanager
@@ -50,10 +46,7 @@ class Batches:
                 if recorder.tape is not None:
                     recorder.tape.add_batch(steps[-1].batch, steps[-1].plan)
             self._engine.replan(BatchPlan.joined([step.plan for step in steps]))
-            if self._engine.is_standing_in:
-                self._stand_in()
-            else:
-                self._stop_standing_in()
+            self._metrics.begin_batch(self._engine.batch.plan)
             return steps[-1].batch
 
         self.begin(stage, BatchPlan.even(self._context.agreement.size), loader)
@@ -62,7 +55,7 @@ class Batches:
 
     def end(self, reader: CombinedReader | None, can_stop: bool = True, validate: bool = False) -> Votes:
         """All ranks call this after the batch's hooks, with the `reader` to read ahead from, if any."""
-        self._stop_standing_in()
+        self._metrics.end_batch()
         contributors = self.contributors if reader is None else [reader, *self.contributors]
         return self._obey(self._engine.end_batch(self._votes(validate), contributors), can_stop)
 
@@ -71,7 +64,7 @@ class Batches:
         self._engine.random.use(own=False)
         self._engine.losses.recorder.release()
         if self._engine.in_batch:
-            self._stop_standing_in()
+            self._metrics.end_batch()
             self._engine.leave_batch()
 
     def vote(self) -> None:
@@ -100,16 +93,6 @@ class Batches:
                 "A step that takes `dataloader_iter` cannot be sat out, so a rank that has run out of samples is "
                 "padded with another rank's batch. Its logs and metrics do not count. See `strategy.is_standing_in`.",
             )
-
-    def _stand_in(self) -> None:
-        if self._standing_in is None:
-            self._standing_in = ExitStack()
-            self._standing_in.enter_context(self._metrics.set_aside())
-
-    def _stop_standing_in(self) -> None:
-        if self._standing_in is not None:
-            self._standing_in.close()
-            self._standing_in = None
 
     def _votes(self, validate: bool = False) -> Votes:
         pending = self._signals.pending

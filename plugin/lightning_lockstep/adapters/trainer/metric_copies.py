@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 
 from torchmetrics import Metric
 
+from lightning_lockstep.adapters.metrics.registry import MetricRegistry, syncs_with_all_ranks
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.metric_registry import MetricRegistry, syncs_with_all_ranks
 from lightning_lockstep.metrics.metric_paths import metric_paths
-from lightning_lockstep.metrics.metric_states import MetricState, absorb, contribution
+from lightning_lockstep.metrics.metric_states import MetricState, absorb, contribution, metrics_in
 
 
 class MetricCopies:
@@ -63,4 +63,5 @@ class MetricCopies:
 
 
 def _has_states_to_offer(metric: Metric) -> bool:
-    return metric.sync_on_compute and syncs_with_all_ranks(metric) and contribution(metric) is not None
+    syncs = all(part.sync_on_compute and syncs_with_all_ranks(part) for part in metrics_in(metric))
+    return syncs and contribution(metric) is not None

@@ -6,9 +6,9 @@ import torch
 from torchmetrics import Metric
 from typing_extensions import override
 
+from lightning_lockstep.adapters.metrics.run import States
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.log_calls import Settings
-from lightning_lockstep.adapters.trainer.metrics import States
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.timing.clock import Part

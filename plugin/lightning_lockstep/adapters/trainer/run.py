@@ -71,7 +71,7 @@ class TrainerRun:
 
         self.metrics = Metrics(context)
         self.logs = Logs(context, self.metrics)
-        engine.contributors += [self.metrics.means, self.logs]
+        engine.contributors += [self.metrics, self.logs]
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
         self.restarter = Restarter(context, self.batches, partial(Snapshot, context, self.metrics, self.logs))
@@ -116,7 +116,7 @@ class TrainerRun:
     def begin(self, syncs_batch_norm: bool) -> None:
         """Call this once the optimizers exist."""
         context = self.context
-        self.metrics.discover()
+        self.metrics.discover(context.module)
         if self._is_short_lived:
             self.metrics.drop_copies()
         if context.trainer.state.fn != "predict":
@@ -223,7 +223,7 @@ class TrainerRun:
         return read_monitored(*args, **kwargs)
 
     def _run_stage(self, run_loop: Callable[[], Any]) -> Any:
-        self.metrics.discover()
+        self.metrics.discover(self.context.module)
         if self.is_fit:
             self.entry.begin_fit()
         result = run_loop()

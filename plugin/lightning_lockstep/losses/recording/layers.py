@@ -51,7 +51,7 @@ class _Visit:
 
 
 class Layers:
-    """`on_idle_call` gets a watched module that is called while nothing is being recorded."""
+    """`on_idle_call` gets a watched module that is called while no step is being recorded."""
 
     def __init__(self, recorder: "Recorder") -> None:
         self.on_idle_call: Callable[[nn.Module], None] | None = None
@@ -105,7 +105,7 @@ class Layers:
 
     def enter(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Visit | None:
         recorder = self._recorder
-        if not recorder.is_recording and self.on_idle_call is not None:
+        if self.on_idle_call is not None and (recorder.is_provisional or not recorder.is_recording):
             self.on_idle_call(gate.module)
         if not recorder.pause():
             return None

@@ -21,13 +21,17 @@ from lightning_lockstep.losses.tags import Shared, Tag
 
 
 class Recorder(TorchFunctionMode):
-    """It listens from `start` to `stop`, except while it is paused. The step's tags can be read until `release`."""
+    """It listens from `start` to `stop`, except while it is paused. The step's tags can be read until `release`.
+
+    A record `is_provisional` if no loss depends on it, so that the next training forward may begin another.
+    """
 
     def __init__(self, ranks: int, is_enabled: bool, has_all_reduced: Callable[[], bool]) -> None:
         """`has_all_reduced` says whether the user's code has done so in this run."""
         super().__init__()
         self.is_enabled = is_enabled
         self.is_recording = False
+        self.is_provisional = False
         self.tape: Tape | None = None
         self.layers = Layers(self)
         self.compiled = CompiledCalls()
@@ -79,9 +83,18 @@ class Recorder(TorchFunctionMode):
     def stop(self) -> None:
         if self.is_recording:
             self.is_recording = False
+            self.is_provisional = False
             self.pause()
             self._eager.close()
             self.layers.end_step()
+
+    def go_on_provisionally(self) -> None:
+        """Follow the values that the user's loop only reports, also after `stop`."""
+        if self.tape is not None:
+            self.pause()
+            self.is_recording = True
+            self.is_provisional = True
+            self.listen()
 
     def release(self) -> None:
         """Drop the tape, and with it the copies that keep autograd graphs alive."""

@@ -12,11 +12,15 @@ from typing import Any, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import Running
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
+from lightning_lockstep.adapters.patches import Wrapped
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.metrics.metric_states import MetricState, contribution, merge_into
+from lightning_lockstep.metrics import windows
+from lightning_lockstep.metrics.compute_groups import update_alike
+from lightning_lockstep.metrics.metric_states import MetricState, SavedMetric, absorb, contribution, merge_into
 
 COMPUTE = "a metric's compute()"
 _RESOURCE = "metrics"
@@ -33,17 +37,19 @@ class Listener(Protocol):
 
 
 class MetricRegistry:
-    """One for each world. `listener` is set during a Trainer call."""
+    """One for each world. `listener` is set during a Trainer call, and for as long as a Fabric runs."""
 
     def __init__(self, agreement: Agreement) -> None:
         self.listener: Listener | None = None
         self._agreement, self._thread = agreement, threading.get_ident()
         self._metrics: Any = WeakIdKeyDictionary()  # a Metric's hash changes, and its `==` builds another Metric
         self._has_searched = False
-        self._kinds_searched: set[type] = set()
+        self._kinds_searched: set[type[Metric]] = set()
         self._wrap("__init__", self._make)
         self._wrap("__setstate__", self._make)
         self._wrap("sync", self._sync)
+        self._group_only_alike_metrics()
+        agreement.world.on_close(self._release_windows)
 
     @classmethod
     def of(cls, agreement: Agreement) -> "MetricRegistry":
@@ -56,6 +62,10 @@ class MetricRegistry:
         return registry
 
     def add(self, metric: Metric) -> None:
+        if isinstance(metric, Running) and metric not in self._metrics:
+            wrap_method(metric, "update", partial(_stamped, metric))
+            wrap_method(metric, "forward", partial(_stamped, metric))
+            wrap_method(metric, "compute", partial(self._compute_window, metric))
         self._metrics[metric] = None
 
     def known(self) -> list[Metric]:
@@ -72,13 +82,22 @@ class MetricRegistry:
                     self.add(found)
         return self.known()
 
-    def search(self, kind: type[Metric]) -> None:
-        """Add the older metrics of one class and its subclasses. That is several times quicker than `all`."""
-        if kind not in self._kinds_searched:
-            self._kinds_searched.add(kind)
-            for found in gc.get_referrers(kind, *_subclasses(kind)):
-                if issubclass(type(found), kind) and "_defaults" in vars(found):
+    def search(self, *kinds: type[Metric]) -> None:
+        """Add the older metrics of some classes and their subclasses. That is several times quicker than `all`."""
+        if not self._kinds_searched.issuperset(kinds):
+            self._kinds_searched.update(kinds)
+            for found in gc.get_referrers(*kinds, *(each for kind in kinds for each in _subclasses(kind))):
+                if issubclass(type(found), kinds) and "_defaults" in vars(found):
                     self.add(found)
+
+    def _group_only_alike_metrics(self) -> None:
+        original = vars(MetricCollection)["_equal_metric_states"]
+
+        def are_equal(first: Metric, second: Metric) -> bool:
+            return update_alike(first, second) and original(first, second)
+
+        MetricCollection._equal_metric_states = staticmethod(are_equal)  # type: ignore[method-assign, assignment]
+        self._agreement.world.on_close(partial(setattr, MetricCollection, "_equal_metric_states", original))
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(Metric, name)
@@ -115,15 +134,63 @@ class MetricRegistry:
     def _sync_dist(self, metric: Metric, gather: Callable[..., Any], process_group: Any = None) -> None:
         if process_group is not None:
             type(metric)._sync_dist(metric, gather, process_group=process_group)
-        elif self.listener is not None:
-            merge_into(metric, self.listener.gather_states(metric))
         else:
-            merge_into(metric, self._agreement.gather_objects(COMPUTE, contribution(metric)))
+            merge_into(metric, self._gather_states(metric))
+
+    @torch.compiler.disable
+    def _compute_window(self, metric: Running, compute: Callable[[], Any]) -> Any:
+        """A Running would add up its own slots and sync the sum, which may hold updates that have left the window."""
+        base = metric.base_metric
+        is_distributed = base._to_sync and base.distributed_available_fn()
+        if not (is_distributed and syncs_with_all_ranks(base)) or threading.get_ident() != self._thread:
+            return compute()
+        states, own = self._gather_states(metric), SavedMetric(metric)
+        base._to_sync = False
+        try:
+            absorb(metric, states)
+            return compute()
+        finally:
+            base._to_sync = True
+            own.restore()
+
+    def _gather_states(self, metric: Metric) -> list[MetricState | None]:
+        if self.listener is not None:
+            return self.listener.gather_states(metric)
+        return self._agreement.gather_objects(COMPUTE, contribution(metric))
+
+    def _release_windows(self) -> None:
+        for metric in self.known():
+            if isinstance(metric, Running):
+                unwrap_methods(metric, "update", "forward", "compute")
+        windows.forget_stamps()
+
+
+def wrap_method(metric: Metric, name: str, wrapper: Callable[..., Any]) -> None:
+    """Unlike `Patches.wrap`, this does not keep the metric alive.
+
+    A metric gives itself an `update` and a `compute` as it is made, so a patch on its class would not be seen.
+    """
+    vars(metric)[name] = Wrapped(getattr(metric, name), wrapper)
+
+
+def unwrap_methods(metric: Metric, *names: str) -> None:
+    own = vars(metric)
+    for name in names:
+        if isinstance(own.get(name), Wrapped):
+            own[name] = own[name].original
+            if name not in ("update", "compute") and own[name] == getattr(type(metric), name).__get__(metric):
+                del own[name]
 
 
 def syncs_with_all_ranks(metric: Metric) -> bool:
     """A metric with its own group or gather function keeps them."""
     return metric.process_group is None and metric.dist_sync_fn is None
+
+
+@torch.compiler.disable
+def _stamped(metric: Running, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    windows.stamp_next_update(metric)
+    return update(*args, **kwargs)
 
 
 def _subclasses(kind: Any) -> Iterator[type]:

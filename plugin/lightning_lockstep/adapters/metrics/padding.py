@@ -1,0 +1,119 @@
+"""A padded batch repeats samples, so its last rows are cut from whatever a Metric is given."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric, SumMetric
+from torchmetrics.metric import CompositionalMetric
+from torchmetrics.wrappers.abstract import WrapperMetric
+
+from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.structures import tensors_in
+from lightning_lockstep.losses.recording.recorder import Recorder
+from lightning_lockstep.losses.tags import Reduction, Rows, Tag
+from lightning_lockstep.metrics.metric_states import SavedMetric, metrics_in
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def own_rows(plan: BatchPlan) -> dict[int, int]:
+    """For the size of each loader's batch that has repeats on this rank, the number of rows before them."""
+    return {part.rows: part.count for part in plan.parts or (plan,) if part.is_padded and 0 < part.count < part.rows}
+
+
+class WithoutPadding:
+    """It serves the metrics that were added since the last `release`."""
+
+    def __init__(
+        self, recorder: Recorder, plan: Callable[[], BatchPlan], on_batch_state: Callable[[Metric], None]
+    ) -> None:
+        self._recorder = recorder
+        self._plan = plan
+        self._on_batch_state = on_batch_state
+        self._patches = Patches()
+        self._is_in_call = False
+
+    def add(self, metric: Metric) -> None:
+        if not isinstance(metric, WrapperMetric | CompositionalMetric):  # Those pass their arguments on.
+            self._patches.wrap(metric, "update", partial(self._update, metric))
+            self._patches.wrap(metric, "forward", partial(self._forward, metric))
+
+    def release(self) -> None:
+        self._patches.undo()
+
+    @torch.compiler.disable
+    def _update(self, metric: Metric, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        args, kwargs = self._cut(metric, args, kwargs) or (args, kwargs)
+        with self._in_call():
+            update(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _forward(self, metric: Metric, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The step gets the value of all its rows, since it may be a loss, and some metrics refuse a single row."""
+        own = self._cut(metric, args, kwargs)
+        with self._in_call():
+            if own is None:
+                return forward(*args, **kwargs)
+            with self._recorder.paused():
+                before = [SavedMetric(part) for part in metrics_in(metric)]
+            value = forward(*args, **kwargs)
+            with self._recorder.paused():
+                Metric.reset(metric)
+                metric.update(*own[0], **own[1])
+                self._on_batch_state(metric)
+                for saved in before:
+                    saved.restore()
+                metric.update(*own[0], **own[1])
+        metric._forward_cache = value
+        return value
+
+    @contextmanager
+    def _in_call(self) -> Iterator[None]:
+        before = self._is_in_call
+        self._is_in_call = True
+        try:
+            yield
+        finally:
+            self._is_in_call = before
+
+    def _cut(self, metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """None if there is nothing to cut, or if rows have been selected so that the repeats could be anywhere."""
+        if self._is_in_call:
+            return None
+        with self._recorder.paused():
+            kept = own_rows(self._plan())
+            for tensor in tensors_in((args, kwargs)):
+                if isinstance(tag := self._tag_of(tensor), Rows) and tag.axes:
+                    if tag.own is None:
+                        return None
+                    length = tensor.shape[tag.axes[0]]
+                    kept[length] = round(length * tag.own)
+            own_args = tuple(self._own_part(metric, value, kept) for value in args)
+            own_kwargs = {name: self._own_part(metric, value, kept) for name, value in kwargs.items()}
+        pairs = zip((*args, *kwargs.values()), (*own_args, *own_kwargs.values()), strict=True)
+        return None if all(given is own for given, own in pairs) else (own_args, own_kwargs)
+
+    def _own_part(self, metric: Metric, value: Any, kept: dict[int, int]) -> Any:
+        """What the record does not know goes by its length."""
+        tag = self._tag_of(value) if isinstance(value, Tensor) else None
+        if isinstance(tag, Rows):
+            for axis in tag.axes:
+                value = value.narrow(axis, 0, kept.get(value.shape[axis], value.shape[axis]))
+            return value
+        if isinstance(tag, Reduction) and not isinstance(metric, MeanMetric):  # `MeanMetrics` joins those.
+            return tag.value
+        if isinstance(value, dict):
+            return {name: self._own_part(metric, item, kept) for name, item in value.items()}
+        if isinstance(metric, SumMetric) and type(value) is int:
+            return self._plan().without_padding(value)
+        has_length = isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+        return value[: kept[len(value)]] if tag is None and has_length and len(value) in kept else value
+
+    def _tag_of(self, tensor: Tensor) -> Tag:
+        return None if self._recorder.tape is None else self._recorder.present_tape().known_tag(tensor)
