@@ -113,6 +113,19 @@ def test_a_compiled_model_s_loss_is_followed_after_the_step_and_in_evaluation():
     assert_all_close(on_ranks(loop, 2), alone(loop, 4))
 
 
+def test_a_mean_that_does_not_sync_weighs_all_batches_alike():
+    def loop(fabric, batch_size):
+        (model, optimizer), recent = set_up(fabric), RunningMean(window=3, sync_on_compute=False)
+        for ids in fabric.setup_dataloaders(loader(11, batch_size)):
+            optimizer.zero_grad()
+            fabric.backward(loss := model(ids).mean())
+            recent.update(loss.detach())
+            optimizer.step()
+        return recent.compute()
+
+    assert_all_close(on_ranks(loop, 2), alone(loop, 4))
+
+
 def test_mean_metrics_stay_apart_by_task_and_by_batch_while_gradients_accumulate():
     def loop(fabric, batch_size):
         model, optimizer = set_up(fabric)

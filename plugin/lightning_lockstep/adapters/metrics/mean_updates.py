@@ -25,7 +25,7 @@ class UpdateName(NamedTuple):
 
 
 class Update(NamedTuple):
-    """`weight` is the user's, and the next two are what the update has added to the states.
+    """A `weight` of None stands for the rank's share of 1. The next two are what the update has added to the states.
 
     In a `Running`, the names of those states end in the `suffix` of their slot.
     """
@@ -42,8 +42,7 @@ class Update(NamedTuple):
         """This adds to the states itself, since the metric's own `update` would make the host wait for a device."""
         total_name, weight_name = f"mean_value{self.suffix}", f"weight{self.suffix}"
         value: torch.Tensor = like(state[total_name], whole.value)
-        has_own_weight = self.weight is not None and self.nan_strategy != "disable"
-        weight = self.weight if has_own_weight else self.value.weight / whole.divisor
+        weight = self.value.weight / whole.divisor if self.weight is None else self.weight
         if isinstance(self.nan_strategy, float):
             value = value.nan_to_num(self.nan_strategy)
         elif self.nan_strategy != "disable":

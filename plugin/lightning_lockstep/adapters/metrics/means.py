@@ -185,7 +185,7 @@ class MeanMetrics:
             made = Update(
                 name=name._replace(repeat=repeat),
                 value=losses.local_value(as_number(value, losses.stay_on_device), source, plan.count),
-                weight=plan.without_padding(weight),
+                weight=self._weight_of(metric, weight),
                 added_value=(metric.mean_value - value_before).detach(),
                 added_weight=(metric.weight - weight_before).detach(),
                 nan_strategy=metric.nan_strategy,
@@ -214,6 +214,12 @@ class MeanMetrics:
         for place, held in enumerate(self.held):
             if held.holder is metric and suffix in (None, held.update.suffix):
                 self.held[place] = held._replace(holder=None)
+
+    def _weight_of(self, metric: MeanMetric, given: Any) -> Any:
+        if given is not None and metric.nan_strategy != "disable":  # With that, torchmetrics ignores weights.
+            return self._run.running_plan().without_padding(given)
+        # No other rank's share is added to a metric that does not sync, so the whole batch counts in it.
+        return None if metric.sync_on_compute or self._engine.part is not None else 1.0
 
     def _source_of(self, value: Any) -> Tag:
         """None unless the value is known to be the whole batch's. Any other counts as a sample does."""
