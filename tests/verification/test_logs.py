@@ -98,8 +98,15 @@ def test_a_stream_is_taken_to_end_in_a_ragged_batch():
     assert verdict.ok and "2 ragged batches" in words(verdict), verdict
 
 
+class AveragesInNumpy(m.Logs):
+    def validation_step(self, ids, index):
+        self.log("error", (self.errors(ids) + ids).numpy().mean())
+
+
 def test_padding_is_pointed_out():
-    verdict = verify(m.Logs(), loader(24), val_dataloaders=loader(39), strategy=LockstepStrategy(last_batch="pad"))
+    verdict = verify(
+        AveragesInNumpy(), loader(24), val_dataloaders=loader(39), strategy=LockstepStrategy(last_batch="pad")
+    )
     assert (verdict.ok, verdict.causes, verdict.unexplained) == (False, [], True)
     assert "was padded" in words(verdict)
 
