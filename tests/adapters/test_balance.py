@@ -254,16 +254,40 @@ def test_an_all_reduced_count_leaves_the_batches_balanced():
     assert sizes == [1, 1, 1]
 
 
-def test_a_hook_that_gathers_after_the_step_is_never_padded():
+def test_a_hook_that_gathers_after_the_step_finds_plain_batches():
     class Model(Tagger):
         def on_train_batch_end(self, outputs, batch, index):
-            self.all_gather(batch[0])
+            assert self.all_gather(batch[0]).shape == (2, 4)
 
     def fit():
-        with pytest.raises(LockstepError, match=r"all_gather got \[1, 7\] entries.*balance_by"):
-            trainer(BALANCED).fit(Model(), sequences(4))
+        with notices() as told:
+            trainer(BALANCED).fit(Model(), sequences(4, count=24))
+        return told
 
-    run_ranks(fit)
+    assert ["left unbalanced" in text for text in run_ranks(fit)[0]] == [True]
+
+
+@pytest.mark.parametrize("pools", ["log", "reduce"])
+def test_a_mean_of_means_after_the_sanity_check_leaves_validation_unbalanced(pools):
+    class Model(Tagger):
+        def on_validation_epoch_start(self):
+            self.losses = []
+
+        def validation_step(self, batch, index):
+            self.losses.append(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            mean = torch.stack(self.losses).mean()
+            self.log("mean", mean if pools == "log" else self.trainer.strategy.reduce(mean))
+
+    def fit(strategy):
+        with notices() as told:
+            (run := trainer(strategy, num_sanity_val_steps=2)).fit(Model(), *[sequences(4, count=24)] * 2)
+        return float(run.callback_metrics["mean"]), told
+
+    (found, told), (expected, _) = run_ranks(lambda: (fit(BALANCED), fit({})))[0]
+    assert found == pytest.approx(expected)
+    assert sum("means is then biased" in text for text in told) == 1
 
 
 def test_a_stream_is_left_unbalanced_with_one_notice():

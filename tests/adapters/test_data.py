@@ -19,7 +19,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from lightning_lockstep.data import epoch_plan, order
+from lightning_lockstep.data import epoch_plan
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import (
     Stream,
@@ -189,7 +189,7 @@ def test_an_endless_sampler_is_drawn_in_parts():
     def train(strategy, size):
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
+            patch.setattr(epoch_plan, "_STEPS_PER_BLOCK", 2)
             patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
             return fitted(Toy(), loader(11, size, sampler=Endless(), num_workers=1), strategy, max_steps=9)
 
@@ -201,7 +201,8 @@ def test_the_user_s_own_sharding_is_respected():
         sampler = DistributedSampler(range(7), num_replicas=2, rank=rank(), shuffle=True)
         own = seen_and_weights(lambda: loader(7, 2, sampler=sampler))[1]
         expected = [sampler.set_epoch(epoch) or list(sampler) for epoch in (0, 1)]
-        assert [i for batch in own for i in batch] == expected[0] + expected[1]
+        real = 4 - rank()  # Rank 1's last sample is the sampler's padding.
+        assert [i for batch in own for i in batch] == expected[0][:real] + expected[1][:real]
         uneven = DataLoader(torch.arange(3) if rank() else torch.arange(3, 10), batch_size=2)
         return seen_and_weights(lambda: uneven, use_distributed_sampler=False, max_epochs=1)[0]
 

@@ -443,3 +443,23 @@ def test_the_batch_that_replaces_an_empty_one_is_loaded_in_a_worker():
         return fitted(Toy(), DataLoader(OpenedInTheWorker(), 2, **options))
 
     assert_all_equal(run_ranks(work), plain(Toy(), [[0, 1], [4, 5, 6, 7]]))
+
+
+def test_statistics_of_as_many_classes_as_samples_do_not_pad_the_batch():
+    class Model(Toy):
+        def training_step(self, ids, index):
+            dist.all_reduce(counts := torch.bincount(ids % 4, minlength=4))
+            sums = torch.nn.functional.one_hot(ids % 4, 4).sum(0)
+            self.seen = [
+                counts.tolist(),
+                self.all_gather(sums).sum(0).tolist(),
+                gather(sums).view(2, 4).sum(0).tolist(),
+            ]
+            return self.loss(ids)
+
+    def work():
+        with notices() as told:
+            fitted(model := Model(), loader(23, 4))
+        return model.seen, told
+
+    assert run_ranks(work)[0] == ([[2, 2, 2, 1]] * 3, [])

@@ -169,7 +169,7 @@ def test_a_sampler_that_does_not_repeat_ends_the_epoch_in_the_saved_order(tmp_pa
 
     unbroken, resumed = run_ranks(train)[0]
     assert resumed[1] == unbroken[1][2:]
-    assert ["ends in the saved order" in text for text in resumed[2]] == [True]
+    assert ["keeps the saved order" in text for text in resumed[2]] == [True]
 
 
 def test_checkpoints_go_back_and_forth_with_ddp(tmp_path):

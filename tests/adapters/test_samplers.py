@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from lightning_lockstep.data import epoch_plan, order
+from lightning_lockstep.data import epoch_plan
 from lightning_lockstep.errors import ReplicaMismatchError
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Stream, Toy, assert_all_equal, fitted, loader, notices, plain, rank, stands_in, trainer, weights
@@ -81,8 +81,9 @@ def test_the_trainer_s_samplers_act_as_under_ddp():
             results.append(model.own)
         return results
 
-    for by_rank in zip(*run_ranks(look, 3), strict=True):
-        assert sorted(itertools.chain(*by_rank)) == list(range(11))
+    # The sampler of a loader that does not batch gives the last rank a sample to stand in on.
+    for by_rank, repeats in zip(zip(*run_ranks(look, 3), strict=True), ([], [], [9], []), strict=True):
+        assert sorted(itertools.chain(*by_rank)) == sorted([*range(11), *repeats])
 
 
 def test_what_a_hook_sets_on_the_samplers_takes_effect():
@@ -159,7 +160,7 @@ def test_samplers_and_lengths_may_make_collectives(tmp_path):
 
         limits = {"limit_train_batches": 7, "limit_val_batches": 5, "limit_predict_batches": 5}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
+            patch.setattr(epoch_plan, "_STEPS_PER_BLOCK", 2)
             patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
             return [
                 run(lambda b: loader(11, b, sampler=SharesItsSeed())),
@@ -186,7 +187,7 @@ def test_streams_of_unequal_lengths_may_make_collectives_for_them():
 def test_a_resume_finds_its_place_in_a_later_block(tmp_path):
     def train(checkpoint=None, **options):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
+            patch.setattr(epoch_plan, "_STEPS_PER_BLOCK", 2)
             patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
             torch.manual_seed(3)
             run, model = trainer(max_epochs=2, **options), Toy()
@@ -201,8 +202,7 @@ def test_a_resume_finds_its_place_in_a_later_block(tmp_path):
 def test_an_order_is_the_same_in_blocks_of_any_length():
     def train(strategy, size):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(order, "_STEPS_PER_BLOCK", 2)
-            patch.setattr(order, "_INDICES_PER_DRAW", 9)
+            patch.setattr(epoch_plan, "_STEPS_PER_BLOCK", 2)
             patch.setattr(epoch_plan, "_STEPS_AHEAD", 1)
             generator = torch.Generator().manual_seed(1)
             results = [

@@ -21,15 +21,15 @@ def test_step_by_step_and_rank_by_rank_is_the_sampler_s_order(kind, size, count)
     batches = BatchSampler(range(count), 3 * size if kind == "split" else 3, drop_last=False)
     rules = [Rule(kind, rank, size, most_per_rank=3) for rank in range(size)]
     groups = list(rules[0].groups(batches))
-    dealt = [batch for group in groups for rule in rules for batch in rule.mine(group)]
+    dealt = [batch for group in groups for rule in rules for batch in rule.parts(group)[rule.rank]]
     assert [index for batch in dealt for index in batch] == list(range(count))
     assert all(1 <= len(batch) <= 3 for batch in dealt)
     assert len(groups) == rules[0].steps(len(batches))
 
 
 def test_no_rank_gets_a_single_sample_where_that_can_be_avoided():
-    assert [Rule("split", rank, 3, 8).mine(range(5)) for rank in range(3)] == [[[0, 1, 2]], [[3, 4]], []]
-    assert [Rule("split", rank, 3).mine(range(5)) for rank in range(3)] == [[[0, 1]], [[2, 3]], [[4]]]
+    assert Rule("split", 0, 3, 8).parts(range(5)) == [[[0, 1, 2]], [[3, 4]], []]
+    assert Rule("split", 0, 3).parts(range(5)) == [[[0, 1]], [[2, 3]], [[4]]]
 
 
 @pytest.mark.parametrize("sizes", [(2, 4), (1, 8), (5, 2, 3), (3, 3, 7, 1)])

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep import gather
 from tests.fabric.loops import Net, alone, launched, on_ranks, set_up, step
-from tests.ranks import run_ranks, try_ranks
+from tests.ranks import run_ranks
 from tests.toys import Stream, assert_all_equal, loader, notices, rank, weights
 
 
@@ -18,7 +18,8 @@ def test_each_sample_is_seen_once():
         batches, few = fabric.setup_dataloaders(loader(13, batch_size), loader(1, batch_size))
         stream, seen = fabric.setup_dataloaders(DataLoader(Stream([1, 5, 0]), batch_size)), {}
         with notices() as told:
-            seen["before training, with gradients"] = [ids for ids in batches if model(ids).requires_grad]
+            with torch.no_grad():
+                seen["before training"] = list(batches)
             for ids in batches:
                 step(fabric, model, optimizer, ids)
             with torch.inference_mode():
@@ -173,13 +174,12 @@ def test_a_stand_in_for_only_one_of_two_loaders_gets_a_notice():
     assert ["combines several batches" in text for text in told] == [True]
 
 
-def test_training_on_kept_batches_that_a_rank_has_skipped_stops_and_says_what_to_change():
-    def work():
-        fabric = launched()
-        model, optimizer = set_up(fabric)
-        for ids in list(fabric.setup_dataloaders(loader(9))):
-            step(fabric, model, optimizer, ids)
+def test_with_gradients_on_every_rank_gets_every_step():
+    def loop(fabric, batch_size):
+        batches = fabric.setup_dataloaders(loader(9, batch_size))
+        with notices() as told:
+            return len(batches), [ids.tolist() for ids in batches], told
 
-    first = try_ranks(work, 2)[0]
-    assert "Call fabric.backward on each batch before fetching the next" in first.output
-    assert first.exit_code == 1
+    first, second = on_ranks(loop, 2)
+    assert (first[:2], second[:2]) == ((3, [[0, 1], [4, 5], [8]]), (3, [[2, 3], [6, 7], [8]]))
+    assert ["counts that batch twice" in text for text in first[2]] == [True]

@@ -129,15 +129,6 @@ def test_a_fault_on_one_rank_ends_all_with_its_cause(fault, message):
     assert message in first.error
 
 
-def test_ranks_that_read_different_loaders_have_parted_ways():
-    def work():
-        fabric = launched()
-        next(iter(fabric.setup_dataloaders(loader(), loader())[rank()]))
-
-    for outcome in try_ranks(work):
-        assert "starting loader 1" in outcome.error and "starting loader 2" in outcome.error
-
-
 @pytest.mark.parametrize("when", ["before the step", "before the update", "after the step"])
 def test_saving_in_a_ragged_batch_gets_no_notice(when, tmp_path):
     def loop(fabric, batch_size):

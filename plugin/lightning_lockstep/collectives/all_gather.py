@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep.collectives.batch import Origin
 from lightning_lockstep.collectives.user_calls import TOO_LATE_TO_UNBALANCE, UserCollectives, is_a_size
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.rows import padded
@@ -35,7 +36,8 @@ class PaddedAllGather:
         if self._is_everyone(group):
             batch = self._collectives.batch_in_hand()
             follows_sizes = batch is not None and batch.last_call_sent_size
-            self._collectives.announce(tensor.shape if self._feeds_loss(tensor) else (), is_a_size(tensor))
+            may_have_rows = self._feeds_loss(tensor) and self._collectives.origin_of([tensor]) is not Origin.REDUCED
+            self._collectives.announce(tensor.shape if may_have_rows else (), is_a_size(tensor))
             self._collectives.check_balance(not (follows_sizes or is_a_size(tensor)))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
             with self._collectives.announced():

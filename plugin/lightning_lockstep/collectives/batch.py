@@ -1,7 +1,7 @@
 """The batch in hand, as the user's collectives see it."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 import torch
 
@@ -17,6 +17,15 @@ class Stage(StrEnum):
     PREDICTION = "predict_step"
 
 
+class Origin(Enum):
+    """What the record of a step knows of the tensors that go into a collective."""
+
+    ROWS = auto()  # It has an axis of this rank's samples.
+    REDUCED = auto()  # It comes from sums or other reductions over them.
+    OTHER = auto()
+    UNWATCHED = auto()  # Nothing is being recorded.
+
+
 @dataclass
 class Batch:
     """A batch's plan, and what the user's code has done in it so far."""
@@ -24,6 +33,7 @@ class Batch:
     stage: Stage
     plan: BatchPlan
     loader: int = 0
+    needs_everyone: bool = False  # No rank may sit it out.
     is_standing_in: bool = False
     has_idle_ranks: bool = False  # Some rank waits to hear whether it may sit this batch out.
     can_restart: bool = False  # The loop can still take back what the batch has done, and begin it again.

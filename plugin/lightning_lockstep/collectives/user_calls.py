@@ -6,6 +6,8 @@ and so do those that hooks make between batches from then on.
 
 A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
 reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
+Within a step, the record of the loss knows better than a coincidence of sizes: a sum over the samples never follows
+the batch size, and a reduction does only if its tensor has rows or room for all ranks' rows.
 A call just after a gather or maximum of one integer never is, and neither is `self.all_gather` outside the step.
 
 With `balance_by`, a stage is left unbalanced once a call may count on equal batches, as a mean of means does.
@@ -19,13 +21,14 @@ from typing import Any
 
 import torch
 
-from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Stage
+from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Origin, Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.interception import Call, Interception
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import Field, Fields, Parts, summed
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.readers import Padding
+from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -51,6 +54,7 @@ class UserCollectives:
         notices: Notices,
         watched: Callable[[], tuple[Batch, bool] | None],
         in_hand: Callable[[], Batch | None],
+        origin_of: Callable[[list[torch.Tensor]], Origin],
     ) -> None:
         self._agreement = agreement
         self._always_pads = always_pads
@@ -58,17 +62,19 @@ class UserCollectives:
         self._notices = notices
         self._watched = watched
         self._in_hand = in_hand
+        self.origin_of = origin_of
         self.calls = 0
         # Whether the user's code has pooled a single number, which may be a count. Between the Trainer's batches that
         # cannot be told from what Lightning does.
         self.has_summed = False
         self.is_in_users_loop = False
-        # All ranks agree on the next five.
+        # All ranks agree on the next six.
         self._padded_stages: set[Stage] = set()
         self._unbalanced_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
         self._has_been_ragged = False
+        self.balanced_stage: Stage | None = None  # that of the latest batches, if any of them was balanced
         # What this rank has found, and tells the others at the batch's end.
         self._wants_padding: set[Stage] = set()
         self._wants_equal_batches: set[Stage] = set()
@@ -85,6 +91,10 @@ class UserCollectives:
     def unbalance_from_now_on(self, stages: Iterable[Stage]) -> None:
         """All ranks call this with the same stages."""
         self._unbalanced_stages.update(stages)
+
+    def expect_ragged_batches(self) -> None:
+        """All ranks call this for a loader that a hook or a Fabric loop may read with no exchange."""
+        self._has_been_ragged = True
 
     def needs_equal_batches(self, stage: Stage) -> bool:
         return stage in self._unbalanced_stages or self.pads(stage)
@@ -107,6 +117,21 @@ class UserCollectives:
             self._unbalanced_stages.add(batch.stage)
             if batch.can_restart:
                 raise NeedsEqualBatches
+
+    def note_mean_after_batches(self, what: str) -> None:
+        """All ranks call this when `what` pools their own results of the latest batches, perhaps as a mean of means."""
+        stage = self.balanced_stage
+        if stage is None:
+            return
+        # Training is what balancing is for, and its weights do not depend on such a number.
+        if stage is not Stage.TRAINING:
+            self._unbalanced_stages.add(stage)
+        self._notices.once(
+            ("mean of means", stage),
+            f"{what} pools the ranks' own results, and balance_by has given them unequal batches in {stage}. A mean of "
+            "the ranks' or the batches' means is then biased. Use `self.log` in the step, a torchmetrics Metric or "
+            "`lightning_lockstep.gather`." + ("" if stage is Stage.TRAINING else " Later passes are left unbalanced."),
+        )
 
     def pads(self, stage: Stage) -> bool:
         return self._always_pads or stage in self._padded_stages
@@ -136,11 +161,12 @@ class UserCollectives:
         sample is in a list of outputs once, unless the ranks communicate.
         """
         plan = batch.plan
-        batch.has_idle_ranks = 0 in plan.counts and any(plan.counts) and not self.pads(batch.stage)
+        runs_everywhere = batch.needs_everyone or self.pads(batch.stage)
+        batch.has_idle_ranks = 0 in plan.counts and any(plan.counts) and not runs_everywhere
         if plan.count:
             return False
         is_expected = plan.counts[self._agreement.rank] > 0  # its samples were dropped, which the others cannot know
-        needs_us = self.pads(batch.stage) or (is_expected and not self.is_known_silent(batch.stage))
+        needs_us = runs_everywhere or (is_expected and not self.is_known_silent(batch.stage))
         is_needed = self._wake(batch, needs_us) or needs_us
         return not is_needed or plan.rows == 0
 
@@ -195,11 +221,15 @@ class UserCollectives:
         needs = self.wants_padding(batch.stage), batch.stage in self._wants_equal_batches
         return {_FIELD: (batch.calls > 0, batch.sent_values, *needs, batch.plan.is_ragged)}
 
+    def finish_alone(self, batch: Batch) -> None:
+        self._wake(batch, False)
+        self._note_end(batch)
+
     def learn(self, batch: Batch, parts: Parts) -> None:
         """All ranks call this with the record that ended the batch."""
         stage, plan = batch.stage, batch.plan
         communicated, sent_values, needs_padding, needs_equal_batches, was_ragged = summed(parts, _FIELD.name)
-        self._seen.add(stage)
+        self._note_end(batch)
         self._has_been_ragged |= was_ragged > 0
         if communicated:
             self._communicating.add(stage)
@@ -227,6 +257,13 @@ class UserCollectives:
         if self._interception is not None:
             self._interception.close()
 
+    def _note_end(self, batch: Batch) -> None:
+        self._seen.add(batch.stage)
+        if batch.plan.is_balanced:
+            self.balanced_stage = batch.stage
+        elif batch.stage is not self.balanced_stage:
+            self.balanced_stage = None
+
     @contextmanager
     def _watch_loading(self, stage: Stage, plan: BatchPlan) -> Iterator[None]:
         self._loading = Batch(stage, plan)
@@ -243,6 +280,8 @@ class UserCollectives:
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):
+            if not self._in_hand() and call.pools_everyone and call.tensors and call.tensors[0].is_floating_point():
+                self.note_mean_after_batches("A collective of yours")
             is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
             return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
@@ -253,7 +292,8 @@ class UserCollectives:
         if learns and "barrier" not in call.name:
             is_everyones = call.group.size() == self._agreement.size and not call.name.startswith(("send", "recv_"))
             self.check_balance(not batch.last_call_sent_size and _may_count_on_equal_batches(call), is_everyones)
-        self._note(batch, learns and _follows_batch_size(call, batch.plan.rows), is_size)
+        origin = self.origin_of(list(tensors_in(call.arguments)))
+        self._note(batch, learns and _follows_batch_size(call, batch.plan.rows, origin), is_size)
         if not batch.plan.is_ragged:
             return call.run()
         return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
@@ -295,18 +335,22 @@ def _may_count_on_equal_batches(call: Call) -> bool:
     return not (is_pickle or is_a_size(tensor) or (call.name == "broadcast_" and tensor.numel() == 1))
 
 
-def _follows_batch_size(call: Call, rows: int) -> bool:
+def _follows_batch_size(call: Call, rows: int, origin: Origin) -> bool:
     """Guess from one batch whether the call's shape depends on the number of samples.
 
     A wrong yes pads a ragged batch, with a notice. A wrong no ends in an error when the ranks' shapes differ.
     """
-    if not call.tensors or rows < 2:
+    if not call.tensors or rows < 2 or origin is Origin.REDUCED:
         return False
     tensor = call.tensors[0]
     if tensor.dtype == torch.uint8 and tensor.dim() == 1:  # a pickle
         return False
     if call.is_reduction:  # most are of statistics, such as a sum and a count
-        return (rows > 2 and rows in tensor.shape) or (tensor.dim() > 1 and len(tensor) == rows * call.group.size())
+        size = call.group.size()
+        has_room_for_all = tensor.dim() > 1 and (
+            len(tensor) == rows * size or (tensor.shape[:2] == (size, rows) and rows > 2)
+        )
+        return has_room_for_all or (origin is not Origin.OTHER and rows > 2 and rows in tensor.shape)
     return tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
 
 

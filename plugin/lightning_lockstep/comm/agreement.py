@@ -41,6 +41,7 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
         self.waited_s = 0.0
+        self.meetings = 0  # the exchanges so far, which all ranks count alike
         self.clock = StepClock(world.device)  # An engine puts its own here.
         self._thread = _Thread()
         # Only Linux has our shared memory. Elsewhere "auto" does not try it, since a warning would be of no use.
@@ -86,6 +87,7 @@ class Agreement:
     def exchange(self, name: str, record: T = None) -> list[T]:  # type: ignore[assignment]
         """All ranks call this with plain data, and all get the records in rank order."""
         self.check()
+        self.meetings += 1
         started = time.perf_counter()
         before = self.clock.meet(name)
         messages = self._link.all_gather(name, pickle.dumps((str(name), record), pickle.HIGHEST_PROTOCOL))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 
-from lightning_lockstep.comm import device_numbers
+from lightning_lockstep.comm import device_numbers, objects
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.phases import Phase
@@ -82,6 +82,17 @@ def checksums_differ(parts: Parts, name: Hashable) -> bool:
     return total * total != squares * ranks
 
 
+def object_field(name: Hashable, value: Any, least_size: int) -> tuple[Field, np.ndarray]:
+    """A small object that one rank alone gives, as numbers. With their latest count, the field keeps its place."""
+    packed = objects.pack(value)
+    size = max(least_size, 1 << (len(packed) // 2).bit_length())
+    return Field(name, size), np.frombuffer(packed.ljust(4 * size), np.uint32)
+
+
+def object_in(part: Part) -> Any:
+    return objects.unpack(np.asarray(part.value).astype(np.uint32).tobytes())  # A pickle knows where it ends.
+
+
 class RecordChannel:
     """All ranks `exchange` together, or `pack`, add the vectors up by other means, and `unpack`.
 
@@ -128,6 +139,7 @@ class RecordChannel:
             with np.errstate(invalid="ignore", over="ignore"):
                 return sum(others, first.copy())
         agreement.check()
+        agreement.meetings += 1
         if self._all_reduce is None:
             self._all_reduce = AllReduce(agreement, agreement.group(self._name, backend="gloo"), self._name)
         self._all_reduce.run(torch.from_numpy(vector), phase)

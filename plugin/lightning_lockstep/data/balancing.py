@@ -73,14 +73,14 @@ class LoaderLengths:
 class Balancing(NamedTuple):
     """How the batches of one stage are balanced. All ranks get the same answers from its functions.
 
-    `obstacle` says why the stage must be left unbalanced from now on, if it must. With `tries_first`, the first batch
-    of the next pass is left so, to see whether there is one. `least_samples` is the fewest that a rank should have.
+    `obstacle` says why the stage must be left unbalanced from now on, if it must. `tries_first` says to leave the next
+    pass's first batch so, to see whether there is one. `least_samples` is the fewest that a rank should have.
     """
 
     cost: str
     obstacle: Callable[[], str | None]
     least_samples: Callable[[], int]
-    tries_first: bool = False
+    tries_first: Callable[[], bool]
 
     def divide(self, lengths: np.ndarray, plain_counts: list[int], least: int) -> Division | None:
         owners = divide(lengths, plain_counts, self.cost, least)

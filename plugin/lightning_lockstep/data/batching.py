@@ -23,13 +23,28 @@ class Batching(NamedTuple):
     samples: int | None
     batches: int | None
     sampler_rank: int | None
+    data_length: int | None = None  # that of the data set, if the sampler has a rank
     lengths_checksum: int = 0  # of the lengths that `balance_by` has found
+    ends_in_repeat: bool = False  # Its last batch ends in a sample with which a DistributedSampler pads.
+    generator_checksum: int = 0  # of the state of its sampler's `generator`
+
+    def size_of(self, step: int) -> int:
+        """Of a regular loader's batch in this step, or 0 after its last."""
+        assert self.batch_size is not None and self.samples is not None and self.batches is not None
+        return min(self.batch_size, self.samples - step * self.batch_size) if step < self.batches else 0
 
 
 def difference(values: Sequence[Any]) -> str | None:
     """For a message, rank 0's value and the first one that differs from it. None if all are equal."""
     rank = next((rank for rank, value in enumerate(values) if value != values[0]), None)
     return None if rank is None else f"{values[0]} on rank 0 and {values[rank]} on rank {rank}"
+
+
+def are_shards(everyone: Sequence[Batching]) -> bool:
+    """Whether each rank's sampler has a rank of its own, and is not known to have all samples."""
+    if len({each.sampler_rank for each in everyone} - {None}) < max(2, len(everyone)):
+        return False
+    return not any(each.samples and each.data_length and each.samples >= each.data_length for each in everyone)
 
 
 def check_batches(everyone: Sequence[Batching], split_batches: bool, stage: str) -> None:
@@ -68,8 +83,8 @@ def check_samplers(everyone: Sequence[Batching], stage: str, notices: Notices) -
     if difference([each.sampler_rank for each in everyone]):
         notices.once(
             "sampler with a rank",
-            f"The {stage} sampler has a `rank`, so it seems to shard the data by itself. Only rank 0's is dealt out, "
-            "and the other ranks' samples are then never used. Pass use_distributed_sampler=False to keep each rank's.",
+            f"The {stage} sampler has a `rank`, but each rank's is as long as the data set. So only rank 0's is dealt "
+            "out, and the others' are not used. Pass use_distributed_sampler=False to keep each rank's.",
         )
     elif not everyone[0].is_regular and (found := difference([each.batches for each in everyone])):
         notices.once(

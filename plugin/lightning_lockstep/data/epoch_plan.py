@@ -1,23 +1,27 @@
-"""One pass over a sampler: its order, which rank 0 sends out in blocks, partitioned step by step."""
+"""One pass over a sampler: its order, partitioned step by step for the loop and for the loader, which reads ahead."""
 
+import threading
+import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import chain, cycle, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.order import Order
+from lightning_lockstep.data.order_notes import OrderNotes, noted_groups
 from lightning_lockstep.data.readers import LoaderState
+from lightning_lockstep.data.shared_order import OrderedStep, SharedOrder
 
 if TYPE_CHECKING:
     from lightning_lockstep.data.sampler_reader import SamplerReader
 
+_STEPS_PER_BLOCK = 1024
 _STEPS_AHEAD = 256
 _SPARES = 16
+_INDICES_COMPARED = 64
 
 
 class _Seeded:
@@ -48,7 +52,8 @@ class PlannedStep(NamedTuple):
 
     `own` is the rank's part of the step. `load` is what its loader gets: that part, padded or not, or another rank's.
     `spares` are further batches to load if the collate function drops every sample of that one. A balanced step has
-    a `division`, and the `plain` step that it takes the place of.
+    a `division`, and the `plain` step that it takes the place of. Where a rank with a sampler of its own has no indices
+    at all, the step `lends` it another rank's batch.
     """
 
     counts: list[int]
@@ -58,113 +63,175 @@ class PlannedStep(NamedTuple):
     number: int
     division: Division | None = None
     plain: "PlannedStep | None" = None
+    lends: bool = False
+    order_checksum: int | None = None  # of the global batch, where each rank has drawn that for itself
 
 
 class EpochPlan:
-    """All ranks make one together, and ask it for the same steps."""
+    """All ranks make one together, and ask it for the same steps. Only `loads` may be read by another thread.
+
+    A lazy sampler is read as late as in one process, which is as far ahead as the loader's workers need.
+    """
+
+    _order: SharedOrder
 
     def __init__(
         self, reader: "SamplerReader", state: LoaderState | None, rewind: randomness.RandomState | None
     ) -> None:
         self._reader = reader
         self._rule = reader.rule
-        self._state = state
+        self._state = state or {}
         self._rewind = state["random"] if state else rewind
         self.position: int = state["position"] if state else 0
         self.origin: LoaderState = {}
-        self._order = Order(reader, state)
-        # Each group with its number, and by the rule "own" the sizes of all ranks' batches.
-        self._unpartitioned: deque[tuple[int, tuple[list[Any], Any]]] = deque()
+        self._lock = threading.RLock()
+        self._unpartitioned: deque[OrderedStep] = deque()
         self._steps: deque[PlannedStep] = deque()
         self._own_batches: list[Any] = []
         self._loads: deque[Any] = deque()
-        self._drawn = 0
-        self._exhausted = False
         self._seed = 0
-        self._steps_ahead = _STEPS_AHEAD + reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
+        self._is_lazy = False
+        self._steps_ahead = reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
         self._balancing = reader.balancing if reader.shard.lengths is not None and self._rule.size > 1 else None
-        self._least_samples = self._balancing.least_samples() if self._balancing else 1
-        self._trial_step = self.position if self._balancing and self._balancing.tries_first else None
+        self._least_samples = reader.balancing.least_samples() if reader.balancing else 1
+        self._trial_step = self.position if self._balancing and self._balancing.tries_first() else None
 
     @property
     def has_loads(self) -> bool:
         return bool(self._loads)
 
+    @property
+    def needs_next_step(self) -> bool:
+        """Whether `next_step` would read a lazy sampler, and so need an exchange."""
+        return self._is_lazy and self._falls_short(self.position + 1)
+
     def loads(self) -> Iterator[Any]:
-        """For the loader, which reads ahead: the indices of the batches that this rank loads."""
+        """For the loader: the indices of the batches that this rank loads, as far as they are known."""
         self.begin()
-        while self._loads or self._unpartitioned:
-            if self._loads:
-                yield self._loads.popleft()
-            else:
-                self._partition_next()
+        loads = self._loads
+        while True:
+            with self._lock:
+                while loads is self._loads and self._unpartitioned and not loads:
+                    self._partition_next()
+                if loads is not self._loads or not loads:
+                    return
+                load = loads.popleft()
+            yield load
 
     def begin(self) -> None:
-        if self.origin:
-            return
-        reader = self._reader
-        with reader.streams.common():
-            reader.restore(self._rewind)
-            self.origin = {"lap": reader.cycle, "random": reader.capture()}
-            if reader.seeds_workers:
-                self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
-            self._top_up()
-        self.origin.update(self._order.notes)
+        """Start the sampler, unless that has been done."""
+        with self._lock:
+            if self.origin:
+                return
+            reader = self._reader
+            with reader.streams.common():
+                reader.restore(self._rewind)
+                notes = self._new_notes()
+                self.origin = {"lap": reader.cycle, "random": reader.capture(), "noted": notes and notes.noted}
+                if reader.seeds_workers:
+                    self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
+                order = Order(reader.shard.batches, self._rule, reader.shard.walks.draws_for, notes)
+                self._order = SharedOrder(reader, order)
+                self._is_lazy = order.is_lazy and reader.can_wait_for_sampler
+                if not self._is_lazy:
+                    self._steps_ahead += _STEPS_AHEAD
+                self._read_for(self.position)
 
     def next_step(self) -> PlannedStep | None:
-        self._top_up()
-        self.position += 1
-        if self._unpartitioned and not self._steps:
-            self._partition_next()
-        return self._steps.popleft() if self._steps else None
+        with self._lock:
+            self._read_for(self.position + 1)
+            self.position += 1
+            if self._unpartitioned and not self._steps:
+                self._partition_next()
+            return self._steps.popleft() if self._steps else None
+
+    def outgoing(self, name: Hashable) -> Fields:
+        return self._order.outgoing(name)
+
+    def incoming(self, name: Hashable, parts: Parts) -> None:
+        self._add(self._order.incoming(name, parts))
 
     def unbalance_from(self, step: PlannedStep) -> PlannedStep:
         """Plan this step and the later ones plainly. Returns its plain form, whose load the loader gets next."""
         assert step.plain is not None
-        self._steps = deque(later.plain or later for later in self._steps)
-        self._loads = deque(chain.from_iterable(map(self._loads_of, [step.plain, *self._steps])))
+        with self._lock:
+            self._steps = deque(later.plain or later for later in self._steps)
+            self._loads = deque(chain.from_iterable(map(self._loads_of, [step.plain, *self._steps])))
         return step.plain
 
-    def _top_up(self) -> None:
-        most = self._reader.most_steps
-        while not self._exhausted and (ahead := len(self._steps) + len(self._unpartitioned)) < self._steps_ahead:
-            if most is not None and self._drawn >= most and ahead:
-                return
-            groups, self._exhausted = self._order.next_block()
-            if self._rule.kind == "own":
-                steps = self._with_everyones_sizes(groups)
-            else:
-                groups, self._exhausted = self._reader.agreement.broadcast_object(Phase.LOAD, (groups, self._exhausted))
-                steps = [(group, None) for group in groups]
-            self._unpartitioned.extend(islice(enumerate(steps, self._drawn), max(0, self.position - self._drawn), None))
-            self._drawn += len(steps)
+    def close(self) -> None:
+        """End `loads` for a loader that is still reading them."""
+        self._loads = deque()
 
-    def _with_everyones_sizes(self, groups: list[list[Any]]) -> list[tuple[list[Any], Any]]:
-        """Each rank has drawn a block from a sampler of its own. They go on until all have ended."""
-        own_sizes = np.array([self._reader.size_of(group[0]) for group in groups], np.int32)
-        everyone = self._reader.agreement.exchange(Phase.LOAD, (own_sizes, self._exhausted))
-        length = max(len(sizes) for sizes, _ in everyone)
-        self._exhausted = all(ended for _, ended in everyone)
-        self._own_batches = [group[0] for group in groups[:_SPARES]] or self._own_batches
-        table = np.stack([np.pad(sizes, (0, length - len(sizes))) for sizes, _ in everyone], axis=1)
-        return [(groups[step] if step < len(groups) else [], table[step]) for step in range(length)]
+    def _new_notes(self) -> OrderNotes | None:
+        reader, saved = self._reader, self._state.get("noted")
+        if not reader.sends_order:
+            return None
+        if groups := self._state.get("order"):
+            saved = noted_groups(groups, depth=(self._rule.kind != "split") + reader.shard.is_regular)
+        return OrderNotes(saved, self._rule.kind == "own" or self._rule.rank == 0, reader.notices)
+
+    def _falls_short(self, steps: int) -> bool:
+        """Whether more of the order must be known before the loop can have had so many steps."""
+        most = self._reader.most_steps
+        wanted = steps + self._steps_ahead
+        return not self._order.is_exhausted and self._order.drawn < (
+            wanted if most is None else min(wanted, max(most, steps))
+        )
+
+    def _read_for(self, steps: int) -> None:
+        while self._falls_short(steps):
+            drawn, most, length = self._order.drawn, self._reader.most_steps, self._reader.steps
+            count = min(steps + self._steps_ahead - drawn, _STEPS_PER_BLOCK) if self._is_lazy else _STEPS_PER_BLOCK
+            # A loop that stops early leaves the sampler unfinished, and finishing it can advance its generator.
+            if most is not None and drawn < most and (length is None or most < length):
+                count = min(count, most - drawn)
+            self._add(self._order.read(count))
+
+    def _add(self, steps: list[OrderedStep]) -> None:
+        self._unpartitioned.extend(step for step in steps if step.number >= self.position)
+        if self._rule.kind == "own":
+            self._own_batches += [batch for step in steps[: _SPARES - len(self._own_batches)] for batch in step.group]
 
     def _partition_next(self) -> None:
         reader, rule = self._reader, self._rule
-        number, (group, sizes) = self._unpartitioned.popleft()
+        number, group, sizes = self._unpartitioned.popleft()
         ranks_used = reader.ranks_used(reader.cycle * len(reader) + number) if reader.ranks_used else None
         parts = rule.parts(group, rule.size if reader.padding.always else ranks_used)
-        counts = [sum(map(reader.size_of, part)) for part in parts] if sizes is None else sizes.tolist()
-        own, most = parts[rule.rank] if counts[rule.rank] else [], max(counts)
-        load = own
-        if reader.counts_ahead and most and not own:
+        if sizes is None:
+            counts = [sum(map(reader.size_of, part)) for part in parts]
+        else:
+            counts = self._without_repeats(sizes, number)
+        count, most = counts[rule.rank], max(counts)
+        own = load = parts[rule.rank] if count else []
+        if sizes is not None and count < sizes[rule.rank]:  # The repeat is left out, or serves to stand in on.
+            own = [group[0][:count]] if count else []
+            load = own or group
+        elif reader.counts_ahead and most and not own:
             load = self._cut_to_own_size(parts[counts.index(most)])
-        elif reader.counts_ahead and own and counts[rule.rank] < most and reader.padding.is_wanted():
+        if reader.counts_ahead and own and count < most and reader.padding.is_wanted():
             load = [list(islice(cycle(own[0]), most))]
+
         spares = self._own_batches if rule.kind == "own" else self._spares(parts, own)
-        step = self._balanced(PlannedStep(counts, own, load, spares, number), parts)
+        step = PlannedStep(counts, own, load if reader.counts_ahead else own, spares, number, lends=0 in (sizes or ()))
+        if not reader.sends_order and rule.kind != "own":
+            step = step._replace(order_checksum=zlib.crc32(repr(group[:_INDICES_COMPARED]).encode()))
+        step = self._balanced(step, parts)
         self._steps.append(step)
         self._loads.extend(self._loads_of(step))
+
+    def _without_repeats(self, sizes: list[int], number: int) -> list[int]:
+        """The ranks' counts, less the samples with which a DistributedSampler pads its last batch."""
+        repeats = self._reader.shard.repeats_in(number)
+        counts = [max(0, size - repeat) for size, repeat in zip(sizes, repeats, strict=True)]
+        if any(0 < count < min(size, self._least_samples) for count, size in zip(counts, sizes, strict=True)):
+            self._reader.notices.once(
+                "repeats kept",
+                "Your DistributedSampler repeats a sample in the last batch. It is left in, since BatchNorm may refuse "
+                "a batch of one. Leave the sampler out to have each sample count once.",
+            )
+            return sizes
+        return counts
 
     def _balanced(self, plain: PlannedStep, parts: list[list[Any]]) -> PlannedStep:
         """Ranks may plan a step before or after an obstacle is known, so the reader asks again when it is due."""
@@ -179,8 +246,9 @@ class EpochPlan:
         # A rank without samples stands in on the last batch, whose samples are the shortest.
         lender = max(rank for rank, count in enumerate(counts) if count)
         load = [[samples[place] for place in division.places(rule.rank if counts[rule.rank] else lender)]]
+        own = load if counts[rule.rank] else []
         spares = [part[0] for part in parts if part]
-        return PlannedStep(counts, load if counts[rule.rank] else [], load, spares, plain.number, division, plain)
+        return plain._replace(counts=counts, own=own, load=load, spares=spares, division=division, plain=plain)
 
     def _loads_of(self, step: PlannedStep) -> list[Any]:
         seeds_workers = self._reader.seeds_workers

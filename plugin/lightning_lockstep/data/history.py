@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 
 
 # A list of passes for each stage. The latest stage comes first, and so does its latest pass.
-Passes = list[list[Pass]]
+Passes = dict[str, list[Pass]]
 
 
 class History:
@@ -58,7 +58,7 @@ class History:
             latest.divisions[number] = b"" if plan.division is None else plan.division.to_bytes()
 
     def passes(self) -> Passes:
-        return [[each for each in passes if each.table] for passes in reversed(self._passes.values())]
+        return {stage: [each for each in passes if each.table] for stage, passes in reversed(self._passes.items())}
 
 
 class Span(NamedTuple):
@@ -104,10 +104,12 @@ class Span(NamedTuple):
 
 def spans(everyone: Sequence[Passes], loader: int | None) -> Iterator[Span]:
     """Each stage's latest pass, whole and by loader, and then with earlier ones, for a list that was not cleared."""
-    for stage, by_rank in enumerate(zip(*everyone, strict=True)):
+    for stage, name in enumerate(everyone[0]):
         tables: list[np.ndarray] = []
         divisions = np.empty(0, object)
-        for one_pass in zip(*by_rank, strict=True):
+        for one_pass in zip(*(passes.get(name, ()) for passes in everyone), strict=False):
+            if len({len(own.table) for own in one_pass}) > 1:  # Under Fabric, one rank may make a pass alone.
+                break
             tables.insert(0, np.stack([np.asarray(own.table, np.int64).reshape(-1, 3) for own in one_pass], axis=-1))
             divisions = np.concatenate([np.full(len(tables[0]), None), divisions])
             for own in one_pass:

@@ -11,8 +11,10 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.repeats import has_hidden_repeats
 from lightning_lockstep.data.same_data import check_same_data
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
+from lightning_lockstep.data.walks import Walks
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.health.stacks import other_library_of
@@ -47,7 +49,26 @@ def shard_of(loader: Any) -> Shard | None:
 
 
 def has_sampler(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    """Whether the loader will take its indices from a sampler that we give it. Any other is read as a stream."""
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return is_indexed and not _keeps_iterator(loader)
+
+
+def needs_dealing_out(loader: Any) -> bool | None:
+    """For a DataLoader that has begun to read its own sampler, whether that has all samples. None for other streams."""
+    loader = loader.source if isinstance(loader, Stream) else loader
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    samplers = [loader.sampler, loader.batch_sampler]
+    for _ in range(2):  # A batch sampler may be wrapped to make it endless.
+        samplers += [inner for outer in samplers for inner in getattr(outer, "__dict__", {}).values()]
+    return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def _keeps_iterator(loader: DataLoader[Any]) -> bool:
+    """A subclass may start one iterator in its constructor and keep it for ever, so that its workers live on."""
+    torchs = ("_iterator", "dataset", "sampler", "batch_sampler")
+    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name not in torchs)
 
 
 def check_same_kinds(agreement: Agreement, loaders: list[Any], stage: str) -> None:
@@ -65,6 +86,7 @@ def shard_loader(
     agreement: Agreement,
     notices: Notices,
     lengths: LoaderLengths | None,
+    walks: Walks,
     *,
     partition: bool,
     split_batches: bool,
@@ -81,7 +103,7 @@ def shard_loader(
         batch_sampler: Any = copy.copy(loader.batch_sampler)
         batch_sampler.drop_last = False
         vars(sharded).update(batch_sampler=batch_sampler, drop_last=False)
-    shard = Shard(sharded, lengths, partition=partition, split_batches=split_batches, stage=stage)
+    shard = Shard(sharded, lengths, walks, partition=partition, split_batches=split_batches, stage=stage)
     everyone, rule = shard.measure(agreement), shard.rule
     if partition or shard.has_distributed_sampler:
         check_same_data(agreement, loader.dataset, stage)
@@ -89,6 +111,12 @@ def shard_loader(
         check_samplers(everyone, stage, notices)
     elif rule.size > 1:
         _mention_a_librarys_sampler(shard, notices)
+        if stage != "predict" and has_hidden_repeats(shard.source):
+            notices.once(
+                "repeats kept",
+                f"The {stage} loader's DistributedSampler repeats samples to give all ranks as many. A subclass or a "
+                "batch sampler decides where they go, so they count twice. Leave the sampler out to avoid that.",
+            )
 
     own = {} if rule.kind == "own" or shard.sampler is None else {"sampler": RankSampler(shard, loader.dataset)}
     vars(sharded).update(own, _iterator=None, _unsharded=loader)

@@ -129,8 +129,7 @@ class Rule:
         return self.size if self.kind == "whole" else 1
 
     def groups(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
-        # A batch sampler may fill the same list again.
-        source = (batch.copy() if isinstance(batch, list) else batch for batch in batches)
+        source = iter(batches)
         if self.kind == "split":
             return (list(batch) for batch in source)
         return iter(lambda: list(islice(source, self.batches_per_step)), [])
@@ -156,6 +155,3 @@ class Rule:
         if ranks_used is None:
             ranks_used = ranks_to_use(count, self.size, self.most_per_rank) if self.most_per_rank else self.size
         return split(count, self.size, ranks_used)
-
-    def mine(self, group: Sequence[Any], ranks_used: int | None = None) -> list[Any]:
-        return self.parts(group, ranks_used)[self.rank]

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.comm.records import Field, Fields, Parts, summed
 from lightning_lockstep.data import randomness, rows
 from lightning_lockstep.data.balancing import Balancing
 from lightning_lockstep.data.partition import BatchPlan, Rule
@@ -39,6 +40,7 @@ class Item:
     before: LoaderState
     after: LoaderState
     reload_plainly: Callable[["Item"], None] | None = None  # It puts the plain batch in the place of a balanced one.
+    order_checksum: int | None = None
 
 
 class Padding(NamedTuple):
@@ -86,6 +88,7 @@ class Reader(ABC):
         self._ahead: Item | None = None
         self._state_before_ahead: randomness.RandomState | None = None
         self._counts_of_ahead: list[int] | None = None
+        self._counts_have_differed = False
         self._workers: Any = None
 
     def __len__(self) -> int:
@@ -111,10 +114,13 @@ class Reader(ABC):
 
     @property
     def can_read_ahead(self) -> bool:
-        """Whether the next step will be asked for, and would need an exchange of counts. All ranks answer alike."""
-        if self.counts_ahead or self._loaded is None or self._ahead is not None:
-            return False
-        return all(limit is None or self._position < limit for limit in (self.most_steps, self.steps))
+        """Whether the next step will be asked for, and would need an exchange. All ranks answer alike."""
+        return self._has_steps_left and not self.counts_ahead and self._ahead is None
+
+    @property
+    def _has_steps_left(self) -> bool:
+        limits = (limit for limit in (self.most_steps, self.steps) if limit is not None)
+        return self._loaded is not None and all(self._position < limit for limit in limits)
 
     def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
         """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""
@@ -122,16 +128,30 @@ class Reader(ABC):
         self.follows_training = follows_training
         self.most_steps = most_steps
 
-    def read_ahead(self) -> int:
-        """Load the next batch, so that its count can ride in another exchange. Pass the ranks' to `expect`."""
+    def outgoing(self, name: Hashable) -> Fields:
+        """Read ahead, so that what the next step would exchange rides in this record. Pass that to `incoming`.
+
+        The sums of the counts and of their squares show whether all are equal. Only once they have differed does each
+        rank take a place of its own, which makes the record grow with the ranks.
+        """
         assert self._loaded is not None
         with self.streams.own(), self.agreement.clock.during(Part.DATA):
             self._state_before_ahead = self.capture()
             self._ahead = next(self._loaded)
-        return self._ahead.count
+        count = self._ahead.count
+        if self._counts_have_differed:
+            return {Field(name, 1, per_rank=True): (count,)}
+        return {Field(name, 2): (count, count**2)}
 
-    def expect(self, counts: list[int]) -> None:
-        self._counts_of_ahead = counts
+    def incoming(self, name: Hashable, parts: Parts) -> None:
+        if self._counts_have_differed:
+            self._counts_of_ahead = [int(part.value[0]) for part in parts[name]]
+            return
+        total, squares = map(int, summed(parts, name))
+        if total**2 == squares * self.rule.size:
+            self._counts_of_ahead = [total // self.rule.size] * self.rule.size
+        else:  # This batch's counts take an exchange of their own.
+            self._counts_have_differed = True
 
     def resume(self, state: LoaderState) -> None:
         """Have the next pass go on from `state`. All ranks call this. It leaves the random state changed."""

@@ -1,15 +1,18 @@
-"""The reader of a DataLoader that has a sampler. All ranks follow the order of rank 0's sampler.
+"""The reader of a DataLoader that has a sampler.
 
-Every rank still iterates over its own sampler and asks for its length, since those calls may make collectives. If the
-collate function drops all of a rank's batch, the rank loads another's to stand in, which calls that function again.
+If the collate function drops all of a rank's batch, the rank loads another's to stand in, which calls that
+function again.
 """
 
-from collections.abc import Callable, Iterator, Sized
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sized
 from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.epoch_plan import EpochPlan, PlannedStep
@@ -18,6 +21,7 @@ from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, R
 from lightning_lockstep.data.rows import count_rows
 from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.timing.clock import Part
 
 _NO_MORE = object()
 
@@ -28,14 +32,20 @@ class SamplerReader(Reader):
     A rank without samples loads the fullest rank's indices, so its collate function runs as often as everyone's.
     """
 
-    def __init__(self, loader: Any, shard: Shard, ranks: Ranks, padding: Padding, training: bool) -> None:
+    def __init__(
+        self, loader: Any, shard: Shard, ranks: Ranks, padding: Padding, *, training: bool, sends_order: bool
+    ) -> None:
         super().__init__(loader, shard.rule, ranks, padding)
         self.shard = shard
         self.counts_ahead = loader._auto_collation
+        self.sends_order = sends_order
+        # A subclass's own `__iter__` may read any number of batches ahead.
+        self.can_wait_for_sampler = self.counts_ahead and type(loader).__iter__ is DataLoader.__iter__
         self.seeds_workers = training and loader.num_workers > 0
         # With several loaders in one step: the number of ranks that share a given step of the epoch.
         self.ranks_used: Callable[[int], int] | None = None
         self._batches: Iterator[Any] = iter(())
+        self._plan: EpochPlan | None = None
         if self.streams.is_split and self.rule.rank and loader.num_workers:
             loader.worker_init_fn = partial(randomness.seed_worker_by_rank, self.rule.rank, loader.worker_init_fn)
 
@@ -56,21 +66,52 @@ class SamplerReader(Reader):
         self.shard.measure(self.agreement)
         self.rule = self.shard.rule
 
+    @property
+    def can_read_ahead(self) -> bool:
+        if not self.counts_ahead:
+            return super().can_read_ahead
+        return self._has_steps_left and self._plan is not None and self._plan.needs_next_step
+
+    def outgoing(self, name: Hashable) -> Fields:
+        if not self.counts_ahead:
+            return super().outgoing(name)
+        assert self._plan is not None
+        with self.agreement.clock.during(Part.DATA):
+            return self._plan.outgoing(name)
+
+    def incoming(self, name: Hashable, parts: Parts) -> None:
+        if not self.counts_ahead:
+            return super().incoming(name, parts)
+        assert self._plan is not None
+        self._plan.incoming(name, parts)
+
     def close(self) -> None:
         super().close()
+        self._replace_plan(None)
         self.shard.plan = None
         self._batches = iter(())
 
+    def _replace_plan(self, plan: EpochPlan | None) -> None:
+        if self._plan is not None:
+            self._plan.close()
+        self._plan = plan
+
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
+        loader = self.loader
         with self.streams.common():
             plan = EpochPlan(self, state, self._state_before_restart())
-            workers_live_on = self.loader.persistent_workers and (self._workers or self.loader._iterator) is not None
-            if self.loader.num_workers and not workers_live_on:
+            self._replace_plan(plan)
+            workers_live_on = loader.persistent_workers and (self._workers or loader._iterator) is not None
+            if loader.num_workers and not workers_live_on:
                 # Torch starts a sampler twice with new workers, and torchdata's sampler draws each time.
                 iter(self.shard.batches)
             self._restart(plan)  # Torch draws the workers' seed here, before the sampler draws its order.
-        if state is not None:
-            plan.begin()
+            starts_late = inspect.isgeneratorfunction(type(loader).__iter__)
+            if starts_late and self.streams.is_split and loader.generator is None and not workers_live_on:
+                randomness.draw_loader_seed()  # The loader will take its own from the rank's stream.
+            # A thread of the loader's may be waiting for its indices.
+            if state is not None or not isinstance(self._batches, _BaseDataLoaderIter):
+                plan.begin()
         return self._items(plan)
 
     def _restart(self, plan: EpochPlan) -> None:
@@ -97,6 +138,7 @@ class SamplerReader(Reader):
                 yield Item(None, ENDED, None, None, before, after)
                 continue
             item = Item(None, 0, None, step.own[0] if step.own else None, before, after)
+            item.order_checksum = step.order_checksum
             if self.counts_ahead:
                 self._load_planned(plan, step, item)
             elif step.own:
@@ -112,14 +154,14 @@ class SamplerReader(Reader):
             item.batch, rows = _counted(self._next(plan), size) if step.load else (None, 0)
         # If the collate function dropped rows, some of those may have been padding, so the count falls in proportion.
         count = -(-rows * planned // size) if rows < size else planned
-        if self.rule.kind == "own" and 0 in counts:  # its indices mean nothing to another rank
+        if step.lends:  # A rank's indices mean nothing to another.
             own = item.batch
             self._share_out(item, counts)
             rows = rows if item.batch is own else max(counts)
         if not rows and any(counts):
             item.batch, rows = self._load_spare(step) or (item.batch, 0)
         item.plan = BatchPlan(counts, count, rows, is_ragged, division=step.division, indices=item.indices)
-        item.reload_plainly = step.plain and partial(self._reload_plainly, plan, step)
+        item.reload_plainly = None if step.plain is None else partial(self._reload_plainly, plan, step)
 
     def _reload_plainly(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
         """The workers have read ahead too, so the loader starts again at this step."""

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.balancing import LoaderLengths
-from lightning_lockstep.data.batching import Batching, check_batches
+from lightning_lockstep.data.batching import Batching, are_shards, check_batches
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.repeats import ends_in_repeat
+from lightning_lockstep.data.walks import Walks
 
 
 def length_of(sized: Any) -> int | None:
@@ -27,13 +31,13 @@ def longest(lengths: list[int | None]) -> int | None:
 class Shard:
     """`source` is the user's batch sampler, or the sampler of a loader that does not batch.
 
-    The Trainer's loop sets `plan` before it starts the loader. Anyone else who iterates over the loader, perhaps on
-    one rank alone, gets this rank's part of the local sampler's order, with no communication.
+    A reader sets `plan` before it starts the loader. Anyone else who iterates over the loader gets one of the `walks`.
     """
 
     # `measure` sets these, alike on all ranks. `rule` makes steps of `batches`, and `samples` is the sampler's length.
     batches: Iterable[Any]
     rule: Rule
+    everyone: list[Batching]
     steps: int | None
     samples: int | None
 
@@ -41,13 +45,16 @@ class Shard:
         self,
         loader: DataLoader[Any],
         lengths: LoaderLengths | None,
+        walks: Walks,
         *,
         partition: bool,
         split_batches: bool,
         stage: str,
     ) -> None:
         self.lengths = lengths
+        self.walks = walks
         self.source: Any = loader._index_sampler
+        self._dataset = loader.dataset
         self.is_batched = loader._auto_collation
         self.plan: Iterator[Any] | None = None
         self._has_batch_size = loader.batch_size is not None
@@ -62,9 +69,40 @@ class Shard:
     def has_distributed_sampler(self) -> bool:
         return any(isinstance(each, DistributedSampler) for each in (self.source, getattr(self.source, "sampler", 0)))
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether the groups are made from single indices."""
+        return type(self.batches) is BatchSampler
+
+    @property
+    def may_be_ragged(self) -> bool:
+        """Whether the ranks may come to have different numbers of samples."""
+        if self.rule.kind == "own":
+            return any(each.ends_in_repeat or each.samples != self.samples for each in self.everyone)
+        is_even = self.rule.kind == "split" and self.is_regular and not self.rule.batch_sizes
+        return not is_even or self.samples is None or self.samples % self.rule.size > 0
+
+    def repeats_in(self, step: int) -> list[bool]:
+        """For each rank with a sampler of its own, whether this step ends in a sample that another rank has had."""
+        return [each.ends_in_repeat and step + 1 == each.batches for each in self.everyone]
+
+    def own_sizes(self, start: int, steps: int) -> list[list[int]] | None:
+        """By step and rank, the sizes of the batches of the ranks' own samplers, if their lengths tell."""
+        if self.steps is None or not all(each.is_regular for each in self.everyone):
+            return None
+        return [[each.size_of(step) for each in self.everyone] for step in range(start, min(start + steps, self.steps))]
+
+    def measure_if_changed(self, agreement: Agreement) -> None:
+        """For a loop that one rank may run alone. All ranks must have changed their loaders, or none."""
+        now, before = self._describe(), self.everyone[self.rule.rank]
+        if now._replace(generator_checksum=before.generator_checksum) != before:
+            self.measure(agreement)
+
     def measure(self, agreement: Agreement) -> list[Batching]:
         """All ranks call this before each epoch. Nothing else calls the user's `__len__`, which may communicate."""
-        everyone = agreement.exchange("measuring a loader", self._describe())
+        everyone = self.everyone = agreement.exchange("measuring a loader", self._describe())
+        if are_shards(everyone):
+            everyone = [each._replace(keeps_own=True) for each in everyone]
         check_batches(everyone, self._split_batches, self._stage)
         if self.lengths is not None:
             self.lengths.check(everyone)
@@ -84,28 +122,40 @@ class Shard:
             self.steps = first.batches and self.rule.steps(first.batches)
         return everyone
 
-    def __iter__(self) -> Iterator[Any]:
-        plan, self.plan = self.plan, None
+    def loads(self, stands_in: bool = True) -> Iterator[Any]:
+        """This rank's batches of indices, or its indices if the loader does not batch."""
+        plan = self.plan
+        self.plan = None
         if plan is None:
-            plan = chain.from_iterable(map(self.rule.mine, self.rule.groups(self.batches)))
+            generators_differ = len({each.generator_checksum for each in self.everyone}) > 1
+            plan = self.walks.walk(self.batches, self.rule, generators_differ, stands_in)
         yield from plan
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "plan": None}
+        return {**vars(self), "plan": None, "_dataset": None, "walks": Walks()}
 
     def _describe(self) -> Batching:
         source = self.source
         ranks = (getattr(each, name, None) for each in (source, self.sampler) for name in ("rank", "_rank"))
+        sampler_rank = next((rank for rank in ranks if isinstance(rank, int)), None)
+        samples = length_of(self.sampler) if self.is_batched else None
         batch_size = getattr(source, "batch_size", None) if self.is_batched else None
+        is_regular = self.is_batched and (self._has_batch_size or type(source) is BatchSampler)
+        generator = getattr(self.sampler, "generator", None)
         return Batching(
             keeps_own=self.has_distributed_sampler or not self._partition,
-            is_regular=self.is_batched and (self._has_batch_size or type(source) is BatchSampler),
+            is_regular=is_regular,
             batch_size=batch_size if isinstance(batch_size, int) else None,
             drop_last=getattr(source, "drop_last", False) is True,
-            samples=length_of(self.sampler) if self.is_batched else None,
+            samples=samples,
             batches=length_of(source),
-            sampler_rank=next((rank for rank in ranks if isinstance(rank, int)), None),
+            sampler_rank=sampler_rank,
+            data_length=None if sampler_rank is None else length_of(self._dataset),
             lengths_checksum=0 if self.lengths is None else self.lengths.refresh(),
+            ends_in_repeat=ends_in_repeat(source),
+            generator_checksum=randomness.digest(generator.get_state())
+            if isinstance(generator, torch.Generator)
+            else 0,
         )
 
 
@@ -131,7 +181,7 @@ class ShardView:
             setattr(self._sampler, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._shard)
+        return self._shard.loads()
 
     def __len__(self) -> int:
         return self._known(self._shard.steps)
@@ -169,7 +219,9 @@ class RankSampler(ShardView, DistributedSampler[Any]):
     def __iter__(self) -> Iterator[Any]:
         if self._shard.plan is not None and self._shard.lengths is not None:
             raise self._shard.lengths.refusal("its class reads `sampler` and makes batches of one size by itself")
-        return chain.from_iterable(self._shard) if self._shard.is_batched else iter(self._shard)
+        return (
+            chain.from_iterable(self._shard.loads(stands_in=False)) if self._shard.is_batched else self._shard.loads()
+        )
 
     def __len__(self) -> int:
         shard, rule = self._shard, self._shard.rule

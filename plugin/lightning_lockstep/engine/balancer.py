@@ -37,13 +37,14 @@ class Balancer:
             raise lengths.refusal("last_batch='pad' gives all ranks batches of one size. Leave one of the two out")
         return lengths
 
-    def for_stage(self, stage: Stage, modules: Callable[[], Iterable[nn.Module]], can_restart: bool) -> Balancing:
-        """A loop that cannot begin a batch again must first see on a plain one whether the step needs equal batches."""
+    def for_stage(self, stage: Stage, modules: Callable[[], Iterable[nn.Module]], tries_first: bool) -> Balancing:
+        """A loop that cannot begin a batch again `tries_first` on a plain one whether the step needs equal batches."""
         return Balancing(
             cost=self._settings.batch_cost,
             obstacle=partial(self._obstacle, stage),
             least_samples=lambda: least_samples(modules(), trains=stage is Stage.TRAINING),
-            tries_first=not (can_restart or self._collectives.has_seen(stage)),
+            # Under Fabric, one rank alone may have seen a batch of any other stage.
+            tries_first=lambda: tries_first and not (stage is Stage.TRAINING and self._collectives.has_seen(stage)),
         )
 
     def _obstacle(self, stage: Stage) -> str | None:

@@ -83,6 +83,7 @@ class Engine:
             notices=notices,
             watched=self._watched_batch,
             in_hand=self._batch_in_hand,
+            origin_of=self.losses.origin_of,
         )
         self.gatherer = Gatherer(
             agreement, self.collectives, notices, lambda: self.phase is Phase.BACKWARD, self.losses.recorder.gathered
@@ -100,9 +101,9 @@ class Engine:
         self._update_has_paused_recorder = False
         self._before_update: Activity | None = None
 
-    def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
+    def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0, needs_everyone: bool = False) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
-        self.batch = Batch(stage, plan, loader)
+        self.batch = Batch(stage, plan, loader, needs_everyone)
         self.in_batch = True
         self.phase = Phase.FORWARD
         if stage is not Stage.TRAINING and self.collectives.sits_out(self.batch):
@@ -180,6 +181,12 @@ class Engine:
             self._check_after_uneven_draws(phase)
         self.leave_batch()
         return votes
+
+    def end_batch_alone(self) -> None:
+        """End a batch that had no backward and no collective, and which the other ranks may never have fetched."""
+        self.collectives.finish_alone(self.batch)
+        self.history.note(self.batch.stage, self.batch.loader, self.batch.plan, self.batch.is_standing_in)
+        self.leave_batch()
 
     # The parts of `closure`, which manual optimization calls as the user's step comes to them
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_lockstep.collectives.batch import Origin
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.records import Field, Fields, Part, Parts
 from lightning_lockstep.data.partition import BatchPlan
@@ -19,7 +20,7 @@ from lightning_lockstep.losses.replay.joining import GlobalValue, Joiner
 from lightning_lockstep.losses.replay.pairs import as_number
 from lightning_lockstep.losses.replay.values import LocalValue
 from lightning_lockstep.losses.rules.tail import without_detach
-from lightning_lockstep.losses.tags import Node, Opaque, Tag
+from lightning_lockstep.losses.tags import Node, Opaque, Piece, Rows, Tag
 from lightning_lockstep.losses.weighting import read_weight
 
 _NAME = "the loss"
@@ -106,6 +107,15 @@ class StepLosses:
         """The tag of a tensor or a Python number that the step reports. Its copies have the same."""
         tag = self.recorder.tag_of(value)
         return without_detach(tag) if isinstance(tag, Node) else tag
+
+    def origin_of(self, tensors: list[Tensor]) -> Origin:
+        tape = self.recorder.tape
+        tags = [] if tape is None else [tape.known_tag(tensor) for tensor in tensors]
+        if any(isinstance(tag, Rows | Piece) for tag in tags):
+            return Origin.ROWS
+        if any(isinstance(tag, Node) for tag in tags):
+            return Origin.REDUCED
+        return Origin.OTHER if self.recorder.is_recording else Origin.UNWATCHED
 
     def local_value(self, number: Scalar, source: Tag, weight: Scalar) -> LocalValue:
         """For a value that is only reported, as a logged one is."""

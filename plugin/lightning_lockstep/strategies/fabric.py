@@ -124,9 +124,9 @@ class FabricMixin(_Base):
     def step_times(self) -> list[dict[str, float]]:
         """A dict for each rank of the mean seconds that a training step spent in each of its parts.
 
-        It is brought up to date when a training loader ends, and in `fabric.save`.
+        It is brought up to date when a loop over a training loader ends or is left, and in `fabric.save`.
         """
-        return (self._run.steps.times if self._run else self._step_times).as_list()
+        return (self._run.steps.times.read() if self._run else self._step_times).as_list()
 
     def gather_objects(self, value: T) -> list[T]:
         """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
@@ -232,7 +232,7 @@ class FabricMixin(_Base):
 
     def _join_run(self, run: FabricRun | None) -> None:
         if self._run is not None:
-            self._step_times = self._run.steps.times
+            self._step_times = self._run.steps.times.read()
         self._run = run
         self._backward_sync_control = None if run is None else run.models  # type: ignore[assignment]
 

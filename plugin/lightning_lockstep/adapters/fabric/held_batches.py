@@ -21,7 +21,6 @@ class Source:
     """One of the user's loaders."""
 
     number: int
-    has_trained: bool = False
 
 
 @dataclass(eq=False)
@@ -29,6 +28,8 @@ class Pass:
     """One iteration over a loader."""
 
     source: Source
+    is_stream: bool
+    has_gone_on: bool = False  # past its first batch. Until then it may be a peek that one rank takes alone.
     has_trained: bool = False
 
 
@@ -39,6 +40,7 @@ class Held:
     origin: Pass
     batch: Any
     plan: BatchPlan
+    order_checksum: int | None
     looks_like_training: bool
     follows_unused: bool
     is_used: bool = False
@@ -67,10 +69,13 @@ class HeldBatches:
     def is_reading(self) -> bool:
         return bool(self._latest)
 
-    def add(self, origin: Pass, batch: Any, plan: BatchPlan) -> Held:
+    def is_open(self, origin: Pass) -> bool:
+        return origin in self._latest
+
+    def add(self, origin: Pass, batch: Any, plan: BatchPlan, order_checksum: int | None) -> Held:
         before = self._latest.pop(origin, None)
         follows_unused = before is not None and not before.is_used
-        held = self._latest[origin] = Held(origin, batch, plan, torch.is_grad_enabled(), follows_unused)
+        held = self._latest[origin] = Held(origin, batch, plan, order_checksum, torch.is_grad_enabled(), follows_unused)
         if held.looks_like_training:
             self._from_closed_pass = None
             self._has_been_ragged |= plan.is_ragged
@@ -89,7 +94,6 @@ class HeldBatches:
         for held in used:
             held.is_used = True
             held.origin.has_trained = True
-            held.origin.source.has_trained = True
         self._check(used)
         return used
 

@@ -9,17 +9,27 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
+from lightning_lockstep.adapters.fabric.draws import LoaderDraws
 from lightning_lockstep.adapters.fabric.held_batches import Pass, Source
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data import randomness
-from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
+from lightning_lockstep.data.loaders import (
+    check_same_kinds,
+    has_sampler,
+    needs_dealing_out,
+    shard_loader,
+    shard_of,
+    stream_loader,
+)
+from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
 from lightning_lockstep.data.readers import Item, Padding, Ranks, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stateful_source import is_stateful
 from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.data.walks import Walks
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.timing.clock import Part
 
@@ -32,7 +42,7 @@ else:
 
 
 class ShardedLoader(_FabricDataLoader):
-    """All ranks make one together, and iterate over it together."""
+    """All ranks make one together. They must iterate together only over a stream, whose counts they exchange."""
 
     def __init__(self, run: "FabricRun", loader: DataLoader[Any], number: int, partition: bool, device: Any) -> None:
         agreement, options, lightning = run.engine.agreement, run.options, namespace_of(self)
@@ -40,18 +50,25 @@ class ShardedLoader(_FabricDataLoader):
         lightning.auto_add_worker_init_fn(loader, agreement.rank)
         lengths = run.engine.balancer.lengths_of(loader, f"loader {number} of setup_dataloaders")
         if has_sampler(loader):
-            split = options.split_batches
+            draws, split = LoaderDraws(agreement, run.notices, number), options.split_batches
+            walks = Walks(draws.draws_for, options.last_batch == "pad", run.notices)
             loader = self._sharded = shard_loader(
-                loader, agreement, run.notices, lengths, partition=partition, split_batches=split, stage="Fabric"
+                loader, agreement, run.notices, lengths, walks, partition=partition, split_batches=split, stage="Fabric"
             )
+            shard = shard_of(loader)
+            assert shard is not None
+            draws.is_needed &= shard.rule.kind != "own"
+            if shard.may_be_ragged:
+                run.engine.collectives.expect_ragged_batches()
             if is_stateful(loader):
                 vars(loader)["load_state_dict"] = _refuse_state
         else:
-            self._sharded = stream_loader(loader, agreement, stream_rule(options, agreement))
+            self._sharded = stream_loader(loader, agreement, stream_rule(loader, options, agreement, partition))
         super().__init__(loader, device)
         self._run = run
         self._source = Source(number)
         self._partition = partition
+        self._thread = threading.get_ident()
         self._lightning = lightning
         self._idle_readers: list[Reader] = []
         self._may_be_read_alone = not (partition or options.shard_iterables or options.last_batch == "pad")
@@ -62,9 +79,19 @@ class ShardedLoader(_FabricDataLoader):
     def __iter__(self) -> Iterator[Any]:
         if self._may_be_read_alone and not torch.is_grad_enabled():
             return super().__iter__()
-        return self._together()
+        return self._read()
 
-    def _together(self) -> Iterator[Any]:
+    def _read(self) -> Iterator[Any]:
+        """It takes the first `next` to tell which thread reads. Another than the loop's must leave the engine alone."""
+        is_walkable = shard_of(self._sharded) is not None or self._stream_rule().kind == "own"
+        if threading.get_ident() == self._thread or not is_walkable:
+            yield from self._for_the_loop()
+            return
+        if self._run.options.balance_by is not None:
+            self._run.notices.once("thread", "balance_by leaves a loader unbalanced while another thread reads it.")
+        yield from super().__iter__()
+
+    def _for_the_loop(self) -> Iterator[Any]:
         steps, engine = self._run.steps, self._run.engine
         self._run.require("A loader from `setup_dataloaders`")
         steps.end_batch()
@@ -78,9 +105,8 @@ class ShardedLoader(_FabricDataLoader):
         # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
         reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
         reader.padding = padding
-        reader.balancing = engine.balancer.for_stage(stage, self._run.models.modules, can_restart=False)
-        this_pass = Pass(self._source)
-        thread = threading.get_ident()
+        reader.balancing = engine.balancer.for_stage(stage, self._run.models.modules, tries_first=True)
+        this_pass = Pass(self._source, is_stream=not isinstance(reader, SamplerReader))
         is_exhausted = False
         is_nested = steps.held.is_reading
         if stage is Stage.VALIDATION:
@@ -96,18 +122,21 @@ class ShardedLoader(_FabricDataLoader):
                         break
                     plan = reader.make_ready(item)
                     batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
-                if steps.begin_batch(steps.held.add(this_pass, batch, plan)):
+                if steps.begin_batch(steps.held.add(this_pass, batch, plan, item.order_checksum)):
                     yield batch
+                this_pass.has_gone_on = True
                 steps.end_batch(this_pass)
             is_exhausted = True
             engine.history.return_to(Stage.TRAINING if this_pass.has_trained else Stage.VALIDATION)
-            if self._source.has_trained:
+            if this_pass.has_trained:
                 steps.take_stock("the end of an epoch")
         except GeneratorExit:
             # The loop was left. Python would print an error from here and go on, and the next call raises it anyway.
             with suppress(LockstepError):
-                if thread == threading.get_ident() and not engine.agreement.world.failed:
+                if self._thread == threading.get_ident() and not engine.agreement.world.failed:
                     steps.wake(this_pass)
+                    if this_pass.has_trained:
+                        steps.times.post()
             raise
         finally:
             steps.held.end_pass(this_pass, is_exhausted)
@@ -120,29 +149,37 @@ class ShardedLoader(_FabricDataLoader):
             self._idle_readers.append(reader)
 
     def _items(self, reader: Reader) -> Iterator[Item]:
-        """Only rank 0 draws an order. Generators that were equal on all ranks stay so, as they would under ddp."""
+        if isinstance(reader, SamplerReader):
+            reader.shard.measure_if_changed(reader.agreement)
+            reader.rule = reader.shard.rule
+        elif reader.rule.kind != "own":
+            return self._dealt_items(reader)
+        return iter(reader)
+
+    def _dealt_items(self, reader: Reader) -> Iterator[Item]:
+        """Only rank 0 reads the stream. Generators that were equal on all ranks stay so, as they would under ddp."""
         agreement, name = reader.agreement, f"starting loader {self._source.number}"
         device = agreement.world.device
         digests = {kind: randomness.digest(state) for kind, state in randomness.capture(device).items()}
         everyone = agreement.exchange(name, digests)
         were_equal = [kind for kind in digests if all(theirs[kind] == digests[kind] for theirs in everyone)]
-        if isinstance(reader, SamplerReader):
-            reader.measure()
         items = iter(reader)
         item = next(items, None)
-        if reader.rule.kind != "own":
-            own = randomness.capture(device)
-            randomness.restore(own | agreement.broadcast_object(name, {kind: own[kind] for kind in were_equal}), device)
+        own = randomness.capture(device)
+        randomness.restore(own | agreement.broadcast_object(name, {kind: own[kind] for kind in were_equal}), device)
         while item is not None:
             yield item
             item = next(items, None)
+
+    def _stream_rule(self) -> Rule:
+        return stream_rule(self._sharded, self._run.options, self._run.engine.agreement, self._partition)
 
     def _new_reader(self, padding: Padding) -> Reader:
         loader, agreement = self._sharded, self._run.engine.agreement
         ranks = Ranks(agreement, self._run.engine.random, self._run.notices)
         if (shard := shard_of(loader)) is not None:
-            return SamplerReader(loader, shard, ranks, padding, training=False)
-        if (rule := stream_rule(self._run.options, agreement)).kind == "own":
+            return SamplerReader(loader, shard, ranks, padding, training=False, sends_order=False)
+        if (rule := self._stream_rule()).kind == "own" or needs_dealing_out(loader):
             return StreamReader(loader, rule, ranks, padding, self._partition)
         init = first_ranks_worker_init(self._lightning, loader)
         return PartitionedStreamReader(loader, rule, ranks, padding, init)

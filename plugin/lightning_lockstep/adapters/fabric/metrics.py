@@ -63,8 +63,8 @@ class FabricMetrics(RunMetrics):
             self._by_pass[held.origin] = [*others, held]
         if 0 in held.plan.counts or held.was_sat_out:
             self.forget_computed()
-        windows.advance_time()
-        self.means.next_batch()
+        if held.origin.has_gone_on:
+            self._count_batch()
         self._follow_latest()
 
     def end_step(self) -> None:
@@ -76,11 +76,17 @@ class FabricMetrics(RunMetrics):
 
     def end_pass(self, origin: Pass) -> None:
         if self._by_pass.pop(origin, None) is self.batches:
-            windows.advance_time()
+            if origin.has_gone_on or origin.has_trained:
+                self._count_batch()
             self._follow_latest()
         if not self._by_pass:
             self._after_step.undo()
             self._interrupted = []
+
+    def _count_batch(self) -> None:
+        """The ranks' updates are matched by these counts, so a peek must leave them alone."""
+        windows.advance_time()
+        self.means.next_batch()
 
     def _set_mode(self, train: Callable[[bool], nn.Module], mode: bool = True) -> Any:
         trained = [batches for batches in self._by_pass.values() if batches[-1].is_used]

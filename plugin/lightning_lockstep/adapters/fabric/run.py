@@ -102,7 +102,9 @@ class FabricRun:
 
     def close(self) -> None:
         if self.is_open and self.engine.agreement.rank == 0 and not self.engine.agreement.world.failed:
-            report(self.steps.times, self.options.print_step_times, is_balanced=self.options.balance_by is not None)
+            report(
+                self.steps.times.read(), self.options.print_step_times, is_balanced=self.options.balance_by is not None
+            )
         self.is_open = False
         self._patches.undo()
 

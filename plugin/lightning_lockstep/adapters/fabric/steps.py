@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_lockstep.adapters.fabric.draws import OrderCheck
 from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
 from lightning_lockstep.adapters.fabric.metrics import FabricMetrics
 from lightning_lockstep.adapters.fabric.models import Models
+from lightning_lockstep.adapters.fabric.times import PostedTimes
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
@@ -24,11 +26,10 @@ from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.timing.clock import Part
-from lightning_lockstep.timing.step_times import StepTimes
 
 
 class Steps:
-    """All ranks make the same calls. `times` are those of the latest `take_stock`."""
+    """All ranks make the same calls."""
 
     def __init__(self, engine: Engine, models: Models, metrics: FabricMetrics, notices: Notices) -> None:
         self._engine = engine
@@ -40,7 +41,8 @@ class Steps:
         self._thread = threading.get_ident()
         self._reads_ahead = False
         self.held = HeldBatches(notices, on_pass_end=metrics.end_pass)
-        self.times = StepTimes()
+        engine.contributors.append(OrderCheck(lambda: self._in_step or ()))
+        self.times = PostedTimes(engine)
         self._manual: ManualStep | None = None
         self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
         self._in_step: list[Held] | None = None
@@ -52,11 +54,10 @@ class Steps:
     def begin_batch(self, held: Held) -> bool:
         """Returns whether the loop gets the batch.
 
-        Unless the loader is known to train, a rank without samples waits to see whether the others need it.
+        With gradients off, a rank without samples waits to see whether the others need it.
         """
-        trains = held.looks_like_training and (held.origin.source.has_trained or 0 not in held.plan.counts)
         self._fetched = held
-        runs = self._engine.begin_batch(Stage.TRAINING if trains else Stage.VALIDATION, held.plan)
+        runs = self._engine.begin_batch(Stage.TRAINING if held.looks_like_training else Stage.VALIDATION, held.plan)
         held.was_sat_out = not runs
         self._reads_ahead |= held.follows_unused and held.looks_like_training
         if not held.looks_like_training or self._recorder.is_provisional:
@@ -144,12 +145,12 @@ class Steps:
         return result
 
     def take_stock(self, when: str) -> None:
-        """Compare the ranks' weights, and pool their step times."""
+        """Compare the ranks' weights, and post their step times."""
         self.wake()
         if self._manual is not None:
             self._engine.replica.sync_buffers()
             self._engine.replica.check_equal(when)
-            self.times = self._engine.step_times()
+            self.times.post()
 
     def _record(self, is_batch_known: bool) -> None:
         if threading.get_ident() == self._thread:
@@ -208,10 +209,19 @@ class Steps:
         self._fetched = self._in_step = None
         engine.clock.switch(Part.OTHER)
         with self._recorder.paused():
-            engine.end_batch()
+            if was_a_step or self._needs_exchange(held, finished):
+                engine.end_batch()
+            else:
+                engine.end_batch_alone()
         if was_a_step:
             engine.clock.finish()
             engine.clock.start(Part.OTHER)
+
+    def _needs_exchange(self, held: Held | None, finished: Pass | None) -> bool:
+        """Whether all ranks must have had this batch without a backward, and have something to settle."""
+        if held is None or finished is None or not self.held.is_open(held.origin):
+            return False
+        return held.origin.is_stream or self._engine.batch.calls > 0 or self._metrics.means.are_in_use
 
     def _end_step(self) -> None:
         if self._metrics.needs_record and threading.get_ident() == self._thread:
@@ -228,7 +238,7 @@ class Steps:
         self._engine.begin_batch(Stage.TRAINING, plan)
 
     def _mention_stand_in(self, held: Held) -> None:
-        if self._engine.batch.stage is not Stage.TRAINING:
+        if not held.origin.has_trained:
             self._notices.once(
                 "padding",
                 "A rank that has run out of samples was given another rank's batch, since the loop communicates, "

@@ -28,9 +28,9 @@ class Batches:
         self._metrics = metrics
         self._signals = signals
 
-    def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0) -> bool:
+    def begin(self, stage: Stage, plan: BatchPlan, loader: int = 0, needs_everyone: bool = False) -> bool:
         """Returns whether this rank runs the batch."""
-        runs = self._engine.begin_batch(stage, plan, loader)
+        runs = self._engine.begin_batch(stage, plan, loader, needs_everyone)
         self._metrics.begin_batch(plan, runs)
         return runs
 
@@ -78,8 +78,7 @@ class Batches:
         `on_train_epoch_end`, which may need lists that the epoch's batches have filled.
         """
         trainer = self._trainer
-        hooks = [unwrap(owner.on_train_epoch_end) for owner in (self._context.module, *trainer.callbacks)]
-        has_own_hook = any(not is_lightnings(getattr(hook, "__module__", "")) for hook in hooks)
+        has_own_hook = has_users_hook(self._context, "on_train_epoch_end")
         must_finish = trainer.sanity_checking or (
             has_own_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
         )
@@ -108,6 +107,12 @@ class Batches:
         if can_stop and (votes.terminate or votes.requeue):
             self._signals.act(TERMINATE * (votes.terminate > 0) | REQUEUE * (votes.requeue > 0))
         return votes
+
+
+def has_users_hook(context: Context, name: str) -> bool:
+    """Whether the module or a callback has a hook of this name that is not Lightning's."""
+    hooks = (unwrap(getattr(owner, name)) for owner in (context.module, *context.trainer.callbacks))
+    return any(not is_lightnings(getattr(hook, "__module__", "")) for hook in hooks)
 
 
 def reader_to_read_ahead(loop: Any) -> CombinedReader | None:

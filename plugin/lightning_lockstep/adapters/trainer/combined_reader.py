@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.comm.records import Field, Fields, Parts
+from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.partition import BatchPlan, ranks_in_proportion
@@ -51,7 +51,8 @@ class CombinedReader(CombinedLoader):
         self._context = context
         self._make_reader = make_reader
         self._readers: list[Reader] | None = None
-        self._started = self._ended = self._has_drawn_seeds = self._counts_have_differed = False
+        self._reading_ahead: dict[tuple[str, int], Reader] = {}  # by the name of its field in the record
+        self._started = self._ended = self._has_drawn_seeds = False
         self._next_start: tuple[list[LoaderState | None] | None, bool] = (None, False)
 
     @property
@@ -149,29 +150,13 @@ class CombinedReader(CombinedLoader):
         return any(reader.can_read_ahead for reader in self._in_use)
 
     def outgoing(self) -> Fields:
-        """Read the next batch of each loader whose counts are not known ahead, so that they ride in this record.
-
-        The sums of the counts and of their squares show whether all are equal. Only once they have differed does each
-        rank take a place of its own, which makes the record grow with the ranks.
-        """
-        counts = {index: reader.read_ahead() for index, reader in enumerate(self._in_use) if reader.can_read_ahead}
-        if self._counts_have_differed:
-            return {Field(("count", index), 1, per_rank=True): (count,) for index, count in counts.items()}
-        return {Field(("count", index), 2): (count, count**2) for index, count in counts.items()}
+        self._reading_ahead = {("ahead", index): each for index, each in enumerate(self._in_use) if each.can_read_ahead}
+        by_reader = [reader.outgoing(name) for name, reader in self._reading_ahead.items()]
+        return {field: value for fields in by_reader for field, value in fields.items()}
 
     def incoming(self, parts: Parts) -> None:
-        size = self._context.agreement.size
-        for index, reader in enumerate(self._in_use):
-            if not (found := parts.get(("count", index))):
-                continue
-            if found[0].field.per_rank:
-                reader.expect([int(part.value[0]) for part in found])
-                continue
-            total, squares = (sum(int(part.value[place]) for part in found) for place in (0, 1))
-            if total**2 == squares * size:
-                reader.expect([total // size] * size)
-            else:  # The reader will ask for this batch's counts itself.
-                self._counts_have_differed = True
+        for name, reader in self._reading_ahead.items():
+            reader.incoming(name, parts)
 
     def start_next_at(self, states: list[LoaderState | None] | None, at_end: bool) -> None:
         """Have the next `iter` yield nothing, or go on from states. A loader that had ended has None for one."""

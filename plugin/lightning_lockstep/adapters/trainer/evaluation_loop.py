@@ -7,8 +7,8 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
+from lightning_lockstep.adapters.trainer.copies import Copies
 from lightning_lockstep.collectives.batch import Stage
-from lightning_lockstep.errors import LockstepError
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _EvaluationLoop
@@ -25,6 +25,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     @override
     def attach(self, run: "TrainerRun") -> None:
         self._run = run
+        self.copies = Copies(run.context, run.logs)
 
     @override
     def run(self) -> Any:
@@ -47,6 +48,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
 
     @override
     def on_run_start(self) -> None:
+        self.copies = Copies(self._run.context, self._run.logs)
         self._results.start_epoch()
         self._combined_loader.draw_seeds()
         super().on_run_start()
@@ -70,7 +72,9 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
 
     def _run_batch(self, stage: Stage, batch_idx: int, dataloader_idx: int) -> None:
         run, step = self._run, self._combined_loader.take()
-        if run.batches.begin(stage, step.plan, dataloader_idx):
+        self.copies.compare(dataloader_idx, step)
+        # Under ddp every rank has a batch of each loader, so a hook may count on a list of outputs that is not empty.
+        if run.batches.begin(stage, step.plan, dataloader_idx, needs_everyone=batch_idx == 0):
             run.restarter.prepare(step, self.batch_progress)
             run.engine.random.use(own=True)  # for the batch-transfer hooks
             super()._evaluation_step(step.batch, batch_idx, dataloader_idx, None)
@@ -80,23 +84,24 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     def end_batch(self) -> None:
         """All ranks call this after the batch's hooks."""
         self._results.count_samples(self._run.engine.batch.plan)
+        self.copies.count_logs_once(self._run.engine.batch.loader)
         self._run.batches.end(reader_to_read_ahead(self))
+
+    @override
+    def _store_dataloader_outputs(self) -> None:
+        """A loader has ended, and its logged Metrics are computed next."""
+        self.copies.count_metrics_once()
+        super()._store_dataloader_outputs()
 
     @override
     def _on_evaluation_epoch_end(self) -> None:
         run = self._run
+        if self._results.has_only_stood_in:  # The hooks may give a Metric what they have kept of those batches.
+            run.metrics.count_own_samples(run.engine.batch.plan)
         try:
             super()._on_evaluation_epoch_end()
-        except Exception as error:
-            # Under ddp every rank has a batch, so a hook may count on a list of outputs that is not empty.
-            is_padded = run.context.options.last_batch == "pad"
-            if self._results.own_samples == 0 and not is_padded and not isinstance(error, LockstepError):
-                error.add_note(
-                    f"Rank {run.context.agreement.rank} had no samples in this evaluation, so any list of its outputs "
-                    "is empty. If the hook cannot allow for that, pass last_batch='pad' to the strategy: the rank then "
-                    "runs another rank's batch, as under ddp."
-                )
-            raise
+        finally:
+            run.metrics.end_batch()
         if run.rescue is not None and not self.trainer.sanity_checking:
             run.rescue.share_rank_zeros_state()
         if run.engine.trains:

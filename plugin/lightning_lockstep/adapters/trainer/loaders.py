@@ -1,7 +1,9 @@
 """Sampler injection, in place of Lightning's, which pads, always shuffles, and ignores the user's generator."""
 
 import logging
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +15,23 @@ from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.restart import can_restart_throughout
 from lightning_lockstep.collectives.batch import Stage
-from lightning_lockstep.data.loaders import check_same_kinds, has_sampler, shard_loader, shard_of, stream_loader
+from lightning_lockstep.data.loaders import (
+    check_same_kinds,
+    has_sampler,
+    needs_dealing_out,
+    shard_loader,
+    shard_of,
+    stream_loader,
+)
+from lightning_lockstep.data.order import Draws
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
 from lightning_lockstep.data.readers import Ranks, Reader
 from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.data.stream_reader import StreamReader
+from lightning_lockstep.data.walks import Walks
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
@@ -72,6 +84,7 @@ class Loaders:
         self._describe_transport = describe_transport
         self._on_new_loader = on_new_loader
         self._ranks = Ranks(context.agreement, context.engine.random, context.notices)
+        self._thread = threading.get_ident()
         self._announced = False
         # Of the loaders from the latest hook, which Lightning brings to `shard` one by one.
         self._requested = 0
@@ -111,11 +124,30 @@ class Loaders:
         self._prepared += 1
         lengths = context.engine.balancer.lengths_of(loader, f"{stage} loader{number}")
         if not has_sampler(loader):
-            return stream_loader(loader, context.agreement, stream_rule(context.options, context.agreement))
-        split = context.options.split_batches
-        agreement, notices = context.agreement, context.notices
-        return shard_loader(
-            loader, agreement, notices, lengths, partition=self._partitions, split_batches=split, stage=stage
+            return stream_loader(loader, context.agreement, self._stream_rule(loader))
+        walks = Walks(self._draws_for, context.options.last_batch == "pad", context.notices)
+        agreement, split = context.agreement, context.options.split_batches
+        sharded = shard_loader(
+            loader,
+            agreement,
+            context.notices,
+            lengths,
+            walks,
+            partition=self._partitions,
+            split_batches=split,
+            stage=stage,
+        )
+        if (shard := shard_of(sharded)) is not None and shard.may_be_ragged:
+            context.engine.collectives.expect_ragged_batches()
+        return sharded
+
+    def _stream_rule(self, loader: Any) -> Rule:
+        return stream_rule(loader, self._context.options, self._context.agreement, self._partitions)
+
+    def _draws_for(self, sampler: Any) -> Draws:
+        """Samplers draw from the common stream, also if a step reads them. Another thread cannot swap the streams."""
+        return Draws(
+            sampler, lambda: self._ranks.streams.common() if threading.get_ident() == self._thread else nullcontext()
         )
 
     def _reader(self, stage: Stage, loader: Any) -> Reader:
@@ -124,13 +156,15 @@ class Loaders:
         epoch = context.trainer.current_epoch
         is_reloaded = self._first_epochs.setdefault(stage, epoch) < epoch
         reader: Reader
-        rule = stream_rule(context.options, context.agreement) if shard is None else shard.rule
+        rule = self._stream_rule(loader) if shard is None else shard.rule
         if shard is not None:
-            reader = SamplerReader(loader, shard, self._ranks, padding, training)
-            reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], can_restart=True)
-        elif rule.kind == "own" or is_reloaded:
-            # The ranks' copies of a reloaded stream cannot be compared, since only rank 0's has moved on.
-            reader = StreamReader(loader, rule, self._ranks, padding, self._partitions)
+            reader = SamplerReader(loader, shard, self._ranks, padding, training=training, sends_order=True)
+            tries_first = context.options.balance_by is not None and not can_restart_throughout(context, stage)
+            reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], tries_first)
+        elif rule.kind == "own" or is_reloaded or needs_dealing_out(loader):
+            # The ranks' copies cannot be compared if only rank 0's has moved on, or if reading them uses them up.
+            expects_shards = self._partitions and stage in (Stage.TRAINING, Stage.PREDICTION)
+            reader = StreamReader(loader, rule, self._ranks, padding, expects_shards)
         else:
             init = first_ranks_worker_init(context.lightning, loader)
             reader = PartitionedStreamReader(loader, rule, self._ranks, padding, init)

@@ -4,6 +4,7 @@ So Lightning only ever adds up one process's values. Its own sync stays off, sin
 order, and runs whenever someone reads.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -64,7 +65,8 @@ class Logs:
             weight = self._weigh(call, results, plan, batch_size) if settings.reduce_fx == "mean" else plan.count
             source = None if call.is_local or ranks is not None else self._losses.source_of(self._given)
             call.values.append(self._losses.local_value(as_number(value, self._on_device), source, weight))
-        call.counts = not (engine.in_batch and engine.batch.is_standing_in)
+        adds_up_epoch = settings.fx.endswith("epoch_end") and settings.reduce_fx == "sum" and not call.is_local
+        call.counts = not (engine.is_standing_in or (adds_up_epoch and results.has_only_stood_in))
         self.held.append(call)
 
     def metric_call(self, settings: Settings, metric: Metric, weight: int) -> LogCall:
@@ -128,7 +130,22 @@ class Logs:
     def merge(self) -> None:
         """All ranks call this where no exchange is due, and all then read the same values."""
         if self._context.trainer._results is not None:
+            if self._engine.collectives.balanced_stage is not None:
+                self._look_for_means_of_means()
             self._engine.vote(Phase.LOGS)
+
+    def _look_for_means_of_means(self) -> None:
+        """At an epoch's end, a mean that differs by rank comes from the rank's own batches."""
+        own = {
+            call.key.settings.name: float(call.logged)
+            for call in self.held
+            if call.key.settings.fx.endswith("epoch_end") and call.key.settings.reduce_fx == "mean"
+            if isinstance(call.logged, torch.Tensor) and not call.is_local
+        }
+        first, *others = self._context.agreement.exchange(Phase.LOGS, own)
+        for name, value in first.items():
+            if any(not math.isclose(theirs.get(name, value), value, rel_tol=1e-6) for theirs in others):
+                self._engine.collectives.note_mean_after_batches(f"The value logged as {name!r}")
 
     def outgoing(self) -> Fields:
         self._sent = self.held

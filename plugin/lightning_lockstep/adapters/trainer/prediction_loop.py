@@ -12,12 +12,14 @@ from typing_extensions import override
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
+from lightning_lockstep.adapters.trainer.copies import may_be_whole
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data.data_order import OrderError
 from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.loaders import shard_of
 from lightning_lockstep.data.same_data import BatchComparison
+from lightning_lockstep.data.sampler_reader import SamplerReader
 from lightning_lockstep.metrics.empty_batches import empty_batch
 from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order, unbalanced
 
@@ -116,10 +118,10 @@ class PredictionLoop(Subclass, _PredictionLoop):
 
     def _compare(self, loader: int, step: Fetched) -> None:
         """With `use_distributed_sampler=False`, every rank may get all batches. This goes on until two differ."""
-        shard, comparison = shard_of(self._combined_loader.flattened[loader]), self._comparisons[loader]
-        if shard is None or shard.rule.kind != "own" or shard.rule.size == 1 or shard.has_distributed_sampler:
+        reader, comparison = step.readers[0], self._comparisons[loader]
+        if not (self._gathers and isinstance(reader, SamplerReader) and may_be_whole(reader)):
             return
-        if self._gathers and (comparison.batches == 0 or comparison.are_equal):
+        if comparison.batches == 0 or comparison.are_equal:
             comparison.add((step.plan.count, step.batch))
 
     def _take_own(self, loader: int, with_indices: bool) -> list[Prediction]:

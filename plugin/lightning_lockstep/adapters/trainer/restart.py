@@ -4,14 +4,24 @@ No rank can know that before the step comes to its collective. All ranks then le
 the batch has done so far. It happens at most once in a stage, since the stage is left unbalanced from then on.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from lightning_lockstep.adapters.trainer.batches import Batches
+from lightning_lockstep.adapters.trainer.batches import Batches, has_users_hook
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.snapshot import Snapshot
-from lightning_lockstep.collectives.batch import NeedsEqualBatches
+from lightning_lockstep.collectives.batch import NeedsEqualBatches, Stage
+
+
+def can_restart_throughout(context: Context, stage: Stage) -> bool:
+    """Whether none of the user's code runs in a batch after a backward or the step, or fetches for itself."""
+    module = context.module
+    end_hook = f"on_{stage.removesuffix('_step').replace('training', 'train')}_batch_end"
+    if has_users_hook(context, end_hook) or (stage is Stage.TRAINING and not module.automatic_optimization):
+        return False
+    return "dataloader_iter" not in inspect.signature(getattr(module, stage)).parameters
 
 
 class Restarter:

@@ -82,6 +82,11 @@ class Results(Subclass, _ResultCollection):
             self.batch_size = self._run.context.lightning.extract_batch_size(self.batch)
         return self.batch_size or 1
 
+    @property
+    def has_only_stood_in(self) -> bool:
+        """Whether all that this rank has kept from the epoch's batches is of other ranks' samples."""
+        return self.own_samples == 0 < self.all_ranks_samples
+
     def start_epoch(self) -> None:
         self.own_samples = 0
         self.all_ranks_samples = 0
@@ -186,5 +191,8 @@ class LoggerConnector(Subclass, _LoggerConnector):
 
     @override
     def on_epoch_end(self) -> None:
+        trainer: Any = self.trainer
+        if trainer.evaluating or trainer.sanity_checking:
+            trainer._evaluation_loop.copies.count_logs_once()
         self._run.logs.merge()
         super().on_epoch_end()

@@ -1,0 +1,53 @@
+"""Small values that a rank posts for the others, which take them when they need them or never.
+
+Unlike an exchange, this binds no rank to take part, and any thread may use it.
+"""
+
+import time
+import uuid
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_lockstep.comm import objects
+from lightning_lockstep.comm.agreement import Agreement
+
+_POLL_S = 0.001
+
+
+class Board:
+    """All ranks make one together. Its values lie in the store at which the ranks met."""
+
+    def __init__(self, agreement: Agreement) -> None:
+        self._world = agreement.world
+        prefix = agreement.broadcast_object("making a board", uuid.uuid4().hex)
+        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+    def post(self, key: str, value: Any) -> None:
+        self._store.set(key, objects.pack(value))  # type: ignore[arg-type]
+
+    def take(self, key: str, name: str) -> Any:
+        """Wait for the value. `name` completes "waiting in ..." in messages."""
+        with self._world.waiting("the board", name):
+            self._store.add(f"{key}/takers", 1)
+            while not self.has([key]):
+                self._pause()
+            return objects.unpack(self._store.get(key))
+
+    def has(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def is_wanted_by_all(self, key: str, patience_s: float) -> bool:
+        """Whether all other ranks come to `take` this value within that time."""
+        deadline = time.monotonic() + patience_s
+        while (is_missed := self._store.add(f"{key}/takers", 0) < self._world.size - 1) and time.monotonic() < deadline:
+            self._pause()
+        return not is_missed
+
+    def remove(self, key: str) -> None:
+        self._store.delete_key(key)
+        self._store.delete_key(f"{key}/takers")
+
+    def _pause(self) -> None:
+        time.sleep(_POLL_S)
+        self._world.check()

@@ -1,0 +1,118 @@
+"""What a checkpoint keeps of a sampler's order, since a sampler may not repeat from its random state.
+
+The order is a series of *units*, which are indices or batches.
+"""
+
+import json
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, TypedDict
+
+import torch
+
+from lightning_lockstep.data import randomness
+from lightning_lockstep.health.notices import Notices
+
+_MOST_INDICES = 1 << 20
+_INDICES_OF_TORCHS = 64  # Torch's samplers do repeat, unless the user has changed them. These are enough to see that.
+
+
+class Noted(TypedDict):
+    """The sampler has given `count` units so far. `parts` has the first of them, in JSON lists."""
+
+    count: int
+    parts: list[str]
+
+
+def noted_groups(groups: str, depth: int) -> Noted:
+    """From the whole order of formats 1 and 2, in which the units lie `depth` levels below the groups."""
+    units = json.loads(groups)
+    for _ in range(depth):
+        units = list(chain.from_iterable(units))
+    return Noted(count=len(units), parts=[_text(units)])
+
+
+class OrderNotes:
+    """`noted` grows as the sampler is read. A rank whose order `is_used` by nobody keeps only the count."""
+
+    def __init__(self, saved: Noted | None, is_used: bool, notices: Notices) -> None:
+        self.noted = Noted(count=0, parts=[])
+        self._saved = saved
+        self._is_used = is_used
+        self._notices = notices
+        self._room = _MOST_INDICES if is_used else 0
+        self._handed_out = 0
+        self._is_torchs = False
+
+    def begin(self, units: Iterator[Any], is_torchs: bool, is_lazy: bool) -> Iterator[Any]:
+        """The units that this pass is to have. When it resumes, the sampler is read again as far as it had been."""
+        self._is_torchs = is_torchs
+        if is_torchs:
+            self._room = min(self._room, _INDICES_OF_TORCHS)
+        if self._saved is not None:
+            known, units = self._resume(self._saved, units)
+        else:  # A sampler that has made a list can be noted to its end.
+            known = [] if is_lazy or is_torchs else list(islice(units, self._room))
+        self._note(known)
+        return chain(known, units)
+
+    def add(self, units: list[Any]) -> None:
+        """Call this with all units that are read."""
+        self._handed_out += len(units)
+        if (count := self._handed_out - self.noted["count"]) > 0:
+            self._note(units[-count:][: self._room] if self._is_torchs else units[-count:])
+
+    def _note(self, units: list[Any]) -> None:
+        self.noted["count"] += len(units)
+        if not (units and self._room):
+            return
+        indices_each = max(1, len(units[0])) if isinstance(units[0], list) else 1
+        try:
+            self.noted["parts"].append(_text(units[: -(-self._room // indices_each)]))
+            self._room = max(0, self._room - len(units) * indices_each)
+        except AttributeError:  # Indices of the user's own type cannot be kept.
+            self._room = 0
+
+    def _resume(self, saved: Noted, units: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+        parts = [json.loads(part) for part in saved["parts"]] if self._is_used else []
+        again = list(islice(units, len(parts[0]) if parts else 0))
+        random_state = _random_state()
+        again += islice(units, saved["count"] - len(again))
+        draws_as_it_goes = _random_state() != random_state
+
+        stored = list(chain.from_iterable(parts))
+        if _text(again[: len(stored)]) == _text(stored):
+            return again, units
+        known = stored + again[len(stored) :]
+        # Hooks may have drawn between the sampler's draws, which explains why it differs after its start.
+        if draws_as_it_goes and _text(again[: len(parts[0])]) == saved["parts"][0]:
+            return known, units
+        self._notices.once(
+            "sampler",
+            "The sampler gave another order than before the checkpoint, so it depends on more than its random state. "
+            "This epoch keeps the saved order as far as that goes. The rest of it, and later epochs, can differ from "
+            "an unbroken run's, and may repeat samples.",
+        )
+        return known, _without_repeats(units, known, again)
+
+
+def _without_repeats(units: Iterator[Any], had: list[Any], skipped: list[Any]) -> Iterator[Any]:
+    """The rest of a new order, in which those of the `skipped` units that the epoch lacks replace those that it had."""
+    unmatched = Counter(map(_text, had))
+
+    def was_had(unit: Any) -> bool:
+        unmatched[text := _text(unit)] -= 1
+        return unmatched[text] >= 0
+
+    missed = deque(unit for unit in skipped if not was_had(unit))
+    for unit in units:
+        yield missed.popleft() if missed and was_had(unit) else unit
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=lambda array: array.tolist())
+
+
+def _random_state() -> int:
+    return randomness.digest(randomness.capture(torch.device("cpu")))
