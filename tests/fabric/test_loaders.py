@@ -20,8 +20,9 @@ def test_rank_0_may_peek_alone():
         draws._PATIENCE_S = 0.2
         (model, optimizer), seen = set_up(fabric), []
         in_order, shuffled = fabric.setup_dataloaders(loader(13, batch_size), loader(13, batch_size, shuffle=True))
+        own = fabric.setup_dataloaders(loader(13, batch_size, sampler=DistributedSampler(range(13), 2, rank())))
         with notices() as told:
-            for batches, meets in itertools.product((in_order, shuffled), (False, True)):
+            for batches, meets in itertools.product((in_order, shuffled, own), (False, True)):
                 if fabric.is_global_zero:
                     next(iter(batches))
                 if meets:
@@ -33,7 +34,7 @@ def test_rank_0_may_peek_alone():
         return seen, told
 
     (first, told), (second, _) = on_ranks(loop, 2)
-    assert [sorted(mine + theirs) for mine, theirs in zip(first, second, strict=True)] == [list(range(13))] * 4
+    assert [sorted(mine + theirs) for mine, theirs in zip(first, second, strict=True)] == [list(range(13))] * 6
     assert ["repeats the order of its last pass" in text for text in told] == [True]
 
 

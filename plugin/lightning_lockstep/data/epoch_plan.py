@@ -175,9 +175,9 @@ class EpochPlan:
         """Whether more of the order must be known before the loop can have had so many steps."""
         most = self._reader.most_steps
         wanted = steps + self._steps_ahead
-        return not self._order.is_exhausted and self._order.drawn < (
-            wanted if most is None else min(wanted, max(most, steps))
-        )
+        if most is not None:
+            wanted = min(wanted, max(most, steps))
+        return not self._order.is_exhausted and self._order.drawn < wanted
 
     def _read_for(self, steps: int) -> None:
         while self._falls_short(steps):

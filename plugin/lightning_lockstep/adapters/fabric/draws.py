@@ -20,6 +20,7 @@ from lightning_lockstep.comm.board import Board
 from lightning_lockstep.comm.records import Fields, Parts, checksum_field, checksums_differ
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.order import Draws
+from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import PartedWaysError
 from lightning_lockstep.health.notices import Notices
 
@@ -33,40 +34,52 @@ class LoaderDraws:
     """All ranks make one together for each loader. It `is_needed` unless each rank has a sampler of its own."""
 
     def __init__(self, agreement: Agreement, notices: Notices, number: int) -> None:
-        self.is_needed = agreement.size > 1
-        self._agreement = agreement
-        self._notices = notices
-        self._number = number
-        self._board = Board(agreement) if self.is_needed else None
-        self._thread = threading.get_ident()
-        self._passes_in_threads = count()
-        self._meetings = -1
-        self._keys: list[str] = []  # of the passes since the ranks last met
-        self._latest: Any = None
+        self.is_needed = True
+        self._states = _FirstRanks(agreement, notices, number)
+        self._epochs = _FirstRanks(agreement, notices, number)
+
+    def epoch_for(self, shard: Shard, own: int) -> int:
+        """What to pass to `set_epoch`. Fabric counts a rank's passes for that, and so also those that it made alone."""
+        samplers = (each for each in (shard.source, shard.sampler) if hasattr(each, "set_epoch"))
+        is_shared = self.is_needed or shard.has_distributed_sampler
+        return self._epochs.take(own) if is_shared and any(getattr(each, "shuffle", True) for each in samplers) else own
 
     def draws_for(self, sampler: Any) -> Draws:
         if not self.is_needed or type(sampler) in (SequentialSampler, range, list):
             return Draws(sampler)
         if type(sampler) is RandomSampler and sampler.generator is None:
             # It draws only this seed. Leaving the global generators alone makes it safe in a thread.
-            seed = self._first_ranks(int(torch.empty((), dtype=torch.int64).random_()))
+            seed = self._states.take(int(torch.empty((), dtype=torch.int64).random_()))
             sampler = copy.copy(sampler)
             sampler.generator = torch.Generator().manual_seed(seed)
             return Draws(sampler)
         generators = randomness.generators_of(sampler)
-        return Draws(
-            sampler, _SamplerStream(self._first_ranks(randomness.capture(_CPU, generators)), generators).reading
-        )
+        state = self._states.take(randomness.capture(_CPU, generators))
+        return Draws(sampler, _SamplerStream(state, generators).reading)
 
-    def _first_ranks(self, own: T) -> T:
+
+class _FirstRanks:
+    """A value of rank 0's for each pass over a loader."""
+
+    def __init__(self, agreement: Agreement, notices: Notices, number: int) -> None:
+        self._agreement = agreement
+        self._notices = notices
+        self._number = number
+        self._board = Board(agreement)
+        self._thread = threading.get_ident()
+        self._passes_in_threads = count()
+        self._meetings = -1
+        self._keys: list[str] = []  # of the passes since the ranks last met
+        self._latest: Any = None
+
+    def take(self, own: T) -> T:
         """Rank 0's value for the pass that begins now, which is named by its place since the ranks last met.
 
         If there is an earlier one, rank 0 may have made that alone. The others are then in it and will not ask for
         this one, so rank 0 repeats its value.
         """
         board, is_in_loop = self._board, threading.get_ident() == self._thread
-        assert board is not None
-        key = self._next_key(board) if is_in_loop else f"thread/{next(self._passes_in_threads)}"
+        key = self._next_key() if is_in_loop else f"thread/{next(self._passes_in_threads)}"
         if self._agreement.rank > 0:
             return board.take(key, f"starting loader {self._number}")  # type: ignore[no-any-return]
         if is_in_loop and len(self._keys) > 1 and not board.is_wanted_by_all(key, _PATIENCE_S):
@@ -82,11 +95,11 @@ class LoaderDraws:
         board.post(key, own)
         return own
 
-    def _next_key(self, board: Board) -> str:
+    def _next_key(self) -> str:
         if self._meetings != self._agreement.meetings:
             self._meetings = self._agreement.meetings
             for key in self._keys if self._agreement.rank == 0 else ():
-                board.remove(key)
+                self._board.remove(key)
             self._keys = []
         self._keys.append(f"{self._meetings}/{len(self._keys)}")
         return self._keys[-1]

@@ -49,15 +49,16 @@ class ShardedLoader(_FabricDataLoader):
         check_same_kinds(agreement, [loader], "setup_dataloaders")
         lightning.auto_add_worker_init_fn(loader, agreement.rank)
         lengths = run.engine.balancer.lengths_of(loader, f"loader {number} of setup_dataloaders")
+        self._draws = draws = LoaderDraws(agreement, run.notices, number)
         if has_sampler(loader):
-            draws, split = LoaderDraws(agreement, run.notices, number), options.split_batches
+            split = options.split_batches
             walks = Walks(draws.draws_for, options.last_batch == "pad", run.notices)
             loader = self._sharded = shard_loader(
                 loader, agreement, run.notices, lengths, walks, partition=partition, split_batches=split, stage="Fabric"
             )
             shard = shard_of(loader)
             assert shard is not None
-            draws.is_needed &= shard.rule.kind != "own"
+            draws.is_needed = shard.rule.kind != "own"
             if shard.may_be_ragged:
                 run.engine.collectives.expect_ragged_batches()
             if is_stateful(loader):
@@ -95,6 +96,8 @@ class ShardedLoader(_FabricDataLoader):
         steps, engine = self._run.steps, self._run.engine
         self._run.require("A loader from `setup_dataloaders`")
         steps.end_batch()
+        if (shard := shard_of(self._sharded)) is not None:
+            self._num_iter_calls = self._draws.epoch_for(shard, self._num_iter_calls)
         self._lightning.set_sampler_epoch(self._dataloader, self._num_iter_calls)
         self._num_iter_calls += 1
         stage = Stage.TRAINING if torch.is_grad_enabled() else Stage.VALIDATION
@@ -135,7 +138,7 @@ class ShardedLoader(_FabricDataLoader):
             with suppress(LockstepError):
                 if self._thread == threading.get_ident() and not engine.agreement.world.failed:
                     steps.wake(this_pass)
-                    if this_pass.has_trained:
+                    if this_pass.has_trained and self._run.is_open:
                         steps.times.post()
             raise
         finally:
