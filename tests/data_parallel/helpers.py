@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import torch
@@ -14,16 +15,17 @@ from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica
 from lightning_lockstep.data_parallel.batch_dims import Choices
 from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner
+from lightning_lockstep.data_parallel.proof import Proof
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.timing.clock import StepClock
 
 
-def splitter_for(model, devices=2, output=None, parallelize=None, **choices):
+def splitter_for(model, devices=2, output=None, parallelize=None, syncs=False, **choices):
     devices = [torch.device("cpu")] * devices if isinstance(devices, int) else devices
     adapt = partial(adapt_replica, namespace_of(L.LightningModule()))
     meter = BusyMeter(devices, output or 0, enabled=False)
-    runner = ReplicaRunner(devices, output, meter, StepClock(devices[0]), Notices(), adapt)
+    runner = ReplicaRunner(devices, output, meter, StepClock(devices[0]), Notices(), adapt, syncs_batch_norm=syncs)
     return Splitter(model, runner, Choices(**choices), parallelize)
 
 
@@ -36,6 +38,11 @@ def splitting(model, devices=2, batch=None, **options):
             yield
     finally:
         splitter.close()
+
+
+def unproven():
+    """Calls are split with no trial, as when `forward` has changed its ways since the proof."""
+    return mock.patch.object(Proof, "objection", return_value=None)
 
 
 def assert_as_one_device(model, *args, devices=3, options=None, **kwargs):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep import LockstepError, LockstepWarning
-from tests.data_parallel.helpers import Calls, assert_as_one_device, splitting
+from tests.data_parallel.helpers import Calls, assert_as_one_device, splitting, unproven
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_lockstep.LockstepWarning")
 
@@ -22,8 +22,8 @@ def test_replicas_run_at_once_and_divide_the_cores():
     model = Calls(lambda _, x: (together.wait(), x * torch.get_num_threads())[1])
     torch.set_num_threads(7)
     try:
-        with splitting(model, 3):
-            assert model(torch.ones(3)).tolist() == [3, 2, 2]
+        with unproven(), splitting(model, 3):
+            assert model(torch.ones(6)).tolist() == [3, 3, 2, 2, 2, 2]
         assert torch.get_num_threads() == 7
     finally:
         torch.set_num_threads(before)
@@ -49,10 +49,10 @@ def test_random_numbers_differ_by_replica_and_call_and_repeat_from_a_seed(draw):
     def run(seed):
         torch.manual_seed(seed)
         with splitting(model, 3):
-            return torch.cat([model(torch.ones(3, 50)), model(torch.ones(3, 50))])
+            return torch.cat([model(torch.ones(6, 50)), model(torch.ones(6, 50))])
 
     first = run(0)
-    assert len(first.unique(dim=0)) == 6
+    assert len(first.unique(dim=0)) == 12
     assert torch.equal(first, run(0))
     assert not torch.equal(first, run(1))
 
@@ -97,9 +97,9 @@ def test_gradients_of_gradients():
         torch.testing.assert_close(penalty(), expected)
 
 
-def test_a_lost_attribute_is_named_once():
+def test_an_attribute_that_a_chosen_module_loses_is_named_once():
     model = nn.Sequential(Calls(lambda self, x: setattr(self, "last_input", x) or x))
-    with warnings.catch_warnings(record=True) as caught, splitting(model):
+    with warnings.catch_warnings(record=True) as caught, splitting(model, parallelize=["self"]):
         warnings.simplefilter("always")
         model(model(torch.ones(4)))
     assert ["0.last_input" in str(warning.message) for warning in caught] == [True]
@@ -119,7 +119,7 @@ def test_a_lost_attribute_is_named_once():
 def test_a_change_in_place_that_one_device_would_make_differently_is_named(change, message):
     model = Calls(lambda self, x: (change(self, x), x)[1])
     model.calls, model.features, model.latest = torch.zeros(()), [], {}
-    with pytest.warns(LockstepWarning, match=message) as caught, splitting(model, 3):
+    with pytest.warns(LockstepWarning, match=message) as caught, splitting(model, 3, parallelize=["self"]):
         model(model(torch.ones(7)))
     assert len(caught) == 1
 
@@ -142,20 +142,13 @@ def test_bags_with_offsets_run_whole():
         torch.testing.assert_close(model(words, offsets), expected)
 
 
-def test_buffers_keep_the_first_replicas_update():
-    model, x = (
-        nn.Sequential(nn.BatchNorm1d(3, momentum=1.0), nn.utils.spectral_norm(nn.Linear(3, 3))),
-        torch.randn(7, 3),
-    )
-    with splitting(model):
-        model(x).sum().backward()
-    torch.testing.assert_close(model[0].running_mean, x[:4].mean(0))
-    assert model[0].num_batches_tracked == 1
-
-    counter = Calls(lambda self, x: x + self.seen.add_(len(x)))
+def test_a_chosen_module_keeps_the_first_replicas_buffers():
+    x = torch.randn(7, 3)
+    counter = Calls(lambda self, x: (self.seen.add_(len(x)), x)[1])
     counter.register_buffer("seen", torch.zeros(()))
-    with pytest.warns(LockstepWarning, match=r"buffer 'self\.seen'"), splitting(counter):
+    with pytest.warns(LockstepWarning, match=r"buffer 'self\.seen'"), splitting(counter, parallelize=["self"]):
         counter(x)
+    assert counter.seen == 4
 
 
 class Sizes(torchmetrics.Metric):
@@ -190,7 +183,8 @@ def test_an_error_names_its_replica_and_keeps_type_and_traceback():
 
     model = Calls(fail_on_the_second)
     model.metric = Sizes()
-    with pytest.raises(ValueError, match="replica 1 of 'self' on cpu: bad sample") as caught, splitting(model, 3):
+    raises = pytest.raises(ValueError, match="replica 1 of 'self' on cpu: bad sample")
+    with raises as caught, unproven(), splitting(model, 3):
         model(torch.arange(6))
     assert "fail_on_the_second" in "".join(traceback.format_tb(caught.tb))
     assert "forward" not in vars(model)
@@ -205,7 +199,7 @@ def test_an_error_in_a_metric_releases_the_replicas():
 
 def test_stop_iteration_does_not_pass_for_the_end_of_the_data():
     model = Calls(lambda _, x: next(iter(())))
-    with pytest.raises(LockstepError, match="StopIteration was raised in replica 0"), splitting(model):
+    with pytest.raises(LockstepError, match="StopIteration was raised in replica 0"), unproven(), splitting(model):
         model(torch.ones(4))
 
 
@@ -214,11 +208,11 @@ def test_the_outermost_call_wins_and_parallelize_overrides():
     inner = Calls(lambda _, x: rows.append(("inner", len(x))) or x)
     model = Calls(lambda self, x: rows.append(("outer", len(x))) or self.blocks[0](x))
     model.blocks = nn.ModuleList([inner])
-    with splitting(model):
+    with unproven(), splitting(model):
         model.forward(torch.ones(4))
     assert sorted(rows) == [("inner", 2)] * 2 + [("outer", 2)] * 2
     rows.clear()
-    with splitting(model, parallelize=["blocks"]):
+    with unproven(), splitting(model, parallelize=["blocks"]):
         model(torch.ones(4))
     assert rows == [("outer", 4), ("inner", 2), ("inner", 2)]
 

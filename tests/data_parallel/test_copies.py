@@ -10,7 +10,7 @@ from torch import nn
 from lightning_lockstep.data_parallel import copies
 from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.simulated import tensor as simulated_tensor
-from tests.data_parallel.helpers import splitting
+from tests.data_parallel.helpers import splitting, unproven
 from tests.data_parallel.test_simulated import in_a_process, sim
 from tests.toys import notices
 
@@ -40,16 +40,17 @@ def test_the_number_of_copies_does_not_grow_with_the_number_of_layers():
         blocks = (layer for _ in range(layers) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4)))
         model = nn.Sequential(*blocks).to(devices[output or 0])
         x = torch.randn(9, 4, device=devices[output or 0])
-        with crossings() as forward, splitting(model, devices, output=output):
+        with crossings() as forward, unproven(), splitting(model, devices, output=output):
             loss = model(x).sum()
         with crossings() as backward:
             loss.backward()
         return len(forward), len(backward)
 
     devices = sim(3)
-    # To each other device go the chunk, the parameters, and the buffers of two dtypes. Its output comes back.
-    assert count(2, None) == count(20, None) == (2 * 5, 2 * 2)
-    assert count(2, 2) == count(20, 2) == (2 * 5 + 2, 2 * 2)
+    # To each other device go the chunk, the parameters, and the buffers of two dtypes. Its output comes back,
+    # and BatchNorm's moments.
+    assert count(2, None) == count(20, None) == (2 * 6, 2 * 2)
+    assert count(2, 2) == count(20, 2) == (2 * 6 + 2, 2 * 2)
 
 
 class Assorted(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_lockstep import LockstepError, LockstepWarning
+from lightning_lockstep import LockstepWarning
 from tests.data_parallel.helpers import Calls, assert_as_one_device, splitter_for, splitting
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_lockstep.LockstepWarning", "ignore:enable_nested_tensor")
@@ -48,10 +48,10 @@ def test_a_subclass_keeps_its_layers_layout():
 
 
 @pytest.mark.parametrize("shape", [(8, 4, 3), (7, 5, 3), (4, 4, 3)])
-def test_a_time_major_layer_inside_a_call_is_refused_until_the_dimension_is_named(shape):
+def test_a_time_major_layer_inside_a_call_is_split_by_itself_until_the_dimension_is_named(shape):
     model, x = Wrapper(transpose=False), torch.randn(shape)
-    with pytest.raises(LockstepError, match=r"along time.*batch_dim"), splitting(model):
-        model(x)
+    with pytest.warns(LockstepWarning, match="submodules are split instead.*batch_dim"):
+        assert_as_one_device(model, x, devices=2)
     assert_as_one_device(model, x, devices=2, options={"batch_dim": 1})
 
 
@@ -64,10 +64,10 @@ def test_a_call_that_transposes_is_split_and_its_last_state_is_found():
     splitter.close()
 
 
-def test_a_step_that_puts_time_first_for_a_module_of_its_own_is_warned():
+def test_a_step_that_puts_time_first_for_a_module_of_its_own_gets_one_devices_result():
     model, batch = Calls(lambda _, x: x.cumsum(0)), torch.randn(4, 7, 3)
-    with pytest.warns(LockstepWarning, match="If that is time"), splitting(model, batch=batch):
-        model(batch.transpose(0, 1))
+    with pytest.warns(LockstepWarning, match="cannot be split"), splitting(model, batch=batch):
+        torch.testing.assert_close(model(batch.transpose(0, 1)), batch.transpose(0, 1).cumsum(0))
 
 
 def test_one_sequence_and_packed_sequences_run_whole():

@@ -142,9 +142,10 @@ def test_the_output_device_runs_no_forward_and_evens_out_the_others():
     assert first >= 2 * max(others)
     computing = peaks("lockstep_dp_output", 5)[:4]
     assert max(computing) <= 1.05 * min(computing)
-    assert set(calls) == {(0, 64), (1, 64), (2, 64), (3, 64)}
+    trials = {(0, 5), (0, 3), (0, 2)}
+    assert set(calls) - trials == {(0, 64), (1, 64), (2, 64), (3, 64)}
     peaks(DataParallelStrategy(output_device=1), 3)
-    assert set(calls) == {(0, 128), (2, 128)}
+    assert set(calls) - trials == {(0, 128), (2, 128)}
 
 
 @in_a_process
@@ -182,5 +183,6 @@ def test_layers_with_derived_weights_and_state_follow_their_replica():
     norm = nn.Sequential(nn.BatchNorm1d(4, momentum=1.0), nn.Dropout()).to(devices[3])
     with splitting(norm, devices, output=3):
         norm(x[:6, 0].to(devices[3]))
-    torch.testing.assert_close(norm[0].running_mean.cpu(), x[:2, 0].mean(0))
+    torch.testing.assert_close(norm[0].running_mean.cpu(), x[:6, 0].mean(0))
+    torch.testing.assert_close(norm[0].running_var.cpu(), x[:6, 0].var(0))
     assert norm[0].num_batches_tracked.item() == 1

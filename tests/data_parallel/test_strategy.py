@@ -112,7 +112,6 @@ def test_a_step_that_splits_nothing_says_why():
         ({"batch_dim": -1}, {}, "not a dimension"),
         ({"batch_dim": {"x": 0}, "unbatched": ["x"]}, {}, "in both"),
         ({}, {"num_nodes": 2}, "num_nodes=2"),
-        ({}, {"sync_batchnorm": True}, "sync_batchnorm"),
     ],
 )
 def test_bad_settings_are_refused(strategy, options, message):
@@ -128,7 +127,7 @@ def test_a_compiled_lightning_module_is_refused():
 def test_nothing_is_left_behind_after_success_or_failure():
     model, run = Contrastive(), trainer("lockstep_dp", 2)
     run.fit(model, loader())
-    with pytest.raises(RuntimeError, match="replica 0"):
+    with pytest.raises(RuntimeError, match="same dtype"):
         run.predict(model.double(), loader())
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("lockstep-replica")]
     assert not [module for module in model.modules() if "forward" in vars(module)]
@@ -137,7 +136,7 @@ def test_nothing_is_left_behind_after_success_or_failure():
 
 def test_busy_seconds_has_an_entry_for_every_device_that_worked():
     strategy = DataParallelStrategy(output_device=1, measure_busy=True)
-    trainer(strategy, 4).fit(Contrastive(), loader(4, 2))
+    trainer(strategy, 4).fit(Contrastive(), loader(8, 4))
     assert [seconds > 0 for seconds in strategy.busy_seconds] == [True, True, True, False]
     strategy.reset_busy()
     assert strategy.busy_seconds == [0.0] * 4

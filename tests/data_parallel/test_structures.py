@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_lockstep import LockstepError, LockstepWarning
 from lightning_lockstep.data_parallel.scatter import chunk_sizes
-from tests.data_parallel.helpers import Calls, assert_as_one_device, splitting
+from tests.data_parallel.helpers import Calls, assert_as_one_device, splitting, unproven
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_lockstep.LockstepWarning")
 Pair = namedtuple("Pair", "left right")
@@ -31,11 +31,11 @@ class Masked(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("samples", "devices", "uneven", "expected"),
-    [(7, 3, False, [3, 2, 2]), (2, 5, False, [1, 1]), (8, 2, True, [5, 3]), (3, 3, True, [2, 1]), (7, 2, True, [4, 3])],
+    ("samples", "devices", "expected"),
+    [(7, 3, [3, 2, 2]), (8, 2, [4, 4]), (5, 4, [3, 2]), (3, 2, [3]), (2, 5, [2]), (1, 2, [1])],
 )
-def test_chunk_sizes(samples, devices, uneven, expected):
-    assert chunk_sizes(samples, devices, uneven=uneven) == expected
+def test_chunks_are_even_and_none_has_one_sample_unless_the_batch_has(samples, devices, expected):
+    assert chunk_sizes(samples, devices) == expected
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 4, 6, 7])
@@ -55,7 +55,8 @@ def test_nested_structures_come_back_as_they_went(samples):
     model = Calls(echo)
     with splitting(model, 3):
         found = model(given, scale=torch.tensor(2.0), shape=(2, 3))
-    assert sorted(rows, reverse=True) == chunk_sizes(samples, 3)
+    sizes = chunk_sizes(samples, 3)
+    assert sorted(rows[-len(sizes) :], reverse=True) == sizes
     assert (found["record"].names, found["tag"], type(found["pair"])) == (names, "same", Pair)
     torch.testing.assert_close(
         [found["record"].values, found["pair"], found["ragged"], found["array"], found["scaled"]],
@@ -89,9 +90,8 @@ def test_a_mask_stays_whole_when_a_short_batch_has_its_size():
 
 def test_an_ambiguous_mask_is_reported_and_can_be_named():
     model, mask, x = Masked(4, 2), torch.randn(4, 4), torch.randn(4, 4)
-    reported = pytest.warns(LockstepWarning, match=r"unbatched=\['mask'\]")
-    with reported, pytest.raises(RuntimeError, match=r"'mask' \(4, 4\) along"), splitting(model):
-        model(x, mask)
+    with pytest.warns(LockstepWarning, match="cannot be split.*unbatched"):
+        assert_as_one_device(model, x, mask)
     assert_as_one_device(model, x, mask, options={"unbatched": ["mask"]})
 
 
@@ -133,9 +133,9 @@ def test_outputs_that_are_not_a_row_a_sample(function, samples):
     assert_as_one_device(Calls(function), x)
 
 
-def test_a_statistic_over_the_batch_is_reported():
+def test_a_statistic_over_the_batch_that_appears_after_the_proof_is_reported():
     model = Calls(lambda _, x: x.mean(0))
-    with pytest.warns(LockstepWarning, match="wrong for a statistic"), splitting(model):
+    with pytest.warns(LockstepWarning, match="wrong for a statistic"), unproven(), splitting(model):
         model(torch.randn(9, 3))
 
 
@@ -147,12 +147,10 @@ def test_a_replica_may_change_its_chunk_in_place():
     torch.testing.assert_close(x.grad, (x > 0) * model[1].weight.sum(0))
 
 
-def test_a_returned_batch_size_is_the_whole_batchs_or_is_named():
+def test_a_returned_batch_size_is_the_whole_batchs():
     model = Calls(lambda _, x: (x, len(x), 4))
     with splitting(model):
-        assert [model(torch.ones(samples))[1:] for samples in (7, 8)] == [(7, 4), (8, 4)]
-    with pytest.warns(LockstepWarning, match=r"'output\.1' is 3 in every replica"), splitting(model):
-        model(torch.ones(6))
+        assert [model(torch.ones(samples))[1:] for samples in (8, 7, 6)] == [(8, 4), (7, 4), (6, 4)]
 
 
 def test_scalars_become_a_weighted_mean_with_one_warning():
@@ -161,7 +159,7 @@ def test_scalars_become_a_weighted_mean_with_one_warning():
     with warnings.catch_warnings(record=True) as caught, splitting(model, 3):
         warnings.simplefilter("always")
         torch.testing.assert_close([model(x), model(x)], [expected, expected], rtol=1e-4, atol=1e-6)
-    assert ["wrong for a sum" in str(warning.message) for warning in caught] == [True]
+    assert ["over tokens" in str(warning.message) for warning in caught] == [True]
 
 
 def test_a_distribution_is_joined():
@@ -187,9 +185,11 @@ class Opaque:
         (lambda _, x: {len(x): x}, "keys differ"),
     ],
 )
-def test_outputs_that_cannot_be_joined_are_refused(function, reason):
+def test_outputs_that_cannot_be_joined_are_made_on_the_root_or_else_refused(function, reason):
     model = Calls(function)
-    with pytest.raises(LockstepError, match=reason), splitting(model):
+    with pytest.warns(LockstepWarning, match=reason), splitting(model):
+        model(torch.randn(9, 3))
+    with pytest.raises(LockstepError, match=reason), unproven(), splitting(model):
         model(torch.randn(9, 3))
 
 

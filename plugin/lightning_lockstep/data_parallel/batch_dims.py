@@ -59,7 +59,6 @@ class BatchDims:
         self.sample_lists: set[Path] = set()
         self.output_dims: dict[Path, int | None] = {}
         self.counts_samples: dict[Path, bool] = {}
-        self.needs_uneven_chunks = layers.hides_batch_dim(module)
 
     def name_arguments(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
         names = [self.arguments[i] if i < len(self.arguments) else str(i) for i in range(len(args))]

@@ -10,8 +10,13 @@ import torch
 from torch import nn
 
 from lightning_lockstep.data.structures import move
-from lightning_lockstep.data_parallel import layers
 from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
+from lightning_lockstep.data_parallel.batch_norm import (
+    ChunkMoments,
+    intercepting_batch_norm,
+    normalising_with,
+    update_running_statistics,
+)
 from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.changes import ChangeMerger, ReplicaChanges
 from lightning_lockstep.data_parallel.gather import Gather
@@ -30,6 +35,17 @@ _thread = threading.local()
 def running_replica() -> ModuleReplica | None:
     """The replica that this thread is running, if any."""
     return getattr(_thread, "replica", None)
+
+
+def run_forward(replica: ModuleReplica, chunk: dict[str, Any], positional: int) -> Any:
+    """Run a replica on this thread. The first `positional` arguments go by position."""
+    items = list(chunk.items())
+    _thread.replica = replica
+    try:
+        # This bypasses `__call__`, because the module's own hooks have run already, on the whole batch.
+        return replica.module.forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
+    finally:
+        _thread.replica = None
 
 
 def output_index(output_device: int | None, count: int) -> int | None:
@@ -60,14 +76,22 @@ class ReplicaRunner:
         clock: StepClock,
         notices: Notices,
         adapt: Adapt,
+        *,
+        syncs_batch_norm: bool = False,
     ) -> None:
+        self.syncs_batch_norm = syncs_batch_norm
         self.root = devices[output or 0]
         self._indices = [index for index in range(len(devices)) if index != output]
         self.devices = [devices[index] for index in self._indices]
-        self.meter, self.notices, self._adapt = meter, notices, adapt
+        self.meter, self.notices, self.adapt = meter, notices, adapt
         self._clock = clock
         self._device_threads: DeviceThreads | None = None
         self._merger = ChangeMerger(notices)
+
+    @property
+    def threads(self) -> DeviceThreads:
+        self._device_threads = self._device_threads or DeviceThreads(self.devices)
+        return self._device_threads
 
     def close(self) -> None:
         if self._device_threads is not None:
@@ -79,34 +103,41 @@ class ReplicaRunner:
         before = self._clock.switch(Part.EXCHANGE)
         devices = self.devices[: len(sizes)]
         self.meter.claim_graph(arguments)
-        scatter = Scatter(arguments, dims, sizes, self.root, devices, self.notices)
+        scatter = Scatter(arguments, dims, sizes, self.root, devices)
         replicas = [
-            ModuleReplica(dims.name, dims.module, self.root, device, first=index == 0, adapt=self._adapt)
+            ModuleReplica(dims.name, dims.module, self.root, device, first=index == 0, adapt=self.adapt)
             for index, device in enumerate(devices)
         ]
         changes = [ReplicaChanges(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
         seeds = None if has_queue(self.root) else Seeds()
         if seeds is None:
             separate_device_seeds(self.devices)
-        jobs = [
-            functools.partial(self._run, index, replica, chunk, positional, seeds)
-            for index, (replica, chunk) in enumerate(zip(replicas, scatter.chunks, strict=True))
-        ]
-        self._device_threads = self._device_threads or DeviceThreads(self.devices)
+        moments = [ChunkMoments(replica) for replica in replicas]
+
+        def run(index: int) -> Any:
+            with (
+                self.meter.span(self._indices[index]),
+                seeds.used_by(index) if seeds else nullcontext(),
+                normalising_with(moments[index]),
+            ):
+                return run_forward(replicas[index], scatter.chunks[index], positional)
+
+        jobs = [functools.partial(run, index) for index in range(len(sizes))]
         with (
             self._clock.during(before),
             self.meter.root(working=False),
             replica_rng_state() if seeds else nullcontext(),
+            intercepting_batch_norm(),
         ):
-            results = self._device_threads.run(jobs, functools.partial(self._serve, dims, sizes, replicas))
+            results = self.threads.run(jobs, functools.partial(self._serve, dims, sizes, replicas))
 
-        layers.refuse_cut_along_time(dims.name, sizes, [replica.extents for replica in replicas])
         if (failed := first_failure(results)) is not None:
             where = f"replica {failed} of '{dims.name}' on {devices[failed]}"
             how = "; ".join(scatter.descriptions)
             detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {how}."
             raise _named(results[failed].error, where, detail)
         self._merger.merge(dims.name, changes, scatter.cuts)
+        update_running_statistics(moments)
         for replica in replicas:
             replica.release()
         for index, result in zip(self._indices, results, strict=False):
@@ -117,38 +148,37 @@ class ReplicaRunner:
         self._clock.switch(before)
         return output
 
-    def _run(
-        self, index: int, replica: ModuleReplica, chunk: dict[str, Any], positional: int, seeds: Seeds | None
-    ) -> Any:
-        items = list(chunk.items())
-        _thread.replica = replica
-        try:
-            with self.meter.span(self._indices[index]), seeds.used_by(index) if seeds else nullcontext():
-                # This bypasses `__call__`, because the module's own hooks have run already, on the whole batch.
-                return replica.module.forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
-        finally:
-            _thread.replica = None
-
     def _serve(
         self, dims: BatchDims, sizes: list[int], replicas: list[ModuleReplica], asked: dict[int, Request]
     ) -> list:
         """Make a metric's or a logger's call once, with the replicas' arguments joined."""
         devices = [replicas[index].device for index in asked]
-        plain = BatchDims(dims.name, nn.Module(), Choices(dims.choices.default))
-        gather = Gather(plain, [sizes[index] for index in asked], self.root, devices, self.notices)
-        requests = list(asked.values())
-        function = requests[0].function
-        calls = [
-            _with_originals({**dict(enumerate(request.args)), **request.kwargs}, replicas[index])
-            for index, request in asked.items()
-        ]
-        counted = [call.pop("batch_size") for call in calls if call.get("batch_size") is not None]
-        joined = gather(calls, ("argument",)) if calls[0] else {}
-        if counted:
-            joined["batch_size"] = sum(counted)
-        args = [joined.pop(position) for position in range(len(requests[0].args))]
-        result = function(*args, **joined)
+        calls = [arguments_of(request, replicas[index]) for index, request in asked.items()]
+        joined = join_arguments(calls, dims, [sizes[index] for index in asked], self.root, devices, self.notices)
+        request = next(iter(asked.values()))
+        args = [joined.pop(position) for position in range(len(request.args))]
+        result = request.function(*args, **joined)
         return [move(result, self.root, device) for device in devices]
+
+
+def arguments_of(request: Request, replica: ModuleReplica) -> dict[Any, Any]:
+    """The arguments of a replica's call to a metric or a logger, by position or name."""
+    return _with_originals({**dict(enumerate(request.args)), **request.kwargs}, replica)
+
+
+def join_arguments(
+    calls: list[dict[Any, Any]],
+    dims: BatchDims,
+    sizes: Sequence[int],
+    root: torch.device,
+    devices: Sequence[torch.device],
+    notices: Notices,
+) -> dict[Any, Any]:
+    """The arguments of the one call that stands for the replicas' calls to a metric or a logger."""
+    plain = BatchDims(dims.name, nn.Module(), Choices(dims.choices.default))
+    counted = [call.pop("batch_size") for call in calls if call.get("batch_size") is not None]
+    joined = Gather(plain, sizes, root, devices, notices)(calls, ("argument",)) if calls[0] else {}
+    return {**joined, "batch_size": sum(counted)} if counted else joined
 
 
 def _with_originals(value: Any, replica: ModuleReplica) -> Any:

@@ -107,7 +107,7 @@ class ChangeMerger:
     def _keep_buffers(self, first: ReplicaChanges, others: list[ModuleReplica]) -> None:
         """The first replica's values become the original's."""
         originals, values = {}, []
-        for name, owner, buffer in _buffers(first.replica):
+        for name, owner, buffer in first.replica.buffers():
             kept = first.replica.tensors[id(buffer)]
             if name not in self._compared_buffers and not isinstance(owner, _NormBase) and first.wrote(kept):
                 self._compared_buffers.add(name)  # once only, since comparing makes the host wait for a GPU
@@ -117,7 +117,7 @@ class ChangeMerger:
                         f"The replicas wrote different values to the buffer '{name}'. The first replica's is kept "
                         "and the others are lost. Update it in the step to count the whole batch.",
                     )
-            # BatchNorm's kernel updates its statistics without counting a version.
+            # A normalisation's kernel updates its statistics without counting a version.
             if kept is not buffer and (owner.training or first.wrote(kept)):
                 values.append(kept.detach())
                 originals[id(values[-1])] = buffer
@@ -134,14 +134,6 @@ def _keep_arguments(changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> s
             tensor.copy_(torch.cat([piece.to(tensor.device) for piece in pieces], dim))
             kept.update(map(id, pieces))
     return kept
-
-
-def _buffers(replica: ModuleReplica) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-    """The original's buffers, each with its name and its module."""
-    for path, original, _ in replica.pairs:
-        for name, buffer in original._buffers.items():
-            if buffer is not None and id(buffer) in replica.tensors:
-                yield f"{path}.{name}", original, buffer
 
 
 def _contents(module: nn.Module) -> dict[str, Any]:

@@ -23,6 +23,13 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.health.notices import Notices
 
 
+class CannotJoin(ConfigurationError):
+    """The replicas' values at `path` do not make one value."""
+
+    path: Path
+    reason: str
+
+
 class Gather:
     """Joins one value from each replica on the root device.
 
@@ -88,7 +95,7 @@ class Gather:
 
     def _tensors(self, values: Sequence[torch.Tensor], path: Path) -> torch.Tensor:
         if len({value.dim() for value in values}) > 1:
-            values = self._unsqueeze(values, path)
+            raise self._refuse(path, f"its shapes are {[tuple(value.shape) for value in values]}")
         first, shapes = values[0], [tuple(value.shape) for value in values]
         if first.dim() == 0:
             return self._scalars(values, path)
@@ -110,16 +117,6 @@ class Gather:
         if all(value.device == target for value in values):
             return torch.cat(list(values), dim)
         return _Concatenate.apply(target, dim, *values)
-
-    def _unsqueeze(self, values: Sequence[torch.Tensor], path: Path) -> list[torch.Tensor]:
-        """Undo what a bare `squeeze()` did to chunks of one sample."""
-        ndim = max(value.dim() for value in values)
-        dim = self._dims.dim(path, ndim) or 0
-        pairs = zip(values, self._sizes, strict=True)
-        mended = [value.unsqueeze(dim) if size == 1 and value.dim() == ndim - 1 else value for value, size in pairs]
-        if any(value.dim() != ndim for value in mended):
-            raise self._refuse(path, f"its shapes are {[tuple(value.shape) for value in values]}")
-        return mended
 
     def _find_dim(self, shapes: list[tuple[int, ...]], path: Path) -> int | None:
         """The dimension to join along, or None if no dimension follows the chunks' sizes."""
@@ -149,14 +146,8 @@ class Gather:
             return False
         if self._uneven or first.shape[dim] % self._sizes[0] or self._dims.output_dims.get(path, dim) is None:
             return True
-        if first.numel() == 0 or torch.equal(first, first.narrow(dim, 0, 1).expand_as(first)):
-            return False  # flattened samples can be all alike, as after a layer that starts at zero
-        self._notices.once(
-            ("common", self._dims.name, path),
-            f"Every replica of '{self._dims.name}' returned the same '{dotted(path)}', so it was kept once. Confirm "
-            f"that with unbatched=['{dotted(path)}'], or have it joined with batch_dim={{'{dotted(path)}': {dim}}}.",
-        )
-        return True
+        # Flattened samples can be all alike, as after a layer that starts at zero.
+        return first.numel() > 0 and not torch.equal(first, first.narrow(dim, 0, 1).expand_as(first))
 
     def _scalars(self, values: Sequence[Any], path: Path) -> Any:
         what = (
@@ -165,8 +156,8 @@ class Gather:
         self._notices.once(
             "scalar",
             f"Each replica of '{self._dims.name}' {what}. Such scalars become their mean, weighted by chunk size: "
-            "right for a mean over samples, wrong for a sum or a mean over tokens. Return a value a sample and reduce "
-            "it in the step to get exactly what one device would.",
+            "right for a mean over samples, but not for one over tokens once their number varies. Return a value a "
+            "sample and reduce it in the step to get exactly what one device would.",
         )
         moved = [move(value, device, self._root) for value, device in zip(values, self._devices, strict=True)]
         exact = isinstance(moved[0], torch.Tensor) and not (moved[0].is_floating_point() or moved[0].is_complex())
@@ -181,13 +172,6 @@ class Gather:
             follows[path] = False
         elif self._uneven:
             follows[path] = True
-        elif path not in follows and path[0] == "output":
-            self._notices.once(
-                ("count", self._dims.name, path),
-                f"'{dotted(path)}' is {values[0]} in every replica of '{self._dims.name}', as is the size of their "
-                f"chunks, and was kept as it is. If it counts samples, take it in the step; if not, "
-                f"unbatched=['{dotted(path)}'] confirms that.",
-            )
         return sum(values) if follows.get(path) else self._constant(values, path)
 
     def _constant(self, values: Sequence[Any], path: Path) -> Any:
@@ -207,12 +191,14 @@ class Gather:
     def _first(self, values: Sequence[Any]) -> Any:
         return move(values[0], self._devices[0], self._root)
 
-    def _refuse(self, path: Path, reason: str) -> ConfigurationError:
-        return ConfigurationError(
+    def _refuse(self, path: Path, reason: str) -> CannotJoin:
+        error = CannotJoin(
             f"Cannot join '{dotted(path)}' from the replicas of '{self._dims.name}': {reason}. Return tensors with "
             f"a row a sample, keep the first replica's with unbatched=['{dotted(path)}'], or choose other modules "
             "with parallelize=[...]."
         )
+        error.path, error.reason = path, reason
+        return error
 
 
 def _all_numbers(values: Sequence[Any]) -> bool:

@@ -96,7 +96,7 @@ class _OwnGenerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        defaults = _arguments_if_random(op)
+        defaults = arguments_if_random(op)
         if defaults is None:
             return op(*args, **kwargs)
         given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
@@ -117,7 +117,7 @@ class _OwnGenerator(TorchDispatchMode):
 
 
 @functools.cache
-def _arguments_if_random(op: Any) -> dict[str, Any] | None:
+def arguments_if_random(op: Any) -> dict[str, Any] | None:
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return None
     return {argument.name: argument.default_value for argument in op._schema.arguments}

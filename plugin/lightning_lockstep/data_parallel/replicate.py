@@ -2,15 +2,15 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics import Metric, MetricCollection
 
 from lightning_lockstep.data.structures import counting_versions, map_tensors
-from lightning_lockstep.data_parallel import layers
 from lightning_lockstep.data_parallel.copies import copies_on
 from lightning_lockstep.data_parallel.threads import call_on_root
 from lightning_lockstep.errors import ConfigurationError
@@ -22,7 +22,7 @@ METRICS = (Metric, MetricCollection)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MODULE_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
 # Longer lists and dicts, such as a vocabulary, are not searched for tensors at every call.
-_LONGEST_SEARCHED = 256
+LONGEST_SEARCHED = 256
 
 
 class ForwardWrapper:
@@ -73,21 +73,35 @@ class ModuleReplica:
         self.tensors: dict[int, torch.Tensor] = {}
         self.plain_tensors: dict[str, torch.Tensor] = {}
         self.plain_containers: dict[str, list | dict] = {}
-        self.extents: dict[str, tuple[int, int]] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
-        self._wrappers: list[ForwardWrapper] = []
+        self._sources: dict[int, torch.Tensor] = {}
         self.root, self._first = root, first
         self.module = self._copy(name, module)
         self._copy_weights()
         for path, original, twin in self.pairs:
-            self._carry_attributes(path, original, twin)
+            self._carry_attributes(path, twin)
             adapt(original, twin, device)
 
+    @property
+    def shares_weights(self) -> bool:
+        return self.device == self.root
+
+    def source_of(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        """The original of one of this replica's parameters or buffers. None for anything else."""
+        return self._sources.get(id(tensor))
+
+    def buffers(self) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
+        """The original's buffers, each with its name and its module."""
+        for path, original, _ in self.pairs:
+            for name, buffer in original._buffers.items():
+                if buffer is not None and id(buffer) in self.tensors:
+                    yield f"{path}.{name}", original, buffer
+
     def release(self) -> None:
-        """Break the reference cycles that the wrappers made, so that the weights go when the graph does."""
-        while self._wrappers:
-            wrapper = self._wrappers.pop()
-            wrapper.remove_from(wrapper.module)
+        """End the call. Activation checkpointing may repeat a part of it, which must not count this chunk again."""
+        for _, _, twin in self.pairs:
+            if isinstance(twin, _BatchNorm):
+                vars(twin)["momentum"] = 0.0
 
     def _copy(self, path: str, module: Any) -> Any:
         if module is None or id(module) in self.twins:
@@ -115,12 +129,15 @@ class ModuleReplica:
         state["_modules"] = {name: self._copy(f"{path}.{name}", child) for name, child in module._modules.items()}
         return twin
 
+    def _copy_in_buckets(self) -> None:
+        tables = [table for _, module, _ in self.pairs for table in (module._parameters, module._buffers)]
+        moving = {id(t): t for table in tables for t in table.values() if t is not None and t.device == self.root}
+        with counting_versions():
+            self.tensors.update(copies_on(self.device, list(moving.values())))
+
     def _copy_weights(self) -> None:
-        if self.device != self.root:
-            tables = [table for _, module, _ in self.pairs for table in (module._parameters, module._buffers)]
-            moving = {id(t): t for table in tables for t in table.values() if t is not None and t.device == self.root}
-            with counting_versions():
-                self.tensors.update(copies_on(self.device, list(moving.values())))
+        if not self.shares_weights:
+            self._copy_in_buckets()
         for _, module, twin in self.pairs:
             vars(twin).update(
                 _parameters={name: self._tensor(tensor) for name, tensor in module._parameters.items()},
@@ -128,31 +145,30 @@ class ModuleReplica:
             )
 
     def _tensor(self, tensor: Any, private: bool = False) -> Any:
-        if tensor is not None and id(tensor) not in self.tensors:
-            device = self.device if tensor.device == self.root else tensor.device
-            with counting_versions():
-                self.tensors[id(tensor)] = tensor.to(device, copy=private)
-        return self.tensors.get(id(tensor))
+        if tensor is None:
+            return None
+        if id(tensor) not in self.tensors:
+            self.tensors[id(tensor)] = self._copy_tensor(tensor, private)
+        copied = self.tensors[id(tensor)]
+        self._sources[id(copied)] = tensor
+        return copied
 
-    def _carry_attributes(self, path: str, original: nn.Module, twin: nn.Module) -> None:
+    def _copy_tensor(self, tensor: torch.Tensor, private: bool) -> torch.Tensor:
+        if self.shares_weights and not private:
+            return tensor
+        with counting_versions():
+            return tensor.to(self.device if tensor.device == self.root else tensor.device, copy=private)
+
+    def _carry_attributes(self, path: str, twin: nn.Module) -> None:
         state = vars(twin)
         for name in state.keys() - _MODULE_INTERNALS:
             value = state[name] = self._carry(state[name])
             if isinstance(value, torch.Tensor):
                 self.plain_tensors[f"{path}.{name}"] = value
-            elif isinstance(value, list | dict) and len(value) <= _LONGEST_SEARCHED:
+            elif isinstance(value, list | dict) and len(value) <= LONGEST_SEARCHED:
                 self.plain_containers[f"{path}.{name}"] = value
-        if isinstance(twin, nn.RNNBase) and self.device != self.root:
+        if isinstance(twin, nn.RNNBase) and not self.shares_weights:
             twin._init_flat_weights()
-        if layers.sequence_batch_dim(original) is not None and twin is not self.module:
-            # A hook would not do, because a transformer layer leaves its fast path when it finds one.
-            self._wrappers.append(ForwardWrapper(self._note_extent, path, twin))
-
-    def _note_extent(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Call a sequence layer, and note the extent of its first sequence."""
-        if extent := layers.sequence_extent(wrapper.module, next(iter((*args, *kwargs.values())), None)):
-            self.extents.setdefault(wrapper.name, extent)
-        return wrapper.plain(*args, **kwargs)
 
     def _carry(self, value: Any) -> Any:
         """A plain attribute as the copy should see it: tensors on its device, methods bound to it."""
@@ -165,7 +181,7 @@ class ModuleReplica:
             return functools.partial(self._carry(value.func), *map(self._carry, value.args), **keywords)
         if isinstance(value, nn.Module):
             return self.twins.get(id(value), value)
-        if type(value) in (list, tuple, dict) and self.device != self.root and len(value) <= _LONGEST_SEARCHED:
+        if type(value) in (list, tuple, dict) and self.device != self.root and len(value) <= LONGEST_SEARCHED:
             # Replace only the module's own weights, so that a list which collects results stays the shared one.
             return map_tensors(lambda tensor: self.tensors.get(id(tensor), tensor), value)
         return value

@@ -22,7 +22,6 @@ from lightning_lockstep.data.structures import (
 )
 from lightning_lockstep.data_parallel.batch_dims import BatchDims
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
 
 Array = torch.Tensor | np.ndarray
 
@@ -39,14 +38,13 @@ class Cut(NamedTuple):
     pieces: list[torch.Tensor]
 
 
-def chunk_sizes(samples: int, devices: int, *, uneven: bool = False) -> list[int]:
-    """Sizes as equal as can be, the larger first and none empty. With `uneven`, never several that are all equal."""
-    count = min(samples, devices)
-    sizes = [samples // count + (index < samples % count) for index in range(count)]
-    if uneven and count > 1 and sizes[0] == sizes[-1]:
-        sizes[0] += 1
-        sizes[-1] -= 1
-    return [size for size in sizes if size]
+def chunk_sizes(samples: int, devices: int) -> list[int]:
+    """Sizes as equal as can be, the larger first.
+
+    A device rather stays idle than gets a single sample, which BatchNorm refuses and `squeeze()` mistakes.
+    """
+    count = max(1, min(samples // 2, devices))
+    return [samples // count + (index < samples % count) for index in range(count)]
 
 
 def count_samples(arguments: dict[str, Any], dims: BatchDims, expected: int | None = None) -> int:
@@ -124,9 +122,8 @@ class Scatter:
         sizes: Sequence[int],
         root: torch.device,
         devices: Sequence[torch.device],
-        notices: Notices,
     ) -> None:
-        self._dims, self._sizes, self._root, self._devices, self._notices = dims, sizes, root, devices, notices
+        self._dims, self._sizes, self._root, self._devices = dims, sizes, root, devices
         self._samples = sum(sizes)
         self._done: dict[tuple[int, int], list] = {}
         self.descriptions: list[str] = []
@@ -150,8 +147,7 @@ class Scatter:
             return [value] * len(self._sizes)
         if self._is_sample_list(value, path):
             self.descriptions.append(f"'{dotted(path)}' by item")
-            pieces = [sequence_like(value, list(value[start:end])) for start, end in self._bounds()]
-            return [move(piece, self._root, device) for piece, device in zip(pieces, self._devices, strict=True)]
+            return self._cut_list(value)
         columns = {key: self._split(item, (*path, str(key))) for key, item in items.items()}
         if all(piece is items[key] for key, column in columns.items() for piece in column):
             return [value] * len(self._sizes)
@@ -180,13 +176,6 @@ class Scatter:
         if not dims.is_certain(path):
             if self._is_fixed(path, shape, shape[dim]):
                 return self._copy(value)
-            if self.descriptions and len(self._sizes) > 1 and shape == (self._samples,) * 2 and "mask" in path[-1]:
-                self._notices.once(
-                    ("square", dims.name, path),
-                    f"The argument '{dotted(path)}' of '{dims.name}' has shape {shape} in a batch of "
-                    f"{self._samples}, so it was split by sample. If all samples share it, pass "
-                    f"unbatched=['{path[-1]}']; if not, batch_dim={{'{path[-1]}': {dim}}} confirms the split.",
-                )
         elif shape[dim] == 1 and self._samples > 1:
             return self._copy(value)
         elif shape[dim] % self._samples:
@@ -198,6 +187,10 @@ class Scatter:
         if (id(value), dim) not in self._done:  # attention takes a faster path when query, key and value are one
             self._done[id(value), dim] = self._cut(value, dim, shape[dim] // self._samples)
         return self._done[id(value), dim]
+
+    def _cut_list(self, value: Any) -> list:
+        pieces = [sequence_like(value, list(value[start:end])) for start, end in self._bounds()]
+        return [move(piece, self._root, device) for piece, device in zip(pieces, self._devices, strict=True)]
 
     def _cut(self, value: Array, dim: int, rows_per_sample: int) -> list:
         if isinstance(value, np.ndarray):

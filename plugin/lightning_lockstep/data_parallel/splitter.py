@@ -1,23 +1,25 @@
 """Catching a step's calls to its modules, and choosing which of them to split."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
+from torch.autograd import forward_ad
 
 from lightning_lockstep.data.structures import parts
 from lightning_lockstep.data_parallel.batch_dims import BatchDims, Choices
+from lightning_lockstep.data_parallel.batch_norm import uses_batch_statistics
 from lightning_lockstep.data_parallel.call import ReplicaRunner, running_replica
-from lightning_lockstep.data_parallel.replicate import METRICS, ForwardWrapper, refusal, why_not_replicable
+from lightning_lockstep.data_parallel.proof import Objection, Proof
+from lightning_lockstep.data_parallel.replicate import ForwardWrapper
 from lightning_lockstep.data_parallel.scatter import CannotSplit, chunk_sizes, count_samples
-from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.data_parallel.targets import find_targets
 
-SELF = "self"
-"""The name of the outermost module."""
+_SYNCS_BATCH_NORM = Objection("the Trainer asks that BatchNorm see the whole batch")
 
 
 class Splitter:
@@ -29,27 +31,27 @@ class Splitter:
         self._model, self._runner, self._choices, self._parallelize = model, runner, choices, parallelize
         self._dims_by_module: dict[int, BatchDims] = {}
         self._dims_of_batch = BatchDims("batch", nn.Module(), Choices(choices.default))
-        self._seen_uneven: list[BatchDims] = []
+        self._objections: dict[Hashable, Objection | None] = {}  # The outcome of each kind of call's proof.
+        self._opened: dict[str, nn.Module] = {}  # The modules whose submodules are split in their place.
+        self._wrappers: dict[int, ForwardWrapper] = {}
         self._lock = threading.RLock()  # on CUDA, checkpointed calls are repeated from autograd's threads
         self._intercepting = self._in_call = False
         self._step_samples: int | None = None
         self._split_calls = 0
         self._whole_calls: dict[str, str] = {}
-        self._targets()  # a wrong name should fail before any data is loaded
+        self._opened_calls = 0
+        find_targets(model, parallelize)  # a wrong name should fail before any data is loaded
 
     @contextmanager
     def step(self, name: str, batch: Any) -> Iterator[None]:
         """Split the calls that this block makes, and warn about those that ran whole."""
-        # Chunks turn even only between steps, since backward must repeat a checkpointed call with the same chunks.
-        while self._seen_uneven:
-            self._seen_uneven.pop().needs_uneven_chunks = False
         self._step_samples = self._count_batch(batch)
         self._whole_calls = {}
-        before = self._split_calls
+        before = self._split_calls + self._opened_calls
         with self.intercepting(), self._runner.meter.root(working=True):
             yield
         root, warn = self._runner.root, self._runner.notices.once
-        if self._split_calls == before:
+        if self._split_calls + self._opened_calls == before:
             warn(("unsplit", name), f"Nothing was split in {name}, so it all ran on {root}: {self._why_unsplit()}.")
         else:
             for module, reason in self._whole_calls.items():
@@ -60,13 +62,14 @@ class Splitter:
         if self._intercepting:
             yield
             return
-        wrappers = [ForwardWrapper(self._forward, name, module) for name, module in self._targets()]
+        self._wrap_targets()
         self._intercepting = True
         try:
             yield
         finally:
             self._intercepting = False
-            for wrapper in wrappers:
+            while self._wrappers:
+                _, wrapper = self._wrappers.popitem()
                 wrapper.remove_from(wrapper.module)
 
     def close(self) -> None:
@@ -79,6 +82,7 @@ class Splitter:
             )
 
     def _forward(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Split the call, or else the calls that it makes, or else nothing."""
         module = wrapper.module
         if (replica := running_replica()) is not None:  # reached through a closure or a plain list
             twin = replica.twins.get(id(module))
@@ -88,84 +92,83 @@ class Splitter:
         with self._lock:
             if self._in_call or not self._intercepting:
                 return wrapper.plain(*args, **kwargs)
-            self._in_call = True
+            dims = self._dims_of(wrapper)
+            arguments = dims.name_arguments(args, kwargs)
             try:
-                return self._split(wrapper, args, kwargs)
-            finally:
-                self._in_call = False
+                sizes = self._chunk_sizes(dims, arguments)
+                objection = self._objection_to(dims, arguments, len(args), sizes)
+            except CannotSplit as reason:
+                self._whole_calls[wrapper.name] = str(reason)
+                with self._inner_calls_unsplit():
+                    return wrapper.plain(*args, **kwargs)
+            if objection is None:
+                self._split_calls += 1
+                with self._inner_calls_unsplit():
+                    return self._runner.call(dims, arguments, len(args), sizes)
+            self._open(wrapper)
+        output = wrapper.plain(*args, **kwargs)
+        # The notice follows the call, since a call that fails on the root too needs none.
+        if objection is not _SYNCS_BATCH_NORM:
+            self._runner.notices.once(("opened", dims.name), _explain(dims, objection, self._runner.root))
+        return output
 
-    def _split(self, wrapper: ForwardWrapper, args: tuple, kwargs: dict[str, Any]) -> Any:
-        module = wrapper.module
-        if id(module) not in self._dims_by_module:
-            self._dims_by_module[id(module)] = BatchDims(wrapper.name, module, self._choices)
-        dims = self._dims_by_module[id(module)]
-        arguments = dims.name_arguments(args, kwargs)
+    def _dims_of(self, wrapper: ForwardWrapper) -> BatchDims:
+        if id(wrapper.module) not in self._dims_by_module:
+            self._dims_by_module[id(wrapper.module)] = BatchDims(wrapper.name, wrapper.module, self._choices)
+        return self._dims_by_module[id(wrapper.module)]
+
+    def _chunk_sizes(self, dims: BatchDims, arguments: dict[str, Any]) -> list[int]:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            raise CannotSplit("it is inside torch.func or forward-mode differentiation, which follow one thread only")
+        samples = count_samples(arguments, dims, self._step_samples)
+        if not samples:
+            raise CannotSplit("its batch is empty")
+        return chunk_sizes(samples, len(self._runner.devices))
+
+    def _objection_to(
+        self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]
+    ) -> Objection | None:
+        """Why this call must not be split, if it must not. Each kind of call is proved once."""
+        if self._runner.syncs_batch_norm and uses_batch_statistics(dims.module):
+            return _SYNCS_BATCH_NORM
+        kind = (id(dims.module), dims.module.training, len(sizes) > 1, _form(arguments))
+        if kind not in self._objections:
+            self._objections[kind] = self._prove(dims, arguments, positional, sizes)
+        return self._objections[kind]
+
+    def _prove(self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Objection | None:
+        if any(nn.parameter.is_lazy(tensor) for tensor in (*dims.module.parameters(), *dims.module.buffers())):
+            raise CannotSplit("it has lazy parameters, which its first call creates")
+        objection = Proof(self._runner, dims, arguments, positional, sum(sizes)).objection(in_chunks=len(sizes) > 1)
+        if objection is not None and objection.is_side_effect and dims.name in (self._parallelize or ()):
+            return None  # The user has asked for this very module, and is warned of each change that is lost.
+        return objection
+
+    def _open(self, wrapper: ForwardWrapper) -> None:
+        """Have the calls to a module's submodules split, since its own call is about to run on the root."""
+        self._opened_calls += 1
+        if self._opened.get(wrapper.name) is not wrapper.module:
+            self._opened[wrapper.name] = wrapper.module
+            self._wrap_targets()
+
+    @contextmanager
+    def _inner_calls_unsplit(self) -> Iterator[None]:
+        self._in_call = True
         try:
-            if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
-                raise CannotSplit("it has lazy parameters, which its first call creates")
-            samples = count_samples(arguments, dims, self._step_samples)
-            if not samples:
-                raise CannotSplit("its batch is empty")
-        except CannotSplit as reason:
-            self._whole_calls[wrapper.name] = str(reason)
-        else:
-            self._check_for_time_first(dims, arguments, samples)
-            # Only chunks of different sizes show which dimension of an inner layer's tensors follows them.
-            sizes = chunk_sizes(samples, len(self._runner.devices), uneven=dims.needs_uneven_chunks)
-            output = self._runner.call(dims, arguments, len(args), sizes)
-            self._split_calls += 1
-            if dims.needs_uneven_chunks and len(sizes) > 1:
-                self._seen_uneven.append(dims)
-            return output
-        return wrapper.plain(*args, **kwargs)
+            yield
+        finally:
+            self._in_call = False
 
-    def _check_for_time_first(self, dims: BatchDims, arguments: dict[str, Any], samples: int) -> None:
-        """Warn if the step's samples seem to lie along the second dimension of what is cut along the first."""
-        expected, name = self._step_samples, next(iter(arguments))
-        first, torchs_own = arguments[name], type(dims.module).forward.__module__.startswith("torch.")
-        if not expected or samples % expected == 0 or torchs_own or dims.is_certain((name,)):
-            return
-        if isinstance(first, torch.Tensor) and first.dim() > 2 and first.shape[:2] == (samples, expected):
-            self._runner.notices.once(
-                ("time first", dims.name),
-                f"'{name}' of '{dims.name}' has shape {tuple(first.shape)} in a step of {expected} samples, and is "
-                f"split along dimension 0. If that is time, pass batch_dim={{'{dims.name}': 1}}; if not, "
-                f"batch_dim={{'{dims.name}.{name}': 0}} confirms the split.",
-            )
+    def _wrap_targets(self) -> None:
+        for name, module in find_targets(self._model, self._parallelize, self._opened.items()):
+            if id(module) not in self._wrappers:
+                self._wrappers[id(module)] = ForwardWrapper(self._forward, name, module)
 
     def _count_batch(self, batch: Any) -> int | None:
         items = parts(batch) if type(batch) in (list, tuple) else None
         with suppress(CannotSplit):
             return count_samples({str(key): item for key, item in (items or {0: batch}).items()}, self._dims_of_batch)
         return None
-
-    def _targets(self) -> list[tuple[str, nn.Module]]:
-        found: dict[int, tuple[str, nn.Module]] = {}
-        if self._parallelize is None:
-            _find_weighted(SELF, self._model, found)
-        for name in self._parallelize or ():
-            _find_named(name, self._submodule(name), found)
-        for name, module in found.values():
-            if reason := why_not_replicable(module):
-                raise refusal(name, reason)
-        return list(found.values())
-
-    def _submodule(self, name: str) -> nn.Module:
-        try:
-            path = [] if name in ("", SELF) else name.split(".")
-            chain = [self._model.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
-        except AttributeError:
-            known = [SELF, *(child for child, _ in self._model.named_children())]
-            raise ConfigurationError(
-                f"parallelize names '{name}', which is no submodule of {type(self._model).__name__}. "
-                f"Choose from {known}, or give a dotted path below one of them."
-            ) from None
-        if any(isinstance(module, METRICS) for module in chain):
-            raise ConfigurationError(
-                f"parallelize names '{name}', which is or belongs to a metric. A replica's updates to it would be "
-                "lost, so remove the name."
-            )
-        return chain[-1]
 
     def _why_unsplit(self) -> str:
         if self._whole_calls:
@@ -178,26 +181,25 @@ class Splitter:
         )
 
 
-def _find_weighted(name: str, module: nn.Module, found: dict[int, tuple[str, nn.Module]]) -> bool:
-    """Collect the modules that have parameters, their own or their children's, and say whether this one has."""
-    if isinstance(module, METRICS):
-        return False
-    if isinstance(module, ParametrizationList):  # called with a weight, never with a batch
-        return True
-    prefix = "" if name == SELF else f"{name}."
-    below = [_find_weighted(prefix + key, child, found) for key, child in module._modules.items() if child is not None]
-    weighted = any(below) or any(parameter is not None for parameter in module._parameters.values())
-    if weighted or name == SELF:
-        found.setdefault(id(module), (name, module))
-    return weighted
+def _form(value: Any) -> Hashable:
+    """What in an argument may send `forward` down another path. Sizes and counters are left out."""
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.dim()
+    if isinstance(value, Mapping):
+        return tuple((key, _form(item)) for key, item in value.items())
+    is_name = isinstance(value, str) and value.replace("-", "_").isidentifier()
+    is_choice = isinstance(value, Enum) or (isinstance(value, int) and 0 <= value < 8)
+    return value if is_name or is_choice else type(value)
 
 
-def _find_named(name: str, module: nn.Module, found: dict[int, tuple[str, nn.Module]]) -> None:
-    """A list or dict of modules is never called itself, so its name stands for its members."""
-    if isinstance(module, METRICS):
-        return
-    if isinstance(module, nn.ModuleList | nn.ModuleDict) and type(module).forward is nn.Module.forward:
-        for key, child in module.named_children():
-            _find_named(f"{name}.{key}", child, found)
+def _explain(dims: BatchDims, objection: Objection, root: torch.device) -> str:
+    has_weighted_children = any(next(child.parameters(), None) is not None for child in dims.module.children())
+    instead = ", and the calls to its submodules are split instead" if has_weighted_children else ""
+    if objection.is_side_effect:
+        advice = f"return the value instead, or accept its loss with parallelize=['{dims.name}']"
     else:
-        found.setdefault(id(module), (name or SELF, module))
+        advice = "combine samples in the step, and name arguments without a row a sample in batch_dim or unbatched"
+    return (
+        f"The call to '{dims.name}' cannot be split: {objection.reason}. So it runs on {root}{instead}, which gives "
+        f"one device's result but is slower. To have it split, {advice}."
+    )

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters import namespaces
 from lightning_lockstep.adapters.options import refuse_mps
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
+from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes, syncs_batch_norm
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.adapters.trainer.timed_loop import TimedLoop
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
@@ -156,7 +156,15 @@ class DataParallelMixin(_Base):
             self._step_times = StepTimes()
             self._patches.subclass(trainer.fit_loop.epoch_loop, TimedLoop, self._clock)
         adapt = partial(adapt_replica, namespaces.namespace_of(self))
-        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._clock, self._notices, adapt)
+        runner = ReplicaRunner(
+            self._devices,
+            self._output_index,
+            self._busy,
+            self._clock,
+            self._notices,
+            adapt,
+            syncs_batch_norm=syncs_batch_norm(self),
+        )
         self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
 
     @override

@@ -20,7 +20,7 @@ def adapt_replica(lightning: Namespace, original: nn.Module, twin: nn.Module, de
 
 
 def refuse_several_processes(strategy: ParallelStrategy, num_nodes: int) -> None:
-    """Raise if the job has more than one process, or an option that needs them."""
+    """Raise if the job has more than one process."""
     launched = strategy.cluster_environment
     processes = launched.world_size() if launched and launched.creates_processes_externally else 1
     if num_nodes > 1 or processes > 1:
@@ -28,8 +28,8 @@ def refuse_several_processes(strategy: ParallelStrategy, num_nodes: int) -> None
             f"DataParallelStrategy is one process, but this job has num_nodes={num_nodes} and {processes} "
             "processes, which would each train alone. Start one process, or use strategy='lockstep'."
         )
-    if strategy._layer_sync is not None:  # the Trainer keeps no public record of `sync_batchnorm=True`
-        raise ConfigurationError(
-            "sync_batchnorm=True needs ranks, and DataParallelStrategy normalises each chunk by itself. "
-            "Remove the option, or use strategy='lockstep'."
-        )
+
+
+def syncs_batch_norm(strategy: ParallelStrategy) -> bool:
+    """Whether the Trainer has `sync_batchnorm=True`, of which it keeps no public record."""
+    return strategy._layer_sync is not None

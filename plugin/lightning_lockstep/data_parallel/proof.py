@@ -1,0 +1,205 @@
+"""Finding out whether a call may be split, by trying it on a few samples: once whole, and once in two chunks."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_lockstep.data.structures import counting_versions, dotted, map_tensors, parts, rebuild, tensors_in
+from lightning_lockstep.data_parallel.batch_dims import BatchDims
+from lightning_lockstep.data_parallel.batch_norm import intercepting_batch_norm, normalising_with
+from lightning_lockstep.data_parallel.call import ReplicaRunner, arguments_of, join_arguments, run_forward
+from lightning_lockstep.data_parallel.changes import ReplicaChanges
+from lightning_lockstep.data_parallel.comparison import first_difference
+from lightning_lockstep.data_parallel.gather import CannotJoin, Gather
+from lightning_lockstep.data_parallel.isolation import (
+    FixedStatistics,
+    IsolatedReplica,
+    WithoutChance,
+    is_plain_float,
+    private_copy,
+    process_left_alone,
+)
+from lightning_lockstep.data_parallel.scatter import Array, Cut, Scatter
+from lightning_lockstep.data_parallel.threads import Request
+from lightning_lockstep.health.notices import Notices
+
+# Only chunks of different sizes show which dimension of each output follows the samples.
+_CHUNK_SIZES = (3, 2)
+
+
+class Objection(NamedTuple):
+    """Why a call must not be split. A side effect leaves the call's own result right."""
+
+    reason: str
+    is_side_effect: bool = False
+
+
+@dataclass
+class Trial:
+    """What one run of `forward` returned, passed to metrics and to `log`, left in buffers, and changed besides."""
+
+    output: Any
+    requests: list[dict[Any, Any]]
+    buffers: dict[str, torch.Tensor]
+    lost_changes: list[str]
+
+
+class TrialFailed(Exception):
+    """The message is the objection."""
+
+
+class Proof:
+    """The trials for one call. They run one after another, on the first device that computes."""
+
+    def __init__(
+        self, runner: ReplicaRunner, dims: BatchDims, arguments: dict[str, Any], positional: int, samples: int
+    ) -> None:
+        self._runner, self._dims, self._arguments, self._positional = runner, dims, arguments, positional
+        self._samples = samples
+        self._device = runner.devices[0]
+        self._statistics = FixedStatistics()
+        self._unheard = Notices(rank=1)  # Only rank 0's notices are shown, and the real call gives its own.
+
+    def objection(self, *, in_chunks: bool) -> Objection | None:
+        """What speaks against running the call in replicas. Without `in_chunks`, one replica gets all samples."""
+        count = sum(_CHUNK_SIZES) if in_chunks else self._samples
+        picks = np.linspace(0, self._samples - 1, count).astype(int).tolist()
+        groups = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if in_chunks else []
+        try:
+            with self._replica() as replica:
+                whole = self._try(replica, picks)
+                if whole.lost_changes:  # What only a first call sets is a cache, which each replica can fill itself.
+                    whole.lost_changes = self._try(replica, picks).lost_changes
+            chunks = []
+            for group in groups:
+                with self._replica() as replica:
+                    chunks.append(self._try(replica, group))
+            if chunks and (difference := self._compare(whole, chunks)):
+                return Objection(difference)
+        except TrialFailed as failure:
+            return Objection(str(failure))
+        except CannotJoin as failure:
+            return Objection(f"'{dotted(failure.path)}' cannot be joined, since {failure.reason}")
+        if whole.lost_changes:
+            return Objection(f"it changes '{whole.lost_changes[0]}', which a replica cannot do for it", True)
+        if chunks and (path := first_difference(whole.buffers, chunks[0].buffers, (), self._dims, self._device)):
+            return Objection(f"it updates the buffer '{path[0]}' from the samples", True)
+        return None
+
+    def _compare(self, whole: Trial, chunks: list[Trial]) -> str | None:
+        dims, device, devices = self._dims, self._device, [self._device] * len(chunks)
+        joined = Gather(dims, _CHUNK_SIZES, device, devices, self._unheard)([chunk.output for chunk in chunks])
+        if path := first_difference(whole.output, joined, ("output",), dims, device):
+            return f"'{dotted(path)}' is not the same when it is computed in chunks and joined"
+        if any(len(chunk.requests) != len(whole.requests) for chunk in chunks):
+            return "how often it logs or calls a metric depends on the samples"
+        for expected, *calls in zip(whole.requests, *(chunk.requests for chunk in chunks), strict=True):
+            joined = join_arguments(calls, dims, _CHUNK_SIZES, device, devices, self._unheard)
+            if first_difference(expected, joined, ("argument",), dims, device):
+                return "what it logs or gives to a metric is not the same when it is computed in chunks and joined"
+        return None
+
+    @contextmanager
+    def _replica(self) -> Iterator[IsolatedReplica]:
+        dims, runner = self._dims, self._runner
+        replica = IsolatedReplica(dims.name, dims.module, runner.root, self._device, first=False, adapt=runner.adapt)
+        try:
+            yield replica
+        finally:
+            replica.release()
+
+    def _try(self, replica: IsolatedReplica, picks: list[int]) -> Trial:
+        """Run the replica on these samples. On a device's thread, no mode or hook of the caller's sees it."""
+        excerpt = Excerpt(self._arguments, self._dims, self._samples, picks, self._runner.root, self._device)
+        arguments = _with_own_containers(excerpt.chunks[0])
+        given = list(tensors_in(arguments))
+        changes = ReplicaChanges(replica, arguments)
+        sums = dict(_sums_of_weights(replica))
+        without_chance = WithoutChance()
+        requests = []
+
+        def job() -> Any:
+            normalise = functools.partial(self._statistics.normalise, replica)
+            statistics = nullcontext() if self._runner.syncs_batch_norm else normalising_with(normalise)
+            with process_left_alone(self._device), statistics, without_chance:
+                return run_forward(replica, arguments, self._positional)
+
+        def note(asked: dict[int, Request]) -> list[None]:
+            requests.append(map_tensors(torch.Tensor.detach, arguments_of(asked[0], replica)))
+            return [None]
+
+        with intercepting_batch_norm():
+            (result,) = self._runner.threads.run([job], note)
+        if result.error is not None:
+            raise TrialFailed(f"on {len(picks)} of its samples it raises {result.error!r:.200}")
+        if without_chance.saw_forward_ad:
+            raise TrialFailed("it uses forward-mode differentiation, which torch allows on one thread at a time")
+
+        copied_back = {id(cut.pieces[0]) for cut in excerpt.cuts if not changes.reshaped(cut.pieces[0])}
+        known_to_the_step = {id(tensor) for tensor in (*given, *tensors_in(result.value))}
+        return Trial(
+            output=map_tensors(torch.Tensor.detach, result.value),
+            requests=requests,
+            buffers={name: replica.tensors[id(buffer)].detach().clone() for name, _, buffer in replica.buffers()},
+            lost_changes=[
+                *changes.set_attributes(),
+                *changes.written_tensors(),
+                *changes.filled_containers(),
+                *changes.written_arguments(but=copied_back),
+                *(name for name, total in _sums_of_weights(replica) if total != sums.get(name)),
+                *(name for name, value in arguments.items() if {*map(id, tensors_in(value))} - known_to_the_step),
+            ],
+        )
+
+
+class Excerpt(Scatter):
+    """Private copies of some of a call's samples, as one chunk. It cuts the very arguments that the real call will."""
+
+    def __init__(
+        self,
+        arguments: dict[str, Any],
+        dims: BatchDims,
+        samples: int,
+        picks: list[int],
+        root: torch.device,
+        device: torch.device,
+    ) -> None:
+        self._picks = picks
+        self._private = functools.partial(private_copy, root=root, device=device)
+        super().__init__(arguments, dims, [samples], root, [device])
+
+    def _cut_list(self, value: Sequence) -> list:
+        return self._copy(type(value)([value[index] for index in self._picks]))  # type: ignore[call-arg]
+
+    def _cut(self, value: Array, dim: int, rows_per_sample: int) -> list:
+        rows = [index * rows_per_sample + row for index in self._picks for row in range(rows_per_sample)]
+        if isinstance(value, np.ndarray):
+            return [value.take(rows, dim)]
+        picked = self._private(value.detach().index_select(dim, torch.tensor(rows, device=value.device)))
+        picked.requires_grad_(value.requires_grad)
+        with counting_versions():
+            self.cuts.append(Cut(value, dim, [picked.clone()]))  # A leaf could not be changed in place.
+        return self.cuts[-1].pieces
+
+    def _copy(self, value: Any) -> list:
+        return [value.copy() if isinstance(value, np.ndarray) else map_tensors(self._private, value)]
+
+
+def _with_own_containers(value: Any) -> Any:
+    items = parts(value)
+    if items is None or not isinstance(value, list | tuple | dict):
+        return value
+    return rebuild(value, {key: _with_own_containers(item) for key, item in items.items()})
+
+
+def _sums_of_weights(replica: IsolatedReplica) -> Iterator[tuple[str, float]]:
+    """A change through `.data` counts no version, so only the values show it."""
+    for path, _, twin in replica.pairs:
+        for name, weight in twin._parameters.items():
+            if weight is not None and is_plain_float(weight):
+                yield f"{path}.{name}", weight.detach().abs().nansum(dtype=torch.float32).item()
