@@ -75,6 +75,38 @@ def test_the_submodules_are_split_instead_and_the_user_is_told_once(parallelize)
     assert (rows, len(told)) == ([7, 7, 6, 6], 1)
 
 
+def test_only_the_module_at_fault_is_named():
+    model = nn.Sequential(around_a_layer(COMBINING["centring"]), nn.Linear(3, 3))
+    with notices() as told:
+        assert_as_one_device(model, torch.randn(7, 3))
+    assert [str(notice).split(":")[0] for notice in told] == ["The call to '0' cannot be split"]
+
+
+def deep(norm):
+    return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(64, 64), norm(64), nn.ReLU())))
+
+
+def test_rounding_in_a_deep_network_neither_raises_an_alarm_nor_hides_a_fault():
+    model, x = deep(nn.BatchNorm1d), torch.randn(8, 64)
+    rows = rows_seen_by(model[0])
+    with splitting(model):
+        model(x)
+    assert rows == [4, 4]
+
+    model = Calls(COMBINING["two views"])
+    model.net = deep(nn.Identity)
+    with pytest.warns(LockstepWarning, match="cannot be split"), torch.autocast("cpu"), splitting(model):
+        model(x)
+
+
+def test_a_module_that_needs_autocast_is_split():
+    model = nn.Sequential(nn.Linear(3, 3))
+    rows = rows_seen_by(model[0])
+    with torch.autocast("cpu"), splitting(model):
+        model(torch.randn(8, 3).bfloat16())
+    assert rows == [4, 4]
+
+
 def test_each_kind_of_call_is_proved_once():
     rows = []
     model = around_a_layer(lambda self, x, views: rows.append(len(x)) or self.net(x.repeat(views, 1)))

@@ -85,6 +85,10 @@ class ChunkMoments:
     def __init__(self, replica: ModuleReplica) -> None:
         self._replica = replica
         self.noted: list[Moments] = []
+        # These are made ahead for each layer's first call, since an operator costs more on a CPU replica's thread.
+        layers = (twin for _, _, twin in replica.pairs if isinstance(twin, _BatchNorm) and twin.training)
+        buffers = (buffer for layer in layers for buffer in (layer.running_mean, layer.running_var))
+        self._zeros = {id(buffer): torch.zeros_like(buffer) for buffer in buffers if buffer is not None}
 
     def __call__(self, call: NormCall) -> torch.Tensor:
         running_mean = self._replica.source_of(call.running_mean)
@@ -92,11 +96,13 @@ class ChunkMoments:
         if running_mean is None or running_var is None or not call.input.numel():
             return call.run()
         # With a momentum of 1 the kernel hands over the moments that it computes anyway.
-        mean = call.input.new_zeros(running_mean.shape, dtype=running_mean.dtype)
-        variance = torch.zeros_like(mean)
+        mean, variance = self._zeros_like(call.running_mean), self._zeros_like(call.running_var)
         size = call.input.numel() // call.input.shape[1]
         self.noted.append(Moments(mean, variance, size, call.momentum, running_mean, running_var))
         return call._replace(running_mean=mean, running_var=variance, momentum=1.0).run()
+
+    def _zeros_like(self, buffer: Any) -> torch.Tensor:
+        return self._zeros.pop(id(buffer)) if id(buffer) in self._zeros else torch.zeros_like(buffer)
 
 
 def update_running_statistics(chunks: Sequence[ChunkMoments]) -> None:

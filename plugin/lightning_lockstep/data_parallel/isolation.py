@@ -103,7 +103,7 @@ def is_plain_float(tensor: torch.Tensor) -> bool:
 def _is_plain_object(value: Any) -> bool:
     """Whether an object is nothing but its attributes, as a running average is, and unlike the owner of a file."""
     cls: Any = type(value)
-    has_more = hasattr(cls, "__del__") or getattr(cls, "__slots__", ())
+    has_more = hasattr(cls, "__del__") or bool(getattr(cls, "__slots__", None))
     return cls.__new__ is object.__new__ and not has_more and bool(getattr(value, "__dict__", None))
 
 
@@ -191,6 +191,7 @@ class FixedStatistics:
         layer = id(source), call.input.shape[1]
         if layer not in self._by_layer:
             values = call.input.detach().transpose(0, 1).flatten(1).to(call.input.dtype if own is None else own.dtype)
-            self._by_layer[layer] = values.mean(1), values.var(1)
+            # Among so few samples some channel hardly varies, and its own variance would magnify rounding errors.
+            self._by_layer[layer] = values.mean(1), values.var(1).mean().repeat(len(values))
         mean, variance = self._by_layer[layer]
         return call._replace(running_mean=mean, running_var=variance, training=False).run()

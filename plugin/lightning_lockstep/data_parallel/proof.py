@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,28 +67,41 @@ class Proof:
 
     def objection(self, *, in_chunks: bool) -> Objection | None:
         """What speaks against running the call in replicas. Without `in_chunks`, one replica gets all samples."""
-        count = sum(_CHUNK_SIZES) if in_chunks else self._samples
+        count = sum(_CHUNK_SIZES) if in_chunks else min(self._samples, sum(_CHUNK_SIZES))
+        # Of four samples the first is taken twice, so that the two chunks have none in common.
         picks = np.linspace(0, self._samples - 1, count).astype(int).tolist()
         groups = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if in_chunks else []
-        try:
+        # Half precision would round away how little a new network's samples differ, but some modules need it.
+        precisions: list[AbstractContextManager] = [nullcontext()]
+        if torch.is_autocast_enabled(self._device.type):
+            precisions.insert(0, torch.autocast(self._device.type, enabled=False))
+        for precision in precisions:
+            self._statistics = FixedStatistics()
+            try:
+                with precision:
+                    return self._judge(picks, groups)
+            except TrialFailed as failure:
+                reason = str(failure)
+        return Objection(reason)
+
+    def _judge(self, picks: list[int], groups: list[list[int]]) -> Objection | None:
+        with self._replica() as replica:
+            whole = self._try(replica, picks)
+            if whole.lost_changes:  # What only a first call sets is a cache, which each replica can fill itself.
+                whole.lost_changes = self._try(replica, picks).lost_changes
+        chunks = []
+        for group in groups:
             with self._replica() as replica:
-                whole = self._try(replica, picks)
-                if whole.lost_changes:  # What only a first call sets is a cache, which each replica can fill itself.
-                    whole.lost_changes = self._try(replica, picks).lost_changes
-            chunks = []
-            for group in groups:
-                with self._replica() as replica:
-                    chunks.append(self._try(replica, group))
+                chunks.append(self._try(replica, group))
+        try:
             if chunks and (difference := self._compare(whole, chunks)):
                 return Objection(difference)
-        except TrialFailed as failure:
-            return Objection(str(failure))
         except CannotJoin as failure:
             return Objection(f"'{dotted(failure.path)}' cannot be joined, since {failure.reason}")
         if whole.lost_changes:
-            return Objection(f"it changes '{whole.lost_changes[0]}', which a replica cannot do for it", True)
+            return Objection(f"it changes '{whole.lost_changes[0]}', which a replica cannot do", is_side_effect=True)
         if chunks and (path := first_difference(whole.buffers, chunks[0].buffers, (), self._dims, self._device)):
-            return Objection(f"it updates the buffer '{path[0]}' from the samples", True)
+            return Objection(f"it updates the buffer '{path[0]}' from the samples", is_side_effect=True)
         return None
 
     def _compare(self, whole: Trial, chunks: list[Trial]) -> str | None:

@@ -77,10 +77,11 @@ class ModuleReplica:
         self._sources: dict[int, torch.Tensor] = {}
         self.root, self._first = root, first
         self.module = self._copy(name, module)
-        self._copy_weights()
-        for path, original, twin in self.pairs:
-            self._carry_attributes(path, twin)
-            adapt(original, twin, device)
+        with counting_versions():
+            self._copy_weights()
+            for path, original, twin in self.pairs:
+                self._carry_attributes(path, twin)
+                adapt(original, twin, device)
 
     @property
     def shares_weights(self) -> bool:
@@ -132,8 +133,7 @@ class ModuleReplica:
     def _copy_in_buckets(self) -> None:
         tables = [table for _, module, _ in self.pairs for table in (module._parameters, module._buffers)]
         moving = {id(t): t for table in tables for t in table.values() if t is not None and t.device == self.root}
-        with counting_versions():
-            self.tensors.update(copies_on(self.device, list(moving.values())))
+        self.tensors.update(copies_on(self.device, list(moving.values())))
 
     def _copy_weights(self) -> None:
         if not self.shares_weights:
@@ -154,10 +154,7 @@ class ModuleReplica:
         return copied
 
     def _copy_tensor(self, tensor: torch.Tensor, private: bool) -> torch.Tensor:
-        if self.shares_weights and not private:
-            return tensor
-        with counting_versions():
-            return tensor.to(self.device if tensor.device == self.root else tensor.device, copy=private)
+        return tensor.to(self.device if tensor.device == self.root else tensor.device, copy=private)
 
     def _carry_attributes(self, path: str, twin: nn.Module) -> None:
         state = vars(twin)

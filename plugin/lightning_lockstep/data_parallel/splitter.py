@@ -106,9 +106,10 @@ class Splitter:
                 with self._inner_calls_unsplit():
                     return self._runner.call(dims, arguments, len(args), sizes)
             self._open(wrapper)
+        opened_calls = self._opened_calls
         output = wrapper.plain(*args, **kwargs)
-        # The notice follows the call, since a call that fails on the root too needs none.
-        if objection is not _SYNCS_BATCH_NORM:
+        # The notice follows the call. One that fails needs none, and one that opens a submodule leaves it to that.
+        if objection is not _SYNCS_BATCH_NORM and self._opened_calls == opened_calls:
             self._runner.notices.once(("opened", dims.name), _explain(dims, objection, self._runner.root))
         return output
 
@@ -131,7 +132,8 @@ class Splitter:
         """Why this call must not be split, if it must not. Each kind of call is proved once."""
         if self._runner.syncs_batch_norm and uses_batch_statistics(dims.module):
             return _SYNCS_BATCH_NORM
-        kind = (id(dims.module), dims.module.training, len(sizes) > 1, _form(arguments))
+        has_the_steps_samples = sum(sizes) == self._step_samples
+        kind = (id(dims.module), dims.module.training, has_the_steps_samples, len(sizes) > 1, _form(arguments))
         if kind not in self._objections:
             self._objections[kind] = self._prove(dims, arguments, positional, sizes)
         return self._objections[kind]
@@ -189,7 +191,7 @@ def _form(value: Any) -> Hashable:
         return tuple((key, _form(item)) for key, item in value.items())
     is_name = isinstance(value, str) and value.replace("-", "_").isidentifier()
     is_choice = isinstance(value, Enum) or (isinstance(value, int) and 0 <= value < 8)
-    return value if is_name or is_choice else type(value)
+    return value if is_name or is_choice else id(type(value))
 
 
 def _explain(dims: BatchDims, objection: Objection, root: torch.device) -> str:

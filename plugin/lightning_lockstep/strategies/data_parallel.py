@@ -43,7 +43,8 @@ class DataParallelMixin(_Base):
             outputs, loss, weights and optimizer state. Negative counts from the end. By default all devices compute,
             and the first holds those too.
         parallelize: The submodules whose calls are split, with `"self"` for the LightningModule's own `forward`. By
-            default that `forward` and every submodule with parameters. The outermost call wins.
+            default that `forward` and every submodule with parameters. The outermost call wins, unless a trial on a few
+            samples shows that splitting it would change its result. Then its submodules are split.
         batch_dim: The dimension that holds the samples, or a dict that gives it for named arguments, outputs or
             modules. Torch's recurrent and attention layers need no entry when the step calls them itself.
         unbatched: Arguments that go whole to every replica, and outputs that are taken from the first.
