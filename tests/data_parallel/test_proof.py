@@ -99,6 +99,14 @@ def test_rounding_in_a_deep_network_neither_raises_an_alarm_nor_hides_a_fault():
         model(x)
 
 
+def test_a_module_that_differentiates_inside_is_split():
+    def slope(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0]
+
+    assert_as_one_device(around_a_layer(slope), torch.randn(7, 3))
+
+
 def test_a_module_that_needs_autocast_is_split():
     model = nn.Sequential(nn.Linear(3, 3))
     rows = rows_seen_by(model[0])

@@ -34,7 +34,7 @@ def _same_leaf(expected: Any, found: Any, device: torch.device) -> bool:
 def _same_tensor(expected: torch.Tensor, found: torch.Tensor, device: torch.device) -> bool:
     if expected.is_nested or expected.shape != found.shape:
         return False
-    expected, found = (tensor.detach().cpu().to_dense() for tensor in (expected, found))
+    expected, found = (tensor.to_dense() for tensor in (expected, found))
     if expected.is_complex():
         expected, found = (torch.view_as_real(tensor.resolve_conj()) for tensor in (expected, found))
     if not expected.is_floating_point():

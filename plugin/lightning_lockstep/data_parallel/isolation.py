@@ -56,7 +56,7 @@ class IsolatedReplica(ModuleReplica):
 
     def _copy_tensor(self, tensor: torch.Tensor, private: bool) -> torch.Tensor:
         copied = private_copy(tensor, self.root, self.device)
-        if isinstance(tensor, nn.Parameter) and is_plain_float(copied) and copied.detach().abs().max() < 1e-3:
+        if isinstance(tensor, nn.Parameter) and is_plain_float(copied) and copied.detach().norm(torch.inf) < 1e-3:
             # A layer that starts at zero would hide what the layers before it do, until training has changed it.
             with torch.no_grad():
                 copied.copy_(torch.randn(copied.shape, generator=torch.Generator().manual_seed(0)) / 8)

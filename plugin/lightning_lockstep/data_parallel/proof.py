@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,10 +26,12 @@ from lightning_lockstep.data_parallel.isolation import (
 )
 from lightning_lockstep.data_parallel.scatter import Array, Cut, Scatter
 from lightning_lockstep.data_parallel.threads import Request
+from lightning_lockstep.devices import thread_settings
 from lightning_lockstep.health.notices import Notices
 
 # Only chunks of different sizes show which dimension of each output follows the samples.
 _CHUNK_SIZES = (3, 2)
+_HOST = torch.device("cpu")
 
 
 class Objection(NamedTuple):
@@ -54,37 +56,36 @@ class TrialFailed(Exception):
 
 
 class Proof:
-    """The trials for one call. They run one after another, on the first device that computes."""
+    """The trials for one call, which is to be cut into chunks of `sizes`. They run one after another."""
 
     def __init__(
-        self, runner: ReplicaRunner, dims: BatchDims, arguments: dict[str, Any], positional: int, samples: int
+        self, runner: ReplicaRunner, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]
     ) -> None:
         self._runner, self._dims, self._arguments, self._positional = runner, dims, arguments, positional
-        self._samples = samples
-        self._device = runner.devices[0]
+        self._samples = sum(sizes)
+        self._in_chunks = len(sizes) > 1
+        # A device whose chunk is smaller than the trial may lack the memory. The root holds the whole batch anyway.
+        self._device = runner.root if self._in_chunks and sizes[0] < sum(_CHUNK_SIZES) else runner.devices[0]
         self._statistics = FixedStatistics()
         self._unheard = Notices(rank=1)  # Only rank 0's notices are shown, and the real call gives its own.
 
-    def objection(self, *, in_chunks: bool) -> Objection | None:
-        """What speaks against running the call in replicas. Without `in_chunks`, one replica gets all samples."""
-        count = sum(_CHUNK_SIZES) if in_chunks else min(self._samples, sum(_CHUNK_SIZES))
+    def objection(self) -> Objection | None:
+        """What speaks against running the call in replicas, if anything does."""
+        count = sum(_CHUNK_SIZES) if self._in_chunks else min(self._samples, sum(_CHUNK_SIZES))
         # Of four samples the first is taken twice, so that the two chunks have none in common.
         picks = np.linspace(0, self._samples - 1, count).astype(int).tolist()
-        groups = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if in_chunks else []
-        # Half precision would round away how little a new network's samples differ, but some modules need it.
-        precisions: list[AbstractContextManager] = [nullcontext()]
-        if torch.is_autocast_enabled(self._device.type):
-            precisions.insert(0, torch.autocast(self._device.type, enabled=False))
-        for precision in precisions:
-            self._statistics = FixedStatistics()
-            try:
-                with precision:
-                    return self._judge(picks, groups)
-            except TrialFailed as failure:
-                reason = str(failure)
-        return Objection(reason)
+        groups = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if self._in_chunks else []
+        # A graph could take more memory than a real chunk, and half precision would round away how little a new
+        # network's samples differ. So the caller's own modes apply only to a module that fails without them.
+        with suppress(TrialFailed), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            return self._judge(picks, groups)
+        try:
+            return self._judge(picks, groups)
+        except TrialFailed as failure:
+            return Objection(str(failure))
 
     def _judge(self, picks: list[int], groups: list[list[int]]) -> Objection | None:
+        self._statistics = FixedStatistics()
         with self._replica() as replica:
             whole = self._try(replica, picks)
             if whole.lost_changes:  # What only a first call sets is a cache, which each replica can fill itself.
@@ -105,14 +106,14 @@ class Proof:
         return None
 
     def _compare(self, whole: Trial, chunks: list[Trial]) -> str | None:
-        dims, device, devices = self._dims, self._device, [self._device] * len(chunks)
-        joined = Gather(dims, _CHUNK_SIZES, device, devices, self._unheard)([chunk.output for chunk in chunks])
+        dims, device, hosts = self._dims, self._device, [_HOST] * len(chunks)
+        joined = Gather(dims, _CHUNK_SIZES, _HOST, hosts, self._unheard)([chunk.output for chunk in chunks])
         if path := first_difference(whole.output, joined, ("output",), dims, device):
             return f"'{dotted(path)}' is not the same when it is computed in chunks and joined"
         if any(len(chunk.requests) != len(whole.requests) for chunk in chunks):
             return "how often it logs or calls a metric depends on the samples"
         for expected, *calls in zip(whole.requests, *(chunk.requests for chunk in chunks), strict=True):
-            joined = join_arguments(calls, dims, _CHUNK_SIZES, device, devices, self._unheard)
+            joined = join_arguments(calls, dims, _CHUNK_SIZES, _HOST, hosts, self._unheard)
             if first_difference(expected, joined, ("argument",), dims, device):
                 return "what it logs or gives to a metric is not the same when it is computed in chunks and joined"
         return None
@@ -134,16 +135,19 @@ class Proof:
         changes = ReplicaChanges(replica, arguments)
         sums = dict(_sums_of_weights(replica))
         without_chance = WithoutChance()
+        settings = thread_settings(self._device)
         requests = []
 
         def job() -> Any:
             normalise = functools.partial(self._statistics.normalise, replica)
             statistics = nullcontext() if self._runner.syncs_batch_norm else normalising_with(normalise)
-            with process_left_alone(self._device), statistics, without_chance:
+            with ExitStack() as stack, process_left_alone(self._device), statistics, without_chance:
+                for setting in settings:
+                    stack.enter_context(setting())
                 return run_forward(replica, arguments, self._positional)
 
         def note(asked: dict[int, Request]) -> list[None]:
-            requests.append(map_tensors(torch.Tensor.detach, arguments_of(asked[0], replica)))
+            requests.append(map_tensors(_kept, arguments_of(asked[0], replica)))
             return [None]
 
         with intercepting_batch_norm():
@@ -156,9 +160,9 @@ class Proof:
         copied_back = {id(cut.pieces[0]) for cut in excerpt.cuts if not changes.reshaped(cut.pieces[0])}
         known_to_the_step = {id(tensor) for tensor in (*given, *tensors_in(result.value))}
         return Trial(
-            output=map_tensors(torch.Tensor.detach, result.value),
+            output=map_tensors(_kept, result.value),
             requests=requests,
-            buffers={name: replica.tensors[id(buffer)].detach().clone() for name, _, buffer in replica.buffers()},
+            buffers={name: _kept(replica.tensors[id(buffer)]) for name, _, buffer in replica.buffers()},
             lost_changes=[
                 *changes.set_attributes(),
                 *changes.written_tensors(),
@@ -203,6 +207,11 @@ class Excerpt(Scatter):
         return [value.copy() if isinstance(value, np.ndarray) else map_tensors(self._private, value)]
 
 
+def _kept(tensor: torch.Tensor) -> torch.Tensor:
+    """A trial's results wait on the host, so that they take no memory from the next trial."""
+    return tensor.detach().to(_HOST, copy=True)
+
+
 def _with_own_containers(value: Any) -> Any:
     items = parts(value)
     if items is None or not isinstance(value, list | tuple | dict):
@@ -215,4 +224,4 @@ def _sums_of_weights(replica: IsolatedReplica) -> Iterator[tuple[str, float]]:
     for path, _, twin in replica.pairs:
         for name, weight in twin._parameters.items():
             if weight is not None and is_plain_float(weight):
-                yield f"{path}.{name}", weight.detach().abs().nansum(dtype=torch.float32).item()
+                yield f"{path}.{name}", weight.detach().norm(1).nan_to_num().item()

@@ -141,7 +141,7 @@ class Splitter:
     def _prove(self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Objection | None:
         if any(nn.parameter.is_lazy(tensor) for tensor in (*dims.module.parameters(), *dims.module.buffers())):
             raise CannotSplit("it has lazy parameters, which its first call creates")
-        objection = Proof(self._runner, dims, arguments, positional, sum(sizes)).objection(in_chunks=len(sizes) > 1)
+        objection = Proof(self._runner, dims, arguments, positional, sizes).objection()
         if objection is not None and objection.is_side_effect and dims.name in (self._parallelize or ()):
             return None  # The user has asked for this very module, and is warned of each change that is lost.
         return objection
