@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters import namespaces
 from lightning_lockstep.adapters.options import refuse_mps
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes
+from lightning_lockstep.adapters.trainer.data_parallel import adapt_replica, refuse_several_processes, syncs_batch_norm
 from lightning_lockstep.adapters.trainer.meta import meta_left_alone
 from lightning_lockstep.adapters.trainer.timed_loop import TimedLoop
 from lightning_lockstep.data_parallel.batch_dims import Choices, list_of_names
@@ -43,7 +43,8 @@ class DataParallelMixin(_Base):
             outputs, loss, weights and optimizer state. Negative counts from the end. By default all devices compute,
             and the first holds those too.
         parallelize: The submodules whose calls are split, with `"self"` for the LightningModule's own `forward`. By
-            default that `forward` and every submodule with parameters. The outermost call wins.
+            default that `forward` and every submodule with parameters. The outermost call wins, unless a trial on a few
+            samples shows that splitting it would change its result. Then its submodules are split.
         batch_dim: The dimension that holds the samples, or a dict that gives it for named arguments, outputs or
             modules. Torch's recurrent and attention layers need no entry when the step calls them itself.
         unbatched: Arguments that go whole to every replica, and outputs that are taken from the first.
@@ -156,7 +157,15 @@ class DataParallelMixin(_Base):
             self._step_times = StepTimes()
             self._patches.subclass(trainer.fit_loop.epoch_loop, TimedLoop, self._clock)
         adapt = partial(adapt_replica, namespaces.namespace_of(self))
-        runner = ReplicaRunner(self._devices, self._output_index, self._busy, self._clock, self._notices, adapt)
+        runner = ReplicaRunner(
+            self._devices,
+            self._output_index,
+            self._busy,
+            self._clock,
+            self._notices,
+            adapt,
+            syncs_batch_norm=syncs_batch_norm(self),
+        )
         self._splitter = Splitter(self.lightning_module, runner, self._choices, self.parallelize)
 
     @override
