@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep import LockstepWarning
+from lightning_lockstep.data_parallel.isolation import process_left_alone
 from tests.data_parallel.helpers import Calls, assert_as_one_device, splitting, unproven
 from tests.toys import notices
 
@@ -304,3 +305,12 @@ def test_a_call_inside_a_function_transform_runs_on_the_root(transform):
     expected = results()
     with pytest.warns(LockstepWarning, match="ran whole on cpu: it is inside torch.func"), splitting(model):
         torch.testing.assert_close(results(), expected)
+
+
+def test_a_file_that_was_opened_in_a_trial_works_after_it(tmp_path):
+    with process_left_alone(torch.device("cpu")):
+        log = (tmp_path / "log").open("a")
+        print("in the trial", file=log)
+    with log:
+        print("after it", file=log)
+    assert (tmp_path / "log").read_text() == "after it\n"

@@ -3,11 +3,10 @@
 import builtins
 import copy
 import io
-import os
 import random
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -114,8 +113,13 @@ def process_left_alone(device: torch.device) -> Iterator[None]:
 
     def open_without_appending(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         # A file that is written anew needs no care, since the real call follows and writes it again.
-        is_discarded = "a" in mode and not isinstance(file, int) and threading.get_ident() == thread
-        return plain_open(os.devnull if is_discarded else file, mode, *args, **kwargs)
+        opened = plain_open(file, mode, *args, **kwargs)
+        if "a" in mode and threading.get_ident() == thread:
+            # Only writing is held back, since whoever has opened the file may keep it, as a log handler does.
+            for name in ("write", "writelines"):
+                setattr(opened, name, _write_nothing)
+                undo.callback(delattr, opened, name)
+        return opened
 
     replacements: list[tuple[Any, str, Any]] = [
         *((nn.modules.module, f"_global{table}", OrderedDict()) for table in _HOOK_TABLES),
@@ -132,6 +136,10 @@ def process_left_alone(device: torch.device) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
         yield
+
+
+def _write_nothing(data: Any) -> int:
+    return len(data) if isinstance(data, Sized) else 0
 
 
 class WithoutChance(TorchDispatchMode):
