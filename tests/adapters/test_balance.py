@@ -157,6 +157,34 @@ def test_gather_keeps_the_datas_order():
     assert gathered == (expected[1],) * 3
 
 
+def test_equal_counts_never_have_a_batchs_own_values_mixed():
+    class Model(Tagger):
+        def on_validation_start(self):
+            self.tallies, self.doubled = [], []
+
+        def validation_step(self, batch, index):
+            self.tallies.append(torch.arange(4) + 10 * rank())
+            self.seen.append(gather(self.tallies[-1]).tolist())
+            self.doubled.append(gather(batch[0].repeat_interleave(2)).tolist())
+
+        def on_validation_end(self):
+            self.listed = [each.tolist() for each in gather(self.tallies)]
+            self.joined = gather(torch.cat(self.tallies)).tolist()
+
+    def validate(lengths):
+        options = {"balance_by": lambda _: lengths, "batch_cost": "sum"}
+        with notices() as told:
+            trainer(options).validate(model := Model(), sequences(2, count=len(lengths)), verbose=False)
+        return model.seen, model.listed, model.joined, model.doubled, len(told)
+
+    equal, unequal = [9, 8, 2, 1], [1, 1, 1, 9]
+    in_doubt, decided = run_ranks(lambda: (validate(equal), validate(unequal + equal)))[0]
+    first, second = [0, 1, 2, 3], [10, 11, 12, 13]
+    assert in_doubt == ([first + second], [first, second], first + second, [[0, 0, 3, 3, 1, 1, 2, 2]], 2)
+    assert decided[:2] == ([first + second] * 2, [first, second] * 2)
+    assert decided[3] == [[0, 0, 1, 1, 2, 2, 3, 3], [4, 4, 5, 5, 6, 6, 7, 7]]
+
+
 def test_a_resume_is_exact_also_on_another_number_of_ranks(tmp_path):
     def fit(strategy, path=None):
         L.seed_everything(0, verbose=False)

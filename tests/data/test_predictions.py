@@ -10,12 +10,12 @@ from lightning_lockstep.metrics.predictions import Prediction, compact, in_index
 def ordered(predict, batch_size, shuffle=True, count=11, ranks=3):
     samplers = [DistributedSampler(range(count), ranks, rank, shuffle) for rank in range(ranks)]
     batches = [enumerate(BatchSampler(sampler, batch_size, False)) for sampler in samplers]
-    everyone = [[Prediction(step, compact(ids), predict(ids)) for step, ids in own] for own in batches]
+    everyone = [[Prediction(step, len(ids), compact(ids), predict(ids)) for step, ids in own] for own in batches]
     return in_index_order(in_step_order(everyone))
 
 
 def test_indices_that_are_no_whole_numbers_are_ordered_too():
-    predictions = [Prediction(0, compact(keys), keys) for keys in (["a", "c"], ["b", "a"])]
+    predictions = [Prediction(0, len(keys), compact(keys), keys) for keys in (["a", "c"], ["b", "a"])]
     assert in_index_order(predictions) == [["a", "b"], ["c"]]
 
 

@@ -28,6 +28,7 @@ class Batch:
     has_idle_ranks: bool = False  # Some rank waits to hear whether it may sit this batch out.
     can_restart: bool = False  # The loop can still take back what the batch has done, and begin it again.
     calls: int = 0  # of collectives
+    gathers: int = 0  # calls of `gather`
     sent_values: bool = False  # The user's code has called torch.distributed for more than a barrier.
     last_call_sent_size: bool = False  # The latest collective sent one whole number, such as a length.
     collective_outputs: list[torch.Tensor] = field(default_factory=list)  # Their backward is a collective too.

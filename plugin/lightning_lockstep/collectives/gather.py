@@ -16,8 +16,8 @@ from lightning_lockstep.collectives.outputs import NAME, Outputs, no_rows
 from lightning_lockstep.collectives.user_calls import UserCollectives
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.columns import concatenate, is_column, leaves_by_path, map_leaves, pick_rows
-from lightning_lockstep.data.data_order import rows_in_data_order
 from lightning_lockstep.data.division import Division
+from lightning_lockstep.data.row_readings import OrderError, Per, Reading, choose, fitting_readings, rows_in_data_order
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -63,6 +63,8 @@ class Gatherer:
         self._collectives = collectives
         self._notices = notices
         self._calls = 0
+        # For each column that the steps gather, the readings of its rows that have fitted the balanced batches so far.
+        self._readings: dict[tuple[Any, ...], set[Reading]] = {}
         self._is_chained = False
         _open.append(self)
 
@@ -89,6 +91,7 @@ class Gatherer:
         everyone = self.agreement.gather_objects(NAME, {path: _describe(column) for path, column in own.items()})
         _check_same_parts(everyone)
         self._calls += 1
+        batch.gathers += 1
 
         results: dict[str, Any] = {}
         differentiable: dict[str, _Agreed] = {}
@@ -115,11 +118,21 @@ class Gatherer:
 
     def _in_data_order(self, path: str, column: Any, lengths: list[int], batch: Batch) -> Any:
         """The ranks' rows have come rank after rank. With several loaders, their numbers show whose they are."""
-        plans = batch.plan.parts or (batch.plan,)
-        orders = [rows_in_data_order(plan.division or Division.plain(plan.counts), lengths) for plan in plans]
-        fitting = [order for order in orders if order is not None]
-        if fitting and all(np.array_equal(order, fitting[0]) for order in fitting):
-            return pick_rows(column, fitting[0])
+        # A column is known from batch to batch by the call's place in the step.
+        key = (batch.stage, batch.loader, batch.gathers, path, getattr(column, "dtype", None))
+        orders = []
+        is_in_doubt = False
+        for number, plan in enumerate(batch.plan.parts or (batch.plan,)):
+            division = plan.division or Division.plain(plan.counts)
+            try:
+                reading = choose(self._readings_so_far((*key, number), division, lengths), path)
+            except OrderError:
+                is_in_doubt = True
+                continue
+            if reading is not None and reading.per is not Per.BATCH:
+                orders.append(rows_in_data_order(division, reading))
+        if orders and not is_in_doubt and all(np.array_equal(order, orders[0]) for order in orders):
+            return pick_rows(column, orders[0])
         if max(lengths) > 1:  # A single row is the rank's own statistic.
             self._notices.once(
                 "balanced rows",
@@ -128,6 +141,16 @@ class Gatherer:
                 "samples, and select after gathering.",
             )
         return column
+
+    def _readings_so_far(self, key: tuple[Any, ...], division: Division, lengths: list[int]) -> set[Reading]:
+        """If none fits both this batch and the earlier ones, the step now gathers something else, so begin anew."""
+        counts = division.counts(len(lengths))
+        rows = [length for length, count in zip(lengths, counts, strict=True) if count]
+        fitting = fitting_readings(rows, [count for count in counts if count], division)
+        if sum(rows) < sum(lengths):  # The rows are of another loader, which gave samples to more ranks.
+            fitting = set()
+        self._readings[key] = (self._readings.get(key, fitting) & fitting) or fitting
+        return self._readings[key]
 
     def _anchor(self, batch: Batch) -> torch.Tensor:
         """An input with which a rank takes part in backward even if its own tensors need no gradient."""

@@ -4,7 +4,6 @@ Nothing in an output says which batch it is of. So the ranks' numbers of outputs
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from enum import IntEnum, auto
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -16,8 +15,9 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data import structures
 from lightning_lockstep.data.columns import ARRAYS, concatenate, in_turns, is_column, leaves_by_path, map_leaves
-from lightning_lockstep.data.data_order import OrderError, outputs_in_data_order
+from lightning_lockstep.data.data_order import BatchOutputs, outputs_in_data_order
 from lightning_lockstep.data.history import History, Span, multiple, positions, spans
+from lightning_lockstep.data.row_readings import OrderError
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.health.notices import Notices
 
@@ -111,7 +111,7 @@ class _Merger:
             )
         whole = concatenate(filled)
         if fit := _best(self._fits_of_rows(lengths), path):
-            return whole[self._order_of(fit)]
+            return whole[self._order_of(fit, lengths, path)]
         if max(lengths) > 1:  # a single row is the rank's own statistic
             self._mention_no_fit(path, lengths, "rank after rank")
         return whole
@@ -125,14 +125,27 @@ class _Merger:
             if max(lengths) > 1:
                 self._mention_no_fit(path, lengths, "in turns, one from each rank")
             return in_turns(lists)
-        kept = [entries[position] for position in self._order_of(fit)]
+        kept = [entries[position] for position in self._order_of(fit, lengths, path)]
         return kept if fit.batches is None else self._as_batches(kept, fit.batches, fit.span, fit.is_confirmed)
 
-    def _order_of(self, fit: _Fit) -> np.ndarray:
-        if fit.unit in (_Unit.SAMPLE, _Unit.PART_OF_A_SAMPLE):
-            with self._mentioning_lost_order():
-                return fit.span.in_data_order(fit.order, len(fit.order) // max(1, int(fit.span.counts.sum())))
-        return fit.order
+    def _order_of(self, fit: _Fit, lengths: list[int], path: str) -> np.ndarray:
+        span = fit.span
+        if fit.unit not in (_Unit.SAMPLE, _Unit.PART_OF_A_SAMPLE) or not span.is_balanced:
+            return fit.order
+        rows_a_sample = len(fit.order) // max(1, int(span.counts.sum()))
+        if rows_a_sample > 1 and (rows_a_batch := multiple(span.counts > 0, lengths)):
+            self._notices.once(
+                "balanced outputs",
+                f"gather cannot tell whether {path} has {rows_a_sample} rows for each sample of the balanced batches "
+                f"or {rows_a_batch} for each batch, so the rows come rank after rank. Give it a list with an entry for "
+                "each batch, or one row for each sample.",
+            )
+            return np.sort(fit.order)
+        try:
+            return span.in_data_order(fit.order, rows_a_sample)
+        except OrderError as error:
+            self._mention_lost_order(error)
+            return fit.order
 
     def _as_batches(self, entries: list[Any], batches: np.ndarray, span: Span, can_join: bool) -> list[Any]:
         """Join the ranks' parts of each batch into one entry, as in one process, or keep them apart if that fails."""
@@ -140,22 +153,24 @@ class _Merger:
         for entry, (rows, count, number) in zip(entries, batches.tolist(), strict=True):
             parts.setdefault(number, []).append(self._without_padding(entry, rows, count) if count < rows else entry)
         can_join &= all(_form(entry) == _form(batch[0]) for batch in parts.values() for entry in batch[1:])
-        for number, outputs in parts.items():
-            with self._mentioning_lost_order():
-                if (division := span.division(number)) is not None:
-                    parts[number] = outputs_in_data_order(division, outputs, span.counts[number])
-        return list(map(_join, parts.values())) if can_join else list(chain.from_iterable(parts.values()))
+        by_batch = [self._batch_outputs(outputs, span, number) for number, outputs in parts.items()]
+        ordered = outputs_in_data_order(by_batch, self._mention_lost_order)
+        return list(map(_join, ordered)) if can_join else list(chain.from_iterable(ordered))
 
-    @contextmanager
-    def _mentioning_lost_order(self) -> Iterator[None]:
+    def _batch_outputs(self, outputs: list[Any], span: Span, number: int) -> BatchOutputs:
+        counts = [count for count in span.counts[number].tolist() if count]
         try:
-            yield
+            return BatchOutputs(outputs, counts, span.division(number))
         except OrderError as error:
-            self._notices.once(
-                "balanced outputs",
-                f"gather cannot put the outputs of balanced batches in the data's order, since {error}. Within each "
-                "global batch they come rank after rank.",
-            )
+            self._mention_lost_order(error)
+            return BatchOutputs(outputs, counts, None)
+
+    def _mention_lost_order(self, error: OrderError) -> None:
+        self._notices.once(
+            "balanced outputs",
+            "gather gives the outputs of some balanced batches rank after rank. It cannot put them in the data's "
+            f"order, since {error}.",
+        )
 
     def _without_padding(self, entry: Any, rows: int, count: int) -> Any:
         if not _has_a_row_each(entry, rows):

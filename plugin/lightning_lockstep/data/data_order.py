@@ -1,7 +1,6 @@
-"""Putting what the ranks have made of a balanced batch back into the data's order."""
+"""Putting what the ranks have made of balanced batches back into the data's order."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,38 +8,103 @@ import numpy as np
 from lightning_lockstep.data import structures
 from lightning_lockstep.data.columns import ARRAYS, concatenate, pick_rows
 from lightning_lockstep.data.division import Division
+from lightning_lockstep.data.row_readings import OrderError, Per, Reading, choose, fitting_readings, rows_in_data_order
+
+_ROOT = "the output"
+_RETURN_INDICES = "To sort the outputs yourself, put each sample's index in them"
+# For each path in the outputs, the readings that fit all batches.
+_Evidence = dict[str, set[Reading]]
 
 
-class OrderError(Exception):
-    """The outputs do not say which sample each of their rows belongs to."""
+class BatchOutputs(NamedTuple):
+    """One global batch. Each rank that has samples gives one of the `outputs`, and their number in `counts`.
 
-
-def rows_in_data_order(division: Division, rows: Sequence[int]) -> np.ndarray | None:
-    """Where each row is found once the ranks' `rows` are joined end to end, or None if that cannot be told."""
-    widths = _rows_of_each_sample(division, rows)
-    return None if widths is None else _expand(division, widths, np.arange(len(widths)))
-
-
-def outputs_in_data_order(division: Division, outputs: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
-    """Regroup one output for each rank that has samples, so that their rows follow each other in the data's order.
-
-    The new outputs have so many samples as `sizes` says. If they hold values of a rank's whole batch, such as its loss,
-    each keeps those and its number of samples. Rows that the ranks have padded to different widths cannot be joined,
-    so there each run of samples from one rank becomes an output.
+    `division` is None unless the batch was balanced.
     """
-    # Only ranks with samples have an output.
-    division = Division(np.unique(division.owners, return_inverse=True)[1], division.lengths)
-    counts = division.counts(0)
-    if len(outputs) != len(counts):
-        raise OrderError("some rank has none")
+
+    outputs: list[Any]
+    counts: list[int]
+    division: Division | None
+
+
+def outputs_in_data_order(batches: Sequence[BatchOutputs], mention: Callable[[OrderError], None]) -> list[list[Any]]:
+    """For each batch, its outputs regrouped so that their rows follow each other in the data's order.
+
+    All batches together decide which parts of the outputs have rows. A batch that cannot be regrouped keeps its outputs
+    as they are, and `mention` is told why.
+    """
+    regrouped = [batch.outputs for batch in batches]
+    if all(batch.division is None for batch in batches):
+        return regrouped
+    evidence: _Evidence = {}
+    for batch in batches:
+        _collect(evidence, batch.outputs, _ROOT, batch.counts, batch.division if _is_complete(batch) else None)
+    for number, batch in enumerate(batches):
+        try:
+            regrouped[number] = _regroup(batch, evidence)
+        except OrderError as error:
+            mention(error)
+    return regrouped
+
+
+def _is_complete(batch: BatchOutputs) -> bool:
+    """Whether the batch was balanced, and each rank has an output of all the samples that it was given."""
+    return batch.division is not None and batch.counts == [count for count in batch.division.counts(0) if count]
+
+
+def _collect(evidence: _Evidence, values: list[Any], path: str, counts: list[int], division: Division | None) -> None:
+    """Walk the ranks' outputs of one batch together, and strike out the readings that their lengths refute."""
+    if (rows := _lengths(values)) is not None:
+        fitting = fitting_readings(rows, counts, division)
+        evidence[path] = evidence.get(path, fitting) & fitting
+        if all(reading.per is not Per.BATCH for reading in evidence[path]):
+            return  # Its items are no fields.
+    for key, column in (_fields(values) or {}).items():
+        _collect(evidence, column, f"{path}[{key!r}]", counts, division)
+
+
+def _lengths(values: list[Any]) -> list[int] | None:
+    """None unless all are arrays, lists or plain tuples."""
+    if all(isinstance(value, ARRAYS) for value in values):
+        return list(map(len, _unsqueezed(values))) if any(value.ndim for value in values) else None
+    return list(map(len, values)) if all(type(value) in (list, tuple) for value in values) else None
+
+
+def _unsqueezed(arrays: list[Any]) -> list[Any]:
+    """`squeeze` takes the first dimension from a rank that has one sample, and this puts it back."""
+    most_dims = max(array.ndim for array in arrays)
+    return [array[None] if array.ndim < most_dims else array for array in arrays]
+
+
+def _fields(values: list[Any]) -> dict[Any, list[Any]] | None:
+    """The ranks' values of each field, or None unless all have the same fields."""
+    by_rank = [parts for value in values if (parts := structures.parts(value)) is not None]
+    if len(by_rank) < len(values) or any(parts.keys() != by_rank[0].keys() for parts in by_rank):
+        return None
+    return {key: [parts[key] for parts in by_rank] for key in by_rank[0]}
+
+
+def _regroup(batch: BatchOutputs, evidence: _Evidence) -> list[Any]:
+    """The new outputs have so many samples as the ranks would have had without balancing, where that is known.
+
+    If they hold values of a rank's whole batch, such as its loss, each keeps those and its number of samples. Rows that
+    the ranks have padded to different widths cannot be joined, so there each run of samples from one rank becomes an
+    output.
+    """
+    if batch.division is None:
+        return batch.outputs
     leaves: list[_Rows | _Whole] = []
-    plan = _read(division, counts, list(outputs), leaves)
-    has_own_values = any(isinstance(leaf, _Whole) and not leaf.is_shared for leaf in leaves)
-    is_joinable = all(leaf.is_joinable for leaf in leaves if isinstance(leaf, _Rows))
+    plan = _read(evidence, batch.outputs, _ROOT, batch.counts, leaves)
     if not any(isinstance(leaf, _Rows) for leaf in leaves):
-        return list(outputs)
-    if is_joinable:
-        edges = np.cumsum([size for size in (counts if has_own_values else sizes) if size])[:-1]
+        return batch.outputs
+    if not _is_complete(batch):
+        raise OrderError(f"the collate function dropped samples, and it is not known which. {_RETURN_INDICES}")
+    # Only ranks with samples have an output.
+    division = batch.division._replace(owners=np.unique(batch.division.owners, return_inverse=True)[1])
+    has_own_values = any(isinstance(leaf, _Whole) and not leaf.is_shared for leaf in leaves)
+    if all(leaf.is_joinable for leaf in leaves if isinstance(leaf, _Rows)):
+        sizes = batch.counts if has_own_values else division.plain_counts or batch.counts
+        edges = np.cumsum([size for size in sizes if size])[:-1]
     elif has_own_values:
         raise OrderError("they are padded to different widths, and also hold values of a rank's whole batch")
     else:
@@ -50,10 +114,10 @@ def outputs_in_data_order(division: Division, outputs: Sequence[Any], sizes: Seq
 
 
 class _Rows(NamedTuple):
-    """The ranks' values of a part that has rows. `widths` is each sample's number of rows, in the data's order."""
+    """The ranks' values of a part that has rows."""
 
     values: list[Any]
-    widths: np.ndarray
+    reading: Reading
 
     @property
     def is_joinable(self) -> bool:
@@ -68,7 +132,7 @@ class _Whole(NamedTuple):
     @property
     def is_shared(self) -> bool:
         first = self.values[0]
-        return isinstance(first, str | int | float | None) and all(value == first for value in self.values)
+        return all(isinstance(value, str | int | float | None) and value == first for value in self.values)
 
 
 class _Nest(NamedTuple):
@@ -76,39 +140,28 @@ class _Nest(NamedTuple):
     parts: dict[Any, Any]
 
 
-def _read(division: Division, counts: list[int], values: list[Any], leaves: list[_Rows | _Whole]) -> Any:
-    """Walk the ranks' outputs together. Whether a part has rows shows in how its length goes with their counts."""
-    first = values[0]
-    if isinstance(first, ARRAYS) and any(value.ndim for value in values):
-        most_dims = max(value.ndim for value in values)
-        values = [value[None] if value.ndim < most_dims else value for value in values]  # one sample, squeezed
-        widths = _rows_of_each_sample(division, list(map(len, values)))
-        if widths is None and len({value.shape for value in values}) > 1:
-            raise OrderError(f"the shapes {[tuple(value.shape) for value in values]} do not go with {counts} samples")
-        leaves.append(_Whole(values) if widths is None else _Rows(values, widths))
-        return leaves[-1]
-
-    by_rank = [structures.parts(value) for value in values]
-    if by_rank[0] is None:
-        leaves.append(_Whole(values))
-        return leaves[-1]
-    if type(first) in (list, tuple) and list(map(len, values)) == counts and not _are_fields(values, counts):
-        leaves.append(_Rows(values, np.ones(len(division.owners), np.int64)))
-        return leaves[-1]
-    if any(parts is None or parts.keys() != by_rank[0].keys() for parts in by_rank):
-        raise OrderError(f"the ranks' outputs have different parts, which do not go with their {counts} samples")
-    columns = {key: [(parts or {})[key] for parts in by_rank] for key in by_rank[0]}
-    return _Nest(first, {key: _read(division, counts, column, leaves) for key, column in columns.items()})
-
-
-def _are_fields(values: list[Any], counts: list[int]) -> bool:
-    """Tells `(ids, scores)` from an item for each sample, when every rank happens to have as many samples."""
-    if len(set(counts)) > 1:
-        return False
-    items = list(chain.from_iterable(values))
-    lengths = [(len(item),) if isinstance(item, list | tuple) else getattr(item, "shape", ())[:1] for item in items]
-    is_column = [length == (counts[0],) for length in lengths]
-    return all(is_column) or len({type(item) for item in items}) > 1 or (type(values[0]) is tuple and any(is_column))
+def _read(evidence: _Evidence, values: list[Any], path: str, counts: list[int], leaves: list[_Rows | _Whole]) -> Any:
+    """Walk the ranks' outputs of one batch together, and list their `leaves`."""
+    if (rows := _lengths(values)) is not None:
+        is_array = isinstance(values[0], ARRAYS)
+        reading = choose(evidence[path], path, is_column=is_array)
+        if reading is not None and reading.per is not Per.BATCH:
+            leaves.append(_Rows(_unsqueezed(values) if is_array else values, reading))
+            return leaves[-1]
+        if reading is None or (is_array and len({value.shape for value in values}) > 1):
+            sizes = [tuple(value.shape) for value in values] if is_array else rows
+            raise OrderError(
+                f"the sizes of {path}, such as {sizes} for {counts} samples, do not go with the samples in "
+                "every batch. That happens if the collate function or the step leaves some out, or if their numbers of "
+                f"rows vary. {_RETURN_INDICES}"
+            )
+    if (fields := _fields(values)) is not None:
+        parts = {key: _read(evidence, column, f"{path}[{key!r}]", counts, leaves) for key, column in fields.items()}
+        return _Nest(values[0], parts)
+    if rows is None and any(structures.parts(value) is not None or getattr(value, "ndim", 0) for value in values):
+        raise OrderError(f"{path} has other parts on one rank than on another")
+    leaves.append(_Whole(values))
+    return leaves[-1]
 
 
 def _build(plan: Any, division: Division, samples: np.ndarray, number: int) -> Any:
@@ -117,7 +170,7 @@ def _build(plan: Any, division: Division, samples: np.ndarray, number: int) -> A
         return structures.rebuild(plan.like, parts)
     if isinstance(plan, _Whole):
         return plan.values[0 if plan.is_shared else number]
-    rows = _expand(division, plan.widths, samples)
+    rows = rows_in_data_order(division, plan.reading, samples)
     if plan.is_joinable:
         whole = concatenate(plan.values)
     else:
@@ -125,23 +178,3 @@ def _build(plan: Any, division: Division, samples: np.ndarray, number: int) -> A
         whole = plan.values[owner]
         rows = rows - sum(map(len, plan.values[:owner]))
     return pick_rows(whole, rows)
-
-
-def _rows_of_each_sample(division: Division, rows: Sequence[int]) -> np.ndarray | None:
-    """A sample has one row, or as many as its length, as a graph's nodes, or the same number as every other."""
-    counts = np.bincount(division.owners, minlength=len(rows))
-    factor = sum(rows) // max(1, len(division.owners))
-    is_multiple = factor > 0 and np.array_equal(counts * factor, rows)
-    lengths = division.lengths.astype(np.int64)
-    if np.array_equal(np.bincount(division.owners, lengths, len(rows)), rows) and not (is_multiple and factor == 1):
-        return lengths
-    return np.full(len(division.owners), factor) if is_multiple else None
-
-
-def _expand(division: Division, widths: np.ndarray, samples: np.ndarray) -> np.ndarray:
-    """The rows of these samples, among those of all ranks joined end to end."""
-    by_rank = np.argsort(division.owners, kind="stable")
-    starts = np.empty_like(widths)
-    starts[by_rank] = widths[by_rank].cumsum() - widths[by_rank]
-    sizes = widths[samples]
-    return np.repeat(starts[samples] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())

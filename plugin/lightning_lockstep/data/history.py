@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lockstep.data.data_order import OrderError, rows_in_data_order
 from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.partition import BatchPlan
+from lightning_lockstep.data.row_readings import OrderError, Per, Reading, rows_in_data_order
 
 _PASSES_KEPT = 8
 
@@ -74,6 +74,10 @@ class Span(NamedTuple):
     counts: np.ndarray
     divisions: np.ndarray
 
+    @property
+    def is_balanced(self) -> bool:
+        return any(packed is not None for packed in self.divisions)
+
     def holdings(self) -> Iterator[np.ndarray]:
         """The rows that a rank may have kept of each batch: all, all but a stand-in's, or only its own samples."""
         yield from (self.rows, self.rows * (self.counts > 0), self.counts)
@@ -90,7 +94,7 @@ class Span(NamedTuple):
 
     def in_data_order(self, order: np.ndarray, rows_a_sample: int) -> np.ndarray:
         """Rearrange `order`, which goes batch by batch and then rank by rank, within each balanced batch."""
-        if all(packed is None for packed in self.divisions):
+        if not self.is_balanced:
             return order
         rows = self.counts.astype(np.int64) * rows_a_sample
         starts = np.append(0, rows.sum(axis=1).cumsum())
@@ -98,7 +102,7 @@ class Span(NamedTuple):
         for batch in range(len(rows)):
             if (division := self.division(batch)) is not None:
                 own = order[starts[batch] : starts[batch + 1]]
-                own[:] = own[rows_in_data_order(division, rows[batch].tolist())]
+                own[:] = own[rows_in_data_order(division, Reading(rows_a_sample, Per.SAMPLE))]
         return order
 
 

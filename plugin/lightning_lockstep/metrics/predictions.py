@@ -1,19 +1,21 @@
 """Putting all ranks' predictions in the data set's order."""
 
 from array import array
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lockstep.data.data_order import outputs_in_data_order
+from lightning_lockstep.data.data_order import BatchOutputs, outputs_in_data_order
 from lightning_lockstep.data.division import Division
+from lightning_lockstep.data.row_readings import OrderError
 from lightning_lockstep.data.rows import regroup_rows
 
 
 class Prediction(NamedTuple):
     step: int
+    samples: int
     indices: Any
     value: Any
 
@@ -31,14 +33,20 @@ def in_step_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
     return sorted((prediction for rank in everyone for prediction in rank), key=lambda prediction: prediction.step)
 
 
-def unbalanced(predictions: Sequence[Prediction], divisions: Mapping[int, Division]) -> list[Any]:
-    """From predictions `in_step_order`, those that plain batches would have given. `divisions` are by step."""
-    values: list[Any] = []
+def in_data_order(
+    predictions: Sequence[Prediction], divisions: Mapping[int, Division], mention: Callable[[OrderError], None]
+) -> list[Any]:
+    """From predictions `in_step_order`, those that plain batches would have given. `divisions` are by step.
+
+    `mention` is told of a step whose predictions must stay as they are.
+    """
+    batches = []
     for step, group in groupby(predictions, lambda prediction: prediction.step):
-        outputs = [prediction.value for prediction in group]
-        division = divisions.get(step)
-        values += outputs if division is None else outputs_in_data_order(division, outputs, division.plain_counts)
-    return values
+        by_rank = list(group)
+        outputs = [prediction.value for prediction in by_rank]
+        counts = [prediction.samples for prediction in by_rank]
+        batches.append(BatchOutputs(outputs, counts, divisions.get(step)))
+    return list(chain.from_iterable(outputs_in_data_order(batches, mention)))
 
 
 def in_index_order(predictions: Sequence[Prediction]) -> list[Any]:

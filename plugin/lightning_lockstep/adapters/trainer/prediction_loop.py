@@ -14,12 +14,12 @@ from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.bulk import gather_lists
-from lightning_lockstep.data.data_order import OrderError
 from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.loaders import shard_of
+from lightning_lockstep.data.row_readings import OrderError
 from lightning_lockstep.data.same_data import BatchComparison
 from lightning_lockstep.metrics.empty_batches import empty_batch
-from lightning_lockstep.metrics.predictions import Prediction, compact, in_index_order, in_step_order, unbalanced
+from lightning_lockstep.metrics.predictions import Prediction, compact, in_data_order, in_index_order, in_step_order
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _PredictionLoop
@@ -41,7 +41,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
         self._run = run
         self._indices: dict[int, Any] = {}  # of the batch in hand, under its number
         # By loader: the number and the indices of each batch that this rank has kept, and the latest one's samples.
-        self._places: dict[int, list[tuple[int, Any]]] = {}
+        self._places: dict[int, list[tuple[int, int, Any]]] = {}
         self._last_count: dict[int, int] = {}
         self._divisions = defaultdict[int, dict[int, Division]](dict)  # by loader and batch, of the balanced ones
         self._comparisons = defaultdict[int, BatchComparison](partial(BatchComparison, run.context.agreement))
@@ -69,7 +69,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
             if run.engine.is_standing_in:
                 del predictions[kept_predictions:], batch_indices[kept_indices:]
             elif len(predictions) > kept_predictions:
-                self._places.setdefault(dataloader_idx, []).append((batch_idx, plan.indices))
+                self._places.setdefault(dataloader_idx, []).append((batch_idx, plan.count, plan.indices))
                 self._last_count[dataloader_idx] = plan.count
             run.batches.end(reader_to_read_ahead(self))
         finally:
@@ -125,8 +125,8 @@ class PredictionLoop(Subclass, _PredictionLoop):
     def _take_own(self, loader: int, with_indices: bool) -> list[Prediction]:
         values, self._predictions[loader] = self._predictions[loader], []
         return [
-            Prediction(step, compact(indices) if with_indices else None, value)
-            for (step, indices), value in zip(self._places.pop(loader, []), values, strict=True)
+            Prediction(step, samples, compact(indices) if with_indices else None, value)
+            for (step, samples, indices), value in zip(self._places.pop(loader, []), values, strict=True)
         ]
 
     @contextmanager
@@ -156,16 +156,16 @@ class PredictionLoop(Subclass, _PredictionLoop):
         has_one_sample = is_unbatched or getattr(loader, "batch_size", None) == 1
         return empty_batch(self._predictions[index][-1], self._last_count[index], has_one_sample)
 
+    def _mention_lost_order(self, error: OrderError) -> None:
+        self._run.context.notices.once(
+            "prediction order",
+            "The predictions of some balanced batches come rank after rank. They cannot be put in the data's order, "
+            f"since {error}.",
+        )
+
     def _ordered(self, predictions: list[Prediction], by_index: bool, divisions: dict[int, Division]) -> list[Any]:
         if divisions:
-            try:
-                return unbalanced(predictions, divisions)
-            except OrderError as error:
-                self._run.context.notices.once(
-                    "prediction order",
-                    f"The predictions of balanced batches cannot be put in the data's order, since {error}. Within "
-                    "each global batch they come rank after rank. Return one row or list item for each sample.",
-                )
+            return in_data_order(predictions, divisions, self._mention_lost_order)
         if by_index:
             try:
                 return in_index_order(predictions)
