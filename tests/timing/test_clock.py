@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_lockstep.timing import clock as clock_module
-from lightning_lockstep.timing.advice import advise, report
+from lightning_lockstep.timing.advice import Balance, advise, report
 from lightning_lockstep.timing.clock import Collective, Part, StepClock
 from lightning_lockstep.timing.step_times import pool
 
@@ -86,3 +86,16 @@ def test_the_advice_goes_by_the_largest_loss(timed, monkeypatch, capsys, ranks, 
     _, header, *rows, sentence = capsys.readouterr().out.splitlines()
     assert header.split() == ["rank", "data", "forward", "backward", "exchange", "waiting", "update", "other", "total"]
     assert (len(rows), sentence, len(said)) == (len(ranks), advise(times), is_said_unasked)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "balance", "cure"),
+    [
+        ([[FAST] * 4, [SLOW] * 4], Balance.APPLIED, "check that the lengths and batch_cost"),
+        ([[FAST] * 4, [SLOW] * 4], Balance.HELD_BACK, "look at its device"),
+        ([[FAST, SLOW] * 2, [SLOW, FAST] * 2], Balance.APPLIED, "check that the lengths and batch_cost"),
+        ([[FAST, SLOW] * 2, [SLOW, FAST] * 2], Balance.HELD_BACK, "remove what keeps balance_by from balancing"),
+    ],
+)
+def test_the_lengths_are_in_doubt_only_if_the_batches_were_balanced(timed, ranks, balance, cure):
+    assert f", so {cure}" in advise(timed(*ranks), balance)

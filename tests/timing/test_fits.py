@@ -5,16 +5,19 @@ from contextlib import contextmanager
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_lockstep import DataParallelStrategy
 from lightning_lockstep.adapters.patches import Patches
+from lightning_lockstep.adapters.trainer import fit_loop
 from lightning_lockstep.adapters.trainer.timed_loop import time_other_strategy
+from lightning_lockstep.timing.advice import Balance
 from lightning_lockstep.timing.clock import StepClock
 from lightning_lockstep.timing.step_times import pool
 from tests.fabric.loops import launched
 from tests.ranks import run_ranks
-from tests.toys import Toy, trainer
+from tests.toys import Stream, Toy, notices, rank, trainer
 
 EXPECTED = {"data": 2, "forward": 10, "backward": 100, "exchange": 0, "waiting": 0, "update": 1000, "other": 10000}
 NOW = [0.0]
@@ -80,6 +83,45 @@ def fit(model, strategy, **options):
 @pytest.mark.parametrize("kind", [Model, Manual])
 def test_every_rank_gets_all_ranks_times(kind):
     assert run_ranks(lambda: fit(kind(), {}).strategy.step_times) == [[EXPECTED] * 2] * 2
+
+
+def test_a_wait_in_the_users_own_collective_is_no_part_of_forward():
+    class Reduces(Model):
+        def loss(self, ids):
+            waits.append(3 if rank() else 9)
+            dist.all_reduce(torch.ones(1))
+            return super().loss(ids)
+
+    def work():
+        original = dist.Work.wait
+
+        def wait(handle):
+            spend(waits.pop() if waits else 0)  # Only a call's first wait takes time.
+            return original(handle)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist.Work, "wait", wait)
+            return fit(Reduces(), {}).strategy.step_times
+
+    waits = []
+    assert run_ranks(work)[0] == [{**EXPECTED, "exchange": 3, "waiting": 6}, {**EXPECTED, "exchange": 3}]
+
+
+def test_the_advice_is_told_whether_the_training_batches_were_balanced():
+    class Gathers(Toy):
+        def loss(self, ids):
+            self.all_gather(ids)
+            return super().loss(ids)
+
+    def work():
+        told, samples = [], DataLoader(range(8), 2)
+        with pytest.MonkeyPatch.context() as patch, notices():
+            patch.setattr(fit_loop, "report", lambda times, prints_table, balance: told.append(balance))
+            for model, loader in [(Toy(), samples), (Gathers(), samples), (Toy(), DataLoader(Stream([4, 4]), 2))]:
+                trainer({"balance_by": list}).fit(model, loader)
+        return told
+
+    assert run_ranks(work)[0] == [Balance.APPLIED, Balance.HELD_BACK, Balance.HELD_BACK]
 
 
 def test_data_parallel_is_one_rank_and_prints_its_table(capsys):

@@ -116,7 +116,21 @@ class Interception:
         position = _REDUCTIONS.get(name, _GATHERS.get(name))
         has_own_sizes = name == "alltoall_base_" and any(arguments[3:5])
         tensors = [] if position is None or has_own_sizes else tree_leaves(arguments[position])
-        return self._handler(Call(name, group, tensors, arguments, run))
+        call = Call(name, group, tensors, arguments, run)
+        return self._handle_timed(call) if _blocks(name, arguments) else self._handler(call)
+
+    def _handle_timed(self, call: Call) -> Any:
+        """Time a blocking call as a collective, so that a wait for a slower rank does not count as computing."""
+        clock = self._agreement.clock
+        before = clock.meet("a collective of the user's")
+        try:
+            result = self._handler(call)
+            # On the host, torch would wait for the call only after it has left the dispatcher.
+            if not self._agreement.world.defers_collectives:
+                dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+            return result
+        finally:
+            clock.switch(before)
 
     def _run_counted(
         self, name: str, group: dist.ProcessGroup, is_own: bool, run: Callable[..., Any], *arguments: Any

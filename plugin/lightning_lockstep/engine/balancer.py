@@ -13,6 +13,7 @@ from lightning_lockstep.data.lengths import LengthReader
 from lightning_lockstep.data.loaders import has_sampler
 from lightning_lockstep.engine.settings import Settings
 from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.timing.advice import Balance
 
 
 class Balancer:
@@ -21,6 +22,7 @@ class Balancer:
         self._settings = settings
         self._collectives = collectives
         self._notices = notices
+        self._stages_with_lengths: set[Stage] = set()
 
     def lengths_of(self, loader: Any, name: str) -> LoaderLengths | None:
         """None for a loader that is not to be balanced. `name` is for messages."""
@@ -46,7 +48,15 @@ class Balancer:
             tries_first=not (can_restart or self._collectives.has_seen(stage)),
         )
 
+    def of_training(self) -> Balance:
+        if self._reader is None:
+            return Balance.NOT_ASKED
+        has_lengths = Stage.TRAINING in self._stages_with_lengths
+        is_applied = has_lengths and not self._collectives.needs_equal_batches(Stage.TRAINING)
+        return Balance.APPLIED if is_applied else Balance.HELD_BACK
+
     def _obstacle(self, stage: Stage) -> str | None:
+        self._stages_with_lengths.add(stage)  # Only a loader that has lengths asks.
         if not self._collectives.needs_equal_batches(stage):
             return None
         return (

@@ -1,6 +1,7 @@
 """Telling the user where a step's time went, and the one thing to do about it."""
 
 import logging
+from enum import Enum, auto
 
 from lightning_lockstep.timing.clock import Part
 from lightning_lockstep.timing.step_times import StepTimes
@@ -15,17 +16,25 @@ _STEADY_SHARE = 0.8
 _EXPLAINS_WAITING_SHARE = 0.75
 
 
-def report(times: StepTimes, prints_table: bool, is_balanced: bool = False) -> None:
+class Balance(Enum):
+    """What `balance_by` did to the training batches."""
+
+    NOT_ASKED = auto()
+    APPLIED = auto()
+    HELD_BACK = auto()
+
+
+def report(times: StepTimes, prints_table: bool, balance: Balance = Balance.NOT_ASKED) -> None:
     """Call this on one rank at the end of a fit. Unless the table is asked for, it speaks only of a large loss."""
     if prints_table:
-        print(table(times, is_balanced), flush=True)
+        print(table(times, balance), flush=True)
     elif times.steps:
         lost_s = max(_most_s(times, Part.DATA), _most_s(times, Part.WAITING))
         if lost_s > _WORTH_SAYING_SHARE * _step_s(times) and lost_s * times.steps > _WORTH_SAYING_S:
-            log.warning("Lockstep: %s", advise(times, is_balanced))
+            log.warning("Lockstep: %s", advise(times, balance))
 
 
-def table(times: StepTimes, is_balanced: bool = False) -> str:
+def table(times: StepTimes, balance: Balance) -> str:
     if not times.steps:
         return "No training step was timed."
     rows = [["rank", *Part, "total"]]
@@ -34,11 +43,11 @@ def table(times: StepTimes, is_balanced: bool = False) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
     title = f"Milliseconds in a training step, as the mean of {times.steps}:"
-    return "\n".join([title, *lines, advise(times, is_balanced)])
+    return "\n".join([title, *lines, advise(times, balance)])
 
 
-def advise(times: StepTimes, is_balanced: bool = False) -> str:
-    """One sentence on the largest loss of time. `is_balanced` says that `balance_by` was given already."""
+def advise(times: StepTimes, balance: Balance = Balance.NOT_ASKED) -> str:
+    """One sentence on the largest loss of time."""
     step_s = _step_s(times)
     data, waiting, exchange = (_most_s(times, part) / step_s for part in (Part.DATA, Part.WAITING, Part.EXCHANGE))
     if max(data, waiting, exchange) < _WORTH_MENDING_SHARE:
@@ -53,15 +62,21 @@ def advise(times: StepTimes, is_balanced: bool = False) -> str:
         where = f" on rank {loading_s.index(max(loading_s))}" if max(loading_s) > 2 * min(loading_s) else ""
         return f"Loading data takes {data:.0%} of a step{where}, so give the DataLoader more workers with num_workers."
 
+    check_lengths = "check that the lengths and batch_cost describe a sample's work"
     if (share := max(times.slowest_shares)) >= _STEADY_SHARE:
+        if balance is Balance.APPLIED:  # The longest samples always go to the same rank, and so does a wrong cost.
+            cure = f"{check_lengths}, and then look at its device and any work that only it does"
+        else:
+            cure = "look at its device, its samples and any work that only it does"
         return (
             f"Rank {times.slowest_shares.index(share)} is the slowest in {share:.0%} of the steps and others wait for "
-            f"{waiting:.0%} of a step, so look at its device, its samples and any work that only it does."
+            f"{waiting:.0%} of a step, so {cure}."
         )
-    if is_balanced:
-        cure = "check that the lengths and batch_cost describe a sample's work, or use larger batches"
-    else:
-        cure = "if your samples differ in length, pass balance_by to the strategy"
+    cure = {
+        Balance.NOT_ASKED: "if your samples differ in length, pass balance_by to the strategy",
+        Balance.APPLIED: f"{check_lengths}, or use larger batches",
+        Balance.HELD_BACK: "remove what keeps balance_by from balancing the training batches, which its warning names",
+    }[balance]
     return f"The ranks wait for each other in turn for {waiting:.0%} of a step, so {cure}."
 
 

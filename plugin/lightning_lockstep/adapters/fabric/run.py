@@ -97,7 +97,7 @@ class FabricRun:
 
     def close(self) -> None:
         if self.is_open and self.engine.agreement.rank == 0 and not self.engine.agreement.world.failed:
-            report(self.steps.times, self.options.print_step_times, is_balanced=self.options.balance_by is not None)
+            report(self.steps.times, self.options.print_step_times, self.engine.balancer.of_training())
         self.is_open = False
         self._patches.undo()
 

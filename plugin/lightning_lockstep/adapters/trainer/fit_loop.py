@@ -29,9 +29,8 @@ class FitLoop(Subclass, _FitLoop):
         run.batches.vote()
         super().run()
         run.step_times = run.engine.step_times()
-        options = run.context.options
         if run.context.agreement.rank == 0:
-            report(run.step_times, options.print_step_times, is_balanced=options.balance_by is not None)
+            report(run.step_times, run.context.options.print_step_times, run.engine.balancer.of_training())
 
     @override
     def setup_data(self) -> None:
