@@ -50,7 +50,9 @@ def test_a_data_set_is_read_once_unless_it_grows():
         ("lengths", [1, 2], "has 3 samples and 2 lengths"),
         ("lengths", [1, -2, 3], "sample 1 of its Rows is -2"),
         ("lengths", [1, 2, None], "sample 2 of its Rows is missing"),
-        ("lengths", [[1], [2, 3], [4]], "not one number for each sample"),
+        ("lengths", [[1], [2, 3], [4]], "Name a column or an attribute of lengths"),
+        ("lengths", [[1, 2]] * 3, "Name a column or an attribute of lengths"),
+        ("lengths", ["one", "two", "three"], "not one number for each sample"),
     ],
 )
 def test_bad_lengths_are_named(balance_by, lengths, message):

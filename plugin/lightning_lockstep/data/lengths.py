@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from lightning_lockstep.data.columns import ARRAYS
+
 
 class LengthsError(Exception):
     """Its text completes "balance_by cannot balance the loader, since ..."."""
@@ -72,6 +74,11 @@ def _checked(given: Any, dataset: Any) -> np.ndarray:
     kind = type(dataset).__name__
     if given is None:
         raise LengthsError(f"the lengths of its {kind} are None")
+    if _holds_sequences(given):
+        raise LengthsError(
+            f"it finds a sequence for each sample of its {kind}, and not that sequence's length. Name a column or an "
+            "attribute of lengths, or give a function such as `lambda data: [len(x) for x in data['input_ids']]`"
+        )
     try:
         lengths = np.array(given.tolist() if isinstance(given, torch.Tensor) else given, np.float64)
     except (TypeError, ValueError) as error:
@@ -83,3 +90,12 @@ def _checked(given: Any, dataset: Any) -> np.ndarray:
         value = "missing" if np.isnan(lengths[bad[0]]) else f"{lengths[bad[0]]:g}"
         raise LengthsError(f"the length of sample {bad[0]} of its {kind} is {value}, and must be a number from 0 up")
     return lengths
+
+
+def _holds_sequences(given: Any) -> bool:
+    first = given[0] if _is_sequence(given) and len(given) else None
+    return _is_sequence(first)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, ARRAYS) and value.ndim > 0)
