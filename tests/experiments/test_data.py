@@ -125,7 +125,7 @@ def test_labels_are_the_next_tokens_and_rare_words_share_a_number(tmp_path):
 
 
 def test_lines_are_padded_by_batch_and_long_ones_lose_no_token(tmp_path):
-    data = text_data(tmp_path, b"aaaaab\r\n\r\nb\r\nabc\r\ncb", lines=True, context=3)
+    data = text_data(tmp_path, b"aaaaab\r\n\r\n  \t \r\nb\r\nabc\r\ncb", lines=True, context=3)
     assert (data.train_set.lengths, data.test_set.lengths) == ([3, 2, 2], [1])
     inputs, labels = data.collate([data.train_set[index] for index in range(3)])
     assert inputs.tolist() == [[1, 1, 1], [1, 1, 0], [1, 2, 0]]

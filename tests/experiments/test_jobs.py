@@ -14,6 +14,7 @@ from hydra.utils import instantiate
 
 from lightning_lockstep import LockstepStrategy, ParameterServerStrategy
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning, RankFailedError
+from lightning_lockstep.experiments import worker
 from lightning_lockstep.experiments.build import build, build_data, build_model
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.measure import MeasuredBatch, RankFigures, fill_in
@@ -213,6 +214,8 @@ def test_a_built_in_model_is_sized_for_own_data(tmp_path):
         ("+model.colour=red", "unexpected keyword argument 'colour'"),
         ("data=text data.path=absent.txt", "absent.txt does not exist"),
         ("+data.batch_size=3 batch_size=4", "contradicts batch_size=4"),
+        ("strategy=balanced", "Use data=text"),
+        (f"strategy=balanced data=text model=lstm data.path={own.__file__}", r"Add data\.lines=true"),
         ("replicas=0", "replicas=0 cannot be used"),
         ("batch_size=1.5", "batch_size=1.5 cannot be used"),
         ("+trainer.devices=3", "follows from `replicas`"),
@@ -242,6 +245,13 @@ def test_another_ranks_failure_is_given_once(tmp_path):
 
     run_ranks(job)
     assert Result.read(tmp_path).error.count("bad sample") == 1
+
+
+def test_a_refusal_on_another_rank_of_lightnings_ddp_is_one_line(tmp_path, monkeypatch):
+    job = Job.from_hydra(*configure("strategy=lightning_ddp", "batch_size=3"), tmp_path)
+    monkeypatch.setattr(L.pytorch.utilities.rank_zero_only, "rank", 1)
+    with pytest.raises(SystemExit, match=r"^Error on rank 1: strategy=lightning_ddp gives each rank an equal batch"):
+        worker._train(job)
 
 
 def test_another_app_can_use_the_config_groups(tmp_path):

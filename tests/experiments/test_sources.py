@@ -83,6 +83,21 @@ def test_text_for_a_number_is_refused_in_a_file(tmp_path):
         job_of(tmp_path, {MINE: GLOBAL + "trainer: {max_steps: ten}"})
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hardware: cpu", f"`hardware: cpu` in {MINE} .* `- override /hardware: cpu`"),
+        ("comm_hook: fp16", "`- override /comm_hook: fp16`"),
+        ("strategy: dp", "`- override /strategy: dp`"),
+        ("trainer:\n#  max_steps: 5", f"`trainer:` in {MINE} has no keys under it"),
+        ("trainer:\n  max_time: 1:00:00:00", "max_time is the number 216000.* in quotes"),
+    ],
+)
+def test_a_value_that_yaml_reads_otherwise_than_meant_is_refused(tmp_path, text, message):
+    with pytest.raises(ConfigurationError, match=message):
+        job_of(tmp_path, {MINE: GLOBAL + text})
+
+
 def test_an_own_class_keeps_an_argument_that_equals_our_default(tmp_path):
     job = job_of(tmp_path, {MINE: GLOBAL + f"model: {{_target_: {own.__name__}.Regression, lr: 0.001}}"})
     assert job.config["model"] == {"_target_": f"{own.__name__}.Regression", "lr": 0.001}

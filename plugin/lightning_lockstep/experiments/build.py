@@ -12,6 +12,9 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.experiments.data.lines import Lines
+from lightning_lockstep.experiments.data.tensors import InMemory
+from lightning_lockstep.experiments.data.text import Text
 from lightning_lockstep.experiments.job import Job, locate
 from lightning_lockstep.experiments.quiet import quiet_lightning
 
@@ -41,6 +44,18 @@ def build_data(job: Job, batch_size: int) -> LightningDataModule:
         node.setdefault("seed", job.config["seed"])
     seed_everything(job.config["seed"], workers=True, verbose=False)
     return _expect(build(node, "data"), LightningDataModule, "data")
+
+
+def check_lengths(job: Job, data: LightningDataModule) -> None:
+    """Of the built-in data, only lines of text have lengths to balance by."""
+    if job.config["strategy"].get("balance_by") != "lengths" or not isinstance(data, InMemory):
+        return
+    if _is_ours(type(data)) and not isinstance(data.train_set, Lines):
+        fix = "Add data.lines=true" if isinstance(data, Text) else "Use data=text"
+        raise ConfigurationError(
+            f"strategy={job.names['strategy']} divides each batch by its samples' lengths, and those of "
+            f"data={job.names['data']} are all alike. {fix}, or use strategy=ddp."
+        )
 
 
 def build_model(job: Job, data: LightningDataModule) -> LightningModule:

@@ -42,10 +42,11 @@ class Job:
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
         """`hydra` is the config's `hydra` node. Raises ConfigurationError for a value that no job can run with."""
         written = written_by_user(hydra)
-        if epochs := written.get(("trainer", "max_epochs")):  # our default for the data may have overwritten it
-            config = copy.deepcopy(config)
-            config.trainer.max_epochs = epochs.value
         try:
+            keys.check_sections(config, written)
+            if epochs := written.get(("trainer", "max_epochs")):  # our default for the data may have overwritten it
+                config = copy.deepcopy(config)
+                config.trainer.max_epochs = epochs.value
             plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
         except OmegaConfBaseException as error:
             raise ConfigurationError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from None
@@ -176,6 +177,11 @@ class Job:
         for key, instead in _SET_ELSEWHERE.items():
             if key in self.config["trainer"]:
                 raise ConfigurationError(f"trainer.{key} follows from `{instead}`. Set that in its place.")
+        if isinstance(max_time := self.config["trainer"].get("max_time"), int | float):
+            raise ConfigurationError(
+                f"trainer.max_time is the number {max_time}. Give days, hours, minutes and seconds in quotes, as in "
+                '"01:00:00:00". Without quotes, YAML reads 1:00:00:00 as a number in base 60.'
+            )
         if self.replicas % self.nodes:
             raise ConfigurationError(f"replicas={self.replicas} counts all nodes. Give a multiple of {self.nodes}.")
         if self.hardware not in ("cpu", "cuda", "simulated"):
@@ -196,9 +202,13 @@ class Job:
             parse_bytes(self.config["memory_budget"])
 
 
+def own_rank() -> int:
+    return getattr(rank_zero_only, "rank", 0)
+
+
 def is_first_rank() -> bool:
     """A single job's other ranks run the whole command too, and must leave the files and the summary to rank 0."""
-    return getattr(rank_zero_only, "rank", 0) == 0
+    return own_rank() == 0
 
 
 def task_overrides(hydra: Any) -> dict[str, str]:

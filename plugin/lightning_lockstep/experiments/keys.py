@@ -1,4 +1,4 @@
-"""The keys of a job's config: which are missing, which nothing reads, and which hold text in the place of a number."""
+"""The keys of a job's config: which are missing, which nothing reads, and which hold a value of the wrong kind."""
 
 import copy
 import difflib
@@ -15,6 +15,7 @@ from lightning_lockstep.experiments.sources import KeyPath, Setting, leaves
 
 # A job passes all that is under these keys to a class, which refuses what it does not know.
 _ARGUMENTS = ("strategy", "model", "data", "trainer")
+_SECTIONS = (*_ARGUMENTS, "hardware", "comm_hook")
 _REQUIRED = (
     *("replicas", "batch_size", "seed", "warmup_steps", "ckpt_path", "memory_budget", "simulate_memory"),
     *("trainer", "hardware.accelerator", "comm_hook.hook"),
@@ -26,6 +27,25 @@ _NUMBER_WORDS = {"int", "float", "None", "NoneType", "Optional", "Union", "typin
 def missing(config: dict[str, Any]) -> list[str]:
     """The top-level keys that every job needs and this config lacks."""
     return [name for key in _REQUIRED if (name := key.partition(".")[0]) not in config]
+
+
+def check_sections(config: DictConfig, written: dict[KeyPath, Setting]) -> None:
+    """Raise if a single value, or nothing, has taken the place of all the keys of a section such as `trainer`."""
+    for name in _SECTIONS:
+        if name not in config or OmegaConf.is_dict(config[name]):
+            continue
+        value = config[name]
+        setting = written.get((name,))
+        place = f" in {setting.file}" if setting and setting.file else ""
+        if value is None:
+            raise ConfigurationError(
+                f"`{name}:`{place} has no keys under it, which erases all its defaults. Remove that line."
+            )
+        raise ConfigurationError(
+            f"`{name}: {value}`{place} puts a single value in the place of the keys under {name}. To choose one of "
+            f"that group's files, write `- override /{name}: {value}` under `defaults:`, or {name}={value} on the "
+            "command line."
+        )
 
 
 def without_effect(config: DictConfig, hydra: Any, written: dict[KeyPath, Setting]) -> dict[str, str]:

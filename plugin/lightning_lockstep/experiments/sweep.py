@@ -36,7 +36,8 @@ def compare(*overrides: str, folder: str | Path) -> report.Comparison:
     for config, job_folder in zip(configs, folders, strict=True):
         with open_dict(config):
             hydra = config.pop("hydra")
-        _use_fresh_ranks(config.strategy)
+        if isinstance(config.strategy, DictConfig):  # The job refuses anything else.
+            _use_fresh_ranks(config.strategy)
         run_in_sweep(config, hydra, job_folder)
     comparison = _compare(Path(folder), folders)
     report.write(comparison, folder)

@@ -23,6 +23,7 @@ from lightning_lockstep.experiments.build import (
     build_model,
     build_strategy,
     build_trainer,
+    check_lengths,
 )
 from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.global_batch import BatchCheck, batch_size_for_data
@@ -47,6 +48,7 @@ def train(job: Job, tests: bool = True) -> Result:
     for note in result.notes:
         warnings.warn(note, LockstepWarning, stacklevel=1)
     data = build_data(job, batch_size_for_data(job))
+    check_lengths(job, data)
     model = build_model(job, data)
     result.initial_weights = _fingerprint(model)
 

@@ -12,8 +12,9 @@ import threading
 import warnings
 from pathlib import Path
 
+from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.failures import reason, record_failure
-from lightning_lockstep.experiments.job import Job, is_first_rank
+from lightning_lockstep.experiments.job import Job, is_first_rank, own_rank
 from lightning_lockstep.experiments.memory import measure_memory
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, speed_at, train
@@ -53,9 +54,11 @@ def _train(job: Job) -> None:
         result = train(job)
     except Exception as error:
         record_failure(job.blank_result(), job.folder, error)
-        if not is_first_rank():
-            raise
-        os._exit(1)  # an orderly exit would wait for the other ranks
+        if is_first_rank():
+            os._exit(1)  # an orderly exit would wait for the other ranks
+        if isinstance(error, ConfigurationError):  # Its text says what to do, and a traceback adds nothing.
+            sys.exit(f"Error on rank {own_rank()}: {error}")
+        raise
     if is_first_rank():
         result.write(job.folder)
 

@@ -29,8 +29,8 @@ _UNKNOWN = 0
 class Text(InMemory):
     """The file at `path`, or else the help topics that come with Python. The last tenth is the test set.
 
-    With `lines`, each line is a sample of up to `context` tokens, and batches are padded. Without, the text is cut into
-    sequences of exactly `context`. By default the built-in text has lines, and a file does not.
+    With `lines`, each line that is not blank is a sample of up to `context` tokens, and batches are padded. Without,
+    the text is cut into sequences of exactly `context`. By default the built-in text has lines, and a file does not.
 
     Tokens that are too rare for `max_vocabulary` share one number.
     """
@@ -56,7 +56,8 @@ class Text(InMemory):
             raise ConfigurationError(f"data.lines={lines} cannot be used. Give true or false.")
         has_lines = path is None if lines is None else lines
         text = _python_help(has_lines) if path is None else read_text(Path(str(path)).expanduser(), encoding)
-        parts = [_UNITS[unit].findall(part) for part in (text.split("\n") if has_lines else [text])]
+        pieces = [line for line in text.split("\n") if line.strip()] if has_lines else [text]
+        parts = [_UNITS[unit].findall(piece) for piece in pieces]
         common = Counter(chain.from_iterable(parts)).most_common(max_vocabulary - 1)
         numbers = {token: number for number, (token, _) in enumerate(common, start=_UNKNOWN + 1)}
         numbered = [[numbers.get(token, _UNKNOWN) for token in part] for part in parts]
