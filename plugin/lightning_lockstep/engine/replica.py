@@ -24,6 +24,7 @@ from lightning_lockstep.gradients.backward_calls import BackwardCalls
 from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
+from lightning_lockstep.gradients.failures import BackwardFailures
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.rounds import Rounds
@@ -83,6 +84,7 @@ class Replica:
         self.unused = UnusedParameters(settings.unused_parameters, agreement.rank)
         self.rounds = Rounds(agreement, self.reducer, self.unused, has_comm_hook=training.comm_hook is not None)
         self.backward_calls = BackwardCalls(agreement, self.reducer)
+        self.failures = BackwardFailures(agreement, self.reducer)
         self._buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
         self._drift: DriftGuard | None = None
         if self._must_stay_equal and agreement.size > 1:

@@ -234,19 +234,23 @@ class Engine:
         """Run the backward of this rank's share of the loss. If it `syncs`, the ranks then average their gradients."""
         self.phase = Phase.BACKWARD
         before = self.clock.switch(Part.BACKWARD)
-        with self.reducing(totals, window.factor()) if syncs else nullcontext():
-            if share is not None:
-                calls = self.collectives.calls
-                is_idle = self.is_standing_in and not self.batch.calls
-                with self.replica.keeping_only_injected_gradients() if is_idle else nullcontext():
-                    differentiate(share)
-                has_communicated = self.collectives.calls > calls or self.replica.backward_calls.surprises > 0
-                self.replica.rounds.note_backward(has_communicated)
+        try:
+            with self.reducing(totals, window.factor()) if syncs else nullcontext():
+                if share is not None:
+                    self._differentiate(share, differentiate)
+        finally:
+            self.batch.collective_outputs.clear()
+            self.clock.switch(before)
+            self.phase = Phase.FORWARD
         if syncs:
             self.replica.add_back_unoptimized_gradients()
-        self.batch.collective_outputs.clear()
-        self.clock.switch(before)
-        self.phase = Phase.FORWARD
+
+    def _differentiate(self, share: torch.Tensor, differentiate: Callable[[torch.Tensor], object]) -> None:
+        replica, calls = self.replica, self.collectives.calls
+        is_idle = self.is_standing_in and not self.batch.calls
+        with replica.failures.watching(), replica.keeping_only_injected_gradients() if is_idle else nullcontext():
+            differentiate(share)
+        replica.rounds.note_backward(self.collectives.calls > calls or replica.backward_calls.surprises > 0)
 
     def zero_loss(self) -> torch.Tensor:
         """For a rank without a loss. Its backward still joins the collectives in the other ranks' backward."""
@@ -366,6 +370,8 @@ class Engine:
         more: Sequence[RecordContributor] = (),
         reads_random: bool = False,
     ) -> tuple[Header, Parts]:
+        if self.trains:
+            self.replica.failures.settle()
         contributors = [*self.contributors, *more]
         for contributor in contributors:
             fields.update(contributor.outgoing())

@@ -71,6 +71,11 @@ class Reducer:
     def in_backward(self) -> bool:
         return self._arrived is not None
 
+    @property
+    def in_flight(self) -> list[Bucket]:
+        """The buckets that this round's backward has launched so far."""
+        return [bucket for bucket in self.buckets if bucket.launched and self.in_backward]
+
     def track(self, parameters: Mapping[str, torch.Tensor], known_sparse: Iterable[torch.Tensor] = ()) -> None:
         """Add parameters. All ranks call this with the same ones, outside backward."""
         self.arrivals.add(parameters)
@@ -238,6 +243,16 @@ class Reducer:
                 self.buckets = []
                 self._bucket_of = {}
                 self._add_buckets(order)
+
+    @torch.no_grad()
+    def abandon(self) -> None:
+        """End a round whose backward has failed. All ranks call this, with the same buckets in flight."""
+        for bucket in self.in_flight:
+            bucket.sum.complete([], check=False)
+        for bucket in self.buckets:
+            bucket.set_aside.clear()
+            bucket.sum.release()
+        self._arrived = None
 
     def close(self) -> None:
         self._arrived = self._tail_bucket = None

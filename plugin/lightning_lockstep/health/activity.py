@@ -35,6 +35,7 @@ class Activity:
         self.calls_ended = 0
         self.last_call = ""
         self.finished = False
+        self.reason_to_part: str | None = None
         self.device_calls = DeviceCalls()
         self._position: tuple[object, float] = (None, 0.0)  # of the main thread, and since when
         self._collective = (-1, 0.0)  # the handle of the collective last seen, and when it was first seen
@@ -43,6 +44,7 @@ class Activity:
     def status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
         status.device, status.groups_made = self.device_calls.report(), dist.distributed_c10d._world.group_count
+        status.reason_to_part = self.reason_to_part
         if self.finished:
             status.where = self.last_call
             return status

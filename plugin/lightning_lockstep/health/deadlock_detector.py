@@ -52,6 +52,7 @@ class Status:
     groups_made: int = 0
     device: dict[str, device_calls.GroupReport] = field(default_factory=dict)
     still_s: float = 0.0
+    reason_to_part: str | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Status":
@@ -147,7 +148,9 @@ class DeadlockDetector:
 
     def _parted(self, ranks: dict[int, Status], done: set[int]) -> Cause:
         clash = _clash(ranks)
-        if clash or any(status.is_in_hook for rank, status in ranks.items() if rank not in done and status.wait):
+        if reasons := [status.reason_to_part for status in ranks.values() if status.reason_to_part]:
+            advice = reasons[0]
+        elif clash or any(status.is_in_hook for rank, status in ranks.items() if rank not in done and status.wait):
             advice = (
                 "Every rank must make the same collective calls in the same order. Look for one under a condition "
                 "such as `is_global_zero`."

@@ -242,8 +242,9 @@ class LockstepMixin(_Base):
         run = self._fit
         with run.engine.random.common(), run.engine.losses.recorder.paused():
             share, backward = run.begin_backward(closure_loss)
-            self.pre_backward(share)
-            scaled = self.precision_plugin.pre_backward(share, self.lightning_module)
+            with run.engine.replica.failures.watching():
+                self.pre_backward(share)
+                scaled = self.precision_plugin.pre_backward(share, self.lightning_module)
             backward(scaled, lambda loss: self._run_backward(loss, optimizer, *args, **kwargs))
             scaled = self.precision_plugin.post_backward(scaled, self.lightning_module)
             self.post_backward(scaled)

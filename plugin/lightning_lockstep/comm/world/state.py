@@ -184,6 +184,10 @@ class World:
         assert self.cause is not None
         raise self._deliver(self.cause)
 
+    def explain_parting_by(self, reason: str | None) -> None:
+        """Say why this rank may be about to part ways with the others. If it does, the error ends with `reason`."""
+        self._activity.reason_to_part = reason
+
     def report(self, cause: Cause) -> None:
         """End the world on all ranks, unless it has failed or closed already."""
         if not self.closed:
