@@ -17,7 +17,7 @@ DTYPES = {"half": torch.float16, "bfloat": torch.bfloat16, "complex": torch.comp
 
 def arrivals_with(gradients):
     arrivals = Arrivals(lambda index: None)
-    arrivals.add({name: torch.zeros(3, dtype=DTYPES.get(name), requires_grad=True) for name in gradients})
+    arrivals.track({name: torch.zeros(3, dtype=DTYPES.get(name), requires_grad=True) for name in gradients})
     for index, gradient in enumerate(gradients.values()):
         if gradient is not None:
             arrivals.parameters[index].grad = gradient

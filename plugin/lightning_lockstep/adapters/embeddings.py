@@ -27,7 +27,7 @@ def watch_embeddings(module: nn.Module, engine: Engine, patches: Patches, notice
     for layer in layers:
         if (name := names.get(id(layer._parameters.get("weight")))) is None:
             continue
-        engine.shrunk_rows.tables[name] = layer.weight
+        engine.shrunk_rows.layers[name] = layer
         patches.wrap(layer, "forward", partial(forward, name))
         if id(layer.weight) in others:
             notices.once(
@@ -36,5 +36,5 @@ def watch_embeddings(module: nn.Module, engine: Engine, patches: Patches, notice
                 "shrunk that its own rank has looked up, so the result is not exactly one process's. To make it so, "
                 "drop max_norm and call `weight.renorm_` in on_train_batch_end.",
             )
-    if engine.shrunk_rows.tables:
+    if engine.shrunk_rows.layers:
         engine.contributors.append(engine.shrunk_rows)

@@ -57,7 +57,12 @@ class ManualStep:
 
     def begin(self) -> None:
         self._events = 0
+        earlier = self._arrivals.parameters
         self._engine.begin_step()
+        if self._arrivals.parameters is not earlier:
+            new_index = self._arrivals.renumbering(earlier)
+            self._weighted = {new_index[index] for index in self._weighted if index in new_index}
+            self._averaged = {new_index[index] for index in self._averaged if index in new_index}
 
     def begin_backward(self, loss: torch.Tensor, syncs: bool) -> tuple[torch.Tensor, Backward]:
         """Returns the tensor to differentiate in the place of `loss`, and what must go around its backward."""
@@ -166,7 +171,7 @@ class ManualStep:
         agreement, engine, parameters = self._agreement, self._engine, self._arrivals.parameters
         progress = agreement.exchange(Phase.MANUAL, self._events)
         leader = progress.index(max(progress))
-        replication.broadcast(agreement, parameters, leader, Phase.MANUAL)
+        replication.broadcast(agreement, engine.replica.shared_parameters(), leader, Phase.MANUAL)
         own: Any = None
         if agreement.rank == leader:
             states = [owner.state_dict() for owner in stateful]
@@ -178,9 +183,18 @@ class ManualStep:
             engine.committed_step = step
             engine.random.take_common(random_state)  # The leader's optimizers may have drawn from it.
             for owner, its_state in zip(stateful, states, strict=True):
-                owner.load_state_dict(its_state)
+                self._load(owner, its_state)
             for parameter, gradient, is_own in zip(parameters, gradients, self._arrivals.unreduced, strict=True):
                 if not is_own:
                     parameter.grad = None if gradient is None else gradient.to(parameter.device)
         for update in engine.replica.sharded_updates:
             update.resume()
+
+    def _load(self, owner: Any, state: dict[str, Any]) -> None:
+        """An optimizer keeps its state for the parameters that are this rank's own."""
+        if not isinstance(owner, torch.optim.Optimizer):
+            return owner.load_state_dict(state)
+        held = (parameter for group in owner.param_groups for parameter in group["params"])
+        own = {p: owner.state.get(p, {}) for p in held if id(p) not in self._arrivals.index_of}
+        owner.load_state_dict(state)
+        owner.state.update(own)

@@ -25,6 +25,7 @@ from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 from lightning_lockstep.gradients.buffers import BufferSync
 from lightning_lockstep.gradients.comm_hooks import HookTransport, keeps_replicas_equal
 from lightning_lockstep.gradients.failures import BackwardFailures
+from lightning_lockstep.gradients.membership import Membership
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.rounds import Rounds
@@ -72,9 +73,8 @@ class Replica:
         self._hooks_have_run = True
         self._buffer_source = 0
         self._set_aside: dict[torch.Tensor, torch.Tensor] | None = None
-        self._seen: list[tuple[int, list[list[int]]]] | None = None
-        # Holding the parameters keeps Python from using their ids again.
-        self._tracked: dict[int, torch.Tensor] = {id(p): p for p in module.parameters()}
+        self._membership = Membership(agreement, notices, module, settings.sync_at_start, training.begins_at_backward)
+        self._hooked: list[torch.optim.Optimizer] = []
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
         guard = NonFiniteGuard(
@@ -88,8 +88,7 @@ class Replica:
         self._buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
         self._drift: DriftGuard | None = None
         if self._must_stay_equal and agreement.size > 1:
-            arrivals = self.reducer.arrivals
-            self._drift = DriftGuard(agreement, notices, settings.on_drift, module, arrivals, optimizers, catch_up)
+            self._drift = DriftGuard(agreement, notices, settings.on_drift, module, self.reducer, optimizers, catch_up)
 
     def begin_step(self, begins_window: bool) -> None:
         """All ranks call this before each step. It catches up with what hooks have done to the model."""
@@ -164,28 +163,36 @@ class Replica:
         self._set_aside = None
 
     def refresh(self) -> None:
-        """All ranks call this. It takes on any optimizers and parameters that are new."""
-        optimizers = self._optimizers()
-        seen = [(id(o), [list(map(id, group["params"])) for group in o.param_groups]) for o in optimizers]
-        if seen == self._seen and self.reducer.arrivals.parameters:
+        """All ranks call this. It takes on the optimizers and parameters that are new, and lets go of the old."""
+        optimizers, membership = list(self._optimizers()), self._membership
+        are_replaced = optimizers != self._hooked
+        has_changed = are_replaced or membership.is_stale(optimizers)
+        if not (has_changed or (self._hooks_have_run and membership.has_lost_any())):
             return
-        parameters = replication.replicated_parameters(self.module)
-        owned = {id(parameter) for parameter in self.module.parameters()}
-        for number, optimizer in enumerate(optimizers):
-            held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            parameters |= {f"optimizers[{number}][{i}]": p for i, p in enumerate(held) if id(p) not in owned}
-        new = {name: parameter for name, parameter in parameters.items() if id(parameter) not in self._tracked}
-        replication.start_equal(self._agreement, new, "Parameter", copy=self._settings.sync_at_start)
-        self._tracked.update((id(parameter), parameter) for parameter in new.values())
-        self.reducer.track(parameters, sparse.known_sparse(self.module))
-        if [identity for identity, _ in seen] != [identity for identity, _ in self._seen or ()]:
+        for update in self.sharded_updates:
+            update.release()
+        membership.update(optimizers)
+        self.reducer.track(membership.parameters, sparse.known_sparse(self.module))
+        if are_replaced:
             self._drop_update_hooks()
+            self._hooked = optimizers
             for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
                 sharded = self._sharded_update(optimizer)
                 self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._set_phase))
                 if sharded is not None:
                     self.sharded_updates.append(sharded)
-        self._seen = seen
+
+    def hook_new_optimizers(self) -> None:
+        """In automatic optimization the step begins within `optimizer.step`, which is too late to add its hooks."""
+        if not self.training.is_manual and list(self._optimizers()) != self._hooked:
+            self.refresh()
+
+    def shared_parameters(self) -> list[torch.Tensor]:
+        """Those that the ranks keep equal, without the frozen ones that have been found to differ."""
+        arrivals, kept = self.reducer.arrivals, self._drift.kept_apart if self._drift else ()
+        return [
+            parameter for name, parameter in zip(arrivals.names, arrivals.parameters, strict=True) if name not in kept
+        ]
 
     def check_equal(self, when: str) -> None:
         """All ranks call this, and if their weights differ, all do as `on_drift` says."""
@@ -258,7 +265,7 @@ class Replica:
         wish, replicated = self._settings.shard_optimizer, self.reducer.arrivals.index_of
         if wish is False or self._agreement.size == 1:
             return None
-        problem = obstacle(optimizer, replicated)
+        problem = next(filter(None, self._agreement.exchange(Phase.UPDATE, obstacle(optimizer, replicated))), None)
         if not self._must_stay_equal:
             problem = "the communication hook may give each rank a different gradient"
         if wish is True and problem:

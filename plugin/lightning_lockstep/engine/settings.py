@@ -34,6 +34,8 @@ class Training:
     comm_state: object = None
     # The user's step calls backward and the optimizers itself.
     is_manual: bool = False
+    # The engine hears of a step only after its forward, as under Fabric.
+    begins_at_backward: bool = False
     # All BatchNorm layers take their statistics from all ranks.
     syncs_batch_norm: bool = False
     # A loss scaler finds its own overflows, and leaves those steps out.

@@ -149,6 +149,7 @@ class Engine:
     @contextmanager
     def update(self) -> Iterator[None]:
         """Around `optimizer.step`, whose hooks leave out a step that is not finite and run the sharded update."""
+        self.replica.hook_new_optimizers()
         before = self.clock.switch(Part.UPDATE)
         try:
             with self.random.common(), self.losses.recorder.paused():

@@ -1,6 +1,6 @@
 """Noticing which parameters have received a gradient."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -25,14 +25,23 @@ class Arrivals:
         self._handles: list[RemovableHandle] = []
         self._accumulators: dict[int, object] = {}
 
-    def add(self, parameters: Mapping[str, torch.Tensor]) -> None:
+    def track(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Let go of the earlier parameters, and number these anew. `index_of` stays the same object."""
+        unreduced = {identity for identity, index in self.index_of.items() if self.unreduced[index]}
+        self.close()
+        self.names, self.parameters = [], []
+        self.index_of.clear()
         for name, parameter in parameters.items():
             if id(parameter) not in self.index_of and (parameter.is_floating_point() or parameter.is_complex()):
                 self.index_of[id(parameter)] = len(self.parameters)
                 self.names.append(name)
                 self.parameters.append(parameter)
-                self.unreduced.append(0)
                 self._handles.append(self._hook(len(self.parameters) - 1))
+        self.unreduced = bytearray(identity in unreduced for identity in self.index_of)
+
+    def renumbering(self, earlier: Sequence[torch.Tensor]) -> dict[int, int]:
+        """For the `parameters` of before a `track`: the new index of each that has stayed, by its old one."""
+        return {old: self.index_of[id(p)] for old, p in enumerate(earlier) if id(p) in self.index_of}
 
     def trainable(self) -> bytes:
         return bytes([parameter.requires_grad for parameter in self.parameters])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +24,7 @@ class ShrunkRows:
     """
 
     def __init__(self, agreement: Agreement) -> None:
-        self.tables: dict[str, torch.Tensor] = {}  # the same on all ranks
+        self.layers: dict[str, nn.Embedding | nn.EmbeddingBag] = {}  # by the table's name, the same on all ranks
         self._agreement = agreement
         self._shrunk: dict[str, list[torch.Tensor]] = {}
 
@@ -31,7 +32,7 @@ class ShrunkRows:
         """Around the forward of the table's layer, which in a subclass may compute the indices for itself."""
 
         def look_up(indices: torch.Tensor, call: Callable[[], Any]) -> Any:
-            table = self.tables[name].data
+            table = self.layers[name].weight.data
             rows = (indices.values() if indices.is_nested else indices).unique().long()
             rows = rows[(rows >= 0) & (rows < len(table))]  # the layer has its own error for the others
             before = table[rows]
@@ -42,7 +43,7 @@ class ShrunkRows:
                 self._shrunk.setdefault(name, []).append(rows)
             return result
 
-        return _Lookups(self.tables[name], look_up)
+        return _Lookups(self.layers[name].weight, look_up)
 
     def outgoing(self) -> Fields:
         return {_ROWS: self._own_rows()} if self._shrunk else {}
@@ -53,18 +54,18 @@ class ShrunkRows:
 
     def share(self) -> None:
         """All ranks call this where no record is due. It has an exchange of its own if there are tables."""
-        if self.tables:
+        if self.layers:
             self._take(self._agreement.gather_objects(str(_ROWS.name), self._own_rows()))
 
     def _own_rows(self) -> Rows:
         numbers = {name: torch.cat(rows).unique() for name, rows in self._shrunk.items()}
-        return {name: (rows, self.tables[name].data[rows]) for name, rows in numbers.items()}
+        return {name: (rows, self.layers[name].weight.data[rows]) for name, rows in numbers.items()}
 
     def _take(self, everyone: list[Rows]) -> None:
         self._shrunk = {}
         for theirs in reversed(everyone):  # If several ranks shrank a row, the lowest one's value is kept.
             for name, (rows, values) in theirs.items():
-                table = self.tables[name].data  # This bypasses the version counter, since backward may follow.
+                table = self.layers[name].weight.data  # This bypasses the version counter, since backward may follow.
                 table[rows.to(table.device)] = values.to(table.device)
 
 

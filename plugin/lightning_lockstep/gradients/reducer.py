@@ -40,7 +40,8 @@ class Reducer:
     accumulates, and the next round includes what it left.
 
     The first round shows which parameters get gradients and in what order, and the buckets are laid out again to
-    match. After that they are only added to, since communication hooks keep state by bucket index.
+    match. After that they are only added to, since communication hooks keep state by a bucket's number. When the
+    parameters themselves change, the buckets are made anew under numbers that no hook has seen.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Reducer:
         self._caps_bytes = caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
         self._sparse: set[int] = set()
+        self._trained: set[int] = set()
         self._laid_out = False
+        self._first_bucket_number = 0
         # For each pattern of `requires_grad` (a GAN has two), the parameters that have had gradients under it.
         self._used_under: dict[bytes, bytes] = {}
         # Reentrant checkpointing makes a gradient arrive several times in one backward.
@@ -77,10 +80,22 @@ class Reducer:
         return [bucket for bucket in self.buckets if bucket.launched and self.in_backward]
 
     def track(self, parameters: Mapping[str, torch.Tensor], known_sparse: Iterable[torch.Tensor] = ()) -> None:
-        """Add parameters. All ranks call this with the same ones, outside backward."""
-        self.arrivals.add(parameters)
-        self._sparse.update(self.arrivals.index_of[id(p)] for p in known_sparse if id(p) in self.arrivals.index_of)
+        """Reduce these parameters from now on, and no others. All ranks call this with the same, outside backward."""
+        earlier = self.arrivals.parameters
+        self.arrivals.track(parameters)
+        index_of, new_index = self.arrivals.index_of, self.arrivals.renumbering(earlier)
+        self._sparse = {new_index[index] for index in self._sparse if index in new_index}
+        self._sparse.update(index_of[id(p)] for p in known_sparse if id(p) in index_of)
+        self._most_arrivals = {new_index[index]: n for index, n in self._most_arrivals.items() if index in new_index}
+        self._trained = {new_index[index] for index in self._trained if index in new_index}
         self._used_under.clear()
+        self._first_bucket_number += len(self.buckets)
+        self._lay_out([new_index[index] for bucket in self.buckets for index in bucket.members if index in new_index])
+
+    def is_trained(self, index: int) -> bool:
+        """Whether a parameter requires a gradient and, unless no round has shown that yet, has ever had one."""
+        has_had_one = index in self._trained or index in self._sparse or not self._laid_out
+        return has_had_one and self.arrivals.parameters[index].requires_grad
 
     def accumulate(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         """Add a gradient that was computed without filling `.grad`, as if backward had produced it."""
@@ -234,15 +249,14 @@ class Reducer:
         if known is None and len(self._used_under) >= _REMEMBERED_PATTERNS:
             del self._used_under[next(iter(self._used_under))]
         self._used_under[trainable] = dense if known is None else union([known, dense])
+        self._trained.update(index for index, flag in enumerate(dense) if flag)
         if not self._laid_out:
             self._laid_out = True
             seen = [index for report in reports for index in report.order]
             order = [index for index in dict.fromkeys([*seen, *reversed(range(len(dense)))]) if dense[index]]
             wanted = assign(self.arrivals.parameters, order, self._caps_bytes)
             if [set(members) for members in wanted] != [set(bucket.members) for bucket in self.buckets]:
-                self.buckets = []
-                self._bucket_of = {}
-                self._add_buckets(order)
+                self._lay_out(order)
 
     @torch.no_grad()
     def abandon(self) -> None:
@@ -255,12 +269,10 @@ class Reducer:
         self._arrived = None
 
     def close(self) -> None:
-        self._arrived = self._tail_bucket = None
+        self._arrived = None
         self.arrivals.close()
         self.transport.close()
-        self.buckets = []
-        self._queue = []
-        self._bucket_of = {}
+        self._lay_out([])
 
     def _on_arrival(self, index: int) -> None:
         arrived = self._arrived
@@ -285,7 +297,7 @@ class Reducer:
     def _launch(self, bucket: Bucket) -> None:
         self._fill(bucket)
         if isinstance(bucket.sum, HookedSum):
-            bucket.sum.launch(self.buckets.index(bucket), is_last=not self._queue)
+            bucket.sum.launch(self._first_bucket_number + self.buckets.index(bucket), is_last=not self._queue)
         else:
             bucket.sum.launch()
 
@@ -314,6 +326,13 @@ class Reducer:
             [] if self._laid_out else list(arrived),
         )
         return bytes(dense), report if any(report) else None
+
+    def _lay_out(self, order: Iterable[int]) -> None:
+        self.buckets = []
+        self._queue = []
+        self._bucket_of = {}
+        self._tail_bucket = None
+        self._add_buckets(order)
 
     def _add_buckets(self, order: Iterable[int]) -> None:
         parameters = self.arrivals.parameters

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import ReplicaMismatchError
 from lightning_lockstep.gradients import drift, replication
-from lightning_lockstep.gradients.arrivals import Arrivals
+from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.optim.resync import copy_settings, copy_state
 
@@ -28,6 +28,8 @@ class DriftGuard:
     what is still to be shared, and returns whether some ranks have drawn more from the common random stream than
     others. A difference is then no drift, and all take rank 0's weights, since its stream is one process's. That holds
     until the next update is over, since what was drawn may still be on its way to the weights.
+
+    A parameter that no rank trains may differ, as an average does that only rank 0 updates. `kept_apart` names those.
     """
 
     def __init__(
@@ -36,15 +38,17 @@ class DriftGuard:
         notices: Notices,
         mode: str,
         module: nn.Module,
-        arrivals: Arrivals,
+        reducer: Reducer,
         optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
         catch_up: Callable[[], bool],
     ) -> None:
+        self.kept_apart: set[str] = set()
         self._agreement = agreement
         self._notices = notices
         self._mode = mode
         self._module = module
-        self._arrivals = arrivals
+        self._reducer = reducer
+        self._arrivals = reducer.arrivals
         self._optimizers = optimizers
         self._catch_up = catch_up
         self._updates_begun = 0
@@ -84,7 +88,15 @@ class DriftGuard:
                 copy_settings(self._agreement, optimizer, self._arrivals.index_of, when)
         drew_unevenly = self._updates_begun <= self._last_uneven_update
         parameters = self._parameters(with_new_layers=drew_unevenly)
-        differing = drift.differences(self._agreement.exchange(when, drift.describe(parameters)))
+        trained = {name for index, name in enumerate(self._arrivals.names) if self._reducer.is_trained(index)}
+        descriptions, everyones = zip(
+            *self._agreement.exchange(when, (drift.describe(parameters), trained)), strict=True
+        )
+        differing, trained = drift.differences(descriptions), trained.union(*everyones)
+        self.kept_apart -= trained
+        if not drew_unevenly and self._mode != "resync":
+            self._keep_apart({name: rank for name, rank in differing.items() if name not in trained})
+        differing = {name: rank for name, rank in differing.items() if name not in self.kept_apart}
         if not differing:
             return False
         if drew_unevenly:
@@ -118,6 +130,16 @@ class DriftGuard:
                 if id(parameter) not in self._arrivals.index_of and parameter.is_floating_point():
                     found[name] = parameter
         return {name: p for name, p in found.items() if not (nn.parameter.is_lazy(p) or p.is_meta)}
+
+    def _keep_apart(self, frozen: dict[str, int]) -> None:
+        self.kept_apart.update(frozen)
+        for name, rank in list(frozen.items())[:1]:
+            self._notices.once(
+                "frozen drift",
+                f"The parameter '{name}', which is not being trained, differs between rank 0 and rank {rank}. Each "
+                "rank keeps its own, and checkpoints hold rank 0's. A step that reads it is not one process's, so "
+                f"for that make the same edit on all ranks. {_IGNORING}",
+            )
 
     def _report_drift(self, when: str, drifted: dict[str, int]) -> None:
         name, rank = next(iter(drifted.items()))

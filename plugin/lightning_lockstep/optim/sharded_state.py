@@ -81,6 +81,8 @@ class ShardedState:
 
     def __init__(self, agreement: Agreement, parameters: Sequence[torch.Tensor], pieces: Sequence[Piece]) -> None:
         self._agreement, self._parameters = agreement, parameters
+        # The user may resize a parameter, and then read the state that it had in order to resize that too.
+        self._layouts = [(parameter.shape, parameter.stride()) for parameter in parameters]
         self._mine = [piece for piece in pieces if piece.owner == agreement.rank]
         self._published: dict[tuple[int, str], torch.Tensor] = {}
         # By entry, so that a segment is freed once all that lay in it has been dropped or replaced.
@@ -187,8 +189,8 @@ class ShardedState:
 
     def _add_up(self, index: int, key: str, dtype: torch.dtype, pieces: list[Piece]) -> torch.Tensor:
         """Join the ranks' pieces of one tensor by a sum. Each byte has one owner, and the others give a zero for it."""
-        parameter = self._parameters[index]
-        flat = torch.zeros(parameter.numel(), dtype=dtype, device=parameter.device)
+        shape, _ = self._layouts[index]
+        flat = torch.zeros(shape.numel(), dtype=dtype, device=self._parameters[index].device)
         copy_all([flat[piece.start : piece.stop] for piece in pieces], [piece.state[key] for piece in pieces])
         with self._agreement.calling("weights", _READING) as group:
             dist.all_reduce(flat.view(torch.uint8), group=group)
@@ -202,7 +204,7 @@ class ShardedState:
                 whole[parameter][key] = values.reshape(()).to("cpu" if to_host else self._scalar_device(key), copy=True)
             else:
                 copy = values.to("cpu" if to_host else parameter.device, copy=True)
-                whole[parameter][key] = copy.as_strided(parameter.shape, parameter.stride())
+                whole[parameter][key] = copy.as_strided(*self._layouts[index])
         for parameter, rest in self._unsharded.items():
             whole[parameter].update({key: value for key, value in rest.items() if key not in whole[parameter]})
         return whole

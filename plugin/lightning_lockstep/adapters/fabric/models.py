@@ -2,12 +2,13 @@
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.engine.replica import start_equal
@@ -30,9 +31,10 @@ class Models:
         self._agreement = engine.agreement
         self._options = options
         self._notices = notices
-        self._training = Training(is_manual=True, has_scaler=has_scaler)
+        self._training = Training(is_manual=True, begins_at_backward=True, has_scaler=has_scaler)
         self._known_modules: list[weakref.ref[nn.Module]] = []
         self._known_optimizers: list[weakref.ref[Optimizer]] = []
+        self._shapes = WeakIdKeyDictionary()  # of the parameters that have been made equal
         self._modules: list[nn.Module] = []
         self.optimizers: list[Optimizer] = []
         self._blocked: list[nn.Module] = []
@@ -41,6 +43,7 @@ class Models:
     def add_module(self, module: nn.Module) -> None:
         """All ranks call this, and get rank 0's weights."""
         start_equal(self._agreement, self._notices, self._options, module)
+        self._note_shapes(module.parameters())
         self._known_modules.append(weakref.ref(module))
         self._engine.losses.recorder.watch(module)
 
@@ -48,11 +51,15 @@ class Models:
         return [module for known in self._known_modules if (module := known()) is not None]
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        """All ranks call this. It may hold parameters of no model, which the first forward must find equal too."""
-        owned = {id(p) for module in self.modules() for p in module.parameters()}
-        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        others = {f"optimizer[{index}]": p for index, p in enumerate(held) if id(p) not in owned}
-        replication.start_equal(self._agreement, others, "Parameter", self._options.sync_at_start)
+        """All ranks call this. A model's parameters that are new or resized since its setup get rank 0's values."""
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        new = {
+            name: parameter
+            for name, parameter in replication.replicated_parameters(_as_one(self._alive(self._known_modules))).items()
+            if id(parameter) in held and self._shapes.get(parameter) != parameter.size()
+        }
+        replication.start_equal(self._agreement, new, "Parameter", self._options.sync_at_start)
+        self._note_shapes(new.values())
         self._known_optimizers.append(weakref.ref(optimizer))
 
     def start_training(self) -> None:
@@ -90,10 +97,14 @@ class Models:
         others = (module for module in self._modules if module not in self._blocked)
         return bool(self._blocked) and not any(p.requires_grad for module in others for p in module.parameters())
 
+    def _note_shapes(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            self._shapes[parameter] = parameter.size()
+
     def _alive(self, known: list[weakref.ref[T]]) -> list[T]:
         """All ranks call this, and get the objects that no rank has dropped."""
         found = [each() for each in known]
-        everyone = self._agreement.exchange("the first backward", [each is not None for each in found])
+        everyone = self._agreement.exchange("setting up training", [each is not None for each in found])
         flags = map(all, zip(*everyone, strict=True))
         return [each for each, is_alive in zip(found, flags, strict=True) if is_alive and each is not None]
 
