@@ -44,6 +44,30 @@ class Normalised(Logged):
         return self.second(self.middle(self.first(super().hidden(ids).view(-1, 2, 2))).tanh()).flatten(1)
 
 
+class Unsynced(Logged):
+    """Its BatchNorm layers see only the data, so their running statistics can be one process's."""
+
+    def build(self):
+        self.norm, self.other = nn.BatchNorm1d(1), nn.BatchNorm1d(1, momentum=0.3)
+
+    def hidden(self, ids):
+        x = torch.stack([ids, ids % 3], dim=1).unsqueeze(1).to(self.body.weight.dtype)
+        for layer in (self.norm, self.other, self.norm):
+            layer(x := x + x.sin())
+        return super().hidden(ids)
+
+
+class Penalised(Normalised):
+    def loss(self, ids):
+        hidden = Logged.hidden(self, ids).view(-1, 2, 2)
+        energy = self.head(self.second(self.middle(self.first(hidden)).tanh()).flatten(1)).tanh()
+        (force,) = torch.autograd.grad(energy.sum(), hidden, create_graph=True)
+        return (force - hidden).square().mean() + energy.square().mean()
+
+    def validation_step(self, ids, index):
+        self.log("validation", super().loss(ids), batch_size=len(ids))
+
+
 class Converted(Normalised):
     norm_class = nn.SyncBatchNorm
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.gpu import simulator
 from tests.gpu.hardware import Hardware
-from tests.gpu.models import ByTokens, Converted, Logged, Normalised, WithAdam
+from tests.gpu.models import ByTokens, Converted, Logged, Normalised, Unsynced, WithAdam
 from tests.toys import ONE_PARAMETER_A_BUCKET, loader, reducer_of
 
 pytestmark = pytest.mark.simulated_gpu
@@ -65,6 +65,7 @@ def test_no_wait_for_the_device_three_exchanges_and_overlap():
             "scaler": count(hardware, Fused().float(), plugins=[scaler]),
             "sharded": count(hardware, WithAdam(), {"shard_optimizer": True}),
             "sync BatchNorm": count(hardware, Normalised(), sync_batchnorm=True),
+            "running statistics": count(hardware, Unsynced()),
         }
         return {name: (c.waits, c.exchanges, c.late_buckets) for name, c in counters.items()}
 

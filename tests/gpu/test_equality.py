@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from lightning_lockstep import gather
 from lightning_lockstep.errors import NonFiniteGradientError
 from tests.gpu.hardware import Hardware
-from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, WithAdam, state_of
+from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, Penalised, Unsynced, WithAdam, state_of
 from tests.toys import ONE_PARAMETER_A_BUCKET, assert_all_equal, loader, notices, rank
 
 pytestmark = pytest.mark.timeout(360)  # one job runs many fits
@@ -115,6 +115,8 @@ SCENARIOS = {
     "sync BatchNorm": Scenario(Normalised, ONE_PARAMETER_A_BUCKET, SYNCED),
     "sync BatchNorm used twice": Scenario(TwoViews, ONE_PARAMETER_A_BUCKET, SYNCED, left_over=-1),
     "sync BatchNorm and a branch": Scenario(Branching, ONE_PARAMETER_A_BUCKET, SYNCED),
+    "sync BatchNorm under a penalty": Scenario(Penalised, ONE_PARAMETER_A_BUCKET, SYNCED),
+    "running statistics": Scenario(Unsynced, left_over=2),
     "the user's SyncBatchNorm": Scenario(Converted, ONE_PARAMETER_A_BUCKET),
 }
 

@@ -41,11 +41,11 @@ def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices
         if not layer.training:
             return original(input)
         engine.collectives.announce()
+        ranks = batch_norm.Ranks(agreement, not engine.is_standing_in, engine.collectives.note_output)
         with engine.losses.recorder.paused():  # These statistics are all ranks' already.
             if agreement.world.defers_collectives:
-                return _fused_forward(engine, layer, original, input)
-            counts = not engine.is_standing_in
-            return batch_norm.normalise(layer, input, agreement, counts, engine.collectives.note_output)
+                return _fused_forward(engine, layer, original, input, ranks)
+            return batch_norm.normalise(layer, input, ranks)
 
     for layer in module.modules() if agreement.size > 1 else ():
         if isinstance(layer, nn.SyncBatchNorm):
@@ -56,15 +56,20 @@ def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices
             continue
         if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
             patches.wrap(layer, "forward", partial(forward, layer))
+            engine.statistics.synced.add(layer)
         else:
             notices.once(
                 "batch norm",
-                f"{type(layer).__name__} has a forward of its own, so its statistics are not synced across ranks.",
+                f"{type(layer).__name__} has a forward of its own, so it normalises by each rank's own samples.",
             )
 
 
 def _fused_forward(
-    engine: Engine, layer: _BatchNorm, original: Callable[..., torch.Tensor], input: torch.Tensor
+    engine: Engine,
+    layer: _BatchNorm,
+    original: Callable[..., torch.Tensor],
+    input: torch.Tensor,
+    ranks: batch_norm.Ranks,
 ) -> torch.Tensor:
     """The user's own SyncBatchNorm runs as it is, except on a batch in which it would count a stand-in's samples."""
     agreement, counts = engine.agreement, engine.batch.plan.counts
@@ -75,7 +80,7 @@ def _fused_forward(
         with agreement.calling("batch norm", batch_norm.NAME):
             output = original(input)
     else:
-        output = fused_batch_norm.normalise(layer, input, agreement, not engine.is_standing_in)
+        output = fused_batch_norm.normalise(layer, input, ranks)
     if output.grad_fn is not None:
         if engine.trains:  # Under Fabric that begins with the first backward.
             engine.replica.backward_calls.expect(layer, output.grad_fn)

@@ -29,6 +29,7 @@ from lightning_lockstep.gradients.membership import Membership
 from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
 from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.rounds import Rounds
+from lightning_lockstep.gradients.running_statistics import RunningStatistics
 from lightning_lockstep.gradients.unused import UnusedParameters
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.optim.drift_guard import DriftGuard
@@ -38,12 +39,11 @@ from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
 _UPDATE = "sharded update"
 
 
-def start_equal(agreement: Agreement, notices: Notices, settings: Settings, module: nn.Module) -> None:
+def start_equal(agreement: Agreement, settings: Settings, module: nn.Module) -> None:
     """All ranks call this before a module's first batch, and get rank 0's parameters and buffers."""
     replication.start_equal(agreement, replication.replicated_parameters(module), "Parameter", settings.sync_at_start)
     if settings.sync_buffers_at_start:
-        buffers = BufferSync(agreement, module, notices).buffers()
-        replication.start_equal(agreement, buffers, "Buffer", settings.sync_at_start)
+        replication.start_equal(agreement, replication.replicated_buffers(module), "Buffer", settings.sync_at_start)
 
 
 class Replica:
@@ -59,6 +59,7 @@ class Replica:
         optimizers: Callable[[], Sequence[torch.optim.Optimizer]],
         set_phase: Callable[[Phase], None],
         catch_up: Callable[[], bool],
+        statistics: RunningStatistics,
     ) -> None:
         self.module = module
         self.training = training
@@ -85,7 +86,9 @@ class Replica:
         self.rounds = Rounds(agreement, self.reducer, self.unused, has_comm_hook=training.comm_hook is not None)
         self.backward_calls = BackwardCalls(agreement, self.reducer)
         self.failures = BackwardFailures(agreement, self.reducer)
-        self._buffers = BufferSync(agreement, module, notices) if settings.sync_buffers and agreement.size > 1 else None
+        self._buffers: BufferSync | None = None
+        if settings.sync_buffers and agreement.size > 1:
+            self._buffers = BufferSync(agreement, module, notices, statistics)
         self._drift: DriftGuard | None = None
         if self._must_stay_equal and agreement.size > 1:
             self._drift = DriftGuard(agreement, notices, settings.on_drift, module, self.reducer, optimizers, catch_up)

@@ -37,6 +37,7 @@ from lightning_lockstep.engine.replica import Replica
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.rounds import any_ranks_flags, flags_field
+from lightning_lockstep.gradients.running_statistics import RunningStatistics, Samples
 from lightning_lockstep.health.notices import Notices
 from lightning_lockstep.losses.step_loss import LocalLoss, StepLosses
 from lightning_lockstep.losses.weighting import Window
@@ -72,7 +73,8 @@ class Engine:
         self.random = RandomStreams(agreement)
         self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
         self.shrunk_rows = ShrunkRows(agreement)
-        self.contributors: list[RecordContributor] = []
+        self.statistics = RunningStatistics(agreement, self._running_samples)
+        self.contributors: list[RecordContributor] = [self.statistics]
         self._outer_clock = agreement.clock  # A hook may call another Trainer.
         self.clock = StepClock(agreement.world.device)
         agreement.clock = self.clock
@@ -192,8 +194,10 @@ class Engine:
     def forward(self) -> Iterator[None]:
         """Around the user's step."""
         before = self.clock.switch(Part.FORWARD)
+        self.statistics.begin_step()
         with self.random.own(), self.replica.graphs_split_at_buckets():
             yield
+        self.statistics.end_step()
         self.clock.switch(before)
 
     def exchange_totals(self, loss: LocalLoss, window: Window, fields: Fields, phase: Phase = Phase.TOTALS) -> Totals:
@@ -274,7 +278,15 @@ class Engine:
     def train(self, module: nn.Module, optimizers: Callable[[], Sequence[Any]], training: Training) -> None:
         """All ranks call this before their first training batch, with replicas that are equal."""
         self.replica = Replica(
-            self.agreement, self._notices, self._settings, training, module, optimizers, self.set_phase, self._catch_up
+            self.agreement,
+            self._notices,
+            self._settings,
+            training,
+            module,
+            optimizers,
+            self.set_phase,
+            self._catch_up,
+            self.statistics,
         )
         self.trains = True
         self.replica.refresh()
@@ -310,6 +322,7 @@ class Engine:
         self.losses.recorder.close()
         self.collectives.close()
         self.gatherer.close()
+        self.statistics.watch([])
         if self.trains:
             self.replica.close()
 
@@ -334,6 +347,7 @@ class Engine:
         """End a batch without an exchange. All ranks must do so, or none."""
         self.in_batch = False
         self.phase = Phase.LOAD
+        self.statistics.forget()
 
     def set_phase(self, phase: Phase) -> None:
         """The optimizers' hooks call this when the weights are about to change, and when they have.
@@ -397,6 +411,9 @@ class Engine:
         have_parted = self.random.have_parted
         self.random.have_parted = False
         return have_parted
+
+    def _running_samples(self) -> Samples | None:
+        return Samples(self.running_plan.rows, not self.batch.is_standing_in) if self.in_batch else None
 
     def _batch_in_hand(self) -> Batch | None:
         return self.batch if self.in_batch else None

@@ -1,7 +1,7 @@
 """BatchNorm over the samples of all ranks, from ordinary tensor operations and with batches of any sizes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,26 +24,45 @@ def _stack_ranks(agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack(rows)
 
 
+class Ranks(NamedTuple):
+    """How one call of a layer reaches the other ranks.
+
+    A rank whose samples are not `counted` takes part without moving the statistics. `note_output` receives each tensor
+    through which gradients pass between ranks.
+    """
+
+    agreement: Agreement
+    counted: bool
+    note_output: Callable[[torch.Tensor], None]
+
+
 class _StackRanks(torch.autograd.Function):
+    """Its backward is made of itself, so it has derivatives of any order."""
+
     @staticmethod
-    def forward(context: Any, agreement: Agreement, tensor: torch.Tensor) -> torch.Tensor:
-        context.agreement = agreement
-        return _stack_ranks(agreement, tensor)
+    def forward(context: Any, ranks: Ranks, tensor: torch.Tensor) -> torch.Tensor:
+        context.ranks = ranks
+        return _stack_ranks(ranks.agreement, tensor if ranks.counted else torch.zeros_like(tensor))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, _stack_ranks(context.agreement, gradient)[:, context.agreement.rank].sum(0)
+        ranks = context.ranks
+        everyone = _StackRanks.apply(ranks, gradient)
+        ranks.note_output(everyone)
+        return None, everyone[:, ranks.agreement.rank].sum(0) * ranks.counted
 
 
-def normalise(
-    layer: _BatchNorm, x: torch.Tensor, agreement: Agreement, counted: bool, note_output: Callable[[torch.Tensor], None]
-) -> torch.Tensor:
-    """`layer`'s forward in training, with the statistics of all ranks, which all call this.
-
-    A rank whose samples are not `counted` takes part without moving them. `note_output` receives the tensor through
-    which gradients pass between ranks.
-    """
+def normalise(layer: _BatchNorm, x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """`layer`'s forward in training, with the statistics of all ranks, which all call this."""
     layer._check_input_dim(x)
+    everyone = stack_statistics(x, ranks)
+    if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
+        raise too_few_values(int(total))
+    return normalise_by(x, *pool_statistics(everyone, layer), layer.weight, layer.bias, layer.eps)
+
+
+def stack_statistics(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """All ranks call this, and get each rank's means, variances and counts by channel."""
     values = x.to(torch.promote_types(x.dtype, torch.float32))
     dimensions = [0, *range(2, x.dim())]
     count = x.numel() // x.shape[1]
@@ -51,21 +70,25 @@ def normalise(
         variance, mean = torch.var_mean(values, dimensions, correction=0)
     else:
         variance = mean = values.sum(dimensions)
-    everyone = _StackRanks.apply(
-        agreement, torch.stack([mean, variance, torch.full_like(mean, count if counted else 0)])
-    )
-    note_output(everyone)
+    everyone = _StackRanks.apply(ranks, torch.stack([mean, variance, torch.full_like(mean, count)]))
+    ranks.note_output(everyone)
+    return everyone
 
-    if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
-        raise too_few_values(int(total))
-    mean, variance = pool_statistics(layer, everyone)
 
+def normalise_by(
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
     shape = [1, -1] + [1] * (x.dim() - 2)
-    gain = torch.rsqrt(variance + layer.eps)
-    if layer.weight is not None:
-        gain = gain * layer.weight
-    result = (values - mean.view(shape)) * gain.view(shape)
-    return (result if layer.bias is None else result + layer.bias.view(shape)).to(x.dtype)
+    gain = torch.rsqrt(variance + eps)
+    if weight is not None:
+        gain = gain * weight
+    result = (x - mean.view(shape)) * gain.view(shape)
+    return (result if bias is None else result + bias.view(shape)).to(x.dtype)
 
 
 def mention_unsynced(module: nn.Module, notices: Notices) -> None:
@@ -75,8 +98,8 @@ def mention_unsynced(module: nn.Module, notices: Notices) -> None:
         if is_plain and (layer.training or layer.running_mean is None):
             notices.once(
                 "batch norm",
-                "BatchNorm sees only each rank's samples, as under ddp. For one process's result, pass "
-                "sync_batchnorm=True.",
+                "In training, BatchNorm normalises by each rank's own samples, as under ddp. For one process's result, "
+                "pass sync_batchnorm=True.",
             )
 
 
@@ -87,13 +110,13 @@ def too_few_values(total: int) -> LockstepError:
     )
 
 
-def pool_statistics(layer: _BatchNorm, everyone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and variance from each rank's means, variances and counts. They go into the running statistics too."""
+def pool_statistics(everyone: torch.Tensor, layer: _BatchNorm | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and variance from each rank's means, variances and counts. They go into `layer`'s running ones too."""
     means, variances, counts = everyone[:, 0], everyone[:, 1], everyone[:, 2].detach()
     total = counts.sum(0)
     mean = (means * counts).sum(0) / total
     variance = ((variances + (means - mean).square()) * counts).sum(0) / total
-    if layer.track_running_stats and layer.running_mean is not None:
+    if layer is not None and layer.track_running_stats and layer.running_mean is not None:
         _update_running_statistics(layer, mean.detach(), variance.detach() * total / (total - 1).clamp(min=1))
     return mean, variance
 

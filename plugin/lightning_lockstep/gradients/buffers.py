@@ -1,4 +1,4 @@
-"""Giving all ranks one rank's buffers before each step, as DDP does."""
+"""Giving all ranks one rank's buffers before each step, as DDP does, except for what `RunningStatistics` pools."""
 
 import zlib
 from itertools import accumulate
@@ -14,6 +14,8 @@ from lightning_lockstep.comm.flat import copy_all
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Fields, Parts, checksum_field, checksums_differ
 from lightning_lockstep.gradients import drift, replication
+from lightning_lockstep.gradients.batch_norm_layers import BUFFERS
+from lightning_lockstep.gradients.running_statistics import RunningStatistics
 from lightning_lockstep.health.notices import Notices
 
 _WORD_BYTES = 4  # A record's float64 holds 32 bits exactly.
@@ -34,7 +36,10 @@ class BufferSync:
     A checksum in the same record shows whether a rank is about to lose what it wrote, and the user is then told.
     """
 
-    def __init__(self, agreement: Agreement, module: nn.Module, notices: Notices) -> None:
+    def __init__(
+        self, agreement: Agreement, module: nn.Module, notices: Notices, statistics: RunningStatistics
+    ) -> None:
+        self._statistics = statistics
         self._agreement = agreement
         self._module = module
         self._notices = notices
@@ -131,19 +136,34 @@ class BufferSync:
 
     def _agree(self, source: int) -> None:
         self._find_tables()
-        buffers = self.buffers()
-        self._description = _describe(buffers)
-        first, *others = map(dict, self._agreement.exchange(Phase.BUFFERS, self._description))
-        self._common = [
+        buffers, layers = self.buffers(), self._statistics.poolable(self._module)
+        own = _describe(buffers), {prefix: _is_always_pooled(layer) for prefix, layer in layers.items()}
+        descriptions, pooled, are_pending = zip(
+            *self._agreement.exchange(Phase.BUFFERS, (*own, self._statistics.is_pending)), strict=True
+        )
+        first, *others = map(dict, descriptions)
+        common = dict.fromkeys(
             name
             for name, kind in first.items()
             if kind is not None and all(theirs.get(name) == kind for theirs in others)
-        ]
-        quiet = self._reported | _batch_norm_statistics(self._module)
+        )
+        statistics = _batch_norm_statistics(self._module)
+        # Under Fabric the first sync of an epoch comes after a forward, whose statistics must not be overwritten.
+        unpooled = statistics if any(are_pending) else ()
+        sent = [buffers[name] for name in common if name not in unpooled]
+        replication.broadcast(self._agreement, sent, source, Phase.BUFFERS)
+
+        prefixes = [p for p in pooled[0] if p + BUFFERS[0] in common and all(p in theirs for theirs in pooled)]
+        if not any(are_pending):
+            self._statistics.watch([layers[prefix] for prefix in prefixes])
+        left_out = {p for p in prefixes if self._statistics.watches(layers[p]) and all(theirs[p] for theirs in pooled)}
+        self._tables = [(prefix, table) for prefix, table in self._tables if prefix not in left_out]
+        buffers = self.buffers()
+        self._description = _describe(buffers)
+        self._common = [name for name in common if name in buffers]
+        quiet = self._reported | statistics
         self._watched = [place for place, name in enumerate(self._common) if name not in quiet]
-        common = [buffers[name] for name in self._common]
-        replication.broadcast(self._agreement, common, source, Phase.BUFFERS)
-        self._lay_out(common)
+        self._lay_out([buffers[name] for name in self._common])
 
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
@@ -174,14 +194,19 @@ def _describe(buffers: dict[str, torch.Tensor]) -> list[Any]:
     ]
 
 
+def _is_always_pooled(layer: _BatchNorm) -> bool:
+    """Whether pooling keeps all of the layer's buffers equal, so that they need not travel after each batch."""
+    return layer.training and type(layer).forward is _BatchNorm.forward and len(layer._buffers) == len(BUFFERS)
+
+
 def _is_plain(buffer: torch.Tensor) -> bool:
     return buffer.layout is torch.strided and not buffer.is_meta
 
 
 def _batch_norm_statistics(module: nn.Module) -> set[str]:
-    """These differ by rank unless the layer is synced, of which `batch_norm.mention_unsynced` tells the user."""
+    """These differ by rank until they are pooled."""
     paths = (f"{path}." if path else "" for path, layer in module.named_modules() if isinstance(layer, _BatchNorm))
-    return {path + name for path in paths for name in ("running_mean", "running_var", "num_batches_tracked")}
+    return {path + name for path in paths for name in BUFFERS}
 
 
 class BufferCopy:

@@ -1,7 +1,7 @@
 """Errors in backward that the user's code catches.
 
-A rank's samples cannot be left out by then: they are in the loss's totals, and some of its gradients may be in the sums.
-So the ranks go on only if all have failed at the same point. Otherwise they part ways, and the error is the cause.
+A rank's samples cannot be left out by then: they are in the loss's totals, and some of its gradients may be in the
+sums. So the ranks go on only if all have failed at the same point. Otherwise they part ways, and name the error.
 """
 
 from collections.abc import Iterator

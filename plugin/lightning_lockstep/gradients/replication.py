@@ -29,6 +29,11 @@ def replicated_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: p for name, p in module.named_parameters() if id(p) not in ignored}
 
 
+def replicated_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    names = ignored_names(module)
+    return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in names}
+
+
 def start_equal(agreement: Agreement, tensors: Mapping[str, torch.Tensor], kind: str, copy: bool = True) -> None:
     """All ranks call this. It refuses tensors whose names, shapes or dtypes differ, then gives all rank 0's values."""
     for name, tensor in tensors.items():

@@ -16,7 +16,6 @@ from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients import replication
-from lightning_lockstep.health.notices import Notices
 
 T = TypeVar("T")
 
@@ -26,11 +25,10 @@ class Models:
     when the next is set up.
     """
 
-    def __init__(self, engine: Engine, options: Options, notices: Notices, has_scaler: bool) -> None:
+    def __init__(self, engine: Engine, options: Options, has_scaler: bool) -> None:
         self._engine = engine
         self._agreement = engine.agreement
         self._options = options
-        self._notices = notices
         self._training = Training(is_manual=True, begins_at_backward=True, has_scaler=has_scaler)
         self._known_modules: list[weakref.ref[nn.Module]] = []
         self._known_optimizers: list[weakref.ref[Optimizer]] = []
@@ -42,10 +40,13 @@ class Models:
 
     def add_module(self, module: nn.Module) -> None:
         """All ranks call this, and get rank 0's weights."""
-        start_equal(self._agreement, self._notices, self._options, module)
+        start_equal(self._agreement, self._options, module)
         self._note_shapes(module.parameters())
         self._known_modules.append(weakref.ref(module))
         self._engine.losses.recorder.watch(module)
+        if self._options.sync_buffers and self._agreement.size > 1:  # The first forward comes before any other chance.
+            statistics = self._engine.statistics
+            statistics.watch(list(statistics.poolable(_as_one(self._alive(self._known_modules))).values()))
 
     def modules(self) -> list[nn.Module]:
         return [module for known in self._known_modules if (module := known()) is not None]

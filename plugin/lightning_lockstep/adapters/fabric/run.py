@@ -48,7 +48,7 @@ class FabricRun:
         self.is_open = True
         self.engine = engine = Engine(agreement, options, self.notices)
         engine.collectives.is_in_users_loop = True
-        self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
+        self.models = Models(engine, options, getattr(strategy.precision, "scaler", None) is not None)
         self.steps = Steps(engine, self.models, self.notices)
         self.all_gather = PaddedAllGather(
             agreement, engine.collectives, self.notices, lambda value: getattr(value, "requires_grad", False)

@@ -59,6 +59,8 @@ class Steps:
         if not held.looks_like_training:
             self.stop_recording()
         self._engine.clock.switch(Part.FORWARD)
+        with self._recorder.paused():
+            self._engine.statistics.begin_step()
         if self._recorder.tape is not None:
             with self._recorder.paused():
                 self._recorder.tape.add_batch(held.batch, held.plan)
@@ -174,6 +176,7 @@ class Steps:
         may_train = module.training and torch.is_grad_enabled() and self._models.may_train
         if may_train and self._engine.phase is not Phase.BACKWARD:
             self._engine.clock.switch(Part.FORWARD)
+            self._engine.statistics.begin_step()
             self._record(is_batch_known=False)
 
     def _started(self) -> ManualStep:

@@ -111,7 +111,7 @@ class TrainerRun:
     def start_equal(self) -> None:
         """Call this once the model is on its device, and before optimizers copy any of it."""
         context = self.context
-        start_equal(context.agreement, context.notices, context.options, context.module)
+        start_equal(context.agreement, context.options, context.module)
 
     def begin(self, syncs_batch_norm: bool) -> None:
         """Call this once the optimizers exist."""

@@ -18,6 +18,7 @@ class Snapshot:
         self._device = context.agreement.world.device
         self._restore_metrics = metrics.snapshot()
         self._buffers = BufferCopy(context.module)
+        self._statistics = context.engine.statistics
         self._logs = logs
         self._held = logs.held.copy()
         with self._streams.own():
@@ -27,6 +28,7 @@ class Snapshot:
         """This can be called any number of times."""
         self._restore_metrics()
         self._buffers.restore()
+        self._statistics.forget()
         self._logs.held = self._held.copy()
         with self._streams.own():
             randomness.restore(self._random_state, self._device)

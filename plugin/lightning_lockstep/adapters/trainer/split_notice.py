@@ -38,6 +38,6 @@ class SplitNotice:
         if context.trainer.state.fn == "fit" and any(isinstance(layer, _BatchNorm) for layer in layers):
             context.notices.once(
                 "split batch norm",
-                "In a training batch that is split, BatchNorm takes its statistics from each part, so the result is "
+                "In a training batch that is split, BatchNorm normalises each part by itself, so the result is "
                 "not that of the whole batch. GroupNorm and LayerNorm have no such limit.",
             )

@@ -172,6 +172,7 @@ class Splitting:
         with self._in_part(run):
             output = step.run(batch, *step.more)
             end_part()
+            self._engine.statistics.end_part()
             if step.stage is Stage.TRAINING:
                 self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed one.
                 loss, local = self._read_loss(output, batch, run)

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from lightning_lockstep.losses.calls import Call, name_of
 from lightning_lockstep.losses.recording.tape import Tape
@@ -231,12 +229,6 @@ def running_eagerly() -> Iterator[None]:
 def _with_default_stance(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with torch.compiler.set_stance("default"):
         return compiled(*args, **kwargs)
-
-
-def keep_from_compiler(function: Callable[..., Any], with_callees: bool) -> None:
-    """The compiler may trace through it, but does not compile it when eager code within a compiled step calls it."""
-    callees = FrameAction.SKIP if with_callees else FrameAction.DEFAULT
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
 
 
 def _as_a_mode_gets_them(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from lightning_lockstep.losses.recording.compiled import keep_from_compiler
+from lightning_lockstep.compiler import keep_from_compiler
 
 _CALL = "_compiled_call_impl"  # Torch calls this in the place of a module's hooks and `forward`.
 _HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"

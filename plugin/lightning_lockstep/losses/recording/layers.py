@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from lightning_lockstep.compiler import keep_from_compiler
 from lightning_lockstep.losses.calls import leaves_in
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.recording import outputs
-from lightning_lockstep.losses.recording.compiled import keep_from_compiler
 from lightning_lockstep.losses.recording.gates import Gate
 from lightning_lockstep.losses.recording.outputs import Kind, KnownOutput, Source
 from lightning_lockstep.losses.recording.tape import Tape

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.overrides import TorchFunctionMode
 
+from lightning_lockstep.compiler import keep_from_compiler
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.losses.calls import leaves_in
 from lightning_lockstep.losses.guesses.batch_axis import BatchSizes
 from lightning_lockstep.losses.guesses.clues import Clues
-from lightning_lockstep.losses.recording.compiled import CompiledCalls, keep_from_compiler, running_eagerly
+from lightning_lockstep.losses.recording.compiled import CompiledCalls, running_eagerly
 from lightning_lockstep.losses.recording.layers import Layers
 from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.sites import Site
