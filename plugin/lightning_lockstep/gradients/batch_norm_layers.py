@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -57,40 +59,65 @@ keep_from_compiler(WatchedCall.__call__, with_callees=False)
 
 
 class LayerBuffers:
-    """The running statistics of several layers, end to end."""
+    """The running statistics of several layers, end to end. Their values may be written at any point of a step."""
 
     def __init__(self, layers: Sequence[_BatchNorm], device: torch.device) -> None:
         self._tensors = _buffers_of(layers)
-        self._shapes = list(map(Tensor.size, self._tensors))
         self._moments, self.counters = self._tensors[: 2 * len(layers)], self._tensors[2 * len(layers) :]
-        lengths = [len(tensor) for tensor in self._moments]
-        self.pooling = Pooling(lengths[: len(layers)], device)
-        # Values are written through these, since cutting a new tensor into views would cost more than all the rest.
-        dtype = self._moments[0].dtype if len({tensor.dtype for tensor in self._moments}) == 1 else torch.float64
-        with torch.inference_mode(False):
-            self._flat_moments = torch.empty(sum(lengths), dtype=dtype, device=device)
-            self._flat_counters = torch.empty(len(layers), dtype=torch.int64, device=device)
-            self._moment_views, self._counter_views = self._flat_moments.split(lengths), self._flat_counters.unbind()
+        self._lengths = [len(tensor) for tensor in self._moments]
+        self._is_on_cpu = device.type == "cpu"
+        self.pooling = Pooling(self._lengths[: len(layers)], device)
+
+    @staticmethod
+    def of(layers: Sequence[_BatchNorm], device: torch.device) -> "LayerBuffers":
+        is_plain = all(tensor.is_cpu and tensor.dtype != torch.bfloat16 for tensor in _buffers_of(layers))
+        return (_NumPyBuffers if is_plain else LayerBuffers)(layers, device)
 
     def are_those_of(self, layers: Sequence[_BatchNorm]) -> bool:
         tensors = _buffers_of(layers)
         are_same = len(tensors) == len(self._tensors) and all(map(operator.is_, tensors, self._tensors))
-        return are_same and list(map(Tensor.size, tensors)) == self._shapes
+        return are_same and list(map(Tensor.numel, self._moments)) == self._lengths
 
     def versions(self) -> list[int]:
         """They tell the host which counters have changed, without a look at the device."""
         return [counter._version for counter in self.counters]
 
     def read(self) -> Statistics:
-        return Statistics(torch.cat(self._moments).double().view(2, -1), torch.stack(self.counters).double())
+        values = torch.cat(self._moments).double().view(2, -1), torch.stack(self.counters).double()
+        return Statistics(*(each.numpy() if self._is_on_cpu else each for each in values))
 
     def write(self, statistics: Statistics) -> None:
-        """This bypasses the version counters, since the step's graph holds the buffers."""
-        self._flat_moments.copy_(statistics.moments.view(-1))
-        self._flat_counters.copy_(statistics.counters)
-        copy_all([tensor.data for tensor in self._moments], self._moment_views)
-        copy_all([tensor.data for tensor in self.counters], self._counter_views)
+        """It bypasses the version counters, since the step's graph holds the buffers."""
+        moments, counters = map(torch.as_tensor, statistics)
+        if len(dtypes := {tensor.dtype for tensor in self._moments}) == 1:  # One kernel can then copy all.
+            moments = moments.to(*dtypes)
+        copy_all([tensor.data for tensor in self._moments], moments.view(-1).split(self._lengths))
+        copy_all([tensor.data for tensor in self.counters], counters.long().unbind())
+
+
+class _NumPyBuffers(LayerBuffers):
+    """Goes through arrays that share the buffers' memory, which is several times as fast."""
+
+    def __init__(self, layers: Sequence[_BatchNorm], device: torch.device) -> None:
+        super().__init__(layers, device)
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._arrays = [tensor.numpy().reshape(-1) for tensor in self._tensors]
+        self._places = [slice(*edges) for edges in pairwise(accumulate(map(len, self._arrays), initial=0))]
+        self._counters_start = sum(self._lengths)
+
+    def are_those_of(self, layers: Sequence[_BatchNorm]) -> bool:
+        return super().are_those_of(layers) and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def read(self) -> Statistics:
+        flat = np.concatenate(self._arrays, dtype=np.float64)
+        return Statistics(flat[: self._counters_start].reshape(2, -1), flat[self._counters_start :])
+
+    def write(self, statistics: Statistics) -> None:
+        flat = np.concatenate(statistics, axis=None)
+        for array, place in zip(self._arrays, self._places, strict=True):
+            array[:] = flat[place]
 
 
 def _buffers_of(layers: Sequence[_BatchNorm]) -> list[Any]:
-    return [layer._buffers.get(name) for name in BUFFERS for layer in layers]
+    tables = [layer._buffers for layer in layers]
+    return [table.get(name) for name in BUFFERS for table in tables]

@@ -78,6 +78,8 @@ class BufferSync:
         buffers = self.buffers()
         if _describe(buffers) != self._description:
             return {_CHANGED: ()}
+        if not self._common:
+            return {}
         self._in_hand = [buffers[name] for name in self._common]
         is_source, compares = self._agreement.rank == source, self._checksum_is_due() and not is_standing_in
         fields: dict[Field, Any] = {}
@@ -98,6 +100,8 @@ class BufferSync:
         if _CHANGED.name in parts or checksums_differ(parts, _CHECKSUM):
             self._report_lost_updates(is_standing_in)
             self._agree(source)
+        elif not buffers:
+            return
         elif self._field is None:
             replication.broadcast(self._agreement, buffers, source, Phase.BUFFERS)
         elif self._agreement.rank != source:

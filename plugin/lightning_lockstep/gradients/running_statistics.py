@@ -10,11 +10,9 @@ many values for each sample as when the step last ran eagerly.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -24,7 +22,7 @@ from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Fields, Parts
 from lightning_lockstep.compiler import keep_from_compiler
 from lightning_lockstep.gradients import replication
 from lightning_lockstep.gradients.batch_norm_layers import BUFFERS, LayerBuffers, WatchedCall, has_buffers
-from lightning_lockstep.gradients.batch_norm_pooling import CUMULATIVE, Statistics
+from lightning_lockstep.gradients.batch_norm_pooling import CUMULATIVE, Array, Statistics
 
 _NAME = "running statistics"
 # The record must stay small. Calls beyond the last pass share it, and are pooled as if they were one.
@@ -58,7 +56,7 @@ class RunningStatistics:
         self._start: Statistics | None = None  # before the first pass
         self._latest: Statistics | None = None  # before this pass
         self._versions: list[int] = []  # of the counters, before this pass
-        self._passes: list[tuple[Tensor, Statistics]] = []  # each with its terms, and its change on this rank
+        self._passes: list[tuple[Array, Statistics]] = []  # each with its terms, and its change on this rank
         self._next_pass = 0
 
     @property
@@ -82,6 +80,7 @@ class RunningStatistics:
         if list(layers) == self._layers:
             return
         self.forget()
+        self._buffers = LayerBuffers.of(layers, self._world.device)
         for layer in self._layers:
             WatchedCall.remove(layer)
         self._layers = list(layers)
@@ -123,11 +122,7 @@ class RunningStatistics:
     def outgoing(self) -> Fields:
         if self._calls or self._has_unseen_calls():
             self._end_pass()
-        on_device = self._world.defers_collectives
-        return {
-            self._field(number): Weighted(terms) if on_device else terms.cpu().numpy()
-            for number, (terms, _) in enumerate(self._passes)
-        }
+        return {self._field(number): self._for_record(terms) for number, (terms, _) in enumerate(self._passes)}
 
     def incoming(self, parts: Parts) -> None:
         if (_NAME, 0) not in parts or (self._start is None and not self._open()):
@@ -135,12 +130,8 @@ class RunningStatistics:
         running, number = self._start, 0
         assert running is not None
         while given := [part.value for part in parts.get((_NAME, number), ()) if part.field == self._field(number)]:
-            if self._world.defers_collectives:
-                sums = given[0].weighted_sum
-            else:
-                sums = torch.from_numpy(np.sum(given, 0)).to(self._world.device)
             own_change = self._passes[number][1] if number < len(self._passes) else None
-            running = self._buffers.pooling.update(running, sums, own_change)
+            running = self._buffers.pooling.update(running, self._sum_of(given), own_change)
             number += 1
         self._world.note_input()
         self._buffers.write(running)
@@ -150,40 +141,40 @@ class RunningStatistics:
             self._unseen = unseen
 
     def _note_call(self, index: int, layer: _BatchNorm, x: Tensor) -> None:
-        samples = self._samples()
-        if samples is None or (self._start is None and not self._open()):
+        if self._start is None and (self._samples() is None or not self._open()):
             return
         counter = layer._buffers["num_batches_tracked"]
         if counter is not self._buffers.counters[index]:  # `torch.func.functional_call` has put another there.
             return
-        self._unseen.pop(index, None)
         if counter._version != self._versions[index]:
+            self._unseen.pop(index, None)
             most = max(_FEWEST_PASSES, min(_MOST_PASSES, 2 * MOST_NUMBERS // self._buffers.pooling.size))
             if self._next_pass + 1 < most:
                 self._end_pass()
-        count = x.numel() // layer.num_features
-        self._calls[index] = count, layer.momentum
-        self._per_sample[index] = count / (samples.rows or 1)
+        self._calls[index] = x.numel() // layer.num_features, layer.momentum
 
     def _has_unseen_calls(self) -> bool:
         return bool(self._unseen) and self._start is not None and self._buffers.versions() != self._versions
 
     def _open(self) -> bool:
         """Returns False if there are no layers, or they have left the device or stopped tracking."""
+        if not self._layers:
+            return False
         if not self._buffers.are_those_of(self._layers):
             if not all(has_buffers(layer, self._world.device) for layer in self._layers):
                 return False
-            self._buffers = LayerBuffers(self._layers, self._world.device)
-        if self._layers:
-            self._start = self._latest = self._buffers.read()
-            self._versions = self._buffers.versions()
-        return bool(self._layers)
+            self._buffers = LayerBuffers.of(self._layers, self._world.device)
+        self._start = self._latest = self._buffers.read()
+        self._versions = self._buffers.versions()
+        return True
 
     def _end_pass(self) -> None:
-        samples, before, layers = self._samples(), self._latest, self._layers
+        samples, before, layers = self._samples() or Samples(rows=0, are_own=False), self._latest, self._layers
         assert before is not None
+        self._per_sample |= {index: count / (samples.rows or 1) for index, (count, _) in self._calls.items()}
+        self._unseen = {index: n for index, n in self._unseen.items() if index not in self._calls}
         counts, momenta = [0.0] * len(layers), [0.0] * len(layers)
-        if samples is not None and samples.are_own:
+        if samples.are_own:
             unseen = {i: (n * samples.rows, layers[i].momentum) for i, n in self._unseen.items() if layers[i].training}
             for index, (count, momentum) in (unseen | self._calls).items():
                 counts[index] = count
@@ -191,13 +182,22 @@ class RunningStatistics:
         self._calls = {}
         self._latest = self._buffers.read()
         self._versions = self._buffers.versions()
-        change = self._latest.since(before)
-        terms = self._buffers.pooling.terms(before, change, counts, momenta)
+        terms, change = self._buffers.pooling.terms(before, self._latest, counts, momenta)
         if self._next_pass < len(self._passes):
             self._passes[self._next_pass] = self._passes[self._next_pass][0] + terms, change
         else:
             self._passes.append((terms, change))
         self._next_pass += 1
+
+    def _for_record(self, terms: Array) -> Any:
+        if self._world.defers_collectives:
+            return Weighted(terms)
+        return terms.cpu().numpy() if isinstance(terms, Tensor) else terms
+
+    def _sum_of(self, given: list[Any]) -> Array:
+        if self._world.defers_collectives:
+            return given[0].weighted_sum
+        return self._buffers.pooling.on_device(sum(given[1:], given[0]))
 
     def _field(self, number: int) -> Field:
         on_device = self._world.defers_collectives  # There a field has a weight too.
