@@ -163,6 +163,22 @@ def test_a_compiled_model_is_pooled_too_and_stays_one_graph():
     assert graphs == (1, 1)
 
 
+def test_a_layer_that_is_added_in_mid_epoch_is_pooled_or_synced():
+    class Adds(Once):
+        def on_train_batch_end(self, outputs, ids, index):
+            if index == 1:
+                self.norm = nn.BatchNorm1d(3).double()
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def work():
+        synced = fitted(Adds(), loader(15), sync_batchnorm=True)
+        return after_fit(Adds(), loader(15), {}), synced
+
+    pooled, synced = zip(*run_ranks(work), strict=True)
+    assert_all_equal(pooled, after_fit(Adds(), loader(15, 4), "auto"))
+    assert_all_equal(synced, fitted(Adds(), loader(15, 4), "auto"), 1e-8)
+
+
 def test_the_first_rank_may_be_the_one_that_stands_in():
     by_rank = run_ranks(lambda: after_fit(Once(), DataLoader(Stream([2, 5]), batch_size=2), {}))
     plain(oracle := Once(), [[0, 1, 2, 3], [4, 5], [6]] * 2)

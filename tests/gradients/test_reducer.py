@@ -183,7 +183,7 @@ def test_weights_are_one_process_s(size, transport, has_many_buckets):
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("buckets", [{}, ONE_PARAMETER_A_BUCKET], ids=["one bucket", "many buckets"])
-def test_weights_buffers_and_what_hooks_see_are_ddp_s(size, buckets):
+def test_weights_and_what_hooks_see_are_ddp_s_and_statistics_cover_all_samples(size, buckets):
     class Normalised(Toy):
         def build(self):
             self.norm = nn.BatchNorm1d(4)
@@ -206,7 +206,9 @@ def test_weights_buffers_and_what_hooks_see_are_ddp_s(size, buckets):
         theirs.forward = theirs.loss
         wrapped, optimizer = DistributedDataParallel(theirs), theirs.configure_optimizers()
         theirs.on_train_start()
+        on_whole_batches = nn.BatchNorm1d(4).double()
         for step, batch in enumerate(loader(12 * size, 3 * size)):
+            on_whole_batches(Toy.hidden(theirs, batch))
             with wrapped.no_sync() if step % 2 == 0 else torch.enable_grad():
                 (wrapped(batch.chunk(size)[rank()]) / 2).backward()
             theirs.on_after_backward()
@@ -214,7 +216,7 @@ def test_weights_buffers_and_what_hooks_see_are_ddp_s(size, buckets):
                 optimizer.step()
                 optimizer.zero_grad()
         torch.testing.assert_close(ours.after_backward, theirs.after_backward)
-        return weights(ours), weights(theirs), ours.norm.running_var, theirs.norm.running_var
+        return weights(ours), weights(theirs), ours.norm.running_var, on_whole_batches.running_var
 
     results = run_ranks(train, size)
     assert_all_equal([result[0] for result in results], results[0][1])

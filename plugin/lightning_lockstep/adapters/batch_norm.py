@@ -52,7 +52,7 @@ def sync_batch_norm(module: nn.Module, engine: Engine, patches: Patches, notices
             wanted = layer.process_group in (None, dist.group.WORLD)
         else:
             wanted = all_layers and isinstance(layer, _BatchNorm)
-        if not wanted:
+        if not wanted or layer in engine.statistics.synced:
             continue
         if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
             patches.wrap(layer, "forward", partial(forward, layer))

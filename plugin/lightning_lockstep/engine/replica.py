@@ -97,10 +97,12 @@ class Replica:
         """All ranks call this before each step. It catches up with what hooks have done to the model."""
         self.refresh()
         if self._hooks_have_run:
+            if self.training.sync_batch_norm is not None:
+                self.training.sync_batch_norm()
+            elif self._agreement.size > 1:
+                batch_norm.mention_unsynced(self.module, self._notices)
             self.sync_buffers()
             self._hooks_have_run = False
-            if self._agreement.size > 1 and not self.training.syncs_batch_norm:
-                batch_norm.mention_unsynced(self.module, self._notices)
         if self._drift is not None:
             self._drift.before_step(begins_window)
         self.backward_calls.reset()
@@ -175,6 +177,7 @@ class Replica:
         for update in self.sharded_updates:
             update.release()
         membership.update(optimizers)
+        self._hooks_have_run = True  # New parameters may have come with new layers.
         self.reducer.track(membership.parameters, sparse.known_sparse(self.module))
         if are_replaced:
             self._drop_update_hooks()

@@ -36,8 +36,8 @@ class Training:
     is_manual: bool = False
     # The engine hears of a step only after its forward, as under Fabric.
     begins_at_backward: bool = False
-    # All BatchNorm layers take their statistics from all ranks.
-    syncs_batch_norm: bool = False
+    # Has all BatchNorm layers normalise by all ranks' samples. It is called again when layers may have been added.
+    sync_batch_norm: Callable[[], None] | None = None
     # A loss scaler finds its own overflows, and leaves those steps out.
     has_scaler: bool = False
     # The loop may change `.grad` between backward and the update.

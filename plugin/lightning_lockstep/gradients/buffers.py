@@ -44,7 +44,7 @@ class BufferSync:
         self._module = module
         self._notices = notices
         self._ignored = replication.ignored_names(module)
-        self._find_tables()
+        self._tables: list[tuple[str, dict[str, torch.Tensor | None]]] = []
         self._description: list[Any] = []
         self._common: list[str] = []
         self._in_hand: list[torch.Tensor] = []

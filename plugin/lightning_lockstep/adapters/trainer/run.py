@@ -204,8 +204,11 @@ class TrainerRun:
 
     def _begin_fit(self, syncs_batch_norm: bool) -> None:
         context, patches, trainer = self.context, self.context.patches, self.context.trainer
-        sync_batch_norm(context.module, self.engine, patches, context.notices, syncs_batch_norm)
-        self.engine.train(context.module, self._optimizers, _describe_training(context, syncs_batch_norm))
+        sync = partial(sync_batch_norm, context.module, self.engine, patches, context.notices, syncs_batch_norm)
+        sync()
+        self.engine.train(
+            context.module, self._optimizers, _describe_training(context, sync if syncs_batch_norm else None)
+        )
         epoch_loop = trainer.fit_loop.epoch_loop
         patches.subclass(trainer.fit_loop, FitLoop, self)
         patches.subclass(epoch_loop, TrainingLoop, self)
@@ -250,7 +253,7 @@ def _describe_balanced(plan: BatchPlan) -> str:
     )
 
 
-def _describe_training(context: Context, syncs_batch_norm: bool) -> Training:
+def _describe_training(context: Context, sync_layers: Callable[[], None] | None) -> Training:
     trainer, module, strategy = context.trainer, context.module, context.trainer.strategy
     is_overridden, callbacks = context.lightning.is_overridden, context.lightning.callbacks
     has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
@@ -264,7 +267,7 @@ def _describe_training(context: Context, syncs_batch_norm: bool) -> Training:
         comm_wrapper=strategy._ddp_comm_wrapper,
         comm_state=strategy._ddp_comm_state,
         is_manual=not module.automatic_optimization,
-        syncs_batch_norm=syncs_batch_norm,
+        sync_batch_norm=sync_layers,
         has_scaler=has_scaler,
         edits_gradients=edits_gradients,
         reads_gradients=edits_gradients or has_scaler or bool(trainer.gradient_clip_val),
