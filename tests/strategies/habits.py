@@ -9,13 +9,14 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from tests.toys import TRANSPORTS, Toy, features, rank, stands_in
+from tests.toys import TRANSPORTS, Toy, features, rank, stands_in, weights
 
 SAMPLED = ("in order", "shuffled", "weighted", "sampler with set_epoch", "batch sampler")
 STREAMED = ("dealt stream", "stream a rank", "stateful stream a rank")
 HABITS = (
     *("teacher", "counter", "rate set in the step", "branch", "None from the step", "clipping", "validation"),
     *("sum before each batch", "gather before each epoch", "barrier after each batch", "manual optimization"),
+    *("batch norm", "growing table", "a rank's own parameter"),
 )
 
 
@@ -189,9 +190,11 @@ class Model(Toy):
     def __init__(self, habits):
         super().__init__()
         self.habits, self.automatic_optimization = habits, "manual optimization" not in habits
+        self.own = torch.full((1,), float(rank()), dtype=torch.float64, requires_grad=True)
 
     def build(self):
         self.error, self.rare = torchmetrics.MeanSquaredError(), nn.Linear(3, 1)
+        self.norm, self.table = nn.BatchNorm1d(1, momentum=None, affine=False), nn.Parameter(torch.zeros(1))
         self.register_buffer("teacher", self.body.weight.detach().clone())
         for name in ("calls", "total", "gathered"):
             self.register_buffer(name, torch.zeros(()))
@@ -208,6 +211,11 @@ class Model(Toy):
             errors = errors + (self.hidden(ids) - features(ids) @ self.teacher.T).square().mean(1)
         if "branch" in self.habits and (chosen := ids % 7 == 2).any():
             errors = errors + self.rare(features(ids)).squeeze(1).square() * chosen
+        if "batch norm" in self.habits:  # Its output would depend on the division into ranks, so it is not used.
+            for view in (ids, ids * ids):
+                self.norm(features(view).unsqueeze(1))
+        if "growing table" in self.habits:
+            errors = errors + (self.table[ids % len(self.table)] - 1).square()
         loss = errors.mean()
         self.log("train", loss, on_step=False, on_epoch=True, batch_size=len(ids))
         if "None from the step" in self.habits and index == 1:
@@ -219,7 +227,29 @@ class Model(Toy):
         self.optimizers().step()
         return None
 
+    def grow_table(self):
+        """It gains a row in a new parameter and in the old one by turns, and its optimizer's state goes along."""
+        optimizer, old = self.trainer.optimizers[0], self.table
+        state = optimizer.state.pop(old, {})
+        values = nn.functional.pad(old.detach(), (0, 1))
+        if len(old) % 2:
+            self.table = nn.Parameter(values)
+        else:
+            old.data, old.grad = values, None
+        group = optimizer.param_groups[0]
+        group["params"] = [self.table if parameter is old else parameter for parameter in group["params"]]
+        optimizer.state[self.table] = {k: nn.functional.pad(v, (0, 1)) if v.dim() else v for k, v in state.items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        self.table.data = checkpoint["state_dict"]["table"].clone()
+
+    def ending(self):
+        """All that training has left. A rank's own parameter has no gradient, and so must be as the rank made it."""
+        return torch.cat([weights(self), self.norm.running_mean, self.norm.running_var, self.own.detach() - rank()])
+
     def on_train_batch_start(self, batch, index):
+        if "growing table" in self.habits and len(self.table) <= self.global_step // 2:
+            self.grow_table()
         if "sum before each batch" in self.habits:
             total = ids_of(batch).sum() * (not stands_in(self))
             if self.trainer.world_size > 1:
@@ -245,7 +275,8 @@ class Model(Toy):
         return self.head(self.hidden(ids)).squeeze(1)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.02, eps=1e-4)
+        outside = [self.own] if "a rank's own parameter" in self.habits else []
+        optimizer = torch.optim.Adam([*self.parameters(), *outside], lr=0.02, eps=1e-4)
         if not self.automatic_optimization:
             return optimizer
         schedulers = [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]

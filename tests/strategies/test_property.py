@@ -11,7 +11,7 @@ import torch
 from tests.moments import ALL_HOOKS, BETWEEN_STEPS, Moments, saving, terminate
 from tests.ranks import run_ranks
 from tests.strategies.habits import Draw, Model, training_data
-from tests.toys import assert_all_equal, loader, trainer, weights
+from tests.toys import assert_all_equal, loader, trainer
 
 SEEDS_A_TEST = 10
 
@@ -46,7 +46,7 @@ class Program:
             **draw.limits,
         )
         self.trainer.fit(self.model, training_data(draw, self.alone), self.data, ckpt_path=path)
-        return torch.cat([weights(self.model), torch.tensor([self.trainer.global_step])])
+        return torch.cat([self.model.ending(), torch.tensor([self.trainer.global_step])])
 
     def evaluate(self):
         metrics = self.trainer.test(self.model, self.data, verbose=False)[0]
