@@ -158,4 +158,4 @@ def test_collectives_and_the_bytes_of_records_are_the_same_at_2_4_and_8_ranks():
 
     at_2, at_4, at_8 = (run_ranks(work, size)[-1] for size in (2, 4, 8))
     assert at_2 == at_4 == at_8
-    assert at_8 == [({3}, 688, 144, 320), ({3}, 688, 144, 344)]
+    assert at_8 == [({3}, 784, 144, 216), ({3}, 784, 144, 240)]

@@ -244,7 +244,7 @@ def test_batch_norm_gets_a_warning():
     def work():
         with notices() as told:
             fitted(Normalised("ordinary", "forward"), loader(8, 4), SPLIT)
-        return sum("BatchNorm takes its statistics from each part" in text for text in told)
+        return sum("BatchNorm normalises each part by itself" in text for text in told)
 
     assert run_ranks(work) == [1, 0]
 

@@ -177,7 +177,7 @@ def with_a_model_added_later(fabric, batch_size):
     batches = fabric.setup_dataloaders(loader(13, batch_size))
     for ids in batches:
         step(fabric, model, optimizer, ids)
-    head, scale = fabric.setup_module(nn.Linear(1, 1).double()), nn.Parameter(torch.rand(()).double())
+    head, scale = fabric.setup_module(nn.Linear(1, 1).double()), nn.Parameter(torch.tensor(0.7).double())
     optimizer = fabric.setup_optimizers(torch.optim.Adam([*model.parameters(), *head.parameters(), scale], 0.1))
     for ids in batches:
         optimizer.zero_grad()
