@@ -49,7 +49,7 @@ class FabricRun:
         self.is_open = True
         self.engine = engine = Engine(agreement, options, self.notices)
         engine.collectives.is_in_users_loop = True
-        self.models = Models(engine, options, self.notices, getattr(strategy.precision, "scaler", None) is not None)
+        self.models = Models(engine, options, getattr(strategy.precision, "scaler", None) is not None)
         self._patches = Patches()
         self._metrics = FabricMetrics(fabric, engine, self.models, self._patches)
         engine.contributors.append(self._metrics)

@@ -65,6 +65,8 @@ class Steps:
         with self._recorder.paused():
             self._metrics.take_batch(held, self.held.current)
         self._engine.clock.switch(Part.FORWARD)
+        with self._recorder.paused():
+            self._engine.statistics.begin_step()
         if self._recorder.tape is not None:
             with self._recorder.paused():
                 self._recorder.tape.add_batch(held.batch, held.plan)
@@ -162,6 +164,7 @@ class Steps:
         may_train = module.training and torch.is_grad_enabled() and self._models.may_train
         if may_train and self._engine.phase is not Phase.BACKWARD:
             self._engine.clock.switch(Part.FORWARD)
+            self._engine.statistics.begin_step()
             self._record(is_batch_known=False)
         elif self._fetched is None and not module.training and self._recorder.is_provisional:
             self.stop_recording()  # The step is over, and an evaluation has begun.
