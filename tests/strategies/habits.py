@@ -7,16 +7,18 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from tests.toys import TRANSPORTS, Toy, features, rank, stands_in, weights
+from tests.adapters.test_loader_habits import ReadsAhead
+from tests.toys import TRANSPORTS, Toy, features, loader, rank, stands_in, weights
 
-SAMPLED = ("in order", "shuffled", "weighted", "sampler with set_epoch", "batch sampler")
+SAMPLED = ("in order", "shuffled", "weighted", "sampler with set_epoch", "batch sampler", "curriculum", "own sampler")
 STREAMED = ("dealt stream", "stream a rank", "stateful stream a rank")
+TEST_DATA = ("dealt out", "own sampler", "whole on each rank")
 HABITS = (
     *("teacher", "counter", "rate set in the step", "branch", "None from the step", "clipping", "validation"),
     *("sum before each batch", "gather before each epoch", "barrier after each batch", "manual optimization"),
-    *("batch norm", "growing table", "a rank's own parameter"),
+    *("batch norm", "growing table", "a rank's own parameter", "walk before each epoch"),
 )
 
 
@@ -36,6 +38,9 @@ class Draw:
     workers: int
     split_batches: bool
     transport: str
+    in_a_thread: bool
+    balance_by: str | None
+    test_data: str
     stop_by: str
     moment: float
 
@@ -44,9 +49,11 @@ class Draw:
         draw = random.Random(f"{seed} {size}")
         source = draw.choice(SAMPLED + STREAMED)
         habits = [habit for habit in HABITS if draw.random() < 0.35]
-        is_regular = source in SAMPLED and source != "batch sampler"
+        is_regular = source in SAMPLED and source not in ("batch sampler", "own sampler")
+        balance_by = draw.choice([None, "padded", "sum"]) if source != "own sampler" else None
         count, batch_size = draw.randint(1, 26), draw.randint(1, 4)
         limits = [{}, {}, {"max_steps": draw.randint(1, 9)}, {"limit_train_batches": draw.randint(1, 4)}]
+        collate = draw.choice(["default", "dict", "drops samples"] if source in SAMPLED else ["default", "dict"])
         return cls(
             seed=seed,
             size=size,
@@ -54,7 +61,7 @@ class Draw:
             batch_size=batch_size,
             accumulate=1 if "manual optimization" in habits else draw.randint(1, 3),
             source=source,
-            collate=draw.choice(["default", "dict", "drops samples"] if source in SAMPLED else ["default", "dict"]),
+            collate=collate,
             habits=habits,
             limits=draw.choice(limits[:3] if "stateful" in source else limits),
             has_length=draw.random() < 0.5,
@@ -62,6 +69,12 @@ class Draw:
             workers=int(source in SAMPLED and draw.random() < 0.08),
             split_batches=(is_regular or source == "dealt stream") and draw.random() < 0.3,
             transport=draw.choice(TRANSPORTS),
+            # A subclass's own `__iter__` reads its sampler early, and its dropped samples cannot be counted.
+            in_a_thread=source != "curriculum" and collate != "drops samples" and draw.random() < 0.25,
+            balance_by=balance_by,
+            test_data="dealt out"
+            if balance_by or source == "dealt stream"
+            else draw.choice(["dealt out", "own sampler", "whole on each rank"]),
             stop_by=draw.choice(["checkpoint", "signal"]),
             moment=draw.random(),
         )
@@ -79,6 +92,20 @@ class ByEpoch:
 
     def __iter__(self):
         return iter(random.Random(self.epoch).sample(range(self.count), self.count))
+
+
+class Curriculum:
+    """Each index follows the number of updates by the time that it is read."""
+
+    def __init__(self, count, model):
+        self.count, self.model = count, model
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        for index in range(self.count):
+            yield (index + 3 * self.model.global_step) % self.count
 
 
 class UnevenBatches:
@@ -160,7 +187,19 @@ COLLATES = {
 }
 
 
-def training_data(draw, alone):
+def own_sampler(draw, alone):
+    return None if alone else DistributedSampler(range(draw.count), draw.size, rank(), shuffle=False)
+
+
+def evaluation_data(draw, alone, kind="dealt out"):
+    is_global = alone or kind == "whole on each rank" or (draw.split_batches and kind == "dealt out")
+    batch_size = draw.batch_size * (draw.size if is_global else 1)
+    if kind == "whole on each rank":
+        return DataLoader(Ids(draw.count), batch_size)
+    return loader(draw.count, batch_size, sampler=own_sampler(draw, alone) if kind == "own sampler" else None)
+
+
+def training_data(draw, alone, model):
     batch_size = draw.batch_size * (draw.size if alone or draw.split_batches else 1)
     options = {"collate_fn": COLLATES[draw.collate], "num_workers": draw.workers}
     if draw.source.endswith("a rank"):
@@ -176,8 +215,11 @@ def training_data(draw, alone):
         "shuffled": RandomSampler(data),
         "weighted": WeightedRandomSampler(range(1, draw.count + 1), draw.count),
         "sampler with set_epoch": ByEpoch(draw.count),
+        "curriculum": Curriculum(draw.count, model),
+        "own sampler": own_sampler(draw, alone),
     }[draw.source]
-    return DataLoader(data, batch_size, sampler=sampler, drop_last=draw.drop_last, **options)
+    kind = ReadsAhead if draw.in_a_thread else DataLoader
+    return kind(data, batch_size, sampler=sampler, drop_last=draw.drop_last, **options)
 
 
 def ids_of(batch):
@@ -194,6 +236,7 @@ class Model(Toy):
 
     def build(self):
         self.error, self.rare = torchmetrics.MeanSquaredError(), nn.Linear(3, 1)
+        self.running = torchmetrics.RunningMean(window=2)
         self.norm, self.table = nn.BatchNorm1d(1, momentum=None, affine=False), nn.Parameter(torch.zeros(1))
         self.register_buffer("teacher", self.body.weight.detach().clone())
         for name in ("calls", "total", "gathered"):
@@ -261,6 +304,9 @@ class Model(Toy):
             self.trainer.strategy.barrier()
 
     def on_train_epoch_start(self):
+        data = self.trainer.train_dataloader
+        if "walk before each epoch" in self.habits and isinstance(getattr(data, "dataset", None), list):
+            assert len(list(data)) == len(data)
         if "gather before each epoch" in self.habits:
             self.gathered.copy_(self.all_gather(self.head.bias.detach().sum()).mean())
 
@@ -269,7 +315,9 @@ class Model(Toy):
 
     def test_step(self, ids, index):
         self.error.update(self.predict_step(ids, index), ids.double())
-        self.log_dict({"error": self.error, "loss": self.loss(ids)})
+        self.running(self.loss(ids))
+        self.log_dict({"error": self.error, "loss": self.loss(ids), "running": self.running})
+        self.log("count", float(len(ids)), reduce_fx="sum")
 
     def predict_step(self, ids, index):
         return self.head(self.hidden(ids)).squeeze(1)

@@ -10,8 +10,8 @@ import torch
 
 from tests.moments import ALL_HOOKS, BETWEEN_STEPS, Moments, saving, terminate
 from tests.ranks import run_ranks
-from tests.strategies.habits import Draw, Model, training_data
-from tests.toys import assert_all_equal, loader, trainer
+from tests.strategies.habits import Draw, Model, evaluation_data, training_data
+from tests.toys import assert_all_equal, trainer
 
 SEEDS_A_TEST = 10
 
@@ -23,15 +23,21 @@ def seeds_by_size():
     return [(size, seeds[start:][:SEEDS_A_TEST]) for start in range(0, len(seeds), SEEDS_A_TEST) for size in (2, 3)]
 
 
+def lengths(data):
+    return [1 + 7 * index**2 % 11 for index in range(len(data))]
+
+
 class Program:
     def __init__(self, draw, alone):
         self.draw, self.alone = draw, alone
-        self.data = loader(draw.count, draw.batch_size * (draw.size if alone or draw.split_batches else 1))
+        self.data = evaluation_data(draw, alone)
 
     def fit(self, path, callbacks):
         draw, habits = self.draw, self.draw.habits
         torch.manual_seed(draw.seed + (path is not None))
         strategy = {"split_batches": draw.split_batches, "transport": draw.transport}
+        if draw.balance_by:
+            strategy.update(balance_by=lengths, batch_cost=draw.balance_by)
         self.model = Model(habits)
         self.trainer = trainer(
             "auto" if self.alone else {**strategy, "shard_iterables": draw.source == "dealt stream"},
@@ -45,11 +51,12 @@ class Program:
             enable_checkpointing=len(callbacks) > 1,
             **draw.limits,
         )
-        self.trainer.fit(self.model, training_data(draw, self.alone), self.data, ckpt_path=path)
+        self.trainer.fit(self.model, training_data(draw, self.alone, self.model), self.data, ckpt_path=path)
         return torch.cat([self.model.ending(), torch.tensor([self.trainer.global_step])])
 
     def evaluate(self):
-        metrics = self.trainer.test(self.model, self.data, verbose=False)[0]
+        data = evaluation_data(self.draw, self.alone, self.draw.test_data)
+        metrics = self.trainer.test(self.model, data, verbose=False)[0]
         return metrics, torch.cat(self.trainer.predict(self.model, self.data))
 
 
