@@ -228,3 +228,21 @@ def test_a_sampler_that_shards_by_its_rank_is_kept():
         return fitted(Toy(), loader(23, 2, sampler=sampler))
 
     assert_all_equal(run_ranks(train), plain(Toy(), loader(23, 4)))
+
+
+def test_a_walk_has_one_process_s_order_also_after_a_peek_by_one_rank():
+    class Walks(Toy):
+        peeks = False
+
+        def on_train_epoch_end(self):
+            if self.peeks and self.global_rank == 0:
+                next(iter(self.trainer.train_dataloader))
+            self.walked = torch.stack(list(self.trainer.train_dataloader))
+
+    def walk(strategy, size, peeks):
+        model = Walks()
+        model.peeks = peeks
+        seeded_fit(loader(12, size, shuffle=True), strategy, model, max_epochs=1)
+        return model.walked
+
+    assert torch.equal(torch.cat(run_ranks(lambda: walk(None, 2, True)), dim=1), walk("auto", 4, False))

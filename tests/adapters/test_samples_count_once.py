@@ -24,7 +24,7 @@ class Counts(Toy):
         self.kept.append(ids)
         self.total.update(ids + 1)
         self.log("total", self.total)
-        self.log("count", float(len(ids)), reduce_fx="sum")
+        self.log("count", float(len(ids)), reduce_fx="sum", sync_dist=isinstance(self, TakesItsPart))
         self.log("synced", (ids + 1).sum().double(), reduce_fx="sum", sync_dist=True)
         self.log("loss", self.loss(ids), batch_size=len(ids))
 
@@ -107,3 +107,55 @@ def test_a_rank_without_any_batch_stands_in_for_one_that_counts_for_nothing():
 
     expected = logged(loader(2), "auto", UpdatesAtTheEnd)
     assert run_ranks(lambda: logged(loader(2), model=UpdatesAtTheEnd), 3) == [pytest.approx(expected)] * 3
+
+
+def test_results_that_agree_by_chance_count_after_all_and_a_plain_sum_counts_once_anyway():
+    class Scores(Toy):
+        def test_step(self, ids, index):
+            own = ids[self.global_rank :: self.trainer.world_size]
+            self.log("hits", float((own > 8).sum()), reduce_fx="sum", sync_dist=True)
+            self.log("scored", float(len(own)), reduce_fx="sum", sync_dist=True)
+            self.log("accuracy", float((own > 8).double().mean()), batch_size=len(own), sync_dist=True)
+            self.log("loaded", float(len(ids)), reduce_fx="sum")
+
+    expected = {"hits": 3, "scored": 12, "accuracy": 0.25, "loaded": 12}
+    results = run_ranks(lambda: logged(loader(12, 4), model=Scores, use_distributed_sampler=False))
+    assert results == [pytest.approx(expected)] * 2
+
+
+def test_a_recipe_that_cuts_the_padding_off_by_itself_keeps_it_after_the_sanity_check_or_is_told():
+    class Interleaves(Toy):
+        def on_validation_epoch_start(self):
+            self.kept = []
+
+        def validation_step(self, ids, index):
+            self.kept += ids.tolist()
+
+        def on_validation_epoch_end(self):
+            torch.distributed.all_gather_object(parts := [None, None], self.kept)
+            self.kept = [each for pair in zip(*parts, strict=False) for each in pair][:11]
+
+    def evaluate():
+        data = loader(11, 2, sampler=DistributedSampler(range(11), 2, rank(), shuffle=False))
+        trainer(num_sanity_val_steps=2).fit(model := Interleaves(), loader(4), data)
+        with notices() as told:
+            trainer().validate(Interleaves(), data, verbose=False)
+        return model.kept, ["loses samples" in text for text in told]
+
+    assert run_ranks(evaluate)[0] == (list(range(11)), [True])
+
+
+def test_padding_inside_a_wrapper_gets_a_notice():
+    class Prefetches:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    def evaluate():
+        with notices() as told:
+            logged(Prefetches(loader(7, 2, sampler=DistributedSampler(range(7), 2, rank()))))
+        return ["they count twice" in text for text in told]
+
+    assert run_ranks(evaluate)[0] == [True]

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from lightning_lockstep.adapters.fabric import draws
 from lightning_lockstep.errors import PartedWaysError
-from tests.adapters.test_loader_habits import Curriculum, in_a_thread
+from tests.adapters.test_loader_habits import Curriculum, ReadsAhead, in_a_thread
 from tests.fabric.loops import alone, launched, on_ranks, set_up, step
 from tests.ranks import run_ranks
 from tests.toys import Toy, assert_all_equal, collectives_so_far, loader, notices, plain, rank, weights
@@ -84,6 +84,10 @@ def test_a_thread_may_read_ahead():
         torch.manual_seed(fabric.global_rank)
         for _ in range(3):
             for ids in in_a_thread(batches):
+                step(fabric, model, optimizer, ids)
+        batches = fabric.setup_dataloaders(ReadsAhead(torch.arange(15), batch_size, shuffle=True))
+        for _ in range(10):
+            for ids in batches:
                 step(fabric, model, optimizer, ids)
         return weights(model)
 

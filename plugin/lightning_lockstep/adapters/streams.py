@@ -6,14 +6,16 @@ from typing import Any
 from lightning_lockstep.adapters.namespaces import Namespace
 from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.data.loaders import needs_dealing_out
+from lightning_lockstep.data.loaders import keeps_iterator
 from lightning_lockstep.data.partition import Rule
+from lightning_lockstep.data.repeats import distributed_samplers_in
 
 
 def stream_rule(loader: Any, options: Options, agreement: Agreement, partitions: bool) -> Rule:
     """`partitions` is Lightning's `use_distributed_sampler`."""
-    is_whole = needs_dealing_out(loader)
-    deals_out = options.shard_iterables if is_whole is None else is_whole and partitions
+    deals_out = options.shard_iterables
+    if keeps_iterator(loader):  # It is too late to give it a sampler, so its batches are dealt out instead.
+        deals_out = partitions and next(distributed_samplers_in(loader), None) is None
     if not deals_out or agreement.size == 1:
         return Rule("own", agreement.rank, agreement.size)
     return Rule("split" if options.split_batches else "whole", agreement.rank, agreement.size)

@@ -68,11 +68,13 @@ class UserCollectives:
         # cannot be told from what Lightning does.
         self.has_summed = False
         self.is_in_users_loop = False
-        # All ranks agree on the next six.
+        # All ranks agree on these.
         self._padded_stages: set[Stage] = set()
         self._unbalanced_stages: set[Stage] = set()
         self._seen: set[Stage] = set()
         self._communicating: set[Stage] = set()
+        self._stages_dropping_repeats: set[Stage] = set()
+        self._latest: Batch | None = None
         self._has_been_ragged = False
         self.balanced_stage: Stage | None = None  # that of the latest batches, if any of them was balanced
         # What this rank has found, and tells the others at the batch's end.
@@ -95,6 +97,10 @@ class UserCollectives:
     def expect_ragged_batches(self) -> None:
         """All ranks call this for a loader that a hook or a Fabric loop may read with no exchange."""
         self._has_been_ragged = True
+
+    def note_dropped_repeats(self, stage: Stage) -> None:
+        """All ranks call this for an evaluation whose DistributedSampler would have given them equally many samples."""
+        self._stages_dropping_repeats.add(stage)
 
     def needs_equal_batches(self, stage: Stage) -> bool:
         return stage in self._unbalanced_stages or self.pads(stage)
@@ -259,6 +265,7 @@ class UserCollectives:
 
     def _note_end(self, batch: Batch) -> None:
         self._seen.add(batch.stage)
+        self._latest = batch
         if batch.plan.is_balanced:
             self.balanced_stage = batch.stage
         elif batch.stage is not self.balanced_stage:
@@ -280,8 +287,8 @@ class UserCollectives:
         if threading.get_ident() != self._thread:
             return call.run()
         if not (watched := self._enter()):
-            if not self._in_hand() and call.pools_everyone and call.tensors and call.tensors[0].is_floating_point():
-                self.note_mean_after_batches("A collective of yours")
+            if not self._in_hand() and call.pools_everyone and call.tensors:
+                self._note_call_after_batches(call)
             is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
             return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
         batch, learns = watched
@@ -297,6 +304,27 @@ class UserCollectives:
         if not batch.plan.is_ragged:
             return call.run()
         return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
+
+    def _note_call_after_batches(self, call: Call) -> None:
+        if call.tensors[0].is_floating_point():
+            self.note_mean_after_batches("A collective of yours")
+        latest = self._latest
+        if (
+            latest is None
+            or latest.stage not in self._stages_dropping_repeats
+            or call.is_reduction
+            or self._is_own_call
+        ):
+            return
+        # The classic recipes interleave the ranks' outputs, and then cut the sampler's repeats off by themselves.
+        self._padded_stages.add(latest.stage)
+        if latest.plan.is_ragged and not latest.plan.is_padded:
+            self._notices.once(
+                "repeats dropped",
+                "Your DistributedSampler's repeats were left out, so the ranks have unequal numbers of outputs. Code "
+                "that gathers them and counts on equal lengths, as `zip` does, loses samples. For that, pass "
+                'last_batch="pad". Later passes keep the repeats.',
+            )
 
     def _enter(self) -> tuple[Batch, bool] | None:
         """Before a collective: count it for its batch, and wake the ranks that wait to sit that batch out."""
@@ -371,7 +399,7 @@ def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
 
 def _refusal_between_batches(name: str, found: str) -> LockstepError:
     return LockstepError(
-        f"A hook calls torch.distributed's {name.strip('_')} with shapes that differ ({found}). The ranks have had "
+        f"Your code calls torch.distributed's {name.strip('_')} with shapes that differ ({found}). The ranks have had "
         "different numbers of samples, since none is repeated as under ddp. Use `lightning_lockstep.gather"
         '(outputs)`, which takes any lengths, or pass LockstepStrategy(last_batch="pad").'
     )

@@ -130,7 +130,7 @@ class EpochPlan:
                 self.origin = {"lap": reader.cycle, "random": reader.capture(), "noted": notes and notes.noted}
                 if reader.seeds_workers:
                     self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
-                order = Order(reader.shard.batches, self._rule, reader.shard.walks.draws_for, notes)
+                order = Order(reader.shard.batches, self._rule, reader.draws_for, notes)
                 self._order = SharedOrder(reader, order)
                 self._is_lazy = order.is_lazy and reader.can_wait_for_sampler
                 if not self._is_lazy:

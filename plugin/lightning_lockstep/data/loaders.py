@@ -11,7 +11,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.balancing import LoaderLengths
 from lightning_lockstep.data.batching import check_samplers, difference
 from lightning_lockstep.data.partition import Rule
-from lightning_lockstep.data.repeats import has_hidden_repeats
+from lightning_lockstep.data.repeats import distributed_samplers_in, has_hidden_repeats, pads
 from lightning_lockstep.data.same_data import check_same_data
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
 from lightning_lockstep.data.walks import Walks
@@ -50,25 +50,18 @@ def shard_of(loader: Any) -> Shard | None:
 
 def has_sampler(loader: Any) -> bool:
     """Whether the loader will take its indices from a sampler that we give it. Any other is read as a stream."""
-    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return is_indexed and not _keeps_iterator(loader)
+    return _is_indexed(loader) and not keeps_iterator(loader)
 
 
-def needs_dealing_out(loader: Any) -> bool | None:
-    """For a DataLoader that has begun to read its own sampler, whether that has all samples. None for other streams."""
-    loader = loader.source if isinstance(loader, Stream) else loader
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
-    samplers = [loader.sampler, loader.batch_sampler]
-    for _ in range(2):  # A batch sampler may be wrapped to make it endless.
-        samplers += [inner for outer in samplers for inner in getattr(outer, "__dict__", {}).values()]
-    return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
-
-
-def _keeps_iterator(loader: DataLoader[Any]) -> bool:
+def keeps_iterator(loader: Any) -> bool:
     """A subclass may start one iterator in its constructor and keep it for ever, so that its workers live on."""
+    loader = loader.source if isinstance(loader, Stream) else loader
     torchs = ("_iterator", "dataset", "sampler", "batch_sampler")
-    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name not in torchs)
+    return _is_indexed(loader) and any(isinstance(v, Iterator) for k, v in vars(loader).items() if k not in torchs)
+
+
+def _is_indexed(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def check_same_kinds(agreement: Agreement, loaders: list[Any], stage: str) -> None:
@@ -112,11 +105,7 @@ def shard_loader(
     elif rule.size > 1:
         _mention_a_librarys_sampler(shard, notices)
         if stage != "predict" and has_hidden_repeats(shard.source):
-            notices.once(
-                "repeats kept",
-                f"The {stage} loader's DistributedSampler repeats samples to give all ranks as many. A subclass or a "
-                "batch sampler decides where they go, so they count twice. Leave the sampler out to avoid that.",
-            )
+            _mention_repeats(notices)
 
     own = {} if rule.kind == "own" or shard.sampler is None else {"sampler": RankSampler(shard, loader.dataset)}
     vars(sharded).update(own, _iterator=None, _unsharded=loader)
@@ -128,6 +117,15 @@ def shard_loader(
         # A subclass may read `sampler`, and batch by itself.
         vars(sharded).update(batch_size=max(1, len(rule.runs(shard.source.batch_size, rule.size)[rule.rank])))
     return sharded
+
+
+def _mention_repeats(notices: Notices) -> None:
+    notices.once(
+        "repeats kept",
+        "Your DistributedSampler repeats samples to give all ranks as many. A subclass, a batch sampler or a wrapper "
+        "hides where they go, so they count twice. Leave the sampler out to avoid that, and for a wrapper that is no "
+        "DataLoader pass shard_iterables=True.",
+    )
 
 
 def _mention_a_librarys_sampler(shard: Shard, notices: Notices) -> None:
@@ -142,9 +140,11 @@ def _mention_a_librarys_sampler(shard: Shard, notices: Notices) -> None:
             )
 
 
-def stream_loader(loader: Any, agreement: Agreement, rule: Rule) -> Any:
+def stream_loader(loader: Any, agreement: Agreement, notices: Notices, rule: Rule) -> Any:
     """`loader`, or a wrapper if its length is not the number of steps. All ranks call this."""
     loader = loader.source if isinstance(loader, Stream) else loader
+    if any(map(pads, distributed_samplers_in(loader))):
+        _mention_repeats(notices)
     length, batch_size = length_of(loader), loader.batch_size if isinstance(loader, DataLoader) else None
     own = (length, batch_size, rule.kind != "own" and _is_known_to_shard(loader))
     lengths, batch_sizes, sharded = zip(*agreement.exchange("measuring a loader", own), strict=True)

@@ -1,10 +1,12 @@
 """Reading a sampler's order for one pass, on one rank and with no communication of our own."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -27,6 +29,13 @@ class Draws(NamedTuple):
 
     sampler: Any
     reading: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+def seeded(sampler: RandomSampler, seed: int) -> RandomSampler:
+    """A copy that shuffles as the sampler would if it had drawn this seed, and leaves the global generators alone."""
+    sampler = copy.copy(sampler)
+    sampler.generator = torch.Generator().manual_seed(seed)
+    return sampler
 
 
 class Order:

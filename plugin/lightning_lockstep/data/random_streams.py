@@ -88,6 +88,7 @@ class RandomStreams:
         self._device = agreement.world.device
         self._device_generator: torch.Generator | None = None
         self._tags: Tags | None = None
+        self._agreed: torch.Tensor | None = None
         self._began_equal = True
 
     def split(self) -> None:
@@ -129,7 +130,13 @@ class RandomStreams:
         """Of the common stream, for the ranks to compare."""
         if not self.is_split:
             return 0
-        return (self._aside if self.is_own else self._read()).checksum()
+        common = self._aside if self.is_own else self._read()
+        self._agreed = common.torch
+        return common.checksum()
+
+    def agreed_generator(self) -> torch.Generator | None:
+        """A copy of torch's common generator as it was when the ranks last compared it."""
+        return None if self._agreed is None else torch.Generator().set_state(self._agreed)
 
     def checksum_before_step(self) -> int:
         """As `checksum`, but of the common stream as it last made way for the own one, which saves reading it."""
@@ -154,6 +161,7 @@ class RandomStreams:
         if theirs is not None:
             with self.common():
                 state, self._tags = theirs
+                self._agreed = state["torch"]
                 randomness.restore(state, self._device)
 
     def capture(self) -> tuple[RandomState, OwnStream | None]:

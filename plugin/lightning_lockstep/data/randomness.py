@@ -79,9 +79,9 @@ def digest(*values: Any) -> int:
     return int.from_bytes(hasher.digest()) >> 1
 
 
-def draw_loader_seed() -> None:
-    """Draw what a DataLoader without a generator draws when it starts."""
-    torch.empty((), dtype=torch.int64).random_()
+def draw_loader_seed(generator: torch.Generator | None = None) -> int:
+    """Draw what a DataLoader or a RandomSampler without a generator draws when it starts."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def seed_host(seed: int) -> None:

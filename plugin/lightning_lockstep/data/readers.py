@@ -108,6 +108,11 @@ class Reader(ABC):
         return length_of(self.loader)
 
     @property
+    def may_be_whole(self) -> bool:
+        """Whether every rank may get all batches, since nobody is known to have sharded the loader."""
+        return self.rule.kind == "own" and self.rule.size > 1
+
+    @property
     def random_state_before_read_ahead(self) -> randomness.RandomState | None:
         """The state of the own stream before the batch that was read ahead, which a resumed run would load again."""
         return None if self._ahead is None else self._state_before_ahead

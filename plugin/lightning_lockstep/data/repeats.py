@@ -4,15 +4,16 @@ It appends the first samples of its order to the end, and then deals that out in
 repeat if its place in the order is beyond the data set's length.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, Dataset, DistributedSampler
 
 
 def ends_in_repeat(source: Any) -> bool:
     """Whether the last index from this batch sampler or sampler is known to be a repeat."""
     sampler: Any = source.sampler if type(source) is BatchSampler else source
-    if not (_pads(sampler) and _deals_as_torchs(sampler)):
+    if not (pads(sampler) and _deals_as_torchs(sampler)):
         return False
     if source is not sampler and source.drop_last and sampler.num_samples % source.batch_size:
         return False
@@ -23,10 +24,19 @@ def has_hidden_repeats(source: Any) -> bool:
     """Whether a DistributedSampler pads, but a subclass or a batch sampler may put the repeats anywhere."""
     sampler = getattr(source, "sampler", source)
     is_plainly_batched = source is sampler or type(source) is BatchSampler
-    return _pads(sampler) and not (is_plainly_batched and _deals_as_torchs(sampler))
+    return pads(sampler) and not (is_plainly_batched and _deals_as_torchs(sampler))
 
 
-def _pads(sampler: Any) -> bool:
+def distributed_samplers_in(loader: Any, depth: int = 4) -> Iterator[Any]:
+    """Those of a loader, also where it or its batch sampler has been wrapped, as to prefetch or to make it endless."""
+    if isinstance(loader, DistributedSampler):
+        yield loader
+    elif depth and isinstance(loader, Iterable) and not isinstance(loader, Dataset):
+        for inner in getattr(loader, "__dict__", {}).values():
+            yield from distributed_samplers_in(inner, depth - 1)
+
+
+def pads(sampler: Any) -> bool:
     if not isinstance(sampler, DistributedSampler) or not {"dataset", "total_size"} <= vars(sampler).keys():
         return False
     return 0 < sampler.total_size - len(sampler.dataset) < sampler.num_replicas  # type: ignore[arg-type]

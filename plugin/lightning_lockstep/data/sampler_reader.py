@@ -16,6 +16,7 @@ from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.counting import Counted, collate_and_count
 from lightning_lockstep.data.epoch_plan import EpochPlan, PlannedStep
+from lightning_lockstep.data.order import Draws
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Ranks, Reader
 from lightning_lockstep.data.rows import count_rows
@@ -33,11 +34,20 @@ class SamplerReader(Reader):
     """
 
     def __init__(
-        self, loader: Any, shard: Shard, ranks: Ranks, padding: Padding, *, training: bool, sends_order: bool
+        self,
+        loader: Any,
+        shard: Shard,
+        ranks: Ranks,
+        padding: Padding,
+        draws_for: Callable[[Any], Draws],
+        *,
+        training: bool,
+        sends_order: bool,
     ) -> None:
         super().__init__(loader, shard.rule, ranks, padding)
         self.shard = shard
         self.counts_ahead = loader._auto_collation
+        self.draws_for = draws_for
         self.sends_order = sends_order
         # A subclass's own `__iter__` may read any number of batches ahead.
         self.can_wait_for_sampler = self.counts_ahead and type(loader).__iter__ is DataLoader.__iter__
@@ -65,6 +75,10 @@ class SamplerReader(Reader):
         """All ranks call this before an epoch, since a hook may have changed the data set or the batch size."""
         self.shard.measure(self.agreement)
         self.rule = self.shard.rule
+
+    @property
+    def may_be_whole(self) -> bool:
+        return super().may_be_whole and not self.shard.has_distributed_sampler
 
     @property
     def can_read_ahead(self) -> bool:

@@ -82,6 +82,10 @@ class Shard:
         is_even = self.rule.kind == "split" and self.is_regular and not self.rule.batch_sizes
         return not is_even or self.samples is None or self.samples % self.rule.size > 0
 
+    @property
+    def drops_repeats(self) -> bool:
+        return any(each.ends_in_repeat for each in self.everyone)
+
     def repeats_in(self, step: int) -> list[bool]:
         """For each rank with a sampler of its own, whether this step ends in a sample that another rank has had."""
         return [each.ends_in_repeat and step + 1 == each.batches for each in self.everyone]

@@ -4,8 +4,6 @@ Rank 0 posts its random state as it begins a pass, and the others read their sam
 come, so it may peek at a loader alone. The exchange before each backward checks that the orders are the same.
 """
 
-import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -19,7 +17,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.board import Board
 from lightning_lockstep.comm.records import Fields, Parts, checksum_field, checksums_differ
 from lightning_lockstep.data import randomness
-from lightning_lockstep.data.order import Draws
+from lightning_lockstep.data.order import Draws, seeded
 from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import PartedWaysError
 from lightning_lockstep.health.notices import Notices
@@ -42,19 +40,20 @@ class LoaderDraws:
         """What to pass to `set_epoch`. Fabric counts a rank's passes for that, and so also those that it made alone."""
         samplers = (each for each in (shard.source, shard.sampler) if hasattr(each, "set_epoch"))
         is_shared = self.is_needed or shard.has_distributed_sampler
-        return self._epochs.take(own) if is_shared and any(getattr(each, "shuffle", True) for each in samplers) else own
+        return (
+            self._epochs.take(own, is_in_loop=True)
+            if is_shared and any(getattr(each, "shuffle", True) for each in samplers)
+            else own
+        )
 
-    def draws_for(self, sampler: Any) -> Draws:
+    def draws_for(self, sampler: Any, is_in_loop: bool = False) -> Draws:
+        """A pass that is not in the loop is one that another thread reads."""
         if not self.is_needed or type(sampler) in (SequentialSampler, range, list):
             return Draws(sampler)
         if type(sampler) is RandomSampler and sampler.generator is None:
-            # It draws only this seed. Leaving the global generators alone makes it safe in a thread.
-            seed = self._states.take(int(torch.empty((), dtype=torch.int64).random_()))
-            sampler = copy.copy(sampler)
-            sampler.generator = torch.Generator().manual_seed(seed)
-            return Draws(sampler)
+            return Draws(seeded(sampler, self._states.take(randomness.draw_loader_seed(), is_in_loop)))
         generators = randomness.generators_of(sampler)
-        state = self._states.take(randomness.capture(_CPU, generators))
+        state = self._states.take(randomness.capture(_CPU, generators), is_in_loop)
         return Draws(sampler, _SamplerStream(state, generators).reading)
 
 
@@ -66,19 +65,18 @@ class _FirstRanks:
         self._notices = notices
         self._number = number
         self._board = Board(agreement)
-        self._thread = threading.get_ident()
         self._passes_in_threads = count()
         self._meetings = -1
         self._keys: list[str] = []  # of the passes since the ranks last met
         self._latest: Any = None
 
-    def take(self, own: T) -> T:
+    def take(self, own: T, is_in_loop: bool) -> T:
         """Rank 0's value for the pass that begins now, which is named by its place since the ranks last met.
 
         If there is an earlier one, rank 0 may have made that alone. The others are then in it and will not ask for
         this one, so rank 0 repeats its value.
         """
-        board, is_in_loop = self._board, threading.get_ident() == self._thread
+        board = self._board
         key = self._next_key() if is_in_loop else f"thread/{next(self._passes_in_threads)}"
         if self._agreement.rank > 0:
             return board.take(key, f"starting loader {self._number}")  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import (
     check_same_kinds,
     has_sampler,
-    needs_dealing_out,
+    keeps_iterator,
     shard_loader,
     shard_of,
     stream_loader,
@@ -64,7 +65,9 @@ class ShardedLoader(_FabricDataLoader):
             if is_stateful(loader):
                 vars(loader)["load_state_dict"] = _refuse_state
         else:
-            self._sharded = stream_loader(loader, agreement, stream_rule(loader, options, agreement, partition))
+            self._sharded = stream_loader(
+                loader, agreement, run.notices, stream_rule(loader, options, agreement, partition)
+            )
         super().__init__(loader, device)
         self._run = run
         self._source = Source(number)
@@ -72,6 +75,7 @@ class ShardedLoader(_FabricDataLoader):
         self._thread = threading.get_ident()
         self._lightning = lightning
         self._idle_readers: list[Reader] = []
+        # Evaluating on a loader that is not sharded is each rank's own affair, and may be left to one rank.
         self._may_be_read_alone = not (partition or options.shard_iterables or options.last_batch == "pad")
 
     def __len__(self) -> int:
@@ -102,6 +106,8 @@ class ShardedLoader(_FabricDataLoader):
         self._num_iter_calls += 1
         stage = Stage.TRAINING if torch.is_grad_enabled() else Stage.VALIDATION
         padding = engine.collectives.padding(stage)
+        if shard is not None and shard.drops_repeats:
+            engine.collectives.note_dropped_repeats(Stage.VALIDATION)
         engine.history.begin_pass(Stage.VALIDATION)  # a loop may evaluate with gradients on
         if stage is Stage.TRAINING:
             engine.history.begin_pass(stage)
@@ -181,8 +187,9 @@ class ShardedLoader(_FabricDataLoader):
         loader, agreement = self._sharded, self._run.engine.agreement
         ranks = Ranks(agreement, self._run.engine.random, self._run.notices)
         if (shard := shard_of(loader)) is not None:
-            return SamplerReader(loader, shard, ranks, padding, training=False, sends_order=False)
-        if (rule := self._stream_rule()).kind == "own" or needs_dealing_out(loader):
+            draws_for = partial(self._draws.draws_for, is_in_loop=True)
+            return SamplerReader(loader, shard, ranks, padding, draws_for, training=False, sends_order=False)
+        if (rule := self._stream_rule()).kind == "own" or keeps_iterator(loader):
             return StreamReader(loader, rule, ranks, padding, self._partition)
         init = first_ranks_worker_init(self._lightning, loader)
         return PartitionedStreamReader(loader, rule, ranks, padding, init)

@@ -246,8 +246,8 @@ class Steps:
                 "padding",
                 "A rank that has run out of samples was given another rank's batch, since the loop communicates, "
                 "reads a second loader, or has gradients on. What the loop adds up by itself counts that batch twice. "
-                "Use a torchmetrics Metric, reduce once after a loop under `torch.no_grad()`, or leave out "
-                "`fabric.strategy.is_standing_in` batches.",
+                "Run it under `torch.no_grad()` and reduce once after it. Or before the next fetch, update a "
+                "torchmetrics Metric or check `fabric.strategy.is_standing_in`.",
             )
 
     def _mention_own_backward(self, optimizer: Optimizer) -> None:

@@ -25,7 +25,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     @override
     def attach(self, run: "TrainerRun") -> None:
         self._run = run
-        self.copies = Copies(run.context, run.logs)
+        self.copies = Copies(run.context, run.logs, run.metrics)
 
     @override
     def run(self) -> Any:
@@ -48,7 +48,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
 
     @override
     def on_run_start(self) -> None:
-        self.copies = Copies(self._run.context, self._run.logs)
+        self.copies = Copies(self._run.context, self._run.logs, self._run.metrics)
         self._results.start_epoch()
         self._combined_loader.draw_seeds()
         super().on_run_start()
@@ -84,7 +84,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     def end_batch(self) -> None:
         """All ranks call this after the batch's hooks."""
         self._results.count_samples(self._run.engine.batch.plan)
-        self.copies.count_logs_once(self._run.engine.batch.loader)
+        self.copies.after_batch(self._run.engine.batch.loader)
         self._run.batches.end(reader_to_read_ahead(self))
 
     @override

@@ -17,15 +17,16 @@ from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.restart import can_restart_throughout
 from lightning_lockstep.collectives.batch import Stage
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import (
     check_same_kinds,
     has_sampler,
-    needs_dealing_out,
+    keeps_iterator,
     shard_loader,
     shard_of,
     stream_loader,
 )
-from lightning_lockstep.data.order import Draws
+from lightning_lockstep.data.order import Draws, seeded
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.data.partitioned_stream import PartitionedStreamReader
 from lightning_lockstep.data.readers import Ranks, Reader
@@ -124,8 +125,8 @@ class Loaders:
         self._prepared += 1
         lengths = context.engine.balancer.lengths_of(loader, f"{stage} loader{number}")
         if not has_sampler(loader):
-            return stream_loader(loader, context.agreement, self._stream_rule(loader))
-        walks = Walks(self._draws_for, context.options.last_batch == "pad", context.notices)
+            return stream_loader(loader, context.agreement, context.notices, self._stream_rule(loader))
+        walks = Walks(self._draws_for_walk, context.options.last_batch == "pad", context.notices)
         agreement, split = context.agreement, context.options.split_batches
         sharded = shard_loader(
             loader,
@@ -150,6 +151,16 @@ class Loaders:
             sampler, lambda: self._ranks.streams.common() if threading.get_ident() == self._thread else nullcontext()
         )
 
+    def _draws_for_walk(self, sampler: Any) -> Draws:
+        """Some ranks may have drawn since the last exchange, if only to peek. So a plain shuffle starts from there."""
+        generator = self._ranks.streams.agreed_generator()
+        if generator is None or type(sampler) is not RandomSampler or sampler.generator is not None:
+            return self._draws_for(sampler)
+        with self._draws_for(sampler).reading():
+            randomness.draw_loader_seed()  # as the sampler would have
+        randomness.draw_loader_seed(generator)  # The loader draws before its sampler does.
+        return Draws(seeded(sampler, randomness.draw_loader_seed(generator)))
+
     def _reader(self, stage: Stage, loader: Any) -> Reader:
         context, shard, training = self._context, shard_of(loader), stage is Stage.TRAINING
         padding = context.engine.collectives.padding(stage)
@@ -158,10 +169,14 @@ class Loaders:
         reader: Reader
         rule = self._stream_rule(loader) if shard is None else shard.rule
         if shard is not None:
-            reader = SamplerReader(loader, shard, self._ranks, padding, training=training, sends_order=True)
+            reader = SamplerReader(
+                loader, shard, self._ranks, padding, self._draws_for, training=training, sends_order=True
+            )
+            if shard.drops_repeats and not training:
+                context.engine.collectives.note_dropped_repeats(stage)
             tries_first = context.options.balance_by is not None and not can_restart_throughout(context, stage)
             reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], tries_first)
-        elif rule.kind == "own" or is_reloaded or needs_dealing_out(loader):
+        elif rule.kind == "own" or is_reloaded or keeps_iterator(loader):
             # The ranks' copies cannot be compared if only rank 0's has moved on, or if reading them uses them up.
             expects_shards = self._partitions and stage in (Stage.TRAINING, Stage.PREDICTION)
             reader = StreamReader(loader, rule, self._ranks, padding, expects_shards)

@@ -66,6 +66,7 @@ class LogCall:
     values: list[LocalValue]
     size: Any = None
     given_size: Any = None  # the user's `batch_size`
+    is_synced: bool = False  # the user's `sync_dist`
     is_local: bool = False
     counts: bool = True
     state: MetricState | None = None  # of a Metric, for the batch alone

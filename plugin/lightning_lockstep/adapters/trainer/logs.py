@@ -58,7 +58,7 @@ class Logs:
         else:
             ranks = tuple(dist.get_process_group_ranks(group)) if is_synced and group is not None else None
             key = Key(settings, value.dtype == torch.float64, value.is_cpu, ranks)
-            call = LogCall(key, value, [], given=self._given)
+            call = LogCall(key, value, [], is_synced=is_synced, given=self._given)
             # At an epoch's end, a sum without `sync_dist` may have been reduced by the user already.
             may_be_reduced = settings.fx.endswith("epoch_end") and settings.reduce_fx == "sum" and not is_synced
             call.is_local = settings.rank_zero_only or may_be_reduced

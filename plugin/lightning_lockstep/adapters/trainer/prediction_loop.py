@@ -12,7 +12,6 @@ from typing_extensions import override
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
-from lightning_lockstep.adapters.trainer.copies import may_be_whole
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.bulk import gather_lists
 from lightning_lockstep.data.division import Division
@@ -119,7 +118,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
     def _compare(self, loader: int, step: Fetched) -> None:
         """With `use_distributed_sampler=False`, every rank may get all batches. This goes on until two differ."""
         reader, comparison = step.readers[0], self._comparisons[loader]
-        if not (self._gathers and isinstance(reader, SamplerReader) and may_be_whole(reader)):
+        if not (self._gathers and isinstance(reader, SamplerReader) and reader.may_be_whole):
             return
         if comparison.batches == 0 or comparison.are_equal:
             comparison.add((step.plan.count, step.batch))
