@@ -68,9 +68,15 @@ def plain_loader_classes():
     for cls in classes:
         classes.extend(cls.__subclasses__())
         for name in ("__init__", "__setattr__", "__delattr__"):
+            # A later Trainer call in the same test wraps the patch again, and then takes it for the original.
+            while is_lightnings_patch(method := vars(cls).get(name)):
+                setattr(cls, name, method.__wrapped__)
             if f"__old{name}" in vars(cls):
-                setattr(cls, name, vars(cls)[f"__old{name}"])
                 delattr(cls, f"__old{name}")
+
+
+def is_lightnings_patch(method):
+    return getattr(method, "__globals__", {}).get("__name__", "").endswith("fabric.utilities.data")
 
 
 @pytest.hookimpl(tryfirst=True)  # `-m` must see the marks

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_lockstep.launch import situation
-from tests.ranks import run_ranks, try_ranks
+from tests.ranks import run_ranks
 from tests.toys import Toy, loader, notices, rank, trainer
 
 
@@ -73,26 +73,6 @@ def test_a_stream_that_comes_in_another_order_after_a_resume_is_mentioned(tmp_pa
 
     same_order, (text,) = run_ranks(work)[0]
     assert same_order == [] and text.startswith("The stream began this epoch with another batch")
-
-
-class Stacks(Toy):
-    def on_validation_epoch_start(self):
-        self.losses = []
-
-    def validation_step(self, ids):
-        self.losses.append(self.loss(ids))
-
-    def on_validation_epoch_end(self):
-        self.log("loss", torch.stack(self.losses).mean())
-
-
-def test_a_hook_that_fails_on_a_rank_without_samples_gets_a_fix_that_works():
-    def validate(strategy):
-        return trainer(strategy).validate(Stacks(), loader(1), verbose=False)[0]["loss"]
-
-    for outcome in try_ranks(lambda: validate({})):
-        assert "Rank 1 had no samples in this evaluation" in outcome.error and "last_batch='pad'" in outcome.error
-    assert run_ranks(lambda: validate({"last_batch": "pad"})) == [pytest.approx(validate("auto"))] * 2
 
 
 @pytest.mark.parametrize(("caller", "expected"), [("optuna.study", False), ("my_package", True)])

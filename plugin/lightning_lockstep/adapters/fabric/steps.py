@@ -224,7 +224,9 @@ class Steps:
         """Whether all ranks must have had this batch without a backward, and have something to settle."""
         if held is None or finished is None or not self.held.is_open(held.origin):
             return False
-        return held.origin.is_stream or self._engine.batch.calls > 0 or self._metrics.means.are_in_use
+        engine = self._engine
+        has_communicated = held.origin.is_stream or held.was_sat_out or engine.batch.calls > 0
+        return has_communicated or engine.statistics.is_pending or self._metrics.means.are_in_use
 
     def _end_step(self) -> None:
         if self._metrics.needs_record and threading.get_ident() == self._thread:
