@@ -51,7 +51,7 @@ def test_each_logged_value_that_differs_is_named_with_its_own_cause():
 
 
 def test_batch_norm_does_not_hide_a_hook_that_sees_one_rank():
-    module = m.KeepsOutputs(gathers=False, middle=nn.BatchNorm1d(8))
+    module = m.KeepsOutputs(gathers=False, middle=nn.Sequential(nn.BatchNorm1d(8), nn.Tanh(), nn.BatchNorm1d(8)))
     verdict = verify(module, loader(35), val_dataloaders=loader(35))
     assert (verdict.causes, verdict.unexplained) == (["batch_norm", "couples_samples"], False), verdict
     assert causes_by_name(verdict) == {"mean": "batch_norm", "median": "couples_samples"}
