@@ -78,7 +78,7 @@ class Batches:
         `on_train_epoch_end`, which may need lists that the epoch's batches have filled.
         """
         trainer = self._trainer
-        has_own_hook = has_users_hook(self._context, "on_train_epoch_end")
+        has_own_hook = bool(users_hooks(self._context, "on_train_epoch_end"))
         must_finish = trainer.sanity_checking or (
             has_own_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
         )
@@ -109,10 +109,10 @@ class Batches:
         return votes
 
 
-def has_users_hook(context: Context, name: str) -> bool:
-    """Whether the module or a callback has a hook of this name that is not Lightning's."""
+def users_hooks(context: Context, name: str) -> list[Any]:
+    """The module's and the callbacks' hooks of this name that are not Lightning's."""
     hooks = (unwrap(getattr(owner, name)) for owner in (context.module, *context.trainer.callbacks))
-    return any(not is_lightnings(getattr(hook, "__module__", "")) for hook in hooks)
+    return [hook for hook in hooks if not is_lightnings(getattr(hook, "__module__", ""))]
 
 
 def reader_to_read_ahead(loop: Any) -> CombinedReader | None:

@@ -15,7 +15,7 @@ from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.restart import can_restart_throughout
+from lightning_lockstep.adapters.trainer.restart import needs_plain_trial
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import (
@@ -174,7 +174,7 @@ class Loaders:
             )
             if shard.drops_repeats and not training:
                 context.engine.collectives.note_dropped_repeats(stage)
-            tries_first = context.options.balance_by is not None and not can_restart_throughout(context, stage)
+            tries_first = context.options.balance_by is not None and needs_plain_trial(context, stage)
             reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], tries_first)
         elif rule.kind == "own" or is_reloaded or keeps_iterator(loader):
             # The ranks' copies cannot be compared if only rank 0's has moved on, or if reading them uses them up.

@@ -8,20 +8,27 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from lightning_lockstep.adapters.trainer.batches import Batches, has_users_hook
+from lightning_lockstep.adapters.trainer.batches import Batches, users_hooks
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.snapshot import Snapshot
 from lightning_lockstep.collectives.batch import NeedsEqualBatches, Stage
 
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce", "broadcast")
 
-def can_restart_throughout(context: Context, stage: Stage) -> bool:
-    """Whether none of the user's code runs in a batch after a backward or the step, or fetches for itself."""
-    module = context.module
+
+def needs_plain_trial(context: Context, stage: Stage) -> bool:
+    """Whether a collective may come where it is too late to restart: in a batch-end hook or after a manual backward.
+
+    Only the names in those methods can tell. A wrong yes costs one plain batch, and a wrong no may end in an error.
+    """
+    step = getattr(context.module, stage)
     end_hook = f"on_{stage.removesuffix('_step').replace('training', 'train')}_batch_end"
-    if has_users_hook(context, end_hook) or (stage is Stage.TRAINING and not module.automatic_optimization):
-        return False
-    return "dataloader_iter" not in inspect.signature(getattr(module, stage)).parameters
+    late = users_hooks(context, end_hook)
+    if stage is Stage.TRAINING and not context.module.automatic_optimization:
+        late.append(inspect.unwrap(step))
+    names = (name for method in late if hasattr(method, "__code__") for name in method.__code__.co_names)
+    return "dataloader_iter" in inspect.signature(step).parameters or any(n.startswith(_COLLECTIVES) for n in names)
 
 
 class Restarter:
