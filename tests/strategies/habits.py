@@ -52,6 +52,9 @@ class Draw:
         is_regular = source in SAMPLED and source not in ("batch sampler", "own sampler")
         balance_by = draw.choice([None, "padded", "sum"]) if source != "own sampler" else None
         count, batch_size = draw.randint(1, 26), draw.randint(1, 4)
+        per_rank = -(-count // size)
+        if source == "own sampler" and (per_rank % batch_size or batch_size) == 2:
+            count = per_rank * size  # The model has a BatchNorm, for which a repeat would stay in a last batch of two.
         limits = [{}, {}, {"max_steps": draw.randint(1, 9)}, {"limit_train_batches": draw.randint(1, 4)}]
         collate = draw.choice(["default", "dict", "drops samples"] if source in SAMPLED else ["default", "dict"])
         return cls(
@@ -66,7 +69,8 @@ class Draw:
             limits=draw.choice(limits[:3] if "stateful" in source else limits),
             has_length=draw.random() < 0.5,
             drop_last=is_regular and count >= batch_size * size and draw.random() < 0.2,
-            workers=int(source in SAMPLED and draw.random() < 0.08),
+            # With workers, one process has drawn its first order before the walk draws.
+            workers=int(source in SAMPLED and draw.random() < 0.08 and "walk before each epoch" not in habits),
             split_batches=(is_regular or source == "dealt stream") and draw.random() < 0.3,
             transport=draw.choice(TRANSPORTS),
             # A subclass's own `__iter__` reads its sampler early, and its dropped samples cannot be counted.
@@ -95,7 +99,7 @@ class ByEpoch:
 
 
 class Curriculum:
-    """Each index follows the number of updates by the time that it is read."""
+    """Each index is from the half of the data that the number of updates picks by the time that it is read."""
 
     def __init__(self, count, model):
         self.count, self.model = count, model
@@ -105,7 +109,7 @@ class Curriculum:
 
     def __iter__(self):
         for index in range(self.count):
-            yield (index + 3 * self.model.global_step) % self.count
+            yield index + self.count * (self.model.global_step % 2)
 
 
 class UnevenBatches:
@@ -207,7 +211,8 @@ def training_data(draw, alone, model):
         return (with_length(kind) if draw.has_length else kind)(draw, range(draw.size) if alone else [rank()])
     if draw.source == "dealt stream":
         return DataLoader((SizedIds if draw.has_length else Ids)(draw.count), batch_size, **options)
-    data = [None if draw.collate == "drops samples" and each % 5 == 3 else each for each in range(draw.count)]
+    ids = range(draw.count * (2 if draw.source == "curriculum" else 1))
+    data = [None if draw.collate == "drops samples" and each % 5 == 3 else each for each in ids]
     if draw.source == "batch sampler":
         return DataLoader(data, batch_sampler=UnevenBatches(RandomSampler(data), draw.size if alone else 1), **options)
     sampler = {

@@ -88,6 +88,9 @@ class OrderNotes:
         # Hooks may have drawn between the sampler's draws, which explains why it differs after its start.
         if draws_as_it_goes and _text(again[: len(parts[0])]) == saved["parts"][0]:
             return known, units
+        # A curriculum gives other indices now than it did early in the epoch, but its latest are the same.
+        if len(parts) > 1 and _text(again[len(stored) - len(parts[-1]) : len(stored)]) == saved["parts"][-1]:
+            return known, units
         self._notices.once(
             "sampler",
             "The sampler gave another order than before the checkpoint, so it depends on more than its random state. "
