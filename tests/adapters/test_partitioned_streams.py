@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_lockstep.data.loaders import stream_loader
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.health.notices import Notices
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, fitted, notices, rank, stands_in, world_size
 
@@ -91,11 +92,11 @@ def split_by_node(source):
 )
 def test_a_library_s_sharded_stream_is_refused_before_it_is_read(marks):
     agreement, stream = SimpleNamespace(exchange=lambda name, own: [own, own]), Samples()
-    assert stream_loader(stream, agreement, Rule("whole", 0, 2)) is stream
+    assert stream_loader(stream, agreement, Notices(), Rule("whole", 0, 2)) is stream
     vars(stream).update(marks)
-    assert stream_loader(stream, agreement, Rule("own", 0, 2)) is stream
+    assert stream_loader(stream, agreement, Notices(), Rule("own", 0, 2)) is stream
     with pytest.raises(ConfigurationError, match="Leave shard_iterables out"):
-        stream_loader(DataLoader(stream), agreement, Rule("whole", 0, 2))
+        stream_loader(DataLoader(stream), agreement, Notices(), Rule("whole", 0, 2))
 
 
 def test_a_whole_stream_is_dealt_out_in_silence_however_it_shuffles():
