@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.collectives.batch import Origin
-from lightning_lockstep.collectives.user_calls import TOO_LATE_TO_UNBALANCE, UserCollectives, is_a_size
+from lightning_lockstep.collectives.call_shapes import is_a_size
+from lightning_lockstep.collectives.user_calls import TOO_LATE_TO_UNBALANCE, UserCollectives
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.rows import padded
 from lightning_lockstep.errors import LockstepError

@@ -4,11 +4,8 @@ Most steps make none, and then each rank runs on the samples that it has. If ear
 follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent,
 and so do those that hooks make between batches from then on.
 
-A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
-reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
-Within a step, the record of the loss knows better than a coincidence of sizes: a sum over the samples never follows
-the batch size, and a reduction does only if its tensor has rows or room for all ranks' rows.
-A call just after a gather or maximum of one integer never is, and neither is `self.all_gather` outside the step.
+`call_shapes` judges each call. One just after a gather or maximum of one integer never follows the batch size, and
+neither does `self.all_gather` outside the step.
 
 With `balance_by`, a stage is left unbalanced once a call may count on equal batches, as a mean of means does.
 """
@@ -22,6 +19,7 @@ from typing import Any
 import torch
 
 from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Origin, Stage
+from lightning_lockstep.collectives.call_shapes import follows_batch_size, is_a_size, may_count_on_equal_batches
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.interception import Call, Interception
 from lightning_lockstep.comm.phases import Phase
@@ -183,7 +181,7 @@ class UserCollectives:
         if watched := self._enter():
             batch, learns = watched
             rows = batch.plan.rows
-            # This is stricter than `_follows_batch_size`, since our `all_gather` copes with unequal lengths.
+            # This is stricter than `follows_batch_size`, since our `all_gather` copes with unequal lengths.
             per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
             self._note(batch, learns and per_sample, is_size)
 
@@ -298,9 +296,9 @@ class UserCollectives:
         is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
         if learns and "barrier" not in call.name:
             is_everyones = call.group.size() == self._agreement.size and not call.name.startswith(("send", "recv_"))
-            self.check_balance(not batch.last_call_sent_size and _may_count_on_equal_batches(call), is_everyones)
+            self.check_balance(not batch.last_call_sent_size and may_count_on_equal_batches(call), is_everyones)
         origin = self.origin_of(list(tensors_in(call.arguments)))
-        self._note(batch, learns and _follows_batch_size(call, batch.plan.rows, origin), is_size)
+        self._note(batch, learns and follows_batch_size(call, batch.plan.rows, origin), is_size)
         if not batch.plan.is_ragged:
             return call.run()
         return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
@@ -336,9 +334,9 @@ class UserCollectives:
             self._wake(watched[0], True)
         return watched
 
-    def _note(self, batch: Batch, follows_batch_size: bool, is_size: bool) -> None:
+    def _note(self, batch: Batch, has_rows: bool, is_size: bool) -> None:
         # Code that first learns the ranks' lengths, or their maximum, sees to unequal lengths by itself.
-        if follows_batch_size and not batch.last_call_sent_size:
+        if has_rows and not batch.last_call_sent_size:
             self._wants_padding.add(batch.stage)
         batch.last_call_sent_size = is_size
 
@@ -348,38 +346,6 @@ class UserCollectives:
             return False
         batch.has_idle_ranks = False
         return any(self._agreement.exchange(Phase.WAKE, is_needed))
-
-
-def is_a_size(tensor: torch.Tensor) -> bool:
-    return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
-
-
-def _may_count_on_equal_batches(call: Call) -> bool:
-    """Any call may, except one that sends a count, a pickle, or one rank's single number."""
-    if not call.tensors:
-        return True
-    tensor = call.tensors[0]
-    is_pickle = tensor.dtype == torch.uint8 and tensor.dim() == 1
-    return not (is_pickle or is_a_size(tensor) or (call.name == "broadcast_" and tensor.numel() == 1))
-
-
-def _follows_batch_size(call: Call, rows: int, origin: Origin) -> bool:
-    """Guess from one batch whether the call's shape depends on the number of samples.
-
-    A wrong yes pads a ragged batch, with a notice. A wrong no ends in an error when the ranks' shapes differ.
-    """
-    if not call.tensors or rows < 2 or origin is Origin.REDUCED:
-        return False
-    tensor = call.tensors[0]
-    if tensor.dtype == torch.uint8 and tensor.dim() == 1:  # a pickle
-        return False
-    if call.is_reduction:  # most are of statistics, such as a sum and a count
-        size = call.group.size()
-        has_room_for_all = tensor.dim() > 1 and (
-            len(tensor) == rows * size or (tensor.shape[:2] == (size, rows) and rows > 2)
-        )
-        return has_room_for_all or (origin is not Origin.OTHER and rows > 2 and rows in tensor.shape)
-    return tensor.numel() > 1 and (rows in tensor.shape or len(tensor) % rows == 0)
 
 
 def _refusal(batch: Batch, name: str, found: str) -> LockstepError:

@@ -40,11 +40,8 @@ class LoaderDraws:
         """What to pass to `set_epoch`. Fabric counts a rank's passes for that, and so also those that it made alone."""
         samplers = (each for each in (shard.source, shard.sampler) if hasattr(each, "set_epoch"))
         is_shared = self.is_needed or shard.has_distributed_sampler
-        return (
-            self._epochs.take(own, is_in_loop=True)
-            if is_shared and any(getattr(each, "shuffle", True) for each in samplers)
-            else own
-        )
+        shuffles = any(getattr(each, "shuffle", True) for each in samplers)
+        return self._epochs.take(own, is_in_loop=True) if is_shared and shuffles else own
 
     def draws_for(self, sampler: Any, is_in_loop: bool = False) -> Draws:
         """A pass that is not in the loop is one that another thread reads."""

@@ -64,8 +64,7 @@ class Steps:
             self.stop_recording()
         with self._recorder.paused():
             self._metrics.take_batch(held, self.held.current)
-        self._engine.clock.switch(Part.FORWARD)
-        with self._recorder.paused():
+            self._engine.clock.switch(Part.FORWARD)
             self._engine.statistics.begin_step()
         if self._recorder.tape is not None:
             with self._recorder.paused():
