@@ -77,7 +77,7 @@ def _rank_main(work, environment, stem):
         result = (None, traceback.format_exc(limit=-12))
     stem.with_suffix(".pickle").write_bytes(cloudpickle.dumps(result))
 
-    from lightning_lockstep.comm.world import close_world
+    from lightning_lockstep.job.lifetime import close_world
 
     close_world()  # multiprocessing skips atexit
     sys.exit(result[1] is not None)

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import torch
 
-from lightning_lockstep.comm import stores
-from lightning_lockstep.comm.world import open_world
+from lightning_lockstep.job import stores
+from lightning_lockstep.job.lifetime import open_world
 
 
 def open_world_from_env(*, backend=None, init_method=None, timeout_s=120):

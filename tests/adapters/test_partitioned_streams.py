@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_lockstep.data.loaders import stream_loader
 from lightning_lockstep.data.partition import Rule
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, fitted, notices, rank, stands_in, world_size
 

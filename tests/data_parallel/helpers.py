@@ -17,7 +17,7 @@ from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner
 from lightning_lockstep.data_parallel.proof import Proof
 from lightning_lockstep.data_parallel.splitter import Splitter
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.clock import StepClock
 
 

@@ -8,7 +8,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import RankFailedError
 from lightning_lockstep.gradients.accumulated import mean_gradients
 from lightning_lockstep.gradients.arrivals import Arrivals
-from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.job.causes import Cause
 from tests.ranks import run_ranks
 from tests.worlds import open_world_from_env
 

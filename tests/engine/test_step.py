@@ -11,7 +11,7 @@ from lightning_lockstep.data.partition import BatchPlan, split
 from lightning_lockstep.engine.records import Accumulation, Votes
 from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from tests.gradients.test_reducer import Large
 from tests.ranks import run_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, collectives_so_far, plain, rank, transports_in_turn, weights

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lightning_lockstep import LockstepStrategy
-from lightning_lockstep.comm.world import current_world
 from lightning_lockstep.errors import RankFailedError
+from lightning_lockstep.job.lifetime import current_world
 from tests.launch.jobs import Model, at, loader, run_python, trainer, unbroken_weights, write_script
 from tests.ranks import run_ranks
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lockstep.comm.rendezvous import Member
+from lightning_lockstep.job.rendezvous import Member
 from lightning_lockstep.launch.cores import thread_share
 
 

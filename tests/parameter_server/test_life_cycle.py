@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed import rpc
 from torch.testing import assert_close
 
-from lightning_lockstep.comm.world import current_world
 from lightning_lockstep.errors import LockstepWarning, RankFailedError
-from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.lifetime import current_world
 from lightning_lockstep.launch.server import Session
 from lightning_lockstep.parameter_server import wire
 from tests.parameter_server.models import Rnn, alone, loader, served

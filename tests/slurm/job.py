@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_lockstep.adapters.trainer.signals import current_guard
-from lightning_lockstep.comm.world import current_world
+from lightning_lockstep.job.lifetime import current_world
 from tests.launch.jobs import wait_until
 from tests.toys import Toy, loader, trainer, weights
 

@@ -14,7 +14,7 @@ from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import batch_norm, fused_batch_norm
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.gradients import replication
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 def watch_embeddings(module: nn.Module, engine: Engine, patches: Patches, notices: Notices) -> None:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.collectives.gather import innermost_gatherer
-from lightning_lockstep.comm.world import current_world
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.health.notices import warn
+from lightning_lockstep.job.lifetime import current_world
+from lightning_lockstep.job.notices import warn
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from torch.distributed.constants import default_pg_timeout
 
 from lightning_lockstep.adapters.launching import chosen_port, current_call
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.comm.world import World, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.job.lifetime import current_world, open_world
+from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.cores import share_cores
 from lightning_lockstep.launch.worker_processes import WorkerProcesses

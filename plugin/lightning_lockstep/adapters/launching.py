@@ -12,9 +12,10 @@ from typing import Any
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.comm.world import World, close_world
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.health import workers
+from lightning_lockstep.job import workers
+from lightning_lockstep.job.lifetime import close_world
+from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import worker_processes
 from lightning_lockstep.launch.worker_processes import Origin, Topology, WorkerProcesses
 

@@ -15,7 +15,7 @@ from lightning_lockstep.collectives.user_calls import TOO_LATE_TO_UNBALANCE, Use
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.data.rows import padded
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _NAME = "all_gather"
 

@@ -19,7 +19,7 @@ from lightning_lockstep.data.columns import concatenate, is_column, leaves_by_pa
 from lightning_lockstep.data.division import Division
 from lightning_lockstep.data.row_readings import OrderError, Per, Reading, choose, fitting_readings, rows_in_data_order
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _BACKWARD = "gather's backward"
 

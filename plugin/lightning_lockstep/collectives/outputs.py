@@ -19,7 +19,7 @@ from lightning_lockstep.data.data_order import BatchOutputs, outputs_in_data_ord
 from lightning_lockstep.data.history import History, Span, multiple, positions, spans
 from lightning_lockstep.data.row_readings import OrderError
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 NAME = "gather"
 

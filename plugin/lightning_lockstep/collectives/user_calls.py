@@ -28,7 +28,7 @@ from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.readers import Padding
 from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _FIELD = Field("the user's collectives", 5)
 TOO_LATE_TO_UNBALANCE = (

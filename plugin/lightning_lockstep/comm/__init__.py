@@ -1,1 +1,1 @@
-"""Rendezvous, process groups, the exchange of records, and the transports that sum gradients."""
+"""The exchange of records, and the transports that sum gradients."""

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.links import GlooLink, Link, LoneLink, SharedLink
 from lightning_lockstep.comm.segments import SharedMemoryError
-from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import warn
+from lightning_lockstep.job.notices import warn
+from lightning_lockstep.job.world import World
 from lightning_lockstep.timing.clock import StepClock
 
 T = TypeVar("T")

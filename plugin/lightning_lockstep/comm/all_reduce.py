@@ -6,8 +6,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import neighbours
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.job import neighbours
 
 # Up to this size the delay of a message counts for more than the spare copy that a swap needs.
 _SMALL_BYTES = 1 << 20

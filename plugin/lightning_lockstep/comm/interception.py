@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_lockstep import devices
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.health import stacks
-from lightning_lockstep.health.device_calls import USERS, QueuedCall
+from lightning_lockstep.job import stacks
+from lightning_lockstep.job.device_calls import USERS, QueuedCall
 
 # For each of torch's operators, the argument whose shapes the ranks must share.
 _REDUCTIONS = {

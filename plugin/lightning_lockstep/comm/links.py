@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.segments import Exchange
 from lightning_lockstep.comm.semaphores import SharedBarrier
-from lightning_lockstep.comm.world import World
+from lightning_lockstep.job.world import World
 
 CHANNEL = "agreement"
 _LENGTH = struct.Struct("<q")

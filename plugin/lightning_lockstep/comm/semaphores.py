@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from lightning_lockstep.comm.segments import CACHE_LINE_BYTES, Exchange, share_memory
-from lightning_lockstep.comm.world import World
+from lightning_lockstep.job.world import World
 
 # Waking a sleeper costs more than a whole exchange, and ranks with equal work arrive within this of each other.
 _SPIN_S = 0.002

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_lockstep.errors import ReplicaMismatchError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _OWN_SHARDS = "pass use_distributed_sampler=False if you shard the data yourself"
 

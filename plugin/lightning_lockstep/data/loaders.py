@@ -16,8 +16,8 @@ from lightning_lockstep.data.same_data import check_same_data
 from lightning_lockstep.data.shard import RankSampler, Shard, ShardView, length_of, longest
 from lightning_lockstep.data.walks import Walks
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
-from lightning_lockstep.health.notices import Notices
-from lightning_lockstep.health.stacks import other_library_of
+from lightning_lockstep.job.notices import Notices
+from lightning_lockstep.job.stacks import other_library_of
 
 
 class Stream:

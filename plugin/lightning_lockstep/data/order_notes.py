@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import torch
 
 from lightning_lockstep.data import randomness
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _MOST_INDICES = 1 << 20
 _INDICES_OF_TORCHS = 64  # Torch's samplers do repeat, unless the user has changed them. These are enough to see that.

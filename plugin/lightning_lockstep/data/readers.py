@@ -18,7 +18,7 @@ from lightning_lockstep.data.partition import BatchPlan, Rule
 from lightning_lockstep.data.random_streams import RandomStreams
 from lightning_lockstep.data.shard import length_of
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.clock import Part
 
 LoaderState = dict[str, Any]

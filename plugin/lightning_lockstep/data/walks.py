@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lightning_lockstep.data.order import Draws, Order
 from lightning_lockstep.data.partition import Rule
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 class Walks(NamedTuple):

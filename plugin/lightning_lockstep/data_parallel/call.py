@@ -26,7 +26,7 @@ from lightning_lockstep.data_parallel.scatter import Scatter
 from lightning_lockstep.data_parallel.threads import DeviceThreads, Request, first_failure
 from lightning_lockstep.devices import has_queue
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.clock import Part, StepClock
 
 _thread = threading.local()

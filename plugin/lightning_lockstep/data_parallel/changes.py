@@ -11,7 +11,7 @@ from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.data_parallel.copies import copies_on
 from lightning_lockstep.data_parallel.replicate import ModuleReplica
 from lightning_lockstep.data_parallel.scatter import Cut
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 class ReplicaChanges:

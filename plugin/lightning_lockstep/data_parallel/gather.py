@@ -20,7 +20,7 @@ from lightning_lockstep.data.structures import (
 from lightning_lockstep.data_parallel.batch_dims import BatchDims
 from lightning_lockstep.data_parallel.scatter import could_be_samples, holds_batches
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 class CannotJoin(ConfigurationError):

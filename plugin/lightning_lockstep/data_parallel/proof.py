@@ -27,7 +27,7 @@ from lightning_lockstep.data_parallel.isolation import (
 from lightning_lockstep.data_parallel.scatter import Array, Cut, Scatter
 from lightning_lockstep.data_parallel.threads import Request
 from lightning_lockstep.devices import thread_settings
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 # Only chunks of different sizes show which dimension of each output follows the samples.
 _CHUNK_SIZES = (3, 2)

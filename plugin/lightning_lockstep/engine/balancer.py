@@ -12,7 +12,7 @@ from lightning_lockstep.data.balancing import Balancing, LoaderLengths, least_sa
 from lightning_lockstep.data.lengths import LengthReader
 from lightning_lockstep.data.loaders import has_sampler
 from lightning_lockstep.engine.settings import Settings
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.advice import Balance
 
 

@@ -31,7 +31,7 @@ from lightning_lockstep.gradients.reducer import Reducer
 from lightning_lockstep.gradients.rounds import Rounds
 from lightning_lockstep.gradients.running_statistics import RunningStatistics
 from lightning_lockstep.gradients.unused import UnusedParameters
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.optim.drift_guard import DriftGuard
 from lightning_lockstep.optim.hooks import UpdateHooks
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle

@@ -38,7 +38,7 @@ from lightning_lockstep.engine.settings import Settings, Training
 from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.rounds import any_ranks_flags, flags_field
 from lightning_lockstep.gradients.running_statistics import RunningStatistics, Samples
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.losses.step_loss import LocalLoss, StepLosses
 from lightning_lockstep.losses.weighting import Window
 from lightning_lockstep.timing.clock import Activity, Part, StepClock

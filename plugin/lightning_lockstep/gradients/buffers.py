@@ -16,7 +16,7 @@ from lightning_lockstep.comm.records import MOST_NUMBERS, Field, Fields, Parts, 
 from lightning_lockstep.gradients import drift, replication
 from lightning_lockstep.gradients.batch_norm_layers import BUFFERS
 from lightning_lockstep.gradients.running_statistics import RunningStatistics
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _WORD_BYTES = 4  # A record's float64 holds 32 bits exactly.
 _ALIGNMENT_BYTES = 16

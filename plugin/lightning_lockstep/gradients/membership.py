@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.gradients import drift, replication
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _NAME = "comparing the models"
 

@@ -16,7 +16,7 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.errors import NonFiniteGradientError
 from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _MOST_BATCHES = 64
 _MOST_INDICES = 256

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import warn
+from lightning_lockstep.job.notices import warn
 
 _NAMES_SHOWN = 20
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from lightning_lockstep.comm.rendezvous import Member
-from lightning_lockstep.comm.world import World
+from lightning_lockstep.job.rendezvous import Member
+from lightning_lockstep.job.world import World
 
 
 def share_cores(world: World) -> None:

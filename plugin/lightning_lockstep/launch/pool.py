@@ -17,7 +17,7 @@ import torch
 
 from lightning_lockstep import errors
 from lightning_lockstep.comm import objects
-from lightning_lockstep.health import processes
+from lightning_lockstep.job import processes
 from lightning_lockstep.launch import fresh
 from lightning_lockstep.launch.fresh import payload
 from lightning_lockstep.launch.fresh.process import RankProcess

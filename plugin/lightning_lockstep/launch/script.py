@@ -7,8 +7,8 @@ import threading
 import time
 from contextlib import suppress
 
-from lightning_lockstep.comm.world import latest_world
-from lightning_lockstep.health import processes
+from lightning_lockstep.job import processes
+from lightning_lockstep.job.lifetime import latest_world
 from lightning_lockstep.launch.situation import hydra_output_folder, hydra_settings, main_module
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"

@@ -13,11 +13,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import stores
 from lightning_lockstep.comm.agreement import Agreement
-from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.health import processes
+from lightning_lockstep.job import processes, stores
+from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import fresh, situation
 from lightning_lockstep.parameter_server import wire
 from lightning_lockstep.parameter_server.control_connection import ControlConnection

@@ -10,10 +10,9 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import stores
-from lightning_lockstep.comm.world import close_world, current_world
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health import processes
+from lightning_lockstep.job import processes, stores
+from lightning_lockstep.job.lifetime import close_world, current_world
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
 from lightning_lockstep.launch.orphan_killer import GRACE_S, RESCUE_GRACE_S, start_orphan_killer

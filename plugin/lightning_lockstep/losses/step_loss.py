@@ -11,7 +11,7 @@ from lightning_lockstep.collectives.batch import Origin
 from lightning_lockstep.comm.agreement import Agreement, Scalar
 from lightning_lockstep.comm.records import Field, Fields, Part, Parts
 from lightning_lockstep.data.partition import BatchPlan
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.losses.recording.recorder import Recorder
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.replay import shares

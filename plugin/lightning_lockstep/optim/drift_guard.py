@@ -10,7 +10,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import ReplicaMismatchError
 from lightning_lockstep.gradients import drift, replication
 from lightning_lockstep.gradients.reducer import Reducer
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.optim.resync import copy_settings, copy_state
 
 _FIRST_BATCHES = 3

@@ -17,7 +17,7 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import SharedMemoryError, share_memory
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.drift import joint_checksum, words
-from lightning_lockstep.health.notices import warn
+from lightning_lockstep.job.notices import warn
 from lightning_lockstep.optim.sharded_state import ShardedState, State, StateOnDemand
 from lightning_lockstep.optim.shards import GatheredWeights, Piece, SharedWeights, cut
 

@@ -12,9 +12,9 @@ import torch.distributed.autograd as dist_autograd
 from torch import Tensor, nn
 from torch.distributed import rpc
 
-from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFailedError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
+from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server import boundary, bulk, host, remote_tensor
 from lightning_lockstep.parameter_server.call_context import CallRecorder, set_generator
 from lightning_lockstep.parameter_server.stream import BrokenStream

@@ -7,11 +7,11 @@ import socket
 import threading
 import time
 
-from lightning_lockstep.comm.world import World
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.health import causes, processes
-from lightning_lockstep.health.causes import Cause
-from lightning_lockstep.health.heartbeat import Heartbeat
+from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.heartbeat import Heartbeat
+from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server.wire import RpcGroup
 
 _POLL_S = 0.05

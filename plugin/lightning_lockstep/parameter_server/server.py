@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from lightning_lockstep.health import causes, processes
-from lightning_lockstep.health.heartbeat import Heartbeat, Message
+from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job.heartbeat import Heartbeat, Message
 from lightning_lockstep.parameter_server import host, wire
 
 _CONNECT_S = 30

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import rpc
 
-from lightning_lockstep.comm import stores
+from lightning_lockstep.job import stores
 from lightning_lockstep.parameter_server import mapped
 
 _POLL_S = 0.05

@@ -23,7 +23,7 @@ from lightning_lockstep.data_parallel.busy import BusyMeter
 from lightning_lockstep.data_parallel.call import ReplicaRunner, output_index
 from lightning_lockstep.data_parallel.splitter import Splitter
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.advice import report
 from lightning_lockstep.timing.clock import Part, StepClock
 from lightning_lockstep.timing.step_times import StepTimes, pool

@@ -25,7 +25,7 @@ from lightning_lockstep.adapters.options import Options, check_ddp_strategy_argu
 from lightning_lockstep.adapters.peers import Peers
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.health.stacks import is_users
+from lightning_lockstep.job.stacks import is_users
 from lightning_lockstep.timing.step_times import StepTimes
 
 T = TypeVar("T")

@@ -29,7 +29,7 @@ from lightning_lockstep.adapters.trainer.run import TrainerRun
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.stacks import is_users
+from lightning_lockstep.job.stacks import is_users
 from lightning_lockstep.timing.step_times import StepTimes
 
 T = TypeVar("T")

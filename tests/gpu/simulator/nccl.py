@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_lockstep.comm.backends import is_lost_peer
 from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, SimulatedTensor
+from lightning_lockstep.job.backends import is_lost_peer
 from tests.gpu.simulator.streams import Stream, block_until, fault, start_unlisted
 
 NAME = "simnccl"

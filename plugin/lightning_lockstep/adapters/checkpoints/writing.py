@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_lockstep.adapters.namespaces import namespace_of
-from lightning_lockstep.comm.world import current_world
+from lightning_lockstep.job.lifetime import current_world
 
 Save = Callable[[dict[str, Any], IO[bytes]], None]
 

@@ -20,7 +20,7 @@ from lightning_lockstep.data import randomness
 from lightning_lockstep.data.order import Draws, seeded
 from lightning_lockstep.data.shard import Shard
 from lightning_lockstep.errors import PartedWaysError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 T = TypeVar("T")
 

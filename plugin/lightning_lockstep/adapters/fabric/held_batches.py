@@ -11,7 +11,7 @@ import torch
 
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 _DROP_LAST = "drop_last=True avoids this."
 

@@ -21,7 +21,7 @@ from lightning_lockstep.collectives.all_gather import PaddedAllGather
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.step import Engine
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.advice import report
 
 log = logging.getLogger("lightning.pytorch.lockstep")

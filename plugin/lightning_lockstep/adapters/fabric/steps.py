@@ -24,7 +24,7 @@ from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.engine.manual import ManualStep
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.clock import Part
 
 

@@ -10,7 +10,7 @@ from lightning_lockstep.adapters.options import Options
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.engine.step import Engine
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 
 
 @dataclass(frozen=True)

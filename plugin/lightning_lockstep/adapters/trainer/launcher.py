@@ -14,7 +14,7 @@ from lightning_lockstep.adapters.launching import Launcher, current_call, is_wit
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.trainer_call import TrainerCall, serve
-from lightning_lockstep.health.interrupts import users_ctrl_c_handler
+from lightning_lockstep.job.interrupts import users_ctrl_c_handler
 
 
 class LockstepLauncher(Launcher):

@@ -45,7 +45,7 @@ from lightning_lockstep.engine.settings import Training
 from lightning_lockstep.engine.step import Backward, Engine
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
-from lightning_lockstep.health.notices import Notices
+from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.step_times import StepTimes
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")

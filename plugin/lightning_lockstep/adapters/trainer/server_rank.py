@@ -12,8 +12,8 @@ from typing_extensions import override
 from lightning_lockstep.adapters.launching import chosen_port
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.launcher import LockstepLauncher
-from lightning_lockstep.comm import stores
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.job import stores
 from lightning_lockstep.launch import server
 
 

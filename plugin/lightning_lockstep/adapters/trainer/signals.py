@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
-from lightning_lockstep.comm.world import World
-from lightning_lockstep.health import workers
-from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.job import workers
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.world import World
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from lightning_lockstep.adapters.launching import LaunchedCall
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer.signals import SignalGuard, current_guard
 from lightning_lockstep.adapters.trainer.splitting import is_out_of_memory
-from lightning_lockstep.health import causes
+from lightning_lockstep.job import causes
 from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.worker_processes import Origin, WorkerProcesses
 

@@ -16,8 +16,8 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.flat import FlatLayout
 from lightning_lockstep.comm.shared_transport import SharedMemoryTransport
 from lightning_lockstep.comm.transport import DistributedTransport, Transport
-from lightning_lockstep.comm.world import open_world
 from lightning_lockstep.experiments.benchmark.turns import Turns
+from lightning_lockstep.job.lifetime import open_world
 
 Prepare = Callable[[torch.Tensor], Callable[[], object]]
 

@@ -18,8 +18,8 @@ import psutil
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lockstep.comm.world import close_world
 from lightning_lockstep.errors import LockstepError
+from lightning_lockstep.job.lifetime import close_world
 
 Work = Callable[[Connection], None]
 

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_lockstep.experiments.benchmark import workloads
 from lightning_lockstep.experiments.benchmark.turns import Turns
 from lightning_lockstep.gradients import drift
-from lightning_lockstep.health.watchdog import Watchdog
+from lightning_lockstep.job.watchdog import Watchdog
 from lightning_lockstep.losses.recording.recorder import Recorder
 from lightning_lockstep.optim import sharded_update
 from lightning_lockstep.optim.sharded_state import ShardedState

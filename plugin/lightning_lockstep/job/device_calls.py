@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from lightning_lockstep.health.causes import name_ranks
+from lightning_lockstep.job.causes import name_ranks
 
 USERS = 0  # the signature of all the user's calls, since different ones can pair up
 _REMEMBERED = 256

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from lightning_lockstep.health.activity import Activity
+from lightning_lockstep.job.activity import Activity
 
 
 def test_a_look_at_the_stack_does_not_keep_a_steps_tensors_alive():

@@ -14,18 +14,17 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import backends
-from lightning_lockstep.comm.rendezvous import Membership
-from lightning_lockstep.comm.world.device_queue import DeviceQueue
-from lightning_lockstep.comm.world.ending import Ending
-from lightning_lockstep.comm.world.groups import Groups
 from lightning_lockstep.errors import LockstepError, PartedWaysError
-from lightning_lockstep.health import causes, processes, stacks, workers
-from lightning_lockstep.health.activity import Activity, Wait
-from lightning_lockstep.health.causes import Cause
-from lightning_lockstep.health.deadlock_detector import LOST, PARTED
-from lightning_lockstep.health.interrupts import Interrupts
-from lightning_lockstep.health.watchdog import Watchdog
+from lightning_lockstep.job import backends, causes, processes, stacks, workers
+from lightning_lockstep.job.activity import Activity, Wait
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.deadlock_detector import LOST, PARTED
+from lightning_lockstep.job.device_queue import DeviceQueue
+from lightning_lockstep.job.ending import Ending
+from lightning_lockstep.job.groups import Groups
+from lightning_lockstep.job.interrupts import Interrupts
+from lightning_lockstep.job.rendezvous import Membership
+from lightning_lockstep.job.watchdog import Watchdog
 
 _CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
 _SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch.accelerators import MPSAccelerator
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import backends
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.job import backends
 from tests.ranks import run_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, notices, plain, trainer
 

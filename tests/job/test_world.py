@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 
-from lightning_lockstep.comm.backends import choose_backend, interface_settings
-from lightning_lockstep.comm.stores import parse_init_method
-from lightning_lockstep.comm.world import close_world, current_world, open_world
 from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError, RankFailedError
+from lightning_lockstep.job.backends import choose_backend, interface_settings
+from lightning_lockstep.job.lifetime import close_world, current_world, open_world
+from lightning_lockstep.job.stores import parse_init_method
 from tests.ranks import free_port, run_ranks, try_ranks
 from tests.worlds import open_world_from_env
 

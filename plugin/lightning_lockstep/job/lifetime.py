@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import backends, stores
-from lightning_lockstep.comm.rendezvous import Member, Rendezvous
-from lightning_lockstep.comm.world.ending import Ending
-from lightning_lockstep.comm.world.groups import groups_alive, init_default_group
-from lightning_lockstep.comm.world.state import World
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.health import processes
+from lightning_lockstep.job import backends, processes, stores
+from lightning_lockstep.job.ending import Ending
+from lightning_lockstep.job.groups import groups_alive, init_default_group
+from lightning_lockstep.job.rendezvous import Member, Rendezvous
+from lightning_lockstep.job.world import World
 
 _world: World | None = None
 _latest: World | None = None

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from lightning_lockstep.errors import PartedWaysError
-from lightning_lockstep.health.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
+from lightning_lockstep.job.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
 
 
 def waits(channel, name=None, members=None, waited_s=1.0, **more):

@@ -15,12 +15,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
-from lightning_lockstep.health import causes
-from lightning_lockstep.health.activity import Activity
-from lightning_lockstep.health.causes import Cause
-from lightning_lockstep.health.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
-from lightning_lockstep.health.heartbeat import Heartbeat, Message, keep_from_forks
-from lightning_lockstep.health.processes import Child
+from lightning_lockstep.job import causes
+from lightning_lockstep.job.activity import Activity
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
+from lightning_lockstep.job.heartbeat import Heartbeat, Message, keep_from_forks
+from lightning_lockstep.job.processes import Child
 
 _TICK_S = 0.25
 _FAST_TICK_S = 0.05

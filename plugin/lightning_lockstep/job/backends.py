@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import neighbours
 from lightning_lockstep.errors import ConfigurationError, LockstepError
+from lightning_lockstep.job import neighbours
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|gloo.*(Read error|writev)"

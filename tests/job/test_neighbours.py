@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import neighbours
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.job import neighbours
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, collectives_so_far, fitted, loader, plain, rank
 from tests.worlds import open_world_from_env

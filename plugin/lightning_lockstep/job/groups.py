@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.comm import backends, neighbours
-from lightning_lockstep.comm.world import sockets
+from lightning_lockstep.job import backends, neighbours, sockets
 
 _BACKEND_MARGIN = timedelta(seconds=10)  # our timeout names the late rank, so it must come before the backend's
 

@@ -19,12 +19,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from lightning_lockstep.comm import stores
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.health import causes, deadlock_detector
-from lightning_lockstep.health.causes import Cause
-from lightning_lockstep.health.heartbeat import Heartbeat, Message
-from lightning_lockstep.health.processes import Child
+from lightning_lockstep.job import causes, deadlock_detector, stores
+from lightning_lockstep.job.causes import Cause
+from lightning_lockstep.job.heartbeat import Heartbeat, Message
+from lightning_lockstep.job.processes import Child
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_lockstep.health import device_calls
-from lightning_lockstep.health.causes import Cause, name_ranks
+from lightning_lockstep.job import device_calls
+from lightning_lockstep.job.causes import Cause, name_ranks
 
 log = logging.getLogger(__name__)
 

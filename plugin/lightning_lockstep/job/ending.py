@@ -12,11 +12,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from lightning_lockstep.health import causes, processes
-from lightning_lockstep.health.causes import Cause
+from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job.causes import Cause
 
 if TYPE_CHECKING:
-    from lightning_lockstep.comm.world.state import World
+    from lightning_lockstep.job.world import World
 
 _CHILD_GRACE_S = 3
 _EXIT_GRACE_S = 5

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from lightning_lockstep.health import stacks
-from lightning_lockstep.health.deadlock_detector import Status
-from lightning_lockstep.health.device_calls import DeviceCalls
+from lightning_lockstep.job import stacks
+from lightning_lockstep.job.deadlock_detector import Status
+from lightning_lockstep.job.device_calls import DeviceCalls
 
 
 @dataclass(slots=True, eq=False)

@@ -1,1 +1,0 @@
-"""The watchdog, signals and first causes."""
