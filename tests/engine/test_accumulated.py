@@ -33,7 +33,7 @@ def test_gradients_of_every_kind_are_averaged(size):
         gradients = {name: own.to(dtype) for name, dtype in DTYPES.items()}
         gradients |= {"sparse": own.to_sparse(), "mixed": own.to_sparse() if is_first else own}
         gradients |= {"on one rank": own if is_first else None, "unused": None}
-        means = mean_gradients(agreement, arrivals_with(gradients), "test")
+        means = mean_gradients(agreement, arrivals := arrivals_with(gradients), list(range(len(arrivals.names))), "test")
         assert means["sparse"].is_sparse
         assert all(means[name].dtype is dtype for name, dtype in DTYPES.items())
         return {name: mean.to_dense().tolist() for name, mean in means.items()}
@@ -48,6 +48,6 @@ def test_a_sum_that_was_aborted_is_not_returned():
         # This is how a sum ends on NCCL when a rank is lost: without an error, and without the other ranks' terms.
         dist.all_reduce = lambda *_, **__: agreement.world.report(Cause("died", 1, "Rank 1 died."))
         with pytest.raises(RankFailedError, match="Rank 1 died"):
-            mean_gradients(agreement, arrivals_with({"weight": torch.ones(3)}), "test")
+            mean_gradients(agreement, arrivals_with({"weight": torch.ones(3)}), [0], "test")
 
     run_ranks(work, 1)

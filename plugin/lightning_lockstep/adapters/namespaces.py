@@ -46,8 +46,6 @@ class Namespace:
         self.DataLoaderIterDataFetcher = get(f"{pytorch}.loops.fetchers", "_DataLoaderIterDataFetcher")
         self.DeviceDtypeModuleMixin = get(f"{fabric}.utilities.device_dtype_mixin", "_DeviceDtypeModuleMixin")
         self.FabricDataLoader = get(f"{fabric}.wrappers", "_FabricDataLoader")
-        self.Loop = get(f"{pytorch}.loops.loop", "_Loop")
-        self.RestartStage = get(f"{pytorch}.loops.evaluation_loop", "RestartStage")
         self.SIGTERMException = get(f"{pytorch}.utilities.exceptions", "SIGTERMException")
         self.TunerExitException = get(f"{pytorch}.utilities.exceptions", "_TunerExitException")
         self.WrappingCheckpointIO = get(f"{pytorch}.plugins.io.wrapper", "_WrappingCheckpointIO")

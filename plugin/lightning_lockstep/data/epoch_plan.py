@@ -94,7 +94,7 @@ class EpochPlan:
         self._steps_ahead = reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
         self._balancing = reader.balancing if reader.shard.lengths is not None and self._rule.size > 1 else None
         self._least_samples = reader.balancing.least_samples() if reader.balancing else 1
-        self._trial_step = self.position if self._balancing and self._balancing.tries_first() else None
+        self._trial_step: int | None = None
 
     @property
     def has_loads(self) -> bool:
@@ -130,8 +130,9 @@ class EpochPlan:
                 self.origin = {"lap": reader.cycle, "random": reader.capture(), "noted": notes and notes.noted}
                 if reader.seeds_workers:
                     self._seed = randomness.digest(self.origin["random"], reader.epoch, reader.cycle, self._rule.rank)
-                order = Order(reader.shard.batches, self._rule, reader.draws_for, notes)
-                self._order = SharedOrder(reader, order)
+                order = self._order_from_position(notes)
+                self._order = SharedOrder(reader, order, drawn=self.position)
+                self._trial_step = self.position if self._balancing and self._balancing.tries_first() else None
                 self._is_lazy = order.is_lazy and reader.can_wait_for_sampler
                 if not self._is_lazy:
                     self._steps_ahead += _STEPS_AHEAD
@@ -163,12 +164,27 @@ class EpochPlan:
         """End `loads` for a loader that is still reading them."""
         self._loads = deque()
 
+    def _order_from_position(self, notes: OrderNotes | None) -> Order:
+        reader, shard = self._reader, self._reader.shard
+        done = reader.samples_done if reader.is_regrouped else None
+        order = Order(
+            shard.batches, self._rule, reader.draws_for, notes, is_batched=shard.is_batched, samples_done=done
+        )
+        if done is None:
+            order.skip(self.position)
+        elif reader.steps is not None:
+            samples = shard.everyone[self._rule.rank].samples
+            self.position = reader.renumber(order.steps_left(None if samples is None else max(0, samples - done)))
+        return order
+
     def _new_notes(self) -> OrderNotes | None:
         reader, saved = self._reader, self._state.get("noted")
         if not reader.sends_order:
             return None
         if groups := self._state.get("order"):
-            saved = noted_groups(groups, depth=(self._rule.kind != "split") + reader.shard.is_regular)
+            # Of these older formats, only regular batches that were split can be regrouped.
+            depth = 1 if reader.is_regrouped else (self._rule.kind != "split") + reader.shard.is_regular
+            saved = noted_groups(groups, depth)
         return OrderNotes(saved, self._rule.kind == "own" or self._rule.rank == 0, reader.notices)
 
     def _falls_short(self, steps: int) -> bool:
@@ -182,14 +198,17 @@ class EpochPlan:
     def _read_for(self, steps: int) -> None:
         while self._falls_short(steps):
             drawn, most, length = self._order.drawn, self._reader.most_steps, self._reader.steps
-            count = min(steps + self._steps_ahead - drawn, _STEPS_PER_BLOCK) if self._is_lazy else _STEPS_PER_BLOCK
+            # A resumed run's blocks end where the unbroken run's do, so both finish the sampler at the same step.
+            count = _STEPS_PER_BLOCK - drawn % _STEPS_PER_BLOCK
+            if self._is_lazy:
+                count = min(steps + self._steps_ahead - drawn, _STEPS_PER_BLOCK)
             # A loop that stops early leaves the sampler unfinished, and finishing it can advance its generator.
             if most is not None and drawn < most and (length is None or most < length):
                 count = min(count, most - drawn)
             self._add(self._order.read(count))
 
     def _add(self, steps: list[OrderedStep]) -> None:
-        self._unpartitioned.extend(step for step in steps if step.number >= self.position)
+        self._unpartitioned.extend(steps)
         if self._rule.kind == "own":
             self._own_batches += [batch for step in steps[: _SPARES - len(self._own_batches)] for batch in step.group]
 

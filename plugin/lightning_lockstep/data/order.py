@@ -45,8 +45,16 @@ class Order:
     """
 
     def __init__(
-        self, batches: Any, rule: Rule, draws_for: Callable[[Any], Draws], notes: OrderNotes | None = None
+        self,
+        batches: Any,
+        rule: Rule,
+        draws_for: Callable[[Any], Draws],
+        notes: OrderNotes | None = None,
+        *,
+        is_batched: bool = True,
+        samples_done: int | None = None,
     ) -> None:
+        """With `samples_done`, the pass goes on after so many samples that were taken in other batches."""
         self.is_exhausted = False
         self._rule = rule
         self._regular = batches if type(batches) is BatchSampler else None
@@ -59,17 +67,41 @@ class Order:
             self.is_lazy = not (is_torchs or isinstance(self._units, _LIST_ITERATORS))
             if self._regular is None:  # A batch sampler may fill one list again.
                 self._units = (batch.copy() if isinstance(batch, list) else batch for batch in self._units)
-            if notes is not None:
-                self._units = notes.begin(self._units, is_torchs, self.is_lazy)
+            if notes is None:
+                return
+            notes.describe(is_torchs, gives_indices=self._regular is not None, is_batched=is_batched)
+            if samples_done is None:
+                self._units = notes.begin(self._units, self.is_lazy)
+            else:
+                self._units = notes.begin_after(self._units, samples_done)
+
+    def skip(self, steps: int) -> None:
+        """As `read`, without the work of making groups."""
+        self._take(steps)
+
+    def steps_left(self, samples_left: int | None) -> int:
+        """Call this only for a sampler that ends. Unless it gives single indices of a known number, it is read out."""
+        regular, count = self._regular, samples_left
+        if regular is None or count is None:
+            with self._reading():
+                units = list(self._units)
+            self._units = iter(units)
+            count = len(units)
+        if regular is not None:
+            count = len(BatchSampler(range(count), regular.batch_size, regular.drop_last))
+        return self._rule.steps(count)
 
     def read(self, steps: int) -> list[list[Any]]:
         """The groups of so many steps, or of those that are left."""
-        regular = self._regular
-        wanted = steps * self._rule.batches_per_step * (1 if regular is None else regular.batch_size)
+        regular, units = self._regular, self._take(steps)
+        batches = units if regular is None else BatchSampler(units, regular.batch_size, regular.drop_last)
+        return list(self._rule.groups(batches))
+
+    def _take(self, steps: int) -> list[Any]:
+        wanted = steps * self._rule.batches_per_step * (1 if self._regular is None else self._regular.batch_size)
         with self._reading():
             units = list(islice(self._units, wanted))
         self.is_exhausted = len(units) < wanted
         if self._notes is not None:
             self._notes.add(units)
-        batches = units if regular is None else BatchSampler(units, regular.batch_size, regular.drop_last)
-        return list(self._rule.groups(batches))
+        return units

@@ -5,13 +5,14 @@ The order is a series of *units*, which are indices or batches.
 
 import json
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
 from lightning_lockstep.data import randomness
+from lightning_lockstep.data.remainder import as_json, split_off, without
 from lightning_lockstep.job.notices import Notices
 
 _MOST_INDICES = 1 << 20
@@ -23,6 +24,7 @@ class Noted(TypedDict):
 
     count: int
     parts: list[str]
+    are_batches: NotRequired[bool]
 
 
 def noted_groups(groups: str, depth: int) -> Noted:
@@ -30,7 +32,7 @@ def noted_groups(groups: str, depth: int) -> Noted:
     units = json.loads(groups)
     for _ in range(depth):
         units = list(chain.from_iterable(units))
-    return Noted(count=len(units), parts=[_text(units)])
+    return Noted(count=len(units), parts=[as_json(units)])
 
 
 class OrderNotes:
@@ -44,18 +46,37 @@ class OrderNotes:
         self._room = _MOST_INDICES if is_used else 0
         self._handed_out = 0
         self._is_torchs = False
+        self._is_batch: Callable[[Any], bool] = lambda _: False
 
-    def begin(self, units: Iterator[Any], is_torchs: bool, is_lazy: bool) -> Iterator[Any]:
-        """The units that this pass is to have. When it resumes, the sampler is read again as far as it had been."""
+    def describe(self, is_torchs: bool, gives_indices: bool, is_batched: bool) -> None:
+        """Call this first. The sampler of a loader that does not batch may give its data set lists of indices."""
         self._is_torchs = is_torchs
+        self._is_batch = lambda unit: not gives_indices and (is_batched or isinstance(unit, list))
         if is_torchs:
             self._room = min(self._room, _INDICES_OF_TORCHS)
+
+    def begin(self, units: Iterator[Any], is_lazy: bool) -> Iterator[Any]:
+        """The units that this pass is to have. When it resumes, the sampler is read again as far as it had been."""
         if self._saved is not None:
             known, units = self._resume(self._saved, units)
         else:  # A sampler that has made a list can be noted to its end.
-            known = [] if is_lazy or is_torchs else list(islice(units, self._room))
+            known = [] if is_lazy or self._is_torchs else list(islice(units, self._room))
         self._note(known)
         return chain(known, units)
+
+    def begin_after(self, units: Iterator[Any], samples: int) -> Iterator[Any]:
+        """As `begin`, for a pass whose first `samples` were taken in other batches. Those are left out."""
+        first, stored = list(islice(units, 1)), self._stored_indices()[:samples]
+        are_batches = any(map(self._is_batch, first))
+        seen, first_units, units = split_off(chain(first, units), samples, are_batches)
+        if stored and as_json(seen[: len(stored)]) != as_json(stored):
+            if len(stored) < samples:
+                self._tell_of_another_order()
+            seen = stored + seen[len(stored) :]
+            units = without(chain(first_units, units), seen, are_batches)
+        self._note([seen[: self._room]] if are_batches else seen)
+        self._handed_out = self.noted["count"]
+        return units
 
     def add(self, units: list[Any]) -> None:
         """Call this with all units that are read."""
@@ -67,9 +88,10 @@ class OrderNotes:
         self.noted["count"] += len(units)
         if not (units and self._room):
             return
+        self.noted["are_batches"] = self._is_batch(units[0])
         indices_each = max(1, len(units[0])) if isinstance(units[0], list) else 1
         try:
-            self.noted["parts"].append(_text(units[: -(-self._room // indices_each)]))
+            self.noted["parts"].append(as_json(units[: -(-self._room // indices_each)]))
             self._room = max(0, self._room - len(units) * indices_each)
         except AttributeError:  # Indices of the user's own type cannot be kept.
             self._room = 0
@@ -82,39 +104,44 @@ class OrderNotes:
         draws_as_it_goes = _random_state() != random_state
 
         stored = list(chain.from_iterable(parts))
-        if _text(again[: len(stored)]) == _text(stored):
+        if as_json(again[: len(stored)]) == as_json(stored):
             return again, units
         known = stored + again[len(stored) :]
         # Hooks may have drawn between the sampler's draws, which explains why it differs after its start.
-        if draws_as_it_goes and _text(again[: len(parts[0])]) == saved["parts"][0]:
+        if draws_as_it_goes and as_json(again[: len(parts[0])]) == saved["parts"][0]:
             return known, units
         # A curriculum gives other indices now than it did early in the epoch, but its latest are the same.
-        if len(parts) > 1 and _text(again[len(stored) - len(parts[-1]) : len(stored)]) == saved["parts"][-1]:
+        if len(parts) > 1 and as_json(again[len(stored) - len(parts[-1]) : len(stored)]) == saved["parts"][-1]:
             return known, units
+        self._tell_of_another_order()
+        return known, _without_repeats(units, known, again)
+
+    def _stored_indices(self) -> list[Any]:
+        if self._saved is None or not self._is_used:
+            return []
+        units = list(chain.from_iterable(map(json.loads, self._saved["parts"])))
+        return list(chain.from_iterable(units)) if self._saved.get("are_batches") else units
+
+    def _tell_of_another_order(self) -> None:
         self._notices.once(
             "sampler",
             "The sampler gave another order than before the checkpoint, so it depends on more than its random state. "
             "This epoch keeps the saved order as far as that goes. The rest of it, and later epochs, can differ from "
             "an unbroken run's, and may repeat samples.",
         )
-        return known, _without_repeats(units, known, again)
 
 
 def _without_repeats(units: Iterator[Any], had: list[Any], skipped: list[Any]) -> Iterator[Any]:
     """The rest of a new order, in which those of the `skipped` units that the epoch lacks replace those that it had."""
-    unmatched = Counter(map(_text, had))
+    unmatched = Counter(map(as_json, had))
 
     def was_had(unit: Any) -> bool:
-        unmatched[text := _text(unit)] -= 1
+        unmatched[text := as_json(unit)] -= 1
         return unmatched[text] >= 0
 
     missed = deque(unit for unit in skipped if not was_had(unit))
     for unit in units:
         yield missed.popleft() if missed and was_had(unit) else unit
-
-
-def _text(value: Any) -> str:
-    return json.dumps(value, default=lambda array: array.tolist())
 
 
 def _random_state() -> int:

@@ -13,8 +13,8 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -69,6 +69,24 @@ class _Generators:
         if self.device is not None:
             checksum = zlib.crc32(self.device.numpy().data, checksum)
         return zlib.crc32(self.numpy_bytes(), checksum)
+
+
+class FrozenStreams(NamedTuple):
+    """Both streams at one moment. This is quick to take, and only `states` does the work that a checkpoint needs."""
+
+    common: _Generators
+    own: _Generators | None
+    tags: Tags | None
+    device_type: str
+
+    def states(self) -> tuple[RandomState, OwnStream | None]:
+        own = None if self.own is None else OwnStream(state=self._state(self.own), tags=self.tags)
+        return self._state(self.common), own
+
+    def _state(self, generators: _Generators) -> RandomState:
+        assert generators.numpy is not None
+        state = randomness.from_parts(generators.torch, generators.python, generators.numpy)
+        return state if generators.device is None else {**state, self.device_type: generators.device}
 
 
 class RandomStreams:
@@ -164,16 +182,15 @@ class RandomStreams:
                 self._agreed = state["torch"]
                 randomness.restore(state, self._device)
 
-    def capture(self) -> tuple[RandomState, OwnStream | None]:
-        """The common stream and this rank's own, for a checkpoint."""
-        present = randomness.capture(self._device)
+    def freeze(self) -> FrozenStreams:
+        self._device_generator = devices.generator_of(self._device)
+        present = self._read()
         if not self.is_split:
-            return present, None
-        self._swap(self._read())
-        other = randomness.capture(self._device)
-        self._swap(self._read())
+            return FrozenStreams(present, None, None, self._device.type)
+        numpy = self._aside.numpy or {**self._aside.numpy_bits.state, "has_gauss": 0, "gauss": 0.0}
+        other = replace(self._aside, numpy=numpy)
         common, own = (other, present) if self.is_own else (present, other)
-        return common, OwnStream(state=own, tags=self._tags)
+        return FrozenStreams(common, own, self._tags, self._device.type)
 
     def restore(self, common: RandomState, own: OwnStream | None, tags: Tags | None) -> None:
         """Call this between steps. Without `own`, this rank gets a new stream. All ranks must pass the same `tags`."""

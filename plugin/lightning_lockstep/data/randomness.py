@@ -51,6 +51,17 @@ def capture(device: torch.device, generators: Iterable[Any] = ()) -> RandomState
     return state
 
 
+def from_parts(torch_state: torch.Tensor, python: tuple[Any, ...], numpy: dict[str, Any]) -> RandomState:
+    """What `capture` would have returned on the CPU, when the global generators had these states."""
+    version, words, gauss = python
+    return {
+        "torch": torch_state,
+        "python": ("python", (version, torch.tensor(words), gauss)),
+        "numpy": ("numpy legacy", _convert(numpy, to_numpy=False)),
+        "generators": [],
+    }
+
+
 def restore(state: RandomState, device: torch.device, generators: Sequence[Any] = ()) -> None:
     torch.set_rng_state(state["torch"])
     _write(random, state["python"])

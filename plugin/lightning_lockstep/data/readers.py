@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from operator import add
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
@@ -21,6 +22,9 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.clock import Part
 
+# Where a pass is. All readers give its `lap`, its `position` in steps, the `samples` so far (by rank if each has a
+# source of its own), the `random` state from which it began, and whether it `is_regrouped`, which is to say that it
+# was resumed in other batches.
 LoaderState = dict[str, Any]
 ENDED = -1  # the count of a rank whose source has no more batches
 
@@ -41,6 +45,7 @@ class Item:
     after: LoaderState
     reload_plainly: Callable[["Item"], None] | None = None  # It puts the plain batch in the place of a balanced one.
     order_checksum: int | None = None
+    taken: list[int] | None = None  # by rank, what it took from the order, if that may differ from the plan's counts
 
 
 class Padding(NamedTuple):
@@ -84,7 +89,9 @@ class Reader(ABC):
         self.has_run = False
         self._resumed: Iterator[Item] | None = None
         self._loaded: Iterator[Item] | None = None
-        self._position = 0
+        self.position = 0
+        self.is_regrouped = False
+        self._samples = [0]
         self._ahead: Item | None = None
         self._state_before_ahead: randomness.RandomState | None = None
         self._counts_of_ahead: list[int] | None = None
@@ -125,7 +132,19 @@ class Reader(ABC):
     @property
     def _has_steps_left(self) -> bool:
         limits = (limit for limit in (self.most_steps, self.steps) if limit is not None)
-        return self._loaded is not None and all(self._position < limit for limit in limits)
+        return self._loaded is not None and all(self.position < limit for limit in limits)
+
+    @property
+    def samples_done(self) -> int:
+        """Of the source that this rank reads."""
+        return self._samples[self.rule.rank] if self.rule.kind == "own" else sum(self._samples)
+
+    def renumber(self, own_steps_left: int) -> int:
+        """All ranks call this in a regrouped pass. Returns the position from which it ends with its last step."""
+        assert self.steps is not None
+        steps_left = self.agreement.exchange(Phase.LOAD, own_steps_left)
+        self.position = max(0, self.steps - (max(steps_left) if self.rule.kind == "own" else steps_left[0]))
+        return self.position
 
     def prepare(self, epoch: int, follows_training: bool, most_steps: int | None) -> None:
         """Before an epoch's first pass. `most_steps` is the number after which the loop will stop asking, if any."""
@@ -183,6 +202,10 @@ class Reader(ABC):
         if state is not None:
             randomness.restore(state, self.agreement.world.device, self.generators)
 
+    def restore_generators(self, states: list[Any]) -> None:
+        """Only the loader's own."""
+        self.restore({**self.capture(), "generators": states})
+
     @abstractmethod
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         """This rank's items. Without `counts_ahead` they never end: past the source's end their count is ENDED."""
@@ -204,7 +227,12 @@ class Reader(ABC):
 
     def _begin(self, state: LoaderState | None) -> Iterator[Item]:
         self._ahead = self._counts_of_ahead = None
-        self._position = state["position"] if state else 0
+        self.position = state["position"] if state else 0
+        self.is_regrouped = bool(state and state["is_regrouped"])
+        self._samples = state["samples"] if state else [0]
+        if self.rule.kind == "own" and len(self._samples) not in (0, self.rule.size):
+            # The shards were made for another number of ranks, so each new one is taken to have had its share.
+            self._samples = [sum(self._samples) // self.rule.size] * self.rule.size
         self._loaded = self._start(state)
         return self._agreed(self._loaded)
 
@@ -218,9 +246,18 @@ class Reader(ABC):
                 if max(counts) == ENDED:
                     break
                 self._share_out(item, [max(0, count) for count in counts])
-            self._position += 1
+            self._count(item)
             yield item
         self.end_pass()
+
+    def _count(self, item: Item) -> None:
+        assert item.plan is not None
+        counts, before = item.taken or item.plan.counts, self._samples
+        if before:  # An older checkpoint may not have said how many came before it.
+            self._samples = list(map(add, before, counts)) if self.rule.kind == "own" else [sum(before) + sum(counts)]
+        self.position += 1
+        item.before.update(samples=before, is_regrouped=self.is_regrouped)
+        item.after.update(samples=self._samples, is_regrouped=self.is_regrouped)
 
     def _load(self, loaded: Iterator[Item]) -> Item | None:
         before = self.agreement.clock.switch(Part.DATA)

@@ -153,6 +153,7 @@ class SamplerReader(Reader):
                 continue
             item = Item(None, 0, None, step.own[0] if step.own else None, before, after)
             item.order_checksum = step.order_checksum
+            item.taken = step.counts
             if self.counts_ahead:
                 self._load_planned(plan, step, item)
             elif step.own:

@@ -35,8 +35,8 @@ class SharedOrder:
     common random stream equal.
     """
 
-    def __init__(self, reader: "SamplerReader", order: Order) -> None:
-        self.drawn = 0
+    def __init__(self, reader: "SamplerReader", order: Order, drawn: int) -> None:
+        self.drawn = drawn
         self.is_exhausted = False
         self._reader = reader
         self._order = order

@@ -4,8 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Self, TypedDict
 
-from torch.utils.data import IterableDataset
-
+from lightning_lockstep.data import hugging_face
 from lightning_lockstep.data.shard import length_of
 
 
@@ -22,6 +21,11 @@ class Place(TypedDict):
 
 def is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def has_whole_state(loader: Any) -> bool:
+    """Whether the loader's state brings back every sample that is left. Otherwise it is read again up to its place."""
+    return is_stateful(loader) and not hugging_face.loses_buffer(loader)
 
 
 class StatefulSource:
@@ -99,22 +103,8 @@ class StatefulSource:
         length = length_of(self._loader)
         if batches is not None and self._given == length:
             next(batches, None)
-        _forget_hugging_face_state(self._loader)
+        hugging_face.forget_state(self._loader)
         return batches is None or length is None or self._given >= length
 
     def close(self) -> None:
         self._batches = None
-
-
-def _forget_hugging_face_state(loader: Any) -> None:
-    """A Hugging Face stream starts every later pass from the state that it was given, until `set_epoch` is called."""
-    dataset: Any = getattr(loader, "dataset", None)
-    if _is_hugging_face_stream(dataset) and getattr(loader, "persistent_workers", False):
-        loader.load_state_dict({})  # torchdata then replaces the workers, whose copies of the stream hold the state
-    parts = vars(dataset).values() if isinstance(dataset, IterableDataset) else ()
-    for stream in filter(_is_hugging_face_stream, (loader, dataset, *parts)):
-        stream._starting_state_dict = None
-
-
-def _is_hugging_face_stream(value: Any) -> bool:
-    return "_starting_state_dict" in getattr(value, "__dict__", ())

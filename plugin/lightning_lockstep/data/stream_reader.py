@@ -15,9 +15,11 @@ from lightning_lockstep.data.loaders import Stream
 from lightning_lockstep.data.partition import BatchPlan, Rule, split
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.data.readers import ENDED, Item, LoaderState, Padding, Ranks, Reader
+from lightning_lockstep.data.remainder import skip_rows
 from lightning_lockstep.data.rows import count_rows, has_rows, take_rows
 from lightning_lockstep.data.same_data import UNKNOWN, BatchComparison, batch_checksums
-from lightning_lockstep.data.stateful_source import Place, StatefulSource, is_stateful
+from lightning_lockstep.data.shard import length_of
+from lightning_lockstep.data.stateful_source import Place, StatefulSource, has_whole_state
 from lightning_lockstep.errors import ConfigurationError
 
 _BATCHES_COMPARED = 2
@@ -36,7 +38,7 @@ class StreamReader(Reader):
         self.counts_ahead = rule.kind != "own"
         self._reads = rule.kind == "own" or rule.rank == 0
         self._source = loader.source if isinstance(loader, Stream) else loader
-        self._stateful = StatefulSource(self._source) if self._reads and is_stateful(self._source) else None
+        self._stateful = StatefulSource(self._source) if self._reads and has_whole_state(self._source) else None
         self._can_split = False
         self._has_started = False
         may_be_duplicate = expect_shards and rule.kind == "own" and rule.size > 1
@@ -86,28 +88,53 @@ class StreamReader(Reader):
                 randomness.draw_loader_seed()
 
     def _begin_reading(self, state: LoaderState | None) -> Iterator[Item]:
+        """A bookmark has a stateful loader's place as `loader`, and as `start` that from before the pass."""
         self.restore(state["random"] if state else None)
-        origin: LoaderState = {"lap": self.cycle, "random": self.capture()}
-        position = skipped = state["position"] if state else 0
-        if state and self._stateful and state.get("loader"):
-            self._replay(state["loader"], origin["random"])
-            batches, skipped = _counted(self._stateful), 0
-        else:
+        origin: LoaderState = {"lap": self.cycle, "random": self.capture(), "checksum": None}
+        if state is None:
             self.leave_restored_pass()
-            rewind = self._state_before_restart()
-            batches = self._counted_batches() if self._reads else iter(())
-            self.restore(rewind)
-        groups = iter(lambda: list(islice(batches, self.rule.size if self.rule.kind == "whole" else 1)), [])
-        checksum = state.get("checksum") if state else None
-        for number, group in enumerate(islice(groups, skipped)):
-            if number == 0 and _has_changed(checksum, group[0].batch):
+            origin["start"] = self.place
+            batches = self._new_pass()
+        else:
+            origin.update(start=state.get("start"), checksum=state.get("checksum"))
+            batches = self._rest_of_pass(state)
+        groups = iter(lambda: list(islice(batches, self.rule.batches_per_step)), [])
+        return self._items(groups, {**origin, "position": self.position, "loader": self.place})
+
+    def _new_pass(self) -> Iterator[Counted]:
+        rewind = self._state_before_restart()
+        batches = self._counted_batches() if self._reads else iter(())
+        self.restore(rewind)
+        return batches
+
+    def _rest_of_pass(self, state: LoaderState) -> Iterator[Counted]:
+        """From the loader's own state if there is one, and otherwise by reading the pass again up to its place."""
+        uses_state = self._stateful is not None and state.get("loader") is not None
+        if self.is_regrouped:  # Then all must go the same way, to renumber their steps together.
+            uses_state = any(self.agreement.exchange(Phase.LOAD, uses_state))
+        if uses_state:
+            if self._stateful is None:
+                return iter(())
+            self._replay(state["loader"], state["random"])
+            return _counted(self._stateful)
+        if self._stateful is not None and state.get("start") is not None:
+            self.go_to(state["start"])
+        self.leave_restored_pass()
+        batches = self._new_pass()
+        if self.is_regrouped:
+            skipped, batches = skip_rows(batches, self.samples_done)
+            if self.steps is not None:
+                self.renumber(self.rule.steps(max(0, (length_of(self._source) or 0) - skipped)))
+            return batches
+        for number, (batch, _) in enumerate(islice(batches, self.position * self.rule.batches_per_step)):
+            if number == 0 and _has_changed(state.get("checksum"), batch):
                 self.notices.once(
                     "another stream",
                     "The stream began this epoch with another batch than before the checkpoint. It is read again up to "
                     "its place, so if its order has changed, this epoch repeats some samples and misses others. Seed "
                     "its shuffle from `trainer.current_epoch`, or use a loader that has a `state_dict`.",
                 )
-        return self._items(groups, {**origin, "position": position, "loader": self.place, "checksum": checksum})
+        return batches
 
     def _replay(self, place: Place, random_state: RandomState) -> None:
         assert self._stateful is not None
@@ -140,7 +167,7 @@ class StreamReader(Reader):
         while True:
             group = next(groups, None)
             after = {**before, "position": before["position"] + 1, "loader": self.place}
-            if group and before["position"] == 0:
+            if group and before["position"] == 0 and not self.is_regrouped:
                 after["checksum"] = batch_checksums(group[0].batch)
             if self.counts_ahead:
                 own = None if self.rule.rank else (group, self.streams.common_state())

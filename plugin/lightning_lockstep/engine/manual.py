@@ -108,6 +108,17 @@ class ManualStep:
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._averaged.difference_update(self._indices(optimizer))
 
+    def unapplied(self) -> list[int]:
+        """By index, the parameters that have a gradient which no update has used."""
+        arrivals = self._arrivals
+        unreduced = (index for index, flag in enumerate(arrivals.unreduced) if flag) if any(arrivals.unreduced) else ()
+        return [index for index in sorted({*self._averaged, *unreduced}) if arrivals.parameters[index].grad is not None]
+
+    def hold(self, index: int, mean: torch.Tensor) -> None:
+        """Give a parameter a gradient that is the ranks' mean already."""
+        self._arrivals.parameters[index].grad = mean
+        self._averaged.add(index)
+
     def end(self, stateful: Sequence[Any]) -> bool:
         """Returns whether any rank left early, in which case it now has the others' weights and `stateful` objects."""
         while True:

@@ -69,6 +69,7 @@ class Engine:
         self.trains = False
         self.is_updating = False
         self.committed_step = 0
+        self._updates_begun = 0
         self.window = Window()
         self.random = RandomStreams(agreement)
         self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
@@ -340,6 +341,11 @@ class Engine:
         return self.in_batch and self.batch.is_standing_in
 
     @property
+    def weights_version(self) -> int:
+        """A number that changes as soon as an optimizer begins to change the weights."""
+        return self.committed_step + self._updates_begun
+
+    @property
     def running_plan(self) -> BatchPlan:
         """That of the batch, or of the part of it that is being run."""
         return self.part or self.batch.plan
@@ -368,6 +374,7 @@ class Engine:
             if self._settings.awaits_sums:
                 self.agreement.world.wait_for_device()
             self.is_updating = True
+            self._updates_begun += 1
             self.agreement.world.note_input()
             self._update_is_within_step |= self.random.is_own
             self._update_has_paused_recorder |= self.losses.recorder.pause()

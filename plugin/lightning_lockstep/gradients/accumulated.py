@@ -8,14 +8,13 @@ from lightning_lockstep.gradients.arrivals import Arrivals
 
 
 @torch.no_grad()
-def mean_gradients(agreement: Agreement, arrivals: Arrivals, name: str) -> dict[str, torch.Tensor]:
-    """All ranks call this, and get by name the ranks' mean of each unreduced gradient, on the CPU.
+def mean_gradients(agreement: Agreement, arrivals: Arrivals, indices: list[int], name: str) -> dict[str, torch.Tensor]:
+    """All ranks call this, and get by name the ranks' mean of the gradients at these `indices`, on the CPU.
 
     Dense gradients are summed one at a time, so that no rank ever holds those of every other.
     """
     parameters = dict(zip(arrivals.names, arrivals.parameters, strict=True))
-    pairs = zip(arrivals.names, arrivals.parameters, arrivals.unreduced, strict=True)
-    own = {key: p.grad for key, p, is_new in pairs if is_new and p.grad is not None}
+    own = {arrivals.names[i]: gradient for i in indices if (gradient := arrivals.parameters[i].grad) is not None}
     dense = [key for key, gradient in own.items() if not gradient.is_sparse]
     sparse = {key: gradient for key, gradient in own.items() if gradient.is_sparse}
     everyone = agreement.gather_objects(name, (dense, sparse))

@@ -153,6 +153,13 @@ def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
     metric._update_count = max(1, metric._update_count)
 
 
+def clear(metric: Metric) -> None:
+    """Unlike `reset`, this leaves alone the metrics that it wraps, and whatever a subclass does in that method."""
+    _assign(metric, _cloned(metric._defaults))
+    metric._update_count = 0
+    metric._computed = None
+
+
 def _assign(metric: Metric, state: MetricState) -> None:
     for name, value in state.items():
         setattr(metric, name, value)

@@ -18,7 +18,9 @@ from torch.distributed.constants import default_pg_timeout
 from typing_extensions import override
 
 from lightning_lockstep.adapters import batch_norm, namespaces
-from lightning_lockstep.adapters.checkpoints import entry, optimizer_state
+from lightning_lockstep.adapters.checkpoints import optimizer_state
+from lightning_lockstep.adapters.checkpoints.entry import KEY
+from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.checkpoints.writing import save_whole
 from lightning_lockstep.adapters.joining import follow_torchrun, join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
@@ -143,7 +145,7 @@ class LockstepMixin(_Base):
         self._peers = Peers()
         self._unused_names: list[str] = []
         self._step_times = StepTimes()
-        self._state_after_fit: dict[str, Any] | None = None
+        self._state_after_fit: Standing | None = None
 
     @property
     def unused_parameter_names(self) -> list[str]:
@@ -309,8 +311,8 @@ class LockstepMixin(_Base):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        if self._state_after_fit is not None and "optimizer_states" in checkpoint:
-            checkpoint.setdefault(entry.KEY, self._state_after_fit)
+        if self._state_after_fit is not None and "optimizer_states" in checkpoint and KEY not in checkpoint:
+            self._state_after_fit.apply_to(checkpoint)
         save_whole(self, checkpoint, filepath, storage_options)
 
     @override

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
-from lightning_lockstep.adapters.checkpoints import entry
 from lightning_lockstep.adapters.checkpoints.loading import load_together
 from lightning_lockstep.adapters.patches import Subclass
 
@@ -43,7 +42,7 @@ class CheckpointConnector(Subclass, _CheckpointConnector):
     @override
     def restore_training_state(self) -> None:
         super().restore_training_state()
-        self._run.resuming.mend_progress()
+        self._run.resuming.set_counters()
 
     @override
     def resume_end(self) -> None:
@@ -54,7 +53,7 @@ class CheckpointConnector(Subclass, _CheckpointConnector):
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint, run = super().dump_checkpoint(weights_only), self._run
         if run.engine.trains and not weights_only:
-            checkpoint[entry.KEY] = run.entry.state(together=not run.context.agreement.world.failed)
+            run.saving.standing().apply_to(checkpoint)
         return checkpoint
 
     def save_together(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -67,6 +66,8 @@ class CheckpointConnector(Subclass, _CheckpointConnector):
                 # Raising here would hide the failure that Lightning is handling.
                 log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", filepath, reason)
                 return
+            if engine.trains and (shortfalls := self._run.saving.standing().entry["shortfalls"]):
+                log.warning("The checkpoint %s lacks %s.", filepath, "; and ".join(shortfalls))
         elif engine.trains:
             engine.collectives.announce()  # A rank may be sitting this evaluation batch out.
             engine.agreement.exchange("save_checkpoint")

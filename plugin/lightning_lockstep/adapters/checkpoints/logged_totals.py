@@ -1,48 +1,54 @@
 """Carrying the totals of what an epoch has logged so far through a checkpoint."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_lockstep.adapters.trainer.log_calls import Key, Settings, reduce_values
 from lightning_lockstep.adapters.trainer.logs import Logs
-from lightning_lockstep.adapters.trainer.metrics import Metrics
-from lightning_lockstep.data.structures import leaves
 
 
-def take_totals(results: Any, metrics: Metrics) -> dict[str, Any]:
-    """By name, the arguments that it was logged with and its total, as tensors and plain containers.
+class Total(NamedTuple):
+    """A number's total is a weighted sum and a count, which are one process's. A Metric has none, only its states.
 
-    A number's total is a weighted sum and a count, which are one process's. A Metric's is this rank's own states.
+    Lightning replaces these tensors and never writes to them, so they need no copy.
     """
-    totals = {}
-    for name, entry in results.items():
-        meta = entry.meta
-        if entry.has_reset or not meta.on_epoch or (meta.sync.rank_zero_only and not entry.is_tensor):
-            continue
+
+    meta: Any
+    value: torch.Tensor | None
+    count: Any
+
+
+def take_totals(results: Any) -> dict[str, Total]:
+    """This is quick enough for every step."""
+    return {
+        name: Total(entry.meta, entry.value if entry.is_tensor else None, getattr(entry, "cumulated_batch_size", 1))
+        for name, entry in results.items()
+        if not entry.has_reset and (entry.meta.on_epoch or not entry.is_tensor)
+    }
+
+
+def as_plain(totals: dict[str, Total]) -> dict[str, Any]:
+    """By name, the arguments that it was logged with, and its total."""
+    saved = {}
+    for name, (meta, value, count) in totals.items():
         arguments = {field: getattr(meta, field) for field in Settings._fields if hasattr(meta, field)}
         arguments.update(reduce_fx=meta.reduce_fx.__name__, rank_zero_only=meta.sync.rank_zero_only)
-        if entry.is_tensor:
-            total: Any = float(entry.value), float(getattr(entry, "cumulated_batch_size", 1))
-        else:
-            total = metrics.states(entry.value)
-        if all(isinstance(leaf, torch.Tensor | float | int | None) for leaf in leaves(total)):
-            is_double = entry.is_tensor and entry.value.dtype == torch.float64
-            totals[name] = {"arguments": arguments, "is_double": is_double, "total": total}
-    return totals
+        is_double = value is not None and value.dtype == torch.float64
+        total = None if value is None else (float(value), float(count))
+        saved[name] = {"arguments": arguments, "is_double": is_double, "total": total}
+    return saved
 
 
-def restore_totals(results: Any, logs: Logs, metrics: Metrics, everyone: list[dict[str, Any]], own: range) -> None:
-    """`everyone` has each saved rank's totals. This rank takes over the Metric states of the ranks in `own`."""
+def restore_totals(results: Any, logs: Logs, everyone: list[dict[str, Any]], rank: int) -> None:
+    """`everyone` has each saved rank's totals. Call this after the Metrics have got their states."""
     # The ranks' numbers are equal, except for those that were logged with `rank_zero_only` or in a smaller group.
     by_name = {name: saved for totals in reversed(everyone) for name, saved in totals.items()}
-    for name, saved in {**by_name, **(everyone[own[0]] if own else {})}.items():
+    for name, saved in {**by_name, **(everyone[rank] if rank < len(everyone) else {})}.items():
         settings = Settings(**saved["arguments"])
         if settings.metric_attribute is not None:
-            metric = logs.metric_named(settings.metric_attribute)
-            results.replay(settings, metric, None)
-            if states := [everyone[rank][name]["total"] for rank in own if name in everyone[rank]]:
-                metrics.absorb(metric, states)
+            if (metric := logs.find_metric(settings.metric_attribute)) is not None:
+                results.replay(settings, metric, None)
             continue
         total, count = saved["total"]
         value = logs.as_tensor(Key(settings, saved["is_double"], is_on_cpu=False), total)

@@ -1,267 +1,281 @@
-"""Resuming a fit at the very batch where a checkpoint left it."""
+"""Putting a fit back at the point that a checkpoint stands for.
+
+Lightning's own restart guesses the place from its counters, and skips or repeats hooks by that guess. So it is turned
+off. The fit enters the saved epoch like any other, while the cursor leaves out the calls that were made already.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_lockstep.adapters.checkpoints.entry import (
-    RemoteGradients,
-    describe_batches,
-    read_entry,
-    readers_of,
-)
+from lightning_lockstep.adapters.checkpoints.averaging import resume_stochastic_averaging
+from lightning_lockstep.adapters.checkpoints.entry import Entry, RankEntry
+from lightning_lockstep.adapters.checkpoints.loader_states import readers_of
 from lightning_lockstep.adapters.checkpoints.logged_totals import restore_totals
+from lightning_lockstep.adapters.checkpoints.marks import Marks
+from lightning_lockstep.adapters.checkpoints.migrations import read_entry
+from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
+from lightning_lockstep.adapters.checkpoints.resume_loaders import LoaderResume
+from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
-from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.collectives.batch import Stage
-from lightning_lockstep.data import randomness
-from lightning_lockstep.data.stateful_source import is_stateful
+from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.stream_reader import StreamReader
-from lightning_lockstep.losses.weighting import Window
 
 
 class Resuming:
-    """Puts a fit back where a checkpoint left it.
+    """The connector and the loops call its public methods in the order in which they stand here.
 
-    Lightning restores only its counters. It starts the sampler afresh, drops a validation that was due, and skips
-    that epoch's ReduceLROnPlateau step.
+    `point` is where the fit has yet to be put, or None.
     """
 
-    def __init__(self, context: Context, logs: Logs, metrics: Metrics) -> None:
+    def __init__(self, context: Context, cursor: Cursor, marks: Marks, logs: Logs) -> None:
+        self.point: Point | None = None
+        self.is_in_trial = False
         self._context = context
+        self._cursor = cursor
+        self._marks = marks
         self._logs = logs
-        self._metrics = metrics
         self._fit = context.trainer.fit_loop
-        self.remote: RemoteGradients | None = None
-        self._saved: dict[str, Any] | None = None
-        self._is_first_epoch = False
-        self._left_to_lightning = False
-        self._resumed_at_epochs_end = False
-        self._validation_states: list[Any] | None = None
-
-    @property
-    def pending(self) -> dict[str, Any] | None:
-        """The checkpoint's entry, until the fit has been put back there."""
-        return self._saved
-
-    def watch(self, loader: CombinedReader, training: bool) -> None:
-        if training:
-            loader.on_hold = lambda: self._saved is not None
-            for reader in readers_of(self._fit):  # the loaders that the new one replaces
-                if isinstance(reader, StreamReader):
-                    reader.leave_restored_pass()
-        else:
-            loader.on_readers = lambda: self._restore_validation(loader)
-
-    @contextmanager
-    def left_to_lightning(self) -> Iterator[None]:
-        """A checkpoint that is restored in here undoes a trial. It does not resume a run."""
-        self._left_to_lightning = True
-        try:
-            yield
-        finally:
-            self._left_to_lightning = False
+        self._loaded: Standing | None = None
+        self._validation_generators: list[Any] | None = None
 
     def read(self, checkpoint: dict[str, Any]) -> None:
-        self._saved = None if self._left_to_lightning else read_entry(checkpoint)
-        if self._saved is not None:
-            self._context.engine.collectives.pad_from_now_on(map(Stage, self._saved["padded_steps"]))
-            self._context.engine.collectives.unbalance_from_now_on(map(Stage, self._saved["unbalanced_steps"]))
+        saved = None if self.is_in_trial else read_entry(checkpoint, self._context.module)
+        self.point = self._loaded = None
+        if saved is not None:
+            self._loaded = Standing(saved, loops=checkpoint["loops"]["fit_loop"], epoch=checkpoint.get("epoch"))
+            self._context.engine.collectives.pad_from_now_on(map(Stage, saved["padded_steps"]))
+            self._context.engine.collectives.unbalance_from_now_on(map(Stage, saved["unbalanced_steps"]))
 
-    def mend_progress(self) -> None:
-        """Call this once Lightning has restored its counters."""
-        if self._saved is None:
+    def set_counters(self) -> None:
+        """Call this once Lightning has restored its own. Whatever had only begun will begin again."""
+        if self._loaded is None:
             return
-        trainer, epoch_loop = self._context.trainer, self._fit.epoch_loop
-        trainer._logger_connector._callback_metrics.update(self._saved["callback_metrics"])
-        batches, epochs = epoch_loop.batch_progress, self._fit.epoch_progress
-        if not batches.total.processed:
-            self._start_afresh(self._saved)
+        saved, trainer, epoch_loop = self._saved, self._context.trainer, self._fit.epoch_loop
+        trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
+        trainer.should_stop |= saved["should_stop"]
+        self.point, to_come, epoch = self._find_goal()
+        for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+            tracker.ready = tracker.started = tracker.processed = tracker.completed = epoch
+        for tracker in (epoch_loop.batch_progress.total, epoch_loop.batch_progress.current):
+            tracker.ready = tracker.started = tracker.completed = tracker.processed
+        epoch_loop.automatic_optimization.optim_progress.reset_on_restart()
+        if self.point is not Point.FIT_START:
+            self._cursor.skip_to(self.point, to_come)
+        if self._is_before_first_batch():
+            # The fit's set-up and its sanity check run again, from the random state that they had.
+            self._stop_restarting()
+            at_start = [rank["random_at_start"] for rank in saved["ranks"]]
+            self._restore_random([each or (None, None) for each in at_start])
+        else:
+            epoch_loop.val_loop._restarting = True  # so that there is no sanity check
+        if saved["shortfalls"]:
+            self._context.notices.once(
+                "shortfalls", f"The run goes on from a checkpoint that lacks {'; and '.join(saved['shortfalls'])}."
+            )
+        if self.point is Point.FIT_START:
+            self.point = self._loaded = None
+
+    def before_loaders(self) -> None:
+        if self.point is not None:
+            resume_stochastic_averaging(self._context)
+            self._marks.settings.restore_for_loaders(self._own["settings"], self._is_among_batches())
+
+    @property
+    def has_calls_to_make(self) -> bool:
+        """Whether the fit must be entered although its limits are reached."""
+        return self.point not in (None, Point.FINISHED)
+
+    def after_train_start(self) -> None:
+        self._marks.settings.begin_training()
+        if self.point is None:
             return
-        # What had only begun, such as a batch that raised, begins again.
-        for tracker in (epochs.total, epochs.current):
-            tracker.ready = tracker.started
-        if batches.current.ready > batches.current.processed:
-            batches.is_last_batch = False
-            for tracker in (batches.total, batches.current):
-                tracker.ready = tracker.started = tracker.processed
-        if epochs.total.started > epochs.total.processed:
-            # Left to itself, Lightning would skip what follows this batch, and the start of the next epoch.
-            if batches.total.processed > batches.total.completed and (
-                self._saved["validation_due"] or batches.is_last_batch
-            ):
-                batches.increment_completed()
-        elif batches.is_last_batch:
-            # Checkpoints are written just before the epoch's ReduceLROnPlateau step.
-            if epochs.total.processed > epochs.total.completed and self._plateau_can_step():
-                epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            self._context.lightning.Loop.restarting.fset(self._fit, False)
-        elif batches.current.completed:  # `max_steps` or `should_stop` cut the epoch short, and it was counted as done
-            for tracker in (epochs.total, epochs.current):
-                tracker.processed = tracker.completed = tracker.started - 1
-            self._fit.restarting = True
-
-    def _start_afresh(self, saved: dict[str, Any]) -> None:
-        """A checkpoint from before the first batch holds the random state that its fit began with."""
-        self._saved = None
-        epoch_loop = self._fit.epoch_loop
-        for progress in (self._fit.epoch_progress, epoch_loop.batch_progress, epoch_loop.val_loop.batch_progress):
-            progress.reset()
-        for loop in (self._fit, epoch_loop, epoch_loop.val_loop):
-            loop.on_iteration_done()
-        self._restore_global_generators(saved)
-
-    def start_fit(self) -> None:
-        if self._saved is not None:
-            self._restore_random_states(self._saved)
-
-    def start_epoch(self, fetcher: Any) -> list[Any] | None:
-        """Returns the states from which the loaders go on, if the fit resumes within this epoch."""
+        self._stop_restarting()
         saved = self._saved
-        self._saved = None
-        if saved is None:
-            return None
-        epoch_loop, loader = self._fit.epoch_loop, fetcher.combined_loader
-        done, mine = epoch_loop.batch_progress.current.ready, self._mine(saved)
-        self._is_first_epoch = True
-        over = self._resumed_at_epochs_end = done > 0 and epoch_loop._num_ready_batches_reached()
-        states = self._usable_states(saved, mine, loader) if done == saved["batches_done"] and not over else None
-        if states is None:
-            self._restore_streams(saved, mine, loader, done)
-        loader.start_next_at(states, over)
-        iter(fetcher)
+        self._marks.settings.restore(self._own["settings"], self._is_among_batches())
+        if saved["loaded_in_epoch"] is not None and saved["loaded_in_epoch"] <= self._context.trainer.current_epoch:
+            self._fit._last_train_dl_reload_epoch = saved["loaded_in_epoch"]
+        if self.point.is_in_epoch:
+            self._fit._last_train_dl_reload_epoch = max(
+                self._fit._last_train_dl_reload_epoch, self._earliest_load_that_lasts()
+            )
+            return
+        if not self._is_before_first_batch():
+            if not self._fit._should_reload_train_dl:  # A reloaded loader is as new as the unbroken run's was.
+                self._loaders().restore_streams(0)
+            self._restore_loaders_generators()
+        self._restore_state()
+        # A fit that has nothing left to train keeps the entry, so that a later one can finish an epoch that was cut.
+        if not (saved["is_cut_short"] and self._fit.has_reached_limits()):
+            self.point = self._loaded = None
+
+    def resume_epoch(self, fetcher: Any) -> None:
+        """All ranks call this as the batches of an epoch would begin, if `point` is within it."""
+        saved, own, marks, point = self._saved, self._own, self._marks, self.point
+        assert point is not None
+        loop, loader, loaders = self._fit.epoch_loop, fetcher.combined_loader, self._loaders()
+        done, was_last = loop.batch_progress.current.processed, loop.batch_progress.is_last_batch
+        is_over = point is Point.EPOCH_END or was_last or (loaders.is_same and loop._num_ready_batches_reached())
+        last_batch = own["last_batch"] if point is Point.BATCH_END else None
+        loader.on_hold = lambda: False
+
+        def start_at(bookmarks: Any, at_end: bool = False) -> None:
+            loader.start_next_at(bookmarks, at_end)
+            iter(fetcher)
+
+        batch = None
+        if last_batch is not None and (before := loaders.adapted(last_batch["bookmarks"])) is not None:
+            start_at(before)
+            batch = loop.load_again(fetcher)
+        bookmarks = own["bookmarks"] if is_over else loaders.adapted(own["bookmarks"])
+        if batch is not None and loaders.is_same:
+            fetcher.fetched -= 1  # The loaders have come to their places by loading it.
+            loader.end_here(is_over)
+        elif is_over:
+            loaders.restore_streams(done)
+            start_at(None, at_end=True)
+        else:
+            if bookmarks is None:
+                loaders.load_lightnings_states(done)
+            start_at(bookmarks)
+        if not is_over:
+            done = loaders.steps_done(done)
         fetcher.fetched += done
-        if done > 0:
-            self._restore_random_states(saved)
-            self._restore_window(saved["window"])
-            self._restore_logged(saved)
-        if done > 0 and saved["validation_due"]:
-            epoch_loop.val_loop._restart_stage = self._context.lightning.RestartStage.RESTARTED_MID_EVALUATION
-            epoch_loop.val_loop.batch_progress.reset_on_run()
-        return states
+        current = loop.batch_progress.current
+        current.ready = current.started = current.processed = current.completed = done
+        loop.batch_progress.is_last_batch = was_last or (is_over and not saved["is_cut_short"])
+
+        marks.bookmarks = bookmarks
+        marks.before_last_batch = last_batch and last_batch["bookmarks"]
+        marks.outputs = last_batch and last_batch["outputs"]
+        self._restore_loaders_generators()
+        self._restore_state()
+        self._context.trainer._logger_connector._first_loop_iter = False  # At a first batch Lightning resets totals.
+        self.point = self._loaded = None
+        loop.finish_batch(fetcher, point, batch, saved["step_logs"], steps_schedulers=loaders.is_same)
+
+    # At any time
+
+    def not_yet_resumed(self, is_stopping: bool) -> Standing | None:
+        """What a checkpoint stands for until the fit has been put back."""
+        loaded, cursor = self._loaded, self._cursor
+        if loaded is None or self.point is Point.FINISHED or cursor.point not in (Point.FIT_END, Point.FINISHED):
+            return loaded
+        entry = loaded.entry.copy()
+        entry["point"] = cursor.point.value
+        entry["to_come"] = cursor.to_come(running_is_done=not is_stopping)
+        return Standing(entry, loops=loaded.loops, epoch=loaded.epoch)
+
+    def watch(self, loader: CombinedReader, training: bool) -> None:
+        """Call this with each new loader."""
+        if not training:
+            loader.on_readers = lambda: self._restore_validation(loader.readers)
+            return
+        loader.on_hold = lambda: self._loaded is not None and not self._is_before_first_batch()
+        for reader in readers_of(self._fit):  # the loaders that the new one replaces
+            if isinstance(reader, StreamReader):
+                reader.leave_restored_pass()
 
     @contextmanager
-    def ending_epoch(self) -> Iterator[None]:
-        """After a resume its hooks may run with no batch before them, and miss a list that those would have filled."""
-        if self._is_first_epoch and self._plateau_can_step():  # Lightning would skip its ReduceLROnPlateau step
-            self._fit._restarting = False
-        resumed = self._resumed_at_epochs_end
-        self._is_first_epoch = False
-        self._resumed_at_epochs_end = False
+    def trial(self) -> Iterator[None]:
+        """A fit in here is undone from a checkpoint, which does not resume a run."""
+        self.is_in_trial = True
         try:
-            yield
-        except Exception as error:
-            if resumed:
-                error.add_note(
-                    "The run resumed after this epoch's last batch, so any list that the epoch's batches fill is empty "
-                    "in on_train_epoch_end. If that is the cause, allow for it there, or save the list in "
-                    "on_save_checkpoint."
-                )
-            raise
+            with self._cursor.set_aside():
+                yield
+        finally:
+            self.is_in_trial = False
+            self._marks.begin_epoch()
 
-    def _usable_states(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader) -> list[Any] | None:
-        if mine["bookmarks"] is None:
-            return None
-        now = [describe_batches(reader) for reader in loader.readers]
-        if now == saved["loaders"]:
-            return list(mine["bookmarks"])
-        self._context.notices.once(
-            "resume",
-            f"The checkpoint is from the middle of an epoch with other batches ({_show(saved['loaders'])}; now "
-            f"{_show(now)}), so the rest of this epoch may repeat or miss samples. To change the device count in "
-            "mid-epoch, keep the global batch size, as split_batches=True does.",
-        )
-        return None
+    @property
+    def _saved(self) -> Entry:
+        assert self._loaded is not None
+        return self._loaded.entry
 
-    def _restore_streams(self, saved: dict[str, Any], mine: dict[str, Any], loader: CombinedReader, done: int) -> None:
-        """Where no loader resumes in mid-epoch, still restore stateful streams, whose passes follow earlier ones."""
-        is_same = saved["loaders"] == [describe_batches(reader) for reader in loader.readers]
-        # At an epoch's start, a reloaded loader is as new as the unbroken run's was.
-        is_kept = not done and not self._context.trainer.reload_dataloaders_every_n_epochs
-        if mine["streams"] and (self._resumed_at_epochs_end or is_kept) and (is_same or loader.held_states):
-            for reader, place in zip(loader.readers, mine["streams"], strict=False):
-                if isinstance(reader, StreamReader) and place is not None:
-                    reader.go_to(place)
-            return
-        stateful = [reader for reader in loader.readers if is_stateful(reader.loader)]
-        for reader, state in zip(stateful, loader.held_states, strict=False):
-            if isinstance(reader, StreamReader):  # a sampler's order is planned here, whatever its loader saved
-                reader.load(state, done)
+    @property
+    def _own(self) -> RankEntry:
+        """A rank that the saved run did not have borrows rank 0's."""
+        rank, ranks = self._context.agreement.rank, self._saved["ranks"]
+        return ranks[rank if rank < len(ranks) else 0]
 
-    def _mine(self, saved: dict[str, Any]) -> dict[str, Any]:
-        rank, ranks = self._context.agreement.rank, saved["ranks"]
-        if rank < len(ranks):
-            return dict(ranks[rank])
-        states = ranks[0]["bookmarks"]
-        return {
-            **ranks[0],
-            "bookmarks": states
-            and [loader_state and {**loader_state, "loader": None, "checksum": None} for loader_state in states],
-        }
+    def _find_goal(self) -> tuple[Point, list[str] | None, int]:
+        """The point, the calls that are to come after it, and its epoch."""
+        saved, trainer = self._saved, self._context.trainer
+        point, epoch = Point(saved["point"]), trainer.current_epoch
+        if saved["is_cut_short"]:
+            cut_epoch = epoch if point is Point.EPOCH_END else epoch - 1
+            if self._has_steps_left() and self._is_within_max_epochs(cut_epoch) and not trainer.should_stop:
+                point, epoch = Point.BATCH, cut_epoch
+        if point.is_in_epoch and not self._is_within_max_epochs(epoch):
+            return Point.FINISHED, None, epoch
+        if point is Point.BATCH and saved["ranks"][0]["bookmarks"] is None and not saved["batches_done"]:
+            return Point.EPOCH_START, [], epoch  # The epoch's order has yet to be drawn.
+        return point, None if point is Point.BATCH else saved["to_come"], epoch
 
-    def _restore_random_states(self, saved: dict[str, Any]) -> None:
-        mine = self._mine(saved)
-        for reader, (state, has_run) in zip(readers_of(self._fit), mine["train"], strict=False):
-            reader.restore(state)
-            reader.ran_before_resume = has_run and not reader.has_run
-        self._validation_states = mine["validation"]
-        if readers_of(val_loop := self._fit.epoch_loop.val_loop):
-            self._restore_validation(val_loop._combined_loader)
-        self._restore_global_generators(saved)
-        if len(saved["ranks"]) < saved["world_size"]:
-            self._context.notices.once(
-                "resume alone",
-                "The checkpoint was written by one rank alone after a failure, so it lacks the other ranks' random "
-                "states and any half-accumulated gradients. The samples are the right ones, but dropout will differ.",
-            )
-
-    def _restore_global_generators(self, saved: dict[str, Any]) -> None:
-        rank, ranks = self._context.agreement.rank, saved["ranks"]
-        own = ranks[rank]["own_random"] if rank < len(ranks) else None
-        tags = ranks[0]["own_random"] and ranks[0]["own_random"]["tags"]
-        self._context.engine.random.restore(ranks[0]["random"], own, tags)
-
-    def _restore_logged(self, saved: dict[str, Any]) -> None:
-        agreement, trainer = self._context.agreement, self._context.trainer
-        trainer._logger_connector._first_loop_iter = False  # At an epoch's first batch Lightning resets all totals.
-        everyone = [rank["logged"] for rank in saved["ranks"]]
-        own = range(agreement.rank, len(everyone), agreement.size)
-        restore_totals(self._fit.epoch_loop._results, self._logs, self._metrics, everyone, own)
-
-    def _restore_validation(self, loader: CombinedReader) -> None:
-        states = self._validation_states
-        self._validation_states = None
-        device = self._context.agreement.world.device
-        now = randomness.capture(device)
-        for reader, (state, has_run) in zip(loader.readers, states or (), strict=False):
-            reader.restore(state)
-            reader.ran_before_resume = has_run and not reader.has_run
-        randomness.restore(now, device)
-
-    def _restore_window(self, saved: dict[str, Any] | None) -> None:
-        if saved is None:
-            return
-        engine = self._context.engine
-        engine.window = window = Window(self._context.trainer.accumulate_grad_batches)
-        window.by_weight = saved["by_weight"]
-        window.first = saved["first"]
-        window.total = saved["total"]
-        reducer = engine.replica.reducer
-        for name, parameter in zip(reducer.arrivals.names, reducer.arrivals.parameters, strict=True):
-            if name in saved["gradients"]:
-                reducer.accumulate(parameter, saved["gradients"][name].to(parameter.device, copy=True))
-        if self.remote is not None:
-            self.remote.restore_gradients(saved["gradients"])
-
-    def _plateau_can_step(self) -> bool:
+    def _has_steps_left(self) -> bool:
         trainer = self._context.trainer
-        known = trainer._logger_connector._callback_metrics
-        return all(config.monitor in known for config in trainer.lr_scheduler_configs if config.reduce_on_plateau)
+        return trainer.max_steps == -1 or trainer.global_step < trainer.max_steps
+
+    def _is_within_max_epochs(self, epoch: int) -> bool:
+        """A hook may have raised the limit, which is then among the settings."""
+        initial, raised = self._own["settings"]["changed"].get(("fit loop", "max_epochs"), (None, None))
+        limit = raised if initial == self._fit.max_epochs else self._fit.max_epochs
+        return limit in (None, -1) or epoch < limit
+
+    def _earliest_load_that_lasts(self) -> float:
+        """The loaders must not be reloaded for an epoch that they are in the middle of."""
+        trainer = self._context.trainer
+        return trainer.current_epoch - (trainer.reload_dataloaders_every_n_epochs or float("inf")) + 1
+
+    def _is_before_first_batch(self) -> bool:
+        return not self._fit.epoch_loop.batch_progress.total.processed
+
+    def _is_among_batches(self) -> bool:
+        """Whether batches may come before the next `on_train_epoch_start`."""
+        if self.point is Point.EPOCH_START:
+            return self._saved["point"] == Point.BATCH or self._saved["to_come"] is not None
+        return self.point is not None and self.point.is_in_epoch and self.point is not Point.EPOCH_END
+
+    def _stop_restarting(self) -> None:
+        for loop in (self._fit, self._fit.epoch_loop, self._fit.epoch_loop.val_loop):
+            loop.on_iteration_done()
+
+    def _loaders(self) -> LoaderResume:
+        return LoaderResume(self._context, self._saved, self._own, self._fit._combined_loader)
+
+    def _restore_state(self) -> None:
+        """All but the settings and the loaders."""
+        saved, trainer, loop = self._saved, self._context.trainer, self._fit.epoch_loop
+        ranks = saved["ranks"]
+        self._marks.metrics.restore([rank["metrics"] for rank in ranks])
+        restore_totals(loop._results, self._logs, [rank["logged"] for rank in ranks], self._context.agreement.rank)
+        trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
+        trainer._logger_connector._current_fx = saved["logging_hook"]
+        loop.val_loop._seen_batches_per_dataloader.update(saved["validation_batches"])
+        self._marks.gradients.restore(saved["window"])
+        self._restore_random([(rank["random"], rank["own_random"]) for rank in ranks])
+
+    def _restore_random(self, by_rank: list[Any]) -> None:
+        rank = self._context.agreement.rank
+        own = by_rank[rank][1] if rank < len(by_rank) else None
+        tags = next((theirs["tags"] for _, theirs in by_rank if theirs is not None), None)
+        self._context.engine.random.restore(by_rank[0][0], own, tags)
+
+    def _restore_loaders_generators(self) -> None:
+        _restore_generators(readers_of(self._fit), self._own["train"])
+        self._validation_generators = self._own["validation"]
+        if readers := readers_of(self._fit.epoch_loop.val_loop):
+            self._restore_validation(readers)
+
+    def _restore_validation(self, readers: list[Reader]) -> None:
+        _restore_generators(readers, self._validation_generators or [])
+        self._validation_generators = None
 
 
-def _show(loaders: list[dict[str, Any]]) -> str:
-    return " and ".join(
-        ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in each.items() if v is not None) for each in loaders
-    )
+def _restore_generators(readers: list[Reader], saved: list[tuple[list[Any], bool]]) -> None:
+    for reader, (states, has_run) in zip(readers, saved, strict=False):
+        reader.restore_generators(states)
+        reader.ran_before_resume = has_run and not reader.has_run

@@ -30,6 +30,10 @@ class SetAside:
             return contribution(metric)
         return None if aside.is_in_forward else aside.saved.contribution
 
+    def saved(self, metric: Metric) -> SavedMetric:
+        aside = self._by_id.get(id(metric))
+        return SavedMetric(metric) if aside is None else aside.saved
+
     def counted_state(self, metric: Metric) -> MetricState:
         """The states that will last, to be changed in place."""
         aside = self._by_id.get(id(metric))

@@ -36,6 +36,16 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
         self._run = run
         self._step_result: ClosureResult | None = None
         self._awaited: Backward | None = None
+        self._continues_window = False
+
+    @override
+    def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
+        marks = self._run.marks
+        # After a resume with another batch size, gradients may be waiting where a window would begin.
+        self._continues_window = marks.gradients.restored is not None
+        marks.begin_step()
+        marks.outputs = super().run(optimizer, batch_idx, kwargs)
+        return marks.outputs
 
     @override
     def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> "Closure":
@@ -50,7 +60,7 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
         epoch_loop, length = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
         accumulation = Accumulation(
             length=length,
-            is_first=epoch_loop.batch_idx % length == 0,
+            is_first=epoch_loop.batch_idx % length == 0 and not self._continues_window,
             is_last=not (run.blocks_sync or epoch_loop._should_accumulate()),
         )
 
@@ -68,8 +78,8 @@ class AutomaticLoop(Subclass, _AutomaticOptimization):
                 closure._backward_fn(self._step_result.closure_loss)
 
         try:
-            totals = run.engine.closure(accumulation, run_step, closure._zero_grad_fn or _nothing, backward)
-            return self._with_global_loss(totals)
+            zero_grad = None if self._continues_window else closure._zero_grad_fn
+            return self._with_global_loss(run.engine.closure(accumulation, run_step, zero_grad or _nothing, backward))
         finally:
             self._step_result = None
             self._awaited = None

@@ -162,6 +162,9 @@ class CombinedReader(CombinedLoader):
         """Have the next `iter` yield nothing, or go on from states. A loader that had ended has None for one."""
         self._next_start = (states, at_end)
 
+    def end_here(self, is_over: bool) -> None:
+        self._ended = is_over
+
     def _resume(self, states: list[LoaderState | None]) -> None:
         self._prepare()
         assert self._iterator is not None

@@ -1,10 +1,13 @@
 """Validation and test, whose batches a rank without samples sits out along with their hooks where it can."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
 from lightning_lockstep.adapters.trainer.copies import Copies
@@ -25,6 +28,8 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     @override
     def attach(self, run: "TrainerRun") -> None:
         self._run = run
+        self.only_ends = False  # The next validation is one that a resumed run has made, but for its last hooks.
+        self._is_in_fit_loop = False
         self.copies = Copies(run.context, run.logs, run.metrics)
 
     @override
@@ -32,14 +37,42 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
         run = self._run
         if not run.engine.trains:
             return super().run()
+        if self.only_ends:
+            return self._end_resumed()
+        # A hook may run a validation of its own, which is then a part of that hook.
+        was_in_fit_loop = self._is_in_fit_loop
+        self._is_in_fit_loop = run.cursor.may_validate() and not self.trainer.sanity_checking
         run.engine.history.begin_pass(Stage.VALIDATION)
-        with run.entry.validating():
-            run.engine.replica.sync_buffers()
-            with run.batches.validating():
-                result = super().run()
-            run.batches.vote()
+        if self._is_in_fit_loop:
+            run.marks.begin_validation()
+            run.cursor.enter(Point.VALIDATION)
+        run.engine.replica.sync_buffers()
+        with run.batches.validating():
+            result = super().run()
+        self._is_in_fit_loop = was_in_fit_loop
+        run.batches.vote()
         run.engine.history.return_to(Stage.TRAINING)
         return result
+
+    @torch.no_grad()
+    def _end_resumed(self) -> list[Any]:
+        self.only_ends = False
+        self._on_evaluation_model_eval()
+        self._on_evaluation_end()
+        self._on_evaluation_model_train()
+        self._run.batches.vote()
+        return []
+
+    @override
+    def on_run_end(self) -> Any:
+        with self._run.marks.settings.watching() if self._is_in_fit_loop else nullcontext():
+            return super().on_run_end()
+
+    @override
+    def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_in_fit_loop:
+            self._run.cursor.enter(Point.VALIDATION_END)
+        super()._on_evaluation_end(*args, **kwargs)
 
     @override
     def reset(self) -> None:
@@ -102,10 +135,8 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
             super()._on_evaluation_epoch_end()
         finally:
             run.metrics.end_batch()
-        if run.rescue is not None and not self.trainer.sanity_checking:
-            run.rescue.share_rank_zeros_state()
-        if run.engine.trains:
-            run.entry.finish_validation()
+        if self._is_in_fit_loop:
+            run.marks.share_loaders(run.marks.bookmarks)
 
     def _sit_out(self, loader: int) -> None:
         """Go through the batch's exchange and Lightning's bookkeeping, without its hooks and its step."""

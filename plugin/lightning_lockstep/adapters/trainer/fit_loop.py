@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.timing.advice import report
@@ -27,10 +28,28 @@ class FitLoop(Subclass, _FitLoop):
     def run(self) -> None:
         run = self._run
         run.batches.vote()
+        run.resuming.before_loaders()
         super().run()
+        run.cursor.enter(Point.FINISHED)
         run.step_times = run.engine.step_times()
         if run.context.agreement.rank == 0:
             report(run.step_times, run.context.options.print_step_times, run.engine.balancer.of_training())
+
+    @property
+    @override
+    def skip(self) -> bool:
+        has_batches = self.max_batches != 0 and self.trainer.limit_train_batches != 0
+        return not (self._run.resuming.has_calls_to_make and has_batches) and super().skip
+
+    @property
+    @override
+    def done(self) -> bool:
+        """A resumed epoch is finished first, even if its last step has reached a limit."""
+        point = self._run.resuming.point
+        return not (point is not None and point.is_in_epoch) and super().done
+
+    def has_reached_limits(self) -> bool:
+        return (self.trainer.should_stop and self._can_stop_early) or 0 <= self.max_steps <= self.trainer.global_step
 
     @override
     def setup_data(self) -> None:
@@ -46,24 +65,37 @@ class FitLoop(Subclass, _FitLoop):
             loader.draw_seeds()
         super().on_run_start()
         self._run.batches.vote()
-        self._run.resuming.start_fit()
+        if not self._run.resuming.is_in_trial:
+            self._run.resuming.after_train_start()
 
     @override
     def on_advance_start(self) -> None:
-        self._run.engine.history.begin_pass(Stage.TRAINING)
-        super().on_advance_start()
+        run = self._run
+        run.engine.history.begin_pass(Stage.TRAINING)
+        run.marks.begin_epoch()
+        run.cursor.enter(Point.EPOCH_START)
+        self.setup_data()  # first, so that the watching sees the data sets that the hooks will
+        with run.marks.settings.watching():
+            super().on_advance_start()
 
     @override
     def on_advance_end(self) -> None:
         run = self._run
+        if run.cursor.point is not Point.EPOCH_END:  # A resumed fit may be there already.
+            run.cursor.enter(Point.EPOCH_END)
         run.engine.replica.sync_buffers()
         run.engine.replica.check_equal(f"the end of epoch {self.trainer.current_epoch}")
-        with run.resuming.ending_epoch():
+        run.marks.end_epoch(is_cut_short=self.has_reached_limits() and not self.epoch_loop._num_ready_batches_reached())
+        with run.marks.settings.watching():
             self._end_epoch()
+        run.cursor.enter(Point.EPOCH_START)
+        if self.trainer.received_sigterm:
+            raise run.context.lightning.SIGTERMException
         run.batches.vote()
 
     @override
     def on_run_end(self) -> None:
+        self._run.cursor.enter(Point.FIT_END)
         super().on_run_end()
         self._run.logs.merge()  # which also shows whether those hooks drew alike on all ranks
 
@@ -87,5 +119,3 @@ class FitLoop(Subclass, _FitLoop):
         connector.update_train_epoch_metrics()
         epoch_loop._batches_that_stepped += 1
         self.epoch_progress.increment_completed()
-        if trainer.received_sigterm:
-            raise lightning.SIGTERMException

@@ -176,6 +176,16 @@ class Logs:
         if trainer._logger_connector._first_loop_iter is None:
             results.compute_metrics_together()
 
+    def replay_own(self) -> list[str]:
+        """After a failure: let this rank's calls that were never merged stand for all ranks'. Returns their names."""
+        results, size = self._context.trainer._results, self._context.agreement.size
+        calls = [call for call in (*self._sent, *self.held) if call.counts and results is not None]
+        self._sent = []
+        self.held = []
+        for call in calls:
+            results.replay(call.key.settings, call.logged, None if call.size is None else call.size * size)
+        return [call.key.settings.name for call in calls if not (call.is_local or isinstance(call.logged, Metric))]
+
     def _replay(self, results: Any, merged: Merged, own: list[LogCall]) -> None:
         key, value = merged.key, merged.value
         if key.settings.metric_attribute is None:
@@ -203,9 +213,13 @@ class Logs:
             value, dtype=dtype, device=None if key.is_on_cpu else self._context.agreement.world.device
         )
 
-    def metric_named(self, attribute: str) -> Metric:
+    def find_metric(self, attribute: str) -> Metric | None:
         metric = dict(self._context.module.named_modules()).get(attribute)
-        if not isinstance(metric, Metric):
+        return metric if isinstance(metric, Metric) else None
+
+    def metric_named(self, attribute: str) -> Metric:
+        metric = self.find_metric(attribute)
+        if metric is None:
             raise ConfigurationError(
                 f"Another rank logged the Metric '{attribute}', which is not a submodule on rank "
                 f"{self._context.agreement.rank}. Make it an attribute of the LightningModule on every rank."

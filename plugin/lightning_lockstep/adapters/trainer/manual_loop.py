@@ -33,9 +33,11 @@ class ManualLoop(Subclass, _ManualOptimization):
                 "loss_weight needs automatic optimization, where a step has one loss, and this module has "
                 "automatic_optimization=False. Leave it out: a mean is weighted by its own divisor anyway."
             )
+        self._run.marks.begin_step()
         self.step.begin()
         with context.engine.forward():
             super().advance(kwargs)
+        self._run.marks.outputs = self._output
 
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         stateful = [*trainer.optimizers, *schedulers, trainer.precision_plugin, self.optim_step_progress]

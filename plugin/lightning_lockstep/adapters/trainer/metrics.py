@@ -34,6 +34,7 @@ class Metrics(RunMetrics):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context.engine, context.patches)
+        self.made = 0  # the number of Metrics that were made during this call
         self._context = context
         self._batch_states: Any = WeakIdKeyDictionary()
         self._fetched: dict[int, States] = {}
@@ -51,6 +52,14 @@ class Metrics(RunMetrics):
     def states(self, metric: Metric) -> States:
         """This rank's state of a metric, and of those that it wraps."""
         return [self._set_aside.contribution(part) for part in metrics_in(metric)]
+
+    def own_state(self, metric: Metric) -> MetricState | None:
+        """As `states`, without the metrics that it wraps."""
+        return self._set_aside.contribution(metric)
+
+    def saved(self, metric: Metric) -> SavedMetric:
+        """A copy of the state that counts, which lacks a stand-in's batch."""
+        return self._set_aside.saved(metric)
 
     def batch_state(self, metric: Metric) -> MetricState | None:
         """The state of the last `metric(...)` call alone, if that is all that its value depends on."""
@@ -137,16 +146,20 @@ class Metrics(RunMetrics):
     def hand_to_first_rank(self) -> None:
         self._copies.hand_to_first_rank()
 
-    def absorb(self, metric: Metric, everyone: Sequence[States]) -> None:
-        """Make these ranks' `states` this rank's own, to go on updating."""
-        for part, states in zip(metrics_in(metric), zip(*everyone, strict=True), strict=True):
-            if len(states) > 1 and not can_pool(part):
-                self._context.notices.once(
-                    "pooling",
-                    f"{type(part).__name__} cannot pool the states of more ranks than are running now, so its value "
-                    "for this epoch leaves some samples out.",
-                )
-            absorb(part, states if can_pool(part) else states[:1])
+    def absorb(self, metric: Metric, states: Sequence[MetricState]) -> None:
+        """Make these ranks' states this rank's own, to go on updating."""
+        if len(states) > 1 and not can_pool(metric):
+            self._context.notices.once(
+                "pooling",
+                f"{type(metric).__name__} cannot pool the states of more ranks than are running now, so its value "
+                "for this epoch leaves some samples out.",
+            )
+        absorb(metric, states if can_pool(metric) else states[:1])
+
+    @override
+    def on_new_metric(self, metric: Metric) -> None:
+        self.made += 1
+        super().on_new_metric(metric)
 
     @override
     def on_batch_state(self, metric: Metric) -> None:

@@ -67,8 +67,7 @@ class RemoteRun:
             self._early_state = take_remote_state(optimizer)
 
     def begin_fit(self, run: TrainerRun) -> None:
-        run.entry.remote = self
-        run.resuming.remote = self
+        run.marks.gradients.remote = self
         run.engine.gatherer.keep_backward_in_order()
         precision = self._context.trainer.precision_plugin
         self._patches.wrap(self._context.module, "zero_grad", self._zero_grad)

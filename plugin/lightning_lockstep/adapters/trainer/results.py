@@ -173,8 +173,8 @@ class LoggerConnector(Subclass, _LoggerConnector):
         super().on_batch_start(batch, dataloader_idx)
         self._run.engine.random.use(own=False)
         self._run.engine.clock.switch(Part.OTHER)
-        if self._run.rescue is not None and self.trainer.training:
-            self._run.rescue.after_fetch()
+        if self.trainer.training:
+            self._run.marks.after_fetch()
 
     @override
     def on_batch_end(self) -> None:

@@ -1,5 +1,6 @@
 """One Trainer call on one rank: it puts the parts of the adapter together, and takes them down again."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,9 +11,12 @@ import torch
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
 from lightning_lockstep.adapters.checkpoints.connector import CheckpointConnector
-from lightning_lockstep.adapters.checkpoints.entry import CheckpointEntry
+from lightning_lockstep.adapters.checkpoints.marks import Marks
+from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.checkpoints.rescue import Rescue
 from lightning_lockstep.adapters.checkpoints.resume import Resuming
+from lightning_lockstep.adapters.checkpoints.saving import Saving
+from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.embeddings import watch_embeddings
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
@@ -48,6 +52,8 @@ from lightning_lockstep.gradients.comm_hooks import keeps_replicas_equal
 from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.timing.step_times import StepTimes
 
+log = logging.getLogger("lightning.pytorch.lockstep")
+
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _MODULE_GRADIENT_HOOKS = (*_GRADIENT_HOOKS, "configure_gradient_clipping", "optimizer_step", "backward")
 
@@ -68,6 +74,7 @@ class TrainerRun:
         self.step_times = StepTimes()  # Set at the end of a fit.
         self._is_short_lived = ranks_end_with_call()
         self._has_finished = False
+        self._has_stopped = False
 
         self.metrics = Metrics(context)
         self.logs = Logs(context, self.metrics)
@@ -75,8 +82,10 @@ class TrainerRun:
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
         self.restarter = Restarter(context, self.batches, partial(Snapshot, context, self.metrics, self.logs))
-        self.resuming = Resuming(context, self.logs, self.metrics)
-        self.entry = CheckpointEntry(context, self.metrics, lambda: self.resuming.pending)
+        self.cursor = Cursor(context, self.logs)
+        self.marks = Marks(context, self.metrics)
+        self.resuming = Resuming(context, self.cursor, self.marks, self.logs)
+        self.saving = Saving(context, self.cursor, self.marks, self.resuming, self.logs)
         self.loaders = Loaders(context, self._describe_transport, self.resuming.watch)
         self.tuning = Tuning(context, self.resuming)
         self.all_gather = PaddedAllGather(
@@ -84,7 +93,7 @@ class TrainerRun:
         )
         self.rescue: Rescue | None = None
         if self.is_fit and options.rescue_dir is not None:
-            self.rescue = Rescue(context, self.entry, options.rescue_dir)
+            self.rescue = Rescue(context, self.cursor, self.marks, self.saving, options.rescue_dir)
         self.splitting: Splitting | None = None
         if options.on_oom == "split":
             self.splitting = Splitting(context, self.metrics, self.logs)
@@ -128,12 +137,24 @@ class TrainerRun:
         if context.agreement.size > 1 and (hook is None or keeps_replicas_equal(hook)):
             watch_embeddings(context.module, self.engine, context.patches, context.notices)
 
-    def end(self) -> dict[str, Any] | None:
-        """Undo every patch. After a fit, returns what a checkpoint that is saved later needs."""
+    def stop(self, is_signal: bool) -> None:
+        """Call this as an error leaves the call, before any `on_exception`. For a signal, all ranks do."""
+        world = self.context.agreement.world
+        if is_signal and self.engine.trains and not world.failed:
+            # A handler of the user's may have set `should_stop` to end this job, and not the run.
+            self.saving.stop_for_signal(keeps_should_stop=not self.signals.has_users_handler)
+            self._has_stopped = True
+        if self.rescue is not None and (world.failed or is_signal):
+            self.rescue.save()
+
+    def end(self) -> Standing | None:
+        """Undo every patch. After a fit, returns what a checkpoint that is saved later stands for."""
         try:
-            if not (self._has_finished or tuner_is_leaving(self.context)) or self.context.agreement.world.failed:
-                return None
-            state = self.entry.state(together=True) if self.is_fit and self._has_finished else None
+            if self.context.agreement.world.failed:
+                return self._standing_after_failure()
+            if not (self._has_finished or tuner_is_leaving(self.context)):
+                return self.saving.standing() if self._has_stopped else None
+            state = self.saving.standing() if self.is_fit and self._has_finished else None
             if self.rescue and self._has_finished:
                 self.rescue.finish()
             if self._is_short_lived:
@@ -197,6 +218,15 @@ class TrainerRun:
         finally:
             recorder.stop()
 
+    def _standing_after_failure(self) -> Standing | None:
+        if not self.engine.trains or self.cursor.point is Point.FIT_START:
+            return None
+        try:
+            return None if self.engine.why_not_committed() else self.saving.standing()
+        except Exception as error:  # A device that has failed cannot be read, and the first error is the one to show.
+            log.warning("A checkpoint that is saved after this fit will resume as under ddp: %r", error)
+            return None
+
     def _subclass_evaluation(self, loop: Any, stage: Stage) -> None:
         self.loaders.serve(loop, stage)
         self.context.patches.subclass(loop, EvaluationLoop, self)
@@ -228,7 +258,8 @@ class TrainerRun:
     def _run_stage(self, run_loop: Callable[[], Any]) -> Any:
         self.metrics.discover(self.context.module)
         if self.is_fit:
-            self.entry.begin_fit()
+            self.cursor.watch_calls()
+            self.marks.begin_fit(may_requeue=self.signals.may_requeue)
         result = run_loop()
         self.engine.shrunk_rows.share()
         self._has_finished = True

@@ -37,6 +37,8 @@ class SignalGuard:
 
     def __init__(self, trainer: pl.Trainer, world: World, patches: Patches) -> None:
         self.pending = 0
+        self.may_requeue = False
+        self.has_users_handler = False
         self._agreed = 0
         self._is_postponed = False
         self._trainer, self._lightning = trainer, namespace_of(trainer)
@@ -54,6 +56,7 @@ class SignalGuard:
             # As in Lightning, a handler that is there already (submitit's, say) keeps the job of requeueing.
             if slurm.auto_requeue and signal.getsignal(number) in (None, signal.SIG_DFL):
                 flags[number] = flags.get(number, 0) | REQUEUE
+                self.may_requeue = True
         for number, flag in flags.items():
             self._catch(number, flag, patches)
 
@@ -119,6 +122,7 @@ class SignalGuard:
 
     def _catch(self, number: int, flag: int, patches: Patches) -> None:
         previous: Any = signal.getsignal(number) or signal.SIG_DFL
+        self.has_users_handler |= callable(previous)
         rank_pid = os.getpid()
 
         def note(number: int, frame: FrameType | None) -> None:

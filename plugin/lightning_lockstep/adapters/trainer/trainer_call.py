@@ -67,9 +67,8 @@ class TrainerCall(LaunchedCall):
             self._guard = current_guard(world)
             if not (is_sigterm and world.preempted):
                 error = super()._announce(error)
-            run = self._strategy._run
-            if run is not None and run.rescue is not None and (world.failed or is_sigterm):
-                run.rescue.save()
+            if (run := self._strategy._run) is not None:
+                run.stop(is_signal=is_sigterm)
         self.ctrl_c = isinstance(error, KeyboardInterrupt)
         return error
 

@@ -1,12 +1,12 @@
 """The loop over an epoch's training batches."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
+from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import reader_to_read_ahead
 from lightning_lockstep.collectives.batch import Stage
@@ -33,6 +33,7 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         self._run = run
         self._validates_by_clock = context.lightning.validates_by_clock(self.trainer)
         self._validation_vote: bool | None = None
+        self._resumes_validation: bool | None = None
         self._may_end_epoch = context.lightning.is_overridden("on_train_batch_start", context.module)
         self._wants_to_end_epoch = False
         if self._may_end_epoch:
@@ -40,39 +41,94 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
 
     @override
     def reset(self) -> None:
-        if self._run.resuming.pending is None:
-            return super().reset()
-        with warnings.catch_warnings():  # Lightning warns that it cannot resume in mid-epoch, which we can.
-            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+        if self._run.resuming.point is None:
             super().reset()
 
     @override
     def on_run_start(self, data_fetcher: Any) -> None:
         run = self._run
+        resumes = run.resuming.point is not None
+        if not resumes:
+            run.cursor.enter(Point.BATCH)
         self._results.start_epoch()  # type: ignore[attr-defined]
+        run.engine.committed_step = self.trainer.global_step
         run.loaders.measure(self.trainer.fit_loop)
         run.batches.vote()
+        if not resumes:
+            run.marks.share_loaders(None)
+            run.marks.begin_batch()
         super().on_run_start(data_fetcher)
-        run.entry.start_epoch(run.resuming.start_epoch(data_fetcher))
-        run.engine.committed_step = self.trainer.global_step
+        if resumes:
+            run.resuming.resume_epoch(data_fetcher)
+
+    def load_again(self, fetcher: Any) -> Any:
+        """The batch whose step a resumed run has made already, on its device."""
+        trainer = self.trainer
+        if isinstance(fetcher, self._run.context.lightning.DataLoaderIterDataFetcher):
+            return None
+        with self._run.engine.random.own():
+            next(fetcher)
+            batch = trainer.precision_plugin.convert_input(fetcher.combined_loader.take().batch)
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+            return self._run.context.lightning.call._call_strategy_hook(
+                trainer, "batch_to_device", batch, dataloader_idx=0
+            )
+
+    def finish_batch(
+        self, fetcher: Any, point: Point, batch: Any, step_logs: dict[str, Any], steps_schedulers: bool
+    ) -> None:
+        """For a resumed run: what Lightning does from `point` until the next batch."""
+        run, trainer = self._run, self.trainer
+        run.cursor.enter(point)
+        if point in (Point.BATCH, Point.EPOCH_END):
+            return
+        run.marks.share_loaders(run.marks.bookmarks)
+        if point is Point.BATCH_END:
+            for interval in ("step", "epoch") if steps_schedulers else ():
+                if interval == "step" or self._num_ready_batches_reached():
+                    super().update_lr_schedulers(interval, update_plateau_schedulers=False)
+            call, arguments = run.context.lightning.call, (run.marks.outputs, batch, self.batch_idx)
+            call._call_callback_hooks(trainer, "on_train_batch_end", *arguments)
+            call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
+            run.batches.vote()
+            self._log_step(step_logs)
+        else:
+            self._resumes_validation = trainer.enable_validation
+            self.val_loop.only_ends = point is Point.VALIDATION_END  # type: ignore[attr-defined]
+        self.on_advance_end(fetcher)
+
+    def _log_step(self, earlier: dict[str, Any]) -> None:
+        connector = self.trainer._logger_connector
+        is_accumulating = self._should_accumulate() and self.trainer.lightning_module.automatic_optimization
+        latest = self._results.metrics(on_step=True)
+        connector._callback_metrics.update(latest["callback"])
+        if connector.should_update_logs and not is_accumulating:
+            connector.log_metrics({**latest["log"], **earlier})
+
+    @override
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """Lightning calls this first after a step."""
+        if interval == "step" and not update_plateau_schedulers:
+            self._run.marks.end_step()
+            self._run.cursor.enter(Point.BATCH_END)
+        super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     @override
     def advance(self, data_fetcher: Any) -> None:
         run = self._run
         if run.rescue is not None:
-            run.rescue.before_batch(data_fetcher)
-        begun = self.batch_progress.total.ready
+            run.rescue.check_fetcher(data_fetcher)
+        run.marks.begin_batch()
         run.engine.clock.start(Part.DATA)
         try:
             if isinstance(data_fetcher, run.context.lightning.DataLoaderIterDataFetcher):
                 with run.batches.fetched_by_step(Stage.TRAINING, data_fetcher.combined_loader) as steps:
-                    run.entry.note(steps)
+                    run.marks.note(steps)
                     super().advance(data_fetcher)
             else:
                 fetcher: Any = _Fetcher(data_fetcher, run, self)
                 run.restarter.run(data_fetcher.combined_loader, partial(super().advance, fetcher))
-            if self.batch_progress.total.ready > begun:  # A resumed loop may come here only to validate.
-                run.engine.clock.finish()
+            run.engine.clock.finish()
         except _EndedByAnotherRank:
             self._count_as_ended_early()
             raise StopIteration from None
@@ -101,10 +157,22 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
 
     @override
     def on_advance_end(self, data_fetcher: Any) -> None:
-        super().on_advance_end(data_fetcher)
+        run = self._run
+        run.marks.outputs = None
+        try:
+            super().on_advance_end(data_fetcher)
+        except run.context.lightning.SIGTERMException:
+            if not self.trainer.validating:  # Lightning raises it last of all.
+                self._await_next_batch()
+            raise
+        self._await_next_batch()
         for config in self.trainer.lr_scheduler_configs:
             if config.reduce_on_plateau and config.interval == "step":
                 return self._run.batches.vote()  # `lr_scheduler_step` was the last hook before the loop decides.
+
+    def _await_next_batch(self) -> None:
+        self._run.marks.validation = None
+        self._run.cursor.enter(Point.BATCH)
 
     def validation_is_due(self) -> bool:
         """This rank's own answer, which needs no exchange."""
@@ -113,6 +181,9 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
     @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """The ranks' clocks differ, so all validate when the time has come on any."""
+        if (is_due := self._resumes_validation) is not None:
+            self._resumes_validation = None
+            return is_due
         if not self._validates_by_clock:
             return super()._should_check_val_fx(data_fetcher)
         vote = self._validation_vote
@@ -163,7 +234,7 @@ class _Fetcher:
         if self._numbers is None:  # Otherwise the batch is beginning again.
             _, *self._numbers = next(self._fetcher)
         step = self._fetcher.combined_loader.take()
-        run.entry.note([step])
+        run.marks.note([step])
         run.batches.begin(Stage.TRAINING, step.plan)
         updates = loop.automatic_optimization.optim_progress.optimizer.step
         run.restarter.prepare(step, loop.batch_progress, updates, loop.manual_optimization.optim_step_progress)

@@ -41,7 +41,7 @@ class Tuning:
         self._start_loader()
         self._is_searching = True
         try:
-            with self._resuming.left_to_lightning():
+            with self._resuming.trial():
                 lr_find(*args, **kwargs)
         finally:
             self._is_searching = False

@@ -1,0 +1,238 @@
+"""The earlier moments of a fit that a checkpoint may have to stand for, and what this rank's state was then.
+
+Within a step the state is not whole, and neither are a window's gradients once a rank has failed. Such a checkpoint
+goes back to the last update. One from within a validation goes back to its start, and one after an epoch that
+`max_steps` has cut short goes back to the cut.
+"""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_lockstep.adapters.checkpoints import copies
+from lightning_lockstep.adapters.checkpoints.entry import Bookmarks, RankLoaders
+from lightning_lockstep.adapters.checkpoints.loader_states import SharedLoaders, readers_of, take_loaders
+from lightning_lockstep.adapters.checkpoints.logged_totals import Total, take_totals
+from lightning_lockstep.adapters.checkpoints.metric_states import ByRank, MirroredMetrics, NamedMetrics
+from lightning_lockstep.adapters.checkpoints.settings import HookSettings, Values
+from lightning_lockstep.adapters.checkpoints.unapplied import SavedWindow, UnappliedGradients
+from lightning_lockstep.adapters.trainer.batches import users_hooks
+from lightning_lockstep.adapters.trainer.combined_reader import Fetched
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.data.random_streams import FrozenStreams
+from lightning_lockstep.data.randomness import RandomState
+from lightning_lockstep.metrics.metric_states import SavedMetric
+
+_HOOKS_IN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class Generators(NamedTuple):
+    streams: FrozenStreams
+    before_read_ahead: RandomState | None  # the state from which the next batch was loaded, if it has been
+    loaders: RankLoaders
+
+
+class Totals(NamedTuple):
+    """All that the batches add up."""
+
+    logged: dict[str, Total]
+    callback_metrics: dict[str, Any]
+    metrics: dict[str, SavedMetric]
+    mirrored: ByRank | None
+    attributes: Values
+
+
+@dataclass
+class Mark:
+    """The place is free to take. The other parts take time, so a batch's mark has them only if they may be needed."""
+
+    weights_version: int
+    batches: int
+    total_batches: int
+    logger_steps: int
+    bookmarks: Bookmarks | None
+    others: list[SharedLoaders] | None
+    generators: Generators | None = None
+    totals: Totals | None = None
+    gradients: SavedWindow | None = None
+    loses_gradients: bool = False
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    callback_states: dict[str, Any] | None = None
+    swapped: copies.SwappedState | None = None
+
+
+class Marks:
+    """The loops call this as they go. `batch` is the mark from before the batch in hand, until its update is made."""
+
+    def __init__(self, context: Context, metrics: Metrics) -> None:
+        self.settings = HookSettings(context)
+        self.gradients = UnappliedGradients(context)
+        self.metrics = NamedMetrics(context, metrics)
+        self.mirrored: MirroredMetrics | None = None
+        if context.options.rescue_dir is not None and context.agreement.size > 1:
+            self.mirrored = MirroredMetrics(context, metrics, self.metrics)
+            context.engine.contributors.append(self.mirrored)
+
+        self.at_start: FrozenStreams | None = None
+        self.window: Mark | None = None
+        self.batch: Mark | None = None
+        self.validation: Mark | None = None
+        self.cut: Mark | None = None
+        self.bookmarks: Bookmarks | None = None  # after the latest batch whose update was made
+        self.before_last_batch: Bookmarks | None = None
+        self.outputs: Any = None  # of the latest step, until its batch ends
+
+        self.saves_when_stopped = False
+        self.keeps_everything = False
+        self._keeps_generators = False
+        self._context = context
+        self._fit = context.trainer.fit_loop
+        self._tensors = copies.StepTensors(context)
+        self._steps: list[Fetched] = []
+        self._others: list[SharedLoaders] | None = None
+        self._shared_laps: list[int | None] | None = None
+
+    def begin_fit(self, may_requeue: bool) -> None:
+        """A fit that can only be saved at its points pays nothing for going back."""
+        context = self._context
+        self.at_start = context.engine.random.freeze()
+        self.saves_when_stopped = may_requeue or context.options.rescue_dir is not None or _saves_on_exception(context)
+        has_hooks_in_step = any(users_hooks(context, name) for name in _HOOKS_IN_STEP)
+        self.keeps_everything = self.saves_when_stopped or has_hooks_in_step or _step_saves(context.module)
+        self._keeps_generators = bool(users_hooks(context, "on_train_batch_start"))
+
+    def begin_epoch(self) -> None:
+        self.cut = self.window = self.batch = self.bookmarks = None
+        self._shared_laps = None
+
+    def begin_batch(self) -> None:
+        """Call this before the batch is fetched. For an epoch's first, that is before its loaders are started."""
+        if self.batch is not None:
+            return
+        self._steps = []
+        engine, window = self._context.engine, self.window
+        if window is not None and window.weights_version == engine.weights_version and self.gradients.exist():
+            self.batch = self.take(generators=self._keeps_generators or self.keeps_everything, totals=False)
+            return
+        self.window = None  # Its copies are about to be overwritten.
+        everything = self.keeps_everything
+        mark = self.take(generators=self._keeps_generators or everything, totals=everything, searches=window is None)
+        mark.gradients = self.gradients.restored
+        if everything:
+            if self._context.options.rescue_dir is not None and (window is None or window.tensors):
+                self._context.agreement.world.wait_for_device()  # The last batch's buffers may still be on their way.
+            mark.tensors = self._tensors.copy(follows_hooks=window is None)
+            mark.gradients = self.gradients.save_alone()
+        mark.loses_gradients = (
+            mark.gradients is None and self.gradients.exist() and not self._context.module.automatic_optimization
+        )
+        self.window = self.batch = mark
+
+    def note(self, steps: list[Fetched]) -> None:
+        """`steps` has, or will have, what the batch fetches."""
+        self._steps = steps
+
+    def after_fetch(self) -> None:
+        """All ranks call this for each training batch, before its hooks."""
+        if not self._steps or self.batch is None:
+            return
+        items = self._steps[0].items
+        if self.batch.generators is None:  # The order cannot be drawn again, so the mark needs the one that was.
+            self.batch.bookmarks = [item and item.before for item in items]
+        # A loader that starts again in mid-epoch, as in a CombinedLoader, draws a new order.
+        if self.saves_when_stopped and (laps := [item and item.after["lap"] for item in items]) != self._shared_laps:
+            self._shared_laps = laps
+            self.share_loaders([item and item.after for item in items])
+
+    def begin_step(self) -> None:
+        self.gradients.restored = None
+
+    def end_step(self) -> None:
+        self.batch = None
+        self.before_last_batch, self.bookmarks = self.bookmarks_around_step()
+
+    def bookmarks_around_step(self) -> tuple[Bookmarks | None, Bookmarks | None]:
+        if not self._steps:
+            return None, self.bookmarks
+        first, last = self._steps[0], self._steps[-1]
+        return [item and item.before for item in first.items], [item and item.after for item in last.items]
+
+    def begin_validation(self) -> None:
+        mark = self.take()
+        if self.saves_when_stopped:
+            mark.swapped = copies.copy_swapped_state(self._context)
+            mark.callback_states = copies.copy_callback_states(self._context)
+            if self.window is not None and self.window.callback_states is None:
+                self.window.callback_states = mark.callback_states
+        self.validation = mark
+
+    def end_epoch(self, is_cut_short: bool) -> None:
+        """All ranks call this before the hooks at an epoch's end."""
+        self.batch = None
+        self.share_loaders(self.bookmarks)
+        if is_cut_short:
+            mark = self.take()
+            mark.gradients = self.gradients.save_together()
+            self.cut = mark
+
+    def share_loaders(self, bookmarks: Bookmarks | None) -> None:
+        """All ranks call this where a loader may have drawn what no other rank can know."""
+        if self.saves_when_stopped and self._context.agreement.size > 1:
+            own = SharedLoaders(take_loaders(self._fit), bookmarks)
+            self._others = self._context.agreement.gather_objects("sharing the loaders' places", own)
+
+    def take(self, generators: bool = True, totals: bool = True, searches: bool = True) -> Mark:
+        """A mark of this moment."""
+        loop = self._fit.epoch_loop
+        return Mark(
+            weights_version=self._context.engine.weights_version,
+            batches=loop.batch_progress.current.processed,
+            total_batches=loop.batch_progress.total.processed,
+            logger_steps=loop._batches_that_stepped,
+            bookmarks=self.bookmarks,
+            others=self._others,
+            generators=self.take_generators() if generators else None,
+            totals=self.take_totals(searches) if totals else None,
+        )
+
+    def take_generators(self) -> Generators:
+        earlier = (reader.random_state_before_read_ahead for reader in readers_of(self._fit))
+        return Generators(
+            self._context.engine.random.freeze(), next(filter(None, earlier), None), take_loaders(self._fit)
+        )
+
+    def take_totals(self, searches: bool = True) -> Totals:
+        return Totals(
+            logged=take_totals(self._fit.epoch_loop._results),
+            callback_metrics=dict(self._context.trainer._logger_connector._callback_metrics),
+            metrics=self.metrics.save(searches),
+            mirrored=None if self.mirrored is None else self.mirrored.states,
+            attributes=self.settings.attributes(),
+        )
+
+
+def _saves_on_exception(context: Context) -> bool:
+    """Whether anything has an `on_exception` that may save a checkpoint."""
+    trainer, lightning = context.trainer, context.lightning
+    for owner in (*trainer.callbacks, trainer.datamodule):
+        if owner is None or isinstance(owner, lightning.callbacks.ProgressBar):
+            continue
+        is_model_checkpoints = (
+            getattr(type(owner), "on_exception", None) is lightning.callbacks.ModelCheckpoint.on_exception
+        )
+        if (
+            getattr(owner, "save_on_exception", False)
+            if is_model_checkpoints
+            else lightning.is_overridden("on_exception", owner)
+        ):
+            return True
+    return False
+
+
+def _step_saves(module: Any) -> bool:
+    """Whether `training_step` is seen to save checkpoints. If it does so unseen, the first one says what it lacks."""
+    code = getattr(inspect.unwrap(module.training_step), "__code__", None)
+    return code is not None and "save_checkpoint" in code.co_names

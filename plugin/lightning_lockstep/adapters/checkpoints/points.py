@@ -1,0 +1,207 @@
+"""The points of a fit at which its state is whole, and which of them the fit has come to.
+
+Every checkpoint stands for one. Most points are followed by a series of calls, such as `on_train_epoch_end` of each
+callback and of the module, and then the schedulers. A checkpoint from within a series lists the calls that are still to
+come, and a resumed fit makes only those.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.logs import Logs
+from lightning_lockstep.errors import LockstepError
+
+MODULE = "the module"
+
+
+class Point(StrEnum):
+    """Each is named after what comes next. Checkpoints store the values."""
+
+    FIT_START = "fit start"
+    EPOCH_START = "epoch start"
+    BATCH = "batch"
+    BATCH_END = "batch end"  # The update is made.
+    VALIDATION = "validation"
+    VALIDATION_END = "validation end"  # Its values are logged.
+    EPOCH_END = "epoch end"
+    FIT_END = "fit end"
+    FINISHED = "finished"
+
+    @property
+    def is_in_epoch(self) -> bool:
+        return self not in (Point.FIT_START, Point.EPOCH_START, Point.FIT_END, Point.FINISHED)
+
+
+_HOOKS = {
+    Point.EPOCH_START: "on_train_epoch_start",
+    Point.BATCH_END: "on_train_batch_end",
+    Point.VALIDATION_END: "on_validation_end",
+    Point.EPOCH_END: "on_train_epoch_end",
+    Point.FIT_END: "on_train_end",
+}
+
+
+def scheduler_name(index: int, is_plateau: bool) -> str:
+    return f"plateau scheduler {index}" if is_plateau else f"scheduler {index}"
+
+
+class Cursor:
+    """The loops `enter` each point, and the hooks and schedulers that follow it are ticked off as they return."""
+
+    def __init__(self, context: Context, logs: Logs) -> None:
+        self.point = Point.FIT_START
+        self._context = context
+        self._logs = logs
+        self._receivers: dict[Point, dict[str, Any]] = {point: {} for point in Point}  # those that have its hook
+        self._done: set[str] = set()
+        self._running: str | None = None
+        self._goal: tuple[Point, list[str] | None] | None = None
+        self._is_resumed = False
+
+    def watch_calls(self) -> None:
+        context = self._context
+        for name, receiver in named_receivers(context).items():
+            for point, hook in _HOOKS.items():
+                if context.lightning.is_overridden(hook, receiver):
+                    self._receivers[point][name] = receiver
+                    context.patches.wrap(receiver, hook, partial(self._call_hook, point, name))
+        context.patches.wrap(context.module, "lr_scheduler_step", self._step_scheduler)
+
+    def enter(self, point: Point) -> None:
+        self.point = point
+        self._running = None
+        self._done = set()
+        self._is_resumed = False
+        if self._goal is not None:
+            self._leave_out_done_calls(*self._goal)
+
+    def may_validate(self) -> bool:
+        """Whether a validation that begins now is the loop's own."""
+        return self.point in (Point.BATCH_END, Point.VALIDATION) and self._running is None
+
+    def skip_to(self, point: Point, to_come: list[str] | None) -> None:
+        """For a resumed fit, which passes its epoch's start on the way. A `to_come` of None means all calls."""
+        self._goal = point, to_come
+
+    def to_come(self, running_is_done: bool) -> list[str] | None:
+        """A call that asks for a checkpoint counts as done, and one that raises does not."""
+        done = self._done | ({self._running} if running_is_done and self._running else set())
+        return [name for name in self._calls() if name not in done] if done else None
+
+    def any_reads_batch(self, to_come: list[str] | None) -> bool:
+        """Whether one of these calls after a batch may need that batch and its outputs."""
+        callbacks = self._context.lightning.callbacks
+        return any(
+            not isinstance(receiver, callbacks.Checkpoint | callbacks.ProgressBar)
+            for name, receiver in self._receivers[Point.BATCH_END].items()
+            if to_come is None or name in to_come
+        )
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Around a fit within the fit, such as the learning rate finder's."""
+        before = self.point, self._done, self._running, self._goal
+        self._goal = None
+        try:
+            yield
+        finally:
+            self.point, self._done, self._running, self._goal = before
+
+    def _calls(self) -> list[str]:
+        configs = self._context.trainer.lr_scheduler_configs
+        schedulers = [scheduler_name(index, config.reduce_on_plateau) for index, config in enumerate(configs)]
+        return [*self._receivers[self.point], *schedulers]
+
+    def _leave_out_done_calls(self, goal: Point, to_come: list[str] | None) -> None:
+        receivers = self._receivers[self.point]
+        bars = {
+            name for name, each in receivers.items() if isinstance(each, self._context.lightning.callbacks.ProgressBar)
+        }
+        if self.point is Point.EPOCH_START and goal.is_in_epoch:
+            self._done = receivers.keys() - bars  # A bar learns the epoch's length here.
+        elif self.point is goal:
+            self._goal = None
+            self._is_resumed = True
+            self._done = set() if to_come is None else set(self._calls()) - set(to_come)
+            if goal in (Point.BATCH_END, Point.VALIDATION_END):
+                self._done |= bars  # They would close what this process has not opened.
+        elif not goal.is_in_epoch:  # The fit's limits have changed, so it will not come to that point.
+            self._goal = None
+
+    def _call_hook(self, point: Point, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.point is not point or self._running is not None:  # It is a sanity check's, or the user's own call.
+            return hook(*args, **kwargs)
+        if point is Point.BATCH_END and self._waits_for_module(name):
+            return None
+        was_done = name in self._done
+        self._once(name, partial(hook, *args, **kwargs))
+        if point is Point.BATCH_END and name == MODULE and not was_done:
+            call = self._context.lightning.call._call_callback_hooks
+            call(self._context.trainer, _HOOKS[point], *args, monitoring_callbacks=True, **kwargs)
+        return None
+
+    def _waits_for_module(self, name: str) -> bool:
+        """Checkpoint callbacks come after the module, as Lightning has them at an epoch's end.
+
+        Their files then hold what its hook does, and need not hold the step's outputs for it.
+        """
+        receivers = self._receivers[Point.BATCH_END]
+        is_checkpoint = isinstance(receivers[name], self._context.lightning.callbacks.Checkpoint)
+        return is_checkpoint and MODULE in receivers and MODULE not in self._done
+
+    def _step_scheduler(self, step: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        configs = self._context.trainer.lr_scheduler_configs
+        index = next((index for index, config in enumerate(configs) if config.scheduler is scheduler), None)
+        if index is None or self._running is not None or self.point not in _HOOKS:
+            return step(scheduler, *args, **kwargs)
+        self._once(scheduler_name(index, configs[index].reduce_on_plateau), partial(step, scheduler, *args, **kwargs))
+
+    def _once(self, name: str, call: Callable[[], Any]) -> None:
+        if name in self._done:
+            return
+        self._running = name
+        held = len(self._logs.held)
+        try:
+            call()
+        except Exception as error:
+            del self._logs.held[held:]  # A resumed fit makes the call again.
+            if not (self._is_resumed and self._is_excused(name, error)):
+                raise
+        self._running = None
+        self._done.add(name)
+
+    def _is_excused(self, name: str, error: Exception) -> bool:
+        """A resumed call may need what an earlier hook kept in memory. Lightning alone would not make most of them."""
+        receiver = self._receivers[self.point].get(name)
+        if receiver is None or isinstance(error, LockstepError | OSError) or self._context.agreement.world.failed:
+            return False
+        if self.point is Point.EPOCH_END:
+            error.add_note(
+                "The run resumed after this epoch's last batch, so any list that the epoch's batches fill is empty in "
+                "on_train_epoch_end. If that is the cause, allow for it there, or save the list in on_save_checkpoint."
+            )
+        if self.point not in (Point.BATCH_END, Point.VALIDATION_END):
+            return False
+        self._context.notices.once(
+            ("resumed call", name),
+            f"The checkpoint was saved just before {_HOOKS[self.point]} of {name}. That call has now raised "
+            f"{error!r}, so the run goes on without it. If it needs what an earlier hook has kept, save that in "
+            "on_save_checkpoint.",
+        )
+        return True
+
+
+def named_receivers(context: Context) -> dict[str, Any]:
+    """The callbacks and the module, by names that stay the same if a resumed fit has other callbacks beside them."""
+    receivers: dict[str, Any] = {}
+    seen = Counter[str]()
+    for callback in context.trainer.callbacks:
+        key = callback.state_key
+        seen[key] += 1
+        receivers[key if seen[key] == 1 else f"{key} {seen[key]}"] = callback
+    return {**receivers, MODULE: context.module}

@@ -1,0 +1,111 @@
+"""Which point a checkpoint stands for, whoever asks for it, and the changes that make Lightning's dump stand for it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lightning_lockstep.adapters.checkpoints import averaging
+from lightning_lockstep.adapters.checkpoints.entry import KEY, Entry
+from lightning_lockstep.adapters.checkpoints.marks import Mark, Marks
+from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
+from lightning_lockstep.adapters.trainer.context import Context
+
+STEP_CUT_OFF = "the rest of a step that had made an update when it failed"
+_NOT_TAKEN_BACK = "the buffers, Metrics, logged totals and random state from before the batches that it repeats"
+_GRADIENTS = "the gradients that manual optimization had accumulated before its last update"
+
+
+@dataclass
+class Choice:
+    """A point and the mark that holds its state. Without `takes_gradients`, the mark's own count."""
+
+    point: Point
+    mark: Mark
+    to_come: list[str] | None = None
+    takes_gradients: bool = True
+    is_past_update: bool = False  # It is from within a step, which counts as done.
+    shortfalls: list[str] = field(default_factory=list)
+
+
+def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is_alone: bool) -> Choice:
+    """`is_stopping` is for an exception or a signal. A rank `is_alone` after a failure."""
+    point, window = cursor.point, marks.window
+    to_come = cursor.to_come(running_is_done=not is_stopping)
+    if marks.cut is not None:
+        return Choice(point, marks.cut, to_come, takes_gradients=False)
+
+    batches = context.trainer.fit_loop.epoch_loop.batch_progress.current
+    has_updated = window is not None and window.weights_version != context.engine.weights_version
+    is_in_step = point is Point.BATCH and batches.started > batches.processed
+    if is_in_step and has_updated:
+        return _past_update(marks, is_stopping)
+    is_in_window = point.is_in_epoch and point is not Point.EPOCH_END and not has_updated
+    if window is not None and (is_in_step or (is_alone and is_in_window and marks.gradients.differ_by_rank())):
+        return _back_to_update(marks, window, is_stopping)
+
+    validation = marks.validation
+    # The hooks that end a validation may have put back a part of what those at its start had swapped.
+    repeats_end = is_stopping and validation is not None and validation.swapped is not None
+    if validation is not None and (point is Point.VALIDATION or repeats_end):
+        # A hook that saves in here wants the weights that are being validated.
+        mark = validation if is_stopping else replace(validation, swapped=None)
+        return Choice(Point.VALIDATION, mark)
+    if point is Point.BATCH and marks.batch is not None:
+        return Choice(point, marks.batch)
+    return Choice(point, marks.take(), to_come)
+
+
+def _past_update(marks: Marks, is_stopping: bool) -> Choice:
+    mark = marks.take()
+    mark.batches += 1
+    mark.total_batches += 1
+    _, mark.bookmarks = marks.bookmarks_around_step()
+    return Choice(Point.BATCH_END, mark, is_past_update=True, shortfalls=[STEP_CUT_OFF] if is_stopping else [])
+
+
+def _back_to_update(marks: Marks, window: Mark, is_stopping: bool) -> Choice:
+    swapped = marks.validation.swapped if is_stopping and marks.validation else None
+    choice = Choice(Point.BATCH, replace(window, swapped=swapped), takes_gradients=False)
+    if window.totals is None:
+        marks.keeps_everything = True  # for the next time
+        choice.shortfalls.append(_NOT_TAKEN_BACK)
+    if window.loses_gradients:
+        choice.shortfalls.append(_GRADIENTS)
+    return choice
+
+
+@dataclass
+class Standing:
+    """Plain data, so it outlasts the fit for a checkpoint that the user saves afterwards."""
+
+    entry: Entry
+    loops: dict[str, Any] = field(default_factory=dict)  # parts of the fit loop's state, by Lightning's names
+    epoch: int | None = None
+    counts_update: bool = False  # Lightning has yet to count the latest one.
+    is_average_swapped: bool = False
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    optimizer_groups: list[list[dict[str, Any]]] = field(default_factory=list)
+    callback_states: dict[str, Any] = field(default_factory=dict)
+
+    def apply_to(self, checkpoint: dict[str, Any]) -> None:
+        """This changes nothing that the running fit uses."""
+        checkpoint[KEY] = self.entry
+        if self.is_average_swapped:
+            averaging.swap_back(checkpoint)
+        if self.tensors and "state_dict" in checkpoint:
+            weights = averaging.trained_weights(checkpoint)
+            weights.update({name: tensor.clone() for name, tensor in self.tensors.items() if name in weights})
+        for state, groups in zip(checkpoint.get("optimizer_states", ()), self.optimizer_groups, strict=False):
+            for saved, group in zip(state.get("param_groups", ()), groups, strict=False):
+                saved.update(group)
+        checkpoint.get("callbacks", {}).update(self.callback_states)
+        if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
+            return
+        loop.update(self.loops)
+        if self.epoch is not None:
+            checkpoint["epoch"] = self.epoch
+        if self.counts_update:
+            checkpoint["global_step"] += 1
+            for tracker in loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"].values():
+                tracker["completed"] += 1
