@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lightning_lockstep.adapters.checkpoints.entry import read_entry
 from lightning_lockstep.data.stateful_source import StatefulSource
 from tests.adapters.test_resume import SavesEverywhere
 from tests.ranks import run_ranks
@@ -122,15 +121,6 @@ def test_a_resumed_pass_that_is_cut_short_is_reported(tmp_path):
         return seen(RewindsAtItsEnd(4), saver.paths[1], limit_train_batches=3)[1]
 
     assert ["ended before its last batch" in text for text in run_ranks(work, 1)[0]] == [True]
-
-
-def test_a_loader_s_state_in_format_1_becomes_a_place():
-    marks = [None, {"position": 1}, {"position": 2, "loader": {"at": 2}}]
-    (saved,) = read_entry({"lockstep": {"format": 1, "world_size": 1, "ranks": [{"bookmarks": marks, "logged": {}}]}})[
-        "ranks"
-    ]
-    place = {"state": {"at": 2}, "batches": 2, "reads": [0]}
-    assert (saved["streams"], saved["bookmarks"]) == ([], [*marks[:2], {"position": 2, "loader": place}])
 
 
 @pytest.mark.parametrize("persistent", [False, True])

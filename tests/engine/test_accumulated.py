@@ -33,7 +33,9 @@ def test_gradients_of_every_kind_are_averaged(size):
         gradients = {name: own.to(dtype) for name, dtype in DTYPES.items()}
         gradients |= {"sparse": own.to_sparse(), "mixed": own.to_sparse() if is_first else own}
         gradients |= {"on one rank": own if is_first else None, "unused": None}
-        means = mean_gradients(agreement, arrivals := arrivals_with(gradients), list(range(len(arrivals.names))), "test")
+        means = mean_gradients(
+            agreement, arrivals := arrivals_with(gradients), list(range(len(arrivals.names))), "test"
+        )
         assert means["sparse"].is_sparse
         assert all(means[name].dtype is dtype for name, dtype in DTYPES.items())
         return {name: mean.to_dense().tolist() for name, mean in means.items()}

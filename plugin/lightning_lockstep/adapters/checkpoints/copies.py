@@ -66,23 +66,25 @@ class StepTensors:
         self._places = [place for place in places if place.name not in large or place.name in self._changing]
 
 
-class SwappedState(NamedTuple):
-    """What the user's own hooks may exchange for the length of a validation, as for an average of the weights."""
+class Weights(NamedTuple):
+    """All parameters and buffers on the host, and the optimizers' settings, which may say what those hold."""
 
     tensors: dict[str, torch.Tensor]
     optimizer_groups: list[list[dict[str, Any]]]
 
 
-def copy_swapped_state(context: Context) -> SwappedState | None:
-    """On the host. None unless the user has hooks at both ends of a validation."""
-    if not all(any(users_hooks(context, name) for name in hooks) for hooks in (_OPENING_HOOKS, _CLOSING_HOOKS)):
-        return None
+def may_swap_for_validation(context: Context) -> bool:
+    """Whether the user has hooks at both ends of a validation, as for an average of the weights."""
+    return all(any(users_hooks(context, name) for name in hooks) for hooks in (_OPENING_HOOKS, _CLOSING_HOOKS))
+
+
+def copy_weights(context: Context) -> Weights:
     tensors = {name: table[key].detach().to("cpu", copy=True) for name, table, key in _places(context.module)}
     groups = [
         [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
         for optimizer in context.trainer.optimizers
     ]
-    return SwappedState(tensors, groups)
+    return Weights(tensors, groups)
 
 
 def copy_callback_states(context: Context) -> dict[str, Any]:
@@ -90,7 +92,8 @@ def copy_callback_states(context: Context) -> dict[str, Any]:
     callbacks, states = context.lightning.callbacks, {}
     for callback in context.trainer.callbacks:
         is_users = not is_lightnings(type(callback).__module__)
-        has_hook = any(context.lightning.is_overridden(name, callback) for name in (*_OPENING_HOOKS, *_CLOSING_HOOKS))
+        hooks = (name for name in (*_OPENING_HOOKS, *_CLOSING_HOOKS) if hasattr(callbacks.Callback, name))
+        has_hook = any(context.lightning.is_overridden(name, callback) for name in hooks)
         counts = isinstance(callback, callbacks.EarlyStopping) or (is_users and has_hook)
         if counts and not isinstance(callback, callbacks.Checkpoint) and (state := callback.state_dict()):
             states[callback.state_key] = copy.deepcopy(state)

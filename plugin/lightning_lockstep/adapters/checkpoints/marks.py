@@ -6,7 +6,7 @@ goes back to the last update. One from within a validation goes back to its star
 """
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ class Mark:
     loses_gradients: bool = False
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     callback_states: dict[str, Any] | None = None
-    swapped: copies.SwappedState | None = None
+    weights: copies.Weights | None = None
 
 
 class Marks:
@@ -81,6 +81,7 @@ class Marks:
         self.batch: Mark | None = None
         self.validation: Mark | None = None
         self.cut: Mark | None = None
+        self.fit_end: Mark | None = None
         self.bookmarks: Bookmarks | None = None  # after the latest batch whose update was made
         self.before_last_batch: Bookmarks | None = None
         self.outputs: Any = None  # of the latest step, until its batch ends
@@ -163,7 +164,8 @@ class Marks:
     def begin_validation(self) -> None:
         mark = self.take()
         if self.saves_when_stopped:
-            mark.swapped = copies.copy_swapped_state(self._context)
+            if copies.may_swap_for_validation(self._context):
+                mark.weights = copies.copy_weights(self._context)
             mark.callback_states = copies.copy_callback_states(self._context)
             if self.window is not None and self.window.callback_states is None:
                 self.window.callback_states = mark.callback_states
@@ -177,6 +179,12 @@ class Marks:
             mark = self.take()
             mark.gradients = self.gradients.save_together()
             self.cut = mark
+
+    def begin_fit_end(self) -> None:
+        """`on_train_end` often exports the model on rank 0 alone. If that rank is lost, all of it has to run again."""
+        context = self._context
+        if context.options.rescue_dir is not None and context.agreement.rank and users_hooks(context, "on_train_end"):
+            self.fit_end = replace(self.cut or self.take(), weights=copies.copy_weights(context))
 
     def share_loaders(self, bookmarks: Bookmarks | None) -> None:
         """All ranks call this where a loader may have drawn what no other rank can know."""

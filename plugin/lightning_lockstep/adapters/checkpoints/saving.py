@@ -58,8 +58,8 @@ class Saving:
             loops=self._counters(choice),
             counts_update=choice.is_past_update and self._update_is_uncounted(),
             is_average_swapped=self._swaps.is_swapped,
-            tensors={**(mark.swapped.tensors if mark.swapped else {}), **mark.tensors},
-            optimizer_groups=mark.swapped.optimizer_groups if mark.swapped else [],
+            tensors={**(mark.weights.tensors if mark.weights else {}), **mark.tensors},
+            optimizer_groups=mark.weights.optimizer_groups if mark.weights else [],
             callback_states=mark.callback_states or {},
         )
 
@@ -92,7 +92,7 @@ class Saving:
             to_come=choice.to_come,
             batches_done=mark.batches,
             is_cut_short=marks.cut is not None,
-            should_stop=is_stopping and bool(trainer.should_stop) and (choice.takes_gradients or marks.cut is not None),
+            should_stop=is_stopping and bool(trainer.should_stop) and not choice.repeats_batches,
             loaders=list(map(describe_batches, readers_of(fit))),
             loaded_in_epoch=loaded_in if isinstance(loaded_in, int) else None,
             ranks=ranks,

@@ -24,6 +24,7 @@ class Choice:
     mark: Mark
     to_come: list[str] | None = None
     takes_gradients: bool = True
+    repeats_batches: bool = False
     is_past_update: bool = False  # It is from within a step, which counts as done.
     shortfalls: list[str] = field(default_factory=list)
 
@@ -32,6 +33,9 @@ def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is
     """`is_stopping` is for an exception or a signal. A rank `is_alone` after a failure."""
     point, window = cursor.point, marks.window
     to_come = cursor.to_come(running_is_done=not is_stopping)
+    cause = context.agreement.world.cause
+    if marks.fit_end is not None and cause is not None and cause.rank == 0:
+        return Choice(Point.FIT_END, marks.fit_end, takes_gradients=False)
     if marks.cut is not None:
         return Choice(point, marks.cut, to_come, takes_gradients=False)
 
@@ -46,10 +50,10 @@ def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is
 
     validation = marks.validation
     # The hooks that end a validation may have put back a part of what those at its start had swapped.
-    repeats_end = is_stopping and validation is not None and validation.swapped is not None
+    repeats_end = is_stopping and validation is not None and validation.weights is not None
     if validation is not None and (point is Point.VALIDATION or repeats_end):
         # A hook that saves in here wants the weights that are being validated.
-        mark = validation if is_stopping else replace(validation, swapped=None)
+        mark = validation if is_stopping else replace(validation, weights=None)
         return Choice(Point.VALIDATION, mark)
     if point is Point.BATCH and marks.batch is not None:
         return Choice(point, marks.batch)
@@ -65,8 +69,8 @@ def _past_update(marks: Marks, is_stopping: bool) -> Choice:
 
 
 def _back_to_update(marks: Marks, window: Mark, is_stopping: bool) -> Choice:
-    swapped = marks.validation.swapped if is_stopping and marks.validation else None
-    choice = Choice(Point.BATCH, replace(window, swapped=swapped), takes_gradients=False)
+    weights = marks.validation.weights if is_stopping and marks.validation else None
+    choice = Choice(Point.BATCH, replace(window, weights=weights), takes_gradients=False, repeats_batches=True)
     if window.totals is None:
         marks.keeps_everything = True  # for the next time
         choice.shortfalls.append(_NOT_TAKEN_BACK)

@@ -111,7 +111,8 @@ class Batches:
 
 def users_hooks(context: Context, name: str) -> list[Any]:
     """The module's and the callbacks' hooks of this name that are not Lightning's."""
-    hooks = (unwrap(getattr(owner, name)) for owner in (context.module, *context.trainer.callbacks))
+    owners = (context.module, *context.trainer.callbacks)
+    hooks = (unwrap(getattr(owner, name)) for owner in owners if hasattr(owner, name))
     return [hook for hook in hooks if not is_lightnings(getattr(hook, "__module__", ""))]
 
 

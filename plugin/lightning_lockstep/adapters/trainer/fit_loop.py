@@ -95,6 +95,7 @@ class FitLoop(Subclass, _FitLoop):
 
     @override
     def on_run_end(self) -> None:
+        self._run.marks.begin_fit_end()
         self._run.cursor.enter(Point.FIT_END)
         super().on_run_end()
         self._run.logs.merge()  # which also shows whether those hooks drew alike on all ranks

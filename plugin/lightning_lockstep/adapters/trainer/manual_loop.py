@@ -41,8 +41,8 @@ class ManualLoop(Subclass, _ManualOptimization):
 
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         stateful = [*trainer.optimizers, *schedulers, trainer.precision_plugin, self.optim_step_progress]
-        # The step's updates are made, so a survivor goes on to the end of the batch, where it can be rescued.
-        with suppress(RankFailedError) if context.options.rescue_dir else nullcontext():
+        # The step's updates are made, so a survivor goes on to the end of the batch, where it can be saved.
+        with suppress(RankFailedError) if self._run.marks.saves_when_stopped else nullcontext():
             if self.step.end(stateful):
                 self._run.metrics.forget_computed()
         if "weight" in self._output:
