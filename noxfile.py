@@ -217,11 +217,12 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def chaos(session: nox.Session) -> None:
-    """300 seeded faults: 200 that must stop the job, and 100 that the run must outlive. Then torchrun's restarts."""
+    """Seeded faults that must stop the job or that it must outlive, stops at every hook, and torchrun's restarts."""
     use_tests_environment(session)
     run(session, "python", "-m", "tests.chaos", *session.posargs)
     if not session.posargs:
         run(session, "python", "-m", "tests.chaos.survival")
+        run(session, "python", "-m", "tests.chaos.resume")
         run(session, "python", "-m", "tests.chaos.elastic")
 
 

@@ -150,12 +150,6 @@ def test_on_another_device_count_with_split_batches(tmp_path):
         assert_all_equal(run_ranks(lambda: train("step=2.ckpt"), size), unbroken)
 
 
-def test_another_global_batch_size_is_reported(tmp_path):
-    run_ranks(lambda: fit(tmp_path, None, loader(23)))
-    texts = run_ranks(lambda: fit(tmp_path, None, loader(23), "step=2.ckpt")[2], 3)[0]
-    assert ["global batch size 4" in text and "global batch size 6" in text for text in texts] == [True]
-
-
 def test_a_sampler_that_does_not_repeat_ends_the_epoch_in_the_saved_order(tmp_path):
     class Unrepeatable:
         def __iter__(self):
