@@ -11,14 +11,14 @@ _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
 
 
-def isolate():
+def isolate(size="50%"):
     """Give this process and its later children an empty /dev/shm of their own. Returns False without the privilege."""
     libc = ctypes.CDLL(None)
     return (
         libc.unshare(_CLONE_NEWNS) == 0
         # Without this, the next mount would also appear in the namespace that this process has left.
         and libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None) == 0
-        and libc.mount(b"tmpfs", bytes(FOLDER), b"tmpfs", ctypes.c_ulong(0), None) == 0
+        and libc.mount(b"tmpfs", bytes(FOLDER), b"tmpfs", ctypes.c_ulong(0), f"size={size}".encode()) == 0
     )
 
 

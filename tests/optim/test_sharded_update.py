@@ -195,7 +195,7 @@ def test_an_optimizer_that_is_not_element_wise_is_left_alone_or_refused():
 
 
 @pytest.mark.parametrize("room", [0, 1, 2, 3, 5])
-def test_a_full_shared_memory_folder_means_a_fallback_with_a_message(room):
+def test_a_lack_of_shared_memory_means_a_fallback_with_a_message(room):
     def train():
         reserve, granted = os.posix_fallocate, iter(range(room))
 
@@ -207,7 +207,7 @@ def test_a_full_shared_memory_folder_means_a_fallback_with_a_message(room):
         os.posix_fallocate = scarce
         with notices() as texts:
             result = fitted(Adam(), loader())
-        assert rank() or any("/dev/shm cannot hold" in text for text in texts)
+        assert rank() or any("MiB of shared memory" in text for text in texts)
         return result
 
     assert_all_equal(run_ranks(train), fitted(Adam(), loader(11, 4), "auto"), 1e-8)
@@ -220,7 +220,7 @@ def test_resetting_the_state_again_and_again_takes_no_more_shared_memory():
 
         def on_train_epoch_end(self):
             with open("/proc/self/maps") as maps:
-                self.segments.append(sum("/dev/shm/#" in line for line in maps))
+                self.segments.append(sum("/memfd:lockstep-segment" in line for line in maps))
 
     def train():
         model = Resets()
@@ -230,5 +230,5 @@ def test_resetting_the_state_again_and_again_takes_no_more_shared_memory():
     results, oracle = run_ranks(train), Resets()
     oracle.segments = []
     for _, segments in results:  # the watchdog can hold an old one for as long as it looks at the stack
-        assert min(segments[-2:]) <= segments[0]
+        assert 0 < min(segments[-2:]) <= segments[0]
     assert_all_equal([result for result, _ in results], fitted(oracle, loader(11, 4), "auto", max_epochs=4), 1e-8)

@@ -181,7 +181,7 @@ def test_fit_test_and_fit_again_leave_nothing_behind():
         assert not torch.distributed.is_initialized()
         assert set(threading.enumerate()) == threads
         with open("/proc/self/maps") as maps:
-            assert [line for line in maps if "/dev/shm/#" in line] == []
+            assert [line for line in maps if "/memfd:lockstep-segment" in line] == []
         for collective in (run.strategy.reduce, run.strategy.broadcast, run.strategy.barrier, model.all_gather):
             with pytest.raises(LockstepError, match="the others are gone"):
                 collective(torch.ones(()))

@@ -73,7 +73,7 @@ class Agreement:
 
     def give_up_shared_memory(self, error: SharedMemoryError) -> None:
         """Say that torch.distributed takes over, or raise if the user asked for shared memory by name."""
-        advice = "Enlarge it (docker run --shm-size), or pass transport='distributed'."
+        advice = "Pass transport='distributed' to do without it."
         if self._transport == "shared_memory":
             raise ConfigurationError(f"transport='shared_memory' cannot be used: {error}. {advice}") from None
         self.shared_memory_works = False

@@ -1,5 +1,10 @@
-"""Memory that the ranks of one machine share."""
+"""Memory that the ranks of one machine share.
 
+It is a memfd, so none of it counts against /dev/shm, of which a container has 64 MB and DataLoader workers need all.
+"""
+
+import ctypes
+import errno
 import mmap
 import os
 import secrets
@@ -7,13 +12,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from lightning_lockstep.errors import LockstepError
 
-SHARED_FOLDER = "/dev/shm"
 CACHE_LINE_BYTES = 64
 _TOKEN_BYTES = 16
+_MFD_CLOEXEC = 1
 
 Exchange = Callable[[str, Any], list[Any]]
 
@@ -30,7 +36,7 @@ def share_memory(exchange: Exchange, rank: int, machine: Sequence[int], size_byt
     """Map one zeroed segment for each machine. All ranks call this, each with the ranks of its own machine.
 
     The file never has a name, so no kill at any moment can leave it behind: the others reach it through the first
-    rank's descriptor. Its pages are reserved here, since a full tmpfs would otherwise show up later as SIGBUS.
+    rank's descriptor, which no other user can open. Its pages are reserved here, so that a lack of them shows at once.
     """
     descriptor = -1
     offer: tuple[str, bytes] | None = None
@@ -41,7 +47,7 @@ def share_memory(exchange: Exchange, rank: int, machine: Sequence[int], size_byt
                 descriptor, token = _create(size_bytes)
                 offer = (f"/proc/{os.getpid()}/fd/{descriptor}", token)
             except OSError as error:
-                problem = f"{SHARED_FOLDER} cannot hold {size_bytes / 2**20:.1f} MiB more ({error.strerror})"
+                problem = f"rank {rank} cannot have {size_bytes / 2**20:.1f} MiB of shared memory ({error.strerror})"
         offer = exchange("sharing memory", offer)[machine[0]]
         if offer is not None:
             try:
@@ -67,7 +73,12 @@ def tensor_at(memory: mmap.mmap, offset_bytes: int, count: int, dtype: torch.dty
 def _create(size_bytes: int) -> tuple[int, bytes]:
     if sys.platform != "linux":
         raise OSError(0, "it needs Linux")
-    descriptor = os.open(SHARED_FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+    if size_bytes > psutil.virtual_memory().available:  # The kernel would not refuse, but kill a process to make room.
+        raise OSError(errno.ENOMEM, "too little memory is free")
+    # `os.memfd_create` is missing from Pythons that were built for an old glibc, such as conda's.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lockstep-segment", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.posix_fallocate(descriptor, 0, size_bytes + _TOKEN_BYTES)
         token = secrets.token_bytes(_TOKEN_BYTES)
