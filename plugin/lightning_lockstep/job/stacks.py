@@ -1,13 +1,16 @@
 """Reading from a thread's stack where the user's code is, and whether it waits in torch.distributed.
 
-Of asynchronous waits, only `handle.wait()` on a local variable, alone on its line of a source file or cell, is seen.
+Torch's flight recorder cannot take the place of this. On gloo in torch 2.13 it has no entry for a send or a receive,
+and it lists a pending call whether or not any thread waits for it, which proves no deadlock. Reading its 2,000 entries
+also takes 50 ms, and the watchdog looks four times a second.
+
+Of asynchronous waits, only `handle.wait()` on a variable, in the user's own code, is seen.
 """
 
+import dis
 import gc
 import itertools
-import linecache
 import os
-import re
 import sys
 import sysconfig
 import threading
@@ -15,7 +18,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch.distributed as dist
 
@@ -28,7 +31,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # a fresh rank r
 _C10D = "torch.distributed.distributed_c10d"
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "new_", "recv", "reduce", "scatter", "send")
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")
-_WAIT_STATEMENT = re.compile(r"\s*(\w+)\.wait\(\)\s*(#.*\s*)?")
+_CALL_INSTRUCTIONS = ("PRECALL", "CALL")
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 
 Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost first
 
@@ -132,7 +136,7 @@ def sample_collective(stack: Stack) -> Collective | None:
     library = _library_part(stack)
     entry = _c10d_entry(library)
     if entry is None:
-        return _wait_on_handle(*stack[0]) if stack else None
+        return _wait_on_handle(stack[0][0]) if stack else None
     if any(frame.f_code.co_name in _PICKLING for frame in library):
         return None  # Pickling is no wait, and can go on long after the other ranks have left `gather_object`.
     # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
@@ -148,12 +152,31 @@ def _group(stack: Stack) -> dist.ProcessGroup | None:
     return group if isinstance(group, dist.ProcessGroup) else None
 
 
-def _wait_on_handle(frame: FrameType, line: int) -> Collective | None:
-    """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's source line has to tell."""
-    statement = is_users(frame) and _WAIT_STATEMENT.fullmatch(linecache.getline(frame.f_code.co_filename, line or 0))
-    if not statement or not isinstance(work := frame.f_locals.get(statement[1]), dist.Work):
+def _wait_on_handle(frame: FrameType) -> Collective | None:
+    """`work.wait()` after `async_op=True` has no Python frame of its own, so the caller's frame has to tell."""
+    variable = _variable_waited_on(frame.f_code, frame.f_lasti) if is_users(frame) else None
+    if variable is None:
+        return None
+    work = frame.f_locals.get(variable, frame.f_globals.get(variable))
+    if not isinstance(work, dist.Work):
         return None
     return Collective(":wait", "the wait() of an asynchronous collective", None, handle=id(work))
+
+
+def _variable_waited_on(code: CodeType, offset: int) -> str | None:
+    """The `name`, if the instruction at `offset` is the call in `name.wait()`."""
+    if "wait" not in code.co_names:
+        return None
+    so_far = [each for each in dis.get_instructions(code) if each.offset <= offset and each.opname != "EXTENDED_ARG"]
+    if not so_far or so_far[-1].opname not in _CALL_INSTRUCTIONS:
+        return None
+    *_, owner, method = (each for each in so_far if each.opname not in (*_CALL_INSTRUCTIONS, "PUSH_NULL"))
+    is_wait = method.opname in ("LOAD_METHOD", "LOAD_ATTR") and method.argval == "wait"
+    is_variable = any(load in owner.opname for load in _VARIABLE_LOADS) and not method.is_jump_target
+    if not (is_wait and is_variable):
+        return None
+    # From Python 3.13, one instruction can serve two variables.
+    return owner.argval[-1] if isinstance(owner.argval, tuple) else owner.argval
 
 
 def _library_part(stack: Stack) -> list[FrameType]:
