@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 
-from lightning_lockstep.job import stores
+from lightning_lockstep.job import interfaces
 from lightning_lockstep.job.lifetime import open_world
 
 
@@ -18,7 +18,7 @@ def open_world_from_env(*, backend=None, init_method=None, timeout_s=120):
         backend=backend,
         init_method=init_method,
         timeout=timedelta(seconds=timeout_s),
-        address=os.environ.get("MASTER_ADDR", stores.LOOPBACK),
+        address=os.environ.get("MASTER_ADDR", interfaces.LOOPBACK),
         port=int(os.environ.get("MASTER_PORT", 0)),
         one_machine=True,
         node_rank=int(os.environ.get("NODE_RANK", 0)),

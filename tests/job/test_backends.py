@@ -1,6 +1,4 @@
-import socket
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ from lightning.pytorch.accelerators import MPSAccelerator
 
 from lightning_lockstep import devices
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.job import backends
 from tests.ranks import run_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, notices, plain, trainer
 
@@ -19,22 +16,6 @@ CUDA = torch.device("cuda", 0)
 def test_whether_collectives_are_deferred_depends_on_the_devices_own_backend(backend, defers):
     assert devices.defers_collectives(backend, CUDA) is defers
     assert not devices.defers_collectives(backend, torch.device("cpu"))
-
-
-@pytest.mark.parametrize(
-    ("setting", "chosen"),
-    [("ib", "ib1"), ("eth,ib", "eth10"), ("=eth1", "eth1"), ("^docker,eth", "ib1"), ("^=docker0,eth10", "eth1")],
-)
-def test_gloo_follows_nccls_interface(monkeypatch, setting, chosen):
-    addresses = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth10": "10.0.1.1", "eth1": "10.0.0.1"}
-    addresses |= {"ib0": "fe80::1%ib0", "ib1": "10.1.0.1"}
-    table = {name: [SimpleNamespace(family=socket.AF_INET, address=text)] for name, text in addresses.items()}
-    monkeypatch.setattr(backends.psutil, "net_if_addrs", lambda: table)
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", setting)
-    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    assert backends.interface_settings(False, None) == {"GLOO_SOCKET_IFNAME": chosen}
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth1")
-    assert backends.interface_settings(False, None) == {}
 
 
 @pytest.mark.parametrize("accelerator", ["mps", "auto"])

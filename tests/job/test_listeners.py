@@ -46,6 +46,13 @@ def test_another_user_is_refused_on_either_side_even_with_the_token(monkeypatch)
             listeners.call(listener.invitation, None, 5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the call goes to loopback")
+def test_an_invitation_cannot_lead_to_another_programs_socket(tmp_path):
+    path = str(tmp_path / "s")
+    with socket.create_server(path, family=socket.AF_UNIX), pytest.raises(PermissionError):
+        listeners.call(listeners.Invitation(path, None, "token"), None, 5)
+
+
 def test_an_endless_message_ends_the_heartbeat(monkeypatch):
     monkeypatch.setattr(heartbeat, "_MOST_MESSAGE_BYTES", 100)
     near, far = socket.socketpair()

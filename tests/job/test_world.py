@@ -15,7 +15,8 @@ import torch.distributed as dist
 import torchmetrics
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError, PartedWaysError, RankFailedError
-from lightning_lockstep.job.backends import choose_backend, interface_settings
+from lightning_lockstep.job import interfaces
+from lightning_lockstep.job.backends import choose_backend
 from lightning_lockstep.job.lifetime import close_world, current_world, open_world
 from lightning_lockstep.job.stores import parse_init_method
 from tests.ranks import free_port, run_ranks, try_ranks
@@ -152,7 +153,6 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(victim):
 
 
 def wait_for_a_handle(group):
-    """At the top level, so that the ranks import it and have its source."""
     handle = dist.all_reduce(torch.ones(1), group=group, async_op=True)
     handle.wait()
 
@@ -283,11 +283,11 @@ def test_a_failure_leaves_the_users_connections_as_they_were(fault):
         assert run_ranks(work, timeout_s=40) == [0, 0]
 
 
-@pytest.mark.parametrize("interfaces", [1, 2])
-def test_a_wait_on_a_backends_work_is_broken_though_its_peer_never_hangs_up(interfaces):
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_wait_on_a_backends_work_is_broken_though_its_peer_never_hangs_up(count):
     def work():
-        loopback = interface_settings(True, None)["GLOO_SOCKET_IFNAME"]
-        os.environ["GLOO_SOCKET_IFNAME"] = ",".join([loopback] * interfaces)
+        loopback = interfaces.loopback()
+        os.environ["GLOO_SOCKET_IFNAME"] = ",".join([loopback] * count)
         world = open_as_in_a_notebook()
         backend = [world.new_group(), world.new_group()][1]._get_backend(torch.device("cpu"))
         if world.rank == 1:

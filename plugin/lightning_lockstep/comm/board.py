@@ -11,12 +11,13 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.agreement import Agreement
+from lightning_lockstep.job import signatures
 
 _POLL_S = 0.001
 
 
 class Board:
-    """All ranks make one together. Its values lie in the store at which the ranks met."""
+    """All ranks make one together. Its values lie in the store at which the ranks met, which others can write to."""
 
     def __init__(self, agreement: Agreement) -> None:
         self._world = agreement.world
@@ -24,7 +25,7 @@ class Board:
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     def post(self, key: str, value: Any) -> None:
-        self._store.set(key, objects.pack(value))  # type: ignore[arg-type]
+        self._store.set(key, signatures.sign(self._world.signing_key, objects.pack(value)))  # type: ignore[arg-type]
 
     def take(self, key: str, name: str) -> Any:
         """Wait for the value. `name` completes "waiting in ..." in messages."""
@@ -32,7 +33,7 @@ class Board:
             self._store.add(f"{key}/takers", 1)
             while not self.has([key]):
                 self._pause()
-            return objects.unpack(self._store.get(key))
+            return objects.unpack(signatures.verified(self._world.signing_key, self._store.get(key)))
 
     def has(self, keys: list[str]) -> bool:
         return self._store.check(keys)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.segments import Exchange
 from lightning_lockstep.comm.semaphores import SharedBarrier
+from lightning_lockstep.job import signatures
 from lightning_lockstep.job.world import World
 
 CHANNEL = "agreement"
@@ -24,7 +25,7 @@ class GlooLink:
     """One fixed-size frame a rank, and one more collective if any message outgrows its frame.
 
     The frame of a long message holds its digest. Ranks often compare descriptions of their models, and while those
-    are equal they need not travel.
+    are equal they need not travel. Messages are signed, because their receivers unpickle them.
     """
 
     _FRAME_BYTES = 512
@@ -38,6 +39,12 @@ class GlooLink:
         self._frames = list(_as_tensor(self._received).chunk(world.size))
 
     def all_gather(self, name: str, message: bytes) -> list[bytes]:
+        key = self._world.signing_key
+        mine = signatures.sign(key, message)
+        everyone = self._gather_frames(name, mine)
+        return [message if theirs == mine else signatures.verified(key, theirs) for theirs in everyone]
+
+    def _gather_frames(self, name: str, message: bytes) -> list[bytes]:
         room = self._FRAME_BYTES - _LENGTH.size
         is_digested = room < len(message) <= self._MOST_DIGESTED_BYTES
         content = hashlib.blake2b(message).digest() if is_digested else message[:room]

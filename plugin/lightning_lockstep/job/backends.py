@@ -1,14 +1,10 @@
-"""Choosing a torch.distributed backend, pointing it at a network interface, and breaking its waits."""
+"""Choosing a torch.distributed backend, and breaking its waits."""
 
-import ipaddress
-import os
 import re
-import socket
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -43,20 +39,6 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
     return backend
 
 
-def interface_settings(one_machine: bool, own_address: str | None) -> dict[str, str]:
-    """The variables to set so that the backends listen where they should. The user's own are left alone."""
-    settings = {}
-    if one_machine:
-        loopback = _interface_of("127.0.0.1") or "lo"
-        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    elif interface := _nccl_interface():
-        settings = {"GLOO_SOCKET_IFNAME": interface}
-    elif own_address and not _host_name_is_reachable() and (interface := _interface_of(own_address)):
-        # Gloo listens wherever the host name resolves, which on Debian and in containers is often loopback.
-        settings = {"GLOO_SOCKET_IFNAME": interface}
-    return {name: value for name, value in settings.items() if name not in os.environ}
-
-
 def is_lost_peer(error: BaseException) -> bool:
     """Whether `error` only says that another rank hung up, or that `abort` was called. Neither is a first cause."""
     if not isinstance(error, RuntimeError) or isinstance(error, LockstepError):
@@ -84,44 +66,3 @@ def abort(group: dist.ProcessGroup, peers: Collection[int | None] = ()) -> None:
 def _receive(group: dist.ProcessGroup, source: int | None, tag: int) -> dist.Work:
     room = [torch.empty(1, device="cpu")]
     return group.recv_anysource(room, tag) if source is None else group.recv(room, source, tag)
-
-
-def _nccl_interface() -> str | None:
-    """The first interface with an address that NCCL_SOCKET_IFNAME allows, which is often all that a cluster sets.
-
-    The variable lists beginnings of names. After "=" they are whole names, and after "^" they are those to avoid.
-    """
-    setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
-    avoids, is_exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
-    patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]
-    usable = [
-        name
-        for name, addresses in psutil.net_if_addrs().items()
-        if any(a.family in (socket.AF_INET, socket.AF_INET6) and _is_routable(a.address, avoids) for a in addresses)
-    ]
-    named = [
-        name
-        for pattern in patterns
-        for name in usable
-        if name == pattern or (not is_exact and name.startswith(pattern))
-    ]
-    allowed = [name for name in usable if name not in named] if avoids and patterns else named
-    return allowed[0] if allowed else None
-
-
-def _is_routable(text: str, avoids_loopback: bool) -> bool:
-    address = ipaddress.ip_address(text)
-    return not (address.is_link_local and address.version == 6) and not (avoids_loopback and address.is_loopback)
-
-
-def _interface_of(address: str) -> str | None:
-    address = address.removeprefix("::ffff:")
-    return next((name for name, own in psutil.net_if_addrs().items() if address in (a.address for a in own)), None)
-
-
-def _host_name_is_reachable() -> bool:
-    try:
-        address = socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return False
-    return not ipaddress.ip_address(address).is_loopback and _interface_of(address) is not None

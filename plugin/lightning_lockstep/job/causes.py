@@ -10,6 +10,8 @@ from lightning_lockstep import errors
 
 TERMINATED_EXIT_CODE = 128 + signal.SIGTERM
 
+_MOST_CHARS = 200_000  # An error's text can hold a whole data set, and a heartbeat's messages have a limit.
+
 Kind = Literal["raised", "died", "interrupted", "terminated", "parted", "timeout"]
 
 
@@ -40,7 +42,7 @@ class Cause:
 def from_exception(rank: int, error: BaseException) -> Cause:
     if isinstance(error, KeyboardInterrupt):
         return Cause("interrupted", rank, f"Rank {rank} was interrupted (Ctrl-C).")
-    trace = "".join(traceback.format_exception(error))
+    trace = "".join(traceback.format_exception(error))[:_MOST_CHARS]
     name = type(error).__name__
     if isinstance(error, SystemExit):
         return Cause("raised", rank, f"Rank {rank} called sys.exit({error.code!r}).", trace)
@@ -50,7 +52,8 @@ def from_exception(rank: int, error: BaseException) -> Cause:
         )
     # Our own errors keep their class, so that one `except` clause works on every rank.
     ours = getattr(errors, name, None) is type(error)
-    return Cause("raised", rank, f"Rank {rank} raised {name}: {error}", trace, name if ours else "RankFailedError")
+    summary = f"Rank {rank} raised {name}: {error}"[:_MOST_CHARS]
+    return Cause("raised", rank, summary, trace, name if ours else "RankFailedError")
 
 
 def from_exit(rank: int, code: int, *, joined: bool = True) -> Cause:

@@ -17,7 +17,7 @@ _MOST_MESSAGE_BYTES = 16 << 20
 
 
 class Heartbeat:
-    """Carries JSON messages, one a line."""
+    """Carries JSON messages, one a line. A line that outgrows all reason ends the heartbeat."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SEND_TIMEOUT_S)

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import socket
-from contextlib import suppress
 
 import psutil
 
@@ -45,16 +44,52 @@ def address_of(interface: str) -> str:
     return held[interface][0]
 
 
+def listening_address(host: str) -> str:
+    """Where to listen for other machines that know this one as `host`, and can be told of another address.
+
+    It is "", for every interface, only if the user has chosen none and `host` does not tell which one is meant.
+    """
+    # If the chosen interface has no address, the ranks must still meet, so that all hear the backend's complaint.
+    return next(iter(_chosen_addresses()), None) or public_address(host) or ""
+
+
+def meeting_address(host: str) -> str:
+    """Like `listening_address`, for a listener that others can only look for at `host`.
+
+    A name may lead elsewhere on other machines, so it counts only if it leads to the chosen interface.
+    """
+    address = _resolved(host)
+    is_certain = address in _chosen_addresses() or public_address(host) == host
+    return address if is_certain else ""
+
+
 def public_address(host: str) -> str | None:
     """The address of `host`, if it is one of this machine's that other machines can call.
 
     A machine's own name often leads to loopback instead, as on Debian and in containers.
     """
-    with suppress(OSError):
-        for *_, (address, *_) in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
-            if holding(str(address)) and not is_loopback(str(address)):
-                return str(address)
-    return None
+    address = _resolved(host)
+    return address if holding(address) and not is_loopback(address) else None
+
+
+def backend_settings(one_machine: bool, own_address: str | None) -> dict[str, str]:
+    """The variables to set so that the backends listen where they should. The user's own are left alone.
+
+    `own_address` is this machine's end of a heartbeat.
+    """
+    if one_machine:
+        settings = {"GLOO_SOCKET_IFNAME": loopback(), "NCCL_SOCKET_IFNAME": loopback()}
+    else:
+        interface = chosen()
+        # Left to itself, gloo listens wherever the host name leads.
+        if interface is None and own_address and not public_address(socket.gethostname()):
+            interface = holding(own_address)
+        settings = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
+def on_loopback(address: str) -> str:
+    return address if is_loopback(address) else LOOPBACK
 
 
 def is_loopback(address: str) -> bool:
@@ -63,6 +98,20 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return False
+
+
+def _resolved(host: str) -> str:
+    """Its first IPv4 address, or else its first of any kind, or else empty text."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return ""
+    *_, (address, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return str(address)
+
+
+def _chosen_addresses() -> list[str]:
+    return _addresses().get(chosen() or "", [])
 
 
 def _addresses() -> dict[str, list[str]]:

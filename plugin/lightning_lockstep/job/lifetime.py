@@ -62,7 +62,7 @@ def open_world(
         raise LockstepError("The device's collectives could not be ended after a failure. Restart this process.")
 
     children = children or {}
-    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)
+    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children, one_machine)
     devices.make_current(device)
     adopted = dist.is_available() and dist.is_initialized()
     backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
@@ -70,7 +70,8 @@ def open_world(
         init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        membership = rendezvous.through_group(address, one_machine)
+        carrier = torch.device("cpu") if devices.backend_for(backend, torch.device("cpu")) else device
+        membership = rendezvous.through_group(address, carrier)
     else:
         membership = rendezvous.through_store(
             stores.parse_init_method(init_method, address, port, one_machine), listener

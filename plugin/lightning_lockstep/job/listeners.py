@@ -19,6 +19,8 @@ from typing import NamedTuple, Self
 
 from lightning_lockstep.job.interfaces import LOOPBACK
 
+# A Unix socket whose name starts with a zero is in no file system, and so cannot be left behind.
+_NAME_PREFIX = "\0lockstep-"
 _TOKEN_CHARS = 32
 _BACKLOG = 4096
 _MOST_STRANGERS = 256
@@ -44,8 +46,7 @@ class Listener:
     def __init__(self, address: str | None) -> None:
         token = secrets.token_hex(_TOKEN_CHARS // 2)
         if address is None and sys.platform == "linux":
-            # A name that starts with a zero is in no file system, and ends with its socket.
-            name = f"\0lockstep-{secrets.token_hex(8)}"
+            name = _NAME_PREFIX + secrets.token_hex(8)
             self._socket = keep_from_forks(socket.create_server(name, family=socket.AF_UNIX, backlog=_BACKLOG))
             self.invitation = Invitation(name, None, token)
         else:
@@ -71,6 +72,10 @@ class Listener:
                 self._take_call()
             if time.monotonic() >= deadline:
                 return None
+
+    def fileno(self) -> int:
+        """Readable when `accept` has something to do."""
+        return self._selector.fileno()  # type: ignore[attr-defined]
 
     def close(self) -> None:
         for resource in (self._selector, self._socket, *self._strangers):
@@ -127,6 +132,8 @@ def call(invitation: Invitation, host: str | None, timeout_s: float) -> socket.s
     """
     with ExitStack() as on_failure:
         if host is None and sys.platform == "linux":
+            if not invitation.address.startswith(_NAME_PREFIX):
+                raise PermissionError("The invitation is not to a listener of Lockstep's on this machine.")
             connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(timeout_s)
             connection.connect(invitation.address)

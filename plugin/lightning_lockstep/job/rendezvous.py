@@ -17,18 +17,21 @@ from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import causes, deadlock_detector, stores
+from lightning_lockstep.job import causes, deadlock_detector, interfaces, listeners, stores
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.heartbeat import Heartbeat, Message
+from lightning_lockstep.job.listeners import Invitation, Listener
 from lightning_lockstep.job.processes import Child
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.02
-_ENDPOINT_KEY = "lockstep/endpoint"  # rank 0's port for heartbeats, and a token that identifies the job
+_INVITATION_KEY = "lockstep/invitation"
+_INVITATION_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -63,65 +66,71 @@ class Membership:
     members: dict[int, Member]
     machines: list[list[int]]
     heartbeats: dict[int, Heartbeat]
+    signing_key: bytes
     store: dist.Store | None = None
     store_address: tuple[str, int] | None = None  # where this process serves the store
     early_messages: list[Message] = field(default_factory=list)
+    own_address: str | None = None  # at which other machines reach this one
 
 
 class Rendezvous:
     """All ranks call the same one of the two `through_` methods."""
 
-    def __init__(self, me: Member, timeout: timedelta, children: Mapping[int, Child]) -> None:
+    def __init__(self, me: Member, timeout: timedelta, children: Mapping[int, Child], one_machine: bool) -> None:
         self._me = me
         self._timeout = timeout
         self._children = children
+        self._one_machine = one_machine
         self._began = time.monotonic()
         self._noticed = False
 
-    def through_store(self, location: stores.StoreLocation, listener: socket.socket | None) -> Membership:
+    def through_store(self, location: stores.StoreLocation, reserved: socket.socket | None) -> Membership:
+        """`reserved` is a socket that rank 0 holds for the store."""
         if self._me.rank == 0:
-            store, address = stores.host_store(location, listener, self._timeout)
+            store, store_address = stores.host_store(location, reserved, self._timeout)
             try:
-                membership, token = self._accept_ranks(
-                    location.one_machine, lambda text: store.set(_ENDPOINT_KEY, text)
-                )
+                with self._listener(location.address) as listener:
+                    invitation = listener.invitation
+                    store.set(_INVITATION_KEY, json.dumps(invitation))
+                    membership = self._welcome_ranks(listener)
             finally:
                 if location.path:
                     location.path.unlink(missing_ok=True)
-            membership.store_address = address
+            membership.store_address = store_address
         else:
-            store, membership, token = self._find_rank_zero(location)
+            store, membership, invitation = self._find_rank_zero(location)
         # torchrun's store outlives a restart, so each world keeps its keys under a prefix of its own.
-        membership.store = dist.PrefixStore(f"lockstep/{token}", store)
+        membership.store = dist.PrefixStore(f"lockstep/{invitation.token}", store)
         return membership
 
-    def through_group(self, address: str, one_machine: bool) -> Membership:
-        """Meet by way of a default process group that exists already."""
+    def through_group(self, address: str, device: torch.device) -> Membership:
+        """Meet by way of a default process group that exists already, and carries tensors on `device`."""
         if self._me.rank == 0:
-            return self._accept_ranks(one_machine, lambda text: dist.broadcast_object_list([text], src=0))[0]
-        endpoint = [""]
-        dist.broadcast_object_list(endpoint, src=0)
-        if (membership := self._connect(address, endpoint[0])) is None:
+            with self._listener(address) as listener:
+                _broadcast_text(json.dumps(listener.invitation), device)
+                return self._welcome_ranks(listener)
+        invitation = Invitation(*json.loads(_broadcast_text("", device)))
+        if (membership := self._join(address, invitation)) is None:
             raise RankFailedError(f"Rank {self._me.rank} cannot reach rank 0 at {address}. Check MASTER_ADDR.")
         return membership
 
-    def _accept_ranks(self, one_machine: bool, publish: Callable[[str], object]) -> tuple[Membership, str]:
-        token = secrets.token_hex(16)
+    def _listener(self, host: str) -> Listener:
+        return Listener(None if self._one_machine else interfaces.listening_address(host))
+
+    def _welcome_ranks(self, listener: Listener) -> Membership:
+        """Rank 0's side: wait until all ranks have called, and tell each who the others are."""
         members, heartbeats = {0: self._me}, dict[int, Heartbeat]()
-        with (
-            stores.listen(stores.LOOPBACK if one_machine else None) as listener,
-            selectors.DefaultSelector() as selector,
-        ):
+        with selectors.DefaultSelector() as selector:
             selector.register(listener, selectors.EVENT_READ)
             try:
-                publish(json.dumps({"port": listener.getsockname()[1], "token": token, "loopback": one_machine}))
                 while len(members) < self._me.size:
                     self._keep_waiting(lambda: causes.name_ranks(set(range(self._me.size)) - set(members)))
                     for key, _ in selector.select(_POLL_S):
                         if key.fileobj is listener:
-                            heartbeat = Heartbeat(listener.accept()[0])
-                            selector.register(heartbeat, selectors.EVENT_READ, heartbeat)
-                        elif not self._register(key.data, token, members, heartbeats):
+                            if caller := listener.accept(0):
+                                heartbeat = Heartbeat(caller)
+                                selector.register(heartbeat, selectors.EVENT_READ, heartbeat)
+                        elif not self._register(key.data, members, heartbeats):
                             selector.unregister(key.data)
                             key.data.close()
             except BaseException as error:
@@ -133,25 +142,21 @@ class Rendezvous:
                 accepted = {key.data for key in selector.get_map().values() if key.data}
                 for unregistered in accepted.difference(heartbeats.values()):
                     unregistered.close()
-        machines, on_kernel = defaultdict(list), defaultdict(list)
+        by_machine, on_kernel = defaultdict(list), defaultdict(list)
         for rank in sorted(members):
-            machines[members[rank].machine].append(rank)
+            by_machine[members[rank].machine].append(rank)
             on_kernel[members[rank].kernel].append(asdict(members[rank]))
+        machines, signing_key = list(by_machine.values()), secrets.token_bytes()
         for rank, heartbeat in heartbeats.items():
-            heartbeat.send(members=[asdict(self._me), *on_kernel[members[rank].kernel]], machines=[*machines.values()])
-        return Membership(members, [*machines.values()], heartbeats), token
+            known = [asdict(self._me), *on_kernel[members[rank].kernel]]
+            heartbeat.send(members=known, machines=machines, signing_key=signing_key.hex())
+        # The last rank is on another machine, if any is.
+        own_address = self._own_address(heartbeats[max(heartbeats)]) if heartbeats else None
+        return Membership(members, machines, heartbeats, signing_key, own_address=own_address)
 
-    def _register(
-        self, heartbeat: Heartbeat, token: str, members: dict[int, Member], heartbeats: dict[int, Heartbeat]
-    ) -> bool:
-        """Read from a connection. False means that it is no rank of this job."""
-        try:
-            messages = heartbeat.receive()
-        except ValueError:
-            return False
-        for message in messages:
-            if not isinstance(message, dict) or message.get("token") != token:
-                return False
+    def _register(self, heartbeat: Heartbeat, members: dict[int, Member], heartbeats: dict[int, Heartbeat]) -> bool:
+        """Read from a caller. False means that it has hung up without saying which rank it is."""
+        for message in heartbeat.receive():
             member = Member(**message["member"])
             if member.size != self._me.size or member.rank in members:
                 error = RankFailedError(
@@ -171,17 +176,18 @@ class Rendezvous:
             raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
         return not heartbeat.ended
 
-    def _find_rank_zero(self, location: stores.StoreLocation) -> tuple[dist.Store, Membership, str]:
+    def _find_rank_zero(self, location: stores.StoreLocation) -> tuple[dist.Store, Membership, Invitation]:
         found = None
         while True:
             self._keep_waiting(lambda: f"rank 0 at {location.path or f'{location.address}:{location.port}'}")
             try:
-                if (found := found or stores.find_store(location, self._timeout)) and found[0].check([_ENDPOINT_KEY]):
+                found = found or stores.find_store(location, self._timeout)
+                if found and found[0].check([_INVITATION_KEY]):
                     store, address = found
-                    # An endpoint from before a restart leads nowhere, and rank 0 will soon replace it.
-                    endpoint = store.get(_ENDPOINT_KEY).decode()
-                    if membership := self._connect(address, endpoint):
-                        return store, membership, json.loads(endpoint)["token"]
+                    # An invitation from before a restart leads nowhere, and rank 0 will soon replace it.
+                    invitation = Invitation(*json.loads(store.get(_INVITATION_KEY)))
+                    if membership := self._join(address, invitation):
+                        return store, membership, invitation
             except dist.DistError as error:
                 if found is None and "timed out" in str(error).lower().replace("timeout", "timed out"):
                     raise RankFailedError(
@@ -191,28 +197,37 @@ class Rendezvous:
                 found = None  # the store of the previous world has just closed
             time.sleep(_POLL_S)
 
-    def _connect(self, address: str, endpoint: str) -> Membership | None:
-        details = json.loads(endpoint)
+    def _join(self, address: str, invitation: Invitation) -> Membership | None:
+        """Another rank's side: call rank 0, and wait for its welcome. None means that it could not be reached."""
+        # A rank 0 that takes itself for the only machine is called too, so that it can say that the sizes differ.
+        host = None if self._one_machine or invitation.port is None else address
         try:
-            target = (stores.LOOPBACK if details["loopback"] else address, details["port"])
-            heartbeat = Heartbeat(socket.create_connection(target, timeout=5))
+            heartbeat = Heartbeat(listeners.call(invitation, host, timeout_s=5))
         except OSError:
             return None
         with ExitStack() as on_failure, selectors.DefaultSelector() as selector:
             on_failure.callback(heartbeat.close)
             selector.register(heartbeat, selectors.EVENT_READ)
-            heartbeat.send(token=details["token"], member=asdict(self._me))
+            heartbeat.send(member=asdict(self._me))
             while not heartbeat.ended:
                 self._keep_waiting(lambda: "the other ranks")
                 if selector.select(_POLL_S) and (messages := heartbeat.receive()):
-                    if "failed" in messages[0]:
-                        raise Cause(**messages[0]["failed"]).error()
-                    if "members" not in messages[0]:
-                        return None
+                    welcome, *later = messages
+                    if "failed" in welcome:
+                        raise Cause(**welcome["failed"]).error()
                     on_failure.pop_all()
-                    members = {member["rank"]: Member(**member) for member in messages[0]["members"]}
-                    return Membership(members, messages[0]["machines"], {0: heartbeat}, early_messages=messages[1:])
+                    return Membership(
+                        members={member["rank"]: Member(**member) for member in welcome["members"]},
+                        machines=welcome["machines"],
+                        heartbeats={0: heartbeat},
+                        signing_key=bytes.fromhex(welcome["signing_key"]),
+                        early_messages=later,
+                        own_address=self._own_address(heartbeat),
+                    )
         raise causes.from_disconnect(0, f"at {address}", heartbeat.error).error()
+
+    def _own_address(self, heartbeat: Heartbeat) -> str | None:
+        return None if self._one_machine else heartbeat.connection.getsockname()[0]
 
     def _keep_waiting(self, whom: Callable[[], str]) -> None:
         self._check_children()
@@ -231,3 +246,10 @@ class Rendezvous:
         for rank, child in self._children.items():
             if (code := child.poll()) is not None:
                 raise causes.from_exit(rank, code, joined=False).error()
+
+
+def _broadcast_text(text: str, device: torch.device) -> str:
+    """Rank 0's text. `broadcast_object_list` would unpickle whatever came."""
+    padded = torch.tensor(list(text.encode().ljust(_INVITATION_BYTES)), dtype=torch.uint8, device=device)
+    dist.broadcast(padded, src=0)
+    return bytes(padded.tolist()).decode()

@@ -1,7 +1,9 @@
-"""From an `init_method` to a key-value store that all ranks share."""
+"""From an `init_method` to a key-value store that all ranks share.
+
+The store is torch's, and takes any caller. So nothing that is read from it may be trusted: see `signatures`.
+"""
 
 import errno
-import ipaddress
 import json
 import os
 import socket
@@ -11,13 +13,12 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-import psutil
 import torch.distributed as dist
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.job.listeners import keep_from_forks
+from lightning_lockstep.job import interfaces, listeners
+from lightning_lockstep.job.interfaces import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 8
 
 _hosted_ports: dict[int, str] = {}  # each with the address that it was bound to
@@ -40,25 +41,16 @@ def parse_init_method(init_method: str | None, address: str, port: int, one_mach
     if init_method in (None, "env://"):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             return StoreLocation(address, port, one_machine, hosted_by_launcher=True)
-        return StoreLocation(local_address(address) if one_machine else address, port, one_machine)
+        return StoreLocation(interfaces.on_loopback(address) if one_machine else address, port, one_machine)
     url = urlparse(str(init_method))
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
-        return StoreLocation(LOOPBACK if one_machine else own_address(), 0, one_machine, Path(unquote(url.path)))
+        return StoreLocation(LOOPBACK if one_machine else _own_address(), 0, one_machine, Path(unquote(url.path)))
     with suppress(ValueError):
         if url.scheme == "tcp" and url.hostname and url.port:
-            host = local_address(url.hostname) if one_machine else url.hostname
+            host = interfaces.on_loopback(url.hostname) if one_machine else url.hostname
             return StoreLocation(host, url.port, one_machine, setting=f"init_method={init_method!r}")
     raise ConfigurationError(
         f"init_method={init_method!r} is not understood. Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
-    )
-
-
-def listen(address: str | None, port: int = 0) -> socket.socket:
-    """Listen on one address, or on all of them for None."""
-    both = address is None and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
-    return keep_from_forks(
-        socket.create_server((address or "", port), family=family, backlog=4096, dualstack_ipv6=both)
     )
 
 
@@ -71,12 +63,14 @@ def host_store(
     """
     if location.hosted_by_launcher:
         return dist.TCPStore(location.address, location.port, is_master=False, timeout=timeout), None
+    address = location.address if location.one_machine else interfaces.meeting_address(location.address)
     try:
-        listener = listener or listen(location.address if location.one_machine else None, location.port)
+        listener = listener or listeners.open_port(address, location.port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and location.port in _hosted_ports:
             # A group of an earlier world is still referenced, and keeps our own server alive.
-            return _serve(location, location.port, None, timeout), (_hosted_ports[location.port], location.port)
+            host = _hosted_ports[location.port]
+            return _serve(host, location.port, None, timeout), (host, location.port)
         raise ConfigurationError(
             f"Rank 0 cannot listen on port {location.port}, given by {location.setting}: "
             f"{os.strerror(error.errno or 0)}. "
@@ -84,7 +78,7 @@ def host_store(
         ) from None
     host, port = listener.getsockname()[:2]
     _hosted_ports[port] = host
-    store = _serve(location, port, listener.detach(), timeout)
+    store = _serve(host, port, listener.detach(), timeout)
     if location.path:
         _write_file(location.path, location.address, port)
     return store, (host, port)
@@ -115,15 +109,15 @@ def find_store(location: StoreLocation, timeout: timedelta) -> tuple[dist.Store,
     return store, address
 
 
-def own_address() -> str:
+def _own_address() -> str:
     """This machine as the others would call it."""
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    addresses = [own.address for own in psutil.net_if_addrs().get(interface, []) if own.family == socket.AF_INET]
-    return addresses[0] if addresses else socket.gethostname()
+    interface = interfaces.chosen()
+    return interfaces.address_of(interface) if interface else socket.gethostname()
 
 
-def _serve(location: StoreLocation, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
-    address = location.address if location.one_machine else LOOPBACK
+def _serve(host: str, port: int, fd: int | None, timeout: timedelta) -> dist.Store:
+    """`host` is the address that the store's socket is bound to."""
+    address = LOOPBACK if host in ("0.0.0.0", "::") else host
     return dist.TCPStore(
         address, port, is_master=True, timeout=timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd
     )
@@ -148,10 +142,3 @@ def _stale(path: Path) -> ConfigurationError:
         f"The rendezvous file {path} already exists: it is stale, or another job is using it. "
         "Delete it, or give init_method another path."
     )
-
-
-def local_address(address: str) -> str:
-    with suppress(ValueError):
-        if ipaddress.ip_address(address).is_loopback:
-            return address
-    return LOOPBACK

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import NoReturn
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_lockstep import devices
 from lightning_lockstep.errors import LockstepError, PartedWaysError
-from lightning_lockstep.job import backends, causes, processes, stacks, workers
+from lightning_lockstep.job import backends, causes, interfaces, processes, stacks, workers
 from lightning_lockstep.job.activity import Activity, Wait
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.deadlock_detector import LOST, PARTED
@@ -51,6 +51,7 @@ class World:
         self.defers_collectives = devices.defers_collectives(backend, device)
         self.timeout_s = timeout.total_seconds()
         self.members, self.machines = membership.members, membership.machines
+        self.signing_key = membership.signing_key
         self.resources: dict[str, object] = {}
         self.closed = False
         self.preempted = False
@@ -222,11 +223,9 @@ class World:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
         self._watchdog.start(after_failure=self._escalate)
         self._interrupts.install()
-        addresses = (heartbeat.connection.getsockname()[0] for heartbeat in reversed(membership.heartbeats.values()))
-        with suppress(OSError):  # a heartbeat has ended already, which the watchdog reports
-            for name, value in backends.interface_settings(one_machine, next(addresses, None)).items():
-                os.environ[name] = value
-                self._cleanup.callback(os.environ.pop, name, None)
+        for name, value in interfaces.backend_settings(one_machine, membership.own_address).items():
+            os.environ[name] = value
+            self._cleanup.callback(os.environ.pop, name, None)
         try:
             if membership.store is not None:
                 with self._connecting("init_process_group"):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import processes, stores
+from lightning_lockstep.job import listeners, processes, stores
 from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import fresh, situation
 from lightning_lockstep.parameter_server import wire
@@ -95,7 +95,7 @@ class Session:
         address = stores.LOOPBACK if site.one_machine else connection.own_address
         if not site.one_machine and wire.is_loopback(address):
             address = site.point.address
-        listener = stores.listen(address if site.one_machine else None)
+        listener = listeners.open_port(address if site.one_machine else "")
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(
             stores.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -136,7 +136,7 @@ def _appears(store: dist.Store, deadline: float) -> bool:
 
 
 def _start_server(world: World) -> ControlConnection:
-    with stores.listen(stores.LOOPBACK) as listener:
+    with listeners.open_port(stores.LOOPBACK) as listener:
         (child,) = fresh.start_ranks(
             partial(serve, *listener.getsockname()),
             [{"RANK": str(world.size), "LOCAL_RANK": str(world.size)}],
@@ -152,7 +152,7 @@ def _start_server(world: World) -> ControlConnection:
 
 
 def _call_extra_rank(site: Site, world: World) -> ControlConnection:
-    with stores.listen(stores.LOOPBACK if site.one_machine else None) as listener:
+    with listeners.open_port(stores.LOOPBACK if site.one_machine else "") as listener:
         _announce(site, listener.getsockname()[1])
         return ControlConnection(listener, world, None)
 

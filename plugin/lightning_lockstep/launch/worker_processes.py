@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.job import processes, stores
+from lightning_lockstep.job import interfaces, listeners, processes
 from lightning_lockstep.job.lifetime import close_world, current_world
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
@@ -156,7 +156,7 @@ def start_local_ranks(
     ranks, port = WorkerProcesses(origin, topology.local_size), topology.port
     if not port and topology.nodes == 1:
         # The socket stays open from here to the store, so no other job can be given the same port.
-        ranks.listener = stores.listen(stores.local_address(topology.address))
+        ranks.listener = listeners.open_port(interfaces.on_loopback(topology.address))
         port = ranks.listener.getsockname()[1]
     ranks.variables = topology.variables(0, port)
     others = {topology.rank(local): topology.variables(local, port) for local in range(1, topology.local_size)}

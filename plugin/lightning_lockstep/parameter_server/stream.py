@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import rpc
 
-from lightning_lockstep.job import stores
+from lightning_lockstep.job import listeners
 from lightning_lockstep.parameter_server import mapped
 
 _POLL_S = 0.05
@@ -74,7 +74,7 @@ class Streams:
 
     @contextmanager
     def _connection(self, owner: str, ticket: int) -> Iterator[socket.socket]:
-        with stores.listen(self._address) as listener:
+        with listeners.open_port(self._address) as listener:
             # The request has no timeout, since a table may be huge. The sockets have one for each piece.
             request = rpc.rpc_async(owner, _send, (ticket, *listener.getsockname()[:2]), timeout=0)
             for _ in range(int(self._timeout_s / _POLL_S) + 1):

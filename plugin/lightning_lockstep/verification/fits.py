@@ -1,7 +1,6 @@
 """A short fit of a copy, on a rank or in one process. All of this runs in the pool's processes."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.trainer import verifying
 from lightning_lockstep.errors import LockstepWarning
+from lightning_lockstep.job import interfaces
 from lightning_lockstep.verification.callbacks import (
     FitCallback,
     Inputs,
@@ -99,8 +99,7 @@ def _reset_process(inputs: Inputs, variables: dict[str, int]) -> None:
 @contextmanager
 def _group_of_one() -> Iterator[None]:
     """A module that was written for ranks may call torch.distributed, or make a DistributedSampler."""
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces.loopback())
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     forward = torch.nn.SyncBatchNorm.forward
     torch.nn.SyncBatchNorm.forward = _BatchNorm.forward  # type: ignore[method-assign]  # in a group it refuses the CPU

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from lightning_lockstep.experiments.benchmark import relay
 from lightning_lockstep.experiments.benchmark.hosts import Host
 from lightning_lockstep.experiments.benchmark.training import Task, Training, tuned_ddp
 from lightning_lockstep.experiments.benchmark.workloads import WORKLOADS
+from lightning_lockstep.job import interfaces
 from lightning_lockstep.strategies.lockstep import LockstepStrategy
 
 SETTLING_STEPS = 20  # what a strategy exchanges only at the start of a run is neither timed nor counted
@@ -39,7 +39,7 @@ class NetworkTraining(Training):
             os.environ.update(NODE_RANK=rank, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR=self.hosts[0].address, GLOO_SOCKET_IFNAME=relay.INTERFACE)
         else:
-            os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+            os.environ["GLOO_SOCKET_IFNAME"] = interfaces.loopback()
         super().__call__(controller)
 
     def _task(self, network: nn.Module) -> Task:

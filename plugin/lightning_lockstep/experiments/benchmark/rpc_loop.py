@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-import psutil
 import torch
 import torch.distributed.autograd as dist_autograd
 from torch import Tensor, nn
 from torch.distributed import rpc
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_lockstep.job import interfaces
 
 LEARNING_RATE = 1e-3
 
@@ -65,7 +66,7 @@ def plain_loop(
     """Torch's own recipe, as rank 0 and a server as rank 1. Rank 0 gets the trained weights."""
     from torch.distributed.optim import DistributedOptimizer
 
-    loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+    loopback = interfaces.loopback()
     os.environ.update(TP_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback)
     rank, weights = int(os.environ["RANK"]), None
     options = rpc.TensorPipeRpcBackendOptions(**rpc_options)
