@@ -12,8 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_lockstep.launch.orphan_killer import start_orphan_killer
-from tests.launch.jobs import Model, at, loader, run_python, trainer, unbroken_weights, wait_until, write_script
+from tests.launch.jobs import Model, at, loader, run_python, trainer, unbroken_weights, write_script
 from tests.ranks import free_port, run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -177,11 +176,3 @@ def test_an_evaluation_is_requeued_too(tmp_path):
 
     run_ranks(work)
     assert (tmp_path / "calls").read_text() == "requeue 4711\n"
-
-
-def test_an_orphan_killer_that_is_still_starting_outlasts_it():
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as rank:
-        killer = start_orphan_killer([rank.pid])
-        killer.send_signal(signal.SIGUSR1)
-    wait_until(lambda: killer.returncode is not None, 30)
-    assert killer.returncode == 0

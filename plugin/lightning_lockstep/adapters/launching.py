@@ -48,8 +48,7 @@ class Launcher:
         strategy, environment = self._strategy, self._strategy.cluster_environment
         address, port = environment.main_address, chosen_port(environment)
         topology = Topology(strategy.num_processes, strategy.num_nodes, strategy.node_rank, address, port)
-        rescues = strategy.options.rescue_dir is not None
-        return worker_processes.start_local_ranks(self._start_method, topology, work, roots, rescues)
+        return worker_processes.start_local_ranks(self._start_method, topology, work, roots)
 
 
 class LaunchedCall:

@@ -18,6 +18,7 @@ from lightning_lockstep.experiments.job import Job, is_first_rank, own_rank
 from lightning_lockstep.experiments.memory import measure_memory
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, speed_at, train
+from lightning_lockstep.job import processes
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "SLURM_NTASKS", "MASTER_ADDR", "MASTER_PORT")
 
@@ -44,9 +45,12 @@ def time_largest_batches(jobs: list[Job]) -> None:
 
 
 def _exit_with_caller() -> None:
-    """The caller holds our standard input open until it ends. Lightning's ranks inherit the pipe, so they end too."""
+    """The caller holds our standard input open until it or the worker ends.
+
+    The backstop cannot do this. Lightning's ranks inherit the pipe, but nobody knows their ids once the worker is dead.
+    """
     os.read(0, 1)
-    os._exit(1)
+    processes.exit_now(1)
 
 
 def _train(job: Job) -> None:
@@ -55,7 +59,7 @@ def _train(job: Job) -> None:
     except Exception as error:
         record_failure(job.blank_result(), job.folder, error)
         if is_first_rank():
-            os._exit(1)  # an orderly exit would wait for the other ranks
+            processes.exit_now(1)  # an orderly exit would wait for the other ranks
         if isinstance(error, ConfigurationError):  # Its text says what to do, and a traceback adds nothing.
             sys.exit(f"Error on rank {own_rank()}: {error}")
         raise

@@ -12,14 +12,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job import causes, deadlines, processes
 from lightning_lockstep.job.causes import Cause
 
 if TYPE_CHECKING:
     from lightning_lockstep.job.world import World
-
-_CHILD_GRACE_S = 3
-_EXIT_GRACE_S = 5
 
 
 class Ending:
@@ -43,7 +40,7 @@ class Ending:
         cause, known = self._world.cause or self._late_cause, self._world.delivered
         if cause is None:
             cause, known = self._wait_for_children(), False
-        processes.end_children(self._world.children.values(), _CHILD_GRACE_S)
+        processes.end_children(self._world.children.values(), deadlines.EXIT_S)
         if cause is None:
             return
         if not known or cause.kind == "terminated" or self._world.device_is_stuck:
@@ -54,15 +51,16 @@ class Ending:
                 sys.stdout.flush()
                 print(f"\n{cause.summary}", file=sys.stderr, flush=True)
 
-    def end_silent_leader(self, has_answered: Callable[[], bool], deadline: float) -> None:
-        """Kill the rank that started this one, unless it has answered by `deadline`.
+    def end_silent_leader(self, has_answered: Callable[[], bool]) -> None:
+        """After a failure, kill the rank that started this one unless its heartbeat answers in time.
 
-        A rank that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it.
+        A rank that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it. The backstop
+        could not tell it from one that has caught the error and goes on with its script.
         """
         if self._leader_pid is None:
             return
         while not has_answered() and os.getppid() == self._leader_pid:
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._world.failed_at + deadlines.LEAVE_S:
                 os.kill(self._leader_pid, signal.SIGKILL)
             time.sleep(0.01)
 
@@ -95,7 +93,8 @@ class Ending:
             self._previous_hook(type(shown), shown, trace)
         if cause and self._world.size > 1 and not sys.flags.inspect:
             # Python's exit joins threads and workers, which may never end.
-            timer = threading.Timer(_EXIT_GRACE_S, self.abort, [cause])
+            left_s = self._world.failed_at + deadlines.LEAVE_S - time.monotonic()
+            timer = threading.Timer(max(left_s, deadlines.EXIT_S), self.abort, [cause])
             timer.daemon = True
             timer.start()
 

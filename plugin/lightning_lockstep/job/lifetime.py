@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from lightning_lockstep import devices
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.job import backends, processes, stores
+from lightning_lockstep.job import backends, backstop, processes, stores
 from lightning_lockstep.job.ending import Ending
 from lightning_lockstep.job.groups import groups_alive, init_default_group
 from lightning_lockstep.job.rendezvous import Member, Rendezvous
 from lightning_lockstep.job.world import World
 
 _world: World | None = None
-_latest: World | None = None
+_latest: World | None = None  # the world that is open, or else the last one that was
 _inherited: list[object] = []
 
 
@@ -96,11 +96,6 @@ def current_world() -> World | None:
     return _world
 
 
-def latest_world() -> World | None:
-    """The world that is open, or else the last one that was."""
-    return _latest
-
-
 def close_world(timeout_s: float = float("inf")) -> None:
     """Leave the world, if one is open. Rank 0 returns once the others have left, or the world has failed."""
     if _world is not None:
@@ -134,6 +129,7 @@ def _at_exit() -> None:
     _leave_world(float("inf"))
     if _latest and _latest.ending:
         _latest.ending.at_exit()
+    backstop.dismiss()
 
 
 def _after_fork() -> None:

@@ -78,8 +78,9 @@ class Listener:
         return self._selector.fileno()  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        for resource in (self._selector, self._socket, *self._strangers):
-            resource.close()
+        self._selector.close()
+        for connection in (self._socket, *self._strangers):
+            connection.close()
 
     def __enter__(self) -> Self:
         return self

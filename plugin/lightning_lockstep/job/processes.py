@@ -10,6 +10,8 @@ from typing import NoReturn, Protocol
 
 import psutil
 
+from lightning_lockstep.job.backstop import kill_descendants
+
 
 class Child(Protocol):
     """The part of `subprocess.Popen` that we use."""
@@ -38,14 +40,13 @@ def end_children(children: Iterable[Child], grace_s: float) -> None:
         for child in children:
             if child.poll() is None:
                 with suppress(psutil.Error):
-                    process = psutil.Process(child.pid)
-                    _kill([process, *process.children(recursive=True)])
+                    kill_descendants(psutil.Process(child.pid), and_itself=True)
         wait_for(children, 5)
 
 
 def exit_now(code: int, message: str = "") -> NoReturn:
     """End this process and its descendants, from any thread and whatever the main thread is doing."""
-    _kill(psutil.Process().children(recursive=True))
+    kill_descendants(psutil.Process(), and_itself=False)
     # A blocked main thread may hold the streams' locks.
     flusher = threading.Thread(target=_flush, daemon=True)
     with suppress(RuntimeError):
@@ -55,22 +56,6 @@ def exit_now(code: int, message: str = "") -> NoReturn:
         with suppress(OSError):
             os.write(2, f"\n{message}\n".encode(errors="replace"))
     os._exit(code)
-
-
-def _kill(processes: Iterable[psutil.Process]) -> None:
-    """A resource tracker is spared: it removes the named semaphores and segments of the dead, and then exits."""
-    for process in processes:
-        if not _is_resource_tracker(process):
-            with suppress(psutil.Error):
-                process.kill()
-
-
-def _is_resource_tracker(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return any(
-            "multiprocessing.resource_tracker" in word or "torch_shm_manager" in word for word in process.cmdline()
-        )
-    return False
 
 
 def _flush() -> None:

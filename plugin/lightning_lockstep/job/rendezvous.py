@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import causes, deadlock_detector, interfaces, listeners, stores
+from lightning_lockstep.job import causes, deadlines, deadlock_detector, interfaces, listeners, stores
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.heartbeat import Heartbeat, Message
 from lightning_lockstep.job.listeners import Invitation, Listener
@@ -171,7 +171,7 @@ class Rendezvous:
             heartbeat.ended
             and (rank := next((r for r, known in heartbeats.items() if known is heartbeat), None)) is not None
         ):
-            time.sleep(0.2)  # a parent can then tell how its child ended
+            time.sleep(deadlines.EXIT_CODE_S)
             self._check_children()
             raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
         return not heartbeat.ended

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
-from lightning_lockstep.job import causes
+from lightning_lockstep.job import causes, deadlines
 from lightning_lockstep.job.activity import Activity
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
@@ -26,7 +26,6 @@ from lightning_lockstep.job.processes import Child
 _TICK_S = 0.25
 _FAST_TICK_S = 0.05
 _REPORT_WAIT_AFTER_S = 0.4
-_EXIT_CODE_WAIT_S = 0.5  # how long a dead rank's parent gets to say how it died
 _RANK_ZERO_SILENCE_S = 3
 
 
@@ -214,7 +213,7 @@ class Watchdog:
             self.confirmed = True
             self.fail(cause)
         else:
-            self._lost = self._lost or (cause, time.monotonic() + _EXIT_CODE_WAIT_S)
+            self._lost = self._lost or (cause, time.monotonic() + deadlines.EXIT_CODE_S)
 
     def _fail_for(self, disconnect: Cause) -> None:
         rank = disconnect.rank or 0

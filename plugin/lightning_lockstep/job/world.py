@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_lockstep import devices
 from lightning_lockstep.errors import LockstepError, PartedWaysError
-from lightning_lockstep.job import backends, causes, interfaces, processes, stacks, workers
+from lightning_lockstep.job import backends, backstop, causes, deadlines, interfaces, processes, stacks, workers
 from lightning_lockstep.job.activity import Activity, Wait
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.deadlock_detector import LOST, PARTED
@@ -25,11 +25,6 @@ from lightning_lockstep.job.groups import Groups
 from lightning_lockstep.job.interrupts import Interrupts
 from lightning_lockstep.job.rendezvous import Membership
 from lightning_lockstep.job.watchdog import Watchdog
-
-_CAUSE_WAIT_S = 4.0  # for rank 0 to say why a collective broke
-_SETTLE_S = 0.5  # after a failure: to finish a weight update, or to raise the same error by itself
-_POSTPONE_S = 15.0  # after another rank's failure: to reach a point that can be saved
-_GRACE_S = 6.0  # after a failure: to leave the Trainer call
 
 
 class World:
@@ -92,6 +87,11 @@ class World:
         return self._watchdog.cause is not None
 
     @property
+    def failed_at(self) -> float:
+        """When this rank learnt of the failure, by `time.monotonic`."""
+        return self._watchdog.failed_at
+
+    @property
     def device_is_stuck(self) -> bool:
         return self._device_queue is not None and self._device_queue.is_stuck
 
@@ -132,7 +132,7 @@ class World:
             if self.closed:
                 raise LockstepError("The other ranks are gone: collectives work only while their group exists.")
         # An uninterrupted block gets a moment to reach its end.
-        elif not self._interrupts.depth or time.monotonic() - self._watchdog.failed_at >= _SETTLE_S:
+        elif not self._interrupts.depth or time.monotonic() - self._watchdog.failed_at >= deadlines.SETTLE_S:
             raise self._deliver(cause)
 
     def waiting(self, channel: str, name: str, ranks: Sequence[int] | None = None) -> AbstractContextManager[None]:
@@ -152,6 +152,7 @@ class World:
 
         It replaces any earlier condition, until the function that it returns is called.
         """
+        backstop.allow(deadlines.ORPHAN_WITH_RESCUE_S)
         self._postpone_conditions.append(condition)
         return partial(self._postpone_conditions.remove, condition)
 
@@ -221,6 +222,7 @@ class World:
 
     def start(self, membership: Membership, one_machine: bool, owns_default_group: bool) -> None:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
+        backstop.allow(deadlines.ORPHAN_S)
         self._watchdog.start(after_failure=self._escalate)
         self._interrupts.install()
         for name, value in interfaces.backend_settings(one_machine, membership.own_address).items():
@@ -253,7 +255,7 @@ class World:
                     self.report(Cause("timeout", None, summary))
                 time.sleep(0.002)
             if self.failed and self.ending and self.rank in self.machines[0]:
-                self.ending.end_silent_leader(lambda: self._watchdog.confirmed, self._watchdog.failed_at + _GRACE_S)
+                self.ending.end_silent_leader(lambda: self._watchdog.confirmed)
         except KeyboardInterrupt:
             self.report(self._ctrl_c)
         finally:
@@ -262,6 +264,8 @@ class World:
             self._interrupts.uninstall()
             if self.failed:
                 self._break_waits()
+            else:
+                backstop.allow(0)  # Without a heartbeat, the ranks would not end by themselves.
             try:
                 self._cleanup.close()
             finally:
@@ -295,7 +299,7 @@ class World:
     def _escalate(self, cause: Cause) -> None:
         """In the watchdog's thread: get the main thread out of whatever it is in, by ever harder means."""
         now, failed_at = time.monotonic(), self._watchdog.failed_at
-        if now - failed_at < _SETTLE_S:
+        if now - failed_at < deadlines.SETTLE_S:
             return
         self._break_waits()
         if self._postpones_failure():
@@ -303,7 +307,7 @@ class World:
         elif not self.delivered:
             self._interrupts.interrupt()
         in_call = self._activity.calls_begun > self._activity.calls_ended
-        overdue = not self._saves and now - max(failed_at, self._grace_from) > _GRACE_S
+        overdue = not self._saves and now - max(failed_at, self._grace_from) > deadlines.LEAVE_S
         if overdue and (in_call or not self.delivered):
             if self.ending and self.size > 1:
                 self.ending.abort(cause)
@@ -312,7 +316,7 @@ class World:
     def _postpones_failure(self) -> bool:
         cause, waited_s = self._watchdog.cause, time.monotonic() - self._watchdog.failed_at
         is_anothers = cause is not None and cause.kind != "interrupted" and cause.rank not in (None, self.rank)
-        may_wait = is_anothers and not self.delivered and waited_s < _POSTPONE_S
+        may_wait = is_anothers and not self.delivered and waited_s < deadlines.POSTPONE_S
         return may_wait and any(holds() for holds in self._postpone_conditions[-1:])
 
     def _raise_once(self) -> None:
@@ -336,7 +340,7 @@ class World:
     def _await_cause(self, channel: str, name: str, where: str) -> None:
         with self._waiting(Wait(channel, name, where=where)):
             self._watchdog.report()
-            deadline = time.monotonic() + _CAUSE_WAIT_S
+            deadline = time.monotonic() + deadlines.CAUSE_S
             while not self.failed and time.monotonic() < deadline:
                 time.sleep(0.01)
 

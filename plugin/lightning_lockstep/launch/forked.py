@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.launch.script import follow
 
 
 class ForkedRank:
@@ -16,7 +15,7 @@ class ForkedRank:
             raise ConfigurationError(
                 "start_method='fork' cannot work once this process has used CUDA. Use start_method='auto'."
             )
-        self._process = multiprocessing.get_context("fork").Process(target=_run, args=(work, environment, os.getpid()))
+        self._process = multiprocessing.get_context("fork").Process(target=_run, args=(work, environment))
         self._process.start()
         self.pid = self._process.pid or 0
 
@@ -24,8 +23,7 @@ class ForkedRank:
         return self._process.exitcode
 
 
-def _run(work: Callable[[], object], environment: dict[str, str], parent_pid: int) -> None:
+def _run(work: Callable[[], object], environment: dict[str, str]) -> None:
     os.environ.update(environment)
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork, and a second thread would wait for it for ever
-    follow(parent_pid)
     work()

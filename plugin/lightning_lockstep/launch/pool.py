@@ -17,7 +17,7 @@ import torch
 
 from lightning_lockstep import errors
 from lightning_lockstep.comm import objects
-from lightning_lockstep.job import processes
+from lightning_lockstep.job import deadlines, processes
 from lightning_lockstep.launch import fresh
 from lightning_lockstep.launch.fresh import payload
 from lightning_lockstep.launch.fresh.process import RankProcess
@@ -26,7 +26,6 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _POLL_S = 0.1
-_FIRST_CAUSE_WAIT_S = 3
 _FRAMES_SHOWN = 20
 
 
@@ -96,7 +95,7 @@ class Pool(Generic[S]):
                 except (EOFError, OSError):
                     raise self._death(index) from None
                 if isinstance(error, errors.RankFailedError):  # wait a little for the failed rank's own error
-                    secondhand_error, deadline = error, min(deadline, time.monotonic() + _FIRST_CAUSE_WAIT_S)
+                    secondhand_error, deadline = error, min(deadline, time.monotonic() + deadlines.CAUSE_S)
                 elif error is not None:
                     raise error
         if secondhand_error is not None:

@@ -3,18 +3,11 @@
 import os
 import subprocess
 import sys
-import threading
-import time
 from contextlib import suppress
 
-from lightning_lockstep.job import processes
-from lightning_lockstep.job.lifetime import latest_world
 from lightning_lockstep.launch.situation import hydra_output_folder, hydra_settings, main_module
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
-_POLL_S = 0.25
-_ORPHAN_GRACE_S = 7
-_EXIT_GRACE_S = 2
 
 _first_folder = "."
 with suppress(OSError):
@@ -38,23 +31,6 @@ def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes
         env={**os.environ, **environment, _LEADER_VARIABLE: str(os.getpid())},
         cwd=folder,
     )
-
-
-def follow(pid: int) -> None:
-    """End this process when its parent `pid` is gone, also before and between Trainer calls, with no heartbeat."""
-
-    def watch() -> None:
-        while os.getppid() == pid:
-            time.sleep(_POLL_S)
-        world = latest_world()
-        if world and not world.closed:
-            time.sleep(_ORPHAN_GRACE_S)  # its watchdog ends it in good order
-        elif world and world.failed:
-            time.sleep(_EXIT_GRACE_S)  # it is on its way out, and has the cause to print
-        cause = world and world.cause
-        processes.exit_now(1, cause.summary if cause else f"Rank 0 of this machine (process {pid}) is gone.")
-
-    threading.Thread(target=watch, name="lockstep-follower", daemon=True).start()
 
 
 def _script_path() -> str:
@@ -85,7 +61,3 @@ def _with_hydra_overrides(arguments: list[str], rank: int) -> list[str]:
     given = {*config.overrides.task, *config.overrides.hydra}
     after = max((index + 1 for index, word in enumerate(arguments) if word in given), default=0)
     return [*arguments[:after], *added, *arguments[after:]]
-
-
-if leader_pid:
-    follow(leader_pid)

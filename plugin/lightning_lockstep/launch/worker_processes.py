@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -11,16 +11,12 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.job import interfaces, listeners, processes
+from lightning_lockstep.job import backstop, deadlines, interfaces, listeners, processes
 from lightning_lockstep.job.lifetime import close_world, current_world
 from lightning_lockstep.launch import fresh, script, situation
 from lightning_lockstep.launch.forked import ForkedRank
-from lightning_lockstep.launch.orphan_killer import GRACE_S, RESCUE_GRACE_S, start_orphan_killer
 
 START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
-
-_EXIT_GRACE_S = 12
-_EXIT_GRACE_AFTER_FAILURE_S = 3
 
 Origin = Literal["external", "script", "fresh", "fork"]
 
@@ -57,7 +53,6 @@ class WorkerProcesses:
     variables: dict[str, str] = field(default_factory=dict)
     listener: socket.socket | None = None
     leader_pid: int | None = None
-    orphan_killer: processes.Child | None = None
     _replaced: dict[str, str | None] = field(default_factory=dict)
 
     @property
@@ -90,11 +85,10 @@ class WorkerProcesses:
         self.restore_variables()
         if listener := self.take_listener():
             listener.close()
-        started = [*self.children.values(), *filter(None, [self.orphan_killer])]
         if not joined:
-            processes.end_children(started, 0)
+            _end(self.children.values(), 0)
         elif not self.lasts_for_job:
-            processes.end_children(started, _EXIT_GRACE_AFTER_FAILURE_S if failed else _EXIT_GRACE_S)
+            _end(self.children.values(), deadlines.EXIT_S if failed else deadlines.CLEAN_EXIT_S)
         if self.origin == "fresh" and self.children:
             fresh.replenish()
 
@@ -144,13 +138,13 @@ def existing_ranks(local_size: int, started_externally: Callable[[], bool]) -> W
 
 
 def start_local_ranks(
-    start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object], rescues: bool
+    start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object]
 ) -> WorkerProcesses:
     """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
     global _script_ranks, _first_call
     origin = choose_origin(start_method)
     _first_call = False
-    processes.end_children(_earlier_children, 0)
+    _end(_earlier_children, 0)
     _earlier_children.clear()
 
     ranks, port = WorkerProcesses(origin, topology.local_size), topology.port
@@ -171,13 +165,13 @@ def start_local_ranks(
             )
             ranks.children.update(zip(others, started, strict=True))
         elif others:
+            backstop.start()
             for rank, variables in others.items():
                 if origin == "fork":
                     ranks.children[rank] = ForkedRank(partial(work, origin), variables)
                 else:
                     ranks.children[rank] = script.start_copy(variables, rank)
-            pids = [child.pid for child in ranks.children.values()]
-            ranks.orphan_killer = start_orphan_killer(pids, RESCUE_GRACE_S if rescues else GRACE_S)
+                backstop.watch(ranks.children[rank].pid)
     except BaseException:
         ranks.shut_down(joined=False, failed=True)
         raise
@@ -204,3 +198,10 @@ def choose_origin(start_method: str) -> Origin:
             "script: not in a notebook, a test, a Hydra sweep or `python -c`. Use start_method='auto'."
         )
     return "script" if rerunnable and start_method in ("auto", "popen") else "fresh"
+
+
+def _end(children: Iterable[processes.Child], grace_s: float) -> None:
+    try:
+        processes.end_children(children, grace_s)
+    finally:
+        backstop.dismiss()
