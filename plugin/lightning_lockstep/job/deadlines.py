@@ -4,7 +4,8 @@ The heartbeats tell every rank of a failure at once. Counted from there, a stop 
 
 1. At `SETTLE_S`, the rank's waits are broken and the cause is raised in its main thread.
 2. At `LEAVE_S`, a rank that is still in the Trainer call ends itself, or kills the ranks that it started.
-3. One that has left the call has `EXIT_S` more for Python's exit. So have the ranks that it started.
+3. One that has left the call has `EXIT_S` more for Python's exit, and at least until `EXIT_BY_S`. The ranks that it
+   started get `EXIT_S` too.
 4. At `ORPHAN_S`, the backstop kills those that cannot end themselves and have lost the rank that started them.
 
 While a rank writes a checkpoint, or works towards one that it can rescue, its `LEAVE_S` has yet to start.
@@ -13,6 +14,7 @@ While a rank writes a checkpoint, or works towards one that it can rescue, its `
 SETTLE_S = 0.5  # to finish a weight update, or to raise the same error by itself
 LEAVE_S = 6.0
 EXIT_S = 3.0
+EXIT_BY_S = EXIT_S + 2  # It can first wait for those ranks. With the 4 s that a deadlock takes to prove, that is 9 s.
 ORPHAN_S = LEAVE_S + 2  # A rank that still runs Python has ended itself by then, and has printed the cause.
 
 POSTPONE_S = 15.0  # to reach a point that can be rescued

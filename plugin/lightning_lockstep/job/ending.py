@@ -93,7 +93,7 @@ class Ending:
             self._previous_hook(type(shown), shown, trace)
         if cause and self._world.size > 1 and not sys.flags.inspect:
             # Python's exit joins threads and workers, which may never end.
-            left_s = self._world.failed_at + deadlines.LEAVE_S - time.monotonic()
+            left_s = self._world.failed_at + deadlines.EXIT_BY_S - time.monotonic()
             timer = threading.Timer(max(left_s, deadlines.EXIT_S), self.abort, [cause])
             timer.daemon = True
             timer.start()
