@@ -42,6 +42,11 @@ def saving(folder, only=None):
     return Moments(BETWEEN_STEPS, save)
 
 
+def saving_at(hook, call, path):
+    """Saves in that call of one hook, which counts from 0."""
+    return Moments([hook], lambda trainer, number: number == call and trainer.save_checkpoint(path))
+
+
 def terminate(fit, folder, moment, victim, path=None):
     """All ranks call `fit(path, callbacks)`, and `victim` gets a SIGTERM at that moment. Returns the checkpoint."""
 

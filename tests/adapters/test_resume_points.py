@@ -7,12 +7,12 @@ from contextlib import suppress
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader, Dataset
 
 from tests.chaos.resume import WAYS, sweep
 from tests.chaos.resumed_fits import RECIPES
+from tests.moments import saving_at
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
 
@@ -21,13 +21,6 @@ from tests.toys import Toy, assert_all_equal, fitted, loader, notices, plain, ra
 def test_a_part_of_the_sweep_over_all_hooks(way, recipe):
     rounds, problems = sweep(recipe, way, most=12 if way in ("checkpoint", "SIGTERM") else 4)
     assert rounds >= 4 and problems == []
-
-
-def saving_at(hook, call, path):
-    calls = iter(range(call, -1000, -1))
-    saver = Callback()
-    setattr(saver, hook, lambda trainer, *_, **__: next(calls) or trainer.save_checkpoint(path))
-    return saver
 
 
 class Counting(Toy):
@@ -71,7 +64,7 @@ def test_a_checkpoint_that_the_user_saves_after_an_error_repeats_the_window(tmp_
         with suppress(ZeroDivisionError):
             run.fit(Failing(), loader(16))
         run.save_checkpoint(tmp_path / "last.ckpt")
-        trainer(accumulate_grad_batches=4).fit(model := Toy(), loader(16), ckpt_path=tmp_path / "last.ckpt")
+        trainer(accumulate_grad_batches=4, devices=1).fit(model := Toy(), loader(16), ckpt_path=tmp_path / "last.ckpt")
         return weights(model)
 
     assert_all_equal(run_ranks(work, 1), plain(Toy(), loader(16), accumulate=4))

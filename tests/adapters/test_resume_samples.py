@@ -5,10 +5,10 @@ from itertools import chain
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from tests.adapters.test_resume_streams import RewindsAtItsEnd
+from tests.moments import saving_at
 from tests.ranks import run_ranks
 from tests.toys import Stream, Toy, loader, notices, rank, stands_in, trainer, world_size
 
@@ -116,10 +116,10 @@ def test_a_window_s_gradients_outlast_a_change_of_the_batch_size(tmp_path):
             return torch.optim.SGD([self.total], lr=1)
 
     def work():
-        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        saver = saving_at("on_train_batch_end", 0, tmp_path / "saved.ckpt")
         options = {"strategy": {"unused_parameters": "ignore"}, "accumulate_grad_batches": 2}
-        trainer(**options, callbacks=[saver], enable_checkpointing=True).fit(Summing(), loader(24, 4))
-        trainer(**options).fit(model := Summing(), loader(24, 2), ckpt_path=tmp_path / "step=0.ckpt")
+        trainer(**options, callbacks=saver).fit(Summing(), loader(24, 4))
+        trainer(**options).fit(model := Summing(), loader(24, 2), ckpt_path=tmp_path / "saved.ckpt")
         return model.total.item()
 
     assert run_ranks(work, 1) == [24]
