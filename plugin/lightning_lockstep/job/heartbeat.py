@@ -1,19 +1,19 @@
 """A connection between rank 0 and another rank, whose end means that the other side is gone."""
 
+import errno
 import json
-import os
 import socket
-import weakref
 from contextlib import suppress
 from typing import Any
+
+from lightning_lockstep.job.listeners import keep_from_forks
 
 Message = dict[str, Any]
 
 # The kernel answers keepalives, so a rank that is busy or stopped in a debugger still counts as alive.
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 25_000}
 _SEND_TIMEOUT_S = 2
-
-_open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_MOST_MESSAGE_BYTES = 16 << 20
 
 
 class Heartbeat:
@@ -23,7 +23,7 @@ class Heartbeat:
         connection.settimeout(_SEND_TIMEOUT_S)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_OPTIONS.items():
-            if hasattr(socket, name):
+            if connection.family != socket.AF_UNIX and hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self.connection = keep_from_forks(connection)
         self.ended = False
@@ -46,8 +46,11 @@ class Heartbeat:
             data = self.connection.recv(1 << 16)
         except OSError as error:
             data, self.error = b"", self.error or error
-        self.ended = not data
         *lines, self._unread = (self._unread + data).split(b"\n")
+        if len(self._unread) > _MOST_MESSAGE_BYTES:
+            data, self._unread = b"", b""
+            self.error = OSError(errno.EMSGSIZE, "it sent a message that is too long")
+        self.ended = not data
         return [json.loads(line) for line in lines]
 
     def close(self) -> None:
@@ -56,17 +59,3 @@ class Heartbeat:
             self.connection.setblocking(False)
             self.connection.recv(1 << 20)
         self.connection.close()
-
-
-def keep_from_forks(connection: socket.socket) -> socket.socket:
-    """Close `connection` in forked children: a DataLoader worker's copy would hide its rank's death."""
-    _open.add(connection)
-    return connection
-
-
-def _close_inherited() -> None:
-    for connection in list(_open):
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)

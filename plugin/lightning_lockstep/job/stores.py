@@ -15,7 +15,7 @@ import psutil
 import torch.distributed as dist
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.job.heartbeat import keep_from_forks
+from lightning_lockstep.job.listeners import keep_from_forks
 
 LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 8

@@ -19,7 +19,8 @@ from lightning_lockstep.job import causes
 from lightning_lockstep.job.activity import Activity
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
-from lightning_lockstep.job.heartbeat import Heartbeat, Message, keep_from_forks
+from lightning_lockstep.job.heartbeat import Heartbeat, Message
+from lightning_lockstep.job.listeners import keep_from_forks
 from lightning_lockstep.job.processes import Child
 
 _TICK_S = 0.25

@@ -1,0 +1,98 @@
+"""Which of this machine's network interfaces a job uses, and that interface's address."""
+
+import ipaddress
+import os
+import socket
+from contextlib import suppress
+
+import psutil
+
+from lightning_lockstep.errors import ConfigurationError
+
+LOOPBACK = "127.0.0.1"
+
+
+def chosen() -> str | None:
+    """The interface that the user chose with GLOO_SOCKET_IFNAME, or else with NCCL_SOCKET_IFNAME."""
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] or _allowed_for_nccl()
+
+
+def loopback() -> str:
+    return holding(LOOPBACK) or "lo"
+
+
+def holding(address: str) -> str | None:
+    """The interface that has `address`, if this machine has it."""
+    address = address.removeprefix("::ffff:")
+    return next((name for name, held in _addresses().items() if address in held), None)
+
+
+def towards(host: str) -> str | None:
+    """The interface by which this machine reaches `host`."""
+    family, *_, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # This picks a route, and sends nothing.
+        return holding(probe.getsockname()[0])
+
+
+def address_of(interface: str) -> str:
+    held = _addresses()
+    if not held.get(interface):
+        raise ConfigurationError(
+            f"The network interface {interface!r} has no address on {socket.gethostname()}. Set GLOO_SOCKET_IFNAME "
+            f"to one of {sorted(name for name in held if held[name])}."
+        )
+    return held[interface][0]
+
+
+def public_address(host: str) -> str | None:
+    """The address of `host`, if it is one of this machine's that other machines can call.
+
+    A machine's own name often leads to loopback instead, as on Debian and in containers.
+    """
+    with suppress(OSError):
+        for *_, (address, *_) in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
+            if holding(str(address)) and not is_loopback(str(address)):
+                return str(address)
+    return None
+
+
+def is_loopback(address: str) -> bool:
+    """False for a name."""
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+def _addresses() -> dict[str, list[str]]:
+    """Each interface's addresses, IPv4 first. Link-local IPv6 ones are left out, since no backend listens on them."""
+    return {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        + [
+            entry.address
+            for entry in entries
+            if entry.family == socket.AF_INET6 and not ipaddress.ip_address(entry.address).is_link_local
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+
+
+def _allowed_for_nccl() -> str | None:
+    """The first interface with an address that NCCL_SOCKET_IFNAME allows, which is often all that a cluster sets.
+
+    The variable lists beginnings of names. After "=" they are whole names, and after "^" they are those to avoid.
+    """
+    setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    avoids = setting.startswith("^")
+    is_exact = setting.removeprefix("^").startswith("=")
+    patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]
+    usable = [name for name, held in _addresses().items() if held and not (avoids and all(map(is_loopback, held)))]
+    named = [
+        name
+        for pattern in patterns
+        for name in usable
+        if name == pattern or (not is_exact and name.startswith(pattern))
+    ]
+    allowed = [name for name in usable if name not in named] if avoids and patterns else named
+    return allowed[0] if allowed else None
