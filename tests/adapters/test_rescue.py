@@ -169,8 +169,8 @@ def test_what_cannot_be_rescued_is_refused(tmp_path):
     (file := tmp_path / "file").touch()
     with pytest.raises(ConfigurationError, match="a lost rank would take its part"):
         LockstepStrategy(rescue_dir=tmp_path, shard_optimizer=True)
-    with pytest.raises(ConfigurationError, match="rescue_dir='s3://bucket' is not valid"):
-        LockstepStrategy(rescue_dir="s3://bucket")
+    with pytest.raises(ConfigurationError, match="rescue_dir='' is not valid"):
+        LockstepStrategy(rescue_dir="")
     run_ranks(work, 1)
 
 

@@ -59,7 +59,7 @@ class Options(Settings):
     shard_iterables: bool
     gather_predictions: bool
     loss_weight: Callable[[Any], Any] | None = None
-    rescue_dir: Path | None = None
+    rescue_dir: str | None = None
     print_step_times: bool = False
 
     @classmethod
@@ -126,14 +126,15 @@ def refuse_mps(strategy: Any) -> None:
 
 
 def _for_rescue(folder: object, shard_optimizer: object) -> dict[str, Any]:
-    if not isinstance(folder, str | os.PathLike) or not str(folder) or "://" in str(folder):
-        raise ConfigurationError(f"rescue_dir={folder!r} is not valid: use a folder on a disk that all ranks share.")
+    if not isinstance(folder, str | os.PathLike) or not str(folder):
+        raise ConfigurationError(f"rescue_dir={folder!r} is not valid: use a folder or a URL that all ranks share.")
     if shard_optimizer is True:
         raise ConfigurationError(
             "rescue_dir cannot be combined with shard_optimizer=True, since a lost rank would take its part of the "
             "optimizer's state along. Leave one of them out."
         )
-    return {"rescue_dir": Path(folder).expanduser().absolute(), "shard_optimizer": False, "awaits_sums": True}
+    place = str(folder) if "://" in str(folder) else str(Path(folder).expanduser().absolute())
+    return {"rescue_dir": place, "shard_optimizer": False, "awaits_sums": True}
 
 
 def _caps_bytes(ddp: Mapping[str, Any]) -> tuple[int, ...]:

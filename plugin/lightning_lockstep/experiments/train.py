@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_lockstep.adapters.checkpoints.damage import is_damaged
 from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import (
@@ -129,6 +130,8 @@ def _refuse_damaged_checkpoint(path: str, strategy: Strategy) -> None:
         with pl_legacy_patch():
             strategy.checkpoint_io.load_checkpoint(path)
     except Exception as error:
+        if isinstance(error, OSError) and not is_damaged(path):  # the disk or the mount is at fault
+            raise
         raise ConfigurationError(
             f"ckpt_path={path} is truncated, or is no checkpoint that Lightning can load ({type(error).__name__}). "
             "Copy it again."

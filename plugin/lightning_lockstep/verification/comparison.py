@@ -106,7 +106,8 @@ class Observer:
 
 
 def load(file: Path) -> Observations:
-    return torch.load(file, mmap=True, weights_only=False)
+    with torch.serialization.safe_globals([Observations, Quantity, Logs, Moment]):
+        return torch.load(file, mmap=True, weights_only=True)
 
 
 def first_difference(

@@ -1,14 +1,13 @@
 """Loading a checkpoint: naming a damaged file, and stopping a fit whose ranks have not all found the same one."""
 
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import fsspec
 import torch
 
+from lightning_lockstep.adapters.checkpoints.damage import is_damaged
 from lightning_lockstep.adapters.checkpoints.writing import WholeCheckpointIO
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
@@ -68,7 +67,7 @@ def load_together(context: Context, load: Callable[..., None], checkpoint_path: 
         _compare(context, Found(path))
         raise
     except Exception as error:
-        if path and _is_damaged(path, trainer.strategy.checkpoint_io):
+        if path and _reads_torchs_format(trainer.strategy.checkpoint_io) and is_damaged(path):
             raise ConfigurationError(
                 f"The checkpoint {path} is truncated or corrupt, so rank {context.agreement.rank} cannot load it "
                 f"({type(error).__name__}: {error}). Copy it again, or delete it and resume from an earlier one."
@@ -110,16 +109,8 @@ def _identify(context: Context, path: str) -> Found:
     return Found(path, checkpoint.get("global_step", 0), content)
 
 
-def _is_damaged(path: str, reader: Any) -> bool:
-    """Torch's files are zip archives. A CheckpointIO of the user's own may have any format."""
+def _reads_torchs_format(reader: Any) -> bool:
+    """A CheckpointIO of the user's own may have any format."""
     plugins = namespace_of(reader).plugins
     is_lightnings = type(reader) in (plugins.TorchCheckpointIO, plugins.AsyncCheckpointIO)
-    if not (is_lightnings or isinstance(reader, WholeCheckpointIO)):
-        return False
-    try:
-        with fsspec.open(path) as file, zipfile.ZipFile(file) as archive:
-            return archive.testzip() is not None
-    except (PermissionError, IsADirectoryError):
-        return False
-    except (zipfile.BadZipFile, OSError, EOFError, ValueError):
-        return True
+    return is_lightnings or isinstance(reader, WholeCheckpointIO)

@@ -7,11 +7,11 @@ drawn, goes to all ranks when it changes: at an epoch's first batch, and after a
 import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_lockstep.adapters.checkpoints.entry import KEY, CheckpointEntry, readers_of
 from lightning_lockstep.adapters.checkpoints.rescue_folder import RescueFolder, model_digest
+from lightning_lockstep.adapters.checkpoints.unpickling import without_running_code
 from lightning_lockstep.adapters.checkpoints.writing import write_whole
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError, ReplicaMismatchError
@@ -39,7 +39,7 @@ class _WindowStart(NamedTuple):
 class Rescue:
     """Lasts for one fit."""
 
-    def __init__(self, context: Context, entry: CheckpointEntry, path: Path) -> None:
+    def __init__(self, context: Context, entry: CheckpointEntry, path: str) -> None:
         self._context = context
         self._entry = entry
         self._path = path
@@ -93,7 +93,8 @@ class Rescue:
             if self._world.rank == 0:
                 instead = f", which is later than {checkpoint_path}" if checkpoint_path else ""
                 log.warning("Resuming from the rescued step %d in %s%s.", latest.step, latest.path, instead)
-            load(str(latest.path))
+            with without_running_code(self._trainer.strategy, latest.path):
+                load(latest.path)
             self._first_step = latest.step
             entry = self._trainer._checkpoint_connector._loaded_checkpoint.get(KEY, {})
             self._trainer.should_stop |= entry.get(_STOPPING, False)
@@ -158,7 +159,7 @@ class Rescue:
             return "the batch had made an update and was not finished"
         return self._context.engine.why_not_committed(sums_were_awaited=True)
 
-    def _write(self, whole: dict[str, Any] | None, path: Path) -> None:
+    def _write(self, whole: dict[str, Any] | None, path: str) -> None:
         checkpoint, writer = whole or self._dump_alone(), self._trainer.strategy.checkpoint_io
         checkpoint[KEY][_STOPPING], lightning = bool(self._trainer.should_stop), self._context.lightning
         if type(writer) is lightning.plugins.TorchCheckpointIO or isinstance(writer, lightning.WrappingCheckpointIO):

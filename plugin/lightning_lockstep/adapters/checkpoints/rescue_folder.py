@@ -1,19 +1,24 @@
 """The files in `rescue_dir`. A name says which model a file is of, and its step."""
 
 import hashlib
-from collections.abc import Callable
-from pathlib import Path
+import logging
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from filelock import FileLock
 from torch.nn.parameter import is_lazy
 
-_LOCK_TIMEOUT_S = 60
+from lightning_lockstep.adapters.checkpoints.damage import is_cut_short
+from lightning_lockstep.adapters.checkpoints.shared_folder import SharedFolder
+
+log = logging.getLogger("lightning.pytorch.lockstep")
+
+_NAME = re.compile(r"rescue-(?P<model>\w+)-step=(?P<step>\d+)\.ckpt")
 
 
 class Rescued(NamedTuple):
     step: int
-    path: Path
+    path: str
 
 
 def model_digest(module: Any) -> str:
@@ -28,40 +33,53 @@ def model_digest(module: Any) -> str:
 
 
 class RescueFolder:
-    """Survivors cannot talk to each other, so they take turns by a lock. It ends with the process that holds it."""
+    """`folder` is a path or an fsspec URL. Survivors cannot talk to each other, so they take turns in it."""
 
-    def __init__(self, folder: Path, model: str) -> None:
-        self._folder = folder
-        self._prefix = f"rescue-{model}-step="
-        self._lock_path = folder / f".{model}.lock"
+    def __init__(self, folder: str, model: str) -> None:
+        self._folder = SharedFolder(folder)
+        self._model = model
 
     def latest(self) -> Rescued | None:
-        """It waits for a file that is being written."""
-        with self._locked():
-            return max(self._own(), default=None)
+        """It waits for a file that is being written, and raises if no rescue could be written here."""
+        with self._folder.turn():
+            for step, name in sorted(self._own().items(), reverse=True):
+                path = self._folder.path_of(name)
+                if not is_cut_short(path):
+                    return Rescued(step, path)
+                log.warning("%s is passed over, since it was not written to its end.", path)
+        return None
 
-    def of_other_models(self) -> list[Path]:
-        return [path for path in sorted(self._folder.glob("rescue-*.ckpt")) if not path.name.startswith(self._prefix)]
+    def of_other_models(self) -> list[str]:
+        return [self._folder.path_of(found[0]) for found in self._files() if found["model"] != self._model]
 
-    def add(self, step: int, write: Callable[[Path], None]) -> Path | None:
+    def add(self, step: int, write: Callable[[str], None]) -> str | None:
         """Returns None if the folder has that step or a later one. Earlier ones go once the new file is whole."""
-        with self._locked():
-            earlier = self._own()
-            if any(found.step >= step for found in earlier):
+        with self._folder.turn(unless=lambda: self._has_reached(step)) as is_needed:
+            if not is_needed:
                 return None
-            write(path := self._folder / f"{self._prefix}{step}.ckpt")
-            for found in earlier:
-                found.path.unlink(missing_ok=True)
+            self._remove(name for other, name in self._own().items() if other >= step)  # all of them are cut short
+            path = self._folder.path_of(f"rescue-{self._model}-step={step}.ckpt")
+            write(path)
+            saved = self._own()
+            if step not in saved:  # Lightning's own writer hides a PermissionError
+                raise OSError(f"{path} is not there after it was written.")
+            self._remove(name for other, name in saved.items() if other < step)
             return path
 
     def clear(self) -> None:
-        for path in (*(found.path for found in self._own()), self._lock_path):
-            path.unlink(missing_ok=True)
+        self._remove(self._own().values())
 
-    def _own(self) -> list[Rescued]:
-        steps = ((path.stem.removeprefix(self._prefix), path) for path in self._folder.glob(f"{self._prefix}*.ckpt"))
-        return [Rescued(int(step), path) for step, path in steps if step.isdecimal()]
+    def _has_reached(self, step: int) -> bool:
+        names = (name for other, name in self._own().items() if other >= step)
+        return any(not is_cut_short(self._folder.path_of(name)) for name in names)
 
-    def _locked(self) -> FileLock:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._lock_path, timeout=_LOCK_TIMEOUT_S)
+    def _own(self) -> dict[int, str]:
+        """The names of this model's files, by step."""
+        return {int(found["step"]): found[0] for found in self._files() if found["model"] == self._model}
+
+    def _files(self) -> list[re.Match[str]]:
+        return [found for name in self._folder.names() if (found := _NAME.fullmatch(name))]
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._folder.remove(name)

@@ -1,13 +1,16 @@
 """Checkpoints that are whole or absent.
 
 Lightning writes to the system's temporary folder and moves the file. Between file systems that is a copy over the
-previous checkpoint, which a kill or a full disk leaves in ruins.
+previous checkpoint, which a kill or a full disk leaves in ruins. It also says nothing if a store denies the write.
 """
 
 import errno
+import io
 import os
+import posixpath
 import secrets
-from collections.abc import Callable
+import shutil
+import tempfile
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -21,20 +24,15 @@ from typing_extensions import override
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.job.lifetime import current_world
 
-Save = Callable[[dict[str, Any], IO[bytes]], None]
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EINVAL)
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
-    def __init__(self, save: Save | None = None) -> None:
-        """`save` takes the place of `torch.save` for local files."""
-        self._save = save
-
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        filesystem, local_path = fsspec.core.url_to_fs(str(path))
-        if storage_options is None and isinstance(filesystem, LocalFileSystem):
-            write_whole(checkpoint, Path(local_path), self._save)
-        else:  # object stores replace whole objects by themselves
+        if storage_options is None:
+            write_whole(checkpoint, path)
+        else:  # Lightning explains why it cannot take them
             super().save_checkpoint(checkpoint, path, storage_options)
 
 
@@ -53,14 +51,42 @@ def save_whole(strategy: Any, checkpoint: dict[str, Any], path: str | Path, stor
         writer.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
 
-def write_whole(checkpoint: dict[str, Any], path: Path, save: Save | None = None) -> None:
+def write_whole(checkpoint: dict[str, Any], path: str | Path) -> None:
+    """Write to a disk, a mounted object store or an fsspec URL."""
+    filesystem, inner_path = fsspec.core.url_to_fs(str(path))
+    filesystem.makedirs(posixpath.dirname(inner_path), exist_ok=True)
+    if type(filesystem) is not LocalFileSystem:
+        content = io.BytesIO()
+        _serialize(checkpoint, content)
+        with filesystem.transaction:
+            filesystem.pipe_file(inner_path, content.getvalue())
+    elif _can_rename_in(Path(inner_path).parent):
+        _write_and_rename(checkpoint, Path(inner_path))
+    else:
+        _write_and_copy(checkpoint, Path(inner_path))
+
+
+def _can_rename_in(folder: Path) -> bool:
+    """Try it on an empty folder, which is no object in a store. A file would stay where none may be deleted."""
+    trial = folder / f".{secrets.token_hex(6)}"
+    try:
+        trial.mkdir()
+        trial = trial.replace(trial.with_suffix(".renamed"))
+    except OSError as error:
+        return error.errno not in _UNSUPPORTED  # A full disk, above all, is no reason to write over a checkpoint.
+    finally:
+        with suppress(OSError):
+            trial.rmdir()
+    return True
+
+
+def _write_and_rename(checkpoint: dict[str, Any], path: Path) -> None:
     """Write beside `path`, sync, and rename. Where Linux allows it the draft has no name, so a kill leaves nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.partial")
     nameless = _open_nameless(path.parent)
     try:
-        with nameless or open(draft, "x+b") as file:
-            _serialize(save or torch.save, checkpoint, file)
+        with nameless or open(draft, "xb") as file:
+            _serialize(checkpoint, file)
             os.fsync(file.fileno())
             if nameless:
                 # Any `src_dir_fd` makes Python call linkat, which can follow the link in /proc.
@@ -75,9 +101,24 @@ def write_whole(checkpoint: dict[str, Any], path: Path, save: Save | None = None
         draft.unlink(missing_ok=True)
 
 
-def _serialize(save: Save, checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+def _write_and_copy(checkpoint: dict[str, Any], path: Path) -> None:
+    """A mounted object store takes a file in one pass. So `path` is opened only once all of its bytes are at hand."""
+    with tempfile.TemporaryFile(prefix="lockstep-") as draft:
+        _serialize(checkpoint, draft)
+        draft.seek(0)
+        file = path.open("wb")
+        try:
+            with file:
+                shutil.copyfileobj(draft, file)
+        except BaseException:
+            with suppress(OSError):  # a part of a file would pass for the latest checkpoint
+                path.unlink()
+            raise
+
+
+def _serialize(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
     try:
-        save(checkpoint, file)
+        torch.save(checkpoint, file)
     except RuntimeError as error:
         # Torch's writer fails again as it closes the archive, and hides what stopped the write.
         if isinstance(error.__context__, OSError | KeyboardInterrupt):
@@ -89,5 +130,5 @@ def _serialize(save: Save, checkpoint: dict[str, Any], file: IO[bytes]) -> None:
 def _open_nameless(folder: Path) -> IO[bytes] | None:
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):  # NFS and some others lack it
-            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
     return None
