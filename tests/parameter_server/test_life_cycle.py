@@ -14,8 +14,10 @@ from torch.distributed import rpc
 from torch.testing import assert_close
 
 from lightning_lockstep.errors import LockstepWarning, RankFailedError
+from lightning_lockstep.job import listeners
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.lifetime import current_world
+from lightning_lockstep.launch import fresh
 from lightning_lockstep.launch.server import Session
 from lightning_lockstep.parameter_server import wire
 from tests.parameter_server.models import Rnn, alone, loader, served
@@ -57,6 +59,7 @@ def test_everything_listens_on_loopback_and_nothing_is_left():
     def look(model):
         for pid in (os.getpid(), model.server):
             model.listening += [c.laddr.ip for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
+        model.server_maps = [entry.path for entry in psutil.Process(model.server).memory_maps()]
 
     model = Watched()
     model.listening = []
@@ -64,8 +67,37 @@ def test_everything_listens_on_loopback_and_nothing_is_left():
     assert model.server != os.getpid()
     assert len(model.listening) >= 2
     assert all(ipaddress.ip_address(address).is_loopback for address in model.listening)
+    assert not [path for path in model.server_maps if path.startswith("/dev/shm/") and "/sem." not in path]
     assert not psutil.pid_exists(model.server)
     assert not rpc.api._is_current_rpc_agent_set()
+
+
+def test_a_caller_without_the_token_is_not_taken_for_the_server(monkeypatch):
+    strangers, start = [], fresh.start_ranks
+
+    def call_first(serve, *args, **options):
+        if isinstance(invitation := serve.args[0], listeners.Invitation):
+            for token in ("", "0" * len(invitation.token)):
+                strangers.append(listeners.call(invitation._replace(token=token), None, 5))
+        return start(serve, *args, **options)
+
+    monkeypatch.setattr(fresh, "start_ranks", call_first)
+    model, expected = Rnn(), Rnn()
+    served().fit(model, loader())
+    alone().fit(expected, loader())
+    assert_close(model.state_dict(), expected.state_dict())
+    assert len(strangers) == 2
+    for stranger in strangers:
+        with stranger:
+            assert stranger.recv(1) == b""
+
+
+def test_a_sigterm_for_the_server_alone_stops_the_job():
+    def job():
+        terminate = At(0, lambda model: os.kill(model.server, signal.SIGTERM))
+        served(max_epochs=-1, callbacks=[terminate]).fit(Watched(), loader())
+
+    assert "SIGTERMException" in try_ranks(job, 2, timeout_s=60)[0].error
 
 
 def test_the_servers_death_ends_the_trainers_and_the_next_call_works():

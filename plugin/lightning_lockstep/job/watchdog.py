@@ -50,6 +50,7 @@ class Watchdog:
         self.failed_at = 0.0
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
         self.barriers_passed = 0
+        self.lookouts: list[Callable[[], None]] = []  # called at each tick
         self._rank, self._size = rank, size
         self._process_names = process_names
         self._heartbeats = dict(heartbeats)
@@ -166,6 +167,8 @@ class Watchdog:
 
     def _tick(self) -> bool:
         """Look at the children and at this rank's waits. Returns whether the next tick should come early."""
+        for look in self.lookouts:
+            look()
         now = time.monotonic()
         for rank, child in self._children.items():
             # An exit with 0 or with SIGTERM's code is a failure only without a goodbye, which the heartbeat shows.

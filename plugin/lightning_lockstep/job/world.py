@@ -124,6 +124,11 @@ class World:
         """Callbacks run last first, before the groups are destroyed. They must not communicate."""
         self._cleanup.callback(callback)
 
+    def watch(self, look: Callable[[], None]) -> Callable[[], None]:
+        """Have the watchdog's thread call `look` several times a second, until the function returned is called."""
+        self._watchdog.lookouts.append(look)
+        return partial(self._watchdog.lookouts.remove, look)
+
     def check(self) -> None:
         """Raise the first cause if the world has failed, or an error if it has closed."""
         cause = self._watchdog.cause

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import processes, stores
+from lightning_lockstep.job import interfaces, listeners, processes, stores
 from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import fresh, situation
 from lightning_lockstep.parameter_server import wire
@@ -92,13 +92,14 @@ class Session:
         else:
             connection = _start_server(self._world)
         self._connection = connection
-        address = stores.LOOPBACK if site.one_machine else connection.own_address
-        if not site.one_machine and wire.is_loopback(address):
-            address = site.point.address
-        listener = stores.listen(address if site.one_machine else None)
+        if site.one_machine:
+            address = interfaces.LOOPBACK
+        else:
+            address = _own_address(site) or connection.own_address or site.point.address
+        listener = listeners.open_port(address)
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(
-            stores.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         rpc_group = wire.RpcGroup(address, port, self._world.size, site.one_machine, self._world.timeout_s)
         connection.begin(rpc_group, self._world)
@@ -121,10 +122,10 @@ def serve_as_extra_rank(site: Site, timeout: timedelta) -> None:
         if time.monotonic() > deadline:
             raise RankFailedError(f"This rank is the parameter server, and rank 0 has not called it within {timeout}.")
         time.sleep(0.05)
-    port = json.loads(found[0].get(_key()))
+    invitation = json.loads(found[0].get(_key()))
     del found
-    if port is not None:
-        serve(stores.LOOPBACK if site.one_machine else site.point.address, port)
+    if invitation is not None:
+        serve(listeners.Invitation(*invitation), None if site.one_machine else site.point.address)
 
 
 def _appears(store: dist.Store, deadline: float) -> bool:
@@ -136,9 +137,9 @@ def _appears(store: dist.Store, deadline: float) -> bool:
 
 
 def _start_server(world: World) -> ControlConnection:
-    with stores.listen(stores.LOOPBACK) as listener:
+    with listeners.Listener(None) as listener:
         (child,) = fresh.start_ranks(
-            partial(serve, *listener.getsockname()),
+            partial(serve, listener.invitation, None),
             [{"RANK": str(world.size), "LOCAL_RANK": str(world.size)}],
             threads=torch.get_num_threads(),  # it mostly works while the trainers wait
             roots={},
@@ -152,16 +153,25 @@ def _start_server(world: World) -> ControlConnection:
 
 
 def _call_extra_rank(site: Site, world: World) -> ControlConnection:
-    with stores.listen(stores.LOOPBACK if site.one_machine else None) as listener:
-        _announce(site, listener.getsockname()[1])
+    with listeners.Listener(None if site.one_machine else _own_address(site)) as listener:
+        _announce(site, listener.invitation)
         return ControlConnection(listener, world, None)
 
 
-def _announce(site: Site, port: int | None) -> None:
+def _own_address(site: Site) -> str:
+    """Where rank 0 listens for other machines. It is "", for every interface, if nothing tells which one they use."""
+    if interface := wire.chosen_interface():
+        return interfaces.address_of(interface)
+    if interfaces.is_loopback(site.point.address):
+        return site.point.address
+    return interfaces.public_address(site.point.address) or ""
+
+
+def _announce(site: Site, invitation: listeners.Invitation | None) -> None:
     global _announced
     _announced = True
     if (found := stores.find_store(site.point, _STORE_TIMEOUT)) is not None:
-        found[0].set(_key(), json.dumps(port))
+        found[0].set(_key(), json.dumps(invitation))
 
 
 def _release_unused_server(site: Site) -> None:

@@ -1,8 +1,13 @@
-"""Moving values that hold whole tables between processes, so that neither side needs room for a second copy."""
+"""Moving values that hold whole tables between processes, so that neither side needs room for a second copy.
+
+The taker asks for a large tensor slice by slice.
+"""
 
 import copyreg
 import io
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +15,12 @@ from torch import Tensor, nn
 from torch.distributed import rpc
 from torch.nn.utils import parametrize
 
-from lightning_lockstep.parameter_server import mapped, stream
+from lightning_lockstep.parameter_server import mapped
 from lightning_lockstep.parameter_server.pickling import SkeletonPickler, SkeletonUnpickler
+
+# This process's large tensors that are on offer, flat and by ticket.
+_held: dict[int, Tensor] = {}
+_tickets = itertools.count()
 
 
 class _Entry(NamedTuple):
@@ -46,21 +55,44 @@ def take(offered: Offer, *, in_files: bool) -> Any:
     with torch.inference_mode(False):  # weights that come back from `test` must still be trainable
         for entry in offered.entries:
             if isinstance(entry.content, int):
-                size_bytes = math.prod(entry.shape) * entry.dtype.itemsize
-                pieces = stream.current().read(offered.owner, entry.content, size_bytes)
-                tensor = mapped.from_pieces(pieces, entry.shape, entry.dtype, in_file=in_files)
+                slices = _slices(offered.owner, entry.content, math.prod(entry.shape))
+                tensor = mapped.from_slices(slices, entry.shape, entry.dtype, in_file=in_files)
             else:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype) if entry.content is None else entry.content
             tensors.append(tensor if entry.requires_grad is None else nn.Parameter(tensor, entry.requires_grad))
     return SkeletonUnpickler(offered.skeleton, tensors).load()
 
 
+def withdraw_offers() -> None:
+    """Let go of the tensors that nobody has taken, as after a failure."""
+    _held.clear()
+
+
+def _slices(owner: str, ticket: int, count: int) -> Iterator[Tensor]:
+    start = 0
+    while start < count:
+        values = rpc.rpc_sync(owner, _give_slice, (ticket, start))
+        start += len(values)
+        yield values
+
+
+def _give_slice(ticket: int, start: int) -> Tensor:
+    """What the taker calls in the owner's process. The last slice ends the offer."""
+    tensor = _held[ticket]
+    stop = start + mapped.SLICE_BYTES // tensor.itemsize
+    if stop >= len(tensor):
+        del _held[ticket]
+    return tensor[start:stop].to("cpu", copy=True)  # RPC would send all of a view's storage
+
+
 def _entry(tensor: Tensor) -> _Entry:
     content: Tensor | int | None = None
     if not tensor.is_meta:
-        content = tensor.detach()
-        is_large = tensor.layout == torch.strided and tensor.nbytes > mapped.LARGE_BYTES
-        content = stream.current().hold(content) if is_large else content.cpu()
+        if tensor.layout == torch.strided and tensor.nbytes > mapped.SLICE_BYTES:
+            content = next(_tickets)
+            _held[content] = tensor.detach().reshape(-1)
+        else:
+            content = tensor.detach().cpu()
     is_parameter = isinstance(tensor, nn.Parameter)
     return _Entry(content, tuple(tensor.shape), tensor.dtype, tensor.requires_grad if is_parameter else None)
 

@@ -17,7 +17,6 @@ from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server import boundary, bulk, host, remote_tensor
 from lightning_lockstep.parameter_server.call_context import CallRecorder, set_generator
-from lightning_lockstep.parameter_server.stream import BrokenStream
 from lightning_lockstep.parameter_server.update import StepRequest
 
 _CAUSE_WAIT_S = 3.0
@@ -184,7 +183,7 @@ class Client:
         try:
             yield
         except RuntimeError as error:
-            in_transport = isinstance(error, BrokenStream) or any(word in str(error) for word in _TRANSPORT_FAULTS)
+            in_transport = any(word in str(error) for word in _TRANSPORT_FAULTS)
             if isinstance(error, LockstepError) or not in_transport:
                 raise
             deadline = time.monotonic() + _CAUSE_WAIT_S

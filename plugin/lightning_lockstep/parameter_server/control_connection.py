@@ -1,16 +1,17 @@
-"""Rank 0's connection to the server, by which it opens and ends Trainer calls and learns of the server's death."""
+"""Rank 0's heartbeat to the server, by which it opens and ends Trainer calls and learns of the server's death."""
 
 import os
 import select
 import signal
-import socket
 import threading
 import time
+from contextlib import ExitStack
 
 from lightning_lockstep.errors import RankFailedError
 from lightning_lockstep.job import causes, processes
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.heartbeat import Heartbeat
+from lightning_lockstep.job.listeners import Listener
 from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server.wire import RpcGroup
 
@@ -22,109 +23,108 @@ _SIGTERM_DELAY_S = 1.0
 
 
 class ControlConnection:
-    """`child` is the server's process, if this one started it."""
+    """During a Trainer call the world's watchdog looks after it. `child` is the server, if this process started it."""
 
-    def __init__(self, listener: socket.socket, world: World, child: processes.Child | None) -> None:
+    def __init__(self, listener: Listener, world: World, child: processes.Child | None) -> None:
         """Wait for the server to call."""
-        self.child = child
         deadline = time.monotonic() + world.timeout_s
-        while not select.select([listener], [], [], _POLL_S)[0]:
+        while (connection := listener.accept(_POLL_S)) is None:
             world.check()
             if child is not None and child.poll() is not None:
                 raise RankFailedError(f"The parameter server exited with code {child.poll()} as it started.")
             if time.monotonic() > deadline:
                 raise RankFailedError(f"The parameter server has not called rank 0 within {world.timeout_s:g} s.")
-        self._heartbeat = Heartbeat(listener.accept()[0])
+        self.child = child
+        # The address at which the server has reached rank 0, unless it called within this machine.
+        self.own_address = connection.getsockname()[0].removeprefix("::ffff:") if listener.invitation.port else None
+        self._heartbeat = Heartbeat(connection)
         self._who = ""
+        self._world: World | None = None  # that of the Trainer call under way
+        self._watching = ExitStack()
+        self._lock = threading.Lock()
         self._in_rpc = False
+        self._is_released = False
         self._release_by: float | None = None
-        self._released = threading.Event()
-        self._stop = threading.Event()
-        self._watcher: threading.Thread | None = None
-
-    @property
-    def own_address(self) -> str:
-        """The address at which the server reaches rank 0."""
-        return self._heartbeat.connection.getsockname()[0].removeprefix("::ffff:")
-
-    @property
-    def ended(self) -> bool:
-        return self._heartbeat.ended
+        self._pass_sigterm_on_at: float | None = None
 
     def begin(self, rpc_group: RpcGroup, world: World) -> None:
-        if select.select([self._heartbeat], [], [], 0)[0]:
-            self._read()
-        if self.ended:
+        self._read(0)
+        if self._heartbeat.ended:
             raise RankFailedError(self._describe_exit())
         self._heartbeat.send(begin=rpc_group)
         self._in_rpc = True
-        self._stop.clear()
-        self._watcher = threading.Thread(target=self._watch, args=(world,), name="lockstep-server-control", daemon=True)
-        self._watcher.start()
-
-    def release(self) -> None:
-        """After a failure, have the server answer without waiting for updates that will not come, or end it."""
-        if self._release_by is None:
-            self._release_by = time.monotonic() + _RELEASE_S
-            self._heartbeat.send(release=True)
+        self._pass_sigterm_on_at = None
+        self._world = world
+        self._watching.callback(world.watch(self._look))
 
     def answers(self) -> bool:
         """After a failure, tell whether the server still takes requests."""
-        self.release()
-        while not self.ended and not self._release_is_overdue():
-            if self._released.wait(_POLL_S):
-                return not self.ended
-        return False
+        with self._lock:
+            while not self._is_released and not self._heartbeat.ended:
+                self._release()
+                self._read(_POLL_S)
+            return not self._heartbeat.ended
 
     def end(self, *, sound: bool) -> None:
         """End the Trainer call. If `sound`, the server leaves RPC with the trainers, and otherwise it exits."""
-        self._stop.set()
-        if self._watcher is not None:
-            self._watcher.join()
+        self._watching.close()
+        with self._lock:  # The watchdog may be in its last look.
+            self._world = None
         self._heartbeat.send(**{"end" if sound else "quit": True})
 
     def wait_until_left(self) -> None:
         deadline = time.monotonic() + _LEAVE_S
-        while self._in_rpc and not self.ended and time.monotonic() < deadline:
-            if select.select([self._heartbeat], [], [], _POLL_S)[0]:
-                self._read()
+        while self._in_rpc and not self._heartbeat.ended and time.monotonic() < deadline:
+            self._read(_POLL_S)
 
     def close(self) -> None:
         self._heartbeat.close()
         self._heartbeat.ended = True
 
-    def _read(self) -> bool:
-        """Returns whether the server has had a SIGTERM."""
-        messages = self._heartbeat.receive()
-        for message in messages:
-            if "left" in message:
-                self._in_rpc = False
-            elif "released" in message:
-                self._released.set()
-            elif "pid" in message:
-                self._who = f" (pid {message['pid']} on {message['host']})"
-        return any("terminated" in message for message in messages)
+    def _look(self) -> None:
+        """In the watchdog's thread, which must not wait for the main one."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._world is not None and not self._heartbeat.ended:
+                self._read(0)
+                self._react(self._world)
+        finally:
+            self._lock.release()
 
-    def _watch(self, world: World) -> None:
-        pass_on_at = None
-        while not self._stop.is_set() and not self.ended:
-            if select.select([self._heartbeat], [], [], _POLL_S)[0] and self._read():
-                pass_on_at = time.monotonic() + _SIGTERM_DELAY_S
-            if world.failed:
-                self.release()
-            if self._release_is_overdue():  # only its end can wake a trainer that waits in RPC's native code
-                self._heartbeat.send(quit=True)
-                processes.end_children([self.child] if self.child else [], 0)
-                return
-            if pass_on_at is not None and time.monotonic() > pass_on_at:
-                pass_on_at = None
-                if not world.preempted and not world.failed:
-                    os.kill(os.getpid(), signal.SIGTERM)
-        if self.ended:
+    def _react(self, world: World) -> None:
+        if self._heartbeat.ended:
             world.report(Cause("died", None, self._describe_exit()))
+        elif world.failed:
+            self._release()
+        elif self._pass_sigterm_on_at is not None and time.monotonic() > self._pass_sigterm_on_at:
+            self._pass_sigterm_on_at = None
+            if not world.preempted:
+                os.kill(os.getpid(), signal.SIGTERM)
 
-    def _release_is_overdue(self) -> bool:
-        return self._release_by is not None and not self._released.is_set() and time.monotonic() > self._release_by
+    def _release(self) -> None:
+        """Have the server answer without waiting for updates that will not come. If it does not in time, end it."""
+        if self._release_by is None:
+            self._release_by = time.monotonic() + _RELEASE_S
+            self._heartbeat.send(release=True)
+        elif not self._is_released and time.monotonic() > self._release_by:
+            # Only the server's end can wake a trainer that waits in RPC's native code.
+            self._heartbeat.send(quit=True)
+            processes.end_children([self.child] if self.child else [], 0)
+            self.close()
+
+    def _read(self, timeout_s: float) -> None:
+        while not self._heartbeat.ended and select.select([self._heartbeat], [], [], timeout_s)[0]:
+            timeout_s = 0
+            for message in self._heartbeat.receive():
+                if "left" in message:
+                    self._in_rpc = False
+                elif "released" in message:
+                    self._is_released = True
+                elif "terminated" in message:
+                    self._pass_sigterm_on_at = time.monotonic() + _SIGTERM_DELAY_S
+                elif "pid" in message:
+                    self._who = f" (pid {message['pid']} on {message['host']})"
 
     def _describe_exit(self) -> str:
         if self.child is not None and processes.wait_for([self.child], 0.5):

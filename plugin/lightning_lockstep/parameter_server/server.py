@@ -9,16 +9,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job import causes, listeners, processes
 from lightning_lockstep.job.heartbeat import Heartbeat, Message
 from lightning_lockstep.parameter_server import host, wire
 
 _CONNECT_S = 30
 
 
-def serve(address: str, port: int) -> None:
-    """Returns when rank 0 has hung up between calls. If it does so during one, the process exits with 1."""
-    _ServerLoop(Heartbeat(socket.create_connection((address, port), _CONNECT_S))).run()
+def serve(invitation: listeners.Invitation, rank_zero_host: str | None) -> None:
+    """Returns when rank 0 has hung up between calls. If it does so during one, the process exits with 1.
+
+    `rank_zero_host` is None if rank 0 listens within this machine.
+    """
+    _ServerLoop(Heartbeat(listeners.call(invitation, rank_zero_host, _CONNECT_S))).run()
 
 
 class _ServerLoop:

@@ -1,21 +1,23 @@
-"""Starting and ending torch.distributed.rpc, many times in one process."""
+"""Starting and ending torch.distributed.rpc, many times in one process.
 
-import ipaddress
+Its listener is TensorPipe's, in native code. It runs any caller's request, and offers no place to check a token or a
+user. All that can be chosen is its interface.
+"""
+
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import psutil
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
-from lightning_lockstep.parameter_server import stream
+from lightning_lockstep.job import interfaces
+from lightning_lockstep.parameter_server import bulk
 
 _SHUTDOWN_S = 8
 _JOIN_S = 60
@@ -50,6 +52,12 @@ def require_rpc() -> None:
             "torch.distributed.rpc is already running in this process, which can have only one RPC group. "
             "Call rpc.shutdown() before the Trainer, which starts its own."
         )
+
+
+def chosen_interface() -> str | None:
+    """The interface for a job of several machines. The trainers of one machine choose loopback among themselves."""
+    named = (os.environ.get(_INTERFACE), interfaces.chosen())
+    return next((name for name in named if name and name != interfaces.loopback()), None)
 
 
 def join(rpc_group: RpcGroup, rank: int, check: Callable[[], None] = lambda: None) -> None:
@@ -90,7 +98,7 @@ def leave(*, together: bool) -> None:
             _barrier("idle")
     finally:
         _joined = None
-        stream.end()
+        bulk.withdraw_offers()
         try:
             if rpc.api._is_current_rpc_agent_set():
                 rpc.shutdown(graceful=False)
@@ -109,8 +117,7 @@ def _start_agent(store: dist.Store, rpc_group: RpcGroup, rank: int) -> Any:
         _transports=["uv"],
         _channels=["basic"],
     )
-    with _listening_on(rpc_group) as interface:
-        stream.begin(_address_of(interface), rpc_group.timeout_s)
+    with _listening_on(rpc_group):
         dist_autograd._init(rank)
         agent = rpc.TensorPipeAgent(store, rpc_group.name(rank), rank, None, options, {}, [])
         rpc.api._init_rpc_states(agent)
@@ -144,39 +151,17 @@ def _barrier(name: str) -> None:
 
 
 @contextmanager
-def _listening_on(rpc_group: RpcGroup) -> Iterator[str]:
+def _listening_on(rpc_group: RpcGroup) -> Iterator[None]:
     """TensorPipe would listen wherever the host name resolves. On one machine that must be loopback."""
-    loopback, before = _interface_towards("127.0.0.1"), os.environ.get(_INTERFACE)
-    named = [os.environ.get(name, "").partition(",")[0] for name in (_INTERFACE, "GLOO_SOCKET_IFNAME")]
-    chosen = next((interface for interface in named if interface not in ("", loopback)), None)
-    os.environ[_INTERFACE] = loopback if rpc_group.one_machine else chosen or _interface_towards(rpc_group.address)
+    interface = None if rpc_group.one_machine else chosen_interface() or interfaces.towards(rpc_group.address)
+    interface = interface or interfaces.loopback()
+    interfaces.address_of(interface)  # This raises if it has none, where TensorPipe would fall back on loopback.
+    before = os.environ.get(_INTERFACE)
+    os.environ[_INTERFACE] = interface
     try:
-        yield os.environ[_INTERFACE]
+        yield
     finally:
         if before is None:
             del os.environ[_INTERFACE]
         else:
             os.environ[_INTERFACE] = before
-
-
-def _interface_towards(address: str) -> str:
-    family, *_, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)  # this picks a route and sends nothing
-        own = probe.getsockname()[0]
-    return next(name for name, held in psutil.net_if_addrs().items() if own in (entry.address for entry in held))
-
-
-def _address_of(interface: str) -> str:
-    held = psutil.net_if_addrs().get(interface, [])
-    for family in (socket.AF_INET, socket.AF_INET6):
-        if addresses := [entry.address for entry in held if entry.family == family]:
-            return addresses[0]
-    raise ConfigurationError(
-        f"The network interface {interface!r} has no address on {socket.gethostname()}. Set {_INTERFACE} or "
-        f"GLOO_SOCKET_IFNAME to one of {sorted(psutil.net_if_addrs())}."
-    )
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback

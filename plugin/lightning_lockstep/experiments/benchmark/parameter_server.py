@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -95,10 +96,21 @@ class _Paused(Forked):
 
 def _memory_rank(size: Size, controller: Connection) -> None:
     """Fit with Adam and write a checkpoint, and resume from that. The weights come back each time, as always."""
+    own_bytes = [0]
+    threading.Thread(target=_note_peak_own_bytes, args=(own_bytes,), daemon=True).start()
     _trainer(max_steps=2).fit(Model(size, table_device="meta"), size.loader())
     (saved,) = Path("checkpoints").iterdir()
     _trainer(max_steps=4).fit(Model(size, table_device="meta"), size.loader(), ckpt_path=saved)
-    controller.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    controller.send((own_bytes[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+
+
+def _note_peak_own_bytes(peak: list[int]) -> None:
+    """Sample the resident size without the pages of files, which the kernel can drop."""
+    process = psutil.Process()
+    while True:
+        memory = process.memory_info()
+        peak[0] = max(peak[0], memory.rss - memory.shared)
+        time.sleep(0.005)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -116,11 +128,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         failed |= bool(race.failed)
         print(report.race_table(title, race), end="\n\n", flush=True)
     if options.only != "speed":
-        print("| Remote embedding, MiB | Trainer's peak resident size, MiB |\n|---|---|")
+        print("| Remote embedding, MiB | Trainer's peak memory, MiB | With the pages of files |\n|---|---|---|")
         for rows in TABLE_ROWS:
             size = Size(rows, 1000, 128, 16, 32)
             with Forked(partial(_memory_rank, size), 1, 1) as contender:
-                print(f"| {rows * size.width * 4 >> 20} | {contender.replies()[0] >> 20} |", flush=True)
+                own_bytes, resident_bytes = contender.replies()[0]
+                print(f"| {rows * size.width * 4 >> 20} | {own_bytes >> 20} | {resident_bytes >> 20} |", flush=True)
     return int(failed)
 
 
