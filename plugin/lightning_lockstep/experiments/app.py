@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import hydra
@@ -12,6 +13,7 @@ from omegaconf import DictConfig
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.extra import require_extra
 from lightning_lockstep.experiments.job import is_first_rank
+from lightning_lockstep.experiments.masking import mask
 
 
 def main() -> None:
@@ -32,10 +34,11 @@ def task(config: DictConfig) -> float | None:
         return run_in_sweep(config, settings, folder).train_loss
     try:
         result = run_job(config, settings, folder, in_sweep=False)
-    except (ConfigurationError, WorkerError) as error:
+    except Exception as error:  # Hydra would print it after the overrides, secrets and all.
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        sys.exit(f"Error: {error}")
+        is_explained = isinstance(error, ConfigurationError | WorkerError)
+        sys.exit(mask(f"Error: {error}" if is_explained else traceback.format_exc().rstrip()))
     if is_first_rank():
         print_summary(result, folder)
     return result.train_loss

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from lightning_lockstep.errors import LockstepError, RankFailedError
 from lightning_lockstep.experiments.job import is_first_rank
+from lightning_lockstep.experiments.masking import mask
 from lightning_lockstep.experiments.result import Result
 
 
 def reason(error: BaseException) -> str:
     """The error in a line, without the frames of a traceback from another process."""
-    text = str(error).strip()
+    text = mask(str(error).strip())
     if isinstance(error, RankFailedError):  # the rest is that rank's traceback, which says the same again
         text = text.partition("\n\nOn rank ")[0]
     lines = text.splitlines()
@@ -23,6 +24,6 @@ def reason(error: BaseException) -> str:
 def record_failure(result: Result, folder: Path, error: BaseException) -> None:
     if not is_first_rank():
         return
-    (folder / "error.log").write_text("".join(traceback.format_exception(error)), encoding="utf-8")
+    (folder / "error.log").write_text(mask("".join(traceback.format_exception(error))), encoding="utf-8")
     result.error = reason(error)
     result.write(folder)

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lockstep.errors import ConfigurationError
-from lightning_lockstep.experiments import keys
+from lightning_lockstep.experiments import keys, masking
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import parse_bytes
 from lightning_lockstep.experiments.sources import KeyPath, Setting, written_by_user
@@ -37,6 +37,9 @@ class Job:
     written: list[str] = field(default_factory=list)  # the keys that the user set, on the command line or in a file
     ignored: dict[str, str] = field(default_factory=dict)  # those of them that nothing reads, each with a note
     notes: list[str] = field(default_factory=list)  # about settings that may be mistakes
+
+    def __post_init__(self) -> None:
+        masking.remember([self.config, self.overrides])
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
@@ -71,6 +74,9 @@ class Job:
         return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
 
     def write(self) -> None:
+        """Workers need the real config, so only its owner may read the file. `mask_stored_job` follows them."""
+        (self.folder / FILE).unlink(missing_ok=True)
+        (self.folder / FILE).touch(0o600)
         content = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / FILE).write_text(json.dumps(content, indent=2, default=str), encoding="utf-8")
 
@@ -200,6 +206,14 @@ class Job:
             raise ConfigurationError(f"ckpt_path={checkpoint} is not a file. Give a .ckpt file.")
         if self.config["memory_budget"] is not None:
             parse_bytes(self.config["memory_budget"])
+
+
+def mask_stored_job(folder: Path) -> None:
+    """Take the secrets out of the job's file, once no worker will read it any more."""
+    if (file := folder / FILE).exists():
+        content = json.loads(file.read_bytes())
+        masking.remember([content["config"], content["overrides"]])
+        file.write_text(json.dumps(masking.mask_settings(content), indent=2), encoding="utf-8")
 
 
 def own_rank() -> int:

@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments import masking
 
 FILE = "result.json"
 FORMAT = 3
@@ -52,9 +53,20 @@ class Result:
     loss_curve: list[float | None] = field(default_factory=list)
     metric_curves: dict[str, list[list[float | None]]] = field(default_factory=dict)
 
+    def masked(self) -> Self:
+        """A copy without secrets, in the overrides or in the text that repeats them."""
+        masking.remember(self.overrides)
+        return replace(
+            self,
+            overrides=masking.mask_settings(self.overrides),
+            error=self.error and masking.mask(self.error),
+            notes=[masking.mask(note) for note in self.notes],
+        )
+
     def write(self, folder: Path) -> None:
         """Replace the folder's result in one step, so that a killed job leaves a whole file."""
-        lines = (f"  {json.dumps(key)}: {json.dumps(_finite(value))}" for key, value in asdict(self).items())
+        content = asdict(self.masked())
+        lines = (f"  {json.dumps(key)}: {json.dumps(_finite(value))}" for key, value in content.items())
         draft = folder / f"{FILE}.part"
         draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
         draft.replace(folder / FILE)
@@ -77,7 +89,7 @@ class Result:
         for key, value in known.items():
             if not _is_a(value, types[key]):
                 raise ConfigurationError(f"In {file}, {key} cannot be {value!r:.60}. Run the job again.")
-        return cls(**known)
+        return cls(**known).masked()  # A stored result may hold secrets.
 
 
 def _finite(value: Any) -> Any:

@@ -11,7 +11,8 @@ from lightning_lockstep import LockstepStrategy, verify
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.experiments.build import build_data, build_model
 from lightning_lockstep.experiments.failures import record_failure
-from lightning_lockstep.experiments.job import Job, is_first_rank, task_overrides
+from lightning_lockstep.experiments.job import Job, is_first_rank, mask_stored_job, task_overrides
+from lightning_lockstep.experiments.masking import remember
 from lightning_lockstep.experiments.memory import Probe
 from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
@@ -37,6 +38,7 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
         sys.path.append(hydra.runtime.cwd)
     folder.mkdir(parents=True, exist_ok=True)
     result = Result(strategy=hydra.runtime.choices.get("strategy") or "unknown", overrides=task_overrides(hydra))
+    remember(result.overrides)
     try:
         job = Job.from_hydra(config, hydra, folder)
         result = job.blank_result()
@@ -60,7 +62,10 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
     except Exception as error:
         record_failure(result, folder, error)
         raise
-    return result
+    finally:
+        if is_first_rank() and not in_sweep:
+            mask_stored_job(folder)
+    return result.masked()
 
 
 def _verify(job: Job) -> str:

@@ -1,6 +1,7 @@
 """Many jobs and then their report: at the end of `lockstep -m`, or from Python."""
 
 import itertools
+import logging
 import os
 import sys
 from pathlib import Path
@@ -14,9 +15,9 @@ from omegaconf import DictConfig, open_dict
 from typing_extensions import override
 
 from lightning_lockstep.errors import LockstepError
-from lightning_lockstep.experiments import report
+from lightning_lockstep.experiments import masking, report
 from lightning_lockstep.experiments.failures import reason
-from lightning_lockstep.experiments.job import Job
+from lightning_lockstep.experiments.job import Job, mask_stored_job
 from lightning_lockstep.experiments.result import FILE, Result
 from lightning_lockstep.experiments.run import run_job
 from lightning_lockstep.experiments.worker import in_worker, time_largest_batches
@@ -57,6 +58,12 @@ class ReportCallback(Callback):
     """Prints and writes the comparison when a Hydra sweep ends, and exits with 1 if a job failed."""
 
     @override
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Hydra's launcher lists each job's overrides, on the terminal and in its log."""
+        launcher = config.hydra.launcher._target_.rpartition(".")[0]
+        logging.getLogger(launcher).addFilter(masking.mask_record)
+
+    @override
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir)
         # The sweeper saves this file before its first job. Older results are from another sweep in the same folder.
@@ -80,8 +87,12 @@ def _use_fresh_ranks(strategy: DictConfig) -> None:
 
 def _compare(folder: Path, job_folders: list[Path]) -> report.Comparison:
     jobs = [Job.read(job) for job in job_folders if Result.read(job).error is None]
-    _simulate_memory(jobs)
-    time_largest_batches(jobs)
+    try:
+        _simulate_memory(jobs)
+        time_largest_batches(jobs)
+    finally:
+        for job_folder in job_folders:
+            mask_stored_job(job_folder)
     return report.load(folder, job_folders)
 
 

@@ -30,6 +30,7 @@ from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.global_batch import BatchCheck, batch_size_for_data
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.logged import Logged, choose_monitor
+from lightning_lockstep.experiments.masking import mask
 from lightning_lockstep.experiments.measure import Meter, fill_in
 from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
@@ -47,7 +48,7 @@ def train(job: Job, tests: bool = True) -> Result:
     result = job.blank_result()
     result.notes = [*job.notes, *_unused_settings(job)]
     for note in result.notes:
-        warnings.warn(note, LockstepWarning, stacklevel=1)
+        warnings.warn(mask(note), LockstepWarning, stacklevel=1)
     data = build_data(job, batch_size_for_data(job))
     check_lengths(job, data)
     model = build_model(job, data)

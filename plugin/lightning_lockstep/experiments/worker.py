@@ -57,7 +57,7 @@ def _train(job: Job) -> None:
         if is_first_rank():
             os._exit(1)  # an orderly exit would wait for the other ranks
         if isinstance(error, ConfigurationError):  # Its text says what to do, and a traceback adds nothing.
-            sys.exit(f"Error on rank {own_rank()}: {error}")
+            sys.exit(f"Error on rank {own_rank()}: {reason(error)}")
         raise
     if is_first_rank():
         result.write(job.folder)

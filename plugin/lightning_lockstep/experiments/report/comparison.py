@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.experiments.masking import mask
 from lightning_lockstep.experiments.result import FILE, Result
 
 MOST_LISTED = 6
@@ -51,14 +52,15 @@ def load(folder: str | Path, jobs: list[Path] | None = None) -> Comparison:
             readable.append(Result.read(job))
             results.append(readable[-1])
         except ConfigurationError as error:
-            results.append(Result(strategy="unreadable", error=str(error)))
+            results.append(Result(strategy="unreadable", error=mask(str(error))))
     keys = dict.fromkeys(key for result in readable for key in result.overrides if key != "strategy")
     varying = [key for key in keys if len({result.overrides.get(key) for result in readable}) > 1]
     rows = []
     for job, result in zip(jobs, results, strict=True):
         swept = {key: result.overrides[key] for key in varying if key in result.overrides}
         shown = {key: value + " (no effect)" * (key in result.ignored_keys) for key, value in swept.items()}
-        rows.append(Row(describe(result.strategy, shown), job.relative_to(folder).as_posix(), swept, result))
+        place = mask(job.relative_to(folder).as_posix())  # Hydra can name a folder after the overrides.
+        rows.append(Row(describe(result.strategy, shown), place, swept, result))
     uses = Counter(row.label for row in rows)
     for row in rows:
         if uses[row.label] > 1:
