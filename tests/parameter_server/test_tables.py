@@ -17,7 +17,7 @@ from tests.parameter_server.models import Rnn, alone, loader, served
 from tests.parameter_server.test_wire import meet
 from tests.ranks import run_ranks, try_ranks
 
-ROWS = 3 * mapped.SLICE_BYTES // 28 + 1
+ROWS = 3 * mapped.LARGE_BYTES // 28 + 1
 
 
 def table(dtype=torch.float32):
@@ -75,7 +75,7 @@ def test_lost_weights_are_filled_whatever_their_size(shape):
 def test_without_room_for_a_file_the_weights_come_home_to_memory():
     def job():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (mapped.SLICE_BYTES, mapped.SLICE_BYTES))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (mapped.LARGE_BYTES, mapped.LARGE_BYTES))
         model, expected = Rnn(words=ROWS), Rnn(words=ROWS)
         with pytest.warns(LockstepWarning, match="Set TMPDIR"):
             served(max_steps=2).fit(model, loader())

@@ -88,7 +88,7 @@ def _give_slice(ticket: int, start: int) -> Tensor:
 def _entry(tensor: Tensor) -> _Entry:
     content: Tensor | int | None = None
     if not tensor.is_meta:
-        if tensor.layout == torch.strided and tensor.nbytes > mapped.SLICE_BYTES:
+        if tensor.layout == torch.strided and tensor.nbytes > mapped.LARGE_BYTES:
             content = next(_tickets)
             _held[content] = tensor.detach().reshape(-1)
         else:

@@ -21,7 +21,8 @@ from torch import Tensor
 
 from lightning_lockstep.errors import LockstepWarning
 
-SLICE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20
+SLICE_BYTES = 1 << 20  # RPC allocates several buffers for each message, and glibc keeps dozens of them.
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
@@ -49,7 +50,7 @@ def filled(shape: tuple[int, ...], dtype: torch.dtype, value: float) -> Tensor:
     count = math.prod(shape)
     step = SLICE_BYTES // dtype.itemsize
     slices = (torch.full((min(step, count - start),), value, dtype=dtype) for start in range(0, count, step))
-    return from_slices(slices, shape, dtype, in_file=count > step)
+    return from_slices(slices, shape, dtype, in_file=count * dtype.itemsize > LARGE_BYTES)
 
 
 def _reserve(size_bytes: int) -> IO[bytes] | None:
