@@ -172,7 +172,7 @@ def _by_update(keys: Iterable[Quantity], norms: dict[Quantity, float]) -> dict[i
 
 
 def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_dense().to("cpu", copy=True)
+    return tensor.detach().to_dense().to("cpu", copy=True).as_subclass(torch.Tensor)  # `load` takes no subclass
 
 
 def _gap(one: torch.Tensor | None, other: torch.Tensor | None) -> float:
