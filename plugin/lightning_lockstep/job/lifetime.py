@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from lightning_lockstep import devices
 from lightning_lockstep.errors import ConfigurationError, LockstepError
-from lightning_lockstep.job import backends, processes, stores
+from lightning_lockstep.job import backends, backstop, processes, stores
 from lightning_lockstep.job.ending import Ending
 from lightning_lockstep.job.groups import groups_alive, init_default_group
 from lightning_lockstep.job.rendezvous import Member, Rendezvous
 from lightning_lockstep.job.world import World
 
 _world: World | None = None
-_latest: World | None = None
+_latest: World | None = None  # the world that is open, or else the last one that was
 _inherited: list[object] = []
 
 
@@ -62,7 +62,7 @@ def open_world(
         raise LockstepError("The device's collectives could not be ended after a failure. Restart this process.")
 
     children = children or {}
-    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children)
+    rendezvous = Rendezvous(Member.this_process(rank, size, node_rank), timeout, children, one_machine)
     devices.make_current(device)
     adopted = dist.is_available() and dist.is_initialized()
     backend = str(dist.get_backend()) if adopted else backends.choose_backend(backend, device)
@@ -70,7 +70,8 @@ def open_world(
         init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        membership = rendezvous.through_group(address, one_machine)
+        carrier = torch.device("cpu") if devices.backend_for(backend, torch.device("cpu")) else device
+        membership = rendezvous.through_group(address, carrier)
     else:
         membership = rendezvous.through_store(
             stores.parse_init_method(init_method, address, port, one_machine), listener
@@ -93,11 +94,6 @@ def open_world(
 
 def current_world() -> World | None:
     return _world
-
-
-def latest_world() -> World | None:
-    """The world that is open, or else the last one that was."""
-    return _latest
 
 
 def close_world(timeout_s: float = float("inf")) -> None:
@@ -133,6 +129,7 @@ def _at_exit() -> None:
     _leave_world(float("inf"))
     if _latest and _latest.ending:
         _latest.ending.at_exit()
+    backstop.dismiss()
 
 
 def _after_fork() -> None:
