@@ -15,14 +15,13 @@ import torch.distributed as dist
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import interfaces, listeners, processes, stores
+from lightning_lockstep.job import deadlines, interfaces, listeners, processes, stores
 from lightning_lockstep.job.world import World
 from lightning_lockstep.launch import fresh, situation
 from lightning_lockstep.parameter_server import wire
 from lightning_lockstep.parameter_server.control_connection import ControlConnection
 from lightning_lockstep.parameter_server.server import serve
 
-_EXIT_GRACE_S = 3
 _STORE_TIMEOUT = timedelta(seconds=10)
 
 # Rank 0's connection to a server that the job's launcher started. It lasts as long as the job.
@@ -66,7 +65,7 @@ class Session:
             connection, self._connection = self._connection, None
             if connection is not None:
                 if connection.child is not None:
-                    stack.callback(processes.end_children, [connection.child], _EXIT_GRACE_S)
+                    stack.callback(processes.end_children, [connection.child], deadlines.EXIT_S)
                 if connection.child is not None or not sound:
                     stack.callback(connection.close)
                 connection.end(sound=sound)

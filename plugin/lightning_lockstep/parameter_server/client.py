@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, LockstepError, RankFailedError
+from lightning_lockstep.job import deadlines
 from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server import boundary, bulk, host, remote_tensor
 from lightning_lockstep.parameter_server.call_context import CallRecorder, set_generator
 from lightning_lockstep.parameter_server.update import StepRequest
 
-_CAUSE_WAIT_S = 3.0
 _NOTICE_FROM_BYTES = 1 << 20
 _TRANSPORT_FAULTS = ("RPCErr", "originated at tensorpipe", "RPC ran for more", "RPC is not currently running")
 
@@ -186,7 +186,7 @@ class Client:
             in_transport = any(word in str(error) for word in _TRANSPORT_FAULTS)
             if isinstance(error, LockstepError) or not in_transport:
                 raise
-            deadline = time.monotonic() + _CAUSE_WAIT_S
+            deadline = time.monotonic() + deadlines.CAUSE_S
             while not self._world.failed and time.monotonic() < deadline:
                 time.sleep(0.01)
             self._world.check()

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 from lightning_lockstep.errors import RankFailedError
-from lightning_lockstep.job import causes, processes
+from lightning_lockstep.job import causes, deadlines, processes
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.heartbeat import Heartbeat
 from lightning_lockstep.job.listeners import Listener
@@ -17,7 +17,7 @@ from lightning_lockstep.parameter_server.wire import RpcGroup
 
 _POLL_S = 0.05
 _LEAVE_S = 8
-_RELEASE_S = 4.0
+_RELEASE_S = deadlines.LEAVE_S - 2  # The trainers must still have time to leave by themselves.
 # A scheduler's SIGTERM reaches every process within this time. Only one that came to the server alone is passed on.
 _SIGTERM_DELAY_S = 1.0
 
@@ -127,7 +127,7 @@ class ControlConnection:
                     self._who = f" (pid {message['pid']} on {message['host']})"
 
     def _describe_exit(self) -> str:
-        if self.child is not None and processes.wait_for([self.child], 0.5):
+        if self.child is not None and processes.wait_for([self.child], deadlines.EXIT_CODE_S):
             summary = causes.from_exit(0, self.child.poll() or 0).summary.split(" Every rank")[0]
         else:
             summary = causes.from_disconnect(0, "", self._heartbeat.error).summary.replace(" ()", "")
