@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_lockstep.adapters.checkpoints.damage import is_damaged
 from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import (
@@ -29,6 +30,7 @@ from lightning_lockstep.experiments.failures import reason
 from lightning_lockstep.experiments.global_batch import BatchCheck, batch_size_for_data
 from lightning_lockstep.experiments.job import Job
 from lightning_lockstep.experiments.logged import Logged, choose_monitor
+from lightning_lockstep.experiments.masking import mask
 from lightning_lockstep.experiments.measure import Meter, fill_in
 from lightning_lockstep.experiments.quiet import quiet_lightning
 from lightning_lockstep.experiments.result import Result
@@ -46,7 +48,7 @@ def train(job: Job, tests: bool = True) -> Result:
     result = job.blank_result()
     result.notes = [*job.notes, *_unused_settings(job)]
     for note in result.notes:
-        warnings.warn(note, LockstepWarning, stacklevel=1)
+        warnings.warn(mask(note), LockstepWarning, stacklevel=1)
     data = build_data(job, batch_size_for_data(job))
     check_lengths(job, data)
     model = build_model(job, data)
@@ -129,6 +131,8 @@ def _refuse_damaged_checkpoint(path: str, strategy: Strategy) -> None:
         with pl_legacy_patch():
             strategy.checkpoint_io.load_checkpoint(path)
     except Exception as error:
+        if isinstance(error, OSError) and not is_damaged(path):  # the disk or the mount is at fault
+            raise
         raise ConfigurationError(
             f"ckpt_path={path} is truncated, or is no checkpoint that Lightning can load ({type(error).__name__}). "
             "Copy it again."

@@ -7,7 +7,6 @@ gives, except that the ranks mirror their Metrics, and that a survivor has time 
 import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lightning_lockstep.adapters.checkpoints import averaging
@@ -17,6 +16,7 @@ from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.checkpoints.rescue_folder import RescueFolder, model_digest
 from lightning_lockstep.adapters.checkpoints.saving import Saving
 from lightning_lockstep.adapters.checkpoints.standing import STEP_CUT_OFF
+from lightning_lockstep.adapters.checkpoints.unpickling import without_running_code
 from lightning_lockstep.adapters.checkpoints.writing import write_whole
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError, ReplicaMismatchError
@@ -30,7 +30,7 @@ _BAD_WEIGHTS = (NonFiniteGradientError.__name__, ReplicaMismatchError.__name__)
 class Rescue:
     """Lasts for one fit."""
 
-    def __init__(self, context: Context, cursor: Cursor, marks: Marks, saving: Saving, path: Path) -> None:
+    def __init__(self, context: Context, cursor: Cursor, marks: Marks, saving: Saving, path: str) -> None:
         self._context = context
         self._cursor = cursor
         self._marks = marks
@@ -81,7 +81,8 @@ class Rescue:
             if self._world.rank == 0:
                 instead = f", which is later than {checkpoint_path}" if checkpoint_path else ""
                 log.warning("Resuming from the rescued step %d in %s%s.", latest.step, latest.path, instead)
-            load(str(latest.path))
+            with without_running_code(self._trainer.strategy, latest.path):
+                load(latest.path)
             self._first_step = latest.step
 
     def _look(self, folder: RescueFolder) -> Any:
@@ -120,7 +121,7 @@ class Rescue:
             return "the batch had made an update and was not finished"
         return self._context.engine.why_not_committed(sums_were_awaited=True)
 
-    def _write(self, whole: dict[str, Any] | None, path: Path) -> None:
+    def _write(self, whole: dict[str, Any] | None, path: str) -> None:
         checkpoint, writer = whole or self._dump_alone(), self._trainer.strategy.checkpoint_io
         lightning = self._context.lightning
         if type(writer) is lightning.plugins.TorchCheckpointIO or isinstance(writer, lightning.WrappingCheckpointIO):
