@@ -1,13 +1,16 @@
 """Programs that are run again to make their ranks. Each test pays for new interpreters, so each checks much."""
 
+import multiprocessing.process
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hydra import compose, initialize
 from hydra.core.hydra_config import HydraConfig
 
-from lightning_lockstep.launch import script
-from tests.launch.jobs import run_python, without_hydra, write_script
+from lightning_lockstep.launch import script, situation
+from tests.launch.jobs import run_python, unbroken_weights, without_hydra, write_script
 
 
 def test_one_script_without_hydra_with_several_trainers_and_a_late_failure(tmp_path):
@@ -61,6 +64,60 @@ def test_a_single_hydra_run_stays_in_one_folder(tmp_path):
     (folder,) = tmp_path.glob("outputs/*/*")
     assert f"rank 0 in {folder}" in (folder / "app.log").read_text()
     assert f"rank 1 in {folder}" in (folder / "rank_1.log").read_text()
+
+
+CLI_PARTS = """
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(torch.load("samples.pt"), batch_size=2)
+
+    class Saving(Model):
+        def on_fit_end(self):
+            assert isinstance(self.trainer.strategy, LockstepStrategy)
+            torch.save(self.weight.detach(), f"weight{self.global_rank}.pt")
+    """
+CLI_CONFIG = """
+model: {class_path: parts.Saving}
+data: {class_path: parts.Data}
+trainer: {accelerator: cpu, devices: 2, max_epochs: 2, strategy: %s}
+"""
+
+
+@pytest.mark.parametrize("strategy", ["lockstep", "{class_path: lightning_lockstep.LockstepStrategy}"])
+def test_lightning_cli_first_imports_the_package_in_its_config_folder(tmp_path, strategy):
+    torch.save(torch.arange(23.0), tmp_path / "samples.pt")
+    write_script(tmp_path / "parts.py", CLI_PARTS)
+    (tmp_path / "main.py").write_text("from lightning.pytorch.cli import LightningCLI\nLightningCLI()\n")
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/run.yaml").write_text(CLI_CONFIG % strategy)
+    main = "main.py" if strategy == "lockstep" else tmp_path / "main.py"
+    code, output = run_python(tmp_path, main, "fit", "--config", "configs/run.yaml")
+    assert code == 0, output
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(tmp_path / f"weight{rank}.pt"), unbroken_weights())
+    assert len(list(tmp_path.glob("lightning_logs/*/config.yaml"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "shell", "at_import", "at_fit"),
+    [
+        ("../train.py", "other", "start/data", "other"),
+        ("/train.py", "start", "start", "other"),
+        ("/train.py", "start", ".", "start"),
+        ("/train.py", "other", "start", "start/data"),
+        ("/train.py", "other", "start/configs", "start"),
+        ("/train.py", ".", "other", "start"),
+    ],
+)
+def test_copies_start_where_the_command_was_typed(tmp_path, monkeypatch, typed, shell, at_import, at_fit):
+    (tmp_path / at_fit).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / at_fit)
+    monkeypatch.setenv("PWD", str(tmp_path / shell))
+    monkeypatch.setattr(multiprocessing.process, "ORIGINAL_DIR", str(tmp_path / at_import))
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__=str(tmp_path / "start" / typed)))
+    monkeypatch.setattr(sys, "orig_argv", ["python", typed])
+    monkeypatch.setattr(sys, "argv", [typed])
+    assert situation.start_folder().rstrip("/") == str(tmp_path / "start")
 
 
 def test_a_copy_that_dies_before_joining_is_named(tmp_path):

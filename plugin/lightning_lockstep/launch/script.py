@@ -5,34 +5,27 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 
 from lightning_lockstep.job import processes
 from lightning_lockstep.job.lifetime import latest_world
-from lightning_lockstep.launch.situation import hydra_output_folder, hydra_settings, main_module
+from lightning_lockstep.launch.situation import hydra_output_folder, hydra_settings, main_module, start_folder
 
 _LEADER_VARIABLE = "LOCKSTEP_LEADER_PID"
 _POLL_S = 0.25
 _ORPHAN_GRACE_S = 7
 _EXIT_GRACE_S = 2
 
-_first_folder = "."
-with suppress(OSError):
-    _first_folder = os.getcwd()  # the script may change folder before it reaches the Trainer, and will do so again
-
 # The process that started this one as a rank. The variable is removed, since our own children are not its ranks.
 leader_pid = int(os.environ.pop(_LEADER_VARIABLE, 0)) or None
 
 
 def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes]:
-    module = main_module()
-    target = ["-m", module] if module else [_script_path()]
+    module, folder = main_module(), start_folder()
+    target = ["-m", module] if module else [_script_path(folder)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
-    arguments, folder = _arguments(), _first_folder
-    if hydra_output_folder():
-        arguments, folder = _with_hydra_overrides(sys.argv[1:], rank), hydra_settings().runtime.cwd
+    arguments = _with_hydra_overrides(sys.argv[1:], rank) if hydra_output_folder() else _arguments()
     return subprocess.Popen(
         [sys.executable, *flags, *target, *arguments],
         env={**os.environ, **environment, _LEADER_VARIABLE: str(os.getpid())},
@@ -57,9 +50,9 @@ def follow(pid: int) -> None:
     threading.Thread(target=watch, name="lockstep-follower", daemon=True).start()
 
 
-def _script_path() -> str:
+def _script_path(folder: str) -> str:
     main = sys.modules["__main__"]
-    path = os.path.join(_first_folder, main.__file__ or "")
+    path = os.path.join(folder, main.__file__ or "")
     return os.path.dirname(path) if main.__spec__ else path  # a folder or a zip file that holds __main__.py
 
 

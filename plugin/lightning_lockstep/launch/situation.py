@@ -1,6 +1,6 @@
-"""Whether the calling program can be run again to make more ranks."""
+"""How the calling program was started, and whether it can be run again to make more ranks."""
 
-import multiprocessing
+import multiprocessing.process
 import os
 import sys
 import threading
@@ -36,6 +36,24 @@ def main_module() -> str | None:
     """The name after `python -m`."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     return spec.name if spec and spec.name != "__main__" else None
+
+
+def start_folder() -> str:
+    """The folder in which the command was typed. A copy that starts there repeats the script's changes of folder.
+
+    The folder at our own import would not do: LightningCLI imports each `class_path` inside its config file's folder.
+    """
+    script, typed = getattr(sys.modules["__main__"], "__file__", ""), sys.argv[0]
+    if typed in sys.orig_argv and script.endswith(os.sep + typed):
+        return script.removesuffix(typed)  # Python put the folder before a relative path as it started
+    # Python keeps no other record. The earliest sight of the folder is from the import of multiprocessing, by torch.
+    present = hydra.runtime.cwd if (hydra := hydra_settings()) else os.getcwd()
+    earliest = multiprocessing.process.ORIGINAL_DIR or present  # type: ignore[attr-defined]
+    # A shell leaves its folder in PWD. Any other parent leaves an old value, so PWD may only choose between the two.
+    if "PWD" in os.environ and (shells := os.path.realpath(os.environ["PWD"])) in (earliest, present):
+        return shells
+    # A script that has gone down into a folder will do so again. Otherwise copies start where `ddp` starts them.
+    return earliest if Path(present).is_relative_to(earliest) else present
 
 
 def hydra_settings() -> Any:
