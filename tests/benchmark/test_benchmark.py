@@ -1,4 +1,4 @@
-"""The benchmark runs and judges correctly. Nothing here depends on a speed."""
+"""The benchmark runs and reports correctly. Nothing here depends on a speed."""
 
 import json
 import subprocess
@@ -12,7 +12,6 @@ from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.contenders import ContenderFailed
 from lightning_lockstep.experiments.benchmark.data import FirstStep, HoldPredictions, Predict
 from lightning_lockstep.experiments.benchmark.race import Race, run_races
-from lightning_lockstep.experiments.benchmark.targets import judge
 from tests.ranks import run_ranks
 
 
@@ -27,7 +26,7 @@ def test_a_short_run_reports_every_contender(tmp_path):
     assert rounds["lenet, fused AdamW"] == {"lockstep": 2, "tuned": 2, "bare": 2, "lockstep_dp": 2}
     assert rounds["guards"] == {"guards off": 4, "guards on": 4}
     assert rounds["all-reduce, 16 MiB"] == {"lockstep": 2, "gloo": 2}
-    assert "| all-reduce, 16 MiB | ahead of MPI |  | not run |" in (tmp_path / "benchmark.md").read_text()
+    assert "| all-reduce, 16 MiB | µs | Time against Lockstep |" in (tmp_path / "benchmark.md").read_text()
 
 
 class Scripted:
@@ -62,43 +61,15 @@ def test_rounds_interleave_and_a_failed_contender_is_dropped():
     assert "| c | failed |" in report.race_table("title", race)
 
 
-def test_verdicts():
-    state = {"lockstep": [{"optimizer_state_bytes": 60}] * 2, "ddp": [{"optimizer_state_bytes": 100}] * 2}
-    seconds = {"lockstep": [1, 2, 4], "ddp": [2.1, 4.2, 8.4], "tuned": [1.2, 2.9, 7]}
-    growth = {"lockstep on mlp": [1], "lockstep on mlp_10x": [9], "ddp on mlp": [3], "ddp on mlp_10x": [20]}
-    races = {
-        "mlp, plain AdamW": Race(seconds, state),
-        "guards": Race({"guards off": [100], "guards on": [104]}),
-        "ten times the parameters": Race(growth),
-    }
-    assert {verdict.target: (verdict.met, verdict.narrowly) for verdict in judge(races)} == {
-        "2.0x Lightning `ddp`": (True, False),
-        "1.5x tuned `ddp`": (False, True),
-        "1.8x tuned `ddp`": (False, False),
-        "ahead of bare DDP loop": (None, False),
-        "ahead of Accelerate": (None, False),
-        "under 3% of a step": (False, False),
-        "1/2, within 5%": (False, False),
-        "time grows no faster than under `ddp`": (True, False),
-        "memory grows no faster than under `ddp`": (None, False),
-    }
-
-
-def test_the_verdict_on_many_tensors_compares_the_larger_model():
-    seconds = {"lockstep on tensors_200": [1], "lockstep on tensors_2000": [10]}
-    seconds |= {"ddp on tensors_200": [2], "ddp on tensors_2000": [9]}
-    verdict = judge({"2,000 small tensors": Race(seconds)})[-1]
-    assert verdict[1:4] == ("no slower than `ddp`", "0.90x (0.90 to 0.90)", False)
-
-
-def test_verdicts_on_data():
-    races = {
-        "first step of 2,000,000 samples": Race({"lockstep": [1.4], "ddp": [1]}),
-        "first step of 20,000,000 samples": Race({"lockstep": [1.4]}),
-        "predict 200,000 samples with a DistributedSampler": Race({"lockstep": [1.6], "ddp": [1]}),
-        "195 MB of predictions": Race(facts={"lockstep": [{"memory_bytes": 200e6}, {"memory_bytes": 300e6}]}),
-    }
-    assert [verdict.met for verdict in judge(races)] == [True, None, False, False]
+def test_a_table_has_ratios_by_round_and_only_the_facts_that_were_measured():
+    ours = [{"optimizer_state_bytes": size, "collectives_per_step": count} for size, count in ((4e6, 3), (6e6, 3.1))]
+    race = Race({"lockstep": [1, 2, 4], "ddp": [2, 4, 8]}, {"lockstep": ours, "ddp": [{"memory_bytes": None}] * 2})
+    header, _, *rows = report.race_table("mlp", race).splitlines()
+    assert header == "| mlp | ms | Time against Lockstep | MB of optimizer state | Collectives a step |"
+    assert rows == [
+        "| Lockstep | 2,000 (1,500 to 3,000) |  | 5.0 | 3.1 |",
+        "| Lightning `ddp` | 4,000 (3,000 to 6,000) | 2.00x (2.00 to 2.00) |  |  |",
+    ]
 
 
 def test_the_calls_of_the_part_data_run():

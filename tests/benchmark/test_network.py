@@ -12,12 +12,10 @@ import psutil
 import pytest
 from lightning.pytorch.loops import _TrainingEpochLoop
 
-from lightning_lockstep.experiments.benchmark import report
 from lightning_lockstep.experiments.benchmark.command import main
 from lightning_lockstep.experiments.benchmark.hosts import NoHosts, two_hosts
 from lightning_lockstep.experiments.benchmark.race import Race
 from lightning_lockstep.experiments.benchmark.suite import BETWEEN_HOSTS, Suite
-from lightning_lockstep.experiments.benchmark.targets import judge
 from lightning_lockstep.experiments.benchmark.workloads import WORKLOADS
 
 
@@ -109,39 +107,4 @@ def test_without_hosts_that_race_is_left_out_with_the_reason(monkeypatch, tmp_pa
     assert main(["--only", "network", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert f"The race '{BETWEEN_HOSTS}' is left out, since network namespaces" in printed
-    assert f"| {BETWEEN_HOSTS} | 1.3x Lightning `ddp` |  | not run |" in printed
-    assert "| network, small | 1.1x Lightning `ddp` | 2.00x (2.00 to 2.00) | met |" in printed
-
-
-def ranks(collectives, memory_mb=100, state_mb=40):
-    sizes = {"memory_bytes": memory_mb * 1e6, "optimizer_state_bytes": state_mb * 1e6, "gradient_bytes": 20e6}
-    return [{"collectives_per_step": collectives, **sizes}] * 2
-
-
-def test_verdicts():
-    races = {
-        "network, small": Race({"lockstep": [1], "ddp": [1.2]}, {"lockstep": ranks(3)}),
-        "network, deep": Race({"lockstep": [1], "ddp": [1.05]}, {"lockstep": ranks(3.1)}),
-        "network, wide": Race({"lockstep": [1], "tuned": [1.01]}),
-        BETWEEN_HOSTS: Race({"lockstep": [1], "ddp": [1.2]}),
-    }
-    assert {(verdict.work, verdict.target): verdict.met for verdict in judge(races)} == {
-        ("network, small", "1.1x Lightning `ddp`"): True,
-        ("network, small", "3 collectives a step"): True,
-        ("network, deep", "1.1x Lightning `ddp`"): False,
-        ("network, deep", "3 collectives a step"): False,
-        ("network, wide", "ahead of tuned `ddp`"): True,
-        ("network, wide", "no second copy of the gradients"): None,
-        (BETWEEN_HOSTS, "1.3x Lightning `ddp`"): False,
-    }
-    assert "| Lockstep | 1,000 (1,000 to 1,000) |  | 100 | 3.1 |" in report.race_table("", races["network, deep"])
-
-
-@pytest.mark.parametrize(
-    ("memory_mb", "state_mb", "met"),
-    [(105, 40, True), (120, 40, False), (100, 20, False)],
-    ids=["a little more", "a copy", "a copy that a sharded state makes up for"],
-)
-def test_a_second_copy_of_the_gradients_is_found(memory_mb, state_mb, met):
-    race = Race(facts={"lockstep": ranks(3, memory_mb, state_mb), "tuned": ranks(3)})
-    assert judge({"network, wide": race})[-1].met is met
+    assert "| network, small | ms | Time against Lockstep |" in printed

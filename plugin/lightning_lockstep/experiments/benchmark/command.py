@@ -16,7 +16,7 @@ from lightning_lockstep.experiments.benchmark.workloads import MAIN_WORKLOADS, W
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 1 if a contender failed. A missed target is a result, and no failure."""
+    """Returns 1 if a contender failed."""
     parser = _parser()
     options = parser.parse_args(arguments)
     gpus = torch.cuda.device_count()
@@ -62,8 +62,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "balance" in options.only:
         saved = ", ".join(f"{padded_work_saved(ranks):.0%} at {ranks} ranks" for ranks in (2, 8, 64))
         show(f"Computed, and not timed: balancing saves the busiest rank's padded tokens by {saved}.")
-    if targets := report.target_table(races):
-        show(f"The targets are set for 2 ranks on 2 CPU cores.\n\n{targets}")
     return int(any(race.failed for race in races.values()))
 
 

@@ -90,7 +90,6 @@ class _LoggingTask(Task):
         return {
             **super().facts(),
             "collectives_per_step": collectives / (self._steps - SETTLING_STEPS),
-            "gradient_bytes": sum(parameter.nbytes for parameter in self.parameters()),
         }
 
 

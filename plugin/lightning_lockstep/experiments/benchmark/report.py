@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import lightning
@@ -12,14 +13,15 @@ import torch
 
 from lightning_lockstep.experiments.benchmark.race import Race, Spread
 from lightning_lockstep.experiments.benchmark.suite import Suite
-from lightning_lockstep.experiments.benchmark.targets import (
-    NAMES,
-    Verdict,
-    collectives_per_step,
-    judge,
-    memory_mb,
-    times,
-)
+from lightning_lockstep.experiments.benchmark.training import PEERS
+
+_NAMES = {
+    **PEERS,
+    "mpi": "MPI",
+    "balanced": "Lockstep with `balance_by`",
+    "rebalance": "`ddp` with `BatchRebalanceSampler`",
+}
+_FACT_COLUMNS = ("MB a process", "MB of optimizer state", "Collectives a step")
 
 
 def hardware(suite: Suite) -> str:
@@ -43,19 +45,13 @@ def race_table(title: str, race: Race) -> str:
     rows = []
     for name, seconds in race.seconds.items():
         median, low, high = (_figure(scale * value) for value in Spread.of(seconds))
-        ratio = "" if name == first else times(race.ratio(name, first))
-        memory, collectives = memory_mb(race, name), collectives_per_step(race, name)
-        facts = [f"{memory:,.0f}" if memory else "", "" if collectives is None else f"{collectives:g}"]
-        rows.append([NAMES.get(name, name), f"{median} ({low} to {high})", ratio, *facts])
-    rows += [[NAMES.get(name, name), "failed", "", "", ""] for name in race.failed]
-    header = [title, unit, f"Time against {NAMES.get(first, first)}", "MB a process", "Collectives a step"]
+        ratio = "" if name == first else _times(race.ratio(name, first))
+        facts = _fact_cells(race.facts.get(name, [{}]))
+        rows.append([_NAMES.get(name, name), f"{median} ({low} to {high})", ratio, *facts])
+    rows += [[_NAMES.get(name, name), "failed", "", *_fact_cells([{}])] for name in race.failed]
+    header = [title, unit, f"Time against {_NAMES.get(first, first)}", *_FACT_COLUMNS]
     shown = [column for column in range(len(header)) if column < 3 or any(row[column] for row in rows)]
     return _table([header[column] for column in shown], [[row[column] for column in shown] for row in rows])
-
-
-def target_table(races: Mapping[str, Race]) -> str:
-    rows = [[verdict.work, verdict.target, verdict.measured, _word(verdict)] for verdict in judge(races)]
-    return _table(["Work", "Target", "Measured", "Verdict"], rows) if rows else ""
 
 
 def as_json(suite: Suite, races: Mapping[str, Race], missing: Mapping[str, str]) -> dict[str, Any]:
@@ -68,14 +64,24 @@ def as_json(suite: Suite, races: Mapping[str, Race], missing: Mapping[str, str])
             title: {**asdict(race), "median_seconds": {name: Spread.of(s).median for name, s in race.seconds.items()}}
             for title, race in races.items()
         },
-        "targets": [verdict._asdict() for verdict in judge(races)],
     }
 
 
-def _word(verdict: Verdict) -> str:
-    if verdict.met is None:
-        return "not run"
-    return ("met" if verdict.met else "**missed**") + (", within the spread" if verdict.narrowly else "")
+def _fact_cells(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Memory is the mean over the ranks, and collectives are the most of any. What was not measured stays empty."""
+    memory, state, collectives = (
+        [rank[fact] for rank in ranks if rank.get(fact) is not None]
+        for fact in ("memory_bytes", "optimizer_state_bytes", "collectives_per_step")
+    )
+    return [
+        f"{mean(memory) / 1e6:,.0f}" if memory else "",
+        _figure(mean(state) / 1e6) if state else "",
+        f"{round(max(collectives), 2):g}" if collectives else "",
+    ]
+
+
+def _times(ratio: Spread) -> str:
+    return f"{ratio.median:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
 
 
 def _figure(value: float) -> str:

@@ -20,18 +20,14 @@ from lightning_lockstep.experiments.benchmark.race import Race, run_races
 from lightning_lockstep.experiments.benchmark.training import PEERS, Training
 
 SIZES_BYTES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "64 MiB": 1 << 26}
-MANY_TENSORS = "2,000 small tensors"
-GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), MANY_TENSORS: ("tensors_200", "tensors_2000")}
-OVER_LOOPBACK = {workload: f"network, {workload}" for workload in ("small", "deep", "wide")}
-LOSSES = {name: f"loss, {name}" for name in ("small", "deep", "lenet", "lenet_three_terms", "transformer_padded")}
+_GROWTH = {"ten times the parameters": ("mlp", "mlp_10x"), "2,000 small tensors": ("tensors_200", "tensors_2000")}
 DELAY_MS = 5
 BETWEEN_HOSTS = f"two hosts {DELAY_MS} ms apart, small"
-DATA_CALLS = {
+_DATA_CALLS = {
     **{f"first step of {size:,} samples": (FirstStep, size) for size in (2_000_000, 20_000_000)},
     **{f"predict {size:,} samples with a DistributedSampler": (Predict, size) for size in (200_000, 2_000_000)},
     "195 MB of predictions": (HoldPredictions, 195_000_000),
 }
-PADDED_TEXT = "padded text"
 _PADDED_STEPS = 24
 _DIVIDED_RANKS = 512
 ALL_PEERS = (*PEERS, "gloo", "nccl", "mpi", "rebalance")
@@ -74,15 +70,15 @@ class Suite:
         yield "guards", self._close_race(entries)
 
     def losses(self) -> Races:
-        for workload, title in LOSSES.items():
+        for workload in ("small", "deep", "lenet", "lenet_three_terms", "transformer_padded"):
             entries = {
                 "by samples": self._training("lockstep", workload, records_losses=False),
                 "recorded": self._training("lockstep", workload),
             }
-            yield title, self._close_race(entries)
+            yield f"loss, {workload}", self._close_race(entries)
 
     def growth(self) -> Races:
-        for title, pair in GROWTH.items():
+        for title, pair in _GROWTH.items():
             peers = self._among("lockstep", "ddp")
             entries = {f"{peer} on {workload}": self._training(peer, workload) for peer in peers for workload in pair}
             yield title, self._race(entries, (self.rounds + 1) // 2)
@@ -103,8 +99,8 @@ class Suite:
         yield from zip((f"all-reduce, {size}" for size in SIZES_BYTES), races, strict=True)
 
     def network(self) -> Races:
-        for workload, title in OVER_LOOPBACK.items():
-            yield title, self._network_race(workload)
+        for workload in ("small", "deep", "wide"):
+            yield f"network, {workload}", self._network_race(workload)
         try:
             with two_hosts(DELAY_MS / 1e3) as hosts:
                 race = self._network_race("small", hosts)
@@ -113,7 +109,7 @@ class Suite:
         yield BETWEEN_HOSTS, race
 
     def data(self) -> Races:
-        for title, (calls, size) in DATA_CALLS.items():
+        for title, (calls, size) in _DATA_CALLS.items():
             peers = self._among("lockstep", "ddp")
             starters = {peer: self._forked(calls(peer, self.ranks, size), self.ranks) for peer in peers}
             yield title, run_races(starters, max(1, self.rounds // 2), self.turn_s)[0]
@@ -122,7 +118,7 @@ class Suite:
         peers = ["balanced", *self._among("lockstep", "ddp", "rebalance", "single")]
         processes = {peer: 1 if peer == "single" else self.ranks for peer in peers}
         starters = {peer: self._forked(PaddedText(peer, self.ranks, _PADDED_STEPS), processes[peer]) for peer in peers}
-        yield PADDED_TEXT, run_races(starters, self.rounds, self.turn_s)[0]
+        yield "padded text", run_races(starters, self.rounds, self.turn_s)[0]
         starters = {cost: self._forked(Dividing(cost, 1, _DIVIDED_RANKS), 1) for cost in ("padded", "sum")}
         yield f"dividing a batch for {_DIVIDED_RANKS} ranks", run_races(starters, self.rounds, self.turn_s)[0]
 
@@ -145,7 +141,7 @@ class Suite:
         return run_races(starters, rounds or self.rounds, self.turn_s)[0]
 
     def _close_race(self, entries: Mapping[str, Training]) -> Race:
-        """For a target of a few percent. Equal processes can differ by that much, so several sets of them run."""
+        """For a difference of a few percent. Equal processes can differ by that much, so several sets of them run."""
         starters = {name: self._forked(training, training.processes) for name, training in entries.items()}
         pooled = Race()
         for _ in range((self.rounds + 1) // 2):
