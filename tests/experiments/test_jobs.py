@@ -173,9 +173,8 @@ def test_validation_metrics_are_kept_and_do_not_stop_the_simulation(tmp_path):
 
 
 def test_an_own_class_may_take_text_where_its_default_is_a_number(tmp_path):
-    with pytest.warns(LockstepWarning, match="model.lr=auto is text, but .* suggests a number"):
-        result = run(tmp_path, f"model._target_={own.__name__}.ChoosesItsRate", OWN_DATA, "model.lr=auto")
-    assert result.train_loss > 0
+    result = run(tmp_path, f"model._target_={own.__name__}.ChoosesItsRate", OWN_DATA, "model.lr=auto")
+    assert result.train_loss > 0 and not result.notes
 
 
 def test_defaults_give_way_to_what_the_user_wrote(tmp_path):

@@ -36,7 +36,6 @@ class Job:
     folder: Path
     written: list[str] = field(default_factory=list)  # the keys that the user set, on the command line or in a file
     ignored: dict[str, str] = field(default_factory=dict)  # those of them that nothing reads, each with a note
-    notes: list[str] = field(default_factory=list)  # about settings that may be mistakes
 
     @classmethod
     def from_hydra(cls, config: DictConfig, hydra: Any, folder: Path) -> Self:
@@ -62,7 +61,7 @@ class Job:
         job._choose_batch_size(written)
         job._lift_default_epochs()
         job._check()
-        job.notes = keys.check_numbers(plain, job.written, locate)
+        keys.check_numbers(config, written)
         job.ignored = keys.without_effect(config, hydra, written)
         return job
 

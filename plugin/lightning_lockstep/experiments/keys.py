@@ -2,9 +2,7 @@
 
 import copy
 import difflib
-import inspect
 import re
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -21,7 +19,6 @@ _REQUIRED = (
     *("trainer", "hardware.accelerator", "comm_hook.hook"),
 )
 _READ = (*_ARGUMENTS, *_REQUIRED, "comm_hook.state", "monitor", "monitor_mode", "verify", "data_divides_batch")
-_NUMBER_WORDS = {"int", "float", "None", "NoneType", "Optional", "Union", "typing", "class"}
 
 
 def missing(config: dict[str, Any]) -> list[str]:
@@ -76,35 +73,14 @@ def without_effect(config: DictConfig, hydra: Any, written: dict[KeyPath, Settin
     return notes
 
 
-def check_numbers(config: dict[str, Any], written: Iterable[str], locate: Callable[[str, str], Any]) -> list[str]:
-    """Find text given for a numeric argument, which often passes the constructor and fails far from its key.
-
-    This raises for the classes of Lockstep and Lightning. Any other class may accept the text, whatever its signature
-    suggests, so for those it returns a note.
-    """
-    notes = []
-    for key in written:
-        *path, name = key.split(".")
-        node: Any = config
-        for part in path:
-            node = node.get(part) if isinstance(node, dict) else None
-        if not (isinstance(node, dict) and isinstance(node.get(name), str) and "_target_" in node):
-            continue
-        try:
-            parameter = inspect.signature(locate(node["_target_"], ".".join(path))).parameters.get(name)
-        except (TypeError, ValueError):  # it has no signature, or building it will report the error
-            continue
-        if parameter is not None and _takes_numbers_only(parameter):
-            if node["_target_"].startswith(("lightning_lockstep.", "lightning.")):
-                raise ConfigurationError(f"{key}={node[name]} cannot be used. Give a number.")
-            notes.append(f"{key}={node[name]} is text, but the signature of {node['_target_']} suggests a number.")
-    return notes
-
-
-def _takes_numbers_only(parameter: inspect.Parameter) -> bool:
-    if parameter.annotation is parameter.empty:
-        return type(parameter.default) in (int, float)
-    return set(re.findall(r"\w+", str(parameter.annotation))) <= _NUMBER_WORDS
+def check_numbers(config: DictConfig, written: dict[KeyPath, Setting]) -> None:
+    """Raise for text where our own file has a number. It often passes the constructor, and fails far from its key."""
+    for path, setting in written.items():
+        is_for_users_class = (*path[:-1], "_target_") in written
+        if path[0] in _ARGUMENTS and type(setting.shipped) in (int, float) and not is_for_users_class:
+            key = ".".join(path)
+            if isinstance(value := OmegaConf.select(config, key), str):
+                raise ConfigurationError(f"{key}={value} cannot be used. Give a number.")
 
 
 def _what_is_read(config: DictConfig) -> Any:

@@ -26,11 +26,15 @@ KeyPath = tuple[str, ...]
 
 
 class Setting(NamedTuple):
-    """A value as the user wrote it. `file` is None on the command line, and a higher `precedence` wins."""
+    """A value as the user wrote it. `file` is None on the command line, and a higher `precedence` wins.
+
+    `shipped` is the value that it replaces in one of our own files, if any.
+    """
 
     value: Any
     file: str | None
     precedence: int
+    shipped: Any
 
 
 def written_by_user(hydra: Any) -> dict[KeyPath, Setting]:
@@ -45,6 +49,7 @@ def written_by_user(hydra: Any) -> dict[KeyPath, Setting]:
         repository, hydra.job.config_name, overrides, prepend_hydra=True, skip_missing=True
     )
     written: dict[KeyPath, Setting] = {}
+    shipped: dict[KeyPath, Any] = {}
     for precedence, default in enumerate(composition.defaults):
         name = str(default.config_path)
         package = tuple(default.package.split(".")) if default.package else ()
@@ -55,18 +60,19 @@ def written_by_user(hydra: Any) -> dict[KeyPath, Setting]:
         assert loaded is not None
         values = dict(leaves(OmegaConf.to_container(loaded.config), package))
         if loaded.path == _SHIPPED:
+            shipped |= values
             written = {path: setting for path, setting in written.items() if path not in values}
             continue
         file = f"{name.removesuffix('.yaml')}.yaml"
         _check_package_line(file, default, loaded)
-        written |= {path: Setting(value, file, precedence) for path, value in values.items()}
+        written |= {path: Setting(value, file, precedence, shipped.get(path)) for path, value in values.items()}
     for override in composition.config_overrides:
         key = tuple(override.key_or_group.split("."))
         if override.is_delete():
             written = {path: setting for path, setting in written.items() if path[: len(key)] != key}
             continue
         for path, value in leaves(override.value(), key):
-            written[path] = Setting(value, None, len(composition.defaults))
+            written[path] = Setting(value, None, len(composition.defaults), shipped.get(path))
     return {path: setting for path, setting in written.items() if path[0] not in ("hydra", "defaults")}
 
 

@@ -44,7 +44,7 @@ _FEW_STEPS = {**SHORT_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batche
 def train(job: Job, tests: bool = True) -> Result:
     """Fit, then test if there is something to test with. Every rank runs this, and rank 0's result counts."""
     result = job.blank_result()
-    result.notes = [*job.notes, *_unused_settings(job)]
+    result.notes = _unused_settings(job)
     for note in result.notes:
         warnings.warn(note, LockstepWarning, stacklevel=1)
     data = build_data(job, batch_size_for_data(job))
