@@ -1,17 +1,15 @@
 """Clean interpreters that run functions for the caller, each time on a new copy of one object."""
 
+import multiprocessing
 import os
-import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import recv_handle, send_handle
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 import torch
 
@@ -20,6 +18,7 @@ from lightning_lockstep.comm import objects
 from lightning_lockstep.job import processes
 from lightning_lockstep.launch import fresh
 from lightning_lockstep.launch.fresh import payload
+from lightning_lockstep.launch.fresh.memory import anonymous_file
 from lightning_lockstep.launch.fresh.process import RankProcess
 
 S = TypeVar("S")
@@ -33,21 +32,20 @@ _FRAMES_SHOWN = 20
 class Pool(Generic[S]):
     """The processes start when they are first needed. What they print is kept from the caller's screen."""
 
-    def __init__(self, descriptors: list[int], folder: Path) -> None:
-        self._descriptors, self._folder = descriptors, folder
+    def __init__(self, subject_files: list[int]) -> None:
+        self._subject_files = subject_files
         self._processes: list[RankProcess] = []
         self._connections: list[Connection] = []
+        self._logs: list[IO[bytes]] = []
 
     def run(self, functions: Sequence[Callable[[S], T]]) -> list[T]:
         """Call each function in a process of its own, all at once. If one fails, all end and this raises."""
         try:
-            self._grow(len(functions))
-            for index, function in enumerate(functions):
-                connection = self._connections[index]
+            while len(self._processes) < len(functions):
+                self._add_process()
+            for connection, function in zip(self._connections, functions, strict=False):
                 with suppress(OSError):  # it has died, which `_collect` reports
-                    connection.send_bytes(objects.pack((function, len(self._descriptors))))
-                    for descriptor in self._descriptors:
-                        send_handle(connection, descriptor, self._processes[index].pid)
+                    connection.send_bytes(objects.pack(function))
             return self._collect(len(functions))
         except BaseException:
             self.close()
@@ -57,26 +55,23 @@ class Pool(Generic[S]):
         processes.end_children(self._processes, 0)
         for connection in self._connections:
             connection.close()
-        self._processes, self._connections = [], []
+        for log in self._logs:
+            log.close()
+        self._processes, self._connections, self._logs = [], [], []
 
-    def _grow(self, size: int) -> None:
-        with ExitStack() as stack:
-            listeners = {}
-            for index in range(len(self._processes), size):
-                address = self._folder / f"socket_{index}"
-                listeners[index] = stack.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
-                stack.callback(address.unlink)
-                work = partial(_serve, address, self._log(index))
-                self._processes += fresh.start_ranks(
-                    work, [{}], threads=torch.get_num_threads(), roots={}, log_dir=None
-                )
-            for index, listener in listeners.items():
-                while not wait([listener], _POLL_S):
-                    if self._processes[index].poll() is not None:
-                        raise self._death(index)
-                accepted = listener.accept()[0]
-                accepted.setblocking(True)  # whatever the caller's `socket.setdefaulttimeout` says
-                self._connections.append(Connection(accepted.detach()))
+    def _add_process(self) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        self._connections.append(ours)
+        self._logs.append(anonymous_file())
+        with theirs:
+            self._processes += fresh.start_ranks(
+                _serve,
+                [{}],
+                threads=torch.get_num_threads(),
+                roots={},
+                log_dir=None,
+                descriptors=[theirs.fileno(), self._logs[-1].fileno(), *self._subject_files],
+            )
 
     def _collect(self, count: int) -> list[Any]:
         results: dict[int, Any] = {}
@@ -103,22 +98,20 @@ class Pool(Generic[S]):
             raise secondhand_error
         return [results[index] for index in range(count)]
 
-    def _log(self, index: int) -> Path:
-        return self._folder / f"process_{index}.log"
-
     def _death(self, index: int) -> errors.RankFailedError:
-        process, log = self._processes[index], self._log(index)
+        process, log = self._processes[index], self._logs[index]
         processes.end_children([process], 1)
-        output = log.read_text(errors="replace")[-2000:] if log.exists() else ""
+        log.seek(0)
+        output = log.read().decode(errors="replace")[-2000:]
         return errors.RankFailedError(f"Process {index} ended with code {process.poll()}. It printed:\n{output}")
 
 
 @contextmanager
-def pool_for(subject: S, roots: dict[str, object], folder: Path) -> Iterator[Pool[S]]:
-    """Each copy of `subject` comes with the caller's present settings and random state. `folder` must be private."""
+def pool_for(subject: S, roots: dict[str, object]) -> Iterator[Pool[S]]:
+    """Each copy of `subject` comes with the caller's present settings and random state."""
     fresh.warm_up()
     with payload.pack(partial(_itself, subject), roots, None) as descriptors:
-        pool = Pool[S](descriptors, folder)
+        pool = Pool[S](descriptors)
         try:
             yield pool
         finally:
@@ -130,18 +123,14 @@ def _itself(subject: S) -> S:
     return subject
 
 
-def _serve(address: Path, log: Path) -> None:
-    with open(log, "w") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    client = socket.socket(socket.AF_UNIX)
-    client.connect(str(address))
-    with Connection(client.detach()) as connection, suppress(EOFError):
+def _serve(socket: int, log: int, *subject_files: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    with Connection(socket) as connection, suppress(EOFError):
         while True:
-            function, count = objects.unpack(connection.recv_bytes())
-            descriptors = [recv_handle(connection) for _ in range(count)]
+            function = objects.unpack(connection.recv_bytes())
             try:
-                answer = objects.pack((function(payload.unpack(descriptors, None)()), None))
+                answer = objects.pack((function(payload.unpack(list(subject_files), None)()), None))
             except Exception as error:
                 answer = objects.pack((None, _portable(error)))
             connection.send_bytes(answer)

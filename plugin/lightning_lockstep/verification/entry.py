@@ -67,7 +67,7 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as name:
         data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
         inputs = Inputs(module, **data, steps=steps, strategy=strategy, arguments=arguments, folder=Path(name))
-        with pool_for(inputs, {"module": module, **data, **arguments, "strategy": strategy}, inputs.folder) as pool:
+        with pool_for(inputs, {"module": module, **data, **arguments, "strategy": strategy}) as pool:
             size = arguments["devices"]
             if type(size) is not int or size < 1 or strategy.parallel_devices:
                 (size,) = pool.run([fits.count_devices])

@@ -170,7 +170,7 @@ class _ForkServer:
         return None
 
 
-def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> None:
+def _become_rank(request_file: int, stdout: int, stderr: int, *descriptors: int) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -185,7 +185,7 @@ def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> 
 
     from lightning_lockstep.launch.fresh.rank import run
 
-    run(request, list(payload))
+    run(request, list(descriptors))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import importlib
 import io
 import marshal
 import mmap
-import os
 import pickle
 import sys
 import types
@@ -32,7 +31,7 @@ from lightning_lockstep.launch.fresh.unpicklable import Unpicklable, find_unpick
 
 
 @contextmanager
-def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
+def pack(work: Callable[..., object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
     """Pickle `work` once for all ranks. Yields the descriptors of the pickle and of the files that hold its blocks.
 
     What cannot be pickled is left out if rank 0 may well be alone in using it. Otherwise this raises
@@ -69,7 +68,7 @@ def _leave_out_or_raise(error: Exception, roots: dict[str, object], left_out: di
         raise ConfigurationError(f"The caller's settings cannot be pickled for the other ranks: {error}") from error
 
 
-def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
+def unpack(descriptors: list[int], log: Path | None) -> Callable[..., object]:
     """Give this rank's process the caller's state, and return the work."""
     # Every rank has the same open file and so the same position in it. A map has a position of its own.
     with mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ) as file:
@@ -78,8 +77,6 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
         with warnings.catch_warnings(action="ignore"):  # the caller has shown the same warnings already
             work, state, logs = unpickler.load()
         bind_to_main(unpickler.load())
-    for descriptor in descriptors:
-        os.close(descriptor)
     # Last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
     logs.restore(log)
     state.restore()

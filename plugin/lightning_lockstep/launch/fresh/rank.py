@@ -25,7 +25,11 @@ def run(request: dict[str, Any], descriptors: list[int]) -> NoReturn:
     code = 1
     try:
         _prepare(request)
-        unpack(descriptors, request["log"])()
+        count = request["payload_files"]
+        work = unpack(descriptors[:count], request["log"])
+        for descriptor in descriptors[:count]:
+            os.close(descriptor)
+        work(*descriptors[count:])
         code = 0
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):

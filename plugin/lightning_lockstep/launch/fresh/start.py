@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lightning_lockstep.errors import ConfigurationError
@@ -19,14 +19,18 @@ _interpreter: WarmInterpreter | None = None
 
 
 def start_ranks(
-    work: Callable[[], object],
+    work: Callable[..., object],
     environments: list[dict[str, str]],
     *,
     threads: int,
     roots: dict[str, object],
     log_dir: Path | None,
+    descriptors: Sequence[int] = (),
 ) -> list[RankProcess]:
-    """Run `work()` once in a clean interpreter for each environment, whose variables are added to the caller's.
+    """Run `work` once in a clean interpreter for each environment, whose variables are added to the caller's.
+
+    Its arguments are the rank's own copies of `descriptors`. One end of a socket pair, passed in this way, makes a
+    connection that no other process can reach.
 
     A rank exits with 0, or with 1 after printing its traceback, and dies with the calling process. What it prints goes
     to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. The path to something unpicklable
@@ -51,8 +55,9 @@ def start_ranks(
                         "cores": os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
                         "threads": threads,
                         "log": log_dir and log_dir.absolute() / f"rank_{name}.log",
+                        "payload_files": len(payload),
                     }
-                    ranks.append(interpreter.fork(request, payload))
+                    ranks.append(interpreter.fork(request, [*payload, *descriptors]))
         except BaseException:
             for rank in ranks:
                 rank.kill()

@@ -60,7 +60,7 @@ class WarmInterpreter:
         with self._ask(interpreter.CHECK, []) as connection:
             return bool(self._answer(connection))
 
-    def fork(self, request: dict[str, Any], payload: list[int]) -> RankProcess:
+    def fork(self, request: dict[str, Any], descriptors: list[int]) -> RankProcess:
         """Start one rank."""
         with ExitStack() as theirs, ExitStack() as ours:
             request_file = theirs.enter_context(anonymous_file())
@@ -78,7 +78,8 @@ class WarmInterpreter:
                 theirs.callback(os.close, writer)
                 relays.append(Relay(reader, stream, log_file))
                 writers.append(writer)
-            connection = ours.enter_context(self._ask(interpreter.FORK, [request_file.fileno(), *writers, *payload]))
+            sent = [request_file.fileno(), *writers, *descriptors]
+            connection = ours.enter_context(self._ask(interpreter.FORK, sent))
             return RankProcess(self._answer(connection), connection, relays, ours.pop_all())
 
     def retire(self) -> None:
