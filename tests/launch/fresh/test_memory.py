@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import threading
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh import memory
 from lightning_lockstep.launch.fresh.mapped_files import MappedFiles
 
@@ -149,3 +151,14 @@ def test_a_map_of_a_file_that_was_replaced_is_copied(in_rank, tmp_path):
     path.unlink()
     np.save(path, np.zeros(100_000))
     assert in_rank(lambda: float(data.sum())) == 100_000
+
+
+@on_linux
+def test_a_file_that_is_replaced_before_a_rank_opens_it_is_refused(tmp_path):
+    np.save(path := tmp_path / "data.npy", np.ones(100_000))
+    with memory.BlockWriter() as blocks:
+        block = _add(blocks, np.load(path, mmap_mode="r+"))
+        path.unlink()
+        np.save(path, np.zeros(100_000))
+        with pytest.raises(LockstepError, match=r"data\.npy was replaced"):
+            memory.BlockReader(blocks.descriptors).map(*astuple(block))

@@ -13,6 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from typing import IO, Any, Self
 
+from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh.mapped_files import MappedFiles
 
 _OWN_FILE_FROM_BYTES = 32 << 20
@@ -29,6 +30,7 @@ class Block:
     offset: int
     size_bytes: int
     write_through: bool = False
+    inode: int | None = None  # that of the file which had the path
 
 
 def anonymous_file() -> IO[bytes]:
@@ -69,7 +71,7 @@ class BlockWriter:
         if region is None or (will_change and region.shared):
             return None
         offset = region.offset + address - region.start
-        return Block(region.path, offset, size_bytes, region.shared and region.writable)
+        return Block(region.path, offset, size_bytes, region.shared and region.writable, region.inode)
 
     def _copied(self, address: int, size_bytes: int) -> Block:
         """A large copy has a file to itself, so that its memory is freed when the ranks drop it."""
@@ -96,7 +98,7 @@ class BlockReader:
         self._descriptors = descriptors
         self._maps: dict[tuple[int | str, bool], mmap.mmap] = {}
 
-    def map(self, file: int | str, offset: int, size_bytes: int, write_through: bool) -> memoryview:
+    def map(self, file: int | str, offset: int, size_bytes: int, write_through: bool, inode: int | None) -> memoryview:
         key = file, write_through
         if key not in self._maps:
             flags = mmap.MAP_SHARED if write_through else mmap.MAP_PRIVATE | _MAP_NORESERVE
@@ -104,5 +106,7 @@ class BlockReader:
                 self._maps[key] = mmap.mmap(self._descriptors[file], 0, flags)
             else:
                 with open(file, "r+b" if write_through else "rb") as opened:
+                    if os.fstat(opened.fileno()).st_ino != inode:
+                        raise LockstepError(f"{file} was replaced while the ranks started. Load it again.")
                     self._maps[key] = mmap.mmap(opened.fileno(), 0, flags)
         return memoryview(self._maps[key])[offset : offset + size_bytes]

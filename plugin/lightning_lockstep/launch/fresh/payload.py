@@ -103,7 +103,7 @@ class _PayloadPickler(cloudpickle.Pickler):
         elif _is_module_with_own_class(obj):
             return importlib.import_module, (obj.__name__,)
         elif type(obj) is Block:
-            return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
+            return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through, obj.inode)
         elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj) or compiled.reduce(obj)) is not None:
             return reduced
         elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
