@@ -129,6 +129,15 @@ def test_an_edit_before_the_first_call_is_reported_at_every_call(in_rank, tmp_pa
     del sys.modules[source.stem]
 
 
+def test_a_module_from_outside_the_path_keeps_its_name(in_rank, tmp_path, monkeypatch):
+    (tmp_path / "from_a_hub.py").write_text("class Sample:\n    pass\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        module = importlib.import_module("from_a_hub")
+    assert type(in_rank(module.Sample)) is module.Sample
+    del sys.modules["from_a_hub"]
+
+
 def test_a_setting_that_is_neither_on_nor_off_is_refused(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_WARM", "maybe")
     with pytest.raises(ConfigurationError, match="LOCKSTEP_WARM='maybe'"):

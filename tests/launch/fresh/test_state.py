@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 import warnings
+from logging.handlers import BufferingHandler, RotatingFileHandler
 
 import numpy as np
 import pytest
@@ -97,6 +98,19 @@ def test_a_ranks_records_go_once_to_its_own_log_in_the_job_folder(in_rank, tmp_p
     handlers[0].close()
     assert (tmp_path / "rank_1.log").read_text() == "<kept>\n"
     assert (tmp_path / "app.log").read_text() == ""
+
+
+def test_records_reach_the_callers_file_and_are_printed_in_place_of_other_handlers(in_rank, tmp_path, capsys):
+    logger = logging.getLogger("fresh.own")
+    logger.handlers = [RotatingFileHandler(tmp_path / "own.log"), BufferingHandler(9), logging.NullHandler()]
+    logger.handlers[0].addFilter(lambda record: record.msg != "printed")
+    logger.addFilter(lambda record: record.msg != "dropped")
+    logger.setLevel(logging.INFO)
+    in_rank(lambda: [logger.info(text) for text in ("both", "printed", "dropped")])
+    while logger.handlers:
+        logger.handlers.pop().close()
+    assert (tmp_path / "own.log").read_text() == "both\n"
+    assert capsys.readouterr().err == "both\nprinted\n"
 
 
 def test_warning_filters_apply_without_importing_their_categories(in_rank):

@@ -3,8 +3,14 @@
 It is run by path and imports nothing else ahead of time, not even this package, so no rank sees an old copy of an
 edited module. It starts no thread and computes nothing, which is what makes forking it safe.
 
-`multiprocessing`'s fork server cannot take its place. That one dies of the SIGTERM that a scheduler sends to a whole
-job, leaves the children of a killed rank running, and is shared with the user's DataLoaders.
+A private instance of `multiprocessing.forkserver.ForkServer` cannot take its place. Tried on Python 3.11.2, it:
+
+- preloaded from the working folder, where another user may have put a `torch.py`, and not from the caller's `sys.path`;
+- started a resource tracker that outlived it, so `LOCKSTEP_WARM=0` would leave a process behind;
+- could not make its socket under a TMPDIR of over 75 characters, and left the socket there when the caller was killed;
+- fixed the caller's start method, after which `multiprocessing.set_start_method` raises.
+
+All of that happens in `ensure_running`, which takes no arguments. This server is reached through a socket pair only.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""The caller's logging configuration and warning filters, rebuilt in a rank."""
+"""The caller's logging levels, filters and warning filters, set again in a rank.
+
+Levels and filters alone do not suffice: a rank without handlers drops all below WARNING, and its `rank_N.log` stayed
+empty. So a plain handler writes to each file and stream that the caller logs to. No handler is copied.
+"""
 
 import io
 import logging
@@ -16,30 +20,22 @@ import cloudpickle
 
 
 @dataclass
-class _Handler:
-    """Handlers hold locks and streams, so they travel as a description. `target` is a stream's name or a path."""
+class _Output:
+    """Where one of the caller's handlers writes, and what. `target` is "stdout", "stderr" or a file."""
 
+    target: str | Path
     level: int
     formatter: logging.Formatter | None
     filters: list[Any]
-    target: str | Path | None = None
-    in_job_folder: bool = False
-    custom: tuple[type[logging.Handler], dict[str, Any]] | None = None
+    in_job_folder: bool
 
-    def build(self, log: Path | None) -> logging.Handler:
+    def open(self, log: Path | None) -> logging.Handler:
         handler: logging.Handler
-        if self.custom is not None:
-            kind, attributes = self.custom
-            handler = kind.__new__(kind)
-            logging.Handler.__init__(handler)
-            vars(handler).update(attributes)
-        elif isinstance(self.target, Path):
+        if isinstance(self.target, Path):
             # The file belongs to the caller, so a rank only appends to it and never rotates it.
             handler = logging.FileHandler(log if self.in_job_folder and log else self.target, "a", "utf-8", delay=True)
-        elif self.target is not None:
-            handler = logging.StreamHandler(getattr(sys, self.target))
         else:
-            handler = logging.NullHandler()
+            handler = logging.StreamHandler(getattr(sys, self.target))
         handler.setLevel(self.level)
         handler.setFormatter(self.formatter)
         handler.filters = self.filters
@@ -52,7 +48,7 @@ class _Logger:
     propagate: bool
     disabled: bool
     filters: list[Any]
-    handlers: list[_Handler] | None
+    outputs: list[_Output] | None
 
 
 @dataclass
@@ -86,9 +82,9 @@ class LogSettings:
         for name, described in self.loggers.items():
             logger = logging.getLogger(name)
             logger.level, logger.propagate, logger.disabled = described.level, described.propagate, described.disabled
-            if described.handlers is not None:
+            if described.outputs is not None:
                 logger.filters = described.filters
-                logger.handlers = [handler.build(log) for handler in described.handlers]
+                logger.handlers = [output.open(log) for output in described.outputs]
         logging.disable(self.disabled_up_to)  # this also empties the loggers' caches of levels
         logging.captureWarnings(self.captures_warnings)
         warnings.resetwarnings()
@@ -109,30 +105,28 @@ def _filters_for_shown_warnings() -> Iterator[tuple[Any, ...]]:
 def _describe(logger: logging.Logger, log_dir: Path | None) -> _Logger:
     if logger.name.partition(".")[0] == "torch":  # torch sets up its own handlers when it is imported
         return _Logger(logger.level, logger.propagate, logger.disabled, [], None)
-    handlers = [_describe_handler(handler, log_dir) for handler in logger.handlers]
+    outputs = [_output_of(handler, log_dir) for handler in logger.handlers]
     # The rank's log gets all that the rank prints, so what reaches the console is in it already.
-    printed = [handler.level for handler in handlers if isinstance(handler.target, str) and not handler.filters]
-    handlers = [h for h in handlers if not (h.in_job_folder and any(level <= h.level for level in printed))]
-    return _Logger(logger.level, logger.propagate, logger.disabled, list(filter(_pickles, logger.filters)), handlers)
+    printed = [output.level for output in outputs if isinstance(output.target, str) and not output.filters]
+    outputs = [each for each in outputs if not (each.in_job_folder and any(level <= each.level for level in printed))]
+    return _Logger(logger.level, logger.propagate, logger.disabled, list(filter(_pickles, logger.filters)), outputs)
 
 
-def _describe_handler(handler: logging.Handler, log_dir: Path | None) -> _Handler:
+def _output_of(handler: logging.Handler, log_dir: Path | None) -> _Output:
+    """What any other kind of handler would get is printed, so that it is not lost."""
     stream = getattr(handler, "stream", None)
-    path = getattr(handler, "baseFilename", None)
-    if isinstance(handler, logging.NullHandler) or isinstance(stream, io.StringIO) or path == os.devnull:
-        return _Handler(handler.level, None, [])
-    formatter = handler.formatter if _pickles(handler.formatter) else None
-    described = _Handler(handler.level, formatter, list(filter(_pickles, handler.filters)))
-    attributes = {name: value for name, value in vars(handler).items() if name != "lock"}
-    if path is not None:
-        described.target = Path(path)
-        described.in_job_folder = log_dir is not None and Path(path).resolve().parent == Path(log_dir).resolve()
-    elif type(handler) is not logging.StreamHandler and _pickles((type(handler), attributes)):
-        described.custom = type(handler), attributes
-    else:
-        # A handler that cannot be rebuilt ends up here too, so that its records are printed and not lost.
-        described.target = "stdout" if stream in (sys.stdout, sys.__stdout__) else "stderr"
-    return described
+    target: str | Path = "stdout" if stream in (sys.stdout, sys.__stdout__) else "stderr"
+    if isinstance(handler, logging.FileHandler):
+        target = Path(handler.baseFilename)
+    elif isinstance(handler, logging.NullHandler) or isinstance(stream, io.StringIO):
+        target = Path(os.devnull)
+    return _Output(
+        target=target,
+        level=handler.level,
+        formatter=handler.formatter if _pickles(handler.formatter) else None,
+        filters=list(filter(_pickles, handler.filters)),
+        in_job_folder=isinstance(target, Path) and log_dir is not None and target.resolve().parent == log_dir.resolve(),
+    )
 
 
 def _pickles(value: object) -> bool:

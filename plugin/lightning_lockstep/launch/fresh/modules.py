@@ -1,7 +1,11 @@
 """Making the caller's code findable in a rank: its `__main__`, its cells' source, and modules loaded by path.
 
-An edit to a module is noticed by its file's time, so even one to a comment counts. Where Python writes no .pyc files,
-an edit made before the first call is missed.
+`cloudpickle.register_pickle_by_value` cannot take the place of importing. With a module sent in that way from outside
+`sys.path`, as `torch.hub` loads them, the receiver could not pickle its objects, nor unpickle those that plain `pickle`
+had sent, nor import it inside a function. So ranks import from disk, and the caller warns of edits that it has missed.
+
+An edit is noticed by the file's time, so even one to a comment counts. Only a .pyc file tells of one that was made
+before the first call, and where Python writes none, that edit is missed.
 """
 
 import importlib.util
