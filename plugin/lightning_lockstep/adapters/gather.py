@@ -1,12 +1,11 @@
 """`lightning_lockstep.gather`, which has no argument to tell it who is running."""
 
-import sys
-import traceback
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep import callers
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.collectives.gather import innermost_gatherer
 from lightning_lockstep.errors import ConfigurationError, LockstepError
@@ -53,8 +52,8 @@ def gather(x: T, *, dataloader_idx: int | None = None) -> T:
 
 def _running_trainer() -> Any:
     """The innermost Trainer on this thread's stack. A hook may run a Trainer of its own, on one device."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_qualname == "Trainer._run" and is_lightnings(frame.f_globals["__name__"]):
+    for frame in callers.frames():
+        if frame.f_code.co_qualname == "Trainer._run" and is_lightnings(callers.module_of(frame)):
             return frame.f_locals["self"]
     return None
 

@@ -1,14 +1,13 @@
 """Whether the other ranks are there for a collective, which a script may also ask for between Trainer calls."""
 
 import pickle
-import sys
-import traceback
 import weakref
 from typing import Any, TypeVar, cast
 
 import cloudpickle
 import torch.distributed as dist
 
+from lightning_lockstep import callers
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.collectives.outputs import Outputs
 from lightning_lockstep.collectives.user_calls import UserCollectives
@@ -121,5 +120,4 @@ class Peers:
 
 def _called_by_lightning() -> bool:
     """Whether the nearest caller outside this package is Lightning, rather than the user's code."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return is_lightnings(next((name for name in names if not name.startswith("lightning_lockstep.")), ""))
+    return is_lightnings(callers.module_of(callers.nearest_caller()))

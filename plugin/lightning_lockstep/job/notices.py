@@ -1,8 +1,8 @@
 """Telling the user something once, rather than once a rank and step."""
 
-import sys
 import warnings
 
+from lightning_lockstep import callers
 from lightning_lockstep.errors import LockstepWarning
 
 
@@ -10,9 +10,8 @@ def warn(rank: int, message: str) -> None:
     """Warn of something that all ranks have found out together. Only rank 0 shows the warning."""
     if rank == 0:
         # Lightning prints a warning without its category if the path that it points to contains "lightning".
-        frame, level = sys._getframe(), 1
-        while frame.f_back is not None and "lightning" in frame.f_code.co_filename:
-            frame, level = frame.f_back, level + 1
+        paths = [frame.f_code.co_filename for frame in callers.frames()]
+        level = next((level for level, path in enumerate(paths, 1) if "lightning" not in path), len(paths))
         warnings.warn(message, LockstepWarning, stacklevel=level)
 
 

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,8 @@ from multiprocessing import context, resource_tracker
 from multiprocessing.process import BaseProcess
 
 import psutil
+
+from lightning_lockstep import callers
 
 CAN_IGNORE_SIGTERM = hasattr(signal, "sigtimedwait")  # macOS lacks it
 
@@ -61,10 +62,8 @@ def loader_workers() -> set[BaseProcess]:
 
 def guard_forked_worker(rank_pid: int) -> None:
     """Call it in every new fork of a rank. Those that are no DataLoader workers are left alone."""
-    frame = sys._getframe()
-    while frame.f_back and not frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
-        frame = frame.f_back
-    if frame.f_back and CAN_IGNORE_SIGTERM:
+    functions = (frame.f_code.co_qualname for frame in callers.frames())
+    if CAN_IGNORE_SIGTERM and any(name.endswith("MultiProcessingDataLoaderIter.__init__") for name in functions):
         signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals)
         _follow(rank_pid)
 

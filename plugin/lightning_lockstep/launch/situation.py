@@ -4,9 +4,10 @@ import multiprocessing.process
 import os
 import sys
 import threading
-import traceback
 from pathlib import Path
 from typing import Any
+
+from lightning_lockstep import callers
 
 # Programs that run the user's code among much else, which a second run would repeat.
 _HOSTS = {"_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"}
@@ -25,11 +26,9 @@ def is_plain_script() -> bool:
         return False
     if (hydra := hydra_settings()) and hydra.mode and hydra.mode.name == "MULTIRUN":
         return False
-    callers = (
-        str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__"))
-        for frame, _ in traceback.walk_stack(None)
-    )
-    return not any(name.partition(".")[0] in _HOSTS for name in callers)
+    # A host that runs by `python -m` has the module name `__main__`, and only its `__package__` tells.
+    names = (str(frame.f_globals.get("__package__") or callers.module_of(frame)) for frame in callers.frames())
+    return not any(name.partition(".")[0] in _HOSTS for name in names)
 
 
 def main_module() -> str | None:

@@ -4,16 +4,15 @@ A term is what a reduction of a tensor to one number adds to the loss. If it is 
 batch is a combination of its values for the parts, with factors that do not depend on the weights.
 """
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from lightning_lockstep import callers
 from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.verification.conditions import CallSite, Conditions, LossTerm, with_constant_draw
@@ -46,7 +45,7 @@ class StepMode(TorchFunctionMode):
             return result
         if not any(each.requires_grad and each.numel() > 1 for each in tensors_in((args, kwargs))):
             return result
-        site = _site(sys._getframe(1))
+        site = _site()
         term = LossTerm(site, self._turns[site])
         self._turns[site] += 1
         self._reductions[result.grad_fn] = term, result.detach().clone()
@@ -74,16 +73,15 @@ class StepMode(TorchFunctionMode):
         return values
 
 
-def _site(frame: FrameType | None) -> CallSite:
+def _site() -> CallSite:
     """The frames from the call up to `training_step`, without torch's and ours."""
     site = []
-    while frame is not None:
-        name = frame.f_globals.get("__name__", "")
+    for frame in callers.frames():
+        name = callers.module_of(frame)
         if is_lightnings(name) and ".strategies." in name:
             break
-        if name.partition(".")[0] not in ("torch", "lightning_lockstep"):
+        if callers.package_of(frame) not in ("torch", "lightning_lockstep"):
             site.append((frame.f_code.co_filename, frame.f_lineno, frame.f_lasti))
-        frame = frame.f_back
     return tuple(site)
 
 

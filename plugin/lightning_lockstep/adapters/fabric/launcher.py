@@ -1,11 +1,10 @@
 """`fabric.launch`, with a function or without."""
 
-import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lightning_lockstep import callers
 from lightning_lockstep.adapters.launching import LaunchedCall, Launcher, is_within_call, only_call
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.errors import ConfigurationError, LockstepError
@@ -43,7 +42,7 @@ class FabricLauncher(Launcher):
 def calling_fabric(strategy: object) -> Any:
     """The Fabric whose method is on the stack. It gives its strategy no reference to itself."""
     kind = namespace_of(strategy).fabric.Fabric
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in callers.frames():
         if isinstance(fabric := frame.f_locals.get("self"), kind) and fabric.strategy is strategy:
             return fabric
     raise LockstepError("This strategy is set up by `Fabric(strategy=...).launch()`, and cannot be used by itself.")

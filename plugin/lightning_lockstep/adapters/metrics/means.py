@@ -5,7 +5,6 @@ rank then puts its share of the result in the place of what it had added. A `com
 same to the states that it gathers.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.wrappers import Running
 
+from lightning_lockstep import callers
 from lightning_lockstep.adapters.metrics.mean_updates import Update, UpdateName, fields_of
 from lightning_lockstep.adapters.metrics.registry import unwrap_methods, wrap_method
 from lightning_lockstep.adapters.metrics.stand_ins import SetAside
@@ -33,8 +33,6 @@ from lightning_lockstep.metrics.metric_states import MetricState
 
 if TYPE_CHECKING:
     from lightning_lockstep.adapters.metrics.run import RunMetrics
-
-_LIBRARIES = ("lightning_lockstep", "torchmetrics", "torch", "copy")
 
 
 class HeldUpdate(NamedTuple):
@@ -237,7 +235,5 @@ class MeanMetrics:
 
 
 def _users_line() -> str:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
+    frame = callers.nearest_caller("torchmetrics", "torch", "copy")
+    return f"{callers.module_of(frame)}:{frame.f_lineno}"

@@ -1,0 +1,33 @@
+"""Finding a caller on this thread's stack."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def frames() -> Iterator[FrameType]:
+    """The frame of the function that calls this, and then those of its callers."""
+    return _outwards(sys._getframe(1))
+
+
+def nearest_caller(*skipped_packages: str) -> FrameType:
+    """The innermost frame outside Lockstep and the packages named. If there is none, the outermost frame."""
+    for frame in frames():
+        if package_of(frame) not in ("lightning_lockstep", *skipped_packages):
+            break
+    return frame
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def package_of(frame: FrameType) -> str:
+    """The top-level package of the frame's module."""
+    return module_of(frame).partition(".")[0]
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
