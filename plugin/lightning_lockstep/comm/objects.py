@@ -1,11 +1,13 @@
 """Pickling of users' objects (batches, predictions, metric states) on their way to another rank."""
 
+import copyreg
 import io
 import pickle
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 _SHARED_FROM_BYTES = 1 << 12
 
@@ -23,6 +25,13 @@ unpack = pickle.loads
 def tensor_bytes(tensor: torch.Tensor) -> bytearray:
     """A copy of a CPU tensor's elements, in row-major order."""
     return bytearray(_memory(tensor))
+
+
+def reduce_parametrized(value: Any) -> tuple[Any, ...] | None:
+    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send it."""
+    if not (isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value)):
+        return None
+    return copyreg.__newobj__, (type(value),), super(type(value), value).__getstate__()  # type: ignore
 
 
 class _Pickler(cloudpickle.Pickler):

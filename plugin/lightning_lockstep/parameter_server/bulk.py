@@ -1,6 +1,5 @@
 """Moving values that hold whole tables between processes, so that neither side needs room for a second copy."""
 
-import copyreg
 import io
 import math
 from typing import Any, NamedTuple
@@ -8,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed import rpc
-from torch.nn.utils import parametrize
 
+from lightning_lockstep.comm.objects import reduce_parametrized
 from lightning_lockstep.parameter_server import mapped, stream
 from lightning_lockstep.parameter_server.pickling import SkeletonPickler, SkeletonUnpickler
 
@@ -67,6 +66,4 @@ def _entry(tensor: Tensor) -> _Entry:
 
 class _BulkPickler(SkeletonPickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these
-            return copyreg.__newobj__, (type(value),), super(type(value), value).__getstate__()  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+        return reduce_parametrized(value) or super().reducer_override(value)

@@ -1,4 +1,7 @@
-"""Pickling tensors and numpy arrays by the memory that they view, so that views and ties stay what they are."""
+"""Pickling tensors and numpy arrays by the memory that they view, so that views and ties stay what they are.
+
+`comm.objects` cannot serve here. It sends each tensor's own elements, detached, which unties a model's weights.
+"""
 
 import ctypes
 from functools import partial

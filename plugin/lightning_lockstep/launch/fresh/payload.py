@@ -1,6 +1,5 @@
 """What a rank is sent: the work and the caller's state in one pickle, with large buffers in files beside it."""
 
-import copyreg
 import importlib
 import io
 import marshal
@@ -17,8 +16,8 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
-from torch.nn.utils import parametrize
 
+from lightning_lockstep.comm.objects import reduce_parametrized
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.fresh import arrays, compiled
@@ -109,19 +108,12 @@ class _PayloadPickler(cloudpickle.Pickler):
         elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
             return _load_script, (obj.save_to_buffer(),)
         elif issubclass(type(obj), torch.nn.Module):
-            return compiled.with_compiled_call(obj, _reduce_parametrized(obj)) or NotImplemented
+            return compiled.with_compiled_call(obj, reduce_parametrized(obj)) or NotImplemented
         elif type(obj).__module__ == "tqdm.utils":  # its wrappers of streams pickle, and then cannot be unpickled
             raise TypeError("a progress bar holds this process's stream")
         elif obj is sys.stdout or obj is sys.stderr:
             return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
         return super().reducer_override(obj)
-
-
-def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
-    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send it."""
-    if not parametrize.is_parametrized(module):
-        return None
-    return copyreg.__newobj__, (type(module),), super(type(module), module).__getstate__()  # type: ignore
 
 
 def _is_module_with_own_class(obj: Any) -> bool:
