@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
+from lightning_lockstep.adapters.trainer.short_fit import SHORT_FIT
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from lightning_lockstep.experiments.data.lines import Lines
 from lightning_lockstep.experiments.data.tensors import InMemory
@@ -23,12 +24,8 @@ _FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "c
 _ADVICE = {"images": "data=digits or data=idx", "text": "data=text"}
 _BATCHES_TO_INSPECT = 1000
 
-
-# The Trainer's arguments for a fit that is only measured: it ends after its steps, and shows and saves nothing.
-SHORT_FIT: dict[str, Any] = {
-    **dict.fromkeys(("min_epochs", "min_steps", "max_time", "val_check_interval", "callbacks"), None),
-    **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
-}
+# The Trainer's arguments for a fit that is only measured.
+MEASURED_FIT: dict[str, Any] = {**SHORT_FIT, "callbacks": None, "logger": False}
 
 
 def takes_batch_size(job: Job) -> bool:

@@ -17,7 +17,7 @@ from lightning_lockstep import DataParallelStrategy, LockstepStrategy, Parameter
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.build import (
-    SHORT_FIT,
+    MEASURED_FIT,
     build_data,
     build_model,
     build_strategy,
@@ -32,7 +32,7 @@ from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.sizes import format_bytes
 
 _TWO_STEPS = {
-    **SHORT_FIT,
+    **MEASURED_FIT,
     # The optimizer's state exists from the second step on. Taking each from a new epoch keeps both batches full.
     "max_epochs": 2,
     "max_steps": -1,

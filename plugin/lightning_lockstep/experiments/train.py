@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import (
-    SHORT_FIT,
+    MEASURED_FIT,
     build_data,
     build_model,
     build_strategy,
@@ -38,7 +38,7 @@ from lightning_lockstep.experiments.training import split_dependent_layers, trai
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
-_FEW_STEPS = {**SHORT_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batches": None}
+_FEW_STEPS = {**MEASURED_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batches": None}
 
 
 def train(job: Job, tests: bool = True) -> Result:

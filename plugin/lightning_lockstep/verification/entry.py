@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_lockstep.adapters.namespaces import is_stand_alone, namespace_of
+from lightning_lockstep.adapters.trainer.short_fit import SHORT_FIT
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch.pool import pool_for
 from lightning_lockstep.strategies.lockstep import LockstepMixin, LockstepStrategy
@@ -21,8 +22,9 @@ from lightning_lockstep.verification.verdict import Verdict, not_compared
 
 # These override the user's arguments, so that the fits leave no files, and validate and end after their steps.
 _FIXED = {
-    **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"), False),
-    **dict.fromkeys(("profiler", "min_epochs", "min_steps", "max_time", "val_check_interval"), None),
+    **SHORT_FIT,
+    "barebones": False,
+    "profiler": None,
     "check_val_every_n_epoch": 1,
     "num_sanity_val_steps": 0,
     "num_nodes": 1,

@@ -16,6 +16,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_lockstep.adapters.trainer.short_fit import QUIET
+
 _BATCH_SIZE = 256
 _ROW_BYTES = 4096
 
@@ -50,9 +52,7 @@ class Calls:
             plugins=[LightningEnvironment()],
             max_epochs=1,
             logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+            **QUIET,
             **{"devices": self.ranks, "strategy": self.peer, **options},
         )
         if torch.distributed.is_initialized():

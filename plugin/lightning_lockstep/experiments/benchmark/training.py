@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_lockstep.adapters.trainer.short_fit import QUIET
 from lightning_lockstep.experiments.benchmark import workloads
 from lightning_lockstep.experiments.benchmark.turns import Turns
 from lightning_lockstep.gradients import drift
@@ -105,9 +106,7 @@ class Training:
             plugins=[LightningEnvironment()],  # looking for a cluster would start MPI wherever mpi4py is installed
             max_epochs=-1,
             logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+            **QUIET,
         )
 
     def _strategy(self) -> Any:
