@@ -37,7 +37,7 @@ class Ranks(NamedTuple):
 
 
 class _StackRanks(torch.autograd.Function):
-    """Its backward is made of itself, so it has derivatives of any order."""
+    """Its backward is made of itself, so it has derivatives of any order, which `gather`'s ragged rows do not."""
 
     @staticmethod
     def forward(context: Any, ranks: Ranks, tensor: torch.Tensor) -> torch.Tensor:
