@@ -19,7 +19,7 @@ from lightning_lockstep.adapters.checkpoints.damage import is_damaged
 from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.errors import ConfigurationError, LockstepError, LockstepWarning, RankFailedError
 from lightning_lockstep.experiments.build import (
-    SHORT_FIT,
+    MEASURED_FIT,
     build_data,
     build_model,
     build_strategy,
@@ -40,13 +40,13 @@ from lightning_lockstep.experiments.training import split_dependent_layers, trai
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 
 _ACCURACY_NAMES = ("test_accuracy", "test_acc", "test/accuracy", "test/acc")
-_FEW_STEPS = {**SHORT_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batches": None}
+_FEW_STEPS = {**MEASURED_FIT, "max_steps": 7, "max_epochs": -1, "limit_train_batches": None}
 
 
 def train(job: Job, tests: bool = True) -> Result:
     """Fit, then test if there is something to test with. Every rank runs this, and rank 0's result counts."""
     result = job.blank_result()
-    result.notes = [*job.notes, *_unused_settings(job)]
+    result.notes = _unused_settings(job)
     for note in result.notes:
         warnings.warn(mask(note), LockstepWarning, stacklevel=1)
     data = build_data(job, batch_size_for_data(job))

@@ -1,12 +1,13 @@
-"""Whether the calling program can be run again to make more ranks."""
+"""How the calling program was started, and whether it can be run again to make more ranks."""
 
-import multiprocessing
+import multiprocessing.process
 import os
 import sys
 import threading
-import traceback
 from pathlib import Path
 from typing import Any
+
+from lightning_lockstep import callers
 
 # Programs that run the user's code among much else, which a second run would repeat.
 _HOSTS = {"_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"}
@@ -25,17 +26,33 @@ def is_plain_script() -> bool:
         return False
     if (hydra := hydra_settings()) and hydra.mode and hydra.mode.name == "MULTIRUN":
         return False
-    callers = (
-        str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__"))
-        for frame, _ in traceback.walk_stack(None)
-    )
-    return not any(name.partition(".")[0] in _HOSTS for name in callers)
+    # A host that runs by `python -m` has the module name `__main__`, and only its `__package__` tells.
+    names = (str(frame.f_globals.get("__package__") or callers.module_of(frame)) for frame in callers.frames())
+    return not any(name.partition(".")[0] in _HOSTS for name in names)
 
 
 def main_module() -> str | None:
     """The name after `python -m`."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     return spec.name if spec and spec.name != "__main__" else None
+
+
+def start_folder() -> str:
+    """The folder in which the command was typed. A copy that starts there repeats the script's changes of folder.
+
+    The folder at our own import would not do: LightningCLI imports each `class_path` inside its config file's folder.
+    """
+    script, typed = getattr(sys.modules["__main__"], "__file__", ""), sys.argv[0]
+    if typed in sys.orig_argv and script.endswith(os.sep + typed):
+        return script.removesuffix(typed)  # Python put the folder before a relative path as it started
+    # Python keeps no other record. The earliest sight of the folder is from the import of multiprocessing, by torch.
+    present = hydra.runtime.cwd if (hydra := hydra_settings()) else os.getcwd()
+    earliest = multiprocessing.process.ORIGINAL_DIR or present  # type: ignore[attr-defined]
+    # A shell leaves its folder in PWD. Any other parent leaves an old value, so PWD may only choose between the two.
+    if "PWD" in os.environ and (shells := os.path.realpath(os.environ["PWD"])) in (earliest, present):
+        return shells
+    # A script that has gone down into a folder will do so again. Otherwise copies start where `ddp` starts them.
+    return earliest if Path(present).is_relative_to(earliest) else present
 
 
 def hydra_settings() -> Any:

@@ -3,7 +3,6 @@
 The taker asks for a large tensor slice by slice.
 """
 
-import copyreg
 import io
 import itertools
 import math
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed import rpc
-from torch.nn.utils import parametrize
 
+from lightning_lockstep.comm.objects import reduce_parametrized
 from lightning_lockstep.parameter_server import mapped
 from lightning_lockstep.parameter_server.pickling import SkeletonPickler, SkeletonUnpickler
 
@@ -99,6 +98,4 @@ def _entry(tensor: Tensor) -> _Entry:
 
 class _BulkPickler(SkeletonPickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these
-            return copyreg.__newobj__, (type(value),), super(type(value), value).__getstate__()  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+        return reduce_parametrized(value) or super().reducer_override(value)

@@ -3,8 +3,14 @@
 It is run by path and imports nothing else ahead of time, not even this package, so no rank sees an old copy of an
 edited module. It starts no thread and computes nothing, which is what makes forking it safe.
 
-`multiprocessing`'s fork server cannot take its place. That one dies of the SIGTERM that a scheduler sends to a whole
-job, leaves the children of a killed rank running, and is shared with the user's DataLoaders.
+A private instance of `multiprocessing.forkserver.ForkServer` cannot take its place. Tried on Python 3.11.2, it:
+
+- preloaded from the working folder, where another user may have put a `torch.py`, and not from the caller's `sys.path`;
+- started a resource tracker that outlived it, so `LOCKSTEP_WARM=0` would leave a process behind;
+- could not make its socket under a TMPDIR of over 75 characters, and left the socket there when the caller was killed;
+- fixed the caller's start method, after which `multiprocessing.set_start_method` raises.
+
+All of that happens in `ensure_running`, which takes no arguments. This server is reached through a socket pair only.
 """
 
 import contextlib
@@ -170,7 +176,7 @@ class _ForkServer:
         return None
 
 
-def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> None:
+def _become_rank(request_file: int, stdout: int, stderr: int, *descriptors: int) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -185,7 +191,7 @@ def _become_rank(request_file: int, stdout: int, stderr: int, *payload: int) -> 
 
     from lightning_lockstep.launch.fresh.rank import run
 
-    run(request, list(payload))
+    run(request, list(descriptors))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """What a rank is sent: the work and the caller's state in one pickle, with large buffers in files beside it."""
 
-import copyreg
 import importlib
 import io
 import marshal
 import mmap
-import os
 import pickle
 import sys
 import types
@@ -18,8 +16,8 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
-from torch.nn.utils import parametrize
 
+from lightning_lockstep.comm.objects import reduce_parametrized
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch import hook_states
 from lightning_lockstep.launch.fresh import arrays, compiled
@@ -32,7 +30,7 @@ from lightning_lockstep.launch.fresh.unpicklable import Unpicklable, find_unpick
 
 
 @contextmanager
-def pack(work: Callable[[], object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
+def pack(work: Callable[..., object], roots: dict[str, object], log_dir: Path | None) -> Iterator[list[int]]:
     """Pickle `work` once for all ranks. Yields the descriptors of the pickle and of the files that hold its blocks.
 
     What cannot be pickled is left out if rank 0 may well be alone in using it. Otherwise this raises
@@ -69,7 +67,7 @@ def _leave_out_or_raise(error: Exception, roots: dict[str, object], left_out: di
         raise ConfigurationError(f"The caller's settings cannot be pickled for the other ranks: {error}") from error
 
 
-def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
+def unpack(descriptors: list[int], log: Path | None) -> Callable[..., object]:
     """Give this rank's process the caller's state, and return the work."""
     # Every rank has the same open file and so the same position in it. A map has a position of its own.
     with mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ) as file:
@@ -78,8 +76,6 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[[], object]:
         with warnings.catch_warnings(action="ignore"):  # the caller has shown the same warnings already
             work, state, logs = unpickler.load()
         bind_to_main(unpickler.load())
-    for descriptor in descriptors:
-        os.close(descriptor)
     # Last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
     logs.restore(log)
     state.restore()
@@ -106,25 +102,18 @@ class _PayloadPickler(cloudpickle.Pickler):
         elif _is_module_with_own_class(obj):
             return importlib.import_module, (obj.__name__,)
         elif type(obj) is Block:
-            return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through)
+            return _map_block, (obj.file, obj.offset, obj.size_bytes, obj.write_through, obj.inode)
         elif (reduced := self._arrays.reduce(obj) or hook_states.reduce(obj) or compiled.reduce(obj)) is not None:
             return reduced
         elif issubclass(type(obj), torch.jit.RecursiveScriptModule):
             return _load_script, (obj.save_to_buffer(),)
         elif issubclass(type(obj), torch.nn.Module):
-            return compiled.with_compiled_call(obj, _reduce_parametrized(obj)) or NotImplemented
+            return compiled.with_compiled_call(obj, reduce_parametrized(obj)) or NotImplemented
         elif type(obj).__module__ == "tqdm.utils":  # its wrappers of streams pickle, and then cannot be unpickled
             raise TypeError("a progress bar holds this process's stream")
         elif obj is sys.stdout or obj is sys.stderr:
             return getattr, (sys, "stdout" if obj is sys.stdout else "stderr")
         return super().reducer_override(obj)
-
-
-def _reduce_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
-    """Torch refuses to pickle a parametrized module, whose class is made on the fly. Cloudpickle can send it."""
-    if not parametrize.is_parametrized(module):
-        return None
-    return copyreg.__newobj__, (type(module),), super(type(module), module).__getstate__()  # type: ignore
 
 
 def _is_module_with_own_class(obj: Any) -> bool:
