@@ -10,10 +10,13 @@ from lightning_lockstep.data.random_streams import OwnStream
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.data.readers import LoaderState
 from lightning_lockstep.data.stateful_source import Place
+from lightning_lockstep.data.structures import leaves
 from lightning_lockstep.metrics.metric_states import MetricState
 
 KEY = "lockstep"
 FORMAT = 3
+
+_PLAIN = (bool, int, float, str, bytes)
 
 Bookmarks = list[LoaderState | None]  # one for each training loader, or None for one that has ended
 
@@ -73,4 +76,8 @@ def storable(value: Any) -> Any:
         return {key: storable(item) for key, item in value.items() if type(key) in (str, int)}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(storable, value))
-    return value if type(value) in (bool, int, float, str) else None
+    return value if type(value) in _PLAIN else None
+
+
+def is_storable(value: Any) -> bool:
+    return all(leaf is None or type(leaf) in _PLAIN or isinstance(leaf, torch.Tensor) for leaf in leaves(value))

@@ -80,9 +80,9 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         """For a resumed run: what Lightning does from `point` until the next batch."""
         run, trainer = self._run, self.trainer
         run.cursor.enter(point)
+        run.marks.share_loaders(run.marks.bookmarks)
         if point in (Point.BATCH, Point.EPOCH_END):
             return
-        run.marks.share_loaders(run.marks.bookmarks)
         if point is Point.BATCH_END:
             for interval in ("step", "epoch") if steps_schedulers else ():
                 if interval == "step" or self._num_ready_batches_reached():
@@ -119,6 +119,7 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         if run.rescue is not None:
             run.rescue.check_fetcher(data_fetcher)
         run.marks.begin_batch()
+        begun = self.batch_progress.total.ready
         run.engine.clock.start(Part.DATA)
         try:
             if isinstance(data_fetcher, run.context.lightning.DataLoaderIterDataFetcher):
@@ -128,7 +129,9 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
             else:
                 fetcher: Any = _Fetcher(data_fetcher, run, self)
                 run.restarter.run(data_fetcher.combined_loader, partial(super().advance, fetcher))
-            run.engine.clock.finish()
+            # After a checkpoint without our entry, Lightning's restart may come here only to validate.
+            if self.batch_progress.total.ready > begun:
+                run.engine.clock.finish()
         except _EndedByAnotherRank:
             self._count_as_ended_early()
             raise StopIteration from None
