@@ -1,7 +1,7 @@
 """Copies of what a step or a validation changes in place, for a checkpoint that has to go back to before it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from lightning_lockstep.gradients import drift
 _SMALL_BYTES = 1 << 20
 _OPENING_HOOKS = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
 _CLOSING_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
+VALIDATION_HOOKS = (*_OPENING_HOOKS, *_CLOSING_HOOKS)
 
 
 class _Place(NamedTuple):
@@ -79,25 +80,33 @@ def may_swap_for_validation(context: Context) -> bool:
 
 
 def copy_weights(context: Context) -> Weights:
-    tensors = {name: table[key].detach().to("cpu", copy=True) for name, table, key in _places(context.module)}
-    groups = [
-        [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-        for optimizer in context.trainer.optimizers
+    tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in named_tensors(context.module).items()}
+    return Weights(tensors, copy_groups(context))
+
+
+def copy_groups(context: Context) -> list[list[dict[str, Any]]]:
+    """Each optimizer's settings, such as its learning rates."""
+    return [
+        [copy.deepcopy({key: value for key, value in group.items() if key != "params"}) for group in each.param_groups]
+        for each in context.trainer.optimizers
     ]
-    return Weights(tensors, groups)
 
 
-def copy_callback_states(context: Context) -> dict[str, Any]:
-    """Of those that a validation changes. A checkpoint callback's state lists its files, so it never goes back."""
+def copy_callback_states(context: Context, hooks: Iterable[str] = VALIDATION_HOOKS) -> dict[str, Any]:
+    """Of those that these hooks change. A checkpoint callback's state lists its files, so it never goes back."""
     callbacks, states = context.lightning.callbacks, {}
+    hooks = [name for name in hooks if hasattr(callbacks.Callback, name)]
     for callback in context.trainer.callbacks:
         is_users = not is_lightnings(type(callback).__module__)
-        hooks = (name for name in (*_OPENING_HOOKS, *_CLOSING_HOOKS) if hasattr(callbacks.Callback, name))
         has_hook = any(context.lightning.is_overridden(name, callback) for name in hooks)
         counts = isinstance(callback, callbacks.EarlyStopping) or (is_users and has_hook)
         if counts and not isinstance(callback, callbacks.Checkpoint) and (state := callback.state_dict()):
             states[callback.state_key] = copy.deepcopy(state)
     return states
+
+
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: table[key] for name, table, key in _places(module)}
 
 
 def _places(module: torch.nn.Module) -> Iterator[_Place]:

@@ -4,6 +4,8 @@ from typing import Any, TypedDict
 
 import torch
 
+from lightning_lockstep.adapters.checkpoints.cut import BeforeCut
+from lightning_lockstep.adapters.checkpoints.reloads import Load
 from lightning_lockstep.adapters.checkpoints.settings import SavedSettings
 from lightning_lockstep.adapters.checkpoints.unapplied import SavedWindow
 from lightning_lockstep.data.random_streams import OwnStream
@@ -56,7 +58,10 @@ class Entry(TypedDict):
     is_cut_short: bool
     should_stop: bool
     loaders: list[dict[str, Any]]
-    loaded_in_epoch: int | None
+    loads: dict[str, Load]
+    before_cut: BeforeCut | None
+    stopped_by: list[str]
+    extremes: dict[str, dict[str, torch.Tensor]]
     ranks: list[RankEntry]
     window: SavedWindow | None
     callback_metrics: dict[str, torch.Tensor]

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_lockstep.adapters.checkpoints import copies
+from lightning_lockstep.adapters.checkpoints.cut import BeforeCut, copy_before_cut
 from lightning_lockstep.adapters.checkpoints.entry import Bookmarks, RankLoaders
 from lightning_lockstep.adapters.checkpoints.loader_states import SharedLoaders, readers_of, take_loaders
 from lightning_lockstep.adapters.checkpoints.logged_totals import Total, take_totals
 from lightning_lockstep.adapters.checkpoints.metric_states import ByRank, MirroredMetrics, NamedMetrics
-from lightning_lockstep.adapters.checkpoints.settings import HookSettings, Values
+from lightning_lockstep.adapters.checkpoints.reloads import Reloads
+from lightning_lockstep.adapters.checkpoints.settings import HookSettings, SavedSettings, Values
 from lightning_lockstep.adapters.checkpoints.unapplied import SavedWindow, UnappliedGradients
 from lightning_lockstep.adapters.trainer.batches import users_hooks
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
@@ -65,10 +67,22 @@ class Mark:
 
 
 class Marks:
-    """The loops call this as they go. `batch` is the mark from before the batch in hand, until its update is made."""
+    """The loops call this as they go. Each mark is None where it does not apply.
+
+    | Mark | Taken | Lasts until |
+    |---|---|---|
+    | `window` | before the first batch after an update | the next such batch |
+    | `batch` | before each batch | its step has ended |
+    | `validation` | before a validation | the next batch |
+    | `cut` | where a limit ends an epoch early | training goes on |
+    | `fit_end` | before `on_train_end`, on the ranks that might rescue rank 0 | the end |
+
+    Only a fit that `keeps_everything` gives `window` its totals and copies of its tensors.
+    """
 
     def __init__(self, context: Context, metrics: Metrics) -> None:
         self.settings = HookSettings(context)
+        self.reloads = Reloads(context, self.settings)
         self.gradients = UnappliedGradients(context)
         self.metrics = NamedMetrics(context, metrics)
         self.mirrored: MirroredMetrics | None = None
@@ -82,6 +96,8 @@ class Marks:
         self.validation: Mark | None = None
         self.cut: Mark | None = None
         self.fit_end: Mark | None = None
+        self.before_cut: BeforeCut | None = None
+        self.final_settings: SavedSettings | None = None  # from before the hooks that end training
         self.bookmarks: Bookmarks | None = None  # after the latest batch whose update was made
         self.before_last_batch: Bookmarks | None = None
         self.outputs: Any = None  # of the latest step, until its batch ends
@@ -106,14 +122,18 @@ class Marks:
         self._keeps_generators = bool(users_hooks(context, "on_train_batch_start"))
 
     def begin_epoch(self) -> None:
-        self.cut = self.window = self.batch = self.bookmarks = None
+        self.window = None
+        self.batch = None
+        self.bookmarks = None
         self._shared_laps = None
+        self._go_on_training()
 
     def begin_batch(self) -> None:
         """Call this before the batch is fetched. For an epoch's first, that is before its loaders are started."""
         if self.batch is not None:
             return
         self._steps = []
+        self._go_on_training()
         engine, window = self._context.engine, self.window
         if window is not None and window.weights_version == engine.weights_version and self.gradients.exist():
             self.batch = self.take(generators=self._keeps_generators or self.keeps_everything, totals=False)
@@ -171,20 +191,34 @@ class Marks:
                 self.window.callback_states = mark.callback_states
         self.validation = mark
 
-    def end_epoch(self, is_cut_short: bool) -> None:
+    def end_epoch(self) -> None:
         """All ranks call this before the hooks at an epoch's end."""
         self.batch = None
         self.share_loaders(self.bookmarks)
-        if is_cut_short:
-            mark = self.take()
-            mark.gradients = self.gradients.save_together()
-            self.cut = mark
+
+    def cut_epoch(self) -> None:
+        """All ranks call this before anything that runs only because a limit has ended the epoch early."""
+        if self.cut is not None:
+            return
+        mark = self.take()
+        mark.gradients = self.gradients.save_together()
+        self.final_settings = self.settings.save(self.settings.attributes())
+        if self._context.agreement.rank == 0 or self._context.options.rescue_dir is not None:
+            self.before_cut = copy_before_cut(self._context)
+        self.cut = mark
 
     def begin_fit_end(self) -> None:
         """`on_train_end` often exports the model on rank 0 alone. If that rank is lost, all of it has to run again."""
         context = self._context
+        self.final_settings = self.final_settings or self.settings.save(self.settings.attributes())
         if context.options.rescue_dir is not None and context.agreement.rank and users_hooks(context, "on_train_end"):
             self.fit_end = replace(self.cut or self.take(), weights=copies.copy_weights(context))
+
+    def _go_on_training(self) -> None:
+        self.cut = None
+        self.fit_end = None
+        self.before_cut = None
+        self.final_settings = None
 
     def share_loaders(self, bookmarks: Bookmarks | None) -> None:
         """All ranks call this where a loader may have drawn what no other rank can know."""

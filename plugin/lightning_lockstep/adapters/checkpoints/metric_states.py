@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric
+from torchmetrics.wrappers import MinMaxMetric
 
 from lightning_lockstep.adapters.checkpoints.points import named_receivers
 from lightning_lockstep.adapters.trainer.context import Context
@@ -45,14 +46,24 @@ class NamedMetrics:
     def save(self, searches: bool = True) -> dict[str, SavedMetric]:
         return {path: self._metrics.saved(metric) for path, metric in self.all(searches).items()}
 
-    def restore(self, everyone: list[dict[str, MetricState]]) -> None:
-        """`everyone` has each saved rank's states. They are dealt out, so each counts once on any number of ranks."""
+    def extremes(self) -> dict[str, dict[str, torch.Tensor]]:
+        """A MinMaxMetric keeps the least and greatest value that it has computed outside its states."""
+        found = ((path, metric) for path, metric in self.all().items() if isinstance(metric, MinMaxMetric))
+        return {path: {"min_val": metric.min_val.cpu(), "max_val": metric.max_val.cpu()} for path, metric in found}
+
+    def restore(self, everyone: list[dict[str, MetricState]], extremes: dict[str, dict[str, torch.Tensor]]) -> None:
+        """`everyone` has each saved rank's states. They are dealt out, so each counts once on any number of ranks.
+
+        The state of a Metric that had seen nothing is empty.
+        """
         agreement = self._context.agreement
         for path, metric in self.all().items():
             if any(path in states for states in everyone):
-                clear(metric)  # Lightning has given all ranks the states that rank 0 keeps in its `state_dict`.
+                clear(metric)  # It may hold rank 0's `state_dict`, or what an earlier fit in this process has left.
                 own = everyone[agreement.rank :: agreement.size]
-                self._metrics.absorb(metric, [states[path] for states in own if path in states])
+                self._metrics.absorb(metric, [states[path] for states in own if states.get(path)])
+            for name, value in extremes.get(path, {}).items():
+                setattr(metric, name, value.to(metric.device))
 
 
 class _Name(NamedTuple):

@@ -65,7 +65,10 @@ def _from_format_2(state: dict[str, Any], checkpoint: dict[str, Any], module: nn
         "is_cut_short": is_cut_short,
         "should_stop": state.get("should_stop", False),
         "loaders": state["loaders"],
-        "loaded_in_epoch": None,
+        "loads": {},
+        "before_cut": None,
+        "stopped_by": [],
+        "extremes": {},
         "ranks": ranks,
         "step_logs": {},
         "logging_hook": None,
@@ -120,7 +123,7 @@ def _rank_from_format_2(
         "last_batch": None,
         "logged": logged,
         "metrics": metrics,
-        "settings": {"changed": {}, "attributes": {}},
+        "settings": {"changed": {}, "attributes": {}, "authors": {}},
     }
 
 

@@ -7,11 +7,12 @@ come, and a resumed fit makes only those.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from functools import partial
 from typing import Any
 
+from lightning_lockstep.adapters.checkpoints.settings import HookSettings
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.errors import LockstepError
@@ -53,15 +54,17 @@ def scheduler_name(index: int, is_plateau: bool) -> str:
 class Cursor:
     """The loops `enter` each point, and the hooks and schedulers that follow it are ticked off as they return."""
 
-    def __init__(self, context: Context, logs: Logs) -> None:
+    def __init__(self, context: Context, logs: Logs, settings: HookSettings) -> None:
         self.point = Point.FIT_START
         self._context = context
         self._logs = logs
+        self._settings = settings
         self._receivers: dict[Point, dict[str, Any]] = {point: {} for point in Point}  # those that have its hook
         self._done: set[str] = set()
         self._running: str | None = None
         self._goal: tuple[Point, list[str] | None] | None = None
-        self._is_resumed = False
+        self._is_at_goal = False
+        self._is_in_resumed_epoch = False
 
     def watch_calls(self) -> None:
         context = self._context
@@ -76,7 +79,9 @@ class Cursor:
         self.point = point
         self._running = None
         self._done = set()
-        self._is_resumed = False
+        self._is_at_goal = False
+        if point is Point.EPOCH_START:
+            self._is_in_resumed_epoch = self._goal is not None and self._goal[0].is_in_epoch
         if self._goal is not None:
             self._leave_out_done_calls(*self._goal)
 
@@ -126,7 +131,7 @@ class Cursor:
             self._done = receivers.keys() - bars  # A bar learns the epoch's length here.
         elif self.point is goal:
             self._goal = None
-            self._is_resumed = True
+            self._is_at_goal = True
             self._done = set() if to_come is None else set(self._calls()) - set(to_come)
             if goal in (Point.BATCH_END, Point.VALIDATION_END):
                 self._done |= bars  # They would close what this process has not opened.
@@ -139,11 +144,17 @@ class Cursor:
         if point is Point.BATCH_END and self._waits_for_module(name):
             return None
         was_done = name in self._done
-        self._once(name, partial(hook, *args, **kwargs))
+        is_watched = point is Point.EPOCH_START and not (was_done or self._only_reports(name))
+        with self._settings.watching(name) if is_watched else nullcontext():
+            self._once(name, partial(hook, *args, **kwargs))
         if point is Point.BATCH_END and name == MODULE and not was_done:
             call = self._context.lightning.call._call_callback_hooks
             call(self._context.trainer, _HOOKS[point], *args, monitoring_callbacks=True, **kwargs)
         return None
+
+    def _only_reports(self, name: str) -> bool:
+        callbacks = self._context.lightning.callbacks
+        return isinstance(self._receivers[self.point][name], callbacks.ProgressBar | callbacks.LearningRateMonitor)
 
     def _waits_for_module(self, name: str) -> bool:
         """Checkpoint callbacks come after the module, as Lightning has them at an epoch's end.
@@ -170,30 +181,31 @@ class Cursor:
             call()
         except Exception as error:
             del self._logs.held[held:]  # A resumed fit makes the call again.
-            if not (self._is_resumed and self._is_excused(name, error)):
+            if self.point is Point.EPOCH_END and self._is_in_resumed_epoch and not isinstance(error, LockstepError):
+                error.add_note(
+                    "The run resumed within this epoch, so any list that the epoch's batches fill is short or empty "
+                    "in on_train_epoch_end. If that is the cause, allow for it there, or save the list in "
+                    "on_save_checkpoint."
+                )
+            if not self._lacks_earlier_hook(name, error):
                 raise
+            self._context.notices.once(
+                ("resumed call", name),
+                f"The checkpoint was saved just before {_HOOKS[self.point]} of {name}. That call has now raised "
+                f"{error!r}, so the run goes on without it. If it needs what an earlier hook has kept, save that in "
+                "on_save_checkpoint.",
+            )
         self._running = None
         self._done.add(name)
 
-    def _is_excused(self, name: str, error: Exception) -> bool:
-        """A resumed call may need what an earlier hook kept in memory. Lightning alone would not make most of them."""
-        receiver = self._receivers[self.point].get(name)
-        if receiver is None or isinstance(error, LockstepError | OSError) or self._context.agreement.world.failed:
-            return False
-        if self.point is Point.EPOCH_END:
-            error.add_note(
-                "The run resumed after this epoch's last batch, so any list that the epoch's batches fill is empty in "
-                "on_train_epoch_end. If that is the cause, allow for it there, or save the list in on_save_checkpoint."
-            )
-        if self.point not in (Point.BATCH_END, Point.VALIDATION_END):
-            return False
-        self._context.notices.once(
-            ("resumed call", name),
-            f"The checkpoint was saved just before {_HOOKS[self.point]} of {name}. That call has now raised "
-            f"{error!r}, so the run goes on without it. If it needs what an earlier hook has kept, save that in "
-            "on_save_checkpoint.",
-        )
-        return True
+    def _lacks_earlier_hook(self, name: str, error: Exception) -> bool:
+        """The end of a batch or a validation may need what its start has kept in memory, such as a time.
+
+        Lightning alone never makes these calls after a resume, so such a program must not become unable to resume.
+        """
+        ends_what_has_not_begun = self._is_at_goal and self.point in (Point.BATCH_END, Point.VALIDATION_END)
+        is_missing = isinstance(error, AttributeError | LookupError | TypeError)
+        return ends_what_has_not_begun and is_missing and name in self._receivers[self.point]
 
 
 def named_receivers(context: Context) -> dict[str, Any]:

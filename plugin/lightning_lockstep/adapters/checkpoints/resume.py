@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_lockstep.adapters.checkpoints.averaging import resume_stochastic_averaging
+from lightning_lockstep.adapters.checkpoints.cut import restore_before_cut
 from lightning_lockstep.adapters.checkpoints.entry import Entry, RankEntry
+from lightning_lockstep.adapters.checkpoints.goal import Goal, find_goal
 from lightning_lockstep.adapters.checkpoints.loader_states import readers_of
 from lightning_lockstep.adapters.checkpoints.logged_totals import restore_totals
 from lightning_lockstep.adapters.checkpoints.marks import Marks
 from lightning_lockstep.adapters.checkpoints.migrations import read_entry
-from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
+from lightning_lockstep.adapters.checkpoints.points import Cursor, Point, named_receivers
 from lightning_lockstep.adapters.checkpoints.resume_loaders import LoaderResume
 from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
@@ -28,11 +30,11 @@ from lightning_lockstep.data.stream_reader import StreamReader
 class Resuming:
     """The connector and the loops call its public methods in the order in which they stand here.
 
-    `point` is where the fit has yet to be put, or None.
+    `goal` is where the fit has yet to be put, or None.
     """
 
     def __init__(self, context: Context, cursor: Cursor, marks: Marks, logs: Logs) -> None:
-        self.point: Point | None = None
+        self.goal: Goal | None = None
         self.is_in_trial = False
         self._context = context
         self._cursor = cursor
@@ -44,7 +46,7 @@ class Resuming:
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         saved = None if self.is_in_trial else read_entry(checkpoint, self._context.module)
-        self.point = self._loaded = None
+        self._forget()
         if saved is not None:
             self._loaded = Standing(saved, loops=checkpoint["loops"]["fit_loop"], epoch=checkpoint.get("epoch"))
             self._context.engine.collectives.pad_from_now_on(map(Stage, saved["padded_steps"]))
@@ -56,52 +58,58 @@ class Resuming:
             return
         saved, trainer, epoch_loop = self._saved, self._context.trainer, self._fit.epoch_loop
         trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
-        trainer.should_stop |= saved["should_stop"]
-        self.point, to_come, epoch = self._find_goal()
+        stoppers = {callback.state_key for callback in trainer.callbacks}.intersection(saved["stopped_by"])
+        trainer.should_stop |= saved["should_stop"] or bool(stoppers)
+        self.goal = goal = find_goal(saved, trainer)
         for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
-            tracker.ready = tracker.started = tracker.processed = tracker.completed = epoch
+            tracker.ready = tracker.started = tracker.processed = tracker.completed = goal.epoch
         for tracker in (epoch_loop.batch_progress.total, epoch_loop.batch_progress.current):
             tracker.ready = tracker.started = tracker.completed = tracker.processed
         epoch_loop.automatic_optimization.optim_progress.reset_on_restart()
-        if self.point is not Point.FIT_START:
-            self._cursor.skip_to(self.point, to_come)
         if self._is_before_first_batch():
             # The fit's set-up and its sanity check run again, from the random state that they had.
             self._stop_restarting()
-            at_start = [rank["random_at_start"] for rank in saved["ranks"]]
-            self._restore_random([each or (None, None) for each in at_start])
+            self._restore_random([rank["random_at_start"] for rank in saved["ranks"]])
         else:
             epoch_loop.val_loop._restarting = True  # so that there is no sanity check
+            self._marks.reloads.repeat(saved["loads"])
         if saved["shortfalls"]:
             self._context.notices.once(
                 "shortfalls", f"The run goes on from a checkpoint that lacks {'; and '.join(saved['shortfalls'])}."
             )
-        if self.point is Point.FIT_START:
-            self.point = self._loaded = None
+        if goal.point is Point.FIT_START:
+            self._forget()
+        else:
+            self._cursor.skip_to(goal.point, goal.to_come)
 
     def before_loaders(self) -> None:
-        if self.point is not None:
-            resume_stochastic_averaging(self._context)
-            self._marks.settings.restore_for_loaders(self._own["settings"], self._is_among_batches())
+        if self.goal is None:
+            return
+        resume_stochastic_averaging(self._context)
+        if self.goal.continues_cut_epoch and (before_cut := self._saved["before_cut"]):
+            restore_before_cut(self._context, before_cut)
+        self._marks.settings.restore_limits(self._own["settings"], named_receivers(self._context))
 
     @property
     def has_calls_to_make(self) -> bool:
         """Whether the fit must be entered although its limits are reached."""
-        return self.point not in (None, Point.FINISHED)
+        return self.goal is not None and self.goal.point is not Point.FINISHED
+
+    @property
+    def resumes_epoch(self) -> bool:
+        return self.goal is not None and self.goal.point.is_in_epoch
 
     def after_train_start(self) -> None:
         self._marks.settings.begin_training()
-        if self.point is None:
+        if self.goal is None:
             return
         self._stop_restarting()
-        saved = self._saved
-        self._marks.settings.restore(self._own["settings"], self._is_among_batches())
-        if saved["loaded_in_epoch"] is not None and saved["loaded_in_epoch"] <= self._context.trainer.current_epoch:
-            self._fit._last_train_dl_reload_epoch = saved["loaded_in_epoch"]
-        if self.point.is_in_epoch:
-            self._fit._last_train_dl_reload_epoch = max(
-                self._fit._last_train_dl_reload_epoch, self._earliest_load_that_lasts()
-            )
+        self._restore_load_epochs()
+        settings = self._own["settings"].copy()
+        if not (self.goal.needs_epochs_attributes or self._saved["loads"]):  # A loader hook may read them too.
+            settings["attributes"] = {}
+        self._marks.settings.restore(settings, named_receivers(self._context))
+        if self.resumes_epoch:
             return
         if not self._is_before_first_batch():
             if not self._fit._should_reload_train_dl:  # A reloaded loader is as new as the unbroken run's was.
@@ -109,60 +117,46 @@ class Resuming:
             self._restore_loaders_generators()
         self._restore_state()
         # A fit that has nothing left to train keeps the entry, so that a later one can finish an epoch that was cut.
-        if not (saved["is_cut_short"] and self._fit.has_reached_limits()):
-            self.point = self._loaded = None
+        if not (self._saved["is_cut_short"] and self._fit.has_reached_limits()):
+            self._forget()
 
     def resume_epoch(self, fetcher: Any) -> None:
-        """All ranks call this as the batches of an epoch would begin, if `point` is within it."""
-        saved, own, marks, point = self._saved, self._own, self._marks, self.point
-        assert point is not None
-        loop, loader, loaders = self._fit.epoch_loop, fetcher.combined_loader, self._loaders()
-        done, was_last = loop.batch_progress.current.processed, loop.batch_progress.is_last_batch
-        is_over = point is Point.EPOCH_END or was_last or (loaders.is_same and loop._num_ready_batches_reached())
-        last_batch = own["last_batch"] if point is Point.BATCH_END else None
-        loader.on_hold = lambda: False
-
-        def start_at(bookmarks: Any, at_end: bool = False) -> None:
-            loader.start_next_at(bookmarks, at_end)
-            iter(fetcher)
-
-        batch = None
-        if last_batch is not None and (before := loaders.adapted(last_batch["bookmarks"])) is not None:
-            start_at(before)
-            batch = loop.load_again(fetcher)
-        bookmarks = own["bookmarks"] if is_over else loaders.adapted(own["bookmarks"])
-        if batch is not None and loaders.is_same:
-            fetcher.fetched -= 1  # The loaders have come to their places by loading it.
-            loader.end_here(is_over)
-        elif is_over:
-            loaders.restore_streams(done)
-            start_at(None, at_end=True)
-        else:
-            if bookmarks is None:
-                loaders.load_lightnings_states(done)
-            start_at(bookmarks)
-        if not is_over:
-            done = loaders.steps_done(done)
-        fetcher.fetched += done
+        """All ranks call this where the batches of the epoch would begin, if it `resumes_epoch`."""
+        assert self.goal is not None
+        saved, marks, point, loop = self._saved, self._marks, self.goal.point, self._fit.epoch_loop
+        loaders, last_batch = self._loaders(), self._own["last_batch"] if point is Point.BATCH_END else None
+        resumed = loaders.resume(fetcher, last_batch, has_ended=point is Point.EPOCH_END)
         current = loop.batch_progress.current
-        current.ready = current.started = current.processed = current.completed = done
-        loop.batch_progress.is_last_batch = was_last or (is_over and not saved["is_cut_short"])
+        current.ready = current.started = current.processed = current.completed = resumed.batches_done
+        loop.batch_progress.is_last_batch |= resumed.is_over and not saved["is_cut_short"]
 
-        marks.bookmarks = bookmarks
+        marks.bookmarks = resumed.bookmarks
         marks.before_last_batch = last_batch and last_batch["bookmarks"]
         marks.outputs = last_batch and last_batch["outputs"]
+        if last_batch is not None and saved["world_size"] != self._context.agreement.size:
+            self._context.notices.once(
+                "outputs",
+                "The checkpoint was saved within on_train_batch_end on another number of ranks. The calls of that hook "
+                "which were still to come get the outputs of the old ranks, so some are left out or come twice.",
+            )
+        batch = resumed.last_step and loop.move_to_device(resumed.last_step)
         self._restore_loaders_generators()
         self._restore_state()
         self._context.trainer._logger_connector._first_loop_iter = False  # At a first batch Lightning resets totals.
-        self.point = self._loaded = None
-        loop.finish_batch(fetcher, point, batch, saved["step_logs"], steps_schedulers=loaders.is_same)
+        self._forget()
+        self._cursor.enter(point)
+        marks.share_loaders(marks.bookmarks)
+        if point is Point.BATCH_END:
+            loop.finish_batch(batch, saved["step_logs"], steps_schedulers=loaders.is_same)
+        if point in (Point.BATCH_END, Point.VALIDATION, Point.VALIDATION_END):
+            loop.finish_validation(fetcher, point)
 
     # At any time
 
     def not_yet_resumed(self, is_stopping: bool) -> Standing | None:
         """What a checkpoint stands for until the fit has been put back."""
         loaded, cursor = self._loaded, self._cursor
-        if loaded is None or self.point is Point.FINISHED or cursor.point not in (Point.FIT_END, Point.FINISHED):
+        if loaded is None or not self.has_calls_to_make or cursor.point not in (Point.FIT_END, Point.FINISHED):
             return loaded
         entry = loaded.entry.copy()
         entry["point"] = cursor.point.value
@@ -183,6 +177,7 @@ class Resuming:
     def trial(self) -> Iterator[None]:
         """A fit in here is undone from a checkpoint, which does not resume a run."""
         self.is_in_trial = True
+        self._forget()  # Lightning's own restore of a checkpoint that it has loaded does not outlast a trial either.
         try:
             with self._cursor.set_aside():
                 yield
@@ -201,43 +196,27 @@ class Resuming:
         rank, ranks = self._context.agreement.rank, self._saved["ranks"]
         return ranks[rank if rank < len(ranks) else 0]
 
-    def _find_goal(self) -> tuple[Point, list[str] | None, int]:
-        """The point, the calls that are to come after it, and its epoch."""
-        saved, trainer = self._saved, self._context.trainer
-        point, epoch = Point(saved["point"]), trainer.current_epoch
-        if saved["is_cut_short"]:
-            cut_epoch = epoch if point is Point.EPOCH_END else epoch - 1
-            if self._has_steps_left() and self._is_within_max_epochs(cut_epoch) and not trainer.should_stop:
-                point, epoch = Point.BATCH, cut_epoch
-        if point.is_in_epoch and not self._is_within_max_epochs(epoch):
-            return Point.FINISHED, None, epoch
-        if point is Point.BATCH and saved["ranks"][0]["bookmarks"] is None and not saved["batches_done"]:
-            return Point.EPOCH_START, [], epoch  # The epoch's order has yet to be drawn.
-        return point, None if point is Point.BATCH else saved["to_come"], epoch
+    def _forget(self) -> None:
+        self.goal = None
+        self._loaded = None
 
-    def _has_steps_left(self) -> bool:
-        trainer = self._context.trainer
-        return trainer.max_steps == -1 or trainer.global_step < trainer.max_steps
-
-    def _is_within_max_epochs(self, epoch: int) -> bool:
-        """A hook may have raised the limit, which is then among the settings."""
-        initial, raised = self._own["settings"]["changed"].get(("fit loop", "max_epochs"), (None, None))
-        limit = raised if initial == self._fit.max_epochs else self._fit.max_epochs
-        return limit in (None, -1) or epoch < limit
-
-    def _earliest_load_that_lasts(self) -> float:
-        """The loaders must not be reloaded for an epoch that they are in the middle of."""
-        trainer = self._context.trainer
-        return trainer.current_epoch - (trainer.reload_dataloaders_every_n_epochs or float("inf")) + 1
+    def _restore_load_epochs(self) -> None:
+        """Lightning goes by these in reloading the loaders."""
+        trainer, loads, val_loop = self._context.trainer, self._marks.reloads.latest, self._fit.epoch_loop.val_loop
+        if self._is_before_first_batch() or not self._saved["loads"]:
+            return
+        if (load := loads.get(Stage.TRAINING)) is not None:
+            self._fit._last_train_dl_reload_epoch = load["epoch"]
+            if self.resumes_epoch and self._fit._should_reload_train_dl:  # The user has shortened the interval.
+                self._fit._last_train_dl_reload_epoch = trainer.current_epoch
+        if (load := loads.get(Stage.VALIDATION)) is not None:
+            trainer.validating = True
+            val_loop.setup_data()
+            trainer.training = True
+            val_loop._last_val_dl_reload_epoch = load["epoch"]
 
     def _is_before_first_batch(self) -> bool:
         return not self._fit.epoch_loop.batch_progress.total.processed
-
-    def _is_among_batches(self) -> bool:
-        """Whether batches may come before the next `on_train_epoch_start`."""
-        if self.point is Point.EPOCH_START:
-            return self._saved["point"] == Point.BATCH or self._saved["to_come"] is not None
-        return self.point is not None and self.point.is_in_epoch and self.point is not Point.EPOCH_END
 
     def _stop_restarting(self) -> None:
         for loop in (self._fit, self._fit.epoch_loop, self._fit.epoch_loop.val_loop):
@@ -250,7 +229,7 @@ class Resuming:
         """All but the settings and the loaders."""
         saved, trainer, loop = self._saved, self._context.trainer, self._fit.epoch_loop
         ranks = saved["ranks"]
-        self._marks.metrics.restore([rank["metrics"] for rank in ranks])
+        self._marks.metrics.restore([rank["metrics"] for rank in ranks], saved["extremes"])
         restore_totals(loop._results, self._logs, [rank["logged"] for rank in ranks], self._context.agreement.rank)
         trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
         trainer._logger_connector._current_fx = saved["logging_hook"]

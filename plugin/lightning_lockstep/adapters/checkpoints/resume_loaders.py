@@ -1,14 +1,21 @@
 """Putting a rank's training loaders back in their places, also when the batches or the ranks are not the same."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_lockstep.adapters.checkpoints.entry import Bookmarks, Entry, RankEntry
+from lightning_lockstep.adapters.checkpoints.entry import Bookmarks, Entry, LastBatch, RankEntry
 from lightning_lockstep.adapters.checkpoints.loader_states import borrowed, describe_batches
-from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
+from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.readers import LoaderState, Reader
 from lightning_lockstep.data.stateful_source import has_whole_state, is_stateful
 from lightning_lockstep.data.stream_reader import StreamReader
+
+
+class Resumed(NamedTuple):
+    bookmarks: Bookmarks | None
+    batches_done: int
+    is_over: bool  # The epoch has no batches left.
+    last_step: Fetched | None  # if it was loaded again
 
 
 class LoaderResume:
@@ -23,7 +30,39 @@ class LoaderResume:
         self._now = context.agreement.broadcast_object("resuming", list(map(describe_batches, loader.readers)))
         self.is_same = len(self._then) == len(self._now) and not any(map(_differ, self._then, self._now))
 
-    def adapted(self, bookmarks: Bookmarks | None) -> Bookmarks | None:
+    def resume(self, fetcher: Any, last_batch: LastBatch | None, has_ended: bool) -> Resumed:
+        """Have the fetcher go on with the next batch. With a `last_batch`, the one before that is loaded on the way."""
+        loop = self._context.trainer.fit_loop.epoch_loop
+        done = loop.batch_progress.current.processed
+        is_over = has_ended or loop.batch_progress.is_last_batch or (self.is_same and loop._num_ready_batches_reached())
+        bookmarks = self._own["bookmarks"] if is_over else self._adapted(self._own["bookmarks"])
+        self._loader.on_hold = lambda: False
+
+        last_step = None if last_batch is None else self._load_again(fetcher, last_batch)
+        if last_step is not None and self.is_same:  # Loading it has brought the loaders to their places.
+            self._loader.end_here(is_over)
+            fetcher.fetched += done - 1
+            return Resumed(bookmarks, done, is_over, last_step)
+        if is_over:
+            self.restore_streams(done)
+        elif bookmarks is None:
+            self._load_lightnings_states(done)
+        self._loader.start_next_at(None if is_over else bookmarks, at_end=is_over)
+        iter(fetcher)
+        done = done if is_over else self._steps_done(done)
+        fetcher.fetched += done
+        return Resumed(bookmarks, done, is_over, last_step)
+
+    def _load_again(self, fetcher: Any, last_batch: LastBatch) -> Fetched | None:
+        before = self._adapted(last_batch["bookmarks"])
+        if before is None or isinstance(fetcher, self._context.lightning.DataLoaderIterDataFetcher):
+            return None
+        self._loader.start_next_at(before, at_end=False)
+        iter(fetcher)
+        next(fetcher)
+        return self._loader.take()
+
+    def _adapted(self, bookmarks: Bookmarks | None) -> Bookmarks | None:
         """For the loaders as they are now. None if the epoch's order has to begin again."""
         if bookmarks is None:
             return None
@@ -40,7 +79,7 @@ class LoaderResume:
         loaders = zip(bookmarks, self._loader.readers, self._then, self._now, strict=True)
         return [bookmark and self._adapt(bookmark, reader, then, now) for bookmark, reader, then, now in loaders]
 
-    def steps_done(self, saved_steps: int) -> int:
+    def _steps_done(self, saved_steps: int) -> int:
         """Call this once the loaders have resumed. Regrouped ones have found the step from which they end on time."""
         readers, total = self._loader.readers, self._context.trainer.num_training_batches
         if not any(reader.is_regrouped for reader in readers) or any(reader.steps is None for reader in readers):
@@ -58,9 +97,9 @@ class LoaderResume:
                 if isinstance(reader, StreamReader) and place is not None:
                     reader.go_to(place)
         else:
-            self.load_lightnings_states(batches_done)
+            self._load_lightnings_states(batches_done)
 
-    def load_lightnings_states(self, batches_done: int) -> None:
+    def _load_lightnings_states(self, batches_done: int) -> None:
         """They are rank 0's, as under `ddp`. Some loaders, such as litdata's, can go on from one on other ranks."""
         stateful = [reader for reader in self._loader.readers if is_stateful(reader.loader)]
         for reader, state in zip(stateful, self._loader.held_states, strict=False):

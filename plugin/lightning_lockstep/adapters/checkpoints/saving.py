@@ -6,7 +6,8 @@ import torch
 
 from lightning_lockstep.adapters.checkpoints import logged_totals
 from lightning_lockstep.adapters.checkpoints.averaging import AverageSwaps
-from lightning_lockstep.adapters.checkpoints.entry import FORMAT, Entry, LastBatch, RankEntry, storable
+from lightning_lockstep.adapters.checkpoints.cut import changed_since
+from lightning_lockstep.adapters.checkpoints.entry import FORMAT, Entry, LastBatch, RankEntry, is_storable, storable
 from lightning_lockstep.adapters.checkpoints.loader_states import borrowed, describe_batches, readers_of
 from lightning_lockstep.adapters.checkpoints.marks import Marks, Totals
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
@@ -84,7 +85,6 @@ class Saving:
             callback_metrics, step_logs = {**callback_metrics, **values["callback"]}, values["log"]
         elif marks.cut is not None:
             callback_metrics = connector._callback_metrics
-        loaded_in = fit._last_train_dl_reload_epoch
         return Entry(
             format=FORMAT,
             world_size=agreement.size,
@@ -94,7 +94,10 @@ class Saving:
             is_cut_short=marks.cut is not None,
             should_stop=is_stopping and bool(trainer.should_stop) and not choice.repeats_batches,
             loaders=list(map(describe_batches, readers_of(fit))),
-            loaded_in_epoch=loaded_in if isinstance(loaded_in, int) else None,
+            loads=dict(marks.reloads.latest),
+            before_cut=marks.before_cut and changed_since(context, marks.before_cut),
+            stopped_by=[] if choice.repeats_batches or choice.point is Point.FINISHED else self._early_stoppers(),
+            extremes=marks.metrics.extremes(),
             ranks=ranks,
             window=window,
             callback_metrics=_tensors(callback_metrics),
@@ -129,20 +132,25 @@ class Saving:
             last_batch=last_batch,
             logged=logged_totals.as_plain(totals.logged),
             metrics=self._lasting(states, choice),
-            settings=marks.settings.save(totals.attributes),
+            settings=marks.final_settings or marks.settings.save(totals.attributes),
         )
 
     def _lasting(self, states: dict[str, MetricState | None], choice: Choice) -> dict[str, MetricState]:
         """Lightning resets a validation's logged Metrics after its last hook, which a resumed fit would not."""
         results = self._context.trainer.fit_loop.epoch_loop.val_loop._results
         logged = [entry.value for entry in results.values() if not entry.is_tensor]
-        reset = (
-            {id(part) for metric in logged for part in metrics_in(metric)}
-            if choice.point is Point.VALIDATION_END
-            else set()
-        )
+        is_reset_next = choice.point is Point.VALIDATION_END
+        reset = {id(part) for metric in logged for part in metrics_in(metric) if is_reset_next}
         found = self._marks.metrics.all(searches=False)
-        return {path: storable(state) for path, state in states.items() if state and id(found.get(path)) not in reset}
+        kept = {path: {} if id(found.get(path)) in reset else state or {} for path, state in states.items()}
+        if lost := [path for path, state in kept.items() if not is_storable(state)]:
+            choice.shortfalls.append(f"the states of {_listed(lost)}, which hold objects other than tensors")
+        return {path: storable(state) for path, state in kept.items() if path not in lost}
+
+    def _early_stoppers(self) -> list[str]:
+        trainer, kind = self._context.trainer, self._context.lightning.callbacks.EarlyStopping
+        stoppers = (each for each in trainer.callbacks if isinstance(each, kind) and trainer.should_stop)
+        return [each.state_key for each in stoppers if each.stopped_epoch or each.wait_count >= max(1, each.patience)]
 
     def _ranks_from_own(self, own: RankEntry, choice: Choice, totals: Totals) -> list[RankEntry]:
         """All that is equal on all ranks, and what the others have told this one of their loaders and Metrics."""
@@ -150,8 +158,8 @@ class Saving:
         if agreement.size == 1:
             return [own]
         choice.shortfalls.append(OWN_STREAMS)
-        if totals.mirrored is None and own["metrics"]:
-            choice.shortfalls.append(f"what the other ranks had given to {_listed(list(own['metrics']))}")
+        if totals.mirrored is None and (used := [path for path, state in own["metrics"].items() if state]):
+            choice.shortfalls.append(f"what the other ranks had given to {_listed(used)}")
         per_step = [reader.rule.batches_per_step for reader in readers_of(self._context.trainer.fit_loop)]
         ranks = []
         for rank in range(agreement.size):
@@ -177,7 +185,7 @@ class Saving:
         own_rank = self._context.agreement.rank
         mirrored = (totals.mirrored or {}).items()
         states = {
-            path: by_rank.get(rank) for path, by_rank in mirrored if path in own["metrics"] or own_rank not in by_rank
+            path: by_rank.get(rank) for path, by_rank in mirrored if own["metrics"].get(path) or own_rank not in by_rank
         }
         return self._lasting(states, choice)
 

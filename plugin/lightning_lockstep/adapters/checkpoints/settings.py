@@ -3,11 +3,12 @@
 A resumed fit does not run those hooks again, so it must be given their results.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any, TypedDict
 
+import numpy as np
 from torchmetrics import Metric
 
 from lightning_lockstep.adapters.trainer.context import Context
@@ -23,10 +24,11 @@ Values = dict[Key, Any]
 
 
 class SavedSettings(TypedDict):
-    """`changed` has each setting's value as training began, and now."""
+    """`changed` has each setting's value as training began, and now. `authors` names whose hook set a value."""
 
     changed: dict[Key, tuple[Any, Any]]
     attributes: Values
+    authors: dict[Key, str]
 
 
 class HookSettings:
@@ -36,65 +38,68 @@ class HookSettings:
     them since training began, and restored unless the user now begins with another value.
 
     *Attributes* are the numbers, flags and strings of the layers, the data module, the data sets and the samplers.
-    They are saved once a hook between batches has been seen to change them.
+    They are saved once an `on_train_epoch_start` has changed them, for the epoch whose start a resumed fit leaves out.
+    Otherwise that hook must find them as new, since it may go by them in building what no checkpoint holds.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._initial: Values = {}
         self._watched: dict[Key, Any] = {}  # with their owners
+        self._authors: dict[Key, str] = {}
 
     def begin_training(self) -> None:
         """Call this after `on_train_start`, which a resumed fit runs again."""
         self._initial = {**self._settings(), **self._initial}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around hooks that run once an epoch or once a validation."""
-        before = self._all_attributes(self._owners())
-        try:
-            yield
-        finally:
-            owners = self._owners()
-            for key, value in self._all_attributes(owners).items():
-                if key in self._watched or key not in before or before[key] != value:
-                    self._watched[key] = owners[key[0]]
+    def watching(self, author: str) -> Iterator[None]:
+        """Around one callback's or the module's `on_train_epoch_start`."""
+        before = {**self._settings(), **self._all_attributes(self._owners())}
+        yield
+        owners = self._owners()
+        settings, attributes = self._settings(), self._all_attributes(owners)
+        changed = {
+            key for key, value in {**settings, **attributes}.items() if key not in before or before[key] != value
+        }
+        self._authors.update(dict.fromkeys(changed, author))
+        self._watched.update({key: owners[key[0]] for key in attributes if key in changed or key in self._watched})
 
     def attributes(self) -> Values:
         """This is quick enough for every step."""
-        values = {key: getattr(owner, key[1], None) for key, owner in self._watched.items()}
-        return {key: value for key, value in values.items() if type(value) in _PLAIN}
+        return _plain({key: getattr(owner, key[1], None) for key, owner in self._watched.items()})
 
     def save(self, attributes: Values) -> SavedSettings:
         initial = self._initial
         changed = {key: (initial[key], now) for key, now in self._settings().items() if initial.get(key, now) != now}
-        return SavedSettings(changed=changed, attributes=attributes)
+        return SavedSettings(changed=changed, attributes=attributes, authors=dict(self._authors))
 
-    def restore_for_loaders(self, saved: SavedSettings, is_in_epoch: bool) -> None:
+    def restore_limits(self, saved: SavedSettings, receivers: Container[str]) -> None:
         """What the loaders are built from. The rest waits, since `on_train_start` may check the Trainer."""
         changed = {key: change for key, change in saved["changed"].items() if key[1] in _SETTINGS_OF_LOADERS}
-        self.restore(SavedSettings(changed=changed, attributes=saved["attributes"]), is_in_epoch)
+        self.restore(SavedSettings(changed=changed, attributes={}, authors=saved["authors"]), receivers)
 
-    def restore(self, saved: SavedSettings, is_in_epoch: bool) -> None:
-        """Call this after `begin_training`.
-
-        A flag may guard work that a checkpoint does not hold, such as building an object. So where the next hook is
-        `on_train_epoch_start`, only numbers are restored, and that hook sets flags anew.
-        """
+    def restore(self, saved: SavedSettings, receivers: Container[str]) -> None:
+        """It leaves out what a callback has set that is no longer among the `receivers`."""
+        gone = {key for key, author in saved["authors"].items() if author not in receivers}
+        self._authors = {key: author for key, author in saved["authors"].items() if key not in gone}
         present, owners = self._settings(), {**self._loops(), **self._owners(), **self._parameters()}
         for key, (initial, value) in saved["changed"].items():
-            if key in present and present[key] == initial:
+            if key in present and present[key] == initial and key not in gone:
                 self._initial[key] = initial
                 setattr(owners[key[0]], key[1], value)
-        for key, value in saved["attributes"].items():
-            owner, name = owners.get(key[0]), key[1]
-            if owner is None or not (is_in_epoch or type(value) in (int, float)):
+        self.restore_attributes({key: value for key, value in saved["attributes"].items() if key not in gone})
+
+    def restore_attributes(self, attributes: Values) -> None:
+        owners = self._owners()
+        for key, value in attributes.items():
+            if (owner := owners.get(key[0])) is None:
                 continue
             self._watched[key] = owner
-            if name == "epoch" and hasattr(owner, "set_epoch"):
+            if key[1] == "epoch" and hasattr(owner, "set_epoch"):
                 owner.set_epoch(value)
             else:
-                setattr(owner, name, value)
+                setattr(owner, key[1], value)
 
     def _settings(self) -> Values:
         trainer, module = self._context.trainer, self._context.module
@@ -110,8 +115,7 @@ class HookSettings:
         toggled: Any = module._param_requires_grad_state  # by `toggle_optimizer`, in a step that is under way
         for owner, parameter in self._parameters().items():
             values[owner, "requires_grad"] = toggled.get(parameter, parameter.requires_grad)
-        values = {key: value.value if isinstance(value, Enum) else value for key, value in values.items()}
-        return {key: value for key, value in values.items() if type(value) in _PLAIN}
+        return _plain({key: value.value if isinstance(value, Enum) else value for key, value in values.items()})
 
     def _loops(self) -> dict[str, Any]:
         trainer = self._context.trainer
@@ -145,9 +149,14 @@ class HookSettings:
         for path, owner in owners.items():
             if isinstance(owner, Metric):
                 continue
-            for name, value in getattr(owner, "__dict__", {}).items():
-                if type(value) in _PLAIN and name[0] != "_" and name not in _LAYERS_SWITCHES:
-                    values[path, name] = value
-            if hasattr(type(owner), "set_epoch") and type(epoch := getattr(owner, "epoch", None)) is int:
-                values[path, "epoch"] = epoch  # A Hugging Face stream keeps it in a tensor.
-        return values
+            names = getattr(owner, "__dict__", {}).keys() - _LAYERS_SWITCHES
+            values.update({(path, name): vars(owner)[name] for name in names})
+            if hasattr(type(owner), "set_epoch") and hasattr(owner, "epoch"):
+                values[path, "epoch"] = owner.epoch  # A Hugging Face stream keeps it in a tensor.
+        return _plain(values)
+
+
+def _plain(values: Values) -> Values:
+    """Those that load with `weights_only=True`."""
+    numbers = {key: value.item() for key, value in values.items() if isinstance(value, np.number | np.bool_)}
+    return {**{key: value for key, value in values.items() if type(value) in _PLAIN}, **numbers}

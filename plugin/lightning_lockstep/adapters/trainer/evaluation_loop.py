@@ -1,6 +1,5 @@
 """Validation and test, whose batches a rank without samples sits out along with their hooks where it can."""
 
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -62,11 +61,6 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
         self._on_evaluation_model_train()
         self._run.batches.vote()
         return []
-
-    @override
-    def on_run_end(self) -> Any:
-        with self._run.marks.settings.watching() if self._is_in_fit_loop else nullcontext():
-            return super().on_run_end()
 
     @override
     def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:

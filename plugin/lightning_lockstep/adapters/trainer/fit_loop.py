@@ -45,8 +45,7 @@ class FitLoop(Subclass, _FitLoop):
     @override
     def done(self) -> bool:
         """A resumed epoch is finished first, even if its last step has reached a limit."""
-        point = self._run.resuming.point
-        return not (point is not None and point.is_in_epoch) and super().done
+        return not self._run.resuming.resumes_epoch and super().done
 
     def has_reached_limits(self) -> bool:
         return (self.trainer.should_stop and self._can_stop_early) or 0 <= self.max_steps <= self.trainer.global_step
@@ -74,9 +73,7 @@ class FitLoop(Subclass, _FitLoop):
         run.engine.history.begin_pass(Stage.TRAINING)
         run.marks.begin_epoch()
         run.cursor.enter(Point.EPOCH_START)
-        self.setup_data()  # first, so that the watching sees the data sets that the hooks will
-        with run.marks.settings.watching():
-            super().on_advance_start()
+        super().on_advance_start()
 
     @override
     def on_advance_end(self) -> None:
@@ -85,9 +82,10 @@ class FitLoop(Subclass, _FitLoop):
             run.cursor.enter(Point.EPOCH_END)
         run.engine.replica.sync_buffers()
         run.engine.replica.check_equal(f"the end of epoch {self.trainer.current_epoch}")
-        run.marks.end_epoch(is_cut_short=self.has_reached_limits() and not self.epoch_loop._num_ready_batches_reached())
-        with run.marks.settings.watching():
-            self._end_epoch()
+        run.marks.end_epoch()
+        if self.epoch_loop.is_cut_short():  # type: ignore[attr-defined]
+            run.marks.cut_epoch()
+        self._end_epoch()
         run.cursor.enter(Point.EPOCH_START)
         if self.trainer.received_sigterm:
             raise run.context.lightning.SIGTERMException

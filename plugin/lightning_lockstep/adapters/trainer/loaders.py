@@ -79,10 +79,12 @@ class Loaders:
         self,
         context: Context,
         describe_transport: Callable[[], str],
+        call_hook: Callable[[Stage, Callable[[], Any]], Any],
         on_new_loader: Callable[[CombinedReader, bool], None],
     ) -> None:
         self._context = context
         self._describe_transport = describe_transport
+        self._call_hook = call_hook
         self._on_new_loader = on_new_loader
         self._ranks = Ranks(context.agreement, context.engine.random, context.notices)
         self._thread = threading.get_ident()
@@ -103,10 +105,10 @@ class Loaders:
             if isinstance(reader, SamplerReader):
                 reader.measure()
 
-    def request(self, stage: Stage, call_hook: Callable[[], Any]) -> CombinedReader:
+    def request(self, stage: Stage, hook: Callable[[], Any]) -> CombinedReader:
         training = stage is Stage.TRAINING
         self._ranks.streams.agree()  # so that a `random_split` in the hook is the same on all ranks
-        loaders = call_hook()
+        loaders = self._call_hook(stage, hook)
         base = self._context.lightning.combined_loader.CombinedLoader
         if isinstance(loaders, base):
             iterables, mode = loaders.iterables, loaders._mode

@@ -82,11 +82,11 @@ class TrainerRun:
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
         self.restarter = Restarter(context, self.batches, partial(Snapshot, context, self.metrics, self.logs))
-        self.cursor = Cursor(context, self.logs)
         self.marks = Marks(context, self.metrics)
+        self.cursor = Cursor(context, self.logs, self.marks.settings)
         self.resuming = Resuming(context, self.cursor, self.marks, self.logs)
         self.saving = Saving(context, self.cursor, self.marks, self.resuming, self.logs)
-        self.loaders = Loaders(context, self._describe_transport, self.resuming.watch)
+        self.loaders = Loaders(context, self._describe_transport, self.marks.reloads.call, self.resuming.watch)
         self.tuning = Tuning(context, self.resuming)
         self.all_gather = PaddedAllGather(
             agreement, engine.collectives, notices, lambda _: module._current_fx_name in tuple(Stage)

@@ -9,6 +9,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import reader_to_read_ahead
+from lightning_lockstep.adapters.trainer.combined_reader import Fetched
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.engine.records import Votes
@@ -41,13 +42,13 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
 
     @override
     def reset(self) -> None:
-        if self._run.resuming.point is None:
+        if not self._run.resuming.resumes_epoch:
             super().reset()
 
     @override
     def on_run_start(self, data_fetcher: Any) -> None:
         run = self._run
-        resumes = run.resuming.point is not None
+        resumes = run.resuming.resumes_epoch
         if not resumes:
             run.cursor.enter(Point.BATCH)
         self._results.start_epoch()  # type: ignore[attr-defined]
@@ -61,40 +62,40 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         if resumes:
             run.resuming.resume_epoch(data_fetcher)
 
-    def load_again(self, fetcher: Any) -> Any:
-        """The batch whose step a resumed run has made already, on its device."""
-        trainer = self.trainer
-        if isinstance(fetcher, self._run.context.lightning.DataLoaderIterDataFetcher):
-            return None
+    def move_to_device(self, step: Fetched) -> Fetched:
+        """For a batch that a resumed run has loaded again."""
+        trainer, call = self.trainer, self._run.context.lightning.call
         with self._run.engine.random.own():
-            next(fetcher)
-            batch = trainer.precision_plugin.convert_input(fetcher.combined_loader.take().batch)
+            batch = trainer.precision_plugin.convert_input(step.batch)
             batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-            return self._run.context.lightning.call._call_strategy_hook(
-                trainer, "batch_to_device", batch, dataloader_idx=0
-            )
+            return step._replace(batch=call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0))
 
-    def finish_batch(
-        self, fetcher: Any, point: Point, batch: Any, step_logs: dict[str, Any], steps_schedulers: bool
-    ) -> None:
-        """For a resumed run: what Lightning does from `point` until the next batch."""
+    def finish_batch(self, step: Fetched | None, step_logs: dict[str, Any], steps_schedulers: bool) -> None:
+        """For a resumed run: what `advance` does after an update. Without a `step`, no hook needs the batch."""
         run, trainer = self._run, self.trainer
-        run.cursor.enter(point)
-        run.marks.share_loaders(run.marks.bookmarks)
-        if point in (Point.BATCH, Point.EPOCH_END):
-            return
-        if point is Point.BATCH_END:
-            for interval in ("step", "epoch") if steps_schedulers else ():
-                if interval == "step" or self._num_ready_batches_reached():
-                    super().update_lr_schedulers(interval, update_plateau_schedulers=False)
-            call, arguments = run.context.lightning.call, (run.marks.outputs, batch, self.batch_idx)
-            call._call_callback_hooks(trainer, "on_train_batch_end", *arguments)
-            call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
+        if steps_schedulers:
+            super().update_lr_schedulers("step", update_plateau_schedulers=False)
+            if self._num_ready_batches_reached():
+                super().update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        batch = step and step.batch
+        if step is not None:
+            run.batches.begin(Stage.TRAINING, step.plan)
+            trainer._logger_connector.on_batch_start(batch)
+        try:
+            call = run.context.lightning.call
+            call._call_callback_hooks(trainer, "on_train_batch_end", run.marks.outputs, batch, self.batch_idx)
+            call._call_lightning_module_hook(trainer, "on_train_batch_end", run.marks.outputs, batch, self.batch_idx)
             run.batches.vote()
-            self._log_step(step_logs)
-        else:
-            self._resumes_validation = trainer.enable_validation
-            self.val_loop.only_ends = point is Point.VALIDATION_END  # type: ignore[attr-defined]
+        finally:
+            run.batches.leave()
+        run.engine.replica.sync_buffers()
+        self._log_step(step_logs)
+
+    def finish_validation(self, fetcher: Any, point: Point) -> None:
+        """For a resumed run: what follows a batch, which includes a validation if one is due or was under way."""
+        if point is not Point.BATCH_END:
+            self._resumes_validation = self.trainer.enable_validation
+            self.val_loop.only_ends = point is Point.VALIDATION_END and self._resumes_validation  # type: ignore[attr-defined]
         self.on_advance_end(fetcher)
 
     def _log_step(self, earlier: dict[str, Any]) -> None:
@@ -162,6 +163,8 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
     def on_advance_end(self, data_fetcher: Any) -> None:
         run = self._run
         run.marks.outputs = None
+        if self.trainer.should_stop and self.is_cut_short() and not self._validates_anyway():
+            run.marks.cut_epoch()  # Lightning now validates, which a longer run would not.
         try:
             super().on_advance_end(data_fetcher)
         except run.context.lightning.SIGTERMException:
@@ -172,6 +175,10 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         for config in self.trainer.lr_scheduler_configs:
             if config.reduce_on_plateau and config.interval == "step":
                 return self._run.batches.vote()  # `lr_scheduler_step` was the last hook before the loop decides.
+
+    def is_cut_short(self) -> bool:
+        """Whether a limit ends this epoch before its last batch."""
+        return self.trainer.fit_loop.has_reached_limits() and not self._num_ready_batches_reached()  # type: ignore[attr-defined]
 
     def _await_next_batch(self) -> None:
         self._run.marks.validation = None
@@ -215,11 +222,15 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
 
     def _stops_or_validates_next(self) -> bool:
         """It goes only by what all ranks know already, so neither by the clock nor by this rank's `should_stop`."""
+        return self._is_training_done or self._validates_anyway()
+
+    def _validates_anyway(self) -> bool:
+        """Whether the count of batches calls for a validation now."""
         should_stop = self.trainer.should_stop
         self.trainer.should_stop = False
-        answer = self._is_training_done or (not self._validates_by_clock and self.validation_is_due())
+        is_due = not self._validates_by_clock and self.validation_is_due()
         self.trainer.should_stop = should_stop
-        return answer
+        return is_due
 
 
 class _Fetcher:
