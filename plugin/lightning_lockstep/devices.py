@@ -4,11 +4,13 @@ The answers come from torch's module for the device's type and from its table of
 registers with torch takes the same branches as CUDA does.
 """
 
+import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -60,6 +62,47 @@ def thread_settings(device: torch.device) -> list[Callable[[], AbstractContextMa
     return [partial(module.device, device), partial(module.stream, module.current_stream(device))]
 
 
+def works_for(thread: int | None) -> bool:
+    """Whether the calling code is `thread`'s own or a part of its backward, which an accelerator runs on another."""
+    if thread is None:
+        return False
+    if threading.get_ident() == thread:
+        return True
+    return torch._C._current_graph_task_id() != -1 and awaits_backward(sys._current_frames().get(thread))
+
+
+def awaits_backward(innermost: FrameType | None) -> bool:
+    """Whether the thread with this frame is inside the autograd engine, and in none of its hooks."""
+    return innermost is not None and innermost.f_code.co_name == "_engine_run_backward"
+
+
+class HomeStream:
+    """The stream that is current now, for work that hooks will later do on gradients.
+
+    A gradient's hooks run on the stream on which its node was made. That is another one if forward uses several, or
+    if a CUDA graph has kept the node.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = torch.get_device_module(device)
+        self._stream = self._module.current_stream(device)
+
+    @contextmanager
+    def entered(self, gradient: torch.Tensor | None = None) -> Iterator[None]:
+        """Queue the block's work here, in its place among the calling stream's. It may read and free `gradient`."""
+        calling = self._module.current_stream(self._device)
+        if calling == self._stream:
+            yield
+            return
+        if gradient is not None and not gradient.is_sparse:
+            gradient.record_stream(self._stream)
+        self._stream.wait_stream(calling)
+        with self._module.stream(self._stream):
+            yield
+        calling.wait_stream(self._stream)
+
+
 class Marker:
     """The present end of the device's queue."""
 
@@ -85,6 +128,15 @@ class Marker:
         return True
 
 
+def communicator_error(device: torch.device) -> str | None:
+    """What torch's watchdog has found in any group on the device, such as "COMM_ERROR" or "TIMEOUT"."""
+    for group in _deferring_groups(device):
+        backend: Any = group._get_backend(device)
+        if hasattr(backend, "get_error") and (name := backend.get_error().name) != "SUCCESS":
+            return name
+    return None
+
+
 def abort_communicators(device: torch.device) -> None:
     """End the collectives of every group on the device, the user's too. It can block, and any thread may call it.
 
@@ -98,10 +150,14 @@ def abort_communicators(device: torch.device) -> None:
 
     threads = [
         threading.Thread(target=abort, args=[group], name="lockstep-abort", daemon=True)
-        for group, config in list(dist.distributed_c10d._world.pg_backend_config.items())
-        if defers_collectives(config, device)
+        for group in _deferring_groups(device)
     ]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
+
+
+def _deferring_groups(device: torch.device) -> list[dist.ProcessGroup]:
+    configs = dist.distributed_c10d._world.pg_backend_config.copy()
+    return [group for group, config in configs.items() if defers_collectives(config, device)]

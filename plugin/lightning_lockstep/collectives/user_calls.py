@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from lightning_lockstep import devices
 from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Origin, Stage
 from lightning_lockstep.collectives.call_shapes import follows_batch_size, is_a_size, may_count_on_equal_batches
 from lightning_lockstep.comm.agreement import Agreement
@@ -282,7 +283,7 @@ class UserCollectives:
         self.calls += 1
         if call.name in ("allreduce_", "allgather_") and call.tensors[0].numel() == 1:
             self.has_summed |= self.is_in_users_loop or self._in_hand() is not None
-        if threading.get_ident() != self._thread:
+        if not devices.works_for(self._thread):
             return call.run()
         if not (watched := self._enter()):
             if not self._in_hand() and call.pools_everyone and call.tensors:

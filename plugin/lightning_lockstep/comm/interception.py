@@ -12,7 +12,7 @@ import threading
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +24,13 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.job import stacks
 from lightning_lockstep.job.device_calls import USERS, QueuedCall
 
-# For each of torch's operators, the argument whose shapes the ranks must share.
-_REDUCTIONS = {
-    **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_"), 0),
-    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"), 1),
+# The ranks must share the shapes of an operator's input. These are the exceptions, with the argument that counts.
+_SHARED_ARGUMENT = {
+    "allgather_": "output_tensors",
+    "allgather_coalesced_": "output_lists",
+    "scatter_": "output_tensors",
+    "alltoall_": None,
 }
-_GATHERS = {
-    **dict.fromkeys(("allgather_", "allgather_coalesced_", "scatter_", "send", "recv_", "recv_any_source_"), 0),
-    **dict.fromkeys(("_allgather_base_", "allgather_into_tensor_coalesced_", "gather_", "alltoall_base_"), 1),
-}
-_UNCHECKED = ("alltoall_", "barrier", "monitored_barrier_")
 _MARK = 0xA5
 _SHOWN_DIMENSIONS = 6
 
@@ -52,7 +49,7 @@ class Call(NamedTuple):
 
     @property
     def is_reduction(self) -> bool:
-        return self.name in _REDUCTIONS
+        return self.name == "broadcast_" or "reduce_op" in _argument_names(self.name)
 
     @property
     def pools_everyone(self) -> bool:
@@ -76,7 +73,7 @@ class Interception:
         self._receives: list[_CheckedReceive] = []  # Torch keeps only their C++ objects alive.
         self._library = torch.library.Library("c10d", "IMPL")
         if not _open:
-            for name in (*_REDUCTIONS, *_GATHERS, *_UNCHECKED):
+            for name in _operators():
                 # Every call passes this dispatch key last, also under inference mode and from compiled code.
                 self._library.impl(name, partial(_intercept, name), "BackendSelect", with_keyset=True)
         _open.append(self)
@@ -109,14 +106,12 @@ class Interception:
     def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[..., Any]) -> Any:
         group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
         is_own, world = self._agreement.owns(group), self._agreement.world
+        world.note_caller()
         if world.defers_collectives and not name.startswith(("send", "recv_")):
             run = partial(self._run_counted, name, group, is_own, run)
         if is_own:
             return run(*arguments)
-        position = _REDUCTIONS.get(name, _GATHERS.get(name))
-        has_own_sizes = name == "alltoall_base_" and any(arguments[3:5])
-        tensors = [] if position is None or has_own_sizes else tree_leaves(arguments[position])
-        call = Call(name, group, tensors, arguments, run)
+        call = Call(name, group, _shared_tensors(name, arguments), arguments, run)
         return self._handle_timed(call) if _blocks(name, arguments) else self._handler(call)
 
     def _handle_timed(self, call: Call) -> Any:
@@ -147,7 +142,7 @@ class Interception:
             stack = stacks.stack_of(sys._getframe())
             call = QueuedCall(USERS, stacks.call_name(stack) or name.strip("_"), stacks.user_location(stack))
         blocks, members = _blocks(name, arguments), partial(dist.get_process_group_ranks, group)
-        holds_us = blocks and threading.get_ident() == self._thread
+        holds_us = blocks and devices.works_for(self._thread)
         world.device_calls.note(group.group_name, members, call, holds_us, group is dist.group.WORLD)
         result = run(*arguments)
         if holds_us:
@@ -167,9 +162,34 @@ def _intercept(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
     return _open[-1].handle(name, arguments, run) if _open else run(*arguments)
 
 
+def _operators() -> list[str]:
+    """All of the installed torch's operators that communicate, since its releases add new ones."""
+    names = [name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    return [name for name in names if "." not in name and "process_group" in _argument_names(name)]
+
+
+@cache
+def _argument_names(name: str) -> list[str]:
+    return [argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments]
+
+
+def _by_name(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    return dict(zip(_argument_names(name), arguments, strict=False))
+
+
+def _shared_tensors(name: str, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The tensors whose shapes must be the same on all ranks. A barrier has none."""
+    given = _by_name(name, arguments)
+    if given.get("input_split_sizes") or given.get("output_split_sizes"):
+        return []
+    inputs = (key for key in given if key == "tensors" or key.startswith("input"))
+    key = _SHARED_ARGUMENT.get(name, next(inputs, None))
+    return [] if key is None else tree_leaves(given[key])
+
+
 def _blocks(name: str, arguments: tuple[Any, ...]) -> bool:
-    names = (argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments)
-    return not dict(zip(names, arguments, strict=False)).get("async_op", True)
+    return not _by_name(name, arguments).get("async_op", True)
 
 
 class _CheckedReceive(dist.Work):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from lightning_lockstep import devices
 from lightning_lockstep.job import stacks
 from lightning_lockstep.job.deadlock_detector import Status
 from lightning_lockstep.job.device_calls import DeviceCalls
@@ -37,8 +38,14 @@ class Activity:
         self.finished = False
         self.reason_to_part: str | None = None
         self.device_calls = DeviceCalls()
+        self._backward_thread: int | None = None
         self._position: tuple[object, float] = (None, 0.0)  # of the main thread, and since when
         self._collective = (-1, 0.0)  # the handle of the collective last seen, and when it was first seen
+
+    def note_caller(self) -> None:
+        """Call this before a wait or a collective. It shows on which thread an accelerator runs backward."""
+        if threading.get_ident() != self.thread and devices.works_for(self.thread):
+            self._backward_thread = threading.get_ident()
 
     @stacks.collector_paused()
     def status(self) -> Status:
@@ -53,10 +60,14 @@ class Activity:
         frames = sys._current_frames()
         if threading.get_ident() != self.thread:
             del frames[threading.get_ident()]  # It would make a cycle that keeps the step's tensors alive.
-        stack = stacks.stack_of(frames.get(self.thread))
+        # While the main thread awaits its backward, that thread's stack continues its own, as it would on a CPU.
+        own_threads = [self.thread]
+        if self._backward_thread is not None and devices.awaits_backward(frames.get(self.thread)):
+            own_threads.insert(0, self._backward_thread)
+        stack = [entry for thread in own_threads for entry in stacks.stack_of(frames.get(thread))]
         status.where = stacks.user_location(stack)
         status.is_in_hook = status.where != self.last_call
-        status.threads = stacks.busy_threads(frames, self.thread)
+        status.threads = stacks.busy_threads({t: f for t, f in frames.items() if t not in own_threads}, self.thread)
         position = (self.device_calls.count, [(id(frame), frame.f_lasti) for frame, _ in stack[:1]])
         if position != self._position[0]:
             self._position = (position, now)
@@ -67,7 +78,7 @@ class Activity:
             for wait in waits
         }
         status.progress = " ".join(str(wait.since) for wait in waits)
-        if own := [wait for wait in waits if wait.thread == self.thread or stacks.awaits_our_thread(stack)]:
+        if own := [wait for wait in waits if wait.thread in own_threads or stacks.awaits_our_thread(stack)]:
             status.wait, status.waited_s = own[-1].name, now - own[-1].since
             status.where = own[-1].where or status.where
         elif (collective := stacks.sample_collective(stack)) and not self._is_on_device(collective):

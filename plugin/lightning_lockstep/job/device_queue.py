@@ -1,15 +1,18 @@
 """Ending the work that is queued on an accelerator when the world fails, and knowing what that did to the model."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 
 from lightning_lockstep import devices
+from lightning_lockstep.job.causes import Cause
 
 _DRAIN_S = 1.5  # for a device that is merely behind its host
 _ABORT_S = 3.0
+_BETTER_CAUSE_S = 2.0  # NCCL also fails when a peer has, and then that peer's own cause says more
 
 
 class DeviceQueue:
@@ -25,12 +28,33 @@ class DeviceQueue:
         self._is_aborting = self._is_spoiled = False
         self._abort = threading.Thread(target=self._drain_and_abort, name="lockstep-abort", daemon=True)
         self._start_once = threading.Lock()
+        self._error_seen_at: float | None = None
 
     def note_input(self) -> None:
         """Say that the collectives queued so far may flow into weights or buffers."""
         self._last_input = devices.Marker(self._device)
         if self._is_aborting:
             self._is_spoiled = True
+
+    def failure(self, rank: int) -> Cause | None:
+        """For the watchdog: the cause, if NCCL has failed or timed out. Torch's own watchdog only notes that."""
+        if (error := devices.communicator_error(self._device)) is None:
+            self._error_seen_at = None
+            return None
+        self._error_seen_at = self._error_seen_at or time.monotonic()
+        if time.monotonic() - self._error_seen_at < _BETTER_CAUSE_S:
+            return None
+        if error == "TIMEOUT":
+            summary = (
+                f"A collective has timed out on rank {rank}'s device. If the other ranks are meant to take so long, "
+                "pass a longer `timeout` to the strategy, or to a group of your own."
+            )
+            return Cause("timeout", None, summary)
+        summary = (
+            f"NCCL has failed on rank {rank}, though no rank has ended. Check the devices and the network between "
+            "them. With NCCL_DEBUG=WARN, NCCL prints what it saw."
+        )
+        return Cause("raised", rank, summary)
 
     def abort(self) -> None:
         """Any thread may call this, any number of times. It returns at once."""

@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import torch
@@ -28,12 +28,16 @@ class Groups:
         self._in_store = False
         self._backend = backend
         self._timeout = timeout
+        self._environment = ExitStack()
         self._owned: list[dist.ProcessGroup] = []
         self._to_abort: deque[tuple[dist.ProcessGroup, Collection[int]]] = deque()
 
     def make_default(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         """All ranks call it."""
         device_id = device if devices.can_bind(self._backend, device) else None
+        if devices.defers_collectives(self._backend, device):
+            # It lasts as long as the default group, since the user's later groups are aborted along with ours.
+            self._environment.enter_context(_passive_nccl_watchdog())
         with self._making():
             init_default_group(
                 self._backend, self._timeout, store=store, rank=rank, world_size=size, device_id=device_id
@@ -75,6 +79,7 @@ class Groups:
             backends.abort(*self._to_abort.popleft())
 
     def destroy(self) -> None:
+        self._environment.close()
         self._to_abort.clear()
         while self._owned:
             with suppress(ValueError, AssertionError):  # the user has destroyed it already
@@ -93,6 +98,28 @@ class Groups:
                 yield
         finally:
             self._in_store = False
+
+
+@contextmanager
+def _passive_nccl_watchdog() -> Iterator[None]:
+    """In groups that are made in here, torch's watchdog only notes an error, and leaves the rest to `DeviceQueue`.
+
+    By default it sleeps for a minute first, even with its error handling off, so that its flight recorder can be
+    dumped. Meanwhile it holds a lock that each new collective needs, so a survivor could never reach its rescue.
+    """
+    settings = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # Torchrun sets it to 1, so it is not taken for the user's wish.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"),
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "0"),
+    }
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

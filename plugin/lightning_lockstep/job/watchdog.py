@@ -43,6 +43,7 @@ class Watchdog:
         timeout_s: float,
         activity: Activity,
         traffic: Callable[[], int],
+        device_failure: Callable[[], Cause | None],
         children: Mapping[int, Child],
     ) -> None:
         self.cause: Cause | None = None
@@ -55,6 +56,7 @@ class Watchdog:
         self._timeout_s = timeout_s
         self._activity = activity
         self._traffic = traffic
+        self._device_failure = device_failure
         self._children = children
 
         self._detector = DeadlockDetector(size, timeout_s)
@@ -177,6 +179,9 @@ class Watchdog:
             self._after_failure(self.cause)
             return True
         if self._lost:
+            return True
+        if cause := self._device_failure():
+            self.fail(cause)
             return True
         status = self._status()
         certain = PARTED in status.channels or LOST in status.channels

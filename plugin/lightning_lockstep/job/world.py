@@ -66,6 +66,7 @@ class World:
         self._grace_from = 0.0
         self._activity = Activity()
         self.device_calls = self._activity.device_calls
+        self.note_caller = self._activity.note_caller
         self._device_queue = DeviceQueue(device) if self.defers_collectives else None
         self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
@@ -77,6 +78,7 @@ class World:
             timeout_s=self.timeout_s,
             activity=self._activity,
             traffic=self._groups.traffic.progress,
+            device_failure=lambda: None if self._device_queue is None else self._device_queue.failure(rank),
             children=children,
         )
         self._ctrl_c = causes.from_exception(rank, KeyboardInterrupt())
@@ -328,6 +330,7 @@ class World:
     @contextmanager
     def _waiting(self, wait: Wait) -> Iterator[None]:
         with self.explaining(wait.name):
+            self._activity.note_caller()
             self._activity.waits.append(wait)
             try:
                 yield

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_lockstep.devices import Marker, has_queue
+from lightning_lockstep.devices import Marker, has_queue, works_for
 
 _SAMPLED_STEPS = 256
 
@@ -71,7 +71,7 @@ class StepClock:
 
     def switch(self, activity: Activity) -> Activity:
         """Charge the time from now on to `activity`. Returns the one before it, to switch back to."""
-        if self._thread != threading.get_ident():
+        if not works_for(self._thread):
             return activity
         before = self._marks[-1][0]
         if activity != before:
