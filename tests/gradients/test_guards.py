@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from lightning_lockstep.errors import ConfigurationError
+from tests.gradients.wrappers import Bare, Handmade
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
 
@@ -60,6 +62,30 @@ def test_skip_reaches_every_optimizer_that_one_backward_served():
 
     results = run_ranks(lambda: fitted(Model(), loader(), {"on_nonfinite": "skip"}))
     assert_all_equal(results, plain(Poisoned(), [range(4), range(8, 11)]))
+
+
+def test_skip_reaches_the_optimizer_in_a_wrapper_that_runs_no_hooks():
+    class Model(Poisoned):
+        def configure_optimizers(self):
+            return Bare(super().configure_optimizers())
+
+    results = run_ranks(lambda: fitted(Model(), loader(), {"on_nonfinite": "skip"}))
+    assert_all_equal(results, plain(Poisoned(), [range(4), range(8, 11)]))
+
+
+def test_skip_is_refused_where_no_update_can_be_reached():
+    class Model(Toy):
+        def configure_optimizers(self):
+            return Handmade(self.parameters())
+
+    def train():
+        found = fitted(Model(), loader(4))
+        with pytest.raises(ConfigurationError, match=r"on_nonfinite='skip' cannot .* Handmade"):
+            fitted(Model(), loader(), {"on_nonfinite": "skip"})
+        return found
+
+    first, second = run_ranks(train)
+    assert torch.equal(first, second) and not torch.equal(first, weights(Toy()))
 
 
 def test_ignore_lets_it_through():

@@ -261,3 +261,25 @@ def test_a_rank_that_leaves_a_manual_step_early_keeps_what_is_its_own():
 
     before, after = run_ranks(work)[0]
     assert after == before
+
+
+@pytest.mark.parametrize("swap", ["before a second fit", "in a hook"])
+def test_gradients_are_averaged_after_the_parameters_tensors_were_swapped(swap):
+    class Model(Toy):
+        def on_train_epoch_end(self):
+            self.load_state_dict({name: value.clone() for name, value in self.state_dict().items()})
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def train():
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model, arrivals = Model(), []
+        for epochs in [2] if swap == "in a hook" else [1, 1]:
+            found = fitted(model, loader(4), max_epochs=epochs).clone()
+        model.cpu().head.bias.register_post_accumulate_grad_hook(arrivals.append)
+        model.loss(torch.arange(2)).backward()
+        assert len(arrivals) == 1
+        return found
+
+    assert_all_equal(run_ranks(train), plain(Model(), [range(4)] * 2))

@@ -33,7 +33,7 @@ from lightning_lockstep.gradients.running_statistics import RunningStatistics
 from lightning_lockstep.gradients.unused import UnusedParameters
 from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.optim.drift_guard import DriftGuard
-from lightning_lockstep.optim.hooks import UpdateHooks
+from lightning_lockstep.optim.hooks import UpdateHooks, hookable
 from lightning_lockstep.optim.sharded_update import ShardedUpdate, obstacle
 
 _UPDATE = "sharded update"
@@ -96,6 +96,7 @@ class Replica:
     def begin_step(self, begins_window: bool) -> None:
         """All ranks call this before each step. It catches up with what hooks have done to the model."""
         self.refresh()
+        self.reducer.arrivals.reattach_hooks()
         if self._hooks_have_run:
             if self.training.sync_batch_norm is not None:
                 self.training.sync_batch_norm()
@@ -182,9 +183,11 @@ class Replica:
         if are_replaced:
             self._drop_update_hooks()
             self._hooked = optimizers
-            for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
+            for optimizer in optimizers:
                 sharded = self._sharded_update(optimizer)
-                self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._set_phase))
+                if not (stepped := hookable(optimizer)):
+                    self.reducer.guard.note_unguarded(optimizer)
+                self.updates += [UpdateHooks(each, self.reducer.guard, sharded, self._set_phase) for each in stepped]
                 if sharded is not None:
                     self.sharded_updates.append(sharded)
 

@@ -6,8 +6,6 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from lightning_lockstep import devices
-
 
 class Arrivals:
     """The parameters that are kept equal across ranks, each with a hook that reports its gradient's arrival.
@@ -23,7 +21,6 @@ class Arrivals:
         self.unreduced = bytearray()
         self._listener = listener
         self._handles: list[RemovableHandle] = []
-        self._accumulators: dict[int, object] = {}
 
     def track(self, parameters: Mapping[str, torch.Tensor]) -> None:
         """Let go of the earlier parameters, and number these anew. `index_of` stays the same object."""
@@ -46,6 +43,14 @@ class Arrivals:
     def trainable(self) -> bytes:
         return bytes([parameter.requires_grad for parameter in self.parameters])
 
+    def reattach_hooks(self) -> None:
+        """Call this before each step, since `Module.to` and `load_state_dict` may have swapped the parameters' tensors.
+
+        A swap leaves the hooks on the Python object, where the new tensor does not see them until they are assigned.
+        """
+        for parameter in self.parameters:
+            parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
     def keep_hooks_last(self) -> None:
         """Move our hooks behind the user's. Those may edit `.grad`, and as under DDP such an edit must be averaged."""
         for index, parameter in enumerate(self.parameters):
@@ -58,7 +63,10 @@ class Arrivals:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
-        self._accumulators.clear()
+        for parameter in self.parameters:
+            if not parameter._post_accumulate_grad_hooks:
+                # After a swap, a later hook of the user's would join this empty dict and never run.
+                parameter._post_accumulate_grad_hooks = None  # type: ignore[assignment]
 
     def arrived(self, index: int, _: torch.Tensor | None = None) -> None:
         self.unreduced[index] = 1
@@ -69,9 +77,6 @@ class Arrivals:
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         handle = parameter.register_post_accumulate_grad_hook(partial(self.arrived, index))
-        if devices.has_queue(parameter.device):
-            # A node runs on the stream on which it was made. Keeping the nodes, as DDP does, keeps all on one stream.
-            self._accumulators[index] = torch.autograd.graph.get_gradient_edge(parameter).node
         parameter.requires_grad_(trainable)
         return handle
 

@@ -1,5 +1,6 @@
 """Catching NaN and infinity in gradients before they reach the weights."""
 
+import inspect
 import operator
 from collections import deque
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.flat import all_finite
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.errors import NonFiniteGradientError
+from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError
 from lightning_lockstep.gradients import sparse
 from lightning_lockstep.gradients.arrivals import Arrivals
 from lightning_lockstep.job.notices import Notices
@@ -59,6 +60,7 @@ class NonFiniteGuard:
         # A tensor holds magnitudes that are still on the device.
         self._bad: dict[int, bool | torch.Tensor] = {}
         self._has_updated_unchecked = self._was_bad = False
+        self._has_set_found_inf = False
         self._pending: list[_PendingVerdict] = []
         self._samples = deque[list[Any]](maxlen=_MOST_BATCHES)
 
@@ -119,21 +121,35 @@ class NonFiniteGuard:
         on_device = [verdict for verdict in verdicts.values() if isinstance(verdict, torch.Tensor)]
         bad: bool | torch.Tensor = any(verdict is True for verdict in verdicts.values())
         if on_device:
-            is_fused = all(group.get("fused") for group in optimizer.param_groups)
-            if self._mode == "raise" and not is_fused:
+            skips_by_itself = _reads_found_inf(optimizer)
+            if self._mode == "raise" and not skips_by_itself:
                 self._has_updated_unchecked = True
                 return
             bad = ~torch.cat(on_device).isfinite().all() | bad
-            if is_fused:
-                optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
+            if skips_by_itself:
+                is_scalers_step = "found_inf" in vars(optimizer) and not self._has_set_found_inf
+                if not is_scalers_step:  # A GradScaler of the user's own has made the same check.
+                    vars(optimizer).update(found_inf=bad.float(), grad_scale=None)
+                    self._has_set_found_inf = True
                 return
         for parameter in parameters if bad else ():
             parameter.grad = None
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._samples.clear()
-        if self._on_device:
+        if self._has_set_found_inf:
+            self._has_set_found_inf = False
             vars(optimizer).pop("found_inf", None)
+            vars(optimizer).pop("grad_scale", None)
+
+    def note_unguarded(self, optimizer: object) -> None:
+        """Say that `before_update` will not be called for this optimizer."""
+        if self._mode == "skip":
+            raise ConfigurationError(
+                f"on_nonfinite='skip' cannot leave out a step of {type(optimizer).__name__}, which runs no step hooks "
+                "and holds no optimizer that does. Derive it from torch.optim.Optimizer, and call that `__init__`."
+            )
+        self._has_updated_unchecked = True
 
     def settle(self) -> None:
         """Read the verdicts that are still on their way. Nothing may be saved before this."""
@@ -171,6 +187,27 @@ class NonFiniteGuard:
             return
         self.skipped_steps += 1
         self._notices.once("non-finite", f"{finding} This update and any more like it are skipped.")
+
+
+def optimizers_in(wrapper: object) -> list[torch.optim.Optimizer]:
+    """Those that an optimizer such as Lookahead holds in its attributes, alone or in a list."""
+    values = vars(wrapper).values()
+    held = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return list(dict.fromkeys(each for each in held if isinstance(each, torch.optim.Optimizer) and each is not wrapper))
+
+
+def _reads_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer leaves out its step when `found_inf` is set on it, as it would for a GradScaler.
+
+    A wrapper may show the inner optimizer's flag, and still not pass the attribute on. Under an older form of the
+    protocol, `step` asks the scaler instead.
+    """
+    return (
+        getattr(optimizer, "_step_supports_amp_scaling", False)
+        and all(group.get("fused", True) for group in optimizer.param_groups)
+        and not optimizers_in(optimizer)
+        and "grad_scaler" not in inspect.signature(optimizer.step).parameters
+    )
 
 
 def _describe(batches: list[list[Any]]) -> str:

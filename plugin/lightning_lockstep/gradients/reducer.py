@@ -7,11 +7,12 @@ backward.
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 
+from lightning_lockstep import devices
 from lightning_lockstep.comm.agreement import Scalar
 from lightning_lockstep.comm.flat import FlatLayout
 from lightning_lockstep.comm.transport import Transport
@@ -67,6 +68,7 @@ class Reducer:
         self._expected = b""
         self._queue: list[Bucket] = []
         self._tail_bucket: Bucket | None = None
+        self._streams: dict[torch.device, devices.HomeStream] = {}
         self._scale: Scalar = 1.0
         self._overlap = self._contributes = True
 
@@ -146,14 +148,18 @@ class Reducer:
         self._queue = [bucket for bucket in reversed(self.buckets) if bucket.awaited]
         can_hold_tail = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
         self._tail_bucket = self._queue[0] if can_hold_tail and self.transport.has_tails else None
+        places = {bucket.layout.device for bucket in self.buckets}
+        self._streams = {device: devices.HomeStream(device) for device in places if devices.has_queue(device)}
         self._arrived = {}
 
     @torch.no_grad()
     def launch_before(self, parameter: object) -> None:
         """Launch the buckets that come before this parameter's. One that was not ready takes a second round."""
         bucket = self._bucket_of.get(self.arrivals.index_of.get(id(parameter), -1))
-        while self._laid_out and bucket in self._queue and self._queue[-1] is not bucket:
-            self._launch(self._queue.pop())
+        stream = None if bucket is None else self._streams.get(bucket.layout.device)
+        with nullcontext() if stream is None else stream.entered():
+            while self._laid_out and bucket in self._queue and self._queue[-1] is not bucket:
+                self._launch(self._queue.pop())
 
     @torch.no_grad()
     def end_backward(self, record_size: int, contributes: bool = True) -> tuple[bytes, Report | None]:
@@ -282,6 +288,14 @@ class Reducer:
         bucket = self._bucket_of.get(index)
         if bucket is None:
             return
+        if (stream := self._streams.get(bucket.layout.device)) is None:
+            self._add_to(bucket, index)
+            return
+        with stream.entered(self.arrivals.parameters[index].grad):
+            self._add_to(bucket, index)
+
+    def _add_to(self, bucket: Bucket, index: int) -> None:
+        """Count a gradient that has arrived, and launch the buckets that are complete."""
         if bucket.launched:
             bucket.changed_since_launch = True
         elif self._expected[index]:

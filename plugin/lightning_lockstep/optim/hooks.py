@@ -6,8 +6,16 @@ from typing import Any
 import torch
 
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
+from lightning_lockstep.gradients.nonfinite import NonFiniteGuard, optimizers_in
 from lightning_lockstep.optim.sharded_update import ShardedUpdate
+
+
+def hookable(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The optimizer if it runs step hooks, or else those inside it that do. Wrappers often leave out torch's setup."""
+    # Torch sets the second attribute as it wraps `step` to run the hooks.
+    if vars(optimizer).keys() >= {"_optimizer_step_pre_hooks", "_zero_grad_profile_name"}:
+        return [optimizer]
+    return [found for inner in optimizers_in(optimizer) for found in hookable(inner)]
 
 
 class UpdateHooks:
