@@ -16,7 +16,7 @@ from lightning_lockstep.data import randomness
 from lightning_lockstep.verification import batches, ragged
 from lightning_lockstep.verification.batches import LocalBatch
 from lightning_lockstep.verification.comparison import Observer
-from lightning_lockstep.verification.conditions import Conditions, freeze_layers
+from lightning_lockstep.verification.conditions import Conditions, freeze_layers, switch_off_tf32
 from lightning_lockstep.verification.logged import Moment
 from lightning_lockstep.verification.terms import StepMode
 
@@ -140,6 +140,7 @@ class FitCallback:
             _skip_hooks(trainer, "on_train_epoch_end")  # the real epoch would not have ended here
 
     def _under_conditions(self, step: Callable[..., Any], *args: Any) -> Any:
+        switch_off_tf32()  # before each step, since the user's hooks may switch it on
         if self.conditions.freezes_batch_norm:
             freeze_layers(self.inputs.module)
         if not (self.conditions.replaces_draws or self.conditions.detached_terms):

@@ -54,6 +54,18 @@ def _without_dropout(operator: Any, place: int, *args: Any, **kwargs: Any) -> An
     return operator.decompose(*(0.0 if index == place else arg for index, arg in enumerate(args)), **kwargs)
 
 
+def switch_off_tf32() -> None:
+    """Have float32 computed in full. TF32, which cuDNN uses by default, rounds as coarsely as float16 does.
+
+    Torch has an older and a newer set of switches, and raises if it finds them in disagreement.
+    """
+    backends: Any = torch.backends
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for operator in (backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv, backends.mkldnn.rnn):
+        operator.fp32_precision = "ieee"
+
+
 def watch_batch_norm(is_frozen: bool) -> list[float]:
     """Patch `torch.batch_norm`. The returned list gets a checksum of the input of each call that uses batch statistics.
 

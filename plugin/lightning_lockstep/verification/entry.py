@@ -44,7 +44,8 @@ def verify(
     It compares the updates, a short validation pass and the logged values. If the real run would have a ragged last
     batch, the last batch that is tried of each pass is cut to be like it.
 
-    The copies train in other processes, so the module, the data and this process stay as they are. Dropout is off.
+    The copies train in other processes, so the module, the data and this process stay as they are. Dropout and
+    TF32 are off.
 
     Args:
         module: A LightningModule of either namespace.

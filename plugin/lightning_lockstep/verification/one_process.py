@@ -21,7 +21,7 @@ from lightning_lockstep.verification.callbacks import (
     ReplayCallback,
     make_callback,
 )
-from lightning_lockstep.verification.conditions import Conditions, LossTerm, freeze_layers
+from lightning_lockstep.verification.conditions import Conditions, LossTerm, freeze_layers, switch_off_tf32
 from lightning_lockstep.verification.logged import Moment
 
 _JITTER = 4 * torch.finfo(torch.float32).eps
@@ -163,6 +163,7 @@ class _TermClassifier(ReplayCallback):
 
     def _evaluate(self, step: Callable[..., Any], *args: Any) -> Any:
         self._mode, self._values = terms.StepMode(self.conditions), defaultdict(float)
+        switch_off_tf32()
         freeze_layers(self.inputs.module)
         with torch.compiler.set_stance("force_eager"), self._mode:
             output = step(*args)
