@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_lockstep.data.batching import Batching, difference
 from lightning_lockstep.data.division import Division, divide
+from lightning_lockstep.data.indices import as_array
 from lightning_lockstep.data.lengths import DataLengths, LengthReader, LengthsError
 from lightning_lockstep.errors import ConfigurationError, ReplicaMismatchError
 
@@ -55,7 +56,7 @@ class LoaderLengths:
     def of(self, indices: list[Any]) -> np.ndarray:
         """The lengths of these samples, with a row for each paired loader."""
         try:
-            places = np.array(indices)
+            places = as_array(indices)
             if places.ndim == 1 and places.dtype.kind in "iu":
                 return np.stack([each._lengths.values[places] for each in self.paired if each._lengths is not None])
         except (IndexError, ValueError):

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from lightning_lockstep.data.columns import ARRAYS
+from lightning_lockstep.data.indices import as_array
 
 
 class LengthsError(Exception):
@@ -48,7 +49,7 @@ class LengthReader:
                 raise
         if isinstance(dataset, Subset):
             whole = self.read(dataset.dataset)
-            return DataLengths(dataset, whole.values[np.asarray(dataset.indices, np.int64)], [whole])
+            return DataLengths(dataset, whole.values[as_array(dataset.indices).astype(np.int64)], [whole])
         parts = [self.read(part) for part in dataset.datasets]
         return DataLengths(dataset, np.concatenate([part.values for part in parts]), parts)
 

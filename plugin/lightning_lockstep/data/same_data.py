@@ -5,12 +5,12 @@ from collections.abc import Sized
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_lockstep.comm import objects
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.data.indices import as_array
 from lightning_lockstep.data.structures import leaves
 from lightning_lockstep.errors import ReplicaMismatchError
 
@@ -92,6 +92,6 @@ def _subsets(dataset: Any, depth: int) -> list[int]:
         inner = [value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Dataset)]
     found = [checksum for part in inner for checksum in _subsets(part, depth + 1)]
     if isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices)
+        indices = as_array(dataset.indices)
         found.append(zlib.crc32(repr(indices.tolist()).encode() if indices.dtype == object else indices.tobytes()))
     return found
