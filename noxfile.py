@@ -23,6 +23,7 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
+OLDEST_TORCH = "torch==2.11.0"
 OLDEST_LIGHTNING = "2.5.0"
 LITDATA = "litdata==0.2.78"
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -198,6 +199,13 @@ def install_wheel(session: nox.Session, folder: Path, lender: Path) -> None:
 def newest_torch(session: nox.Session) -> None:
     """The tests on the newest torch."""
     install(session, *TEST_TOOLS, torch="torch")
+    session.run("pytest", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def oldest_torch(session: nox.Session) -> None:
+    """The tests on the oldest torch that pyproject.toml allows."""
+    install(session, *TEST_TOOLS, torch=OLDEST_TORCH)
     session.run("pytest", *(session.posargs or IN_PARALLEL))
 
 
