@@ -93,9 +93,7 @@ class Model(Logged):
         if self.is_struck and len(ids) > plan.room:
             if plan.fault == "forward" or not hidden.requires_grad:
                 _run_out()
-            # An error from a node on the simulated device would abort the process, so this node is on the CPU.
-            (gate := torch.ones((), dtype=hidden.dtype, requires_grad=True) * 1).register_hook(_run_out)
-            return hidden * gate
+            hidden.register_hook(_run_out)
         return hidden
 
     @property

@@ -131,7 +131,8 @@ def check_arguments(words):
             benchmark._parser().parse_args(arguments)
         case ["python", "-m", "tests.gpu", *arguments]:
             source = (ROOT / "tests/gpu/__main__.py").read_text()
-            assert all(f'add_argument("{argument}"' in source for argument in arguments)
+            assert all(f'add_argument("{argument}"' in source for argument in arguments if argument.startswith("-"))
+            assert all((ROOT / f"tests/gpu/test_{name}.py").exists() for name in arguments if not name.startswith("-"))
         case ["lockstep", "-m", *overrides]:
             with initialize_config_module("lightning_lockstep.conf", version_base="1.3"):
                 for override in OverridesParser.create().parse_overrides(overrides):

@@ -33,9 +33,9 @@ def step(fabric, model, optimizer, ids):
     optimizer.step()
 
 
-def train(fabric, batch_size, count=13, epochs=2):
+def train(fabric, batch_size, count=13, epochs=2, net=None):
     """With 13 samples, 3 ranks and batches of 2, two ranks have nothing in the last batch."""
-    model, optimizer = set_up(fabric)
+    model, optimizer = set_up(fabric, net)
     batches = fabric.setup_dataloaders(loader(count, batch_size))
     for _ in range(epochs):
         for ids in batches:

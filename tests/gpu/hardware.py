@@ -1,12 +1,17 @@
 """What the tests of this folder run on: the machine's CUDA devices, or the simulator."""
 
+import math
 import os
+import time
 from dataclasses import dataclass
+from typing import ClassVar
 
+import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_lockstep.experiments import simulated
+from lightning_lockstep.fabric import LockstepStrategy as FabricStrategy
 from tests import toys
 from tests.gpu import simulator
 from tests.ranks import run_ranks, try_ranks
@@ -17,9 +22,31 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 _CYCLES_A_SECOND = 1.5e9
 
 
+class _Accelerator(simulated.SimulatedAccelerator):
+    """It takes the simulator along into a process in which it is unpickled."""
+
+    def __reduce__(self):
+        return _with_simulator, (self.auto_device_count(),)
+
+    def setup_device(self, device):
+        if device.type != "cpu":  # where Lightning puts one process, if it does not know the accelerator
+            super().setup_device(device)
+
+
+def _with_simulator(device_count):
+    if not hasattr(torch, "sim"):
+        simulator.install(device_count)
+    return _Accelerator()
+
+
 @dataclass(frozen=True)
 class Hardware:
-    """`size` ranks on `cards` devices. All but `run` and `attempt` is for use on the ranks."""
+    """`size` ranks on `cards` devices. All but `run` and `attempt` is for use on the ranks.
+
+    No job runs past `deadline`, a time of `time.monotonic`.
+    """
+
+    deadline: ClassVar[float] = math.inf
 
     device_type: str
     size: int
@@ -49,19 +76,29 @@ class Hardware:
     def device(self):
         return self.devices[toys.rank()]
 
-    def run(self, work, **options):
-        return run_ranks(lambda: self._on_rank(work), self.size, **options)
+    @property
+    def module(self):
+        """`torch.cuda`, or the simulator in its place."""
+        return torch.get_device_module(self.device)
 
-    def attempt(self, work, **options):
-        return try_ranks(lambda: self._on_rank(work), self.size, **options)
+    def run(self, work, timeout_s=120, **options):
+        return run_ranks(lambda: self._on_rank(work), self.size, timeout_s=self._allowed_s(timeout_s), **options)
+
+    def attempt(self, work, timeout_s=120, **options):
+        return try_ranks(lambda: self._on_rank(work), self.size, timeout_s=self._allowed_s(timeout_s), **options)
 
     def trainer(self, strategy=None, **options):
         """`strategy` is a dict of LockstepStrategy's options."""
-        return toys.trainer({"parallel_devices": self.devices, **(strategy or {})}, **self._place(), **options)
+        return toys.trainer({"parallel_devices": self.devices, **(strategy or {})}, **self.place(), **options)
 
     def ddp_trainer(self, strategy, **options):
         strategy = _Ddp(parallel_devices=self.devices, gradient_as_bucket_view=True, **strategy)
-        return toys.trainer(strategy, **self._place(), **options)
+        return toys.trainer(strategy, **self.place(), **options)
+
+    def fabric(self):
+        fabric = L.Fabric(strategy=FabricStrategy(parallel_devices=self.devices), **self.place())
+        fabric.launch()
+        return fabric
 
     def lone_trainer(self, **options):
         """One process, which for the simulator is on the CPU, so that the oracle owes nothing to the simulation."""
@@ -78,29 +115,34 @@ class Hardware:
             torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
 
     def synchronize(self):
-        torch.get_device_module(self.device).synchronize()
+        self.module.synchronize(self.device)
 
     def reset_peak(self):
         if self.is_simulated:
             torch.sim.launch_blocking = True
-            simulated.reset_peaks()
-        else:
-            torch.cuda.reset_peak_memory_stats(self.device)
+        self.module.init()
+        self.module.reset_peak_memory_stats(self.device)
 
     def peak_bytes(self):
-        if self.is_simulated:
-            return simulated.peak_bytes()[self.device.index]
-        return torch.cuda.memory_stats(self.device)["requested_bytes.all.peak"]  # whatever blocks the cache had
+        return self.module.memory_stats(self.device)["requested_bytes.all.peak"]  # whatever blocks the cache had
 
-    def _place(self):
+    def place(self):
         # Lightning checks `devices` against the cards that exist, and then uses `parallel_devices`.
-        return {"accelerator": simulated.SimulatedAccelerator() if self.is_simulated else "cuda", "devices": 1}
+        return {"accelerator": _Accelerator() if self.is_simulated else "cuda", "devices": 1}
 
-    def _on_rank(self, work):
+    def prepare_process(self):
         if self.is_simulated:
             simulator.install(self.cards)
         elif self.cards < self.size:  # NCCL lets two ranks share a card if it takes them for two machines
-            os.environ.update(NCCL_HOSTID=f"rank{toys.rank()}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_HOSTID=f"process{os.getpid()}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+
+    def _allowed_s(self, timeout_s):
+        left_s = self.deadline - time.monotonic()
+        assert left_s > 0, "This part has used up its time. Choose its remaining tests with -k."
+        return min(timeout_s, left_s)
+
+    def _on_rank(self, work):
+        self.prepare_process()
         return work()
 
 

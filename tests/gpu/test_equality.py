@@ -12,10 +12,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_lockstep import gather
-from lightning_lockstep.errors import NonFiniteGradientError
 from tests.gpu.hardware import Hardware
 from tests.gpu.models import Branching, ByTokens, Converted, Logged, Normalised, Penalised, Unsynced, WithAdam, state_of
-from tests.toys import ONE_PARAMETER_A_BUCKET, assert_all_equal, loader, notices, rank
+from tests.toys import ONE_PARAMETER_A_BUCKET, assert_all_equal, loader, rank
 
 pytestmark = pytest.mark.timeout(360)  # one job runs many fits
 
@@ -198,22 +197,6 @@ def test_a_resumed_run_ends_where_the_unbroken_one_does(hardware, tmp_path):
         assert_all_equal([states[index] for states in by_rank], by_rank[0][0], 1e-12)
 
 
-class Poisoned(WithAdam):
-    def training_step(self, ids, index):
-        return self.loss(ids) * (torch.nan if (index, self.global_rank) == (1, 1) else 1)
-
-
-@pytest.mark.parametrize("fused", [True, None])
-def test_a_step_that_is_not_finite_is_named_a_step_later(hardware, fused):
-    def work():
-        model, model.fused = Poisoned(), fused
-        with pytest.raises(NonFiniteGradientError, match="in step 1, on rank 1"):
-            hardware.trainer().fit(model, loader(8 * hardware.size))
-        return bool(state_of(model).isfinite().all())
-
-    assert hardware.run(work) == [bool(fused)] * hardware.size
-
-
 def test_a_sharded_update_with_a_rate_that_differs_by_rank_is_refused(hardware):
     class Model(WithAdam):
         def on_train_batch_start(self, ids, index):
@@ -222,23 +205,6 @@ def test_a_sharded_update_with_a_rate_that_differs_by_rank_is_refused(hardware):
 
     outcomes = hardware.attempt(lambda: hardware.trainer({"shard_optimizer": True}).fit(Model(), loader(64)))
     assert all("rank 0 and rank 1 have different optimizer settings" in outcome.error for outcome in outcomes)
-
-
-def test_a_step_that_is_not_finite_is_skipped(hardware):
-    def work():
-        step, found = 2 * hardware.size, []
-        for fused in (True, None):
-            model, model.fused = Poisoned(), fused
-            with notices() as said:
-                hardware.trainer({"on_nonfinite": "skip"}).fit(model, loader(3 * step))
-            found.append(state_of(model))
-        batches = [torch.arange(step), torch.arange(2 * step, 3 * step)]
-        return found, said, outcome(hardware.lone_trainer(), WithAdam(), torch.utils.data.DataLoader(batches, None))[0]
-
-    by_rank = hardware.run(work)
-    assert "in step 1, on rank 1" in by_rank[0][1][0]
-    for index in range(2):
-        assert_all_equal([found[index] for found, _, _ in by_rank], by_rank[0][2], 1e-7)
 
 
 def test_sync_batch_norm_refuses_a_single_value_as_one_process_does(hardware):

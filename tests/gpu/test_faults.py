@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from tests.gpu import simulator
+from tests.gpu.conftest import only_simulated
 from tests.gpu.models import Logged, state_of
 from tests.toys import ONE_PARAMETER_A_BUCKET, loader, plain, rank
 
@@ -96,7 +97,7 @@ def test_a_death_in_backward(hardware, fail, tmp_path):
     assert saved_step(hardware, tmp_path) == STEP
 
 
-@pytest.mark.parametrize("hardware", [pytest.param("simulated", marks=pytest.mark.simulated_gpu)], indirect=True)
+@only_simulated
 def test_an_abort_that_never_returns_does_not_hold_back_the_exit(hardware, fail, tmp_path):
     def with_a_hung_driver():
         simulator.nccl.Communicator.abort_never_returns = True
@@ -138,6 +139,37 @@ def test_an_all_reduce_on_one_rank_is_named(hardware, fail, tmp_path, place, cal
     said = fail(0, **{place: call})
     line = call.__code__.co_firstlineno + 1
     assert "parted ways" in said and "all_reduce" in said and f"test_faults.py:{line} in {call.__name__}" in said
+    saved_step(hardware, tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["gloo", None], ids=["on the host", "on the device"])
+def test_a_deadlock_in_backward_is_named(hardware, fail, backend):
+    """The device's thread waits, and the main thread only waits for that one."""
+
+    def in_backward():
+        dist.all_reduce(total := torch.zeros(1, device="cpu" if backend else hardware.device), group=groups[0])
+        total.item()
+
+    def with_a_group():
+        def on_train_start(module):
+            groups.append(dist.new_group(backend=backend))
+            dist.all_reduce(torch.zeros(1, device="cpu" if backend else module.device), group=groups[0])
+
+        Faulty.on_train_start = on_train_start
+
+    groups = []
+    said = fail(0, with_a_group, backward=in_backward)
+    assert "parted ways" in said and "all_reduce" in said
+    assert f":{in_backward.__code__.co_firstlineno + 1} in in_backward" in said
+
+
+@only_simulated
+def test_a_failed_link_stops_ranks_that_all_live(hardware, fail, tmp_path):
+    def cut(loss):
+        hardware.synchronize()
+        simulator.nccl.Communicator.has_lost_its_link = True
+
+    assert "NCCL has failed on rank 1" in fail(1, step=cut)
     saved_step(hardware, tmp_path)
 
 

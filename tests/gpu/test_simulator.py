@@ -42,3 +42,22 @@ def test_a_collective_outlives_its_peer_and_only_a_joint_abort_ends_it():
         return spins, terms.tolist()
 
     assert hardware.run(work)[0] == ((True, True), [1, 1])
+
+
+def test_backward_runs_on_a_thread_of_the_device_under_the_callers_settings():
+    hardware = Hardware.simulated()
+
+    def work():
+        found, leaf = [], torch.ones(2, device=hardware.device, requires_grad=True)
+        leaf.register_hook(lambda _: found.extend([threading.get_ident(), torch.is_autocast_enabled("cpu")]))
+        with torch.autocast("cpu"):
+            leaf.square().sum().backward()
+        return found[0] != threading.get_ident(), found[1], leaf.grad.tolist()
+
+    assert hardware.run(work) == [(True, True, [2, 2])] * 2
+
+
+def test_the_peak_cannot_be_reset_before_the_device_has_started():
+    hardware = Hardware.simulated(1)
+    (outcome,) = hardware.attempt(lambda: hardware.module.reset_peak_memory_stats(hardware.device))
+    assert "Invalid device argument" in outcome.error

@@ -35,12 +35,12 @@ def balance(m, s, b):
     """That of a mixture of experts."""
     gates = s.flatten(0, 1).softmax(-1)
     chosen = gates.argmax(-1)
-    load = torch.zeros(CLASSES, dtype=s.dtype).scatter_add_(0, chosen, torch.ones_like(gates[:, 0]))
+    load = torch.zeros(CLASSES, dtype=s.dtype, device=s.device).scatter_add_(0, chosen, torch.ones_like(gates[:, 0]))
     return CLASSES * torch.dot(load / len(gates), gates.mean(0))
 
 
 def in_slots(m, s, b):
-    terms = torch.zeros(2, dtype=s.dtype)
+    terms = torch.zeros(2, dtype=s.dtype, device=s.device)
     terms[0] += masked(s, b)
     terms[1] = by_token(s, b)
     terms[1] *= 0.5
@@ -90,7 +90,7 @@ def two_views(m, s, b):
 
 
 def packed(m, s, b):
-    lengths = b["mask"].sum(1)
+    lengths = b["mask"].sum(1).cpu()
     sequences = torch.nn.utils.rnn.pack_padded_sequence(s, lengths, batch_first=True, enforce_sorted=False)
     return sequences.data.square().mean()
 
@@ -128,7 +128,9 @@ EXACT = {
     "a sum in percent": lambda m, s, b: errors(s, b).sum().mul_(100.0 / len(s)),
     "a sum by its elements": lambda m, s, b: s.abs().sum() / s.numel(),
     "rows by the length": lambda m, s, b: (errors(s, b) / len(s)).sum(),
-    "equal weights": lambda m, s, b: torch.full((len(s),), 1 / len(s), dtype=s.dtype) @ errors(s, b).sum(1),
+    "equal weights": lambda m, s, b: (
+        torch.full((len(s),), 1 / len(s), dtype=s.dtype, device=s.device) @ errors(s, b).sum(1)
+    ),
     "ones by the length": lambda m, s, b: (errors(s, b).sum(1) * (s.new_ones(len(s)) / len(s))).sum(),
     "masked": lambda m, s, b: masked(s, b),
     "masked where a rank has nothing": lambda m, s, b: masked(s, b, "rare"),
@@ -141,7 +143,9 @@ EXACT = {
     "weights that add up to one": lambda m, s, b: (errors(s, b).mean(1) * (b["worth"] / b["worth"].sum())).sum(),
     "a mask that averages to one": scaled_mask,
     "tokens": lambda m, s, b: by_token(s, b),
-    "tokens with weights and smoothing": lambda m, s, b: by_token(s, b, weight=BY_CLASS, label_smoothing=0.1),
+    "tokens with weights and smoothing": lambda m, s, b: by_token(
+        s, b, weight=BY_CLASS.to(s.device), label_smoothing=0.1
+    ),
     "picked by label": lambda m, s, b: -s[:, 0].log_softmax(1)[torch.arange(len(s)), b["label"]].sum(),
     "time first": lambda m, s, b: (errors(s, b).T * b["mask"].T).sum(1).sum() / b["mask"].sum(),
     "a mean by batch": lambda m, s, b: F.kl_div(s.log_softmax(2), b["y"].softmax(2), reduction="batchmean"),

@@ -1,5 +1,6 @@
 """A backend that acts as NCCL does. Gloo moves its bytes, out of the host's sight."""
 
+import os
 import socket
 import threading
 import time
@@ -12,11 +13,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._distributed_c10d import ErrorType
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, SimulatedTensor
 from lightning_lockstep.job.backends import is_lost_peer
-from tests.gpu.simulator.streams import Stream, block_until, fault, start_unlisted
+from tests.gpu.simulator.streams import Stream, block_until, fault, in_native_code, start_unlisted
 
 NAME = "simnccl"
 _OPERATORS = ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "reduce_scatter_", "alltoall_", "barrier")
@@ -27,13 +29,15 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 class Communicator(dist.ProcessGroup):
-    """Set `abort_never_returns` for a driver that has hung."""
+    """Set `abort_never_returns` for a driver that has hung, and `has_lost_its_link` for a network that has failed."""
 
     abort_never_returns = False
+    has_lost_its_link = False
 
     def __init__(self, runtime, store, rank, size, timeout):
         super().__init__(rank, size)
         self.runtime, self.stream, self.is_aborted = runtime, Stream(), False
+        self.watchdog = Watchdog()
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._carrier = dist.ProcessGroup(store, rank, size)
         self._carrier._register_backend(torch.device("cpu"), self.GLOO, self._gloo)
@@ -46,13 +50,20 @@ class Communicator(dist.ProcessGroup):
     def getBackendName(self):
         return NAME
 
+    def _get_backend(self, device):
+        return self if device.type == DEVICE_TYPE else super()._get_backend(device)
+
+    def get_error(self):
+        return self.watchdog.error
+
     def shutdown(self):
         block_until(self.stream.mark())
+        self.watchdog.wait_for_lock()
 
     def abort(self):
         """It frees memory, which waits for the whole device. So aborts that come one by one can block for ever."""
         self.is_aborted = not self.abort_never_returns
-        for stream in (self.runtime.queue, *(each.stream for each in communicators)):
+        for stream in (self.runtime.default_stream, *(each.stream for each in communicators)):
             block_until(stream.mark())
 
     def run(self, op, arguments):
@@ -63,6 +74,9 @@ class Communicator(dist.ProcessGroup):
             pass
 
     def _transfer(self, op, arguments, done):
+        if self.has_lost_its_link:
+            self.watchdog.handle_error()
+            return
         sizes = [leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         mine = torch.tensor([zlib.crc32(f"{op} {sizes}".encode())])
         everyone = [torch.empty_like(mine) for _ in range(self.size())]
@@ -73,8 +87,10 @@ class Communicator(dist.ProcessGroup):
             with torch.inference_mode():
                 self._by_gloo(op, arguments)
         except RuntimeError as error:
-            if not is_lost_peer(error):  # of which a kernel knows nothing
+            if not is_lost_peer(error):
                 fault()
+            if not self.is_aborted:
+                self.watchdog.handle_error()  # The kernel knows nothing of it, and spins on.
             return
         done.set()
 
@@ -87,6 +103,29 @@ class Communicator(dist.ProcessGroup):
         arguments = [self._carrier.boxed() if _is_group(argument) else argument for argument in arguments]
         result = op.redispatch(DispatchKeySet(DispatchKey.CPU), *arguments)
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+
+class Watchdog:
+    """ProcessGroupNCCL's, which reads its variables when the group is made."""
+
+    def __init__(self):
+        self.error = ErrorType.SUCCESS
+        self._ends_the_process = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3")
+        self._sleep_s = 4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000)) / 1000
+        self._lock = threading.Lock()
+
+    def handle_error(self):
+        """It sleeps even if its error handling is off."""
+        with self._lock:
+            self.error = ErrorType.COMM_ERROR
+            time.sleep(self._sleep_s)
+            if self._ends_the_process:
+                os._exit(128 + 6)
+
+    def wait_for_lock(self):
+        """Each new collective needs it, to join the list of pending work."""
+        with in_native_code(), self._lock:
+            pass
 
 
 class _Work(dist.Work):
@@ -126,6 +165,7 @@ def _enqueue(op, *arguments):
     if not all(isinstance(tensor, SimulatedTensor) and tensor.is_contiguous() for tensor in tensors):
         raise ValueError("Tensors must be on the device and contiguous.")
     runtime, stream = communicator.runtime, communicator.stream
+    communicator.watchdog.wait_for_lock()
     runtime.launches.append(op.overloadpacket.__name__)
     stream.wait_stream(runtime.queue)
     stream.put(

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
+from lightning_lockstep.experiments import simulated
 from lightning_lockstep.experiments.simulated.tensor import DEVICE_TYPE, Runtime, SimulatedTensor, run
+from tests.gpu.simulator import autograd
 from tests.gpu.simulator.streams import Stream, block_until
 
 aten = torch.ops.aten
@@ -33,22 +35,31 @@ class HostWait(NamedTuple):
 
 
 class GpuRuntime(Runtime):
-    """`launches` has the name of every kernel so far, and `waits` every `HostWait`. A process has one queue.
+    """`launches` has the name of every kernel so far, and `waits` every `HostWait`. `queue` is the current stream.
 
     With `launch_blocking`, as with CUDA_LAUNCH_BLOCKING=1, nothing stays queued. Set it to count bytes, since a queued
     kernel holds on to tensors whose memory CUDA would have reused.
     """
 
+    Stream = Stream
+
     def __init__(self, device_count, kernels):
-        self.queue = Stream()
+        self.default_stream = Stream()
         self.launches, self.waits = [], []
         self.launch_blocking = False
         self.Event = partial(_Event, self)
         self._kernels = kernels
         self.default_generators = [torch.Generator() for _ in range(device_count)]
         self._drawing = threading.Lock()
+        self._thread = threading.local()
+        self._has_started = False
+
+    @property
+    def queue(self):
+        return getattr(self._thread, "stream", self.default_stream)
 
     def dispatch(self, op, /, *args, **kwargs):
+        self.init()
         if op.namespace == "c10d":
             return _past_python(op, args, kwargs)
         if op.overloadpacket not in _NO_KERNEL and op.has_kernel_for_dispatch_key(
@@ -59,6 +70,7 @@ class GpuRuntime(Runtime):
             mask = torch.empty_like(args[0]).bernoulli_(1 - args[1])
             return args[0] * mask / (1 - args[1]), mask.bool()
         tensors = _tensors((args, kwargs))
+        autograd.note_leaves(self, tensors)
         on_host = {id(tensor) for tensor in tensors if not isinstance(tensor, SimulatedTensor)}
         device = kwargs.get("device") or tensors[0].device
         generator = self.default_generators[self.current_device() if device.index is None else device.index]
@@ -70,10 +82,41 @@ class GpuRuntime(Runtime):
     def device(self, device):
         return contextlib.nullcontext()
 
-    stream = device
+    def set_stream(self, stream):
+        self._thread.stream = stream
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before = self.queue
+        self.set_stream(stream)
+        try:
+            yield
+        finally:
+            self.set_stream(before)
+
+    def make_graphed_callables(self, module, sample_args):
+        """It captures a forward and a backward as CUDA's does, and then leaves the module to run as always."""
+        (capturing := Stream()).wait_stream(self.queue)
+        capturing.is_capturing = True
+        with self.stream(capturing):
+            output = module(*sample_args)
+            torch.autograd.grad(output, list(module.parameters()), torch.ones_like(output))
+        capturing.is_capturing = False
+        self.queue.wait_stream(capturing)
+        module.captured_output = output  # Its graph keeps the parameters' nodes, and they keep the capture's stream.
+        return module
 
     def init(self):
-        """There is nothing to start."""
+        self._has_started = True
+
+    def reset_peak_memory_stats(self, device):
+        """Unlike most of `torch.cuda`, this does not start CUDA, whose allocator then knows no device."""
+        if not self._has_started:
+            raise RuntimeError("Invalid device argument")
+        simulated.reset_peaks()
+
+    def memory_stats(self, device):
+        return {"requested_bytes.all.peak": simulated.peak_bytes()[device.index]}
 
     def synchronize(self, device=None):
         event = self.Event()
@@ -99,6 +142,8 @@ class GpuRuntime(Runtime):
             return op(*args, **kwargs)
         self.launches.append(op.overloadpacket.__name__)
         kernel = self._kernels.get(op, op)
+        if op.overloadpacket in (aten.mm, aten.addmm) and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            kernel = partial(_in_tf32, op)
         if torch.Tag.nondeterministic_seeded in op.tags:
             kernel = self._drawn_now(generator, op, args, kwargs)
         if must_wait:
@@ -142,8 +187,9 @@ class _Event:
         self._runtime = runtime
 
     def record(self, stream=None):
-        self._runtime.queue.put(lambda: setattr(self, "_time_s", time.perf_counter()))
-        self._launches, self._reached = len(self._runtime.launches), self._runtime.queue.mark()
+        stream = stream or self._runtime.queue
+        stream.put(lambda: setattr(self, "_time_s", time.perf_counter()))
+        self._launches, self._reached = len(self._runtime.launches), stream.mark()
 
     def elapsed_time(self, end):
         return (end._time_s - self._time_s) * 1000
@@ -156,6 +202,12 @@ class _Event:
         frame, line = next(entry for entry in frames if not entry[0].f_globals["__name__"].startswith(_OWN_MODULES))
         self._runtime.waits.append(HostWait(self._launches, f"{frame.f_globals['__name__']}:{line}"))
         block_until(self._reached)
+
+
+def _in_tf32(op, *args, **kwargs):
+    """The two factors of a product in float32 keep 10 bits of their mantissas."""
+    factors = [(x.view(torch.int32) >> 13 << 13).view(x.dtype) if x.dtype is torch.float32 else x for x in args[-2:]]
+    return op(*args[:-2], *factors, **kwargs)
 
 
 def _must_wait(op, tensors, args, kwargs):

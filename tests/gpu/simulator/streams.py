@@ -6,12 +6,14 @@ import queue
 import signal
 import threading
 import traceback
+from contextlib import contextmanager
 
 import torch
 
 
 class Stream:
     def __init__(self):
+        self.is_capturing = False
         self._kernels = queue.SimpleQueue()
         start_unlisted(self._run)
 
@@ -48,9 +50,15 @@ def start_unlisted(function, *arguments):
 
 
 def block_until(reached):
-    """CUDA waits in native code, where Python's signal handlers do not run."""
+    with in_native_code():
+        reached.wait()
+
+
+@contextmanager
+def in_native_code():
+    """CUDA and NCCL wait where Python's signal handlers do not run."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
     try:
-        reached.wait()
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
