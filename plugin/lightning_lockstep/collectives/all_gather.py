@@ -1,6 +1,7 @@
-"""`all_gather` for ranks that hold unequal numbers of samples.
+"""Lightning's `self.all_gather`, for ranks that hold unequal numbers of samples.
 
-Under ddp the sampler pads, so scripts gather their epoch's outputs and count on equal lengths.
+Under ddp the sampler pads, so scripts gather their epoch's outputs and count on equal lengths. Here the ranks compare
+their lengths first, and the shorter ones pad what they send with repeats.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,10 @@ _NAME = "all_gather"
 
 
 class PaddedAllGather:
-    """`feeds_loss` says whether a loss may depend on what is gathered. Only then is that a reason to pad batches."""
+    """`feeds_loss` says whether a loss may depend on a gathered value.
+
+    Only such a value makes the stage pad its later batches. Any other is padded just for the call.
+    """
 
     def __init__(
         self, agreement: Agreement, collectives: UserCollectives, notices: Notices, feeds_loss: Callable[[Any], bool]
@@ -36,10 +40,10 @@ class PaddedAllGather:
         """All ranks of `group` call this. `gather` is the plain collective."""
         if self._is_everyone(group):
             batch = self._collectives.batch_in_hand()
-            follows_sizes = batch is not None and batch.last_call_sent_size
+            sizes_were_exchanged = batch is not None and batch.last_call_sent_size
             may_have_rows = self._feeds_loss(tensor) and self._collectives.origin_of([tensor]) is not Origin.REDUCED
             self._collectives.announce(tensor.shape if may_have_rows else (), is_a_size(tensor))
-            self._collectives.check_balance(not (follows_sizes or is_a_size(tensor)))
+            self._collectives.check_balance(not (sizes_were_exchanged or is_a_size(tensor)))
             shapes = self._agreement.exchange(_NAME, tuple(tensor.shape))
             with self._collectives.announced():
                 result = gather(tensor if shapes.count(shapes[0]) == len(shapes) else self._pad(tensor, shapes))
@@ -56,18 +60,18 @@ class PaddedAllGather:
                 f"all_gather needs shapes that differ at most in their first dimension, but got {found}."
             )
         lengths = [shape[0] for shape in shapes]
-        borrowed = self._borrow(tensor, lengths)
+        borrowed = self._entries_to_repeat(tensor, lengths)
         return padded(borrowed.to(tensor.device), len(borrowed), max(lengths))
 
     @torch.compiler.disable
     def collection(self, original: Callable[..., Any], data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """All ranks of `group` call this. `original` gathers each tensor in `data`, by way of `tensor`."""
-        return original(self._even_lists(data) if self._is_everyone(group) else data, group, sync_grads)
+        return original(self._pad_lists(data) if self._is_everyone(group) else data, group, sync_grads)
 
-    def _even_lists(self, data: Any) -> Any:
+    def _pad_lists(self, data: Any) -> Any:
         """Lightning gathers a list item by item, so all ranks need as many items."""
         if type(data) is dict:
-            return {key: self._even_lists(value) for key, value in data.items()}
+            return {key: self._pad_lists(value) for key, value in data.items()}
         if type(data) is not list:
             return data
         self._collectives.announce((len(data),) if self._feeds_loss(data) else ())
@@ -75,11 +79,11 @@ class PaddedAllGather:
         if min(lengths) == max(lengths):
             return data
         self._collectives.check_balance(counts_on_equal_batches=True)
-        data = self._borrow(data, lengths)
+        data = self._entries_to_repeat(data, lengths)
         return [data[index % len(data)] for index in range(max(lengths))]
 
-    def _borrow(self, data: Any, lengths: list[int]) -> Any:
-        """`data`, or on a rank that has nothing to repeat, the longest rank's."""
+    def _entries_to_repeat(self, data: Any, lengths: list[int]) -> Any:
+        """Tell the user of the padding, and return `data`. A rank whose own is empty gets the longest rank's."""
         fix = "For an exact result use `lightning_lockstep.gather(outputs)`, `self.log` or a torchmetrics Metric."
         batch = self._collectives.batch_in_hand()
         if batch is not None and batch.plan.is_balanced:

@@ -1,9 +1,14 @@
-"""What the tensors of one of the user's collectives say about the batches that it counts on.
+"""Guessing from a collective's tensors whether it needs the ranks' batches to be of one size.
 
-A gather or a message is taken to follow the batch size if a dimension equals it, or the first is a multiple of it. A
-reduction or a broadcast is, if a dimension equals it and is above 2, or the first of several is the global batch size.
-Within a step, the record of the loss knows better than a coincidence of sizes: a sum over the samples never follows
-the batch size, and a reduction does only if its tensor has rows or room for all ranks' rows.
+A call *follows the batch size* if its shapes would differ between ranks that have different numbers of samples.
+
+- A gather, a send or a receive is taken to follow it if a dimension equals the batch size, or the first dimension is a
+  multiple of it.
+- A reduction or a broadcast is taken to follow it if the tensor has room for the rows of all ranks, or if a dimension
+  equals a batch size above 2.
+
+Sizes can be equal by chance, so within a step the tensor's `Origin` counts too. A sum over the samples never follows
+the batch size, and in a reduction a dimension that equals it counts only if the tensor has rows.
 """
 
 import torch
@@ -13,11 +18,12 @@ from lightning_lockstep.comm.interception import Call
 
 
 def is_a_size(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is one integer, such as a length that the ranks exchange before they send their data."""
     return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def may_count_on_equal_batches(call: Call) -> bool:
-    """Any call may, except one that sends a count, a pickle, or one rank's single number."""
+    """Whether the call may be part of a mean of means. Sizes, pickles and broadcast numbers cannot be."""
     if not call.tensors:
         return True
     tensor = call.tensors[0]
@@ -34,7 +40,7 @@ def follows_batch_size(call: Call, rows: int, origin: Origin) -> bool:
     tensor = call.tensors[0]
     if _is_a_pickle(tensor):
         return False
-    if call.is_reduction:  # most are of statistics, such as a sum and a count
+    if call.is_reduction:  # Most reductions are of statistics, such as a sum and a count.
         size = call.group.size()
         has_room_for_all = tensor.dim() > 1 and (
             len(tensor) == rows * size or (tensor.shape[:2] == (size, rows) and rows > 2)

@@ -1,7 +1,9 @@
 """`gather` during a batch: all ranks' rows, with the gradients that flow back to them.
 
-Every rank computes the same loss from the gathered rows, and backward has the rank's share on it. The shares add up to
-one, so the sum of the ranks' gradients is one process's, and each rank takes its own rows of that sum.
+Every rank computes the same loss from the gathered rows, and its backward is weighted by its share of the samples. The
+shares add up to one, so the sum of the ranks' gradients is one process's. Each rank takes its own rows of that sum.
+
+The value may be a nest. Each tensor, array or list of plain values in it is a *column*, and is named by its *path*.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +26,7 @@ from lightning_lockstep.job.notices import Notices
 _BACKWARD = "gather's backward"
 
 
-class _Form(NamedTuple):
+class _TensorInfo(NamedTuple):
     """What a rank tells the others about one of its tensors."""
 
     shape: tuple[int, ...]
@@ -32,7 +34,7 @@ class _Form(NamedTuple):
     requires_grad: bool
 
 
-class _Agreed(NamedTuple):
+class _AgreedShape(NamedTuple):
     """What the ranks have agreed about one tensor. `lengths` are by rank, and `row` is the shape of each row."""
 
     lengths: list[int]
@@ -42,10 +44,12 @@ class _Agreed(NamedTuple):
 
 
 class Gatherer:
-    """Serves `gather` until `close`.
+    """Serves `lightning_lockstep.gather` until `close`.
 
-    `is_weighted` says whether a backward that runs now has the rank's share on it. `as_whole` runs a gather within a
-    step, and lets the loss know that the result is of the whole batch.
+    Args:
+        is_weighted: Says whether a backward that runs now is the engine's, whose loss is weighted by the rank's share.
+        run_unrecorded: Runs a gather out of the sight of the loss's recorder, and tells the recorder that the result is
+            the same on all ranks.
     """
 
     def __init__(
@@ -54,9 +58,9 @@ class Gatherer:
         collectives: UserCollectives,
         notices: Notices,
         is_weighted: Callable[[], bool],
-        as_whole: Callable[[Callable[[], Any]], Any],
+        run_unrecorded: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        self._as_whole = as_whole
+        self._run_unrecorded = run_unrecorded
         self.agreement = agreement
         self.is_weighted = is_weighted
         self.outputs = Outputs(agreement, notices)
@@ -76,10 +80,14 @@ class Gatherer:
         batch = self._collectives.batch_in_hand()
         if batch is None:
             return self.outputs.gather(value, loader)
-        return self._as_whole(lambda: self._gather_rows(value, batch))
+        return self._run_unrecorded(lambda: self._gather_rows(value, batch))
 
     def keep_backward_in_order(self) -> None:
-        """For Distributed Autograd, which takes nodes as their gradients arrive. A batch may then have one backward."""
+        """Make the backward of each gather wait for that of the next, so that all ranks run them in one order.
+
+        Distributed Autograd needs this, since it runs nodes as their gradients arrive. A batch can then have only one
+        backward.
+        """
         self._is_chained = True
 
     def close(self) -> None:
@@ -94,10 +102,10 @@ class Gatherer:
         batch.gathers += 1
 
         results: dict[str, Any] = {}
-        differentiable: dict[str, _Agreed] = {}
+        differentiable: dict[str, _AgreedShape] = {}
         for path, first in everyone[0].items():
             by_rank = [theirs[path] for theirs in everyone]
-            if not isinstance(first, _Form):
+            if not isinstance(first, _TensorInfo):
                 results[path] = concatenate(by_rank)
             elif (agreed := _agree(path, by_rank)).requires_grad:
                 differentiable[path] = agreed
@@ -117,7 +125,10 @@ class Gatherer:
         return map_leaves(lambda path, _: results[path], value)
 
     def _in_data_order(self, path: str, column: Any, lengths: list[int], batch: Batch) -> Any:
-        """The ranks' rows have come rank after rank. With several loaders, their numbers show whose they are."""
+        """Put a balanced batch's rows, which have arrived rank after rank, into the data's order.
+
+        The ranks' `lengths` show what a row stands for and, in a step with several loaders, which loader it is from.
+        """
         # A column is known from batch to batch by the call's place in the step.
         key = (batch.stage, batch.loader, batch.gathers, path, getattr(column, "dtype", None))
         orders = []
@@ -143,7 +154,10 @@ class Gatherer:
         return column
 
     def _readings_so_far(self, key: tuple[Any, ...], division: Division, lengths: list[int]) -> set[Reading]:
-        """If none fits both this batch and the earlier ones, the step now gathers something else, so begin anew."""
+        """What a column's rows can stand for, given their number in this batch and in the earlier ones.
+
+        If no reading fits them all, the step now gathers something else there, so the earlier batches are forgotten.
+        """
         counts = division.counts(len(lengths))
         rows = [length for length, count in zip(lengths, counts, strict=True) if count]
         fitting = fitting_readings(rows, [count for count in counts if count], division)
@@ -154,7 +168,7 @@ class Gatherer:
 
     def _anchor(self, batch: Batch) -> torch.Tensor:
         """An input with which a rank takes part in backward even if its own tensors need no gradient."""
-        if self._is_chained and batch.collective_outputs:  # the previous call's backward then waits for this one's
+        if self._is_chained and batch.collective_outputs:  # The previous call's backward then waits for this one's.
             return batch.collective_outputs[-1].flatten()[:0]
         return torch.empty(0, device=self.agreement.world.device, requires_grad=True)
 
@@ -169,7 +183,7 @@ def innermost_gatherer() -> Gatherer | None:
 
 
 class _Gather(torch.autograd.Function):
-    """Its first output is empty, and lets a rank without a loss reach this node."""
+    """A differentiable all-gather. Its first output is an empty handle, by which a rank without a loss reaches it."""
 
     @staticmethod
     def forward(
@@ -177,7 +191,7 @@ class _Gather(torch.autograd.Function):
         gatherer: Gatherer,
         call: int,
         samples: int,
-        all_agreed: list[_Agreed],
+        all_agreed: list[_AgreedShape],
         anchor: torch.Tensor,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
@@ -201,20 +215,21 @@ class _Gather(torch.autograd.Function):
                 "The ranks' losses depend on different calls of gather. Each call must reach the loss on all ranks "
                 "or on none."
             )
-        # A backward that the user runs has no share on its loss. Each rank's gradients get theirs later, so the
-        # sum is weighted by samples here, and this rank's weight is taken out again.
+        # In a backward that the user's code runs by itself, the loss is not weighted by the rank's share, and the
+        # gradients get that weight later. So the sum is weighted by samples here, and this rank's weight is divided out
+        # again afterwards.
         weight = 1 if context.gatherer.is_weighted() else context.samples
         results: list[torch.Tensor | None] = []
         for index, (agreed, (shape, device)) in enumerate(zip(context.all_agreed, context.inputs, strict=True)):
             if any(used[index] for _, used in everyone):
                 own = _own_part_of_sum(agreement, agreed, gradients[index], weight)
                 results.append(own.reshape(shape).to(device))
-            else:  # what no rank has used gets no gradient, not one of zero
+            else:  # A tensor that no rank has used gets None, not a gradient of zero.
                 results.append(None)
         return None, None, None, None, None, *results
 
 
-def _all_rows(agreement: Agreement, agreed: _Agreed, tensor: torch.Tensor) -> torch.Tensor:
+def _all_rows(agreement: Agreement, agreed: _AgreedShape, tensor: torch.Tensor) -> torch.Tensor:
     """All ranks' rows of the tensor. They travel as bytes, since the backends lack some dtypes."""
     sent = torch.zeros((max(agreed.lengths), *agreed.row), dtype=agreed.dtype, device=agreement.world.device)
     if len(tensor):
@@ -230,8 +245,12 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _own_part_of_sum(agreement: Agreement, agreed: _Agreed, gradient: torch.Tensor | None, weight: int) -> torch.Tensor:
-    dtype, device = torch.promote_types(agreed.dtype, torch.float32), agreement.world.device
+def _own_part_of_sum(
+    agreement: Agreement, agreed: _AgreedShape, gradient: torch.Tensor | None, weight: int
+) -> torch.Tensor:
+    """All-reduce the ranks' gradients times their weights, and return this rank's rows divided by its own weight."""
+    dtype = torch.promote_types(agreed.dtype, torch.float32)
+    device = agreement.world.device
     total = torch.zeros((sum(agreed.lengths), *agreed.row), dtype=dtype, device=device)
     if gradient is not None and weight:
         total.add_(gradient.to(device), alpha=weight)
@@ -264,15 +283,17 @@ def _describe(column: Any) -> Any:
     """What the other ranks are told of a column: the form of a tensor, and the whole of anything else."""
     if not isinstance(column, torch.Tensor):
         return column
-    return _Form(tuple(column.shape), column.dtype, column.requires_grad and torch.is_grad_enabled())
+    return _TensorInfo(tuple(column.shape), column.dtype, column.requires_grad and torch.is_grad_enabled())
 
 
 def _length(described: Any) -> int:
-    return described.shape[0] if isinstance(described, _Form) else len(described)
+    return described.shape[0] if isinstance(described, _TensorInfo) else len(described)
 
 
 def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:
-    kinds = [{path: "Tensor" if type(c) is _Form else type(c).__name__ for path, c in own.items()} for own in everyone]
+    kinds = [
+        {path: "Tensor" if type(c) is _TensorInfo else type(c).__name__ for path, c in own.items()} for own in everyone
+    ]
     for rank, theirs in enumerate(kinds):
         if theirs != kinds[0]:
             raise LockstepError(
@@ -281,7 +302,7 @@ def _check_same_parts(everyone: Sequence[dict[str, Any]]) -> None:
             )
 
 
-def _agree(path: str, forms: Sequence[_Form]) -> _Agreed:
+def _agree(path: str, forms: Sequence[_TensorInfo]) -> _AgreedShape:
     """Raise unless the ranks' tensors can be joined. One without rows may have any shape and dtype."""
     filled = [form for form in forms if form.shape[0]] or forms[:1]
     if len({(form.shape[1:], form.dtype) for form in filled}) > 1:
@@ -290,5 +311,6 @@ def _agree(path: str, forms: Sequence[_Form]) -> _Agreed:
             f"gather needs tensors that differ only in their first dimension, but {path} is {found}. "
             "Pad or pool the rows to one shape, and give them one dtype."
         )
-    first, lengths = filled[0], [form.shape[0] for form in forms]
-    return _Agreed(lengths, first.shape[1:], first.dtype, any(form.requires_grad for form in filled))
+    first = filled[0]
+    lengths = [form.shape[0] for form in forms]
+    return _AgreedShape(lengths, first.shape[1:], first.dtype, any(form.requires_grad for form in filled))

@@ -1,6 +1,8 @@
 """`gather` between batches: the outputs that the ranks have kept, with each sample once, in the data's order.
 
-Nothing in an output says which batch it is of. So the ranks' numbers of outputs are matched against their `History`.
+Nothing in an output says which batch it came from. So the ranks' numbers of outputs are matched against their
+`History`, which knows how many samples each rank had in each batch. Each match is a `_Fit`, and the likeliest one gives
+the order.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +27,8 @@ NAME = "gather"
 
 
 class Outputs:
+    """Gathers the outputs of past batches. The engine notes each batch in `history`."""
+
     def __init__(self, agreement: Agreement, notices: Notices) -> None:
         self._agreement = agreement
         self._notices = notices
@@ -45,35 +49,38 @@ class Outputs:
 
 
 class _Unit(IntEnum):
-    """What each of a rank's entries or rows stands for. The likeliest comes first."""
+    """What each entry of a rank's list, or each row of its tensor, stands for. The likeliest comes first."""
 
-    BATCH_WITH_ITS_ROWS = auto()
+    BATCH_WITH_ITS_ROWS = auto()  # an entry for each batch, which has a row for each of that batch's samples
     SAMPLE = auto()
-    BATCH = auto()
-    ROW_FOR_A_BATCH = auto()
-    PART_OF_A_SAMPLE = auto()
+    BATCH = auto()  # an entry for each batch, of any other shape
+    ROW_FOR_A_BATCH = auto()  # such as a stack of the batches' losses
+    PART_OF_A_SAMPLE = auto()  # the same number of rows for each sample
 
 
 class _Fit(NamedTuple):
-    """One way to read the ranks' entries. `order` has the positions of those that it keeps."""
+    """One way to match the ranks' entries with the batches of a `span`.
+
+    `order` indexes the ranks' entries joined end to end. It puts them in order, and leaves out repeats and stand-ins.
+    """
 
     unit: _Unit
     span: Span
     order: np.ndarray
-    # For entries that are batches: the rows, the samples and the batch's number of each one in `order`.
+    # Only if the entries are batches. For each one in `order` it has its rows, its own samples and its batch's number.
     batches: np.ndarray | None = None
 
     @property
     def is_confirmed(self) -> bool:
         return self.unit is _Unit.BATCH_WITH_ITS_ROWS
 
-    def doubt(self) -> tuple[int, ...]:
-        """A sort key that puts the likeliest reading first."""
+    def sort_key(self) -> tuple[int, ...]:
+        """The likeliest fit sorts first: a confirmed one, and then one of the latest stage and of the fewest passes."""
         return not self.is_confirmed, self.span.stage, self.unit, self.span.passes
 
 
 class _Merger:
-    """All ranks give it the same values, so all get the same result or the same error."""
+    """Joins the ranks' values. All ranks give it the same ones, so all get the same result or the same error."""
 
     def __init__(self, found: list[Span], notices: Notices) -> None:
         self._spans = found
@@ -112,12 +119,13 @@ class _Merger:
         whole = concatenate(filled)
         if fit := _best(self._fits_of_rows(lengths), path):
             return whole[self._order_of(fit, lengths, path)]
-        if max(lengths) > 1:  # a single row is the rank's own statistic
+        if max(lengths) > 1:  # A single row is the rank's own statistic.
             self._mention_no_fit(path, lengths, "rank after rank")
         return whole
 
     def _merge_lists(self, lists: list[list[Any]], path: str) -> list[Any]:
-        lengths, entries = list(map(len, lists)), list(chain.from_iterable(lists))
+        lengths = list(map(len, lists))
+        entries = list(chain.from_iterable(lists))
         fits = [*self._fits_of_batches(lengths, entries), *self._fits_of_rows(lengths)]
         if not any(fit.is_confirmed for fit in fits) and self._is_nest(lists, bool(fits)):
             return list(self._merge_parts(lists, path).values())
@@ -129,6 +137,7 @@ class _Merger:
         return kept if fit.batches is None else self._as_batches(kept, fit.batches, fit.span, fit.is_confirmed)
 
     def _order_of(self, fit: _Fit, lengths: list[int], path: str) -> np.ndarray:
+        """The fit's order, corrected for any batches whose samples `balance_by` has dealt out by their lengths."""
         span = fit.span
         if fit.unit not in (_Unit.SAMPLE, _Unit.PART_OF_A_SAMPLE) or not span.is_balanced:
             return fit.order
@@ -182,7 +191,7 @@ class _Merger:
         return map_leaves(lambda _, leaf: leaf[:count] if is_column(leaf) and len(leaf) == rows else leaf, entry)
 
     def _is_nest(self, lists: list[list[Any]], fits_itself: bool) -> bool:
-        """Whether each item holds the outputs of a whole pass, as in a list for each loader."""
+        """Whether the lists are containers to merge item by item, as a list with each loader's outputs is."""
         kinds = list if fits_itself else (list, *ARRAYS)
         if not all(isinstance(item, kinds) and getattr(item, "ndim", 1) for items in lists for item in items):
             return False
@@ -192,7 +201,9 @@ class _Merger:
     def _fits_of_rows(self, lengths: list[int]) -> Iterator[_Fit]:
         """The readings in which the ranks hold a row for each sample, one for each batch, or several a sample."""
         for span in self._spans:
-            for held in span.holdings() if span.passes == 1 else ():
+            if span.passes > 1:
+                continue
+            for held in span.holdings():
                 factor = multiple(held, lengths)
                 # With several rows a sample, a padded batch does not fit, since the padding's rows could be anywhere.
                 if factor == 1 or (factor and not ((span.counts > 0) & (span.counts < held)).any()):
@@ -206,14 +217,15 @@ class _Merger:
     def _fits_of_batches(self, lengths: list[int], entries: list[Any]) -> Iterator[_Fit]:
         """The readings in which the ranks hold an entry for each batch."""
         for span in self._spans:
-            fits, is_kept = [], span.counts > 0
+            fits = []
+            is_kept = span.counts > 0
             for held in span.holdings():
                 if multiple(held > 0, lengths) == 1:
                     order = positions(held > 0, is_kept)
                     batches = np.stack([held[is_kept], span.counts[is_kept], is_kept.nonzero()[0]], axis=1)
                     has_rows = all(map(_has_a_row_each, entries, held.T[held.T > 0]))
                     fits.append(_Fit(_Unit.BATCH_WITH_ITS_ROWS if has_rows else _Unit.BATCH, span, order, batches))
-            yield from sorted(fits, key=_Fit.doubt)[:1]
+            yield from sorted(fits, key=_Fit.sort_key)[:1]
 
     def _mention_no_fit(self, path: str, lengths: list[int], order: str) -> None:
         if self._spans:
@@ -234,8 +246,8 @@ def no_rows(path: str, value: Any) -> LockstepError:
 
 
 def _best(fits: Iterable[_Fit], path: str) -> _Fit | None:
-    ranked = sorted(fits, key=_Fit.doubt)
-    if any(fit.doubt() == ranked[0].doubt() and not _are_alike(fit, ranked[0]) for fit in ranked[1:]):
+    ranked = sorted(fits, key=_Fit.sort_key)
+    if any(fit.sort_key() == ranked[0].sort_key() and not _are_alike(fit, ranked[0]) for fit in ranked[1:]):
         raise LockstepError(
             f"The length of {path} fits several loaders whose batches differ, so gather cannot tell which samples it "
             "holds. Say which, as in `gather(outputs, dataloader_idx=0)`, or give it a list with an entry a batch."
@@ -258,7 +270,7 @@ def _join(entries: Sequence[Any]) -> Any:
 
 
 def _form(entry: Any) -> list[tuple[Any, ...]]:
-    """What entries must have in common to be joined."""
+    """What entries must have in common to be concatenated: their paths, their types and the shapes of their rows."""
     return [(path, type(leaf), getattr(leaf, "shape", ())[1:]) for path, leaf in leaves_by_path(entry).items()]
 
 
@@ -273,4 +285,5 @@ def _is_empty(value: Any) -> bool:
 
 
 def _to_device(value: Any, was_there: Iterator[bool], device: torch.device) -> Any:
+    """`was_there` says for each tensor in turn whether its sender had it on an accelerator."""
     return structures.map_tensors(lambda tensor: tensor.to(device) if next(was_there) else tensor, value)

@@ -1,17 +1,15 @@
-"""The collectives that the user's own code makes, on batches that do not divide evenly among the ranks.
+"""Watching the collectives that the user's own code makes, on batches that do not divide evenly among the ranks.
 
-Most steps make none, and then each rank runs on the samples that it has. If earlier batches made calls whose shapes
-follow the batch size, a ragged batch is padded. Either way its calls have their shapes checked before they are sent,
-and so do those that hooks make between batches from then on.
+Three things happen before such a call is sent:
 
-`call_shapes` judges each call. One just after a gather or maximum of one integer never follows the batch size, and
-neither does `self.all_gather` outside the step.
-
-With `balance_by`, a stage is left unbalanced once a call may count on equal batches, as a mean of means does.
+1. Any rank that is waiting to sit the batch out is woken, since the call needs it.
+2. `call_shapes` judges whether the call needs padded or equal batches, and `StageNeeds` keeps the finding.
+3. On a ragged batch the ranks compare the call's shapes, so that a mismatch raises an error and does not abort gloo.
+   Once any batch has been ragged, the calls that hooks make between batches are compared too.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,28 +18,37 @@ import torch
 
 from lightning_lockstep.collectives.batch import Batch, NeedsEqualBatches, Origin, Stage
 from lightning_lockstep.collectives.call_shapes import follows_batch_size, is_a_size, may_count_on_equal_batches
+from lightning_lockstep.collectives.stage_needs import StageNeeds
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.interception import Call, Interception
 from lightning_lockstep.comm.phases import Phase
-from lightning_lockstep.comm.records import Field, Fields, Parts, summed
+from lightning_lockstep.comm.records import Fields
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.data.readers import Padding
 from lightning_lockstep.data.structures import tensors_in
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.job.notices import Notices
 
-_FIELD = Field("the user's collectives", 5)
 TOO_LATE_TO_UNBALANCE = (
     "balance_by has given the ranks unequal batches, and here it is too late to begin the batch again. Use "
     "`lightning_lockstep.gather(x)`, which takes any lengths, or leave balance_by out."
 )
 
 
-class UserCollectives:
-    """Watches the user's collectives, and learns from them in which stages a ragged batch must be padded.
+class UserCollectives(StageNeeds):
+    """Finds out the stages' needs by watching the user's collectives.
 
-    `watched` gives the batch to which a call belongs now, if any, and whether to learn from the call's shapes.
-    `in_hand` gives the batch that has begun and not ended, also while its calls are not watched.
+    Args:
+        watched: Returns the batch to which a call made now belongs, and whether to learn from the call's shapes. It
+            returns None for a call that belongs to no batch, such as an optimizer's.
+        in_hand: Returns the batch that has begun and not ended, also while its calls are not watched.
+        origin_of: Says what the loss's recorder knows of the tensors that go into a call.
+
+    Attributes:
+        calls: The number of collectives so far, including those that Lockstep has made for the user.
+        has_summed: The user's code has all-reduced or all-gathered a single number, which may be a count.
+        is_in_users_loop: Calls between batches are the user's too, as under Fabric. Under the Trainer they may be
+            Lightning's, so they do not set `has_summed`.
     """
 
     def __init__(
@@ -54,112 +61,37 @@ class UserCollectives:
         in_hand: Callable[[], Batch | None],
         origin_of: Callable[[list[torch.Tensor]], Origin],
     ) -> None:
-        self._agreement = agreement
-        self._always_pads = always_pads
-        self._balances = balances
-        self._notices = notices
-        self._watched = watched
-        self._in_hand = in_hand
-        self.origin_of = origin_of
+        super().__init__(always_pads, notices)
         self.calls = 0
-        # Whether the user's code has pooled a single number, which may be a count. Between the Trainer's batches that
-        # cannot be told from what Lightning does.
         self.has_summed = False
         self.is_in_users_loop = False
-        # All ranks agree on these.
-        self._padded_stages: set[Stage] = set()
-        self._unbalanced_stages: set[Stage] = set()
-        self._seen: set[Stage] = set()
-        self._communicating: set[Stage] = set()
-        self._stages_dropping_repeats: set[Stage] = set()
-        self._latest: Batch | None = None
-        self._has_been_ragged = False
-        self.balanced_stage: Stage | None = None  # that of the latest batches, if any of them was balanced
-        # What this rank has found, and tells the others at the batch's end.
-        self._wants_padding: set[Stage] = set()
-        self._wants_equal_batches: set[Stage] = set()
-        self._loading: Batch | None = None
-        self._is_own_call = False
-        self._refuse: Callable[[], Exception] | None = None
+        self.origin_of = origin_of
+        self._agreement = agreement
+        self._balances = balances
+        self._watched = watched
+        self._in_hand = in_hand
+        self._batch_being_loaded: Batch | None = None
+        self._is_announced = False
+        self._refusal: Callable[[], Exception] | None = None
         self._thread = threading.get_ident()
         self._interception = Interception(agreement, self._on_call) if agreement.size > 1 else None
 
-    def pad_from_now_on(self, stages: Iterable[Stage]) -> None:
-        """All ranks call this with the stages that were padded in the run that they resume."""
-        self._padded_stages.update(stages)
+    def close(self) -> None:
+        if self._interception is not None:
+            self._interception.close()
 
-    def unbalance_from_now_on(self, stages: Iterable[Stage]) -> None:
-        """All ranks call this with the same stages."""
-        self._unbalanced_stages.update(stages)
-
-    def expect_ragged_batches(self) -> None:
-        """All ranks call this for a loader that a hook or a Fabric loop may read with no exchange."""
-        self._has_been_ragged = True
-
-    def note_dropped_repeats(self, stage: Stage) -> None:
-        """All ranks call this for an evaluation whose DistributedSampler would have given them equally many samples."""
-        self._stages_dropping_repeats.add(stage)
-
-    def needs_equal_batches(self, stage: Stage) -> bool:
-        return stage in self._unbalanced_stages or self.pads(stage)
-
-    def has_seen(self, stage: Stage) -> bool:
-        return stage in self._seen
-
-    def check_balance(self, counts_on_equal_batches: bool, involves_everyone: bool = True) -> None:
-        """Call this before a collective. If any rank's call counts on equal batches, the stage is left unbalanced.
-
-        All ranks then leave a balanced batch here, if the loop can begin it again.
-        """
-        watched = self._watched() if self._balances else None
-        if watched is None or (batch := watched[0]).stage in self._unbalanced_stages:
-            return
-        if not involves_everyone:
-            if counts_on_equal_batches:
-                self._wants_equal_batches.add(batch.stage)
-        elif any(self._agreement.exchange("a collective of the user's", counts_on_equal_batches)):
-            self._unbalanced_stages.add(batch.stage)
-            if batch.can_restart:
-                raise NeedsEqualBatches
-
-    def note_mean_after_batches(self, what: str) -> None:
-        """All ranks call this when `what` pools their own results of the latest batches, perhaps as a mean of means."""
-        stage = self.balanced_stage
-        if stage is None:
-            return
-        # Training is what balancing is for, and its weights do not depend on such a number.
-        if stage is not Stage.TRAINING:
-            self._unbalanced_stages.add(stage)
-        self._notices.once(
-            ("mean of means", stage),
-            f"{what} pools the ranks' own results, and balance_by has given them unequal batches in {stage}. A mean of "
-            "the ranks' or the batches' means is then biased. Use `self.log` in the step, a torchmetrics Metric or "
-            "`lightning_lockstep.gather`." + ("" if stage is Stage.TRAINING else " Later passes are left unbalanced."),
-        )
-
-    def pads(self, stage: Stage) -> bool:
-        return self._always_pads or stage in self._padded_stages
-
-    def wants_padding(self, stage: Stage) -> bool:
-        return stage in self._wants_padding or stage in self._padded_stages
-
-    def may_communicate(self, batch: Batch) -> bool:
-        """Whether the user's code has made a collective in this batch, or in an earlier one of its stage."""
-        return batch.calls > 0 or batch.stage in self._communicating
-
-    def is_known_silent(self, stage: Stage) -> bool:
-        """Whether the stage has had batches, and no rank has made a collective in any of them."""
-        return stage in self._seen and stage not in self._communicating
+    # The course of a batch
 
     def padding(self, stage: Stage) -> Padding:
+        """For a loader's reader. It tells when to pad, and lets us watch the collectives of a collate function."""
         return Padding(self._always_pads, partial(self.pads, stage), partial(self._watch_loading, stage))
 
     def batch_in_hand(self) -> Batch | None:
         """The batch that is being collated or run, if any."""
-        return self._loading or self._in_hand()
+        return self._batch_being_loaded or self._in_hand()
 
     def sits_out(self, batch: Batch) -> bool:
-        """All ranks call this as an evaluation batch begins.
+        """All ranks call this as an evaluation batch begins. Returns whether this rank skips the batch.
 
         A rank without samples waits until the others have finished the batch, or need it in a collective. So each
         sample is in a list of outputs once, unless the ranks communicate.
@@ -169,186 +101,168 @@ class UserCollectives:
         batch.has_idle_ranks = 0 in plan.counts and any(plan.counts) and not runs_everywhere
         if plan.count:
             return False
-        is_expected = plan.counts[self._agreement.rank] > 0  # its samples were dropped, which the others cannot know
+        # If the collate function has dropped all of this rank's samples, the others do not know to wake it.
+        is_expected = plan.counts[self._agreement.rank] > 0
         needs_us = runs_everywhere or (is_expected and not self.is_known_silent(batch.stage))
-        is_needed = self._wake(batch, needs_us) or needs_us
+        is_needed = self._decide_on_idle_ranks(batch, needs_us) or needs_us
         return not is_needed or plan.rows == 0
+
+    def need_everyone(self, batch: Batch) -> None:
+        """Have the ranks that wait to sit this batch out run it after all."""
+        self._decide_on_idle_ranks(batch, are_needed=True)
+
+    def finish(self, batch: Batch) -> Fields:
+        """Let the waiting ranks sit this batch out. Returns this rank's fields for the record that ends the batch."""
+        self._decide_on_idle_ranks(batch, are_needed=False)
+        return self.findings(batch)
+
+    def finish_alone(self, batch: Batch) -> None:
+        """Like `finish`, for a batch that ends without a record."""
+        self._decide_on_idle_ranks(batch, are_needed=False)
+        self.note_end(batch)
+
+    # Collectives that Lockstep makes for the user, such as `self.all_gather`
 
     @torch.compiler.disable
     def announce(self, shape: Sequence[int] = (), is_size: bool = False) -> None:
-        """Call this before a collective that Lockstep makes for the user, with the shape of what it gathers."""
+        """Call this before such a collective. It counts the call, and wakes the ranks that the call needs.
+
+        `shape` is that of what it gathers, if that could be a reason to pad. `is_size` says that it is one integer.
+        """
         self.calls += 1
-        if watched := self._enter():
+        if watched := self._begin_call():
             batch, learns = watched
             rows = batch.plan.rows
-            # This is stricter than `follows_batch_size`, since our `all_gather` copes with unequal lengths.
+            # This says yes less often than `follows_batch_size`, since our `all_gather` copes with unequal lengths.
             per_sample = rows > 1 and (rows in shape[:2] or (len(shape) > 1 and shape[0] % rows == 0))
-            self._note(batch, learns and per_sample, is_size)
+            self._note_shape(batch, learns and per_sample, is_size)
 
     @contextmanager
     def announced(self) -> Iterator[None]:
-        """Around the call to torch.distributed that follows `announce`, when its shapes are known to be equal."""
-        self._is_own_call = True
+        """Wrap the call to torch.distributed that follows `announce`, so that its shapes are not judged again."""
+        self._is_announced = True
         try:
             yield
         finally:
-            self._is_own_call = False
+            self._is_announced = False
 
-    @contextmanager
-    def refused(self, refusal: Callable[[], Exception]) -> Iterator[None]:
-        """Around code that only this rank runs. A collective raises `refusal()` before it is sent.
+    def check_balance(self, counts_on_equal_batches: bool, involves_everyone: bool = True) -> None:
+        """Call this before a collective. If any rank's call counts on equal batches, the stage is left unbalanced.
 
-        One that could not be stopped, since another thread made it, raises at the end.
+        All ranks then raise `NeedsEqualBatches`, if the loop can still begin the batch again as a plain one.
         """
-        self._refuse = refusal
-        calls = self.calls
-        try:
-            yield
-        finally:
-            self._refuse = None
-        if self.calls > calls:
-            raise refusal()
+        watched = self._watched() if self._balances else None
+        if watched is None:
+            return
+        batch, _ = watched
+        if self.is_left_unbalanced(batch.stage):
+            return
+        if not involves_everyone:
+            if counts_on_equal_batches:
+                self.request_equal_batches(batch.stage)
+        elif any(self._agreement.exchange("a collective of the user's", counts_on_equal_batches)):
+            self.unbalance_from_now_on([batch.stage])
+            if batch.can_restart:
+                raise NeedsEqualBatches
 
     def note_output(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose backward is a collective, so that a rank without a loss can still take part in it."""
         if tensor.requires_grad and (watched := self._watched()):
-            watched[0].collective_outputs.append(tensor)
+            batch, _ = watched
+            batch.collective_outputs.append(tensor)
 
-    def need_everyone(self, batch: Batch) -> None:
-        """Have the ranks that wait to sit this batch out run it after all."""
-        self._wake(batch, True)
-
-    def finish(self, batch: Batch) -> Fields:
-        """Let the ranks that wait sit this batch out. Returns what the others must learn from the batch's record."""
-        if batch.has_idle_ranks:
-            self._wake(batch, False)
-        needs = self.wants_padding(batch.stage), batch.stage in self._wants_equal_batches
-        return {_FIELD: (batch.calls > 0, batch.sent_values, *needs, batch.plan.is_ragged)}
-
-    def finish_alone(self, batch: Batch) -> None:
-        self._wake(batch, False)
-        self._note_end(batch)
-
-    def learn(self, batch: Batch, parts: Parts) -> None:
-        """All ranks call this with the record that ended the batch."""
-        stage, plan = batch.stage, batch.plan
-        communicated, sent_values, needs_padding, needs_equal_batches, was_ragged = summed(parts, _FIELD.name)
-        self._note_end(batch)
-        self._has_been_ragged |= was_ragged > 0
-        if communicated:
-            self._communicating.add(stage)
-        if needs_padding:
-            self._padded_stages.add(stage)
-        if needs_equal_batches:
-            self._unbalanced_stages.add(stage)
-        if not plan.is_ragged:
-            return
-        if plan.is_padded and not self._always_pads:
-            self._notices.once(
-                "padding",
-                f"{stage} makes collectives whose shapes follow the batch size, so a ragged batch is padded with "
-                "repeated samples, as under ddp. Such a step is not exactly one process's. drop_last=True avoids it, "
-                "and so does `lightning_lockstep.gather(x)` in the place of an all_gather.",
-            )
-        elif sent_values and 0 in plan.counts and not self._always_pads:
-            self._notices.once(
-                "padding",
-                f"{stage} makes collectives, so a rank that has run out of samples is padded with another rank's "
-                "batch. Its loss and logged values do not count, but what it passes to a collective does.",
-            )
-
-    def close(self) -> None:
-        if self._interception is not None:
-            self._interception.close()
-
-    def _note_end(self, batch: Batch) -> None:
-        self._seen.add(batch.stage)
-        self._latest = batch
-        if batch.plan.is_balanced:
-            self.balanced_stage = batch.stage
-        elif batch.stage is not self.balanced_stage:
-            self.balanced_stage = None
+    # Collectives that the user's code makes itself
 
     @contextmanager
-    def _watch_loading(self, stage: Stage, plan: BatchPlan) -> Iterator[None]:
-        self._loading = Batch(stage, plan)
+    def refused(self, refusal: Callable[[], Exception]) -> Iterator[None]:
+        """Wrap code that only this rank runs. A collective in it raises `refusal()` before it is sent.
+
+        A collective that another thread makes cannot be stopped, so then the error comes at the end of the block.
+        """
+        self._refusal = refusal
+        calls_before = self.calls
         try:
             yield
         finally:
-            self._loading = None
+            self._refusal = None
+        if self.calls > calls_before:
+            raise refusal()
 
     def _on_call(self, call: Call) -> Any:
-        assert self._interception is not None
         self.calls += 1
         if call.name in ("allreduce_", "allgather_") and call.tensors[0].numel() == 1:
             self.has_summed |= self.is_in_users_loop or self._in_hand() is not None
         if threading.get_ident() != self._thread:
             return call.run()
-        if not (watched := self._enter()):
-            if not self._in_hand() and call.pools_everyone and call.tensors:
-                self._note_call_after_batches(call)
-            is_exposed = self._has_been_ragged and not (self._in_hand() or self._is_own_call) and call.pools_everyone
-            return self._interception.run_checked(call, _refusal_between_batches) if is_exposed else call.run()
-        batch, learns = watched
-        batch.sent_values |= "barrier" not in call.name
-        if self._is_own_call:
+        if watched := self._begin_call():
+            return self._run_in_batch(call, *watched)
+        if self._in_hand() is None and call.pools_everyone:
+            return self._run_between_batches(call)
+        return call.run()
+
+    def _run_in_batch(self, call: Call, batch: Batch, learns: bool) -> Any:
+        assert self._interception is not None
+        is_barrier = "barrier" in call.name
+        batch.sent_values |= not is_barrier
+        if self._is_announced:
             return call.run()
         is_size = bool(call.tensors) and is_a_size(call.tensors[0]) and not call.is_sum
-        if learns and "barrier" not in call.name:
+        if learns and not is_barrier:
             is_everyones = call.group.size() == self._agreement.size and not call.name.startswith(("send", "recv_"))
             self.check_balance(not batch.last_call_sent_size and may_count_on_equal_batches(call), is_everyones)
         origin = self.origin_of(list(tensors_in(call.arguments)))
-        self._note(batch, learns and follows_batch_size(call, batch.plan.rows, origin), is_size)
+        self._note_shape(batch, learns and follows_batch_size(call, batch.plan.rows, origin), is_size)
         if not batch.plan.is_ragged:
             return call.run()
-        return self._interception.run_checked(call, partial(_refusal, batch), batch.plan.counts)
+        return self._interception.run_checked(call, partial(_refusal_in_batch, batch), batch.plan.counts)
 
-    def _note_call_after_batches(self, call: Call) -> None:
-        if call.tensors[0].is_floating_point():
+    def _run_between_batches(self, call: Call) -> Any:
+        assert self._interception is not None
+        if call.tensors and call.tensors[0].is_floating_point():
             self.note_mean_after_batches("A collective of yours")
-        latest = self._latest
-        if (
-            latest is None
-            or latest.stage not in self._stages_dropping_repeats
-            or call.is_reduction
-            or self._is_own_call
-        ):
-            return
-        # The classic recipes interleave the ranks' outputs, and then cut the sampler's repeats off by themselves.
-        self._padded_stages.add(latest.stage)
-        if latest.plan.is_ragged and not latest.plan.is_padded:
-            self._notices.once(
-                "repeats dropped",
-                "Your DistributedSampler's repeats were left out, so the ranks have unequal numbers of outputs. Code "
-                "that gathers them and counts on equal lengths, as `zip` does, loses samples. For that, pass "
-                'last_batch="pad". Later passes keep the repeats.',
-            )
+        if self._is_announced:
+            return call.run()
+        if call.tensors and not call.is_reduction:
+            self.note_gather_after_batches()
+        return self._interception.run_checked(call, _refusal_between_batches) if self.has_been_ragged else call.run()
 
-    def _enter(self) -> tuple[Batch, bool] | None:
-        """Before a collective: count it for its batch, and wake the ranks that wait to sit that batch out."""
-        watched = self._watched() if self._loading is None else (self._loading, True)
+    @contextmanager
+    def _watch_loading(self, stage: Stage, plan: BatchPlan) -> Iterator[None]:
+        self._batch_being_loaded = Batch(stage, plan)
+        try:
+            yield
+        finally:
+            self._batch_being_loaded = None
+
+    def _begin_call(self) -> tuple[Batch, bool] | None:
+        """Count a collective for its batch, and wake the ranks that wait to sit it out. Returns what `watched` does."""
+        watched = self._watched() if self._batch_being_loaded is None else (self._batch_being_loaded, True)
         if watched is not None:
-            if self._refuse is not None:
-                raise self._refuse()
-            watched[0].calls += 1
-            self._wake(watched[0], True)
+            if self._refusal is not None:
+                raise self._refusal()
+            batch, _ = watched
+            batch.calls += 1
+            self.need_everyone(batch)
         return watched
 
-    def _note(self, batch: Batch, has_rows: bool, is_size: bool) -> None:
-        # Code that first learns the ranks' lengths, or their maximum, sees to unequal lengths by itself.
+    def _note_shape(self, batch: Batch, has_rows: bool, is_size: bool) -> None:
+        # Code that first gathers the ranks' lengths, or takes their maximum, handles unequal lengths by itself.
         if has_rows and not batch.last_call_sent_size:
-            self._wants_padding.add(batch.stage)
+            self.request_padding(batch.stage)
         batch.last_call_sent_size = is_size
 
-    def _wake(self, batch: Batch, is_needed: bool) -> bool:
-        """Each rank answers once in a batch that some may sit out. Returns whether any needs the others."""
+    def _decide_on_idle_ranks(self, batch: Batch, are_needed: bool) -> bool:
+        """Exchange whether the ranks without samples must run the batch. Returns whether any rank has said so.
+
+        Each rank answers once, so later calls in the batch do nothing, as do those in a batch with no such rank.
+        """
         if not batch.has_idle_ranks:
             return False
         batch.has_idle_ranks = False
-        return any(self._agreement.exchange(Phase.WAKE, is_needed))
+        return any(self._agreement.exchange(Phase.WAKE, are_needed))
 
 
-def _refusal(batch: Batch, name: str, found: str) -> LockstepError:
+def _refusal_in_batch(batch: Batch, name: str, found: str) -> LockstepError:
     fix = (
         'Pass LockstepStrategy(last_batch="pad"), which gives all ranks batches of one size, or drop_last=True. '
         "To gather rows, `lightning_lockstep.gather(x)` needs neither."
