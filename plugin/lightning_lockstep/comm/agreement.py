@@ -1,4 +1,4 @@
-"""Gathering every rank's value, by which ranks settle whatever is rare or has no fixed size."""
+"""An all-gather of small Python values, by which the ranks settle whatever is rare or has no fixed size."""
 
 import pickle
 import sys
@@ -26,22 +26,23 @@ Scalar = float | torch.Tensor
 
 
 class _Thread(threading.local):
-    makes_own_calls = False  # whether its collectives are Lockstep's just now, and not the user's
+    makes_own_calls = False  # whether the collectives that this thread makes now are Lockstep's, and not the user's
 
 
 class Agreement:
     """Every rank hands in a value and gets everyone's, from which all derive the same decision.
 
     It runs on the host, by shared memory or by a gloo group of its own, so it never pairs up with a user's collective.
-    Each exchange carries its name. Ranks that arrive under different names have parted ways, and all of them raise.
+    Each exchange has a name, which completes "waiting in ..." in messages. Ranks that arrive with different names have
+    *parted ways*: they have taken different paths through the code, and all of them raise.
     """
 
     def __init__(self, world: World, transport: str) -> None:
         self.world = world
         self.rank, self.size = world.rank, world.size
-        self.machine = next(ranks for ranks in world.machines if world.rank in ranks)
+        self.machine = next(ranks for ranks in world.machines if world.rank in ranks)  # the ranks on this machine
         self.waited_s = 0.0
-        self.meetings = 0  # the exchanges so far, which all ranks count alike
+        self.meetings = 0  # the number of exchanges so far, which is the same on all ranks
         self.clock = StepClock(world.device)  # An engine puts its own here.
         self._thread = _Thread()
         # Only Linux has our shared memory. Elsewhere "auto" does not try it, since a warning would be of no use.
@@ -111,9 +112,10 @@ class Agreement:
         return value if self.rank == source else objects.unpack(message)
 
     def group(self, purpose: str, ranks: list[int] | None = None, backend: str | None = None) -> dist.ProcessGroup:
-        """A group, by default on the world's backend, for this purpose alone. All ranks ask at the same point.
+        """A process group that is kept for this `purpose` alone. All ranks ask for it at the same point.
 
-        On NCCL it is the default group instead, since each communicator takes device memory.
+        By default it has the world's backend. On NCCL it is then the default group, since each further communicator
+        would take device memory.
         """
         if backend is None and ranks is None and self.world.defers_collectives:
             assert dist.group.WORLD is not None
@@ -124,7 +126,11 @@ class Agreement:
 
     @contextmanager
     def calling(self, purpose: str, name: str, is_input: bool = True) -> Iterator[dist.ProcessGroup]:
-        """Gives the `group` for a blocking collective. `is_input` says that its result may go into the model."""
+        """Wrap a blocking collective of Lockstep's own, which must use the group that this yields.
+
+        `is_input` says that the result may flow into weights or buffers. If the call is aborted on the device, those
+        cannot be trusted.
+        """
         group = self.group(purpose)
         before = self.clock.meet(name)
         with self.own_calls(), self.waiting(purpose, name):
@@ -136,7 +142,8 @@ class Agreement:
     @contextmanager
     def own_calls(self) -> Iterator[None]:
         """Mark this thread's collectives as Lockstep's, whatever their group."""
-        before, self._thread.makes_own_calls = self._thread.makes_own_calls, True
+        before = self._thread.makes_own_calls
+        self._thread.makes_own_calls = True
         try:
             yield
         finally:
@@ -147,7 +154,7 @@ class Agreement:
         self._thread.makes_own_calls = are_own
 
     def waiting(self, purpose: str, name: str) -> AbstractContextManager[None]:
-        """Mark a wait in a `group` on the world's backend. On NCCL nothing is marked, since the host does not wait."""
+        """Tell the watchdog of a wait in a `group`. On NCCL this does nothing, since the host does not wait there."""
         return nullcontext() if self.world.defers_collectives else self.world.waiting(purpose, name)
 
     def owns(self, group: dist.ProcessGroup) -> bool:

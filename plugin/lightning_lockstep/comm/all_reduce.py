@@ -9,9 +9,9 @@ import torch.distributed as dist
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.job import neighbours
 
-# Up to this size the delay of a message counts for more than the spare copy that a swap needs.
+# Up to this size, latency costs more than the extra copy that two ranks need to swap their tensors.
 _SMALL_BYTES = 1 << 20
-# Going to sleep and waking costs as much as a small sum does on a fast network.
+# A rank polls for this long first, since sleeping and waking costs as much as a small sum on a fast network.
 _SPIN_S = 0.002
 
 
@@ -23,7 +23,9 @@ class AllReduce:
     """
 
     def __init__(self, agreement: Agreement, group: dist.ProcessGroup, channel: str) -> None:
-        self._agreement, self._group, self._channel = agreement, group, channel
+        self._agreement = agreement
+        self._group = group
+        self._channel = channel
         self._is_gloo_pair = group.size() == 2 and dist.get_backend(group) == "gloo"
         self._waiting = agreement.waiting if group is dist.group.WORLD else agreement.world.waiting
         self._spin_s = 0.0
@@ -56,7 +58,10 @@ class AllReduce:
 
     def wait(self, phase: str) -> None:
         """Wait for the sum that was started, if any. On NCCL only the stream waits, and the host goes on."""
-        work, swapped, self._work, self._swapped = self._work, self._swapped, None, None
+        work = self._work
+        swapped = self._swapped
+        self._work = None
+        self._swapped = None
         if work is None:
             return
         started = time.perf_counter()
@@ -66,4 +71,5 @@ class AllReduce:
             work.wait()
         self._agreement.waited_s += time.perf_counter() - started
         if swapped is not None:
-            swapped[0].add_(swapped[1])
+            ours, theirs = swapped
+            ours.add_(theirs)

@@ -1,6 +1,6 @@
-"""Small values that a rank posts for the others, which take them when they need them or never.
+"""Small values that a rank posts for the others, which may take them later or never.
 
-Unlike an exchange, this binds no rank to take part, and any thread may use it.
+Unlike an exchange, this needs no other rank to take part, and any thread may use it.
 """
 
 import time
@@ -17,7 +17,7 @@ _POLL_S = 0.001
 
 
 class Board:
-    """All ranks make one together. Its values lie in the store at which the ranks met, which others can write to."""
+    """All ranks make one together. Its values lie in the rendezvous store, and are signed since others can reach it."""
 
     def __init__(self, agreement: Agreement) -> None:
         self._world = agreement.world
@@ -41,9 +41,11 @@ class Board:
     def is_wanted_by_all(self, key: str, patience_s: float) -> bool:
         """Whether all other ranks come to `take` this value within that time."""
         deadline = time.monotonic() + patience_s
-        while (is_missed := self._store.add(f"{key}/takers", 0) < self._world.size - 1) and time.monotonic() < deadline:
+        while self._store.add(f"{key}/takers", 0) < self._world.size - 1:  # Adding 0 reads the counter.
+            if time.monotonic() >= deadline:
+                return False
             self._pause()
-        return not is_missed
+        return True
 
     def remove(self, key: str) -> None:
         self._store.delete_key(key)

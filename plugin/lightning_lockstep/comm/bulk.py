@@ -34,11 +34,16 @@ def gather_lists(agreement: Agreement, name: str, items: Sequence[T]) -> list[li
 
 
 def _send(items: Sequence[Any], writer: "_Writer") -> None:
-    """A pickler keeps alive all that it has seen, so a new one takes over after about each piece."""
+    """Pickle each item as a list of one.
+
+    A pickler keeps alive all that it has seen, so a new one takes over after about each piece. An empty list tells the
+    receiver to take a new unpickler too.
+    """
     left = deque(items)
     while left:
-        pickler, pieces = SharingPickler(writer), writer.pieces
-        while left and writer.pieces == pieces:
+        pickler = SharingPickler(writer)
+        pieces_before = writer.pieces
+        while left and writer.pieces == pieces_before:
             pickler.dump([left.popleft()])
         pickler.dump([])
     writer.close()
@@ -54,10 +59,14 @@ def _receive(stream: io.BufferedReader) -> list[Any]:
 
 
 class _Writer:
-    """Sends what is written in pieces, and then an empty piece. An `io` class would also send when it is collected."""
+    """Sends what is written in pieces, and an empty piece at the end.
+
+    It is not an `io` class, since that would call `close`, and so communicate, when it is garbage-collected.
+    """
 
     def __init__(self, agreement: Agreement, name: str) -> None:
-        self._send, self._piece = partial(agreement.exchange, name), bytearray()
+        self._send = partial(agreement.exchange, name)
+        self._piece = bytearray()
         self._piece_bytes = _LOCAL_PIECE_BYTES if agreement.in_shared_memory else _NETWORK_PIECE_BYTES
         self.pieces = 0
 
@@ -65,7 +74,9 @@ class _Writer:
         rest = PickleBuffer(data).raw()
         while len(rest) >= (room := self._piece_bytes - len(self._piece)):
             self._send(b"".join([self._piece, rest[:room]]))
-            self._piece, rest, self.pieces = bytearray(), rest[room:], self.pieces + 1
+            self._piece = bytearray()
+            self.pieces += 1
+            rest = rest[room:]
         self._piece += rest
 
     def close(self) -> None:
@@ -75,6 +86,8 @@ class _Writer:
 
 
 class _Reader(io.RawIOBase):
+    """Reads the pieces that the `_Writer` of rank `source` sends, up to the empty one."""
+
     def __init__(self, agreement: Agreement, name: str, source: int) -> None:
         self._pieces = iter(lambda: agreement.exchange(name, b"")[source], b"")
         self._rest = memoryview(b"")
@@ -85,5 +98,6 @@ class _Reader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         rest = self._rest or memoryview(next(self._pieces, b""))
         count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
+        buffer[:count] = rest[:count]
+        self._rest = rest[count:]
         return count

@@ -1,4 +1,4 @@
-"""Adding up a record's numbers that are on an accelerator, in one call there and with no wait for it."""
+"""Adding up a record's numbers that are on an accelerator, in one all-reduce that the host does not wait for."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from lightning_lockstep.comm.flat import copy_all
 
 
 class Weighted(NamedTuple):
-    """One rank's number, or several in one dimension. With a weight of 0 they do not count, even if they are NaN."""
+    """One rank's number or vector, with its weight. With a weight of 0 it does not count, even if it is NaN."""
 
     value: torch.Tensor
     weight: Scalar = 1.0
 
 
 class Total(NamedTuple):
-    """The sum of the ranks' numbers. `divisor` is the weight, or 1 where that is 0, and `mean` is divided by it."""
+    """The ranks' weighted sum. `divisor` is `weight`, or 1 where that is 0, and `mean` is the sum divided by it."""
 
     weighted_sum: Scalar
     weight: Scalar
@@ -28,12 +28,17 @@ class Total(NamedTuple):
 
 
 def add_up(agreement: Agreement, phase: str, given: Sequence[Weighted | None], sizes: list[int]) -> list[Total]:
-    """All ranks call this with the same `sizes`. The number of kernels does not depend on how many there are."""
+    """Each value's `Total`. All ranks call this with the same `sizes`, and with None for a value that they lack.
+
+    The values and weights go into the two rows of one table, so more values do not take more kernels.
+    """
 
     def cut(row: torch.Tensor) -> Sequence[torch.Tensor]:
+        """One view of a table's row for each value."""
         return row.unbind() if len(row) == len(sizes) else [piece.squeeze(0) for piece in row.split(sizes)]
 
     def firsts(row: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The first element of each such view, since all elements of a value have the same weight."""
         return row.unbind() if len(row) == len(sizes) else [piece[0] for piece in row.split(sizes)]
 
     table = torch.zeros(2, sum(sizes), dtype=torch.float64, device=agreement.world.device)

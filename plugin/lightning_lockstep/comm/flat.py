@@ -30,11 +30,15 @@ def share_of(count: int, parts: int, part: int, multiple: int = 1) -> tuple[int,
 
 
 class FlatLayout:
-    """Tensors of one dtype and device, end to end, each with its own strides so that copies are plain runs."""
+    """The places of tensors of one dtype and device, end to end in a flat buffer.
+
+    Each keeps its own strides there, so copying a channels-last tensor is still one pass over contiguous memory.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.tensors = list(tensors)
-        self.dtype, self.device = tensors[0].dtype, tensors[0].device
+        self.dtype = tensors[0].dtype
+        self.device = tensors[0].device
         self.shapes = [tensor.shape for tensor in tensors]
         self.strides = [(tensor if is_dense(tensor) else tensor.contiguous()).stride() for tensor in tensors]
         self.counts = [tensor.numel() for tensor in tensors]
@@ -61,6 +65,6 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
-    """One quick pass. Only a sum that is not finite, which finite values can also give, needs a closer look."""
+    """A finite sum proves it in one quick pass. Any other needs a full check, since finite values can overflow."""
     total = tensor.sum().item()
-    return total - total == 0 or bool(tensor.isfinite().all())
+    return total - total == 0 or bool(tensor.isfinite().all())  # x - x is NaN for an infinite x and for NaN.

@@ -22,17 +22,18 @@ class Link(Protocol):
 
 
 class GlooLink:
-    """One fixed-size frame a rank, and one more collective if any message outgrows its frame.
+    """Each rank sends one frame of fixed size. A second collective follows if any message is too long for its frame.
 
-    The frame of a long message holds its digest. Ranks often compare descriptions of their models, and while those
-    are equal they need not travel. Messages are signed, because their receivers unpickle them.
+    The frame of a long message holds its hash. Ranks often compare long descriptions of their models, and if all the
+    hashes are equal those need not travel. Messages are signed, because their receivers unpickle them.
     """
 
     _FRAME_BYTES = 512
     _MOST_DIGESTED_BYTES = 1 << 20  # A longer message is most likely data, which differs by rank.
 
     def __init__(self, world: World, group: dist.ProcessGroup) -> None:
-        self._world, self._group = world, group
+        self._world = world
+        self._group = group
         self._sent = bytearray(self._FRAME_BYTES)
         self._received = bytearray(self._FRAME_BYTES * world.size)
         self._frame = _as_tensor(self._sent)
@@ -64,7 +65,8 @@ class GlooLink:
     def _gather_long(self, message: bytes, lengths: dict[int, int]) -> dict[int, bytes]:
         if not lengths:
             return {}
-        width, rank = max(lengths.values()), self._world.rank
+        width = max(lengths.values())
+        rank = self._world.rank
         mine = bytearray((message if rank in lengths else b"").ljust(width))
         if len(lengths) == 1:
             (source,) = lengths
@@ -76,7 +78,11 @@ class GlooLink:
 
 
 class SharedLink:
-    """A slot a rank in shared memory, for a world on one machine. Long messages take several rounds."""
+    """For a world on one machine. Each rank writes to a slot in shared memory, and reads all slots after a barrier.
+
+    Each rank has two slots, used in turn, so that it never overwrites one that a slower rank is still reading. A long
+    message takes several rounds.
+    """
 
     _SLOT_BYTES = 1 << 17
 
@@ -99,16 +105,20 @@ class SharedLink:
         return [b"".join(pieces) for pieces in zip(*rounds, strict=True)]
 
     def _round(self, name: str, message: bytes, sent_bytes: int) -> tuple[list[bytes], bool]:
+        """Returns the next part of each rank's message, and whether any rank has more to send."""
         room = self._SLOT_BYTES - _LENGTH.size
-        memory, slots = self._barrier.memory, self._slots[self._barrier.turn]
+        memory = self._barrier.memory
+        slots = self._slots[self._barrier.turn]
         frame = _LENGTH.pack(max(0, len(message) - sent_bytes)) + message[sent_bytes : sent_bytes + room]
         memory[slots[self._rank] : slots[self._rank] + len(frame)] = frame
         self._barrier.wait(name)
-        parts, more = [], False
+        parts = []
+        more = False
         for slot in slots:
             (left,) = _LENGTH.unpack_from(memory, slot)
             if left > room:
-                left, more = room, True
+                left = room
+                more = True
             parts.append(memory[slot + _LENGTH.size : slot + _LENGTH.size + left])
         return parts, more
 

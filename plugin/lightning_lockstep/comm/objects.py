@@ -53,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):
 class SharingPickler(_Pickler):
     """Pickles like `pack`, but into a file, and neither side makes a copy of a large tensor.
 
-    Such a tensor arrives in the memory that the unpickler read it into, so like one from numpy it cannot grow in place.
+    Such a tensor stays in the memory that the unpickler read it into. Like one from numpy, it cannot be resized.
     """
 
     def _reduce_dense(self, tensor: torch.Tensor) -> tuple[Any, ...]:

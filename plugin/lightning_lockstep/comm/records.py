@@ -1,7 +1,14 @@
-"""Records that the ranks add up, so that their size does not depend on the number of ranks.
+"""Records, which are what the ranks exchange in every step.
 
-A record is a typed header of numbers, and any number of fields. The ranks agree on a field's place when it first
-appears, at the cost of a second round, and from then on it goes by number.
+A record is one vector of float64s, which the ranks add up, so its size does not depend on the number of ranks. It has:
+
+1. Four numbers that say where the rank is, so that ranks which have parted ways notice it.
+2. A flag that asks for a second round.
+3. The *header*, a NamedTuple of up to six numbers.
+4. The *fields*, each as a 1 that says that this rank gave it, followed by its numbers.
+
+A new field has no place in the vector yet. The ranks then gather their fields as pickles in a *second round*, and all
+give it the same place for later records.
 """
 
 from collections import Counter
@@ -20,22 +27,27 @@ Header = TypeVar("Header", bound=tuple[float, ...])
 
 # A larger field always takes the second round.
 MOST_NUMBERS = 1 << 18
-_MOST_IDLE_FIELDS = 1024
+_MOST_IDLE_FIELDS = 1024  # how many fields may keep their places without being sent
 _HEADER_START = 5
-_FIELDS_START = 11  # so a header has at most six numbers
+_FIELDS_START = 11
 _CHECKSUM_BITS = (1 << 20) - 1  # The squares of such numbers add up exactly, over thousands of ranks.
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(Phase)}
 _TOP_12_BITS = np.int64(-1 << 41)
 
 
 class Field(NamedTuple):
-    """Describes `size` numbers. With a size of None the value is any object, which always takes the second round."""
+    """Describes one entry of a record, which is `size` numbers.
+
+    With a `size` of None the value can be any object, and always takes the second round.
+    """
 
     name: Hashable
     size: int | None
     spec: Hashable = None  # whatever else a rank needs to read the numbers
-    per_rank: bool = False  # they cannot be summed, so each rank has a place of its own
-    on_device: bool = False  # a `Weighted` that travels on the accelerator, and comes back as a Total
+    per_rank: bool = False  # The numbers cannot be summed, so each rank has a place of its own.
+    # The value is a `Weighted`, whose weight counts in `size`. It is summed on the accelerator, and comes back as a
+    # `Total`.
+    on_device: bool = False
 
 
 class Part(NamedTuple):
@@ -52,7 +64,7 @@ Parts = dict[Hashable, list[Part]]
 
 
 class RecordContributor(Protocol):
-    """Something that the ranks share without an exchange of its own, such as logged values."""
+    """Something that adds its fields to the engine's records, and so needs no exchange of its own."""
 
     def outgoing(self) -> Fields: ...
 
@@ -69,7 +81,7 @@ def summed(parts: Parts, name: Hashable) -> list[float]:
 
 
 def checksum_field(name: Hashable, checksum: int) -> Fields:
-    """A number for `checksums_differ` to compare, in a space that does not depend on the number of ranks."""
+    """A number for `checksums_differ` to compare. It is sent with its square, so the sums give the ranks' variance."""
     checksum &= _CHECKSUM_BITS
     return {Field(name, 3): (1, checksum, checksum * checksum)}
 
@@ -83,7 +95,11 @@ def checksums_differ(parts: Parts, name: Hashable) -> bool:
 
 
 def object_field(name: Hashable, value: Any, least_size: int) -> tuple[Field, np.ndarray]:
-    """A small object that one rank alone gives, as numbers. With their latest count, the field keeps its place."""
+    """A small object that only one rank gives, as numbers for `object_in` to read.
+
+    Pass the previous field's size as `least_size`. The size is a power of two and then never shrinks, so the field
+    seldom needs a new place and a second round.
+    """
     packed = objects.pack(value)
     size = max(least_size, 1 << (len(packed) // 2).bit_length())
     return Field(name, size), np.frombuffer(packed.ljust(4 * size), np.uint32)
@@ -94,9 +110,11 @@ def object_in(part: Part) -> Any:
 
 
 class RecordChannel:
-    """All ranks `exchange` together, or `pack`, add the vectors up by other means, and `unpack`.
+    """One series of records, which remembers the places of their fields.
 
-    Each channel has a group of its own, since gloo aborts the process if two ranks' messages differ in size.
+    All ranks call `exchange` together. Or they `pack`, add the vectors up by other means such as a gradient bucket, and
+    `unpack`. Each channel has a process group of its own, since gloo aborts the process if two ranks' messages differ
+    in size.
     """
 
     def __init__(self, agreement: Agreement, name: str) -> None:
@@ -118,21 +136,23 @@ class RecordChannel:
 
     def pack(self, phase: Phase, header: tuple[float, ...], fields: Fields) -> np.ndarray:
         """This rank's record as a vector."""
-        vector, misfits = np.zeros(self.size), 0
+        vector = np.zeros(self.size)
+        needs_second_round = 0
         vector[_HEADER_START : _HEADER_START + len(header)] = header
         for field, value in fields.items():
             if (known := self._places.get(field)) is None:
-                misfits = 1
+                needs_second_round = 1
                 continue
             place, width = known
             place += self._agreement.rank * width * field.per_rank
             vector[place] = 1
             if not field.on_device:
                 vector[place + 1 : place + width] = value
-        vector[:_HEADER_START] = *self._position(phase), misfits
+        vector[:_HEADER_START] = *self._position(phase), needs_second_round
         return vector
 
     def add(self, phase: Phase, vector: np.ndarray) -> np.ndarray:
+        """All ranks call this with their packed vectors, and get the sum."""
         agreement = self._agreement
         if agreement.size == 1 or agreement.in_shared_memory:
             first, *others = map(np.frombuffer, agreement.exchange(phase, vector.tobytes()))
@@ -147,19 +167,24 @@ class RecordChannel:
 
     def unpack(self, phase: Phase, total: np.ndarray, kind: type[Header], fields: Fields) -> tuple[Header, Parts]:
         """Read the ranks' `total`, with a second round if any needs one. `fields` are those that this rank packed."""
-        agreement, numbers = self._agreement, total[:_FIELDS_START].tolist()
-        *positions, misfits = numbers[:_HEADER_START]
+        agreement = self._agreement
+        numbers = total[:_FIELDS_START].tolist()
+        *positions, needs_second_round = numbers[:_HEADER_START]
         header = numbers[_HEADER_START:]
         if positions != (np.array(self._position(phase)) * agreement.size).tolist():
             agreement.world.part_ways(phase)
-        parts = self._second_round(phase, fields) if misfits else self._read(total)
+        parts = self._second_round(phase, fields) if needs_second_round else self._read(total)
         if agreement.world.defers_collectives:
             self._add_on_device(phase, parts, fields)
         return kind(*header[: len(kind._fields)]), parts  # type: ignore[attr-defined]
 
     def _position(self, phase: Phase) -> tuple[int, ...]:
-        """Where this rank is, on the host and on its device. With their squares, sums show if any rank's differ."""
-        number, digest = _PHASE_NUMBERS[phase], self._agreement.world.device_calls.digest
+        """This rank's phase, and a digest of the collectives that it has queued on its device, each with its square.
+
+        The ranks' sums of these are the world size times this rank's only if all ranks have the same.
+        """
+        number = _PHASE_NUMBERS[phase]
+        digest = self._agreement.world.device_calls.digest
         return number, number * number, digest, digest * digest
 
     def _read(self, total: np.ndarray) -> Parts:
@@ -173,11 +198,13 @@ class RecordChannel:
         return parts
 
     def _second_round(self, phase: Phase, fields: Fields) -> Parts:
+        """Gather the ranks' fields as objects, and give each of them a place in later records."""
         mine = {field: None if field.on_device else value for field, value in fields.items()}
         everyone = self._agreement.gather_objects(phase, mine)
         given = [field for theirs in everyone for field in theirs if 0 < self._width(field) <= MOST_NUMBERS]
         # A field that has changed its size gives up its earlier place.
-        names, sizes = {field.name for field in given}, {(field.name, field.size) for field in given}
+        names = {field.name for field in given}
+        sizes = {(field.name, field.size) for field in given}
         earlier = [field for field in self._places if field.name not in names or (field.name, field.size) in sizes]
         # Fields that are never sent again must not pile up.
         if sum(map(self._width, earlier)) > 2 * MOST_NUMBERS or len(earlier) > len(given) + _MOST_IDLE_FIELDS:
@@ -190,7 +217,7 @@ class RecordChannel:
         return by_name(everyone)
 
     def _add_on_device(self, phase: Phase, parts: Parts, fields: Fields) -> None:
-        """The host's record has said which of these fields there are. Their numbers take one call on the device."""
+        """Sum the `on_device` fields in one call on the accelerator. `parts` says which ones any rank has given."""
         places = Counter[tuple[Field, int | None]]()
         for part in (part for found in parts.values() for part in found if part.field.on_device):
             places[part.field, part.rank if part.field.per_rank else None] += part.ranks
@@ -208,7 +235,7 @@ class RecordChannel:
 
 
 def to_float32(vector: np.ndarray) -> np.ndarray:
-    """Split each number into two float32s: its leading bits, and the rest.
+    """Split each number into two float32s, its leading bits and the rest, so that a record can travel in a bucket.
 
     Leading bits of a similar size add up exactly, so a value that all ranks log comes back as it was.
     """
@@ -228,6 +255,7 @@ def _host_width(field: Field) -> int:
 
 
 def by_name(everyone: list[Fields] | list[dict[Field, Any]]) -> Parts:
+    """The ranks' fields as a record's parts, one for each rank, without adding any up."""
     parts: Parts = {}
     for rank, fields in enumerate(everyone):
         for field, value in fields.items():

@@ -25,7 +25,7 @@ Exchange = Callable[[str, Any], list[Any]]
 
 
 class SharedMemoryError(LockstepError):
-    """Shared memory cannot be had. Every rank raises this together."""
+    """Shared memory is not available. Every rank raises this together."""
 
 
 def aligned(size_bytes: int) -> int:
@@ -40,7 +40,8 @@ def share_memory(exchange: Exchange, rank: int, machine: Sequence[int], size_byt
     """
     descriptor = -1
     offer: tuple[str, bytes] | None = None
-    memory, problem = None, None
+    memory = None
+    problem = None
     try:
         if rank == machine[0]:
             try:

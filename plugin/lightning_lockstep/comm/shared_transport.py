@@ -21,16 +21,16 @@ _TILE_BYTES = 1 << 19
 
 
 class SharedMemoryTransport(Transport):
-    """Each rank writes its tensors to a slot of its own, and owns one slice of the sum, which it adds in rank order.
+    """Each rank writes its tensors to a slot of its own, and computes one slice of the sum, adding in rank order.
 
-    In a world of just two ranks, each writes its terms of the other's slice straight into the sum, where the owner then
-    adds its own. That saves a pass over cold memory.
+    In a world of just two ranks, each writes its terms of the other's slice straight into the sum, and the other then
+    adds its own. That saves a pass over memory that is not in cache.
 
-    With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so
-    the traffic between machines does not depend on the ranks in each.
+    With several machines, the first rank of each then all-reduces its machine's sum with the other first ranks, so the
+    traffic between machines does not depend on the number of ranks in each.
 
-    Slots are always filled during backward. The adding happens during backward too, on a thread, if a core is free
-    for it or a network's delay is to be hidden. On busy cores a thread would only take turns with backward.
+    Slots are always filled during backward. The adding happens during backward too, on a `background` thread, if a core
+    is free for it or there is network latency to hide. On busy cores a thread would only take turns with backward.
     """
 
     def __init__(self, agreement: Agreement, background: bool | None = None) -> None:
@@ -42,7 +42,8 @@ class SharedMemoryTransport(Transport):
             background = self.across_machines or all(agreement.exchange("choosing a transport", spare))
         self.name = f"shared memory, then {world.backend}" if self.across_machines else "shared memory"
         self.communicates_during_backward = background
-        self.has_tails, self.needs_barriers = self.across_machines, not self.across_machines
+        self.has_tails = self.across_machines
+        self.needs_barriers = not self.across_machines
         self.fill_overwrites_sums = agreement.size == 2 and not self.across_machines
         self.barrier = SharedBarrier(world, agreement.exchange, machine, "gradients") if background else None
         self.thread = ThreadPoolExecutor(1, "lockstep-reduce") if background else None
@@ -69,24 +70,27 @@ class SharedMemoryTransport(Transport):
 
 
 class _Tile(NamedTuple):
-    """Part of this rank's slice of the sum.
+    """A part of this rank's slice of the sum, small enough to stay in cache. `total` is to be the sum of `terms`.
 
-    If `tensor` is a position in the layout, this rank's term is never copied to its slot. It is read from that tensor,
-    between `start` and `stop`.
+    If `position` is set, this rank's own term is not copied to its slot. It is read straight from the tensor at that
+    position of the layout, between `start` and `stop`.
     """
 
     total: torch.Tensor
     terms: list[torch.Tensor]
-    tensor: int | None
+    position: int | None
     start: int
     stop: int
 
 
 class SharedSum(Sum):
+    """Its shared memory holds the sum, and then one slot for each rank of the machine."""
+
     def __init__(self, transport: SharedMemoryTransport, layout: FlatLayout, tail_size: int) -> None:
         agreement = transport.agreement
         machine = agreement.machine
-        self._transport, self._layout = transport, layout
+        self._transport = transport
+        self._layout = layout
         self._me = machine.index(agreement.rank)
         count = layout.count + tail_size
         slot_bytes = aligned(count * layout.dtype.itemsize)
@@ -98,28 +102,34 @@ class SharedSum(Sum):
         self._tails = [slot[layout.count :] for slot in slots]
         self.tail = self._tails[self._me]
         self._tiles: list[_Tile] = []
+        # By position, for the tensors that this rank adds in place: where their runs outside its slice are copied to.
         self._for_others: dict[int, list[tuple[torch.Tensor, int, int]]] = {}
         self._views = layout.views(slots[self._me])
         low, high = share_of(layout.count, len(machine), self._me, multiple=16)
+        # `_own_term` is where this rank's term comes in the `terms` of a tile.
         if transport.fill_overwrites_sums:
             self._own_term = 1
             self._plan([self._total, slots[self._me]], self._total, low, high)
         else:
             self._own_term = self._me
             self._plan(slots, slots[self._me], low, high)
-        self._in_place: dict[int, torch.Tensor] = {}
+        self._in_place: dict[int, torch.Tensor] = {}  # those tensors themselves, during a round
         self._scale = 1.0
         self._future: Future[bool] | None = None
 
     def _plan(self, slots: list[torch.Tensor], outbox: torch.Tensor, low: int, high: int) -> None:
-        """This rank adds up `slots` from `low` to `high`, and leaves its other terms in `outbox`."""
-        step, outgoing = _TILE_BYTES // self._layout.dtype.itemsize, self._layout.views(outbox)
+        """Cut this rank's slice of `slots`, from `low` to `high`, into tiles. Its other terms will go to `outbox`.
 
-        def add_tiles(start: int, stop: int, tensor: int | None = None, offset: int = 0) -> None:
+        A tensor that is large, or lies only partly in the slice, is added in place. A small one is cheaper to copy.
+        """
+        step = _TILE_BYTES // self._layout.dtype.itemsize
+        outgoing = self._layout.views(outbox)
+
+        def add_tiles(start: int, stop: int, position: int | None = None, offset: int = 0) -> None:
             for first in range(start, stop, step):
                 last = min(first + step, stop)
                 terms = [slot[first:last] for slot in slots]
-                self._tiles.append(_Tile(self._total[first:last], terms, tensor, first - offset, last - offset))
+                self._tiles.append(_Tile(self._total[first:last], terms, position, first - offset, last - offset))
 
         planned = low
         for index, (offset, count) in enumerate(zip(self._layout.offsets, self._layout.counts, strict=True)):
@@ -169,7 +179,8 @@ class SharedSum(Sum):
 
     def complete(self, wanted: list[int], check: bool) -> bool:
         self.wait()
-        future, self._future = self._future, None
+        future = self._future
+        self._future = None
         # This rank's slice goes back into its tensors while it is in cache, and `deliver` fetches only the rest.
         returned = set() if future else self._in_place.keys() & wanted
         finite = future.result() if future else not wanted or self._add_slice(check, returned)
@@ -189,16 +200,21 @@ class SharedSum(Sum):
         copy_all(places, sources)
 
     def _add_slice(self, check: bool, returned: Collection[int] = ()) -> bool:
-        finite, scale = True, self._scale
-        for total, terms, tensor, start, stop in self._tiles:
-            if tensor is not None:
+        """Add up this rank's slice, and copy it back into the tensors at the `returned` positions.
+
+        With `check`, the result says whether the slice is finite.
+        """
+        finite = True
+        scale = self._scale
+        for total, terms, position, start, stop in self._tiles:
+            if position is not None:
                 terms = terms.copy()
-                terms[self._own_term] = span(self._in_place[tensor], start, stop)
+                terms[self._own_term] = span(self._in_place[position], start, stop)
             torch.mul(terms[0], scale, out=total)
             for term in terms[1:]:
                 total.add_(term, alpha=scale)
             finite = finite and (not check or all_finite(total))
-            if finite and tensor in returned:
+            if finite and position in returned:
                 terms[self._own_term].copy_(total)
         return finite
 

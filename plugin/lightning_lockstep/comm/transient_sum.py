@@ -1,4 +1,4 @@
-"""Sums whose buffer lasts for one round and then lives on as the gradients, so that those exist once."""
+"""Sums whose buffer is made anew in each round and then serves as the gradients, so that those exist only once."""
 
 from collections.abc import Sequence
 
@@ -42,14 +42,17 @@ class TransientSum(Sum):
         return self._views[position]
 
     def release(self) -> None:
-        self._buffer, self._views = None, []
+        self._buffer = None
+        self._views = []
 
     def _allocate(self) -> torch.Tensor:
         """Returns this round's buffer, which the round's first call makes."""
         if self._buffer is None:
             layout = self._layout
             self._buffer = torch.empty(layout.count, dtype=layout.dtype, device=layout.device)
-            self._views = [view.data for view in layout.views(self._buffer)]  # each with a version of its own
+            # With `.data` each view has its own version counter, so writing to one does not count as changing the
+            # others.
+            self._views = [view.data for view in layout.views(self._buffer)]
         return self._buffer
 
 
@@ -58,7 +61,8 @@ class DeviceTransport(Transport):
 
     def __init__(self, agreement: Agreement, lends: bool) -> None:
         self.name = agreement.world.backend
-        self._agreement, self._lends = agreement, lends
+        self._agreement = agreement
+        self._lends = lends
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
         return _DeviceSum(self._agreement, layout, self._lends)

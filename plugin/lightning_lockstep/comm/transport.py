@@ -20,11 +20,16 @@ Tensors = Sequence[torch.Tensor | None]
 
 
 class Sum(ABC):
-    """A reusable sum of one layout's tensors. A round is `fill`, `launch`, `complete`, `deliver`.
+    """A reusable sum over the ranks of one layout's tensors. A round is `fill`, `launch`, `complete` and `deliver`.
 
-    All ranks launch their sums in the same order. `tail` is room after the tensors, which is summed unscaled: write to
-    it between `fill` and `launch`, and read it after `wait`. The sums at the positions in `lendable` can be had from
-    `lend` without a copy. A sum that `adopts` can take a term as soon as it exists, ahead of `fill`.
+    All ranks launch their sums in the same order. A *position* is a tensor's index in the layout, and a *term* is what
+    one rank adds.
+
+    Attributes:
+        tail: Room after the tensors, in which a record can travel with them. It is summed without scaling. Write to it
+            between `fill` and `launch`, and read it after `wait`.
+        lendable: The positions whose sums `lend` can give without a copy, as DDP's `gradient_as_bucket_view` does.
+        adopts: Whether `adopt` can take a term as soon as it exists, ahead of `fill`.
     """
 
     tail = torch.empty(0)
@@ -45,7 +50,7 @@ class Sum(ABC):
         """Wait for what `launch` started."""
 
     def complete(self, wanted: list[int], check: bool) -> bool:
-        """Finish this rank's part. False means that `check` found the sum not to be finite.
+        """Finish this rank's part. Returns False if it was asked to `check`, and the sum is not finite.
 
         The tensors at the `wanted` positions may be overwritten with their sums already, wherever those are finite.
         """
@@ -61,7 +66,7 @@ class Sum(ABC):
         raise NotImplementedError
 
     def adopt(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of `tensor` that lies where it will be summed."""
+        """Copy `tensor` to the place where it will be summed, and return that copy."""
         raise NotImplementedError
 
     def release(self) -> None:  # noqa: B027
@@ -69,10 +74,13 @@ class Sum(ABC):
 
 
 class Transport(ABC):
-    """Makes the sums for one way of communicating. `has_tails` says that they can have a `tail`.
+    """Makes the sums for one way of communicating.
 
-    `needs_barriers` says that the ranks must meet between `launch` and `complete`, and again before `deliver`. With
-    `fill_overwrites_sums` they must also meet between `deliver` and the next `fill`.
+    Attributes:
+        communicates_during_backward: Whether a sum makes progress while backward goes on.
+        needs_barriers: The ranks must meet between `launch` and `complete`, and again before `deliver`.
+        fill_overwrites_sums: They must also meet between `deliver` and the next `fill`.
+        has_tails: Its sums can have a `tail`.
     """
 
     name: str
@@ -98,7 +106,9 @@ class DistributedTransport(Transport):
     def __init__(self, agreement: Agreement, scatter: bool = False, lends: bool = True) -> None:
         self.name = agreement.world.backend
         self.has_tails = not scatter
-        self._agreement, self._scatter, self._lends = agreement, scatter, lends
+        self._agreement = agreement
+        self._scatter = scatter
+        self._lends = lends
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
         if self._scatter:
@@ -107,10 +117,14 @@ class DistributedTransport(Transport):
 
 
 class DistributedSum(Sum):
-    """Lends its large tensors, so that they exist once. Small ones are quicker to copy in one call than to lend."""
+    """An all-reduce of one lasting buffer.
+
+    It lends its large tensors, so that they exist only once. Small ones are quicker to copy in one call than to lend.
+    """
 
     def __init__(self, agreement: Agreement, layout: FlatLayout, tail_size: int, lends: bool) -> None:
-        self._layout, self._tail_size = layout, tail_size
+        self._layout = layout
+        self._tail_size = tail_size
         self._large = [position for position, count in enumerate(layout.counts) if count >= LARGE_ELEMENTS]
         self._small = [position for position, count in enumerate(layout.counts) if count < LARGE_ELEMENTS]
         self._allocate()
@@ -119,10 +133,12 @@ class DistributedSum(Sum):
         self._own_users = self._users()
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
-        # Whoever has kept a gradient of the last round must not see it change, so that buffer is left to them.
+        # If the user has kept a lent gradient of the last round, it must not change, so this round takes a new buffer.
         if self.lendable and self._users() > self._own_users:
             self._allocate()
-        views, places, sources = self._views, [], []
+        views = self._views
+        places = []
+        sources = []
         for position in self._small:
             if (tensor := tensors[position]) is None:
                 views[position].zero_()
@@ -161,15 +177,18 @@ class DistributedSum(Sum):
         self._small_runs = [part for part, (small, _) in zip(parts, runs, strict=True) if small]
 
     def _users(self) -> int:
+        """How many tensors share the buffer's storage."""
         return torch._C._storage_Use_Count(self._flat.untyped_storage()._cdata)
 
 
 class ScatteredSum(Sum):
-    """The buffer holds rank 0's share of every tensor, then rank 1's, and so on."""
+    """A reduce-scatter. Its buffer holds rank 0's share of every tensor, then rank 1's, and so on."""
 
     def __init__(self, agreement: Agreement, layout: FlatLayout) -> None:
         size = agreement.size
-        self._world, self._layout, self._group = agreement.world, layout, agreement.group("gradients")
+        self._world = agreement.world
+        self._layout = layout
+        self._group = agreement.group("gradients")
         self._work: dist.Work | None = None
         self._shares = [[share_of(count, size, rank) for count in layout.counts] for rank in range(size)]
         widths = [stop for _, stop in self._shares[0]]
@@ -192,7 +211,8 @@ class ScatteredSum(Sum):
         self._work = dist.reduce_scatter(self._mine, list(self._rows), group=self._group, async_op=True)
 
     def wait(self) -> None:
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
         if work is not None:
             with self._world.waiting("gradients", Phase.BACKWARD):
                 work.wait()
@@ -217,11 +237,13 @@ class LoneTransport(Transport):
 
 class _LoneSum(Sum):
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
-        self._tensors, self._scale = tensors, scale
+        self._tensors = tensors
+        self._scale = scale
         return [tensor for tensor in tensors if tensor is not None]
 
     def deliver(self, positions: list[int], targets: list[torch.Tensor]) -> None:
-        tensors, self._tensors = self._tensors, ()
+        tensors = self._tensors
+        self._tensors = ()
         for position, target in zip(positions, targets, strict=True):
             if (tensor := tensors[position]) is None:
                 target.zero_()

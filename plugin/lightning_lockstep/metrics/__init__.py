@@ -1,1 +1,1 @@
-"""Merging logged values and predictions."""
+"""Merging the ranks' states of torchmetrics Metrics, and putting their predictions in order."""

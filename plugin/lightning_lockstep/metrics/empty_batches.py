@@ -15,9 +15,10 @@ from lightning_lockstep.data.structures import leaves
 
 
 def empty_batch(prediction: Any, rows: int, has_one_sample: bool) -> Any:
-    """A prediction of `rows` samples with all its arrays and lists of values emptied, or None if a sample would remain.
+    """Empty all arrays and lists of values in a prediction of `rows` samples. None if a sample's data might remain.
 
-    Single values stay, as they describe the batch, unless every batch `has_one_sample` and so they may describe that.
+    Single values stay, since they describe the batch. If every batch `has_one_sample` they may describe the sample
+    instead, and the result is None.
     """
     empty = _emptied(take_rows(prediction, rows, []))
     kept = [leaf for leaf in leaves(empty) if not _is_array(leaf) and leaf is not None]
@@ -26,7 +27,7 @@ def empty_batch(prediction: Any, rows: int, has_one_sample: bool) -> Any:
 
 
 def _emptied(part: Any) -> Any:
-    """Parts whose length is not the number of samples, such as detections, belong to the samples too."""
+    """Empty even the parts whose length is not the number of samples, such as detections."""
     if _is_array(part):
         return part[:0] if all(part.shape) else part
     items = structures.parts(part)

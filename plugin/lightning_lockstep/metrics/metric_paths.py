@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-_MOST_OBJECTS = 100_000  # beyond that, the search has wandered into the data
+_MOST_OBJECTS = 100_000  # Beyond this, the search has wandered into the data.
 _MOST_ITEMS = 4096
 
 
 def metric_paths(roots: Mapping[str, object], barrier: object) -> Iterator[tuple[str, Metric]]:
-    """Each Metric with its shortest path through attributes, lists and dicts, but not through `barrier`."""
-    queue, seen = deque[tuple[str, Any]](roots.items()), {id(barrier), *map(id, roots.values())}
+    """Each Metric with its shortest path through attributes, lists and dicts. `barrier` is an object not to enter."""
+    queue = deque[tuple[str, Any]](roots.items())
+    seen = {id(barrier), *map(id, roots.values())}
     while queue:
         path, value = queue.popleft()
         if issubclass(type(value), Metric):

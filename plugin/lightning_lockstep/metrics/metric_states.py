@@ -55,7 +55,7 @@ def snapshot(metric: Metric) -> MetricState:
 
 
 def contribution(metric: Metric) -> MetricState | None:
-    """This rank's state, or None if it has seen nothing and so must not count in a mean or a stack."""
+    """This rank's state for a sync. None if it has seen nothing, since it must then not count in a mean or a stack."""
     return _contribution(metric, _values(metric), metric._update_count, _position(metric))
 
 
@@ -64,7 +64,8 @@ def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
 
     That sync needs equal dtypes, dimensions and list lengths on all ranks, which a rank without samples breaks.
     """
-    whole, device = {}, metric.device
+    whole = {}
+    device = metric.device
     for name, reduce in metric._reductions.items():
         parts = [state[name] for state in states]
         items: Any
@@ -73,7 +74,8 @@ def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
             items = in_turns(parts)
             items = [item.to(device) if isinstance(item, torch.Tensor) else item for item in items]
         elif reduce is dim_zero_sum and len(parts) == 1:
-            items, reduce = parts[0].to(device), None
+            items = parts[0].to(device)
+            reduce = None
         else:
             items = [part.to(device) for part in parts]
             if reduce is not dim_zero_cat:
@@ -83,46 +85,54 @@ def merged(metric: Metric, states: Sequence[MetricState]) -> MetricState:
 
 
 def merge_into(metric: Metric, states: Sequence[MetricState | None]) -> None:
+    """Give the metric the ranks' merged state. It can then be computed, but perhaps not updated."""
     if present := [state for state in states if state is not None]:
         _assign(metric, merged(metric, present))
 
 
 def state_field(name: Hashable, key: Hashable, metric: Metric, state: MetricState) -> tuple[Field, Any]:
-    """A state for a record, whose names may be paths to submetrics. The field's `spec` is `key` and its layout."""
-    tensors, layout, summed = [], [], True
+    """A state as a field of a record, and the value to send for it. The field's `spec` is `key` and the layout.
+
+    The state's names may be paths to submetrics. A state that is only sums is added up in the record, any other gets a
+    place for each rank, and one that is not made of plain tensors is pickled.
+    """
+    tensors = []
+    layout = []
+    is_summed = True
     for entry, value in state.items():
-        listed = value if isinstance(value, list) else [value]
+        is_list = isinstance(value, list)
         kinds = []
-        for item in listed:
+        for item in value if is_list else [value]:
             if not isinstance(item, torch.Tensor) or item.is_sparse or item.is_complex():
                 return Field(name, None, (key, ())), state
             tensors.append((item.float() if item.dtype is torch.bfloat16 else item).numpy(force=True))
             kinds.append((item.shape, item.dtype))
-        layout.append((entry, listed is value, tuple(kinds)))
-        summed &= listed is not value and _reduction(metric, entry) is dim_zero_sum
+        layout.append((entry, is_list, tuple(kinds)))
+        is_summed &= not is_list and _reduction(metric, entry) is dim_zero_sum
     if not tensors:
         return Field(name, None, (key, ())), state
     numbers = np.concatenate(tensors, axis=None, dtype=np.float64)
-    return Field(name, len(numbers), (key, tuple(layout)), per_rank=not summed), numbers
+    return Field(name, len(numbers), (key, tuple(layout)), per_rank=not is_summed), numbers
 
 
 def read_state(part: Part) -> MetricState:
     """The state that `state_field` made these numbers from."""
     if part.field.size is None:
         return part.value
-    state, start = {}, 0
+    state = {}
+    start = 0
     for entry, is_list, kinds in part.field.spec[1]:  # type: ignore[index]
         tensors = []
         for shape, dtype in kinds:
-            tensors.append(
-                torch.tensor(part.value[start : (start := start + shape.numel())].reshape(shape), dtype=dtype)
-            )
+            stop = start + shape.numel()
+            tensors.append(torch.tensor(part.value[start:stop].reshape(shape), dtype=dtype))
+            start = stop
         state[entry] = tensors if is_list else tensors[0]
     return state
 
 
 def can_pool(metric: Metric) -> bool:
-    """False if ranks' states only stack, as PearsonCorrCoef's do: the stack can be computed, but not updated."""
+    """Whether several ranks' states can become one that takes further updates. PearsonCorrCoef's only stack."""
     return all(reduce or isinstance(metric._defaults[name], list) for name, reduce in metric._reductions.items())
 
 
@@ -154,7 +164,10 @@ def absorb(metric: Metric, states: Sequence[MetricState | None]) -> None:
 
 
 def clear(metric: Metric) -> None:
-    """Unlike `reset`, this leaves alone the metrics that it wraps, and whatever a subclass does in that method."""
+    """Put the metric's own states back to their defaults.
+
+    Unlike `reset`, this leaves alone the metrics that it wraps, and skips whatever a subclass does in that method.
+    """
     _assign(metric, _cloned(metric._defaults))
     metric._update_count = 0
     metric._computed = None

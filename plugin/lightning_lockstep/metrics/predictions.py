@@ -14,6 +14,8 @@ from lightning_lockstep.data.rows import regroup_rows
 
 
 class Prediction(NamedTuple):
+    """What one rank's `predict_step` returned in one step, with the `indices` of its samples in the data set."""
+
     step: int
     samples: int
     indices: Any
@@ -36,9 +38,9 @@ def in_step_order(everyone: Sequence[Sequence[Prediction]]) -> list[Prediction]:
 def in_data_order(
     predictions: Sequence[Prediction], divisions: Mapping[int, Division], mention: Callable[[OrderError], None]
 ) -> list[Any]:
-    """From predictions `in_step_order`, those that plain batches would have given. `divisions` are by step.
+    """Undo `balance_by`: from predictions `in_step_order`, make those that unbalanced batches would have given.
 
-    `mention` is told of a step whose predictions must stay as they are.
+    `divisions` are by step. `mention` is called for a step whose predictions cannot be reordered.
     """
     batches = []
     for step, group in groupby(predictions, lambda prediction: prediction.step):
@@ -71,6 +73,7 @@ def _positions_by_index(indices: np.ndarray) -> np.ndarray:
     """One position for each distinct index, in the indices' order."""
     if indices.ndim > 1 or indices.dtype.kind != "i" or not 0 <= indices.min() <= indices.max() < len(indices):
         return np.unique(indices, return_index=True, axis=0 if indices.ndim > 1 else None)[1]
-    positions = np.full(len(indices), -1)  # A whole data set needs no sorting, which would take longer than the rest.
+    # Indices this dense can be put in their places directly, which is much quicker than sorting them.
+    positions = np.full(len(indices), -1)
     positions[indices] = np.arange(len(indices))
     return positions[positions >= 0]

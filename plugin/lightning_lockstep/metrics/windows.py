@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics.wrappers import Running
 
-AGES = "ages of the slots"  # the key under which they travel with a Running's states
+AGES = "ages of the slots"  # the key under which the slots' ages travel with a Running's states
 
 Age = tuple[float, int]  # The later of two updates has the lesser age.
 
 
 class Stamp(NamedTuple):
-    """`time` moves on with every batch, and `repeat` counts the metric's earlier updates at that time."""
+    """When a slot was filled. `time` advances with every batch, and `repeat` counts earlier updates at that time."""
 
     time: float
     repeat: int
@@ -44,7 +44,8 @@ def next_slot(metric: Running) -> int:
 
 
 def stamp_next_update(metric: Running) -> None:
-    clock, slot = _clock_of(metric), next_slot(metric)
+    clock = _clock_of(metric)
+    slot = next_slot(metric)
     last = clock.stamps.get((slot - 1) % metric.window) if metric._num_vals_seen else None
     repeat = last.repeat + 1 if last is not None and last.time == clock.time else 0
     clock.stamps = {**clock.stamps, slot: Stamp(clock.time, repeat)}
@@ -70,8 +71,9 @@ def move_to(metric: Running, position: Position) -> None:
 
 
 def ages(metric: Running, position: Position) -> list[Age]:
-    """One for each slot. A slot that is empty, or was filled before the ranks met, is older than any with a stamp."""
-    now, found = _clock_of(metric).time, list[Age]()
+    """The age of each slot. One that is empty, or was filled before the ranks met, is older than any with a stamp."""
+    now = _clock_of(metric).time
+    found = list[Age]()
     for slot in range(metric.window):
         stamp = position.stamps.get(slot) if slot < position.updates else None
         later_updates = (position.updates - 1 - slot) % metric.window
@@ -80,7 +82,10 @@ def ages(metric: Running, position: Position) -> list[Age]:
 
 
 def latest_updates(metric: Running, states: Sequence[dict[str, Any]]) -> tuple[list[list[dict[str, Any]]], Position]:
-    """The ring that one process would have, and its position. Each slot has the base metric's states on some ranks."""
+    """The ring that one process would have, and its position.
+
+    Each slot of it is a list of the base metric's states, one from each rank that had that update.
+    """
     by_age: dict[Age, list[dict[str, Any]]] = {}
     for state in states:
         # A checkpoint from an earlier release has no ages.

@@ -24,12 +24,14 @@ _IGNORING = "List a parameter that is meant to differ in `_ddp_params_and_buffer
 class DriftGuard:
     """Compares the ranks' weights, and does as `mode` says if they differ. All ranks call every method together.
 
-    A step in steady state compares nothing and has no exchange. `catch_up` is called before each comparison. It shares
-    what is still to be shared, and returns whether some ranks have drawn more from the common random stream than
-    others. A difference is then no drift, and all take rank 0's weights, since its stream is one process's. That holds
-    until the next update is over, since what was drawn may still be on its way to the weights.
+    It compares them in the first batches and when it is asked to. A step in steady state has no exchange for it.
 
-    A parameter that no rank trains may differ, as an average does that only rank 0 updates. `kept_apart` names those.
+    `catch_up` is called before each comparison. It shares what is still pending, and returns whether some ranks have
+    drawn more from the common random stream than others. A difference is then not reported as drift, and all ranks take
+    the weights of rank 0, whose stream is one process's. That holds until the next update is over, since what was drawn
+    may not have reached the weights yet.
+
+    A parameter that no rank trains may differ, such as an average that only rank 0 updates. `kept_apart` names those.
     """
 
     def __init__(
@@ -54,9 +56,9 @@ class DriftGuard:
         self._updates_begun = 0
         self._batches_ended = 0
         self._extra_checks = 0
-        self._last_uneven_update = -1  # up to the start of which a difference is put down to uneven draws
+        self._last_uneven_update = -1  # Up to this update, a difference is blamed on uneven random draws.
         self._has_begun_batch = False
-        self._are_left_apart = False
+        self._are_left_apart = False  # They have drifted, and on_drift="warn" lets them.
 
     def before_step(self, begins_window: bool) -> None:
         """Compare the weights if that is due. It does nothing when a closure runs a batch's step again."""
@@ -89,10 +91,10 @@ class DriftGuard:
         drew_unevenly = self._updates_begun <= self._last_uneven_update
         parameters = self._parameters(with_new_layers=drew_unevenly)
         trained = {name for index, name in enumerate(self._arrivals.names) if self._reducer.is_trained(index)}
-        descriptions, everyones = zip(
-            *self._agreement.exchange(when, (drift.describe(parameters), trained)), strict=True
-        )
-        differing, trained = drift.differences(descriptions), trained.union(*everyones)
+        everyone = self._agreement.exchange(when, (drift.describe(parameters), trained))
+        descriptions, trained_by_rank = zip(*everyone, strict=True)
+        differing = drift.differences(descriptions)
+        trained = trained.union(*trained_by_rank)
         self.kept_apart -= trained
         if not drew_unevenly and self._mode != "resync":
             self._keep_apart({name: rank for name, rank in differing.items() if name not in trained})
@@ -123,7 +125,10 @@ class DriftGuard:
         return is_due
 
     def _parameters(self, with_new_layers: bool) -> dict[str, Any]:
-        """A new layer is otherwise left out, since it gets rank 0's values when an optimizer takes it."""
+        """The parameters to compare, by name.
+
+        A new layer is usually left out, since it gets rank 0's values when an optimizer takes it.
+        """
         found = dict(zip(self._arrivals.names, self._arrivals.parameters, strict=True))
         if with_new_layers:
             for name, parameter in replication.replicated_parameters(self._module).items():

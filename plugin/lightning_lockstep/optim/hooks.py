@@ -14,7 +14,7 @@ class UpdateHooks:
     """Applies the non-finite guard and the sharded update through the optimizer's own step hooks.
 
     The user's `optimizer.step()` stays a real call, so schedulers, the GradScaler and other hooks see it as always.
-    Once the sharded update has been made, that call finds no parameter groups and so has nothing left to do.
+    After a sharded update the optimizer's `param_groups` are hidden, so the rest of that call has nothing to update.
     """
 
     def __init__(
@@ -26,18 +26,22 @@ class UpdateHooks:
     ) -> None:
         """`set_phase` is told when the weights are about to change, and when they have."""
         self._set_phase = set_phase
-        self.optimizer, self.sharded, self._guard = optimizer, sharded, guard
+        self.optimizer = optimizer
+        self.sharded = sharded
+        self._guard = guard
         self._hidden_groups: list[dict[str, Any]] | None = None
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         ]
+        # Ours must run first, so that the user's hooks see the parameter groups again.
         optimizer._optimizer_step_post_hooks.move_to_end(self._handles[1].id, last=False)  # type: ignore[attr-defined]
 
     def show_groups(self) -> None:
         """Give the optimizer back the parameter groups that were hidden after a sharded update."""
         if self._hidden_groups is not None:
-            self.optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
+            self.optimizer.param_groups = self._hidden_groups
+            self._hidden_groups = None
 
     def close(self, to_host: bool = False) -> None:
         self.show_groups()
@@ -47,10 +51,14 @@ class UpdateHooks:
             self.sharded.release(to_host)
 
     def _is_wrapper(self, stepped: Any) -> bool:
-        """Once one of Lightning's wrappers has been copied, torch runs the optimizer's hooks around its step too."""
+        """Whether a hook has been called for Lightning's wrapper of the optimizer, and not for the optimizer itself.
+
+        Once such a wrapper has been copied, torch runs the optimizer's hooks around the wrapper's step too.
+        """
         return stepped is not self.optimizer and getattr(stepped, "optimizer", None) is self.optimizer
 
     def _before_step(self, stepped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        """Give the step a closure that runs the user's closure, and then the guard and the sharded update."""
         if self._is_wrapper(stepped):
             return None
         positional = len(args) > 1 and callable(args[1])
@@ -61,12 +69,13 @@ class UpdateHooks:
             return None
 
         def closure_then_update() -> Any:
-            self._set_phase(Phase.FORWARD)  # LBFGS evaluates its closure again in mid-update
+            self._set_phase(Phase.FORWARD)  # LBFGS evaluates its closure again in the middle of an update.
             loss = None if closure is None else closure()
             self._set_phase(Phase.UPDATE)
             self._guard.before_update(self.optimizer)
             if self.sharded is not None and self.sharded.step():
-                self._hidden_groups, self.optimizer.param_groups = self.optimizer.param_groups, []
+                self._hidden_groups = self.optimizer.param_groups
+                self.optimizer.param_groups = []
             return loss
 
         if positional or (self.sharded is not None and len(args) > 1):

@@ -10,7 +10,7 @@ from lightning_lockstep.gradients.drift import checksums
 
 
 def copy_settings(agreement: Agreement, optimizer: Any, replicated: Collection[int], name: str) -> None:
-    """All ranks call this. It copies the numbers, such as the learning rate, of each group that is replicated."""
+    """All ranks call this, and get rank 0's floats, such as the learning rate, in each group that is replicated."""
     groups = [group for group in optimizer.param_groups if any(id(p) in replicated for p in group["params"])]
     own = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
     for group, settings in zip(groups, agreement.broadcast_object(name, own), strict=True):
@@ -18,8 +18,11 @@ def copy_settings(agreement: Agreement, optimizer: Any, replicated: Collection[i
 
 
 def copy_state(agreement: Agreement, optimizer: Any, replicated: Collection[int], name: str) -> None:
-    """All ranks call this. Of the parameters whose ids are in `replicated`, only those whose state differs travel."""
-    # A sharded state that no rank has looked at exists once, so it cannot differ and need not be gathered.
+    """All ranks call this, and get rank 0's state for the parameters whose ids are in `replicated`.
+
+    Only the states that differ by rank are sent.
+    """
+    # A sharded state is a `StateOnDemand` until someone reads it. Until then there is one copy, which cannot differ.
     if not any(agreement.exchange(name, isinstance(getattr(optimizer, "state", None), dict))):
         return
     parameters = [p for group in optimizer.param_groups for p in group["params"] if id(p) in replicated]

@@ -58,7 +58,18 @@ class _Summary(NamedTuple):
 
 
 class _Plan:
-    """The pieces for one set of parameters. All ranks make one together."""
+    """How one set of parameters is cut into pieces, and who updates which. All ranks make one together.
+
+    Attributes:
+        groups: For each of `parameters`, the index of its parameter group.
+        chunks: This rank's pieces, in lists that each take one call of the optimizer. The pieces of a chunk are of one
+            group, and on the CPU they fit in the cache together.
+        theirs: The pieces that other ranks update.
+        words: By id, each CPU parameter's memory as integers, for checksums.
+        begun: How many updates each rank has begun. It is in shared memory if the state is, so that a rank which reads
+            the state can tell that it has changed meanwhile.
+        finished: How many updates this rank has finished.
+    """
 
     def __init__(
         self, agreement: Agreement, optimizer: optim.Optimizer, whole: State, shared: bool, cap_bytes: int
@@ -76,19 +87,18 @@ class _Plan:
         most = [_PIECE_ELEMENTS if parameter.is_cpu else parameter.numel() for parameter in self.parameters]
         pieces = cut(self.parameters, agreement, not shared, most)
         self.theirs = [piece for piece in pieces if piece.owner != agreement.rank]
-        self.rounds: list[list[Piece]] = []
+        self.chunks: list[list[Piece]] = []
         room = 0
         for piece in (piece for piece in pieces if piece.owner == agreement.rank):
-            if room <= 0 or self.groups[piece.parameter] != self.groups[self.rounds[-1][0].parameter]:
-                self.rounds.append([])
+            if room <= 0 or self.groups[piece.parameter] != self.groups[self.chunks[-1][0].parameter]:
+                self.chunks.append([])
                 room = _PIECE_ELEMENTS if piece.weights.is_cpu else 1 << 62
-            self.rounds[-1].append(piece)
+            self.chunks[-1].append(piece)
             room -= piece.stop - piece.start
-        self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
+        self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.chunks for p in pieces})
         self.state = ShardedState(agreement, self.parameters, pieces)
         self.exchange = SharedWeights(agreement, pieces) if shared else GatheredWeights(agreement, pieces, cap_bytes)
         self.words = {id(p): words(p).numpy() for p in self.parameters if p.is_cpu}
-        # Each rank counts the updates that it has begun, so a reader can tell that the state changed under it.
         self.begun = np.zeros(agreement.size, np.int64)
         if shared:
             memory = share_memory(agreement.exchange, agreement.rank, agreement.machine, self.begun.nbytes)
@@ -98,11 +108,11 @@ class _Plan:
         self._layouts = _layouts(optimizer)
 
     def follow_moves(self, optimizer: optim.Optimizer) -> None:
-        """If parameters have only moved in memory, as by `.data = ...`, point the pieces there. No rank waits."""
+        """If parameters have only moved in memory, as by `.data = ...`, point the pieces there with no exchange."""
         if self.addresses != _addresses(optimizer) and self._layouts == _layouts(optimizer):
             for piece in self._pieces:
                 piece.weights = span(self.parameters[piece.parameter].detach(), piece.start, piece.stop)
-            self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.rounds for p in pieces})
+            self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.chunks for p in pieces})
             self.addresses = _addresses(optimizer)
 
 
@@ -112,9 +122,12 @@ class ShardedUpdate:
     Between updates `optimizer.state` is a placeholder. Using it swaps in a whole, private copy, and the next update
     takes this rank's pieces from that copy. Reading, editing and loading state therefore work as they always do.
 
-    With `shared`, the state lives in shared memory and any rank can read it alone. Otherwise reading is collective.
-    With `required`, `.grad` may hold only this rank's part of the average, so there is no plain step to fall back on.
-    All ranks call `resync` when their weights or gradients differ, and it returns whether it has changed any.
+    Args:
+        replicated: The ids of the parameters that are kept equal on all ranks.
+        shared: The state lives in shared memory, where any rank can read it alone. Otherwise reading is a collective.
+        required: The user has asked for sharding. `.grad` may then hold only this rank's part of the average, so there
+            is no plain step to fall back on.
+        resync: All ranks call it when their weights or gradients differ. It returns whether it has changed any.
     """
 
     def __init__(
@@ -141,14 +154,14 @@ class ShardedUpdate:
         self._uncompared: list[_Summary] = []
         self._lazy_state = StateOnDemand(self._whole_state)
         self._step = inspect.unwrap(type(optimizer).step)  # without the step hooks, which the real call runs
-        self._out_of_memory = False
+        self._lacks_shared_memory = False
         self._is_paused = False
-        self.awaits_others = False  # whether it waits for other ranks in a step that has changed nothing yet
+        self.awaits_others = False  # It is waiting for other ranks, in a step that has changed nothing yet.
 
     @torch.no_grad()
     def step(self) -> bool:
         """All ranks call this once the gradients are final. False means that the caller must make a plain step."""
-        if self._out_of_memory or self._is_paused:
+        if self._lacks_shared_memory or self._is_paused:
             return False
         plan, optimizer = self._plan, self._optimizer
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -162,11 +175,13 @@ class ShardedUpdate:
             plan = None
         own = self._summarise(plan, parameters, with_gradient)
         if self._agreement.world.defers_collectives and plan is not None and not own.obstacle:
-            self._uncompared.append(own)  # a difference can only end the run, so it may be found at the batch's end
+            # Here a difference could only end the run, so it is compared at the batch's end, which saves an exchange.
+            self._uncompared.append(own)
             replies = [(False, own)]
         else:
             self.awaits_others = True
-            replies = self._agreement.exchange(Phase.UPDATE, (plan is None, own))
+            needs_new_plan = plan is None
+            replies = self._agreement.exchange(Phase.UPDATE, (needs_new_plan, own))
             self.awaits_others = False
         summaries = [summary for _, summary in replies]
         if any(summary.checksums != summaries[0].checksums for summary in summaries) and self._resync():
@@ -174,43 +189,51 @@ class ShardedUpdate:
         if summaries[0].obstacle or summaries.count(summaries[0]) != len(summaries):
             return self._decline(summaries)
         try:
-            if plan is None or any(stale for stale, _ in replies):
+            if plan is None or any(needs_new_plan for needs_new_plan, _ in replies):
                 self.release()
                 plan = self._plan = _Plan(self._agreement, optimizer, optimizer.state, self._shared, self._cap_bytes)
             with self._agreement.world.uninterrupted():
                 self._update(plan)
         except SharedMemoryError as error:
-            self._run_out_of_memory(error)
+            self._give_up_sharding(error)
             return False
         return True
 
     def uncompared_checksum(self) -> int | None:
-        """Of the summaries that the ranks have yet to compare, if there are any."""
+        """A checksum of the summaries that `step` has put off comparing, for the record that ends the batch."""
         return zlib.crc32(repr(self._uncompared).encode()) if self._uncompared else None
 
     def settle(self, are_equal: bool) -> None:
-        """All ranks call this once they have compared their checksums, and raise if those differ."""
+        """All ranks call this once they have compared their `uncompared_checksum`, and raise if those differ."""
         own = self._uncompared
         self._uncompared = []
-        for summaries in () if are_equal else zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
+        if are_equal:
+            return
+        for summaries in zip(*self._agreement.exchange(Phase.UPDATE, own), strict=True):
             if summaries.count(summaries[0]) != len(summaries):
                 self._decline(list(summaries))
 
     @contextmanager
     def state_on_host(self) -> Iterator[None]:
-        """All ranks enter this to save the state, which stays sharded. Of ranks on accelerators only rank 0 sees it."""
-        plan, optimizer, world = self._plan, self._optimizer, self._agreement.world
+        """All ranks enter this to save the state. Within it `optimizer.state` is a whole copy on the CPU.
+
+        On accelerators only rank 0 gets that copy. The state itself stays sharded.
+        """
+        plan = self._plan
+        optimizer = self._optimizer
+        world = self._agreement.world
         if plan is None or self._shared or optimizer.state is not self._lazy_state or not self.is_whole():
             yield
             return
-        optimizer.state = plan.state.gather(to_host=True, keeps=world.rank == 0 or world.device.type == "cpu")  # type: ignore[assignment]
+        keeps_result = world.rank == 0 or world.device.type == "cpu"
+        optimizer.state = plan.state.gather(to_host=True, keeps_result=keeps_result)  # type: ignore[assignment]
         try:
             yield
         finally:
             optimizer.state = self._lazy_state  # type: ignore[assignment]
 
     def is_whole(self) -> bool:
-        """Whether weights and state belong to one step, and this rank can get at all of them."""
+        """Whether the weights and the state are all of the same step, and this rank can read all of them."""
         plan = self._plan
         if plan is None:
             return True
@@ -260,6 +283,7 @@ class ShardedUpdate:
         return _Summary([repr(s) for s in settings], bytes([p.grad is not None for p in parameters]), sums, problem)
 
     def _decline(self, summaries: list[_Summary]) -> bool:
+        """Fall back on a plain step, or raise if there is none to fall back on."""
         if self._required:
             reason = next((summary.obstacle for summary in summaries if summary.obstacle), None)
             raise LockstepError(
@@ -280,10 +304,11 @@ class ShardedUpdate:
         if optimizer.state is not self._lazy_state:
             plan.state.absorb(optimizer.state)
             optimizer.state = self._lazy_state  # type: ignore[assignment]
-        on_pieces = object.__new__(type(optimizer))
-        vars(on_pieces).update(vars(optimizer), state=plan.piece_states)
+        # This is a shallow copy of the optimizer, whose parameters are this rank's pieces.
+        piece_optimizer = object.__new__(type(optimizer))
+        vars(piece_optimizer).update(vars(optimizer), state=plan.piece_states)
         gradients = [parameter.grad for parameter in plan.parameters]
-        for pieces in plan.rounds:
+        for pieces in plan.chunks:
             due = []
             for piece in pieces:
                 if (gradient := gradients[piece.parameter]) is not None:
@@ -291,8 +316,10 @@ class ShardedUpdate:
                     due.append(piece)
             if due:
                 weights = [piece.weights for piece in due]
-                on_pieces.param_groups = [{**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}]
-                self._step(on_pieces)
+                piece_optimizer.param_groups = [
+                    {**optimizer.param_groups[plan.groups[due[0].parameter]], "params": weights}
+                ]
+                self._step(piece_optimizer)
                 plan.exchange.offer(due)
                 for tensor in weights:
                     tensor.grad = None
@@ -303,14 +330,14 @@ class ShardedUpdate:
                 plan.state.publish([change for change in changes if change])
             except SharedMemoryError as error:
                 optimizer.state = plan.state.gather()  # type: ignore[assignment]
-                self._run_out_of_memory(error)
+                self._give_up_sharding(error)
         plan.finished += 1
 
-    def _run_out_of_memory(self, error: SharedMemoryError) -> None:
+    def _give_up_sharding(self, error: SharedMemoryError) -> None:
         if self._required:
             raise error
         self._plan = None
-        self._out_of_memory = True
+        self._lacks_shared_memory = True
         warn(self._agreement.rank, f"Every rank makes the whole optimizer step, which is slower: {error}.")
 
     def _whole_state(self, to_host: bool = False) -> State:

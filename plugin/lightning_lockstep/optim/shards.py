@@ -12,9 +12,9 @@ from lightning_lockstep.comm.flat import LARGE_ELEMENTS, copy_all, share_of, spa
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.comm.segments import aligned, share_memory, tensor_at
 
-# Runs start at multiples of this, so that each element meets the same vectorised code as in the whole tensor.
+# Runs start at multiples of this, so that each element goes through the same SIMD code as in the whole tensor.
 _VECTOR_ELEMENTS = 64
-# A tensor counts for this many elements more when owners are chosen, since its calls cost more than its size.
+# When owners are chosen, each run counts for this many elements more, which stands for the overhead of its calls.
 _CALL_ELEMENTS = 1024
 
 
@@ -22,7 +22,7 @@ _CALL_ELEMENTS = 1024
 class Piece:
     """A run of one parameter's elements. Its owner's optimizer sees `weights` as a parameter in its own right."""
 
-    parameter: int
+    parameter: int  # its index
     owner: int
     start: int
     stop: int
@@ -32,6 +32,7 @@ class Piece:
 
 def partition(counts: Sequence[int], size: int, split_all: bool) -> list[list[tuple[int, int, int]]]:
     """For each tensor, its (owner, start, stop) runs. Large ones are split evenly, and a small one has one owner."""
+    # In a small model, a tensor already counts as large if it is over 1/24 of one rank's fair load.
     threshold = 0 if split_all else min(LARGE_ELEMENTS, max(sum(counts) // (24 * size), size * _VECTOR_ELEMENTS))
     multiple = 1 if split_all else _VECTOR_ELEMENTS
     runs: list[list[tuple[int, int, int]]] = [[] for _ in counts]
@@ -75,7 +76,7 @@ class SharedWeights:
         copy_all([self._slots[piece] for piece in pieces], [piece.weights for piece in pieces])
 
     def deliver(self, pieces: Sequence[Piece]) -> None:
-        """All ranks call this, once they have met, with the pieces that others updated."""
+        """Copy in the pieces that others have updated. All ranks call this after an exchange that follows `offer`."""
         copy_all([piece.weights for piece in pieces], [self._slots[piece] for piece in pieces])
 
 
@@ -106,7 +107,8 @@ class GatheredWeights:
     def _gather(self, table: "_Table", wanted: set[Piece]) -> None:
         agreement = self._agreement
         flat = torch.empty(table.count, dtype=table.dtype, device=agreement.world.device)
-        slots, mine = table.slots(flat), table.rows[agreement.rank]
+        slots = table.slots(flat)
+        mine = table.rows[agreement.rank]
         copy_all([slots[piece] for piece in mine], [piece.weights for piece in mine])
         with agreement.calling("weights", Phase.UPDATE) as group:
             as_bytes = flat.view(torch.uint8)

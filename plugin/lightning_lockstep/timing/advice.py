@@ -11,7 +11,7 @@ log = logging.getLogger("lightning.pytorch.lockstep")
 _WORTH_MENDING_SHARE = 0.1
 _WORTH_SAYING_SHARE = 1 / 3
 _WORTH_SAYING_S = 0.25  # over the whole fit
-_STEADY_SHARE = 0.8
+_STEADY_SHARE = 0.8  # A rank that is the slowest in this share of the steps is named.
 # Loading that takes this much of the time that other ranks wait is taken for the cause of their waiting.
 _EXPLAINS_WAITING_SHARE = 0.75
 
@@ -25,7 +25,7 @@ class Balance(Enum):
 
 
 def report(times: StepTimes, prints_table: bool, balance: Balance = Balance.NOT_ASKED) -> None:
-    """Call this on one rank at the end of a fit. Unless the table is asked for, it speaks only of a large loss."""
+    """Call this on one rank at the end of a fit. Without `prints_table` it warns only if much time was lost."""
     if prints_table:
         print(table(times, balance), flush=True)
     elif times.steps:
@@ -85,4 +85,5 @@ def _step_s(times: StepTimes) -> float:
 
 
 def _most_s(times: StepTimes, part: Part) -> float:
+    """The most seconds a step that any rank has spent in this part."""
     return max(own[part] for own in times.by_rank)

@@ -39,7 +39,10 @@ Activity = Part | Collective
 
 
 class Tally(NamedTuple):
-    """One rank's total `seconds` over so many `steps`. `sample` has some steps' seconds in each collective."""
+    """One rank's total `seconds` in each activity, over so many `steps`.
+
+    `sample` has a random choice of those steps, the same on all ranks, with the seconds spent in each collective.
+    """
 
     steps: int
     seconds: dict[Activity, float]
@@ -57,7 +60,7 @@ class StepClock:
         self._device = device if has_queue(device) else None
         self._thread: int | None = None
         self._marks: list[tuple[Activity, Any]] = []  # Each activity of this step, with the moment at which it began.
-        self._unread: deque[list[tuple[Activity, Any]]] = deque()
+        self._unread: deque[list[tuple[Activity, Any]]] = deque()  # steps whose times have not been added up yet
         self._first_step: dict[Activity, float] | None = None
         self._steps = 0
         self._seconds = defaultdict[Activity, float](float)
@@ -79,7 +82,7 @@ class StepClock:
         return before
 
     def meet(self, name: str) -> Activity:
-        """Switch to a collective. One that is a part of another counts under the outer one's name."""
+        """Like `switch`, for a collective. One that is a part of another counts under the outer one's name."""
         if self._marks and isinstance(present := self._marks[-1][0], Collective):
             return present
         return self.switch(Collective(name))
@@ -101,11 +104,12 @@ class StepClock:
             self._count(self._unread.popleft())
 
     def stop(self) -> None:
+        """Drop the step that is running, without counting it."""
         self._thread = None
         self._marks = []
 
     def tally(self) -> Tally:
-        """The steps so far, for which this waits. The first counts only if there is no other, since it starts up."""
+        """The steps so far, once the device has finished them. The first is a warm-up, and counts only if alone."""
         while self._unread:
             self._unread[0][-1][1].wait()
             self._count(self._unread.popleft())

@@ -23,8 +23,9 @@ class StepTimes(NamedTuple):
 
 
 def pool(tallies: Sequence[Tally]) -> StepTimes:
-    """The last rank to come to a collective waits for nobody. So its time there is the exchange, which all ranks pay.
+    """Split each rank's time in collectives into exchanging and waiting.
 
+    The last rank to come to a collective waits for nobody. So its time there is the exchange, which all ranks pay.
     Whatever another rank spends there beyond that is waiting.
     """
     steps = min(tally.steps for tally in tallies)
@@ -35,6 +36,7 @@ def pool(tallies: Sequence[Tally]) -> StepTimes:
     # By step, rank and collective.
     seconds = np.array([[[step.get(name, 0.0) for name in names] for step in ranks] for ranks in samples])
     exchange_s = float(seconds.min(axis=1).sum(axis=1).mean())
+    # The slowest rank of a step is the one that has spent the least time in its collectives.
     slowest_counts = np.bincount(seconds.sum(axis=2).argmin(axis=1), minlength=len(tallies))
 
     in_collectives_s = [
