@@ -36,9 +36,13 @@ RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", 
 
 @dataclass(slots=True)
 class Call:
-    """`name` has no underscore at its end, and `writes` says that the call changes its first argument.
+    """One call that the step has made.
 
-    `tags` go with `tensors`, which are those among the arguments whose values the result can depend on.
+    Attributes:
+        name: The function's usual name. `add_` and `__radd__` are both "add".
+        writes: The call changes its first argument in place.
+        tensors: Those arguments whose values the result can depend on.
+        tags: The tag of each of `tensors`.
     """
 
     function: Callable[..., Any]
@@ -66,7 +70,10 @@ class Call:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def dims(self, position: int = 1, default: int | None = None) -> list[int]:
-        """The dimensions of the first tensor that the call works along, which are all unless it names some."""
+        """The dimensions of the first tensor that the call works along, which are all unless it names some.
+
+        `position` is where the function takes its `dim` argument, and `default` is that argument's default.
+        """
         count = self.tensors[0].dim()
         named = self.argument(position, "dim", self.kwargs.get("axis", self.kwargs.get("dims", default)))
         if type(named) is int:
@@ -78,6 +85,7 @@ class Call:
         self.tensors[0] = tensor
 
     def opaque(self, reason: Reason) -> Opaque:
+        """The tag for a result that cannot be followed, with a remark that points to this call's line."""
         return Opaque(Remark(reason, self.site.place))
 
 
@@ -93,7 +101,7 @@ def name_of(function: Any) -> tuple[str, bool]:
     name = getattr(function, "__name__", "unnamed")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", name)
-        name = "stored_grad" if name == "grad" else name  # `torch.autograd.grad` has that name too.
+        name = "stored_grad" if name == "grad" else name  # This is `tensor.grad`, and not `torch.autograd.grad`.
     return _plain_name(name)
 
 
@@ -109,9 +117,10 @@ def is_pointwise(name: str) -> bool:
 
 
 def leaves_in(value: Any, depth: int = 0) -> list[Any]:
-    """What a batch, or a module's inputs or outputs, hold. It looks into objects that can be moved to a device too.
+    """The tensors and other values in a batch, or in a module's inputs or outputs.
 
-    This runs for every recorded call. On a call's arguments it takes 7 µs, where `structures.leaves` takes 19.
+    It also looks into dataclasses, and into objects that have a `to` method. Of a list of strings it gives only the
+    first. It runs for every recorded call, on whose arguments it takes 7 µs where `structures.leaves` takes 19.
     """
     if isinstance(value, list | tuple):
         items: Any = value if not value or not isinstance(value[0], str) else value[:1]

@@ -23,7 +23,11 @@ _NAMESPACES: dict[str, Any] = {
 
 @cache
 def name_for(function: Any) -> Name | None:
-    """None for a function that is not torch's. Some call themselves `linalg_norm` or `log_sigmoid`."""
+    """The namespace and attribute under which `named` finds a function, or None if it is not torch's.
+
+    Its `__name__` may differ from the attribute: `torch.linalg.norm` calls itself `linalg_norm`, and `logsigmoid` calls
+    itself `log_sigmoid`.
+    """
     name = getattr(function, "__name__", "")
     for candidate in (name, name.partition("_")[2], name.replace("_", ""), f"__{name}__"):
         for namespace, holder in _NAMESPACES.items():
@@ -36,11 +40,11 @@ def named(name: Name) -> Callable[..., Any]:
     return getattr(_NAMESPACES[name[0]], name[1])
 
 
-# A tail has these where the step's own call has been taken apart.
+# A norm or a variance over the batch is recorded as sums or means, and one of these functions puts it together again.
 
 
 def root(total: Tensor, power: float) -> Tensor:
-    """As in a norm, its gradient at 0 is 0."""
+    """`total ** power`, but with a gradient of 0 at 0, as torch's norms have."""
     is_zero = total == 0
     return torch.where(is_zero, 0, torch.where(is_zero, 1, total) ** power)
 
@@ -54,4 +58,5 @@ def std(mean: Tensor, mean_square: Tensor, count: Tensor, correction: float) -> 
 
 
 def item(results: tuple[Tensor, ...], position: int) -> Tensor:
+    """One result of a call that returns several."""
     return results[position]

@@ -8,6 +8,8 @@ _GATHER = "compute such a loss from `lightning_lockstep.gather(x)`, which has al
 
 
 class Reason(Enum):
+    """Each value completes a sentence that begins with "A term of the loss"."""
+
     RELATES = f"relates samples to each other, and a rank sees only its own. {_BY_SAMPLES} To be exact, {_GATHER}"
     HIDDEN = (
         f"cannot be followed back to a sum or a mean over the batch. {_BY_SAMPLES} If it is a mean over samples, all "

@@ -14,16 +14,27 @@ _AROUND_THE_STEP = {"lightning.pytorch.trainer.call", "pytorch_lightning.trainer
 
 
 class Site(NamedTuple):
-    """`literals` are the operands that are written as constants, as the 2 is in `2 * loss` and in `loss / 2`."""
+    """One call in the user's code, and what its bytecode shows.
+
+    Attributes:
+        place: The file's name and the line.
+        literals: The operands that are written as constants, as the 2 is in `2 * loss` and in `loss / 2`.
+        column: Where in the line the expression starts and ends, which tells two calls on one line apart.
+        names: The names and operators in the expression, separated by spaces.
+        names_around: The names in the whole function.
+        numbers: The literal numbers anywhere in the expression.
+        numbers_around: The literal numbers in the whole function.
+        is_stored: The divisor or a factor is an attribute or a global, and was not computed on the spot.
+    """
 
     place: str
     literals: tuple[object, ...] = ()
-    column: tuple[int | None, ...] = ()  # where the expression starts and ends, which tells those on a line apart
-    names: str = ""  # those in the expression
-    names_around: str = ""  # those in the whole function
-    numbers: tuple[float, ...] = ()  # the literals in the expression
-    numbers_around: tuple[float, ...] = ()  # those in the whole function
-    is_stored: bool = False  # The divisor or a factor is an attribute or a global, and was not computed on the spot.
+    column: tuple[int | None, ...] = ()
+    names: str = ""
+    names_around: str = ""
+    numbers: tuple[float, ...] = ()
+    numbers_around: tuple[float, ...] = ()
+    is_stored: bool = False
 
 
 NOWHERE = Site("")
@@ -34,7 +45,7 @@ _sites: dict[tuple[int, int], tuple[CodeType, Site]] = {}  # Holding the code ke
 
 
 def calling_site() -> Site:
-    """It is `NOWHERE` once the step has returned."""
+    """The site of the user's nearest frame on the stack. It is `NOWHERE` once the step has returned."""
     frame = sys._getframe(1)
     while _is_not_the_users(name := frame.f_globals.get("__name__", "")):
         if frame.f_back is None or name in _AROUND_THE_STEP:
@@ -57,13 +68,15 @@ def _site(code: CodeType, line: int, offset: int) -> Site:
     *earlier, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
     has_keywords = call.opname == "CALL_KW" or any(each.opname == "KW_NAMES" for each in earlier[-2:])
     earlier = [each for each in earlier if each.opname not in ("PRECALL", "KW_NAMES")]
+    # The left operand starts where the whole expression does, and the right one is loaded just before the call.
     left = [each for each in earlier if _start(each) == _start(call)]
     operands = [each.argval for each in (*left[-1:], *earlier[-1:]) if each.opname in _LOADS_OF_CONSTANTS]
     within = [each for each in earlier if None not in _start(each) + _start(call) and _start(each) >= _start(call)]
     names = " ".join(each.argrepr for each in within if each.opname not in _LOADS_OF_CONSTANTS)
     names_around = " ".join((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
     is_product = call.argrepr in ("*", "*=")
-    is_stored = any(each.opname in ("LOAD_ATTR", "LOAD_GLOBAL") for each in (*left[-1:] * is_product, *earlier[-1:]))
+    factors = [*left[-1:], *earlier[-1:]] if is_product else earlier[-1:]
+    is_stored = any(each.opname in ("LOAD_ATTR", "LOAD_GLOBAL") for each in factors)
     is_stored &= not has_keywords
     return Site(
         place=f"{os.path.basename(code.co_filename)}:{line}",

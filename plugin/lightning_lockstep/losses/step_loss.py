@@ -30,16 +30,17 @@ _NAME = "the loss"
 class LocalLoss:
     """What a step has returned on this rank. The defaults stand for a step that returned None.
 
-    `parts` has its value, or one for each part of a batch that was split. It is empty if the loss does not count, as
-    a stand-in's does not.
+    `parts` has the loss's value, or one value for each part of a batch that was split. It is empty if the loss does not
+    count, as on a stand-in.
     """
 
     parts: list[LocalValue] = field(default_factory=list)
     tensor: Tensor | None = None
     formula: Formula | None = None
     was_returned: bool = False
-    is_differentiable: bool = False  # It had a `tensor`. With a weight of 0 it has none, since that may be NaN.
-    is_by_weight: bool = False
+    # It has or had a `tensor`. A loss with a weight of 0 gets none, since it may be NaN.
+    is_differentiable: bool = False
+    is_by_weight: bool = False  # The step gave a "weight" with it.
     has_extras: bool = False  # The step returned more than its loss.
 
     @property
@@ -60,7 +61,10 @@ class LocalLoss:
 
 
 class StepLosses:
-    """Nothing is recorded where every value is whole already, which is on a single rank that never splits."""
+    """Reads a step's values, joins them with the other ranks', and makes this rank's share of the loss.
+
+    On a single rank that never splits a batch, every value is one process's already, so nothing is recorded.
+    """
 
     def __init__(
         self, agreement: Agreement, notices: Notices, may_split: bool, has_all_reduced: Callable[[], bool]
@@ -75,7 +79,10 @@ class StepLosses:
         self._has_all_reduced = has_all_reduced
 
     def read(self, loss: Tensor | None, weight: Any, plan: BatchPlan) -> LocalLoss:
-        """With a `weight` the loss is a mean over that many units, and otherwise what its tail says."""
+        """Turn what the step returned into a `LocalLoss`.
+
+        With a `weight`, the loss is taken for a mean over that many units. Otherwise its tail says how it is joined.
+        """
         if loss is None:
             return LocalLoss()
         local = LocalLoss(was_returned=True, is_by_weight=weight is not None)
@@ -104,7 +111,7 @@ class StepLosses:
         return local
 
     def source_of(self, value: Any) -> Tag:
-        """The tag of a tensor or a Python number that the step reports. Its copies have the same."""
+        """The tag of a tensor or a Python number that the step reports. A detached copy has its original's."""
         tag = self.recorder.tag_of(value)
         return without_detach(tag) if isinstance(tag, Node) else tag
 
@@ -118,7 +125,7 @@ class StepLosses:
         return Origin.OTHER if self.recorder.is_recording else Origin.UNWATCHED
 
     def local_value(self, number: Scalar, source: Tag, weight: Scalar) -> LocalValue:
-        """For a value that is only reported, as a logged one is."""
+        """The `LocalValue` of a number that is only reported, such as a logged one. `source` is from `source_of`."""
         if not isinstance(source, Node | Opaque):
             return LocalValue.plain(number, weight)
         return LocalValue.of(number, weight, formula_of(number, source), self.stay_on_device)
@@ -126,7 +133,7 @@ class StepLosses:
     def join(self, parts: Parts, total_weight: float | None) -> GlobalValue | None:
         """All ranks call this with the record that held their losses' `fields`. None if no rank had a loss.
 
-        `total_weight` is given if the hosts know it, so that whatever follows from it needs no work on the device.
+        Pass `total_weight` if it is known on the host, so that what is computed from it needs no work on the device.
         """
         if _NAME not in parts:
             return None
@@ -144,9 +151,14 @@ class StepLosses:
             self._notices.once(remark.place or remark, remark.message(description))
 
     def check_own_backward(self, plan: BatchPlan) -> None:
-        """Gradients that the step has made by itself count by samples, which is right only for a mean over those."""
+        """Warn if the step has called `loss.backward()` on anything but a mean over samples.
+
+        Gradients that the step has made by itself are averaged by samples, which is right only for such a mean.
+        """
         tag = None if self.recorder.tape is None else self.recorder.tape.differentiated
-        for own in formula_of(0.0, tag).terms if isinstance(tag, Node) and plan.count else ():
+        if not (isinstance(tag, Node) and plan.count):
+            return
+        for own in formula_of(0.0, tag).terms:
             if not own.is_mean_over(plan.count):
                 remark = Remark(Reason.OWN_BACKWARD, own.term.place)
                 self._notices.once(Reason.OWN_BACKWARD, remark.message(_NAME))
@@ -161,9 +173,12 @@ class StepLosses:
         return shares.scaled(local.tensor, whole, 0.0) if share is None else share
 
     def _mention_sums(self, formula: Formula) -> None:
-        """A run that all-reduces a count may scale the gradients of a sum by it, where nothing can follow that."""
+        """Warn of a loss that is a plain sum, in a run that all-reduces a count.
+
+        Such code may scale the gradients by that count and the world size afterwards, where nothing can follow it.
+        """
         for own in formula.terms:
-            is_product = all(step.function[1] in ("mul", "to") for step in own.term.steps)
+            is_product = all(each.function[1] in ("mul", "to") for each in own.term.instructions)
             has_sum = any(leaf.holds_sum for leaf in own.leaves)
             if has_sum and is_product and own.coefficient == 1 and not (formula.has_world_size or own.has_count):
                 self._notices.once(Reason.SUMMED, Remark(Reason.SUMMED, own.term.place).message(_NAME))

@@ -1,4 +1,11 @@
-"""What the tape knows about a tensor. One that has no tag is a constant."""
+"""The tags, which say what the tape knows about a tensor. One that has no tag is a constant.
+
+- `Rows`: it has an axis of this rank's samples.
+- `Piece`: a Python loop over the samples has taken it from such a tensor.
+- `Node`: it is a part of a tail, so it is a reduction over the samples or has been computed from some.
+- `Shared`: it is not made of this rank's samples.
+- `Opaque`: it cannot be followed.
+"""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum
@@ -11,7 +18,7 @@ from lightning_lockstep.losses.remarks import Remark
 
 
 class Join(StrEnum):
-    """How the ranks' values of a tail's leaf make one process's."""
+    """How the ranks' values of a tail's leaf are combined into one process's."""
 
     SUM = "sum"
     MEAN = "mean"
@@ -22,17 +29,17 @@ class Join(StrEnum):
     NUMBER = "a Python number that is the same on all ranks"
     COUNT = "a Python number next to a sum, which may be a count"
     INVERSE = "a Python number that multiplies a sum, and may be the inverse of a count"
-    FLOOR = "the least that a count is taken for, which only the ranks with a smaller one know"
+    FLOOR = "the 1 in `max(1, count)`, which only the ranks with a smaller count know"
 
 
 class Shared(IntEnum):
-    """A tensor that is not made of this rank's samples. What is made of several of these gets the highest tag."""
+    """A tensor that is not made of this rank's samples. A result of several such gets the highest of their tags."""
 
-    POSITIONS = 1  # It counts from 0, so as an index it leaves the rows where they are.
-    RAMP = 2  # It has been computed from those, so along the batch's axis it would weigh samples by their places.
+    POSITIONS = 1  # It is an `arange` from 0, so as an index it leaves the rows where they are.
+    RAMP = 2  # It is computed from an `arange`, so along the batch's axis it would weigh samples by position.
     CONSTANT = 3  # It comes from parameters or from `gather`.
     SENT = 4  # It comes from one of the user's own collectives.
-    AVERAGED = 5  # That, and it has been scaled by the number of ranks.
+    AVERAGED = 5  # It comes from such a collective, and has been scaled by the world size.
 
 
 class Opaque(NamedTuple):
@@ -41,31 +48,44 @@ class Opaque(NamedTuple):
     remark: Remark | None
 
 
-FOR_DDP = Opaque(None)  # The step has weighted it for a plain mean over the ranks, so they count alike in it.
+# The tag of a value that the step has already weighted for ddp's plain mean over the ranks. It gets that mean.
+FOR_DDP = Opaque(None)
 
 
 @dataclass(eq=False, kw_only=True)
 class Node:
-    """A part of a tail. `value` is a copy of what the step got, which no later operation in place can change."""
+    """A part of a tail. `value` is a copy of what the step got, which no later operation in place can change.
+
+    Attributes:
+        holds_sum: It has a sum over the batch in it that is not divided by another such sum. So a Python number next to
+            it may be a count.
+        is_divided: Each such sum has been divided by a Python number that looks like a count.
+        is_per_sample: It is a mean or a count to which every sample adds alike.
+        remark: What to tell the user if it ends up in a loss or a logged value.
+        opaque: The tag of a part of it that cannot be followed, and in which it is linear.
+    """
 
     value: Any
-    holds_sum: bool = False  # There is a sum in it that no other sum divides.
-    is_divided: bool = False  # Each such sum is divided by a number that looks like a count.
-    is_per_sample: bool = False  # It is a mean or a count to which every sample adds alike.
+    holds_sum: bool = False
+    is_divided: bool = False
+    is_per_sample: bool = False
     remark: Remark | None = None
-    opaque: Opaque | None = None  # It is linear in a part that cannot be followed.
+    opaque: Opaque | None = None
 
 
 @dataclass(eq=False, kw_only=True)
 class Reduction(Node):
-    """`count` is this rank's weight in a mean. Of a sum, it is the part that is not padding."""
+    """A reduction over this rank's samples, made at the `place` and `column` of a `Site`.
+
+    For a mean, `count` is how many elements or labels it is over. For a sum, it is a factor that scales padding out.
+    """
 
     join: Join
     place: str
     column: tuple[int | None, ...] = ()
     count: Scalar = 1.0
     is_empty: bool = False
-    checksum: float = 0.0  # It stands for numbers that went into the rows, which must be the same on all ranks.
+    checksum: float = 0.0  # of the numbers that went into the rows from Python, which must be the same on all ranks
 
 
 @dataclass(eq=False, kw_only=True)
@@ -79,13 +99,16 @@ class Constant(Node):
 
 
 class Evidence(NamedTuple):
-    """What one rank can say about a number that may be a count. The ranks add these up."""
+    """What one rank can say about a Python number that may be a count.
 
-    units: float = 0.0  # what it adds to the count, if it is one
-    may_count: float = 0
-    looks_like_count: float = 0
-    is_unsure_if_equal: float = 0  # That the ranks' numbers are equal would leave a doubt.
-    is_unsure_if_different: float = 0
+    The ranks add these up, so in the sum each flag has become a number of ranks.
+    """
+
+    units: float = 0.0  # what this rank adds to the total, if it is a count
+    may_count: float = 0  # It is a count if it differs by rank.
+    looks_like_count: float = 0  # It is a count even if it is equal on all ranks.
+    is_unsure_if_equal: float = 0  # If it is taken for a count while equal on all ranks, the user is told.
+    is_unsure_if_different: float = 0  # The same, if it differs by rank.
 
 
 _NO_EVIDENCE = Evidence()
@@ -104,23 +127,23 @@ class Number(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Operation(Node):
-    """`function` is a namespace's name and a function's. In the arguments, nodes stand for tensors and numbers."""
+    """A call on other nodes, which are its `inputs`. In `args` and `kwargs` they stand for its tensors and numbers."""
 
-    function: tuple[str, str]
+    function: tuple[str, str]  # a `functions.Name`
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     inputs: list[Node]
 
 
 class Scale(NamedTuple):
-    """Rows have been multiplied or divided by one number, which can be taken out of their sum again."""
+    """A number that rows have been multiplied or divided by, and that can be factored out of their sum."""
 
     node: Node
     divides: bool
 
 
 class Order(Enum):
-    """Any other object as an order is the index that has put the rows into it."""
+    """The order of some rows. For rows that were permuted, `Rows.order` is instead the index that permuted them."""
 
     OWN = "as in the batch"
     ANY = "selected or regrouped, so that it is not known"
@@ -129,24 +152,28 @@ class Order(Enum):
 class Rows(NamedTuple):
     """A tensor with an axis along which its entries belong to this rank's samples.
 
-    With two `axes` it holds pairs of samples, made at `place`. With none it is a single row whose axis was squeezed.
+    With two `axes` it holds pairs of samples, as a similarity matrix does, and `place` says where they were paired.
+    With none it is a single row whose axis was squeezed.
     """
 
     axes: tuple[int, ...] = (0,)
     per_sample: int = 0  # how many rows each sample has, or 0 if that varies
     order: Any = Order.OWN
-    own: float | None = 1.0  # the leading part of the axis that is not padding, if that is known
+    real_fraction: float | None = 1.0  # how much of the axis comes before the padding, or None if that may be anywhere
     scale: Scale | None = None
     place: str = ""
-    compared: tuple[torch.Tensor, int] | None = None  # It is the mask of where these integers equal that one.
+    compared: tuple[torch.Tensor, int] | None = None  # `(numbers, i)`, if it is the mask `numbers == i`
 
 
 class Piece(NamedTuple):
-    """A tensor that a loop has taken from the rows. `keys` are its places in that loop, if they are known."""
+    """A tensor that a Python loop has taken from the rows, or computed from such.
+
+    `keys` are the turns of that loop that have gone into it, if they are known.
+    """
 
     keys: frozenset[int]
-    is_run: bool = False  # It holds several samples, so a mean of it is no sample's own.
-    is_sum: bool = False
+    is_run: bool = False  # It holds several samples, so a mean of it belongs to no single one.
+    is_sum: bool = False  # It is the loop's running sum.
     scale: Scale | None = None
 
 
@@ -174,7 +201,7 @@ def _with_copies(value: Any, copies: dict[Node, Node]) -> Any:
 
 
 def upstream(root: Node) -> list[Node]:
-    """Each node of a tail after those that it depends on. A loop over time steps makes one too deep for recursion."""
+    """All nodes of a tail, each after its inputs. A loop over time steps makes a tail too deep for recursion."""
     done: dict[Node, None] = {}
     pending = [root]
     while pending:

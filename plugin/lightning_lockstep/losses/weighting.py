@@ -32,9 +32,9 @@ def read_weight(value: Any, stays_on_device: bool, is_from_option: bool = False)
 class Window:
     """The `length` micro-batches that are accumulated into one update.
 
-    By sample counts, each micro-batch is normalised on its own and keeps Lightning's 1/K. By `"weight"`, the window is
-    one mean, whose total is known only at its last backward. So each micro-batch is divided by the first one's weight,
-    and `factor` makes up the difference as the gradients are summed.
+    Without a `"weight"`, each micro-batch is normalised on its own, and Lightning divides it by `length`. With one, the
+    whole window is one mean, whose `total` weight is known only at its last backward. So each micro-batch is divided by
+    the weight of the `first`, and `factor` corrects that when the gradients are all-reduced.
     """
 
     def __init__(self, length: int = 1) -> None:
@@ -44,7 +44,10 @@ class Window:
         self.total: Scalar = 0.0
 
     def add(self, total: Scalar, divisor: Scalar, ranks_with_loss: float, ranks_with_weight: float) -> Scalar:
-        """Take in a micro-batch, and return what each rank's weight is divided by. `divisor` is `total`, but not 0."""
+        """Take in a micro-batch, and return what each rank's weight is divided by.
+
+        `total` is the sum of the ranks' weights, and `divisor` is `nonzero(total)`.
+        """
         if self.by_weight is None:
             self.by_weight = bool(ranks_with_weight)
             self.first = divisor
@@ -62,9 +65,10 @@ class Window:
         return bool(self.by_weight) and self.length > 1
 
     def factor(self) -> Scalar:
-        """For the window's whole gradient, whose losses Lightning has divided by `length`."""
+        """What to multiply the window's whole gradient by. Lightning has divided each loss in it by `length`."""
         return self.length * self.first / nonzero(self.total) if self.is_one_mean else 1.0
 
 
 def nonzero(total: Scalar) -> Scalar:
+    """`total`, or 1 if it is 0, so that it is safe to divide by."""
     return torch.where(total > 0, total, 1.0) if isinstance(total, torch.Tensor) else total or 1.0

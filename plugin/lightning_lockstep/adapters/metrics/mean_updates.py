@@ -14,9 +14,9 @@ from lightning_lockstep.metrics.metric_states import MetricState
 
 
 class UpdateName(NamedTuple):
-    """The ranks' updates are joined by their metric and their batch, and the first of one with the others' first.
+    """Matches one rank's update with the other ranks' updates of the same metric in the same batch.
 
-    `batch` counts from the last exchange.
+    `batch` counts from the last exchange, and `repeat` counts the metric's earlier updates in that batch.
     """
 
     metric: str
@@ -25,9 +25,14 @@ class UpdateName(NamedTuple):
 
 
 class Update(NamedTuple):
-    """A `weight` of None stands for the rank's share of 1. The next two are what the update has added to the states.
+    """One call of a MeanMetric's `update` on one rank.
 
-    In a `Running`, the names of those states end in the `suffix` of their slot.
+    Attributes:
+        weight: The weight that it is to have. None stands for this rank's share of the samples, so that all ranks'
+            weights add up to 1.
+        added_value: What it has added to the state `mean_value`.
+        added_weight: What it has added to the state `weight`.
+        suffix: What the names of those states end in, if they are a slot of a `Running`.
     """
 
     name: UpdateName
@@ -39,14 +44,17 @@ class Update(NamedTuple):
     suffix: str = ""
 
     def correct(self, state: MetricState, whole: GlobalValue) -> None:
-        """This adds to the states itself, since the metric's own `update` would make the host wait for a device."""
+        """Replace what this update has added to `state` with its share of `whole`, which is one process's value.
+
+        It changes the states directly, since the metric's own `update` would make the host wait for the device.
+        """
         total_name, weight_name = f"mean_value{self.suffix}", f"weight{self.suffix}"
         value: torch.Tensor = like(state[total_name], whole.value)
         weight = self.value.weight / whole.divisor if self.weight is None else self.weight
         if isinstance(self.nan_strategy, float):
             value = value.nan_to_num(self.nan_strategy)
         elif self.nan_strategy != "disable":
-            weight = weight * (value == value).to(value.dtype)
+            weight = weight * (value == value).to(value.dtype)  # A NaN gets no weight.
             value = value.nan_to_num()
         state[total_name] = (state[total_name] - self.added_value + value * weight).detach().reshape(())
         state[weight_name] = (state[weight_name] - self.added_weight + weight).detach().reshape(())

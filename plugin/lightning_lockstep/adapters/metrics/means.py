@@ -1,8 +1,8 @@
 """A `MeanMetric` that is given a batch's loss gets one process's loss, once for all ranks.
 
 The update is made at once, so that the step can read its own value. The next exchange joins the ranks' values, and each
-rank then puts its share of the result in the place of what it had added. A `compute()` before that exchange does the
-same to the states that it gathers.
+rank then replaces what it had added with its share of the result. A `compute()` before that exchange makes the same
+correction to the states that it gathers.
 """
 
 from collections import Counter
@@ -36,7 +36,11 @@ if TYPE_CHECKING:
 
 
 class HeldUpdate(NamedTuple):
-    """`holder` has what the update added: the metric itself, a `Running` around it, or None after a reset."""
+    """An update that has yet to be joined with the other ranks'.
+
+    `holder` is the metric whose states have what it added: `metric` itself, a `Running` around it, or None if they have
+    been reset since.
+    """
 
     metric: Any
     holder: Metric | None
@@ -45,7 +49,7 @@ class HeldUpdate(NamedTuple):
 
 
 class MeanMetrics:
-    """`held` has the updates since the last exchange."""
+    """Wraps the metrics' methods to see their updates. `held` has those that were made since the last exchange."""
 
     def __init__(self, engine: Engine, run: "RunMetrics", set_aside: SetAside) -> None:
         self.held: list[HeldUpdate] = []
@@ -53,9 +57,9 @@ class MeanMetrics:
         self._losses = engine.losses
         self._run = run
         self._set_aside = set_aside
-        self._wrapped: Any = WeakIdKeyDictionary()  # the names of each metric's methods that are
-        self._origins: Any = WeakIdKeyDictionary()  # of each MeanMetric
-        self._paths: Any = WeakIdKeyDictionary()
+        self._wrapped: Any = WeakIdKeyDictionary()  # by metric, the names of its methods that we have wrapped
+        self._origins: Any = WeakIdKeyDictionary()  # by MeanMetric, where in the user's code it was made, or ""
+        self._paths: Any = WeakIdKeyDictionary()  # by metric, its name on all ranks, or None if it has none
         self._made_on_line = Counter[str]()
         self._batch = 0
         self._sent: list[HeldUpdate] = []
@@ -65,11 +69,16 @@ class MeanMetrics:
         return len(self._origins) > 0
 
     def watch_older(self, metrics: Iterable[Metric]) -> None:
+        """Watch metrics whose construction was not seen, since they were made before the run."""
         for metric in metrics:
             self._watch(metric)
 
     def watch_new(self, metric: Metric) -> None:
-        """Metrics that one line makes between batches are told apart by their order. In a batch, ranks may differ."""
+        """Watch a metric that has just been made, and note where, so that the ranks can tell which one they mean.
+
+        Metrics from one line are numbered in order. That is not done within a batch, where ranks may make different
+        numbers of them.
+        """
         self._watch(metric)
         if metric in self._origins and not self._losses.recorder.is_recording:
             line = _users_line()
@@ -104,7 +113,9 @@ class MeanMetrics:
             if holder is not None:
                 whole = joined[update.name]
                 update.correct(self._set_aside.counted_state(holder), whole)
-                if not holder.sync_on_compute:  # Otherwise any cached value is `as_if_joined`, and on all ranks.
+                # A metric that syncs keeps its cached value, which is `as_if_joined` already and is cached on all
+                # ranks.
+                if not holder.sync_on_compute:
                     holder._computed = None
                 if metric._forward_cache is not None:
                     metric._forward_cache = like(metric.mean_value, whole.value)
@@ -119,7 +130,7 @@ class MeanMetrics:
         return [map_tensors(on_host, held.update) for held in self.held if held.holder is metric]
 
     def as_if_joined(self, everyone: Sequence[tuple[MetricState | None, list[Update]]]) -> list[MetricState | None]:
-        """Each rank's state, from what it has now and its `unjoined` updates."""
+        """Each rank's state as it will be after the next exchange, from its present one and its `unjoined` updates."""
         joined = self._join(by_name([fields_of(updates) for _, updates in everyone]))
         states = [None if state is None else dict(state) for state, _ in everyone]
         for state, (_, updates) in zip(states, everyone, strict=True):
@@ -152,7 +163,7 @@ class MeanMetrics:
         self._wrapped[metric] = tuple(wrappers)
 
     def _update_unrecorded(self, metric: Metric, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        """Any other metric's update need not be recorded, unless it is part of a call that returns a value."""
+        """Hide any other metric's update from the loss's recorder, unless it is part of a call that returns a value."""
         if torch.compiler.is_dynamo_compiling() or metric._enable_grad:
             return update(*args, **kwargs)
         with self._losses.recorder.paused():
@@ -160,8 +171,12 @@ class MeanMetrics:
 
     @torch.compiler.disable
     def _forward(self, metric: Metric, forward: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
-        """It returns what it is given, if that is one number. On the way it resets the metric, and may update twice."""
-        recorder, earlier = self._losses.recorder, self.held.copy()
+        """A MeanMetric returns the number that it is given, so the result gets that number's tag.
+
+        torchmetrics may call `update` twice on the way, of which only the last is held.
+        """
+        recorder = self._losses.recorder
+        earlier = self.held.copy()
         with recorder.paused():
             result = forward(value, *args, **kwargs)
             if recorder.tape is not None and isinstance(result, torch.Tensor):
@@ -177,7 +192,8 @@ class MeanMetrics:
                 return update(value, weight)
             value_before, weight_before = metric.mean_value.clone(), metric.weight.clone()
             update(value, weight)
-            plan, part = self._run.running_plan(), self._engine.part
+            plan = self._run.running_plan()
+            part = self._engine.part
             name = UpdateName(self._name_of(metric), self._batch, repeat=0)
             repeat = sum(held.update.name[:2] == name[:2] and held.part is part for held in self.held)
             made = Update(
@@ -193,22 +209,23 @@ class MeanMetrics:
     @torch.compiler.disable
     def _reset(self, metric: Metric, reset: Callable[[], None]) -> None:
         reset()
-        self._let_go(metric)
+        self._note_reset(metric)
 
     @torch.compiler.disable
     def _fill_slot(self, metric: Running, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A Running updates the metric that it wraps, moves the states to a slot of its own, and resets that metric."""
-        suffix, start = f"_{windows.next_slot(metric)}", len(self.held)
+        suffix = f"_{windows.next_slot(metric)}"
+        start = len(self.held)
         result = update(*args, **kwargs)
         if self._run.running_plan().count:
-            self._let_go(metric, suffix)
+            self._note_reset(metric, suffix)
         for place, held in enumerate(self.held[start:], start):
             if held.metric is metric.base_metric:
                 self.held[place] = held._replace(holder=metric, update=held.update._replace(suffix=suffix))
         return result
 
-    def _let_go(self, metric: Metric, suffix: str | None = None) -> None:
-        """The metric, or one slot of it, no longer has what was added. The other ranks may still need the values."""
+    def _note_reset(self, metric: Metric, suffix: str | None = None) -> None:
+        """Note that the metric, or one slot of it, has been reset. Its updates stay held for the other ranks' sake."""
         for place, held in enumerate(self.held):
             if held.holder is metric and suffix in (None, held.update.suffix):
                 self.held[place] = held._replace(holder=None)
@@ -220,7 +237,7 @@ class MeanMetrics:
         return None if metric.sync_on_compute or self._engine.part is not None else 1.0
 
     def _source_of(self, value: Any) -> Tag:
-        """None unless the value is known to be the whole batch's. Any other counts as a sample does."""
+        """The tag of a value that describes the whole batch, as a loss does. None for one that counts as a sample."""
         is_one_number = not isinstance(value, torch.Tensor) or value.numel() == 1
         source = self._losses.source_of(value) if is_one_number and self._run.running_plan().count else None
         return source if isinstance(source, Node | Opaque | Shared) else None

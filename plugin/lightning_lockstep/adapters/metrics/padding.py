@@ -23,12 +23,12 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def own_rows(plan: BatchPlan) -> dict[int, int]:
-    """For the size of each loader's batch that has repeats on this rank, the number of rows before them."""
+    """For each loader whose batch is padded on this rank, maps the padded size to the number of real samples."""
     return {part.rows: part.count for part in plan.parts or (plan,) if part.is_padded and 0 < part.count < part.rows}
 
 
 class WithoutPadding:
-    """It serves the metrics that were added since the last `release`."""
+    """Cuts the padding from the arguments of each metric that it is given by `add`, until `release`."""
 
     def __init__(
         self, recorder: Recorder, plan: Callable[[], BatchPlan], on_batch_state: Callable[[Metric], None]
@@ -55,7 +55,10 @@ class WithoutPadding:
 
     @torch.compiler.disable
     def _forward(self, metric: Metric, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The step gets the value of all its rows, since it may be a loss, and some metrics refuse a single row."""
+        """Return the value of all rows, but update the metric with the real samples alone.
+
+        The step needs the former, since the value may be a loss, and since some metrics refuse a single row.
+        """
         own = self._cut(metric, args, kwargs)
         with self._in_call():
             if own is None:
@@ -64,17 +67,19 @@ class WithoutPadding:
                 before = [SavedMetric(part) for part in metrics_in(metric)]
             value = forward(*args, **kwargs)
             with self._recorder.paused():
+                own_args, own_kwargs = own
                 Metric.reset(metric)
-                metric.update(*own[0], **own[1])
+                metric.update(*own_args, **own_kwargs)
                 self._on_batch_state(metric)
                 for saved in before:
                     saved.restore()
-                metric.update(*own[0], **own[1])
+                metric.update(*own_args, **own_kwargs)
         metric._forward_cache = value
         return value
 
     @contextmanager
     def _in_call(self) -> Iterator[None]:
+        """Mark a call whose arguments have been cut, so that the calls within it are not cut again."""
         before = self._is_in_call
         self._is_in_call = True
         try:
@@ -83,24 +88,27 @@ class WithoutPadding:
             self._is_in_call = before
 
     def _cut(self, metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        """None if there is nothing to cut, or if rows have been selected so that the repeats could be anywhere."""
+        """The arguments without their padding.
+
+        None if there is nothing to cut, or if rows have been selected so that the repeats could be anywhere.
+        """
         if self._is_in_call:
             return None
         with self._recorder.paused():
             kept = own_rows(self._plan())
             for tensor in tensors_in((args, kwargs)):
                 if isinstance(tag := self._tag_of(tensor), Rows) and tag.axes:
-                    if tag.own is None:
+                    if tag.real_fraction is None:
                         return None
                     length = tensor.shape[tag.axes[0]]
-                    kept[length] = round(length * tag.own)
+                    kept[length] = round(length * tag.real_fraction)
             own_args = tuple(self._own_part(metric, value, kept) for value in args)
             own_kwargs = {name: self._own_part(metric, value, kept) for name, value in kwargs.items()}
         pairs = zip((*args, *kwargs.values()), (*own_args, *own_kwargs.values()), strict=True)
         return None if all(given is own for given, own in pairs) else (own_args, own_kwargs)
 
     def _own_part(self, metric: Metric, value: Any, kept: dict[int, int]) -> Any:
-        """What the record does not know goes by its length."""
+        """One argument without its padding. If the recorder has no tag for it, only its length can tell."""
         tag = self._tag_of(value) if isinstance(value, Tensor) else None
         if isinstance(tag, Rows):
             for axis in tag.axes:

@@ -1,4 +1,4 @@
-"""Every torchmetrics Metric in this process, and the way into its sync.
+"""Keeping track of every torchmetrics Metric in this process, and replacing its sync with ours.
 
 A script may keep a Metric anywhere and make it at any time, so no search of the module finds them all. This is why the
 patches are on the class. They last as long as the process group, since a script may `compute()` after a Trainer call.
@@ -41,8 +41,10 @@ class MetricRegistry:
 
     def __init__(self, agreement: Agreement) -> None:
         self.listener: Listener | None = None
-        self._agreement, self._thread = agreement, threading.get_ident()
-        self._metrics: Any = WeakIdKeyDictionary()  # a Metric's hash changes, and its `==` builds another Metric
+        self._agreement = agreement
+        self._thread = threading.get_ident()
+        # It goes by id, since a Metric's hash changes and its `==` builds another Metric.
+        self._metrics: Any = WeakIdKeyDictionary()
         self._has_searched = False
         self._kinds_searched: set[type[Metric]] = set()
         self._wrap("__init__", self._make)
@@ -58,7 +60,8 @@ class MetricRegistry:
             resources[_RESOURCE] = cls(agreement)
         registry = resources[_RESOURCE]
         assert isinstance(registry, cls)
-        registry._agreement, registry._thread = agreement, threading.get_ident()
+        registry._agreement = agreement
+        registry._thread = threading.get_ident()
         return registry
 
     def add(self, metric: Metric) -> None:
@@ -73,7 +76,7 @@ class MetricRegistry:
         return list(self._metrics)
 
     def all(self) -> list[Metric]:
-        """Older metrics too. The first call asks the garbage collector for them, which takes about 0.1 s."""
+        """All metrics, even older ones. The first call asks the garbage collector for them, which takes about 0.1 s."""
         if not self._has_searched:
             self._has_searched = True
             kinds = {id(kind) for kind in _subclasses(Metric) if not is_lightnings(kind.__module__)}
@@ -121,6 +124,7 @@ class MetricRegistry:
     def _sync(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         if not syncs_with_all_ranks(metric) or threading.get_ident() != self._thread:
             return original(metric, *args, **kwargs)
+        # torchmetrics turns this off only within `forward`, while the state is that of one batch.
         if metric._should_unsync:
             self.add(metric)
         elif self.listener is not None:
@@ -139,12 +143,17 @@ class MetricRegistry:
 
     @torch.compiler.disable
     def _compute_window(self, metric: Running, compute: Callable[[], Any]) -> Any:
-        """A Running would add up its own slots and sync the sum, which may hold updates that have left the window."""
+        """Compute a Running over the latest updates of all ranks.
+
+        By itself it would add up its own slots and sync the sum. On a rank that has missed updates, that sum holds some
+        that have left the window.
+        """
         base = metric.base_metric
         is_distributed = base._to_sync and base.distributed_available_fn()
         if not (is_distributed and syncs_with_all_ranks(base)) or threading.get_ident() != self._thread:
             return compute()
-        states, own = self._gather_states(metric), SavedMetric(metric)
+        states = self._gather_states(metric)
+        own = SavedMetric(metric)
         base._to_sync = False
         try:
             absorb(metric, states)
@@ -166,7 +175,7 @@ class MetricRegistry:
 
 
 def wrap_method(metric: Metric, name: str, wrapper: Callable[..., Any]) -> None:
-    """Unlike `Patches.wrap`, this does not keep the metric alive.
+    """Wrap a method on the instance. Unlike `Patches.wrap`, this does not keep the metric alive.
 
     A metric gives itself an `update` and a `compute` as it is made, so a patch on its class would not be seen.
     """

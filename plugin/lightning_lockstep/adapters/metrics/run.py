@@ -29,7 +29,8 @@ class RunMetrics(ABC):
         self._registry = MetricRegistry.of(engine.agreement)
         self._set_aside = SetAside()
         self._without_padding = WithoutPadding(engine.losses.recorder, self.running_plan, self.on_batch_state)
-        self._guard: Callable[[Metric], None] | None = None  # It keeps what does not count out of a metric.
+        # During a batch with padding or a stand-in, each metric is passed to this, which keeps those samples out of it.
+        self._guard: Callable[[Metric], None] | None = None
         self.means = MeanMetrics(engine, self, self._set_aside)
         patches.set(self._registry, "listener", self)
         patches.defer(self.means.close)
@@ -37,14 +38,17 @@ class RunMetrics(ABC):
 
     @abstractmethod
     def running_plan(self) -> BatchPlan:
-        """That of the samples which metrics are being given now."""
+        """The plan of the batch, or the part of it, whose samples the metrics are being given now."""
 
     @abstractmethod
     def paths(self) -> Iterator[tuple[str, Metric]]:
-        """The metrics that have the same name on all ranks."""
+        """The metrics that can be found under the same path on all ranks, with those paths."""
 
     def discover(self, *modules: nn.Module) -> None:
-        """Register older metrics, and the modules' too, since a search misses what `gc.freeze()` has hidden."""
+        """Register the metrics that were made before the run.
+
+        The modules are searched too, since the garbage collector does not show what `gc.freeze()` has hidden.
+        """
         for module in modules:
             for metric in metrics_in(module):
                 self._registry.add(metric)
@@ -76,7 +80,7 @@ class RunMetrics(ABC):
                 self._set_aside.put_back()
 
     def forget_computed(self) -> None:
-        """A rank that skips an update would answer the next `compute()` from its cache, leaving others waiting."""
+        """Drop cached values. A rank that skips an update would `compute()` from its cache and leave others waiting."""
         for metric in self._registry.known():
             metric._computed = None
 
@@ -97,7 +101,7 @@ class RunMetrics(ABC):
             self._guard(metric)
 
     def on_batch_state(self, metric: Metric) -> None:  # noqa: B027
-        """Only a logged metric's value for the step needs it."""
+        """Called while the metric's state is that of the batch alone. The Trainer needs that to log it on step."""
 
     def on_batch_value_joined(self, metric: Metric) -> None:  # noqa: B027
         """The metric's value for the batch is now that of all ranks, and no longer that of its batch state."""

@@ -11,7 +11,7 @@ from lightning_lockstep.metrics.metric_states import MetricState, SavedMetric, c
 
 
 class SetAside:
-    """The states that count, of the metrics that were added since the last `put_back`."""
+    """Saves the state of each metric that it is given by `add`, and restores it in `put_back`."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, _Aside] = {}
@@ -35,7 +35,7 @@ class SetAside:
         return SavedMetric(metric) if aside is None else aside.saved
 
     def counted_state(self, metric: Metric) -> MetricState:
-        """The states that will last, to be changed in place."""
+        """The metric's states that will outlast the batch, for the caller to change in place."""
         aside = self._by_id.get(id(metric))
         return vars(metric) if aside is None else aside.saved.state
 
@@ -46,7 +46,7 @@ class SetAside:
 
 
 class _Aside:
-    """A metric's state from before the batch. It follows a `reset()` in that batch."""
+    """A metric's state from before the batch. If the user resets the metric in that batch, this is reset too."""
 
     def __init__(self, metric: Metric) -> None:
         self.saved = SavedMetric(metric)

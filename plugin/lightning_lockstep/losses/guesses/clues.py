@@ -1,4 +1,7 @@
-"""What a step has taken out of torch into Python, where nothing can follow it. That may explain what comes back."""
+"""What a step has read out of tensors into Python, such as `len(x)` or `mask.sum().item()`.
+
+Nothing can follow a value there. But when a Python number goes back into torch, these clues may tell what it is.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -23,11 +26,11 @@ _WORLD_SIZE = re.compile(r"world|devices|gpus|ranks|replicas|processes", re.IGNO
 _MOST_ESCAPES = 16
 _MOST_IN_CHECKSUM = 1024
 
-Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes go by samples
+Shape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's sizes, and which of its axes hold samples
 
 
 class Escape(NamedTuple):
-    """A part of a tail that the step has turned into a Python number. That is None if it was only compared."""
+    """A part of a tail that the step has read into Python. `number` is None if it was only compared, as in an `if`."""
 
     node: Node | Opaque
     number: float | None
@@ -35,18 +38,21 @@ class Escape(NamedTuple):
 
 @dataclass
 class Clues:
-    """For one step.
+    """The clues of one step.
 
     Attributes:
-        constants: It outlasts the step, and has the numbers that have shown at their sites that they are no size.
-        may_have_totals: The user's code has all-reduced something before this step, which may be a count.
+        constants: By site, the last number that was clearly not made of a batch size. It outlasts the step.
+        may_have_totals: The user's code has all-reduced a number before this step, which may be a count.
         read: The sizes that the step has asked for.
         reduced: The sizes of the tensors that it has reduced over the batch.
-        totals: The numbers that it has read off its own collectives.
-        has_taken_last: A loop has come to the end of the rows, so its sum is taken to be of them all.
+        escapes: The latest parts of tails that it has read.
+        totals: The numbers that it has read from the results of its own collectives.
+        has_communicated: It has called torch.distributed.
+        has_taken_last: A Python loop has reached the last sample, so its sum is taken to cover them all.
         has_left_torch: The step has read rows or a reduction into Python.
-        checksum: Of the floats that have gone into rows since then. It should be the same on all ranks.
-        detour: What to say if a tensor with a float for each sample has come back from there.
+        checksum: A checksum of the floats that have gone into rows since then. If it differs by rank, they were
+            statistics of the rank's own samples.
+        detour: The remark to make if rows have gone through Python or NumPy and come back.
     """
 
     sizes: BatchSizes
@@ -70,8 +76,11 @@ class Clues:
         tensor = args[0]
         if tensor.is_nested:
             return
-        shape, axes = tensor.shape, tag.axes if isinstance(tag, Rows) else ()
-        dim = 0 if name == "__len__" else args[1] if len(args) > 1 else kwargs.get("dim")
+        shape = tensor.shape
+        axes = tag.axes if isinstance(tag, Rows) else ()
+        dim = args[1] if len(args) > 1 else kwargs.get("dim")
+        if name == "__len__":
+            dim = 0
         if dim is not None:
             self.read.add(((shape[dim],), (0,) if dim % len(shape) in axes else ()))
         elif name in ("numel", "nelement"):
@@ -80,8 +89,8 @@ class Clues:
             self.read.add((shape, axes))
 
     def assume_size_is_read(self) -> None:
-        """Where that cannot be seen, as for the length of a list."""
-        self.read.update(((size,), (0,)) for size in self.sizes.own_parts)
+        """Note that the step has read the batch size where that cannot be seen, as in the `len` of a list."""
+        self.read.update(((size,), (0,)) for size in self.sizes.real_fractions)
 
     def note_escape(self, name: str, tag: Tag, result: Any) -> None:
         is_number = type(result) in (int, float)
@@ -99,9 +108,11 @@ class Clues:
         del self.escapes[:-_MOST_ESCAPES]
 
     def add_to_checksum(self, call: Call, result: Tensor, has_rows: bool) -> None:
-        """A statistic of the batch may come back as a number or as a small tensor, such as class weights."""
+        """Add a call's floats and small NumPy arrays. They may be statistics of the batch, such as class weights."""
         is_new = call.name in ("tensor", "as_tensor") and self.sizes.rows_by_size(result) is None
-        for value in leaves_in((call.args, call.kwargs)) if has_rows or is_new or call.name == "to" else ():
+        if not (has_rows or is_new or call.name == "to"):
+            return
+        for value in leaves_in((call.args, call.kwargs)):
             if isinstance(value, Tensor):
                 is_statistic = (
                     call.tag_of(value) is None and value.numel() <= _MOST_IN_CHECKSUM and _is_from_numpy(value)
@@ -112,7 +123,7 @@ class Clues:
                 self.checksum += float(sizes @ np.sqrt(np.arange(1, len(sizes) + 1)))
 
     def rows_from_python(self, tensor: Tensor) -> Rows | None:
-        """For a new tensor. If rows have left torch, one of the batch's size is taken to be made of them."""
+        """The tag of a tensor made from Python data. It has rows if it has their size, and some have left torch."""
         if self._rows_left_at is None or (rows := self.sizes.rows_by_size(tensor)) is None:
             return None
         if tensor.is_floating_point():
@@ -140,8 +151,8 @@ class Clues:
         return [number for number in sums if number is not None]
 
     def is_size(self, number: float) -> bool:
-        """Whether it is the length of the batch's axis, times that of some others."""
-        sizes = {*self.sizes.own_parts, *self.sizes.counts}
+        """Whether the number is the batch size or another count of the batch, alone or times other axes' lengths."""
+        sizes = {*self.sizes.real_fractions, *self.sizes.counts}
         others = {size for shape, _ in self.read for size in shape}
         for shape, axes in self.read | self.reduced:
             for axis in axes:
@@ -151,12 +162,12 @@ class Clues:
         return round(number) in sizes and abs(number - round(number)) < EPSILON
 
     def is_world_size(self, number: object, site: Site) -> bool:
-        """A number that only equals it is a coincidence, unless the code around it has to do with ranks."""
+        """Whether a number is the world size. It must equal that, and the code around it must deal with ranks."""
         is_equal = type(number) is int and number == self.ranks > 1 and number not in site.literals
         return is_equal and (self.has_communicated or _WORLD_SIZE.search(site.names_around) is not None)
 
     def divides_by_world_size(self, number: object, site: Site) -> bool:
-        """Here the divisor itself must have such a name, since a batch may have as many samples as there are ranks."""
+        """Like `is_world_size`, but the divisor itself must be named so, since it may be an equal batch size."""
         return (
             type(number) is int
             and number == self.ranks
@@ -168,7 +179,7 @@ class Clues:
         return bool(self.totals) and number not in site.literals and _WORLD_SIZE.search(site.names_around) is not None
 
     def escaped_as(self, number: object) -> Node | Opaque | None:
-        """What this very number was read from."""
+        """The node that this very object was read from. It goes by identity, since an equal number may be unrelated."""
         for escape in reversed(self.escapes):
             if escape.number is number:
                 return escape.node
@@ -178,12 +189,12 @@ class Clues:
         return any(escape.node is node and escape.number is None for escape in self.escapes)
 
     def floored(self, number: float) -> Node | None:
-        """The count that `number` stands in for, as the 1 does in `max(1, mask.sum())`."""
+        """The count that `number` has replaced, as the 1 does in `max(1, mask.sum())` when the sum is 0."""
         compared = (escape.node for escape in reversed(self.escapes) if escape.number is None and number <= 1)
         return next((node for node in compared if isinstance(node, Node) and node.value <= number), None)
 
 
 def _is_from_numpy(tensor: Tensor) -> bool:
-    """A mode does not see `torch.from_numpy`, but its result borrows its memory."""
+    """The recorder does not see `torch.from_numpy`, but its result can be told by memory that cannot be resized."""
     is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
     return is_plain and not tensor.untyped_storage().resizable()

@@ -1,7 +1,8 @@
 """Following a tail through compiled code, without a graph break.
 
-The first step of each kind runs eagerly, and shows what the tensors of each small call are. From then on the compiler
-traces `CompiledCalls.trace`, so that its graph also returns those calls. The tape catches up with them afterwards.
+The first step of each kind runs eagerly, as a *lesson*. It shows which shapes the tail's tensors have, and which tags
+go into each call with a small result. From then on the compiler traces `CompiledCalls.trace`, so that its graph also
+returns a log of those calls. The tape catches up with the log afterwards, and takes the tags from the lesson.
 """
 
 import inspect
@@ -25,31 +26,38 @@ from lightning_lockstep.losses.tags import Node, Opaque, Order, Piece, Rows, Tag
 
 _NEEDING_COMPILER = ("torch._higher_order_ops.", "torch.nn.attention.")
 _MOST_SIGHTINGS = 1024
-_MOST_LESSONS = 4  # What is unseen even then is out of sight for good.
+_MOST_LESSONS = 4  # What this many eager steps have not shown is given up on.
 
 _Signature = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, the tensors' dimensions, and the result's shape
 
-_functions: list[Any] = []
+_functions: list[Any] = []  # The log names a function by its index here.
 
 
 class _Sighting(NamedTuple):
-    """A call in the eager step. What was a node there has the tag for a tensor that cannot be followed."""
+    """A call in a lesson, with the tags that went into it. Nodes belong to that one step, so they become `Opaque`."""
 
     site: Site
     tags: list[Tag]
 
 
 class CompiledCalls:
-    """For one kind of step. It `is_ahead` if compiled code has run since the tape last caught up."""
+    """The lesson and the log of one kind of step.
+
+    Attributes:
+        is_ahead: Compiled code has run since the tape last caught up.
+        is_learning: This step is a lesson.
+        has_learnt: There has been one before.
+    """
 
     def __init__(self) -> None:
         self.is_ahead = False
-        self._log: Any = None  # A pair of the log so far and the latest call. The compiler would guard a list's length.
+        # A linked list of (earlier log, call) pairs. The compiler would guard on the length of a real list.
+        self._log: Any = None
         self.is_learning = True
         self.has_learnt = False
         self._shapes: list[tuple[int, ...]] = [()]  # of the tensors in tails
         self._sightings: dict[_Signature, list[_Sighting]] = {}
-        self._turns: dict[_Signature, int] = {}
+        self._turns: dict[_Signature, int] = {}  # how many calls of each signature this step has had
         self._has_run = False
         self._has_read_size = False
         self._lessons = 0
@@ -61,11 +69,12 @@ class CompiledCalls:
         if self.is_learning:
             self._sightings.clear()
             tape.on_call = self._learn
-        elif self._has_run or self._steps_since_lesson == 0:  # After that, a step is known to have no compiled code.
-            tape.on_call = self._count
+        elif self._has_run or self._steps_since_lesson == 0:
+            # If no compiled code runs in the step after a lesson, this kind of step has none and needs no counting.
+            tape.on_call = self._match_eager_call
 
     def end(self, tape: Tape) -> None:
-        """A step that has used something unseen is followed by one that is learnt anew."""
+        """If the step has used a tensor whose making was not seen, the next one is another lesson."""
         self._take_log()
         if self.is_learning:
             self._lessons += 1
@@ -76,10 +85,13 @@ class CompiledCalls:
         self.has_learnt = True
 
     def trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The compiler traces this. Large tensors are logged by their shape alone, so it need not keep them."""
+        """Make a call, and log it if its result has a shape that tails have. The compiler traces this method.
+
+        A large argument is logged by its shape alone, so that the compiled graph need not keep it.
+        """
         number, name, writes = _introduce(function)
         if args and not isinstance(args[0], Tensor) and _is_operator(function):
-            torch._dynamo.graph_break()  # Under any mode, the compiler takes NumPy's operators for a tensor's.
+            torch._dynamo.graph_break()  # Under any mode, the compiler mistakes NumPy's operators for a tensor's.
         is_small_write = writes and isinstance(args[0], Tensor) and self._is_small(args[0])
         before = args[0].clone() if is_small_write else None
         result = function(*args, **kwargs)
@@ -103,18 +115,20 @@ class CompiledCalls:
         return result
 
     def catch_up(self, tape: Tape) -> None:
+        """Pass the logged calls to the tape, as if it had seen them itself."""
         log = self._take_log()
-        tape.has_compiled_code = self._has_run = True
+        self._has_run = True
+        tape.has_compiled_code = True
         if self._has_read_size:
             tape.clues.assume_size_is_read()
-        count = tape.on_call
+        on_call = tape.on_call
         tape.on_call = None
         try:
             with torch._C.DisableTorchFunction():
                 for entry in log:
                     self._follow(tape, *entry)
         finally:
-            tape.on_call = count
+            tape.on_call = on_call
 
     def _take_log(self) -> list[Any]:
         entries = []
@@ -149,7 +163,7 @@ class CompiledCalls:
             tape.put(result, tape.known_tag(copy))
 
     def _is_small(self, tensor: Tensor) -> bool:
-        """A comparison keeps a size symbolic, where a hash would not."""
+        """Whether the tensor has a shape that tails have. Comparing keeps sizes symbolic, where hashing would not."""
         return any(len(shape) == tensor.dim() and tuple(tensor.shape) == shape for shape in self._shapes)
 
     def _learn(self, call: Call, result: Tensor, tag: Tag) -> Tag:
@@ -162,10 +176,11 @@ class CompiledCalls:
                 seen.append(_Sighting(call.site, [_remembered(each, call) for each in call.tags]))
         return tag
 
-    def _count(self, call: Call, result: Tensor, tag: Tag) -> Tag:
-        """An eager call takes its turn too, unless it is part of a graph that is being run and will be logged.
+    def _match_eager_call(self, call: Call, result: Tensor, tag: Tag) -> Tag:
+        """Match an eager call with its sighting, so that the logged calls after it are matched with the right ones.
 
-        Its rows may come from compiled code, where nothing has seen that they relate samples.
+        A call that is part of a running graph is left out, since it will be logged. The call's rows may come from
+        compiled code, where nothing saw that they relate samples, so the lesson's tag for that applies.
         """
         if result.is_nested or result.shape not in self._shapes or call.site.place.startswith("<eval_with_key>"):
             return tag
@@ -178,13 +193,17 @@ class CompiledCalls:
 
     def _next_sighting(self, call: Call, result: Tensor) -> _Sighting | None:
         signature = _signature(call, result)
-        seen, turn = self._sightings.get(signature, ()), self._turns.get(signature, 0)
+        seen = self._sightings.get(signature, ())
+        turn = self._turns.get(signature, 0)
         self._turns[signature] = turn + 1
         return seen[turn] if turn < len(seen) else None
 
 
 class _WithoutNaN(torch.autograd.Function):
-    """A compiled backward also runs the step's own tail, on a gradient of 0. That gives NaN if it has divided by 0."""
+    """Replaces NaN gradients with 0.
+
+    A compiled backward also runs the step's own tail, on a gradient of 0. That gives NaN if the tail has divided by 0.
+    """
 
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
@@ -197,7 +216,7 @@ class _WithoutNaN(torch.autograd.Function):
 
 @torch.compiler.assume_constant_result
 def _introduce(function: Any) -> tuple[int, str, bool]:
-    """This runs as the compiler traces, since it can neither read a function's name nor return a function."""
+    """A function's index, name and whether it writes. This runs at trace time, as traced code cannot get at those."""
     if function not in _functions:
         _functions.append(function)
     return _functions.index(function), *name_of(function)
@@ -210,7 +229,10 @@ def _is_operator(function: Any) -> bool:
 
 @contextmanager
 def running_eagerly() -> Iterator[None]:
-    """`torch.cond` and `flex_attention` are excepted. They compile at each call, to find their closures' tensors."""
+    """Run compiled code eagerly.
+
+    `torch.cond` and `flex_attention` still compile, since that is how they find the tensors in their closures.
+    """
     plain_compile = torch.compile
 
     def compile_in_earnest(*args: Any, **kwargs: Any) -> Any:
@@ -232,7 +254,11 @@ def _with_default_stance(compiled: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def _as_a_mode_gets_them(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """In eager code a loss function passes on each optional argument by name. The compiler leaves them as written."""
+    """A logged call's arguments in the form that the recorder gets in eager code.
+
+    There a function of `torch.nn.functional` passes each optional argument by name. The compiler leaves them as the
+    user wrote them.
+    """
     if not inspect.isfunction(function) or function.__module__ != "torch.nn.functional":
         return args, kwargs
     signature = inspect.signature(function)
@@ -247,7 +273,7 @@ def _signature(call: Call, result: Tensor) -> _Signature:
 
 
 def _remembered(tag: Tag, call: Call) -> Tag:
-    """Only what holds for any batch is kept."""
+    """A tag for a sighting, without whatever is true only of the lesson's own batch."""
     is_plain = isinstance(tag, Rows) and tag.scale is None and isinstance(tag.order, Order)
     if isinstance(tag, Node | Piece) or (isinstance(tag, Rows) and not is_plain):
         return call.opaque(Reason.HIDDEN)
@@ -255,4 +281,5 @@ def _remembered(tag: Tag, call: Call) -> Tag:
 
 
 def _as_now(tag: Tag, tape: Tape) -> Tag:
-    return tag._replace(own=tape.sizes.unknown_part) if isinstance(tag, Rows) else tag
+    """A sighting's tag, adjusted for whether this step's batch is padded."""
+    return tag._replace(real_fraction=tape.sizes.unknown_fraction) if isinstance(tag, Rows) else tag

@@ -1,4 +1,7 @@
-"""Seeing the calls of a module. A hook would do that too, but would turn its fused path off and go into its copies."""
+"""Seeing the calls of a module.
+
+A forward hook would do that too, but it would turn the module's fused path off, and be copied with the module.
+"""
 
 from collections.abc import Hashable
 from typing import Any, Protocol
@@ -13,7 +16,7 @@ _HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"
 
 
 class Listener(Protocol):
-    """If `enter` returns anything but None, one of the other two gets it when the call ends."""
+    """If `enter` returns anything but None, `leave` gets that when the call returns, or `abandon` if it raises."""
 
     def enter(self, gate: "Gate", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -23,7 +26,12 @@ class Listener(Protocol):
 
 
 class Gate:
-    """Stands in front of one module from when it is made until it is removed. The listener keeps `known` here."""
+    """Intercepts the calls of one module, from when it is made until it is removed.
+
+    Attributes:
+        known: What the listener has learnt of the module's outputs, for each kind of inputs.
+        is_needed: The module has been called outside any skipped one, so its gate must stay.
+    """
 
     def __init__(self, listener: Listener, module: nn.Module) -> None:
         self.module = module

@@ -16,7 +16,7 @@ from lightning_lockstep.losses.calls import leaves_in
 from lightning_lockstep.losses.guesses.clues import Clues
 from lightning_lockstep.losses.recording import outputs
 from lightning_lockstep.losses.recording.gates import Gate
-from lightning_lockstep.losses.recording.outputs import Kind, KnownOutput, Source
+from lightning_lockstep.losses.recording.outputs import Kind, KnownOutput, MainInput
 from lightning_lockstep.losses.recording.tape import Tape
 from lightning_lockstep.losses.remarks import Reason, Remark
 from lightning_lockstep.losses.sites import calling_site
@@ -28,14 +28,18 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _Visit:
-    """One call of a module. Under its `key`, the gate knows the outputs, or has None if the call must be recorded.
+    """One call of a module.
 
-    The rest is for a first call, which is being learnt. A call that is skipped has no `clues_before`.
+    Attributes:
+        key: Describes the inputs. `gate.known[key]` has the outputs of such a call, or None if it cannot be skipped.
+        outer: The call that this one is within. This and the fields below are only set for a first call.
+        calls_before: The tape's number of calls when it began.
+        clues_before: A copy of the step's clues when it began. It is None for a call that is skipped.
     """
 
     gate: Gate
     key: Hashable
-    source: Source
+    main_input: MainInput
     has_ended: bool = False
     outer: "_Visit | None" = None
     inner: list["_Visit"] = field(default_factory=list)
@@ -43,7 +47,7 @@ class _Visit:
     clues_before: Clues | None = None
 
     def note_use(self) -> None:
-        """The step uses a tensor from within this call. If it has ended, the module cannot be skipped."""
+        """The step uses a tensor that was made within this call. If the call has ended, it must never be skipped."""
         visit: _Visit | None = self
         while visit is not None and visit.has_ended:
             visit.gate.known[visit.key] = None
@@ -51,7 +55,10 @@ class _Visit:
 
 
 class Layers:
-    """`on_idle_call` gets a watched module that is called while no step is being recorded."""
+    """Decides at each module's gate whether its call is recorded or skipped.
+
+    `on_idle_call` is called with any watched module that runs while no step is being recorded.
+    """
 
     def __init__(self, recorder: "Recorder") -> None:
         self.on_idle_call: Callable[[nn.Module], None] | None = None
@@ -66,11 +73,12 @@ class Layers:
         self._add_gates(root).is_needed = True
 
     def watch_all(self) -> None:
-        """Before a step that may call other modules than earlier ones have."""
+        """Put the gates back on all submodules, before a step that may call other ones than earlier steps have."""
         for root in self._roots:
             self._add_gates(root)
 
     def forget_what_is_skipped(self) -> None:
+        """Have each skipped module's next call recorded again."""
         for gate in self._gates:
             gate.known = {key: None for key, known in gate.known.items() if known is None}
 
@@ -129,24 +137,25 @@ class Layers:
             recorder.listen()
 
     def abandon(self, visit: _Visit) -> None:
-        """A call that has raised teaches nothing."""
+        """The call has raised, so nothing is learnt from it."""
         if visit.clues_before is None:
             self._recorder.listen()
         elif self._recorder.tape is not None:
             self._recorder.tape.scope = visit.outer
 
     def _visit(self, tape: Tape, gate: Gate, inputs: list[Tensor]) -> _Visit | None:
-        """None if the call must simply be recorded."""
-        if not tape.sizes.own_parts and inputs and inputs[0].dim():
+        """Begin a call that is to be skipped, or recorded and learnt from. None if it is just to be recorded."""
+        if not tape.sizes.real_fractions and inputs and inputs[0].dim():
             tape.sizes.adopt(inputs[0])
         kinds: list[Any] = [gate.module.training]
-        source, are_plain = Source(), True
+        main_input = MainInput()
+        are_plain = True
         for tensor in inputs:
             tag = tape.tag_of(tensor)
             are_plain &= outputs.are_plain(tag) if isinstance(tag, Rows) else not isinstance(tag, Node)
             kinds.append((tag.axes, tag.per_sample > 0) if isinstance(tag, Rows) else type(tag))
-            source = source.or_else(tensor, tag)
-        visit = _Visit(gate, tuple(kinds) if are_plain else None, source)
+            main_input = main_input.considering(tensor, tag)
+        visit = _Visit(gate, tuple(kinds) if are_plain else None, main_input)
         if gate.known.get(visit.key) is not None:
             return visit
         if visit.key in gate.known:
@@ -168,7 +177,7 @@ class Layers:
         known = visit.gate.known.get(visit.key)
         if known is None or [each.dims for each in known] != [*map(Tensor.dim, results)]:
             tape.is_surprised |= known is not None
-            tags = [outputs.by_size(result, visit.source, tape.sizes) for result in results]
+            tags = [outputs.by_size(result, visit.main_input, tape.sizes) for result in results]
             for result, tag in zip(results, outputs.of_attention(visit.gate.module, results, tags), strict=True):
                 tape.put(result, tag)
             return
@@ -177,10 +186,12 @@ class Layers:
             if before is Kind.UNUSED:
                 tape.put(result, Opaque(Remark(Reason.HIDDEN, calling_site().place)), scope=visit)
             else:
-                tape.put(result, outputs.like_before(before, result, visit.source, tape.sizes))
+                tape.put(result, outputs.as_learnt(before, result, visit.main_input, tape.sizes))
 
     def _learn(self, tape: Tape, visit: _Visit, results: list[Tensor]) -> None:
-        clues, before = tape.clues, visit.clues_before
+        """After a module's first call, note the tags of its outputs, and whether later calls can be skipped."""
+        clues = tape.clues
+        before = visit.clues_before
         assert before is not None
         is_hidden = tape.calls == visit.calls_before  # It ran where the recorder cannot see, as TorchScript does.
         may_skip = visit.key is not None and clues.checksum == before.checksum
@@ -188,8 +199,8 @@ class Layers:
         known = []
         for result in results:
             is_known = tape.has_tag(result) or not (is_hidden or result.requires_grad)
-            tag = tape.tag_of(result) if is_known else outputs.by_size(result, visit.source, tape.sizes)
-            is_inherited = isinstance(tag, Opaque | Piece) and tag == visit.source.tag
+            tag = tape.tag_of(result) if is_known else outputs.by_size(result, visit.main_input, tape.sizes)
+            is_inherited = isinstance(tag, Opaque | Piece) and tag == visit.main_input.tag
             is_plain = outputs.are_plain(tag) if isinstance(tag, Rows) else tag is None or isinstance(tag, Shared)
             if result.dim() and (is_inherited or is_plain):
                 known.append(KnownOutput(result.dim(), Kind.INHERITED if is_inherited else tag))
@@ -200,10 +211,10 @@ class Layers:
                 may_skip &= not result.requires_grad
         visit.gate.known[visit.key] = known if may_skip else None
         visit.has_ended = True
-        visit.source = Source()
+        visit.main_input = MainInput()
         visit.clues_before = None
         if may_skip and all(each.tag is not Kind.UNUSED for each in known):
-            # Later steps will not see what it did, so this one must not go by that either.
+            # Later steps will skip the module and miss its clues. This step drops them too, so that all guess alike.
             clues.read = before.read
             clues.reduced = before.reduced
             clues.escapes = before.escapes

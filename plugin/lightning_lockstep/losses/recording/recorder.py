@@ -22,9 +22,10 @@ from lightning_lockstep.losses.tags import Shared, Tag
 
 
 class Recorder(TorchFunctionMode):
-    """It listens from `start` to `stop`, except while it is paused. The step's tags can be read until `release`.
+    """Passes the step's calls to a `Tape` from `start` to `stop`, except while it is paused.
 
-    A record `is_provisional` if no loss depends on it, so that the next training forward may begin another.
+    The step's tags can be read until `release`. A recording `is_provisional` if it serves only reported values and no
+    loss, so that the next training forward may replace it with a new one.
     """
 
     def __init__(self, ranks: int, is_enabled: bool, has_all_reduced: Callable[[], bool]) -> None:
@@ -61,7 +62,7 @@ class Recorder(TorchFunctionMode):
             self.layers.watch(module)
 
     def start(self, kind: Hashable, batches: Iterable[tuple[Any, BatchPlan]]) -> None:
-        """Steps of one `kind` run the same code."""
+        """Begin recording a step on these batches. Steps of one `kind` run the same code."""
         if not self.is_enabled:
             return
         self.release()
@@ -90,7 +91,7 @@ class Recorder(TorchFunctionMode):
             self.layers.end_step()
 
     def go_on_provisionally(self) -> None:
-        """Follow the values that the user's loop only reports, also after `stop`."""
+        """Keep recording, even after `stop`, for the values that the user's loop gives to its metrics."""
         if self.tape is not None:
             self.pause()
             self.is_recording = True
@@ -127,12 +128,12 @@ class Recorder(TorchFunctionMode):
         return result
 
     def paused(self) -> AbstractContextManager[None]:
-        """Around Lockstep's own work within a step."""
+        """Wrap Lockstep's own work within a step, which must not be recorded."""
         return _Paused(self)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Around the user's code, where Lockstep's own calls back to it."""
+        """Wrap the user's code when Lockstep calls back to it while `paused`."""
         is_resumed = self.is_recording and not _remove(self)
         self.listen()
         try:
@@ -142,11 +143,11 @@ class Recorder(TorchFunctionMode):
                 self.pause()
 
     def pause(self) -> bool:
-        """Returns whether it was listening. Torch's fused paths are off for as long as any mode is."""
+        """Leave torch's stack of modes, since any mode turns fused paths off. Returns whether it was listening."""
         return _remove(self)
 
     def listen(self) -> None:
-        """It goes beneath the user's own modes, since those expect to be on top when they end."""
+        """Enter torch's stack of modes, beneath the user's own, since those expect to be on top when they end."""
         if not self.is_recording:
             return
         above = []
@@ -169,6 +170,7 @@ class _Paused:
 
 
 def _remove(recorder: Recorder) -> bool:
+    """Take the recorder out of torch's stack of modes, wherever it is. Returns whether it was there."""
     modes = [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
     if recorder not in modes:
         return False

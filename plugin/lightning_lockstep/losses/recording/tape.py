@@ -28,7 +28,7 @@ _CHANGING_SHAPE = {*RESHAPES, "t", "transpose"}
 
 
 class Scope(Protocol):
-    """Where a tensor was made."""
+    """The call of a module in which a tensor was made. It is told when the step uses that tensor."""
 
     def note_use(self) -> None: ...
 
@@ -36,19 +36,21 @@ class Scope(Protocol):
 class _Entry(NamedTuple):
     reference: Callable[[], Tensor | None]
     tag: Tag
-    state: object  # of a node's tensor, which could be changed through a view
+    state: object  # for a node, the `_state_of` its tensor, which shows if that was later changed through a view
     scope: Scope | None
 
 
 class Tape:
-    """It holds none of the step's tensors, but copies of those in a tail for as long as the step has theirs.
+    """Maps the step's tensors to their tags.
+
+    It keeps none of those tensors alive. A node has a copy of its tensor, which is dropped when the step drops its own.
 
     Attributes:
-        scope: It is kept with each new tag, and is told when that tag is read.
-        on_call: It gets each call with its first result and that result's tag, and may return another tag.
-        calls: How many have been followed.
-        is_surprised: The step has used a tensor that was computed out of sight.
-        has_compiled_code: Such tensors are to be expected.
+        scope: The module call that is running. It is stored with each new tag.
+        on_call: Gets each call with its first result and that result's tag, and returns the tag to use.
+        calls: How many calls have been followed.
+        is_surprised: The step has used a tensor whose computation was not recorded.
+        has_compiled_code: Compiled code has run, so such tensors are to be expected.
         differentiated: The tag of the last tensor on which the step itself has called `backward`.
     """
 
@@ -88,7 +90,7 @@ class Tape:
         return entry is not None and entry.reference() is tensor
 
     def known_tag(self, tensor: Tensor) -> Tag:
-        """As `tag_of`, without a guess."""
+        """Like `tag_of`, but None for a tensor that has no tag, where that would guess one."""
         return self.tag_of(tensor) if self.has_tag(tensor) else None
 
     def tag_of(self, tensor: Tensor) -> Tag:
@@ -102,21 +104,22 @@ class Tape:
             return node
         is_intact = entry.state == _state_of(tensor)
         if tensor.grad_fn is not None and not node.value.requires_grad and isinstance(node, Reduction):
-            # A custom autograd function has returned it. Its backward could not be replayed, but a leaf needs none.
+            # The reduction ran inside a custom autograd function, which has since given it a graph. Such a backward
+            # cannot be replayed, but a leaf's never is, so the node can simply take the new tensor.
             node.value = tensor.clone()
             self.put(tensor, node, entry.scope)
             return node
         return node if is_intact else Opaque(Remark(Reason.HIDDEN, calling_site().place))
 
     def value_of(self, tensor: Tensor) -> Tag:
-        """The tag of a tensor that is used as a whole, such as a loss. A loop's sum has become a reduction by then."""
+        """The tag of a tensor that is used as a finished value, such as a loss. A loop's sum becomes a reduction."""
         tag = self.tag_of(tensor)
         if isinstance(tag, Piece) and isinstance(tag := as_whole(tensor, tag, self.clues), Node):
             self.put(tensor, tag)
         return tag
 
     def _guess(self, tensor: Tensor) -> Tag:
-        """For a tensor that was made before the step, or out of its sight."""
+        """The tag for a tensor that was made before the step, or where the recorder could not see."""
         if isinstance(tensor, nn.Parameter):
             return Shared.CONSTANT
         if tensor.is_nested:
@@ -131,8 +134,9 @@ class Tape:
             if rows is not None and not self._is_buffer(tensor):
                 self.clues.note_rows_from_numpy(tensor)
                 return rows
-        # The value of a number on a device cannot be read, but a buffer's is known to be no count.
-        return Shared.CONSTANT if not (tensor.is_cpu or tensor.dim()) and self._is_buffer(tensor) else None
+        # A scalar on a device cannot be read to see whether it is a count, but a buffer is known not to be one.
+        is_scalar_on_device = not tensor.is_cpu and tensor.dim() == 0
+        return Shared.CONSTANT if is_scalar_on_device and self._is_buffer(tensor) else None
 
     # Calls
 
@@ -179,6 +183,7 @@ class Tape:
         return Call(function, name, writes, args, kwargs, tensors, [*map(tag_of, tensors)])
 
     def follow(self, call: Call, results: Any) -> None:
+        """Tag the results of a call that has been made."""
         self.calls += 1
         for position, result in enumerate([results] if isinstance(results, Tensor) else results):
             if not isinstance(result, Tensor):
@@ -200,7 +205,7 @@ class Tape:
         return call.opaque(Reason.HIDDEN)
 
     def _keep_target(self, call: Call, target: Tensor) -> None:
-        """The rules look at a call afterwards, so give them its first argument as it was."""
+        """Before a call in place, keep its first argument as it is now, since the rules look at the call afterwards."""
         tag = call.tags[0]
         if call.name == "__setitem__" and isinstance(tag, Opaque) and getattr(call.args[2], "_base", None) is target:
             # `terms[0] *= gain` has changed the target through a view, and now writes that view back.
@@ -223,17 +228,20 @@ class Tape:
             self.put(base, self.sizes.rows_by_size(base, comes_from_model=True))
 
     def _note_collective(self, call: Call) -> None:
-        """Its first argument has what the other ranks have sent."""
+        """Tag the first argument of a call to torch.distributed, which now holds what the other ranks have sent."""
         self.clues.has_communicated = True
         before = call.tags[0] if call.tags else None
         is_average = call.kwargs.get("op") == torch.distributed.ReduceOp.AVG or before is Shared.AVERAGED
         is_average |= isinstance(before, Operation) and getattr(before.inputs[-1], "is_world_size", False)
-        for tensor in leaves_in(call.args[:1]) if call.name not in ("send", "isend") else ():
-            # Autograd does not see a collective in place, so a loss that is reduced to be shown keeps its gradient.
+        if call.name in ("send", "isend"):
+            return
+        for tensor in leaves_in(call.args[:1]):
+            # Autograd does not see a collective in place. A loss that is all-reduced only to be shown still has its own
+            # gradient, so it keeps its tag.
             if isinstance(tensor, Tensor) and not (tensor.grad_fn is not None and isinstance(before, Node)):
                 self.put(tensor, Shared.AVERAGED if is_average else Shared.SENT)
 
 
 def _state_of(tensor: Tensor) -> object:
-    """It changes if the tensor does, as far as autograd is concerned."""
+    """Something that changes whenever the tensor is changed in place, as far as autograd can see."""
     return tensor.grad_fn or (None if tensor.is_inference() else tensor._version)

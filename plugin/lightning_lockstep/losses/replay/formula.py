@@ -25,6 +25,8 @@ from lightning_lockstep.losses.tags import (
 
 
 class Leaf(NamedTuple):
+    """Describes an input of a term, without its value. `place` and `column` are its `Site`'s."""
+
     join: Join
     place: str = ""
     shape: tuple[int, ...] = ()
@@ -32,8 +34,8 @@ class Leaf(NamedTuple):
     column: tuple[int | None, ...] = ()
 
 
-class Step(NamedTuple):
-    """One operation. Its arguments are `_frozen`."""
+class Instruction(NamedTuple):
+    """One operation of a term. Its arguments are `_frozen`, and refer to leaves and earlier results by index."""
 
     function: functions.Name
     args: tuple[Any, ...]
@@ -41,10 +43,14 @@ class Step(NamedTuple):
 
 
 class Term(NamedTuple):
-    """It holds no number that may change from step to step. `repeat` tells equal terms of one value apart."""
+    """A summand of a value, as a small program. Its value is its last instruction's, or else its only leaf's.
+
+    It holds no number that may change from step to step, so it is equal on all ranks and can name a record's field.
+    `repeat` tells equal terms of one value apart.
+    """
 
     leaves: tuple[Leaf, ...]
-    steps: tuple[Step, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
     repeat: int = 0
 
     @property
@@ -52,12 +58,12 @@ class Term(NamedTuple):
         return next((leaf.place for leaf in self.leaves if leaf.place), "")
 
     def replay(self, leaves: Sequence[Any], detached: Collection[int] = ()) -> Tensor:
-        """The term's value for these leaves. No gradient passes through the steps that are `detached`."""
+        """The term's value for these leaves. No gradient passes through the instructions that are `detached`."""
         results = [*leaves]
-        for number, step in enumerate(self.steps):
-            function = functions.named(step.function)
-            args = [*_thawed(step.args, results)]
-            kwargs = {name: _thawed(value, results) for name, value in step.kwargs} if step.kwargs else {}
+        for number, instruction in enumerate(self.instructions):
+            function = functions.named(instruction.function)
+            args = [*_thawed(instruction.args, results)]
+            kwargs = {name: _thawed(value, results) for name, value in instruction.kwargs} if instruction.kwargs else {}
             _, writes = name_of(function)
             if writes:
                 args[0] = args[0].clone()
@@ -68,7 +74,7 @@ class Term(NamedTuple):
 
 
 class OwnTerm(NamedTuple):
-    """A term on this rank, with the nodes of its leaves and so with their autograd graphs."""
+    """A term as this rank has computed it. `leaves` are nodes, which have this rank's values and autograd graphs."""
 
     term: Term
     coefficient: float
@@ -81,23 +87,27 @@ class OwnTerm(NamedTuple):
         return any(leaf.join in (Join.COUNT, Join.INVERSE) for leaf in self.leaves)
 
     def is_mean_over(self, samples: int) -> bool:
-        """As far as this rank can tell without waiting for a device."""
-        first, last = self.leaves[0], self.leaves[-1]
-        if not self.term.steps:
+        """Whether it is a mean over so many samples, as far as this rank can tell without waiting for a device."""
+        first = self.leaves[0]
+        last = self.leaves[-1]
+        if not self.term.instructions:
             count = getattr(first, "count", 0)
             return not first.holds_sum and (isinstance(count, Tensor) or count % samples == 0)
-        is_quotient = [step.function[1] for step in self.term.steps] == ["div"]
+        is_quotient = [instruction.function[1] for instruction in self.term.instructions] == ["div"]
         return is_quotient and isinstance(last, Number) and last.evidence.looks_like_count > 0
 
 
 @dataclass
 class Formula:
-    """A value is the sum of its `terms` and of its `rest`, whose parts count by samples and have a coefficient each."""
+    """A value as a sum of `terms`, which can be replayed, and of a `rest`, which counts by samples.
+
+    Each entry of `rest` is a coefficient and a value.
+    """
 
     terms: list[OwnTerm] = field(default_factory=list)
     rest: list[tuple[float, Any]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
-    has_world_size: bool = False  # as a factor
+    has_world_size: bool = False  # Some summand is multiplied or divided by the world size.
 
     def add_term(self, coefficient: float, root: Node) -> None:
         own = _own_term(coefficient, root)
@@ -113,7 +123,7 @@ class Formula:
 
 
 def formula_of(value: Tensor | float, tag: Tag) -> Formula:
-    """Take a value of one element apart. With a tag that says nothing of the batch it is all rest."""
+    """Take a value of one element apart. If its tag says nothing about the batch, all of it goes to the `rest`."""
     formula = Formula()
     if isinstance(tag, Opaque | Piece):
         opaque = tag if isinstance(tag, Opaque) else Opaque(Remark(Reason.HIDDEN, ""))
@@ -132,13 +142,17 @@ def formula_of(value: Tensor | float, tag: Tag) -> Formula:
         else:
             formula.note(node)
             formula.rest.append((coefficient, node.value))
-    if penalties:  # As a term they count once even if only some ranks have them.
+    # These depend on no sample, as weight decay does. As a term they count once, even if only some ranks have them.
+    if penalties:
         formula.add_term(1.0, Constant(value=sum(penalties[1:], penalties[0]), join=Join.MEAN))
     return formula
 
 
 def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
-    """A summand with a literal factor of 0, which only keeps parameters in the graph, goes to the rest."""
+    """Open up the tail's outer additions and constant factors. Returns each summand with its coefficient.
+
+    A summand with a literal factor of 0 only keeps parameters in the graph, and goes to the formula's `rest`.
+    """
     found = []
     pending = [(1.0, root)]
     while pending:
@@ -146,7 +160,9 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
         if not (isinstance(node, Operation) and _may_be_opened(node)):
             found.append((coefficient, node))
             continue
-        name, first, last = node.function[1], node.inputs[0], node.inputs[-1]
+        name = node.function[1]
+        first = node.inputs[0]
+        last = node.inputs[-1]
         is_by_number = isinstance(last, Number) and last.join is Join.NUMBER
         if name in ("add", "sub", "__rsub__"):
             pending.append((-coefficient if name == "sub" else coefficient, last))
@@ -165,7 +181,7 @@ def _summands(root: Node, formula: Formula) -> list[tuple[float, Node]]:
 
 
 def _may_be_opened(node: Operation) -> bool:
-    """It must have no further arguments, and must not have cut the gradient, as one under `no_grad` has."""
+    """Whether `_summands` may look inside. It must have no options, and not have cut the gradient by `no_grad`."""
     if node.kwargs or len(node.args) != len(node.inputs) or len(node.inputs) > 2:
         return False
     return node.value.requires_grad or not any(getattr(each.value, "requires_grad", False) for each in node.inputs)
@@ -178,12 +194,12 @@ def _own_term(coefficient: float, root: Node) -> OwnTerm:
     operations = [node for node in nodes if isinstance(node, Operation)]
     leaves = [node for node in nodes if not isinstance(node, Operation)]
     places = {node: place for place, node in enumerate([*leaves, *operations])}
-    steps = []
+    instructions = []
     for each in operations:
         kwargs = tuple((name, _frozen(value, places)) for name, value in each.kwargs.items()) if each.kwargs else ()
-        steps.append(Step(each.function, _frozen(each.args, places), kwargs))
+        instructions.append(Instruction(each.function, _frozen(each.args, places), kwargs))
     detached = {at for at, each in enumerate(operations) if each.value is not None and not each.value.requires_grad}
-    return OwnTerm(Term(tuple(map(_leaf_of, leaves)), tuple(steps)), coefficient, root.value, leaves, detached)
+    return OwnTerm(Term(tuple(map(_leaf_of, leaves)), tuple(instructions)), coefficient, root.value, leaves, detached)
 
 
 def _leaf_of(node: Any) -> Leaf:
@@ -194,7 +210,7 @@ def _leaf_of(node: Any) -> Leaf:
 
 
 def _frozen(value: Any, places: dict[Node, int]) -> Any:
-    """An argument that can be hashed. Whatever was a node or a container is a tuple that starts with its kind."""
+    """An argument in a form that can be hashed. A node or a container becomes a tuple that starts with its kind."""
     if isinstance(value, Node):
         return "node", places[value]
     if isinstance(value, slice):
@@ -205,6 +221,7 @@ def _frozen(value: Any, places: dict[Node, int]) -> Any:
 
 
 def _thawed(value: Any, results: list[Any]) -> Any:
+    """Undo `_frozen`, with the value in `results` in the place of each node."""
     if not isinstance(value, tuple):
         return value
     kind, *items = value

@@ -1,4 +1,4 @@
-"""One process's value, from the ranks' numbers in a record. A rank needs no value of its own for this."""
+"""Computing one process's value from the ranks' numbers in a record. Even a rank that sent none can do so."""
 
 from collections.abc import Hashable, Sequence
 from math import nan
@@ -18,31 +18,35 @@ from lightning_lockstep.losses.replay.pairs import as_number, sum_and_weight, to
 from lightning_lockstep.losses.replay.values import MAY_COUNT, SLOT_SIZE, STACKED, Slot, TermHead, TermName
 from lightning_lockstep.losses.tags import Evidence, Join
 
-_TOLERANCE = 1e-9  # of the variance of numbers that are equal, relative to their square
+_TOLERANCE = 1e-9  # The ranks' numbers count as equal if their variance is below this times their square.
 _OVER_RANKS: dict[Join, Any] = {Join.MAX: torch.amax, Join.MIN: torch.amin, Join.LOGSUMEXP: torch.logsumexp}
 
 
 class JoinedLeaf(NamedTuple):
-    """`divisor` is a mean's total count, or the number of ranks that share a maximum."""
+    """A leaf's value over all ranks. `divisor` is a mean's total count, or how many ranks share a maximum."""
 
     value: Any
     divisor: Scalar = 1.0
 
 
 class JoinedTerm(NamedTuple):
-    """`value` has the coefficient in it, and `divisor` is the weight of the ranks that have the term.
+    """A term's value over all ranks, times its coefficient.
 
-    `given` has the leaves as the term's steps take them, if it has any.
+    `replay_inputs` are the leaves in the form that `Term.replay` takes, and are empty for a term without instructions.
+    `divisor` is the total weight of the ranks that have the term.
     """
 
     value: Scalar
     leaves: list[JoinedLeaf]
-    given: list[Any]
+    replay_inputs: list[Any]
     divisor: Scalar
 
 
 class GlobalValue(NamedTuple):
-    """`divisor` is the ranks' total `weight`, or 1 where that is 0. Any term that is not `exact` counts by weight."""
+    """One process's value. `exact` has the terms that were replayed, and any other has counted by samples.
+
+    `divisor` is the ranks' total `weight`, or 1 where that is 0.
+    """
 
     value: Scalar
     weight: Scalar
@@ -52,7 +56,7 @@ class GlobalValue(NamedTuple):
 
 
 class _SentSlot(NamedTuple):
-    """`same` is None if the ranks have given different numbers."""
+    """The ranks' sum of a `Slot`. `same` is the number that all of them gave, or None if they gave different ones."""
 
     total: Total
     same: float | None
@@ -68,7 +72,8 @@ class _SentTerm:
         self.ranks = 0
         for part in parts[name]:
             self.ranks += part.ranks
-        numbers, start = summed(parts, name), len(TermHead._fields)
+        numbers = summed(parts, name)
+        start = len(TermHead._fields)
         head = TermHead(*numbers[:start])
         self.is_void = head.is_void == self.ranks
         self.is_per_sample = head.is_per_sample > 0
@@ -77,7 +82,8 @@ class _SentTerm:
             self.slots.append(self._read(place, numbers[first : first + SLOT_SIZE]))
 
     def _read(self, place: int, numbers: list[float]) -> _SentSlot:
-        name, size = self.name, len(Slot._fields)
+        name = self.name
+        size = len(Slot._fields)
         weighted_value, weight, same, squares = Slot(*numbers[:size])
         total = Total(weighted_value, weight, weight or 1.0, weighted_value / (weight or 1.0), weight == 0)
         if found := self.parts.get(TermName(name.owner, name.term, place)):
@@ -94,10 +100,11 @@ class Joiner:
         self._verdicts = Verdicts()
 
     def join(self, name: Hashable, rests: Sequence[Part], parts: Parts) -> GlobalValue:
-        """`rests` are the parts of that name whose fields have a `RestSpec`."""
+        """Join the value of this `name`. `rests` are the parts of that name, one from each `LocalValue.fields`."""
         rest = total_of(rests)
         remarks: list[Remark] = []
-        ranks = most_terms = 0
+        ranks = 0
+        most_terms = 0
         for part in rests:
             spec: Any = part.field.spec
             remarks += spec.remarks
@@ -112,12 +119,15 @@ class Joiner:
                 if sent.ranks == ranks or not sent.is_void:
                     terms.append(sent)
 
-        value, exact = rest.mean, {}
+        value = rest.mean
+        exact = {}
         for sent in terms:
             joined = None
             if sent.ranks < ranks:
                 remarks.append(Remark(Reason.MISSING, sent.name.term.place))
-            # Where no rank has all terms they are alternatives, and each must not count as if it were the whole.
+            # A term that only some ranks have is still replayed, unless it is a mean over all samples, or no rank has
+            # all the terms. Then the terms are alternatives, as in the branches of an `if`, and each counts by its
+            # ranks' samples.
             if sent.ranks == ranks or not (sent.is_per_sample or most_terms < len(terms)):
                 joined = self._term(sent, remarks)
             if joined is not None:
@@ -126,8 +136,8 @@ class Joiner:
             value = its_value if isinstance(value, float) and value == 0 else value + its_value
         return GlobalValue(value, rest.weight, rest.divisor, exact, remarks)
 
-    def _as_given(self, leaf: Leaf, value: Any) -> Any:
-        """A joined leaf as its term takes it."""
+    def _as_replay_input(self, leaf: Leaf, value: Any) -> Any:
+        """A joined leaf with the type, shape and device that its term's instructions expect."""
         if leaf.join in (Join.NUMBER, Join.FLOOR, *MAY_COUNT):
             return value
         if isinstance(value, float):
@@ -141,7 +151,7 @@ class Joiner:
         return value if value.shape == leaf.shape else value.reshape(leaf.shape)
 
     def _term(self, sent: _SentTerm, remarks: list[Remark]) -> JoinedTerm | None:
-        """None if it must count by samples."""
+        """Join a term's leaves and replay it. None if that cannot be done, and it must count by samples."""
         term = sent.name.term
         if (coefficient := sent.slots[0].same) is None:
             remarks.append(Remark(Reason.DIFFERS, term.place))
@@ -152,27 +162,33 @@ class Joiner:
                 return None
             leaves.append(leaf)
 
-        value, given = leaves[0].value, []
-        if term.steps:
-            given = [self._as_given(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)]
+        value = leaves[0].value
+        replay_inputs = []
+        if term.instructions:
+            replay_inputs = [
+                self._as_replay_input(leaf, joined.value) for leaf, joined in zip(term.leaves, leaves, strict=True)
+            ]
             try:
-                value = term.replay(given)
-            except (RuntimeError, TypeError, IndexError, ValueError):  # All ranks have these numbers, and fail alike.
+                value = term.replay(replay_inputs)
+            # All ranks have these numbers, so all fail alike.
+            except (RuntimeError, TypeError, IndexError, ValueError):
                 remarks.append(Remark(Reason.HIDDEN, term.place))
                 return None
         value = as_number(value, self.device.type != "cpu")
         return JoinedTerm(
-            value if coefficient == 1 else value * coefficient, leaves, given, sent.slots[0].total.divisor
+            value if coefficient == 1 else value * coefficient, leaves, replay_inputs, sent.slots[0].total.divisor
         )
 
     def _leaf(self, sent: _SentTerm, slot: int, remarks: list[Remark]) -> JoinedLeaf | None:
-        term, (total, same, evidence) = sent.name.term, sent.slots[slot]
+        """Join the leaf in this slot. None if the ranks disagree on it in a way that rules out a replay."""
+        term = sent.name.term
+        (total, same, evidence) = sent.slots[slot]
         leaf = term.leaves[slot - 1]
         if leaf.join in MAY_COUNT:
             is_count, doubt = self._verdicts.decide((term, slot), sent.ranks, same, evidence)
             if doubt is not None:
                 remarks.append(Remark(doubt, leaf.place))
-            if is_count and evidence.units:  # With no units at all, each rank's number is a floor.
+            if is_count and evidence.units:  # If the count is 0 on all ranks, the number is a floor like `max(n, 1)`.
                 return JoinedLeaf(evidence.units if leaf.join is Join.COUNT else 1 / evidence.units)
         if same is None:
             remarks.append(Remark(Reason.DIFFERS, leaf.place or term.place))
@@ -191,6 +207,6 @@ class Joiner:
 
     def _extreme(self, leaf: Leaf, by_rank: list[Part]) -> JoinedLeaf:
         as_float = leaf._replace(dtype=torch.float64)
-        stack = torch.stack([self._as_given(as_float, sum_and_weight(part)[0]) for part in by_rank])
+        stack = torch.stack([self._as_replay_input(as_float, sum_and_weight(part)[0]) for part in by_rank])
         joined = _OVER_RANKS[leaf.join](stack, 0)
         return JoinedLeaf(joined, (stack == joined).sum(0))

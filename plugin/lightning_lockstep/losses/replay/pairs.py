@@ -1,4 +1,4 @@
-"""Weighted numbers in a record. They travel on the host, or on the accelerator if that is where they are."""
+"""Pairs of a value and its weight in a record. They travel on the host, or on the accelerator if they are there."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def as_number(value: torch.Tensor | float, stays_on_device: bool) -> Scalar:
 
 
 def as_numbers(value: torch.Tensor, stays_on_device: bool) -> Any:
-    """As `as_number`, for a tensor of any size. Several elements come in one dimension."""
+    """Like `as_number`, for a tensor of any size. Several elements are returned as a flat array or tensor."""
     if value.numel() == 1:
         return as_number(value, stays_on_device)
     flat = value.detach().flatten()
@@ -28,7 +28,7 @@ def as_numbers(value: torch.Tensor, stays_on_device: bool) -> Any:
 
 
 def pair_field(name: Hashable, spec: Hashable, value: Any, weight: Scalar, per_rank: bool = False) -> dict[Field, Any]:
-    """`value` is from `as_numbers`. With a weight of 0 it does not count, even if it is NaN."""
+    """The field for a `value` from `as_numbers` and its weight. With a weight of 0 it does not count, even if NaN."""
     if isinstance(weight, torch.Tensor) and not isinstance(value, torch.Tensor):
         value = torch.full_like(weight, value, dtype=torch.float64)
     if isinstance(value, torch.Tensor):

@@ -1,7 +1,9 @@
-"""The tensor that a rank differentiates. Its value is one process's loss, and its gradient this rank's share of it.
+"""A rank's *share*: the tensor that it differentiates in the place of its loss.
 
-The shares average to 1 and the buckets take the mean, so a gradient that a layer injects is averaged too. A share
-cannot go on the buckets, since sync BatchNorm and `gather` send gradients between ranks within backward.
+Its value is one process's loss. Its gradient is the world size times what this rank's samples add to one process's
+gradient, so the mean that the buckets take is one process's. A gradient that a layer injects is then averaged, as under
+ddp. The weighting cannot be left to the buckets, since sync BatchNorm and `gather` send gradients between ranks during
+backward.
 """
 
 from typing import Any
@@ -16,7 +18,10 @@ from lightning_lockstep.losses.tags import FOR_DDP, Join, Node, Number, Reductio
 
 
 class _Substitute(torch.autograd.Function):
-    """It has the value of `whole`, and sends its gradient on to each of `own`, times a factor. Those may be NaN."""
+    """Has the value of `whole`, and passes its gradient on to each of `own`, times a factor.
+
+    The values of `own` are never read, so it does no harm if they are NaN.
+    """
 
     @staticmethod
     def forward(context: Any, whole: Tensor, factors: list[Scalar], *own: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ class _Substitute(torch.autograd.Function):
 
 
 def scaled(loss: Tensor, whole: Tensor, factor: Scalar) -> Tensor:
-    """For a loss that counts by its weight. `whole` has the value of the result."""
+    """A tensor with the value of `whole`, and the gradient of `loss` times `factor`."""
     return _Substitute.apply(whole, [factor], loss) if loss.numel() == 1 else loss * factor
 
 
@@ -47,7 +52,7 @@ def share_of(formula: Formula, whole: Tensor, joined: GlobalValue, weight: Scala
             continue
         if (term := joined.exact.get(own.term)) is None:
             by_samples.append((own.coefficient, own.value))
-        elif own.term.steps:
+        elif own.term.instructions:
             parts.append((_replayed(own, term, weight, ranks), own.coefficient))
         else:
             parts.append((own.value, _factor(own.leaves[0], term.leaves[0], term, weight, ranks * own.coefficient)))
@@ -59,18 +64,20 @@ def share_of(formula: Formula, whole: Tensor, joined: GlobalValue, weight: Scala
 
 
 def _replayed(own: OwnTerm, term: JoinedTerm, weight: Scalar, ranks: float) -> Tensor:
-    given = []
-    for node, joined, value in zip(own.leaves, term.leaves, term.given, strict=True):
-        if node.join is Join.CONSTANT and not node.value.is_cpu:  # Nothing has shown that the ranks' are equal there.
+    """Run a term again on the joined leaves, each of which passes its gradient on to this rank's own leaf."""
+    replay_inputs = []
+    for node, joined, value in zip(own.leaves, term.leaves, term.replay_inputs, strict=True):
+        # Constants on a device were not compared across the ranks, so this rank uses its own.
+        if node.join is Join.CONSTANT and not node.value.is_cpu:
             value = node.value.detach().to(value.dtype)
         if not isinstance(node, Number) and node.value.requires_grad:
             value = _Substitute.apply(value, [_factor(node, joined, term, weight, ranks)], node.value.to(value.device))
-        given.append(value)
-    return own.term.replay(given, own.detached)
+        replay_inputs.append(value)
+    return own.term.replay(replay_inputs, own.detached)
 
 
 def _factor(node: Node, joined: JoinedLeaf, term: JoinedTerm, weight: Scalar, ranks: float) -> Scalar:
-    """The derivative of a joined leaf by this rank's own, times `ranks`."""
+    """The derivative of a joined leaf with respect to this rank's own, times `ranks`."""
     if not isinstance(node, Reduction):
         return ranks / joined.divisor if node.opaque == FOR_DDP else weight * ranks / term.divisor
     if node.join is Join.LOGSUMEXP:

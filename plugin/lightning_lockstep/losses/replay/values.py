@@ -1,7 +1,7 @@
 """A value on one rank, or on one part of a batch, as the numbers that stand for it in a record.
 
-The part that counts by samples is one pair of a value and a weight. Each term has a field of its own on the host, with
-a `TermHead` and then a `Slot` for its own value and one for each leaf.
+Whatever counts by samples is the value's *rest*, and is sent as one pair of a value and a weight. Each term has a field
+of its own on the host. That holds a `TermHead`, then a `Slot` for the term's own value, and then one for each leaf.
 """
 
 from collections.abc import Hashable, Sequence
@@ -23,7 +23,11 @@ MAY_COUNT = (Join.COUNT, Join.INVERSE)
 
 
 class RestSpec(NamedTuple):
-    """What travels with the part of a value that counts by samples. `label` is the caller's."""
+    """What travels with the rest of a value.
+
+    `label` is for the caller's own use, `part` numbers the parts of a split batch, and `terms` counts the value's
+    terms.
+    """
 
     label: Hashable
     part: int
@@ -32,7 +36,7 @@ class RestSpec(NamedTuple):
 
 
 class TermName(NamedTuple):
-    """Names a term's field, or with a `slot` that of one of its pairs."""
+    """Names a term's field. With a `slot`, it names the separate field that this slot's value travels in."""
 
     owner: Hashable
     term: Term
@@ -45,10 +49,13 @@ class TermHead(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A value that is a vector, is on a device or cannot be added up has a field of its own, and a weight of 0 here.
+    """One value of a term in a record, which is followed there by the fields of an `Evidence`.
 
-    `same` must be equal on all ranks, which the sums of it and of its square show. In the first slot that is the term's
-    coefficient. The fields of a count's `Evidence` come last.
+    A value that is a vector, is on a device or cannot be added up travels in a separate field, and has a weight of 0
+    here.
+
+    `same` is a number that must be equal on all ranks, which the sums of it and of its square show. It is the term's
+    coefficient in the first slot, and a constant's value or a reduction's checksum in the others.
     """
 
     weighted_value: float
@@ -61,7 +68,7 @@ SLOT_SIZE = len(Slot._fields) + len(Evidence._fields)
 
 
 class _OwnSlot(NamedTuple):
-    """A `weight` of None stands for the rank's."""
+    """A slot before it is packed. A `weight` of None stands for the rank's own, which is `LocalValue.weight`."""
 
     value: Any
     weight: Scalar | None
@@ -76,7 +83,7 @@ class _TermNumbers(NamedTuple):
 
 
 class LocalValue(NamedTuple):
-    """It holds no graph. Whatever is not in `terms` is in `rest`, which counts by `weight`."""
+    """One rank's value as numbers, with no graph. What is not in `terms` is in `rest`, and counts by `weight`."""
 
     value: Scalar
     weight: Scalar
@@ -90,14 +97,16 @@ class LocalValue(NamedTuple):
 
     @classmethod
     def of(cls, value: Scalar, weight: Scalar, formula: Formula, stays_on_device: bool) -> "LocalValue":
-        rest: Scalar = 0.0 if formula.terms else value
-        for coefficient, part in formula.rest if formula.terms else ():
-            rest = rest + coefficient * as_number(part, stays_on_device)
+        rest = value
+        if formula.terms:
+            rest = 0.0
+            for coefficient, part in formula.rest:
+                rest = rest + coefficient * as_number(part, stays_on_device)
         terms = [_numbers_of(own, stays_on_device) for own in formula.terms]
         return cls(value, weight, rest, terms, tuple(formula.remarks))
 
     def fields(self, name: Hashable, label: Hashable = None, part: int = 0) -> dict[Field, Any]:
-        """For a record. The parts of a batch that one rank has run in turn join as ranks do, so each has its number."""
+        """The value's fields for a record. The parts of a split batch are joined as ranks are, so each has a number."""
         fields = pair_field(name, RestSpec(label, part, len(self.terms), self.remarks), self.rest, self.weight)
         for term, head, slots in self.terms:
             numbers = [*head]
@@ -113,7 +122,7 @@ class LocalValue(NamedTuple):
 
 
 def own_mean(parts: Sequence[LocalValue]) -> Scalar:
-    """What a rank that has run its batch in parts can show as its own value, until the ranks' are joined."""
+    """The weighted mean over a split batch's parts, which a rank can show until the ranks' values are joined."""
     total: Scalar = 0.0
     for part in parts:
         if isinstance(part.weight, torch.Tensor):
@@ -124,19 +133,21 @@ def own_mean(parts: Sequence[LocalValue]) -> Scalar:
 
 
 def _numbers_of(own: OwnTerm, stays_on_device: bool) -> _TermNumbers:
-    first, value = own.leaves[0], as_number(own.value, stays_on_device)
+    first = own.leaves[0]
+    value = as_number(own.value, stays_on_device)
     slots = [_OwnSlot(value if own.coefficient == 1 else value * own.coefficient, None, same=own.coefficient)]
     is_per_sample = False
     for leaf in own.leaves:
         slots.append(_slot_of(leaf, value if leaf.value is own.value else None, stays_on_device))
         is_per_sample |= leaf.is_per_sample
-    is_void = not own.term.steps and first.holds_sum and first.is_empty
+    is_void = not own.term.instructions and first.holds_sum and first.is_empty
     return _TermNumbers(own.term, TermHead(is_void, is_per_sample), slots)
 
 
 def _slot_of(leaf: Any, known: Scalar | None, stays_on_device: bool) -> _OwnSlot:
+    """`known` is the leaf's value as a number, if the caller has read that already."""
     if isinstance(leaf, Number):
-        if leaf.join is Join.FLOOR:  # Only the ranks that have used one know it.
+        if leaf.join is Join.FLOOR:  # Only the ranks that have used the floor know its value.
             return _OwnSlot(float(leaf.value), float(leaf.value > 0))
         return _OwnSlot(float(leaf.value), 1.0, leaf.value, leaf.evidence)
     numbers = as_numbers(leaf.value, stays_on_device) if known is None else known

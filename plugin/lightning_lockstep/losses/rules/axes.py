@@ -10,28 +10,28 @@ from torch import Tensor
 from lightning_lockstep.losses.calls import RESHAPES, Call, is_pointwise
 from lightning_lockstep.losses.tags import Rows
 
-_PRIME = 10007
+_PRIME = 10007  # the number of samples in a trial, which no real axis is likely to have
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class _Blank(NamedTuple):
-    """Stands for a tensor in a trial."""
+    """Stands for a tensor in a *trial*, which repeats a call on meta tensors with another number of samples."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def axes_after(call: Call, result: Tensor, position: int | None) -> tuple[int, ...]:
-    """The axes of `result` that go by samples. There is none if the call has mixed all samples into each element.
+    """The axes of `result` that hold samples. There is none if the call has mixed all samples into each element.
 
-    `position` is the result's among several.
+    `position` is the result's index, if the call has returned several.
     """
     operands = [(tensor, tag) for tensor, tag in zip(call.tensors, call.tags, strict=True) if isinstance(tag, Rows)]
     if is_pointwise(call.name) or call.name in ("expand", "expand_as", "broadcast_tensors", "repeat"):
         return tuple(sorted({axis + result.dim() - tensor.dim() for tensor, rows in operands for axis in rows.axes}))
     if call.name in RESHAPES and call.name != "unsqueeze" and len(operands[0][1].axes) == 1:
         return _after_reshape(call, *operands[0], result.shape)
-    if call.name in _RECURRENT and position:
+    if call.name in _RECURRENT and position:  # Final states have the shape (layers, batch, features).
         return (1,)
 
     lengths = [(tensor.shape, tensor.shape[axis]) for tensor, rows in operands for axis in rows.axes]
@@ -45,13 +45,13 @@ def axes_after(call: Call, result: Tensor, position: int | None) -> tuple[int, .
 
 
 def axis_by_size(shape: torch.Size, length: int, before: int) -> int:
-    """The axis that has this length, or else the one in the place that it had `before`."""
+    """The axis that has this length. The index that it had `before` is preferred, and is used if none has it."""
     before = min(before, len(shape) - 1)
     return shape.index(length) if shape[before] != length and length in shape else before
 
 
 def _after_reshape(call: Call, tensor: Tensor, rows: Rows, shape: torch.Size) -> tuple[int, ...]:
-    """Elements keep their order, so the axis is found by the number of slices that come before it."""
+    """A reshape keeps the order of the elements, so the axis is found by the number of slices that come before it."""
     (axis,) = rows.axes
     length = tensor.shape[axis]
     if call.name == "squeeze":
@@ -81,7 +81,7 @@ def _shape_in_trial(call: Call, position: int | None) -> torch.Size | None:
 
 
 def _blank(value: Any, call: Call) -> Any:
-    """An argument that can be hashed. A list, a tuple or a slice becomes a tuple that starts with its type."""
+    """A trial's argument, in a form that can be hashed. A container becomes a tuple that starts with its type."""
     if isinstance(value, list | tuple):
         return list if isinstance(value, list) else tuple, *(_blank(each, call) for each in value)
     if isinstance(value, slice):
@@ -99,7 +99,8 @@ def _try(function: Any, args: Any, named: Any, position: int | None) -> torch.Si
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         if not isinstance(value, tuple):
             return value
-        kind, *items = value[0], *map(made, value[1:])
+        kind = value[0]
+        items = [made(each) for each in value[1:]]
         return slice(*items) if kind is slice else kind(items)
 
     try:

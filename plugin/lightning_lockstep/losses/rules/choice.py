@@ -30,13 +30,13 @@ _KEEPING_ORDER = {*CASTS, *RESHAPES, "expand", "expand_as", "__getitem__", "repe
 
 
 def tag_for(call: Call, result: Tensor, position: int | None, clues: Clues) -> Tag:
-    """`position` is the result's among several."""
+    """The tag for one result of a call. `position` is its index, if the call has returned several."""
     kinds = set()
     for tag in call.tags:
         kinds.add(Node if isinstance(tag, Node) else type(tag))
     if call.name.endswith("_like"):
         first = call.tags[0]
-        return Rows(first.axes, first.per_sample, Order.ANY, first.own) if isinstance(first, Rows) else None
+        return Rows(first.axes, first.per_sample, Order.ANY, first.real_fraction) if isinstance(first, Rows) else None
     if call.name == "grad":
         return _gradient(call, position or 0)
     if clues.has_left_torch and Node not in kinds and Piece not in kinds:
@@ -60,7 +60,7 @@ def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -
         has_statistic = isinstance(call.tags[0], Node) or isinstance(call.tag_of(call.args[-1]), Node)
         return call.opaque(Reason.RELATES) if has_statistic else indexing.written_rows(call, result, clues.sizes)
     if call.name in indexing.TALLIES and indexing.is_tally(call, result, clues.sizes):
-        return tally_of(call, result, clues.sizes.kept)
+        return tally_of(call, result, clues.sizes.real_fraction)
     may_index = call.name in indexing.NAMES and not isinstance(call.tags[0], Node)
     if may_index and (tag := indexing.follow_indexing(call, result, position, clues)) is not None:
         return tag
@@ -74,11 +74,12 @@ def _with_rows(call: Call, result: Tensor, position: int | None, clues: Clues) -
 
 
 def _with_pieces(call: Call, result: Tensor, position: int | None, clues: Clues, kinds: set[type]) -> Tag:
+    """For a call that has a `Piece` among its tensors."""
     if call.name == "__setitem__" and not isinstance(call.tags[0], Node | Piece):
         return indexing.written_rows(call, result, clues.sizes)
     operands = list(zip(call.tensors, call.tags, strict=True))
     if Rows in kinds:
-        # A whole number from one sample is a length or an index. Anything else would go to all the other samples.
+        # An integer from one sample is a length or an index. A float of one sample's would affect all the others.
         has_values = any(tensor.is_floating_point() and isinstance(tag, Piece) for tensor, tag in operands)
         if has_values and not clues.sizes.has_one_sample:
             return call.opaque(Reason.RELATES)
@@ -89,6 +90,7 @@ def _with_pieces(call: Call, result: Tensor, position: int | None, clues: Clues,
     if Node not in kinds and not pieces.ends_loop(call, result, clues):
         return pieces.follow_pieces(call, result, clues)
 
+    # The loop is over. Its sums become reductions, and the rule is chosen again.
     for place, (tensor, tag) in enumerate(operands):
         if isinstance(tag, Piece):
             whole = pieces.as_whole(tensor, tag._replace(is_sum=tag.is_sum or call.name == "div"), clues)
@@ -97,6 +99,7 @@ def _with_pieces(call: Call, result: Tensor, position: int | None, clues: Clues,
 
 
 def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
+    """For a call none of whose tensors is known to come from the batch."""
     if call.name in ("arange", "linspace"):
         counts_from_zero = len(call.args) == 1 or (len(call.args) == 2 and call.args[0] == 0)
         return Shared.POSITIONS if counts_from_zero else Shared.RAMP
@@ -107,7 +110,7 @@ def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
     ):
         return rows
     if call.name in _RANDOM and not any(call.tags):
-        return clues.sizes.rows_by_size(result)  # noise for each sample, as a GAN's generator takes it
+        return clues.sizes.rows_by_size(result)  # It may be noise for each sample, such as a GAN's generator takes.
     if call.name in ("tensor", "as_tensor") and not call.tensors:
         return clues.rows_from_python(result)
     shared = max((tag for tag in call.tags if isinstance(tag, Shared)), default=None)
@@ -127,9 +130,10 @@ def _without_batch(call: Call, result: Tensor, clues: Clues) -> Tag:
 
 
 def _equal_weights(call: Call, result: Tensor, clues: Clues) -> Rows | None:
-    """A constant has rows if it is `full((n,), 1 / n)` or `ones(n) / n`, since it then divides their sum by a count."""
-    rows, number = clues.sizes.rows_by_size(result), call.args[-1]
-    if rows is None or type(number) not in (int, float) or not counts.names_size(call.site):
+    """Tag `full((n,), 1 / n)` or `ones(n) / n` as scaled rows, since they will divide a sum over rows by a count."""
+    rows = clues.sizes.rows_by_size(result)
+    number = call.args[-1]
+    if rows is None or type(number) not in (int, float) or not counts.mentions_size(call.site):
         return None
     scale = counts.scale(number, call.site, clues, divides=call.name == "div")
     is_count = scale is not None and isinstance(scale.node, Number) and scale.node.evidence.looks_like_count
@@ -137,7 +141,7 @@ def _equal_weights(call: Call, result: Tensor, clues: Clues) -> Rows | None:
 
 
 def _gradient(call: Call, position: int) -> Tag:
-    """The gradient of a sum over the samples has a row for each, as in a gradient penalty."""
+    """For `torch.autograd.grad`, as in a gradient penalty. The gradient of a sum over samples has a row for each."""
     outputs = [call.tag_of(each) for each in leaves_in(call.args[0])]
     wanted = call.tag_of(leaves_in(call.args[1])[position])
     if all(tag is None or isinstance(tag, Shared) for tag in outputs):
@@ -147,6 +151,6 @@ def _gradient(call: Call, position: int) -> Tag:
     joins = {Join.SUM if isinstance(tag, Rows) else getattr(tag, "join", None) for tag in outputs}
     if not isinstance(wanted, Rows) or not joins <= {Join.SUM, Join.MEAN}:
         return call.opaque(Reason.HIDDEN)
-    # That of a mean depends on this rank's count, so only its sign is any sample's own.
+    # The gradient of a mean is divided by this rank's count, so only its sign is the same as in one process.
     unknown = Scale(Constant(value=None, opaque=call.opaque(Reason.HIDDEN)), divides=True)
     return wanted._replace(scale=unknown if Join.MEAN in joins else None)

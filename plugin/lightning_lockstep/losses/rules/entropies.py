@@ -22,10 +22,13 @@ _TINY = 1e-100
 
 
 def by_labels(call: Call, result: Tensor, opaque: Opaque | None, clues: Clues) -> Reduction | None:
-    """A mean over labels joins by their number even if its scores could not be followed. None for any other call."""
+    """The node for a mean cross-entropy whose scores could not be followed. None for any other call.
+
+    The ranks' values can still be weighted by their numbers of labels.
+    """
     if call.name not in NAMES or (weights := label_weights(call)) is None:
         return None
-    count = count_of(weights) * clues.sizes.kept
+    count = count_of(weights) * clues.sizes.real_fraction
     remark = None if opaque is None else opaque.remark
     place, column = call.site.place, call.site.column
     return Reduction(value=result.clone(), join=Join.MEAN, place=place, column=column, count=count, remark=remark)
@@ -41,24 +44,29 @@ def has_class_weights(call: Call) -> bool:
 
 
 def run_weighted(call: Call, clues: Clues) -> tuple[Tensor, Tag]:
-    """Take the mean as a sum and a division, since a rank whose labels all weigh 0 would get NaN gradients.
+    """Run a mean cross-entropy with class weights, and return its result and tag.
 
-    With label smoothing such labels still add to the sum. A tiny count in the place of 0 keeps that in the mean.
+    It is taken as a sum and a division, since a rank whose labels all weigh 0 would otherwise get NaN gradients. With
+    label smoothing such labels still add to the sum, so a tiny count in the place of 0 keeps that sum in the mean.
     """
-    weights, scores, labels = label_weights(call), call.tags[0], call.tags[1]
+    weights = label_weights(call)
+    scores = call.tags[0]
+    labels = call.tags[1]
     assert weights is not None and isinstance(scores, Rows) and isinstance(labels, Rows)
     summing = replace(call, kwargs={**call.kwargs, "reduction": "sum", "size_average": None, "reduce": None})
     counting = Call(torch.sum, "sum", False, (weights,), {}, [weights], [labels], call.site)
-    summed, counted = summing.function(*summing.args, **summing.kwargs), weights.sum()
+    summed = summing.function(*summing.args, **summing.kwargs)
+    counted = weights.sum()
     result = summed / counted.to(summed.dtype)
 
-    total = reduction_of(summing, summed, call.args[0], scores, clues.sizes.kept)
-    units = reduction_of(counting, counted, weights, labels, clues.sizes.kept)
+    total = reduction_of(summing, summed, call.args[0], scores, clues.sizes.real_fraction)
+    units = reduction_of(counting, counted, weights, labels, clues.sizes.real_fraction)
     if not (isinstance(total, Reduction) and isinstance(units, Reduction)):
         return result, call.opaque(Reason.HIDDEN)
     if clues.has_left_torch:
         clues.add_to_checksum(call, result, has_rows=True)
-    value, count = total.value.double(), units.value.double()
+    value = total.value.double()
+    count = units.value.double()
     divisor = count.clamp(min=_TINY)
     return result, Reduction(
         value=value / divisor,

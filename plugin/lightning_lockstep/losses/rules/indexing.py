@@ -18,13 +18,14 @@ _SELECTIONS = ("nonzero", "argwhere", "masked_select")
 _ALONG_ONE = ("index_select", "select", "gather", "narrow")
 _PACKINGS = ("_pack_padded_sequence", "_pad_packed_sequence")
 NAMES = {"__getitem__", "where", *_SPLITS, *_SCATTERS, *_SELECTIONS, *_ALONG_ONE, *_PACKINGS}
-TALLIES = ("scatter_add", "index_add")
+TALLIES = ("scatter_add", "index_add")  # These may add rows up by class. See `is_tally`.
 _ALL = slice(None)
 
 
 def follow_indexing(call: Call, result: Tensor, position: int | None, clues: Clues) -> Tag:
     """The tag for the result of a call with rows in it. None if it is an ordinary call that leaves them alone."""
-    name, source = call.name, call.tensors[0]
+    name = call.name
+    source = call.tensors[0]
     if name == "__getitem__":
         index = call.args[1]
         return _indexed(clues, call, result, index if type(index) is tuple else (index,))
@@ -35,7 +36,7 @@ def follow_indexing(call: Call, result: Tensor, position: int | None, clues: Clu
         return Shared.CONSTANT  # the number of samples at each step
     if name in _PACKINGS:
         by_size = clues.sizes.rows_by_size(result, comes_from_model=True) if "_pad_p" in name else None
-        return by_size or Rows(order=Order.ANY, own=clues.sizes.unknown_part)
+        return by_size or Rows(order=Order.ANY, real_fraction=clues.sizes.unknown_fraction)
     if name in _ALONG_ONE:
         dim = call.argument(1, "dim") % max(source.dim(), 1)
         index = call.argument(2, "start" if name == "narrow" else "index")
@@ -56,7 +57,9 @@ def follow_indexing(call: Call, result: Tensor, position: int | None, clues: Clu
 
 
 def _indexed(clues: Clues, call: Call, result: Tensor, index: tuple[Any, ...]) -> Tag:
-    source, rows = call.tensors[0], call.tags[0]
+    """The tag for `source[index]`, where the source or the index has rows."""
+    source = call.tensors[0]
+    rows = call.tags[0]
     entries, places, picked_place = _layout(index, source.dim())
     by_rows = [each for each in index if isinstance(call.tag_of(each), Rows)]
     if not isinstance(rows, Rows) or not rows.axes:
@@ -66,7 +69,8 @@ def _indexed(clues: Clues, call: Call, result: Tensor, index: tuple[Any, ...]) -
         return rows._replace(axes=tuple(places[axis] for axis in rows.axes)) if is_whole else None
 
     (axis,) = rows.axes
-    entry, length = entries[axis], source.shape[axis]
+    entry = entries[axis]
+    length = source.shape[axis]
     if isinstance(entry, slice):
         if by_rows:
             return call.opaque(Reason.RELATES)
@@ -95,11 +99,11 @@ def _indexed(clues: Clues, call: Call, result: Tensor, index: tuple[Any, ...]) -
         return rows._replace(axes=(picked_place,))
     if rows.per_sample:
         clues.note_index_from_python()
-    return Rows((picked_place,), 0, _order(rows, entry, None), clues.sizes.unknown_part, rows.scale)
+    return Rows((picked_place,), 0, _order(rows, entry, None), clues.sizes.unknown_fraction, rows.scale)
 
 
 def _like_index(clues: Clues, call: Call, index: Tensor, place: int, result: Tensor) -> Rows:
-    """The result has an entry for each of the index's rows."""
+    """The tag for a result that has an entry for each row of `index`, whose axes begin at `place` in the result."""
     tag = call.tag_of(index)
     assert isinstance(tag, Rows)
     if index.dtype in (torch.bool, torch.uint8):
@@ -109,47 +113,52 @@ def _like_index(clues: Clues, call: Call, index: Tensor, place: int, result: Ten
 
 
 def _selected(clues: Clues, axis: int, mask: Tensor, rows: Tag) -> Rows:
-    """Selected rows keep their order, so padding stays at the end."""
-    own = clues.sizes.unknown_part
-    if isinstance(rows, Rows) and rows.axes == (0,) and rows.own is not None and rows.own < 1:
+    """The tag for the rows that a mask selects. They keep their order, so any padding stays at the end."""
+    own = clues.sizes.unknown_fraction
+    if isinstance(rows, Rows) and rows.axes == (0,) and rows.real_fraction is not None and rows.real_fraction < 1:
         selected = int(mask.count_nonzero())
-        own = int(mask[: round(len(mask) * rows.own)].count_nonzero()) / selected if selected else 1.0
+        own = int(mask[: round(len(mask) * rows.real_fraction)].count_nonzero()) / selected if selected else 1.0
     return Rows((axis,), 0, Order.ANY, own)
 
 
 def _sample_picked_by(clues: Clues, mask: Tag) -> int | None:
-    """A loop over graphs picks each one's nodes by `batch == i`, where `batch` numbers the samples in order."""
+    """The `i` of a mask `batch == i`, by which a loop over graphs picks one's nodes. None for any other mask."""
     if not isinstance(mask, Rows) or mask.compared is None:
         return None
     numbers, key = mask.compared
-    if not len(numbers) or int(numbers[-1]) + 1 not in clues.sizes.own_parts or bool((numbers.diff() < 0).any()):
+    if not len(numbers) or int(numbers[-1]) + 1 not in clues.sizes.real_fractions or bool((numbers.diff() < 0).any()):
         return None
     clues.has_taken_last = True
     return key
 
 
 def _part(clues: Clues, rows: Rows, source: Tensor, result: Tensor, axis: int, key: int | None) -> Rows | Piece:
-    """A batch that was joined to another may be taken out again. Any other part is a turn of a loop."""
+    """The tag for a slice of the rows.
+
+    It is rows again if it takes one batch back out of several that were concatenated. Otherwise it is a loop's piece.
+    """
     is_run = result.dim() == source.dim() and result.shape[axis] > 1
     length = result.shape[axis] if result.dim() == source.dim() else None
-    is_a_batch = length in clues.sizes.own_parts or length in clues.sizes.lengths
+    is_a_batch = length in clues.sizes.real_fractions or length in clues.sizes.lengths
     if is_a_batch and not rows.per_sample and isinstance(rows.order, Order):
-        return Rows((axis,), 0, Order.ANY, clues.sizes.unknown_part, rows.scale)
+        return Rows((axis,), 0, Order.ANY, clues.sizes.unknown_fraction, rows.scale)
     return Piece(frozenset([] if key is None else [key]), is_run and rows.per_sample > 0)
 
 
 def _gathered(clues: Clues, call: Call, dim: int, index: Tensor) -> Tag:
-    rows, tag = call.tags[0], call.tag_of(index)
+    rows = call.tags[0]
+    tag = call.tag_of(index)
     if not isinstance(rows, Rows):
         return tag
     if rows.axes != (dim,):
         return rows if len(rows.axes) == 1 else None
-    return Rows((dim,), 0, _order(rows, index, tag), clues.sizes.unknown_part)
+    return Rows((dim,), 0, _order(rows, index, tag), clues.sizes.unknown_fraction)
 
 
 def _scattered(clues: Clues, call: Call, result: Tensor) -> Tag:
-    """Along the rows, this adds up the nodes of a graph, or puts selected rows back in their places."""
-    dim, index = call.argument(1, "dim") % max(result.dim(), 1), call.tensors[1]
+    """The tag after a scatter. Along the rows, one adds up a graph's nodes, or puts selected rows back in place."""
+    dim = call.argument(1, "dim") % max(result.dim(), 1)
+    index = call.tensors[1]
     base, by = call.tags[:2]
     rows = next(tag for tag in reversed(call.tags) if isinstance(tag, Rows))
     is_along = (isinstance(by, Rows) and index.dim() == 1) or dim in rows.axes
@@ -160,10 +169,10 @@ def _scattered(clues: Clues, call: Call, result: Tensor) -> Tag:
     if isinstance(base, Rows):
         return base._replace(order=Order.ANY, scale=None)
     length = result.shape[dim]
-    if length in clues.sizes.own_parts:
-        return Rows((dim,), 1, Order.ANY, clues.sizes.own_parts[length])
+    if length in clues.sizes.real_fractions:
+        return Rows((dim,), 1, Order.ANY, clues.sizes.real_fractions[length])
     if length in clues.sizes.lengths or length >= index.shape[dim if index.dim() > 1 else 0]:
-        return Rows((dim,), 0, Order.ANY, clues.sizes.unknown_part)
+        return Rows((dim,), 0, Order.ANY, clues.sizes.unknown_fraction)
     return call.opaque(Reason.RELATES)
 
 
@@ -176,13 +185,14 @@ def is_tally(call: Call, result: Tensor, sizes: BatchSizes) -> bool:
     if call.tensors[1].dim() > 1 and dim not in by.axes:
         return False
     length = result.shape[dim]
-    is_by_sample = length in sizes.own_parts or length in sizes.lengths or length >= call.tensors[1].numel()
+    is_by_sample = length in sizes.real_fractions or length in sizes.lengths or length >= call.tensors[1].numel()
     return by.per_sample > 0 or not is_by_sample
 
 
 def written_rows(call: Call, result: Tensor, sizes: BatchSizes) -> Tag:
     """The tag of a tensor after rows, or a piece of them, have been written into it."""
-    base, value = call.tags[0], call.args[-1]
+    base = call.tags[0]
+    value = call.args[-1]
     if isinstance(base, Rows):
         return base._replace(scale=None, compared=None)
     index = call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
@@ -195,15 +205,21 @@ def written_rows(call: Call, result: Tensor, sizes: BatchSizes) -> Tag:
     else:
         return sizes.rows_by_size(result, comes_from_model=True) or call.opaque(Reason.HIDDEN)
     length = result.shape[axis]
-    if length in sizes.own_parts:
-        return Rows((axis,), 1, Order.ANY, sizes.own_parts[length])
+    if length in sizes.real_fractions:
+        return Rows((axis,), 1, Order.ANY, sizes.real_fractions[length])
     return (
-        call.tag_of(value) if isinstance(call.tag_of(value), Piece) else Rows((axis,), 0, Order.ANY, sizes.unknown_part)
+        call.tag_of(value)
+        if isinstance(call.tag_of(value), Piece)
+        else Rows((axis,), 0, Order.ANY, sizes.unknown_fraction)
     )
 
 
 def _order(rows: Rows, index: Any, tag: Tag) -> Any:
-    """The order of rows that `index` has picked. A graph's edges pick within a sample, and a second index may undo."""
+    """The `Rows.order` of the rows that `index` has picked, whose tag is `tag`.
+
+    Rows that were reordered before get `Order.ANY`, since this index may undo that. So do those picked by a graph's
+    edges, which stay within a sample.
+    """
     if not isinstance(rows.order, Order):
         return Order.ANY
     if not isinstance(tag, Rows):
@@ -214,9 +230,14 @@ def _order(rows: Rows, index: Any, tag: Tag) -> Any:
 
 
 def _layout(index: tuple[Any, ...], dims: int) -> tuple[list[Any], dict[int, int], int]:
-    """For each dimension its entry of the index, where the sliced ones end up, and where the picked ones do."""
+    """Work out torch's rules of indexing for a tensor of `dims` dimensions.
+
+    Returns the index's entry for each dimension, a map from each sliced dimension to its place in the result, and the
+    place in the result of the dimensions that tensors or lists have picked.
+    """
 
     def width(entry: Any) -> int:
+        """How many dimensions an entry of the index uses up."""
         if entry is None or entry is Ellipsis or isinstance(entry, bool):
             return 0
         return entry.dim() if isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8) else 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_lockstep.losses.calls import Call, is_pointwise
 from lightning_lockstep.losses.tags import Order, Rows, Shared
 
-# These mix the entries along the dimensions that they are given. Each has that argument's position and default.
+# These mix the entries along the dimensions that they are given. Each maps to that argument's position and default.
 _ALONG_DIMS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip", "unique"), (1, None)),
     **dict.fromkeys(("softmax", "log_softmax", "softmin", "gumbel_softmax", "sort", "argsort"), (1, -1)),
@@ -18,7 +18,7 @@ _ALONG_DIMS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("topk", "kthvalue", "diff", "fft_fft", "fft_rfft"), (2, -1)),
     "normalize": (2, 1),
 }
-# These mix the entries of so many last dimensions.
+# These mix the entries along their last two dimensions.
 _ALONG_LAST = dict.fromkeys(("pdist", "cov", "svd", "linalg_svd", "linalg_svdvals", "scaled_dot_product_attention"), 2)
 _WINDOWED = re.compile(r"(?:conv|pool)\w*(\d)d")
 
@@ -27,7 +27,8 @@ def works_along_rows(call: Call, source: Tensor, rows: Rows) -> bool:
     """Whether a call mixes the entries of `source`, its first tensor, along the batch's axis."""
     if not rows.axes:
         return False
-    name, (axis,) = call.name, rows.axes
+    name = call.name
+    (axis,) = rows.axes
     if name in _ALONG_DIMS:
         are_lengths = source.dim() == 1 and source.dtype in (torch.int32, torch.int64) and rows.per_sample < 2
         gives_offsets = name == "cumsum" and are_lengths
@@ -43,7 +44,7 @@ def works_along_rows(call: Call, source: Tensor, rows: Rows) -> bool:
 
 
 def order_after(call: Call, operands: list[tuple[Tensor, Rows]]) -> Any:
-    """The order of the result's rows. None if the call pairs rows in different orders, or weighs them by place."""
+    """The order of the result's rows. None if the call pairs rows in different orders, or weighs them by position."""
     known = [tag.order for _, tag in operands if tag.order is not Order.ANY]
     is_reordered = bool(known) and known[0] is not Order.OWN
     if len(operands) < len(call.tensors) and is_pointwise(call.name) and _weighs_places(call, operands, is_reordered):
@@ -58,7 +59,10 @@ def order_after(call: Call, operands: list[tuple[Tensor, Rows]]) -> Any:
 
 
 def _weighs_places(call: Call, operands: list[tuple[Tensor, Rows]], is_reordered: bool) -> bool:
-    """Whether something that is not rows has an entry for each of their places: a ramp, or anything after a sort."""
+    """Whether the rows are combined with weights that depend on a sample's position in the batch.
+
+    That is so for a `Shared.RAMP` along their axis, and for any tensor along it once they have been reordered.
+    """
     source, rows = operands[0]
     from_end = source.dim() - rows.axes[0] if rows.axes else 0
     for tensor, tag in zip(call.tensors, call.tags, strict=True):

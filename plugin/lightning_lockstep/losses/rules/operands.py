@@ -1,4 +1,4 @@
-"""What stands in a tail for the second operand of `+`, `-`, `*` or `/`, which may be a count in disguise."""
+"""Choosing the node for what a sum is added to, multiplied or divided by, since that may be a count in disguise."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ ARITHMETIC = ("add", "sub", "__rsub__", "mul", "div")
 
 
 def is_written_for_ddp(call: Call, clues: Clues) -> bool:
-    """Such code makes up for the mean over ranks, by their number and a count that it has all-reduced."""
+    """Whether the call corrects for ddp's mean over the ranks, by the world size and a count that was all-reduced."""
     if call.name not in ("mul", "div") or not (clues.has_communicated or clues.may_have_totals):
         return False
     has_sum = any(isinstance(tag, Node) and tag.holds_sum and not tag.is_divided for tag in call.tags)
@@ -26,7 +26,10 @@ def is_written_for_ddp(call: Call, clues: Clues) -> bool:
 
 
 def operand(call: Call, given: Any, recorded: Node, other: Node, clues: Clues) -> Node | None:
-    """`given` is what the step passed beside `other`, and `recorded` its node so far. None if that cannot be told."""
+    """The node for one operand of an arithmetic call, or None if it cannot be told whether that is a count.
+
+    `given` is the operand as the step passed it, `recorded` is its node so far, and `other` is the other operand's.
+    """
     if isinstance(given, Tensor):
         return _for_tensor(call, given, recorded, other, clues)
     if given in call.site.literals:
@@ -35,13 +38,14 @@ def operand(call: Call, given: Any, recorded: Node, other: Node, clues: Clues) -
 
 
 def _for_tensor(call: Call, given: Tensor, recorded: Node, other: Node, clues: Clues) -> Node | None:
-    divides, tag = call.name == "div", call.tag_of(given)
+    divides = call.name == "div"
+    tag = call.tag_of(given)
     if not other.holds_sum or not (divides or call.name == "mul"):
         return recorded
     if divides and clues.was_compared(recorded):
         return _at_least(recorded, 0.0)
     if divides and tag is Shared.SENT:
-        # Each rank stands for its part of an all-reduced total, so that a stand-in's part is left out.
+        # This is an all-reduced total. Each rank contributes an equal part of it, so a stand-in's part is left out.
         return Reduction(value=given.double() / clues.ranks, join=Join.SUM, place="", holds_sum=True)
     if tag is not None or given.numel() != 1:
         return recorded
@@ -52,7 +56,8 @@ def _for_tensor(call: Call, given: Tensor, recorded: Node, other: Node, clues: C
 
 
 def _for_number(call: Call, given: float, recorded: Node, other: Node, clues: Clues) -> Node:
-    site, divides = call.site, call.name == "div"
+    site = call.site
+    divides = call.name == "div"
     if isinstance(recorded, Operation) and not (divides and other.holds_sum and recorded.holds_sum):
         return recorded  # The number has been read from this node.
     if call.name not in ("mul", "div"):
@@ -63,13 +68,13 @@ def _for_number(call: Call, given: float, recorded: Node, other: Node, clues: Cl
     if not other.holds_sum or (given == 0 and not divides):
         return counts.constant(given, site, clues, is_factor=True)
     if not divides and not other.is_divided and clues.is_world_size(given, site):
-        return Number(value=1, is_world_size=True)  # as it is in one process
+        return Number(value=1, is_world_size=True)  # In one process the world size is 1.
     if divides and (count := clues.floored(given)) is not None:
         return _at_least(count, given)
     return counts.divisor(given, site, clues, of=other, is_inverse=not divides)
 
 
 def _at_least(count: Node, floor: float) -> Operation:
-    """`max(1, count)` is the count on one rank and a 1 on another. This stands for both."""
+    """One node for `max(1, count)` on all ranks, though Python gives the count on some and the 1 on others."""
     args = count, Number(value=floor, join=Join.FLOOR)
     return Operation(value=count.value, function=("Tensor", "clamp_min"), args=args, inputs=[*args], holds_sum=True)

@@ -27,11 +27,14 @@ _LOSS_JOINS = {"sum": Join.SUM, "mean": Join.MEAN, "batchmean": Join.MEAN}
 
 
 def loss_reduction(kwargs: dict[str, Any]) -> str | None:
-    """What a loss function does with its elements, also by the arguments that `reduction` has replaced."""
-    size_average, reduce = kwargs.get("size_average"), kwargs.get("reduce")
+    """A loss function's `reduction`, which its deprecated arguments may override. None if it reduces nothing."""
+    size_average = kwargs.get("size_average")
+    reduce = kwargs.get("reduce")
     if size_average is None and reduce is None:
         return how if (how := kwargs.get("reduction")) in _LOSS_JOINS else None
-    return None if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is False:
+        return None
+    return "sum" if size_average is False else "mean"
 
 
 def reduced_dims(call: Call) -> list[int] | None:
@@ -49,7 +52,8 @@ def label_weights(call: Call) -> Tensor | None:
     is_entropy = call.name in ("cross_entropy", "nll_loss")
     if not is_entropy or loss_reduction(call.kwargs) != "mean" or call.args[1].is_floating_point():
         return None
-    labels, weight = call.args[1], call.kwargs["weight"]
+    labels = call.args[1]
+    weight = call.kwargs["weight"]
     is_kept = labels != call.kwargs["ignore_index"]
     return is_kept if weight is None else weight.detach()[labels.long() * is_kept] * is_kept
 
@@ -59,30 +63,34 @@ def count_of(weights: Tensor) -> Scalar:
     return count.item() if count.is_cpu else count
 
 
-def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: float) -> Node | None:
+def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, real_fraction: float) -> Node | None:
     """The node for a call that reduces the `rows` of `source`. None if the ranks' results cannot be joined.
 
-    `kept` is the part of the batch that is not padding.
+    `real_fraction` is the fraction of the batch that is not padding. If the padding is known to be at the end of the
+    rows, the call is made again without it. Otherwise the node's count is scaled by that fraction.
     """
-    if rows.own is not None and rows.own < 1 and rows.axes and not source.is_meta:
-        call, source = _without_padding(call, source, rows.own)
+    if rows.real_fraction is not None and rows.real_fraction < 1 and rows.axes and not source.is_meta:
+        call, source = _without_padding(call, source, rows.real_fraction)
         with _apart_from_checkpoints():
             own = call.function(*call.args, **call.kwargs)
         result = own[0] if isinstance(own, tuple) else own
-        rows = rows._replace(own=1.0)
-    kept = 1.0 if rows.own == 1 else kept
+        rows = rows._replace(real_fraction=1.0)
+    real_fraction = 1.0 if rows.real_fraction == 1 else real_fraction
     elements = source.numel() / max(result.numel(), 1)
 
-    def part(join: Join, value: Tensor, count: Scalar | None = None) -> Reduction:
+    def leaf(join: Join, value: Tensor, count: Scalar | None = None) -> Reduction:
         is_per_sample = join is Join.MEAN and count is None and rows.per_sample > 0
         length = source.shape[rows.axes[0]] if rows.axes else 1
-        count = 1.0 if join is not Join.MEAN else elements if count is None else count
+        if join is not Join.MEAN:
+            count = 1.0
+        elif count is None:
+            count = elements
         return Reduction(
             value=value,
             join=join,
             place=call.site.place,
             column=call.site.column,
-            count=count if kept == 1 else count * kept,
+            count=count if real_fraction == 1 else count * real_fraction,
             holds_sum=join is Join.SUM,
             is_per_sample=is_per_sample,
             is_empty=source.numel() == 0,
@@ -91,7 +99,7 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
 
     if call.name in NORMS or call.name in SPREADS:
         with _apart_from_checkpoints():
-            node = _norm(call, result, part) if call.name in NORMS else _spread(call, result, part, elements)
+            node = _norm(call, result, leaf) if call.name in NORMS else _spread(call, result, leaf, elements)
         return node if rows.scale is None else None
 
     how = loss_reduction(call.kwargs)
@@ -106,18 +114,18 @@ def reduction_of(call: Call, result: Tensor, source: Tensor, rows: Rows, kept: f
             return None
         count = count_of(call.kwargs["weight"] if how else ~source.isnan())
     if rows.scale is None:
-        return part(join, result.clone(), count)
+        return leaf(join, result.clone(), count)
     if how or join not in (Join.SUM, Join.MEAN) or rows.scale.node.opaque is not None:
         return None
-    return rescaled(part(join, unscaled(result, rows.scale), count), rows.scale, result)
+    return rescaled(leaf(join, unscaled(result, rows.scale), count), rows.scale, result)
 
 
-def tally_of(call: Call, result: Tensor, kept: float) -> Operation:
-    """The node for a call that adds rows to the entries of its first tensor."""
+def tally_of(call: Call, result: Tensor, real_fraction: float) -> Operation:
+    """The node for a call that adds rows to the entries of its first tensor, such as totals by class."""
     base = call.tags[0] if isinstance(call.tags[0], Node) else Constant(value=call.tensors[0])
     with _apart_from_checkpoints():
         added = call.function(torch.zeros_like(result), *call.args[1:], **call.kwargs)
-    args = base, Reduction(value=added, join=Join.SUM, place=call.site.place, count=kept, holds_sum=True)
+    args = base, Reduction(value=added, join=Join.SUM, place=call.site.place, count=real_fraction, holds_sum=True)
     return Operation(value=result.clone(), function=("Tensor", "add"), args=args, inputs=[*args], holds_sum=True)
 
 
@@ -130,6 +138,7 @@ def unscaled(value: Tensor, scale: Scale) -> Tensor:
 
 
 def rescaled(node: Reduction, scale: Scale, result: Tensor) -> Operation:
+    """The node for a reduction of scaled rows, as the reduction of the unscaled ones followed by the scaling."""
     by = scale.node
     if isinstance(by, Number) and not node.holds_sum:
         by = Number(value=by.value)
@@ -150,7 +159,7 @@ def _has_weight(call: Call) -> bool:
     return call.kwargs.get("weight") is not None
 
 
-def _norm(call: Call, result: Tensor, part: Callable[..., Reduction]) -> Node | None:
+def _norm(call: Call, result: Tensor, leaf: Callable[..., Reduction]) -> Node | None:
     power = call.argument(1, NORMS[call.name])
     is_of_matrix = call.name == "linalg_norm" and len(call.dims(position=2)) == 2
     if power is None or power == "fro":
@@ -158,35 +167,39 @@ def _norm(call: Call, result: Tensor, part: Callable[..., Reduction]) -> Node | 
     elif is_of_matrix or isinstance(power, str) or power <= 0:
         return None
     if power == inf:
-        return part(Join.MAX, result.clone())
-    total = part(Join.SUM, result.double() ** power)
+        return leaf(Join.MAX, result.clone())
+    total = leaf(Join.SUM, result.double() ** power)
     args = total, Number(value=1 / power)
     return Operation(value=result.clone(), function=("tail", "root"), args=args, inputs=[*args], holds_sum=True)
 
 
-def _spread(call: Call, result: Tensor, part: Callable[..., Reduction], elements: float) -> Node:
+def _spread(call: Call, result: Tensor, leaf: Callable[..., Reduction], elements: float) -> Node:
     """A variance joins by the ranks' means, mean squares and counts."""
     flags = [each for each in call.args if type(each) is bool]
     correction = call.kwargs.get("correction", call.kwargs.get("unbiased", flags[0] if flags else None))
     variance, mean = (each.double() for each in torch.var_mean(call.tensors[0], call.dims(), correction=0))
     args = (
-        part(Join.MEAN, mean.view(result.shape)),
-        part(Join.MEAN, (variance + mean**2).view(result.shape)),
-        part(Join.SUM, torch.tensor(elements, dtype=torch.float64)),
+        leaf(Join.MEAN, mean.view(result.shape)),
+        leaf(Join.MEAN, (variance + mean**2).view(result.shape)),
+        leaf(Join.SUM, torch.tensor(elements, dtype=torch.float64)),
         Number(value=1.0 if correction is None else float(correction)),
     )
     return Operation(value=result.clone(), function=("tail", call.name), args=args, inputs=[*args])
 
 
 def _without_padding(call: Call, source: Tensor, own: float) -> tuple[Call, Tensor]:
-    """A loss function's target may have been made in the step, and so have no tag."""
+    """The call and its `source`, with the padding cut from every argument that has rows.
+
+    A loss function's target may have been made in the step and have no tag, so it is recognised by its length.
+    """
     tag = call.tag_of(source)
     assert isinstance(tag, Rows)
     length = source.shape[tag.axes[0]]
     shortened = {}
     for tensor, tag in zip(call.tensors, call.tags, strict=True):
         is_target = any(tensor is each for each in call.args) and tensor.shape[:1] == (length,)
-        if axes := tag.axes if isinstance(tag, Rows) else (0,) * is_target:
+        target_axes = (0,) if is_target else ()
+        if axes := tag.axes if isinstance(tag, Rows) else target_axes:
             shortened[id(tensor)] = tensor.narrow(axes[0], 0, round(length * own))
     call = replace(
         call,
@@ -198,11 +211,12 @@ def _without_padding(call: Call, source: Tensor, own: float) -> tuple[Call, Tens
 
 
 def is_in_checkpoint() -> bool:
-    """Activation checkpointing runs code again without us, and expects it to save the same tensors for backward."""
+    """Whether activation checkpointing is on. It runs code again unrecorded, and expects the same saved tensors."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _apart_from_checkpoints() -> AbstractContextManager[None]:
+    """Wrap our own extra operations, so that activation checkpointing does not see the tensors that they save."""
     if not is_in_checkpoint():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -31,7 +31,7 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     if isinstance(scale, Opaque) or order is None:
         return scale if isinstance(scale, Opaque) else call.opaque(Reason.RELATES)
     if len(operands) > 1:
-        own = next((tag.own for _, tag in operands if tag.own is not None), None)
+        own = next((tag.real_fraction for _, tag in operands if tag.real_fraction is not None), None)
         rows = Rows(rows.axes, max(tag.per_sample for _, tag in operands), order, own, scale)
     elif scale is not rows.scale or rows.compared is not None:
         rows = rows._replace(scale=scale, compared=None)
@@ -39,7 +39,7 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
     is_first = source is call.tensors[0]
     if is_first and not is_pointwise(call.name) and works_along_rows(call, source, rows):
         if call.name in ("sort", "argsort"):
-            return rows._replace(order=call.args, own=clues.sizes.unknown_part)
+            return rows._replace(order=call.args, real_fraction=clues.sizes.unknown_fraction)
         return call.opaque(Reason.RELATES)
     dims = reduced_dims(call)
     if dims is not None and (not is_first or set(rows.axes) <= set(dims)) and (rows.axes or result.dim() == 0):
@@ -59,12 +59,12 @@ def follow_rows(call: Call, result: Tensor, position: int | None, clues: Clues) 
 
 
 def _reduced(call: Call, result: Tensor, position: int | None, source: Tensor, rows: Rows, clues: Clues) -> Tag:
-    if position:  # where the largest element is, and not what it is
+    if position:  # The second result of `max` or `min` is an index into this rank's samples.
         return call.opaque(Reason.RELATES)
     clues.reduced.add((source.shape, rows.axes))
     if rows.axes and not rows.per_sample:
         clues.sizes.counts.add(source.shape[rows.axes[0]])
-    node = reduction_of(call, result, source, rows, clues.sizes.kept) if fits_in_tail(result) else None
+    node = reduction_of(call, result, source, rows, clues.sizes.real_fraction) if fits_in_tail(result) else None
     return node or call.opaque(Reason.HIDDEN)
 
 
@@ -79,26 +79,31 @@ def _resized(call: Call, source: Tensor, rows: Rows, result: Tensor, axes: tuple
     stays_together = call.name in (*RESHAPES, "repeat_interleave") and outer == prod(result.shape[: axes[0]])
     if rest or not (stays_together or call.name in RESHAPES):
         per_sample = 0
-    own = rows.own if stays_together and per_sample else clues.sizes.unknown_part
-    return rows._replace(axes=axes, per_sample=per_sample, own=own)
+    own = rows.real_fraction if stays_together and per_sample else clues.sizes.unknown_fraction
+    return rows._replace(axes=axes, per_sample=per_sample, real_fraction=own)
 
 
 def _concatenated(call: Call, rows: Rows, clues: Clues) -> Tag:
-    """Rows that are joined to the other ranks' are the same everywhere. Those joined to a memory bank are related."""
+    """The tag for a `cat` along the rows.
+
+    With what other ranks have sent, the result is the same everywhere. With a memory bank, it relates samples.
+    """
     if any(isinstance(tag, Shared) and tag >= Shared.SENT for tag in call.tags):
         return Shared.SENT
     others = [tensor for tensor, tag in zip(call.tensors, call.tags, strict=True) if not isinstance(tag, Rows)]
     if any(tensor.dim() > 1 and len(tensor) and clues.sizes.rows_by_size(tensor) is None for tensor in others):
         return call.opaque(Reason.RELATES)
     return (
-        rows if len(call.tensors) == 1 and rows.per_sample else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_part)
+        rows
+        if len(call.tensors) == 1 and rows.per_sample
+        else Rows(rows.axes, 0, Order.ANY, clues.sizes.unknown_fraction)
     )
 
 
 def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows) -> Tag:
     """A matrix of all pairs relates no samples if only its diagonal is used, as for the overlap of matched boxes."""
     if call.name in ("diag", "diagonal") and result.dim() == 1 and len(call.args) == 1 and not call.kwargs:
-        return Rows(order=Order.ANY, own=pairs.own)
+        return Rows(order=Order.ANY, real_fraction=pairs.real_fraction)
     if is_pointwise(call.name) or (call.name in ("max", "min") and len(call.tensors) == 2):
         return pairs._replace(axes=axes_after(call, result, position))
     dims = reduced_dims(call)
@@ -108,7 +113,11 @@ def _follow_pairs(call: Call, result: Tensor, position: int | None, pairs: Rows)
 
 
 def _scale(call: Call, operands: list[tuple[Tensor, Rows]], clues: Clues) -> Scale | Opaque | None:
-    """Rows may be divided by a count before they are added up. Any other way back from a reduction relates them."""
+    """The scale of the call's result, if it has one.
+
+    Rows may be multiplied or divided by a reduction or a count before they are added up, as in `(x / n).sum()`. Any
+    other use of a reduction on rows relates the samples to each other, and gives `Opaque`.
+    """
     scales = [tag.scale for _, tag in operands if tag.scale is not None]
     nodes = [tag for tag in call.tags if isinstance(tag, Node)]
     is_numerator = call.name == "div" and len(call.args) == 2 and call.args[0] is operands[0][0]

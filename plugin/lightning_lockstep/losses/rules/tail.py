@@ -75,6 +75,7 @@ def _is_copy(call: Call, result: Tensor) -> bool:
 
 
 def _derived(node: Node, function: functions.Name, *more: Any) -> Operation:
+    """The node for a function of one other node. The caller sets its value."""
     return Operation(
         value=None,
         function=function,
@@ -123,7 +124,7 @@ def _operation(call: Call, result: Tensor, clues: Clues) -> Operation:
 
 
 def _recorded(value: Any, call: Call, inputs: list[Node], clues: Clues) -> Any:
-    """An argument with nodes for its tensors and for numbers that may change. They are also added to `inputs`."""
+    """An argument with nodes in the place of its tensors, and of numbers that may change. They join `inputs` too."""
     if type(value) in (list, tuple, torch.Size):
         items = [_recorded(each, call, inputs, clues) for each in value]
         return items if type(value) is list else tuple(items)
@@ -154,7 +155,7 @@ def _node_of(tensor: Tensor, call: Call) -> Node:
 
 
 def _is_linear(call: Call, node: Operation) -> bool:
-    """Whether a part that counts by samples may go into this operation, while the other parts stay exact."""
+    """Whether the operation is linear, so that an opaque input can count by samples while the others stay exact."""
     if call.name in _LINEAR or call.name in RESHAPES:
         return True
     if call.name not in ("mul", "div") or len(node.inputs) != 2:
