@@ -1,4 +1,4 @@
-"""`balance_by` in one run: which loaders it applies to, and when it must hold back."""
+"""`balance_by` in one run: which loaders it applies to, and when it must leave their batches unbalanced."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,42 +22,53 @@ class Balancer:
         self._settings = settings
         self._collectives = collectives
         self._notices = notices
-        self._stages_with_lengths: set[Stage] = set()
+        self._has_training_lengths = False
 
     def lengths_of(self, loader: Any, name: str) -> LoaderLengths | None:
-        """None for a loader that is not to be balanced. `name` is for messages."""
+        """The lengths of a loader's samples, or None if the loader is not to be balanced. `name` is for messages."""
         if self._reader is None:
             return None
         if not has_sampler(loader):
-            self._leave("stream", name, "it is a stream, whose samples cannot be chosen by their index")
+            self._mention_unbalanced("stream", name, "it is a stream, whose samples cannot be chosen by their index")
             return None
         if loader.batch_sampler is None:
-            self._leave("unbatched", name, "it makes no batches. Give the DataLoader a batch_size or a batch_sampler")
+            self._mention_unbalanced(
+                "unbatched", name, "it makes no batches. Give the DataLoader a batch_size or a batch_sampler"
+            )
             return None
         lengths = LoaderLengths(self._reader, loader.dataset, name)
         if self._settings.last_batch == "pad":
             raise lengths.refusal("last_batch='pad' gives all ranks batches of one size. Leave one of the two out")
         return lengths
 
-    def for_stage(self, stage: Stage, modules: Callable[[], Iterable[nn.Module]], tries_first: bool) -> Balancing:
-        """A loop that cannot begin a batch again `tries_first` on a plain one whether the step needs equal batches."""
+    def for_stage(
+        self, stage: Stage, has_lengths: bool, modules: Callable[[], Iterable[nn.Module]], tries_first: bool
+    ) -> Balancing:
+        """How a loader's reader is to balance its batches in this stage. `has_lengths` says that it has lengths.
+
+        A loop that cannot begin a batch again passes `tries_first`. A pass then starts with one unbalanced batch, which
+        shows whether the step makes a collective that needs equal batches.
+        """
+        if stage is Stage.TRAINING and has_lengths:
+            self._has_training_lengths = True
         return Balancing(
             cost=self._settings.batch_cost,
             obstacle=partial(self._obstacle, stage),
             least_samples=lambda: least_samples(modules(), trains=stage is Stage.TRAINING),
-            # Under Fabric, one rank alone may have seen a batch of any other stage.
+            # Training needs only one such trial. Other stages repeat it in each pass, since under Fabric one rank may
+            # have run their batches alone, and all ranks must give the same answer here.
             tries_first=lambda: tries_first and not (stage is Stage.TRAINING and self._collectives.has_seen(stage)),
         )
 
     def of_training(self) -> Balance:
+        """What `balance_by` did to the training batches, for the advice on step times."""
         if self._reader is None:
             return Balance.NOT_ASKED
-        has_lengths = Stage.TRAINING in self._stages_with_lengths
-        is_applied = has_lengths and not self._collectives.needs_equal_batches(Stage.TRAINING)
+        is_applied = self._has_training_lengths and not self._collectives.needs_equal_batches(Stage.TRAINING)
         return Balance.APPLIED if is_applied else Balance.HELD_BACK
 
     def _obstacle(self, stage: Stage) -> str | None:
-        self._stages_with_lengths.add(stage)  # Only a loader that has lengths asks.
+        """Why the stage's batches must be left unbalanced, if they must."""
         if not self._collectives.needs_equal_batches(stage):
             return None
         return (
@@ -66,5 +77,5 @@ class Balancer:
             "all-reduce of its own."
         )
 
-    def _leave(self, kind: str, name: str, reason: str) -> None:
+    def _mention_unbalanced(self, kind: str, name: str, reason: str) -> None:
         self._notices.once(("unbalanced", kind), f"balance_by leaves the {name} unbalanced, since {reason}.")

@@ -18,6 +18,8 @@ from lightning_lockstep.losses.weighting import Window
 
 
 class Event(Enum):
+    """The points of a manual step at which the ranks meet. Each value is what an error message calls it."""
+
     BACKWARD = "manual_backward"
     ACCUMULATE = "an unsynced manual_backward"
     UPDATE = "optimizer.step"
@@ -25,15 +27,15 @@ class Event(Enum):
 
 
 class SyncPoint(NamedTuple):
-    """How many ranks are at each point of their step, and in each state."""
+    """How many ranks have come to an exchange from each `Event`, and in which state. One rank's has 0s and 1s."""
 
     at_backward: float
     at_accumulate: float
     at_update: float
     at_end: float
     updating_unaveraged: float  # They are about to update with gradients that are not the ranks' mean yet.
-    ending_unaveraged: float
-    with_closure_loss: float
+    ending_unaveraged: float  # They are at the end of the step, and still hold such gradients.
+    with_closure_loss: float  # They are about to update, and their optimizer's closure has returned a loss.
 
 
 _SYNC_POINT = Field("sync point", len(SyncPoint._fields))
@@ -43,47 +45,55 @@ _PROGRESS = "events so far"
 class ManualStep:
     """The ranks exchange totals before each backward and each update, and at the end of the step.
 
-    A rank that returns early *follows*: it adds nothing to the others' backwards, and then copies their state.
+    A rank that returns from its step early *follows* the others. It takes part in their all-reduces without adding to
+    them, and at the end of the step copies their weights and optimizer state.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._agreement = engine.agreement
         self._arrivals = engine.replica.reducer.arrivals
-        self._events = 0  # in this step
-        # By parameter index: whose gradient carries this rank's share already, and whose is the ranks' mean.
+        self._events = 0  # how many backwards and updates this rank has made in this step
+        # Both hold indices of parameters. A weighted gradient has been scaled by this rank's share but not yet
+        # all-reduced. An averaged one is the ranks' mean, and no update has used it yet.
         self._weighted: set[int] = set()
         self._averaged: set[int] = set()
 
     def begin(self) -> None:
+        """All ranks call this before the user's step."""
         self._events = 0
         earlier = self._arrivals.parameters
         self._engine.begin_step()
-        if self._arrivals.parameters is not earlier:
+        if self._arrivals.parameters is not earlier:  # Parameters have been added or removed.
             new_index = self._arrivals.renumbering(earlier)
             self._weighted = {new_index[index] for index in self._weighted if index in new_index}
             self._averaged = {new_index[index] for index in self._averaged if index in new_index}
 
     def begin_backward(self, loss: torch.Tensor, syncs: bool) -> tuple[torch.Tensor, Backward]:
-        """Returns the tensor to differentiate in the place of `loss`, and what must go around its backward."""
+        """Returns the tensor to differentiate in the place of `loss`, and the function that runs its backward."""
         engine = self._engine
         local = engine.losses.read(loss, None, engine.batch.plan)
-        totals, point = self._meet(Event.BACKWARD if syncs else Event.ACCUMULATE, local)
+        totals, point = self._synchronize(Event.BACKWARD if syncs else Event.ACCUMULATE, local)
         syncs = syncs or point.at_end > 0  # A follower will copy the gradients, so they must be the mean.
 
         def backward(share: torch.Tensor, differentiate: Callable[[torch.Tensor], object]) -> None:
             engine.backward(totals, syncs, Window(), share, differentiate)
             if syncs:
-                self._note_round()
+                self._note_averaged()
             self._weighted.update(index for index, is_unreduced in enumerate(self._arrivals.unreduced) if is_unreduced)
 
         return loss * 0 if totals.loss is None else engine.share_of(local, totals), backward
 
     def before_update(self, optimizer: torch.optim.Optimizer, loss: Any = None) -> Any:
-        """Average any of the optimizer's gradients that are not yet. Returns a closure's `loss` over all ranks."""
-        engine, arrivals, plan = self._engine, self._arrivals, self._engine.batch.plan
+        """Average those of the optimizer's gradients that are still this rank's own.
+
+        Returns a closure's `loss` as one process would have computed it.
+        """
+        engine = self._engine
+        arrivals = self._arrivals
+        plan = self._engine.batch.plan
         # These gradients come from `loss.backward()` or `p.grad = ...`, or were accumulated without a sync.
-        late = [
+        unaveraged = [
             index
             for index in self._indices(optimizer)
             if arrivals.parameters[index].grad is not None
@@ -91,15 +101,15 @@ class ManualStep:
         ]
         has_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
         local = engine.losses.read(loss, None, plan) if has_loss else LocalLoss([LocalValue.plain(0.0, plan.count)])
-        totals, point = self._meet(Event.UPDATE, local, has_unaveraged=bool(late), has_loss=has_loss)
+        totals, point = self._synchronize(Event.UPDATE, local, has_unaveraged=bool(unaveraged), has_loss=has_loss)
 
-        for index in late:
+        for index in unaveraged:
             if index not in self._weighted and (gradient := arrivals.parameters[index].grad) is not None:
                 gradient.detach().mul_(local.weight * totals.ranks / totals.divisor)
             arrivals.unreduced[index] = 1
         if point.updating_unaveraged:
             engine.backward(totals, True, Window())
-            self._note_round()
+            self._note_averaged()
 
         if point.with_closure_loss < point.at_update or totals.loss is None:
             return loss
@@ -111,18 +121,22 @@ class ManualStep:
     def unapplied(self) -> list[int]:
         """By index, the parameters that have a gradient which no update has used."""
         arrivals = self._arrivals
+        # Usually there is none, which `any` finds much sooner than a loop in Python.
         unreduced = (index for index, flag in enumerate(arrivals.unreduced) if flag) if any(arrivals.unreduced) else ()
         return [index for index in sorted({*self._averaged, *unreduced}) if arrivals.parameters[index].grad is not None]
 
     def hold(self, index: int, mean: torch.Tensor) -> None:
-        """Give a parameter a gradient that is the ranks' mean already."""
+        """Give a parameter a gradient that is the ranks' mean already, such as one from a checkpoint."""
         self._arrivals.parameters[index].grad = mean
         self._averaged.add(index)
 
     def end(self, stateful: Sequence[Any]) -> bool:
-        """Returns whether any rank left early, in which case it now has the others' weights and `stateful` objects."""
+        """Follow the other ranks until all have ended the step. Returns whether any rank left it early.
+
+        Such a rank has by then copied the others' weights, and the state of their `stateful` objects.
+        """
         while True:
-            totals, point = self._meet(Event.END, LocalLoss(), has_unaveraged=any(self._arrivals.unreduced))
+            totals, point = self._synchronize(Event.END, LocalLoss(), has_unaveraged=any(self._arrivals.unreduced))
             if point.at_end == self._agreement.size:
                 break
             if point.updating_unaveraged or not point.at_update:
@@ -132,10 +146,10 @@ class ManualStep:
             self._copy_from_furthest(stateful)
         return some_left_early
 
-    def _meet(
+    def _synchronize(
         self, event: Event, loss: LocalLoss, has_unaveraged: bool = False, has_loss: bool = False
     ) -> tuple[Totals, SyncPoint]:
-        """The totals exchange, which also tells where the other ranks are."""
+        """Exchange totals, and learn where the other ranks are. Raises if they are at events that do not match."""
         own = SyncPoint(
             at_backward=event is Event.BACKWARD,
             at_accumulate=event is Event.ACCUMULATE,
@@ -163,14 +177,15 @@ class ManualStep:
         return totals._replace(ranks=self._agreement.size - point.at_end), point
 
     def _follow(self, totals: Totals) -> None:
-        """Take part in the others' round without adding to it."""
+        """Take part in the others' all-reduce of gradients without adding to it."""
         self._engine.set_phase(Phase.BACKWARD)
         with self._engine.reducing(totals, contributes=False):
             pass
         self._engine.set_phase(Phase.FORWARD)
-        self._note_round()
+        self._note_averaged()
 
-    def _note_round(self) -> None:
+    def _note_averaged(self) -> None:
+        """Call this after an all-reduce of gradients."""
         self._weighted.clear()
         self._averaged.update(index for index, is_used in enumerate(self._engine.replica.rounds.used) if is_used)
 
@@ -179,7 +194,10 @@ class ManualStep:
         return [index_of[id(p)] for group in optimizer.param_groups for p in group["params"] if id(p) in index_of]
 
     def _copy_from_furthest(self, stateful: Sequence[Any]) -> None:
-        agreement, engine, parameters = self._agreement, self._engine, self._arrivals.parameters
+        """Give all ranks the state of the rank that has made the most backwards and updates in this step."""
+        agreement = self._agreement
+        engine = self._engine
+        parameters = self._arrivals.parameters
         progress = agreement.exchange(Phase.MANUAL, self._events)
         leader = progress.index(max(progress))
         replication.broadcast(agreement, engine.replica.shared_parameters(), leader, Phase.MANUAL)
@@ -202,7 +220,7 @@ class ManualStep:
             update.resume()
 
     def _load(self, owner: Any, state: dict[str, Any]) -> None:
-        """An optimizer keeps its state for the parameters that are this rank's own."""
+        """Load the leader's state. An optimizer keeps its own for any parameter that is not replicated."""
         if not isinstance(owner, torch.optim.Optimizer):
             return owner.load_state_dict(state)
         held = (parameter for group in owner.param_groups for parameter in group["params"])

@@ -19,11 +19,11 @@ class StepResults(NamedTuple):
     """The header of the totals exchange: how many ranks' steps returned each kind of result."""
 
     with_loss: float = 0
-    with_weight: float = 0
-    with_extras: float = 0
+    with_weight: float = 0  # They gave a "weight" with their loss.
+    with_extras: float = 0  # They returned more than a loss.
     without_result: float = 0
     with_weight_on_device: float = 0
-    weight: float = 0  # the sum of those weights that the hosts know
+    weight: float = 0  # the sum of the ranks' weights, without those that are tensors on an accelerator
 
 
 class Totals(NamedTuple):
@@ -32,13 +32,13 @@ class Totals(NamedTuple):
     results: StepResults
     loss: GlobalValue | None  # None if no rank had one
     divisor: Scalar  # what each rank's weight is divided by
-    ranks: float  # those that take part in the backward, which are all unless some have left a manual step
-    trainable: bytes  # a flag for each parameter that any of them trains
+    ranks: float  # how many take part in the backward, which is all unless some have left a manual step
+    trainable: bytes  # a flag for each parameter, set if any rank trains it
     parts: Parts
 
 
 class Votes(NamedTuple):
-    """What any one rank can decide for all. It is the header of the record that ends a batch."""
+    """Decisions that any one rank can make for all. This is the header of the record that ends a batch."""
 
     stop: float = 0
     validate: float = 0

@@ -47,7 +47,13 @@ def start_equal(agreement: Agreement, settings: Settings, module: nn.Module) -> 
 
 
 class Replica:
-    """All ranks make one together. `optimizers` returns the present ones, since a loop may replace them."""
+    """Owns everything that keeps this rank's model equal to the others' in training. All ranks make one together.
+
+    Args:
+        optimizers: Returns the present optimizers, since a loop may replace them.
+        set_phase: The optimizers' hooks call it before and after they change the weights.
+        catch_up: The `DriftGuard` calls it before it compares the ranks' weights.
+    """
 
     def __init__(
         self,
@@ -71,11 +77,11 @@ class Replica:
         self._must_stay_equal = training.comm_hook is None or keeps_replicas_equal(training.comm_hook)
         self.updates: list[UpdateHooks] = []
         self.sharded_updates: list[ShardedUpdate] = []
-        self._hooks_have_run = True
-        self._buffer_source = 0
+        self._model_may_have_changed = True
+        self._buffer_source = 0  # the rank whose buffers the others copy, which is the first that had samples
         self._set_aside: dict[torch.Tensor, torch.Tensor] | None = None
         self._membership = Membership(agreement, notices, module, settings.sync_at_start, training.begins_at_backward)
-        self._hooked: list[torch.optim.Optimizer] = []
+        self._hooked_optimizers: list[torch.optim.Optimizer] = []
 
         mode = "ignore" if training.has_scaler else settings.on_nonfinite
         guard = NonFiniteGuard(
@@ -94,15 +100,15 @@ class Replica:
             self._drift = DriftGuard(agreement, notices, settings.on_drift, module, self.reducer, optimizers, catch_up)
 
     def begin_step(self, begins_window: bool) -> None:
-        """All ranks call this before each step. It catches up with what hooks have done to the model."""
+        """All ranks call this before each step. It takes on whatever the user's hooks have added to the model."""
         self.refresh()
-        if self._hooks_have_run:
+        if self._model_may_have_changed:
             if self.training.sync_batch_norm is not None:
                 self.training.sync_batch_norm()
             elif self._agreement.size > 1:
                 batch_norm.mention_unsynced(self.module, self._notices)
             self.sync_buffers()
-            self._hooks_have_run = False
+            self._model_may_have_changed = False
         if self._drift is not None:
             self._drift.before_step(begins_window)
         self.backward_calls.reset()
@@ -127,6 +133,7 @@ class Replica:
         return fields
 
     def incoming(self, batch: Batch, parts: Parts) -> None:
+        """All ranks call this with the record that ended a training batch."""
         for number, update in enumerate(self.sharded_updates):
             update.settle(are_equal=not checksums_differ(parts, (_UPDATE, number)))
         if self._buffers is not None:
@@ -135,17 +142,17 @@ class Replica:
             self._drift.end_batch()
 
     def sync_buffers(self) -> None:
-        """All ranks call this before hooks between batches. Those may add layers, so the next step syncs again."""
+        """All ranks call this before hooks run between batches. Those may add layers, so the next step syncs again."""
         if self._buffers is not None:
             self._buffers.sync(self._buffer_source)
-        self._hooks_have_run = True
+        self._model_may_have_changed = True
 
     @contextmanager
     def keeping_only_injected_gradients(self) -> Iterator[None]:
-        """Around a stand-in's backward, whose loss is multiplied by 0.
+        """Wrap the backward of a stand-in, whose loss is multiplied by 0.
 
-        A gradient of zero would still move a weight that has momentum, so it is dropped. Whatever else arrives was
-        added by a layer or a hook, and must count in the ranks' mean.
+        A gradient of zero would still move a weight that has momentum, so it is dropped. Any other gradient was added
+        by a layer or a hook, and must count in the ranks' mean.
         """
         with self.reducer.collecting() as gradients:
             yield
@@ -154,7 +161,10 @@ class Replica:
         )
 
     def set_aside_unoptimized_gradients(self) -> None:
-        """Nothing zeroes the gradient of a parameter that no optimizer holds, so it must escape a window's factor."""
+        """Take `.grad` off the parameters that no optimizer holds, until the window's gradients have been averaged.
+
+        Nothing zeroes those gradients, so `Window.factor` would also rescale what earlier windows have left in them.
+        """
         if self._set_aside is None:
             held = {id(p) for optimizer in self._optimizers() for g in optimizer.param_groups for p in g["params"]}
             parameters = self.reducer.arrivals.parameters
@@ -169,19 +179,20 @@ class Replica:
 
     def refresh(self) -> None:
         """All ranks call this. It takes on the optimizers and parameters that are new, and lets go of the old."""
-        optimizers, membership = list(self._optimizers()), self._membership
-        are_replaced = optimizers != self._hooked
+        optimizers = list(self._optimizers())
+        membership = self._membership
+        are_replaced = optimizers != self._hooked_optimizers
         has_changed = are_replaced or membership.is_stale(optimizers)
-        if not (has_changed or (self._hooks_have_run and membership.has_lost_any())):
+        if not (has_changed or (self._model_may_have_changed and membership.has_lost_any())):
             return
         for update in self.sharded_updates:
             update.release()
         membership.update(optimizers)
-        self._hooks_have_run = True  # New parameters may have come with new layers.
+        self._model_may_have_changed = True  # New parameters may have come with new layers.
         self.reducer.track(membership.parameters, sparse.known_sparse(self.module))
         if are_replaced:
             self._drop_update_hooks()
-            self._hooked = optimizers
+            self._hooked_optimizers = optimizers
             for optimizer in (each for each in optimizers if hasattr(each, "_optimizer_step_pre_hooks")):
                 sharded = self._sharded_update(optimizer)
                 self.updates.append(UpdateHooks(optimizer, self.reducer.guard, sharded, self._set_phase))
@@ -189,13 +200,17 @@ class Replica:
                     self.sharded_updates.append(sharded)
 
     def hook_new_optimizers(self) -> None:
-        """In automatic optimization the step begins within `optimizer.step`, which is too late to add its hooks."""
-        if not self.training.is_manual and list(self._optimizers()) != self._hooked:
+        """Call this before `optimizer.step`.
+
+        In automatic optimization `begin_step` runs inside that call, which is too late to add the optimizer's hooks.
+        """
+        if not self.training.is_manual and list(self._optimizers()) != self._hooked_optimizers:
             self.refresh()
 
     def shared_parameters(self) -> list[torch.Tensor]:
-        """Those that the ranks keep equal, without the frozen ones that have been found to differ."""
-        arrivals, kept = self.reducer.arrivals, self._drift.kept_apart if self._drift else ()
+        """The parameters that the ranks keep equal, without the frozen ones that have been found to differ."""
+        arrivals = self.reducer.arrivals
+        kept = self._drift.kept_apart if self._drift else ()
         return [
             parameter for name, parameter in zip(arrivals.names, arrivals.parameters, strict=True) if name not in kept
         ]
@@ -207,6 +222,7 @@ class Replica:
             self._drift.check(when)
 
     def show_groups(self) -> None:
+        """Give the optimizers back the `param_groups` that a sharded update hides, in case their step has raised."""
         for update in self.updates:
             update.show_groups()
 
@@ -221,12 +237,15 @@ class Replica:
 
     @contextmanager
     def graphs_split_at_buckets(self) -> Iterator[None]:
-        """A compiled graph yields all its gradients at once, unless Dynamo believes that it runs under DDP."""
+        """Have Dynamo split compiled graphs at bucket boundaries, which it does only if it finds an active DDP module.
+
+        An unsplit graph yields all its gradients at once, so no all-reduce could overlap with its backward.
+        """
         before = DistributedDataParallel._active_ddp_module
         if self.reducer.transport.communicates_during_backward and self._agreement.size > 1:
-            cap_bytes = max(self._settings.caps_bytes[-1], DEFAULT_CAPS_BYTES[0])  # Dynamo takes no less
-            pretence: Any = SimpleNamespace(bucket_bytes_cap=cap_bytes)
-            DistributedDataParallel._active_ddp_module = pretence
+            cap_bytes = max(self._settings.caps_bytes[-1], DEFAULT_CAPS_BYTES[0])  # Dynamo refuses a smaller cap.
+            fake_ddp: Any = SimpleNamespace(bucket_bytes_cap=cap_bytes)
+            DistributedDataParallel._active_ddp_module = fake_ddp
         try:
             yield
         finally:
@@ -239,7 +258,11 @@ class Replica:
             self.reducer.close()
 
     def _transport(self) -> Transport:
-        agreement, settings, training = self._agreement, self._settings, self.training
+        """Choose how the gradients are summed."""
+        agreement = self._agreement
+        settings = self._settings
+        training = self.training
+        # Lending makes `.grad` a view of the buffer, in which the user's own `backward` hook could see unfinished sums.
         lends = not training.wraps_backward
         if training.comm_hook is not None:
             hook = training.comm_wrapper(training.comm_hook) if training.comm_wrapper else training.comm_hook
@@ -253,6 +276,7 @@ class Replica:
             return LoneTransport(agreement)
         if not on_cpu:
             return DeviceTransport(agreement, lends)
+        # A reduce-scatter gives each rank only its shard of the gradients, which is all that a sharded update needs.
         scatter = (
             settings.shard_optimizer is True
             and not self._state_can_be_shared()
@@ -268,17 +292,19 @@ class Replica:
         return DistributedTransport(agreement, scatter, lends)
 
     def _sharded_update(self, optimizer: torch.optim.Optimizer) -> ShardedUpdate | None:
-        wish, replicated = self._settings.shard_optimizer, self.reducer.arrivals.index_of
-        if wish is False or self._agreement.size == 1:
+        """All ranks call this. None means that each rank makes this optimizer's whole update."""
+        option = self._settings.shard_optimizer
+        replicated = self.reducer.arrivals.index_of
+        if option is False or self._agreement.size == 1:
             return None
         problem = next(filter(None, self._agreement.exchange(Phase.UPDATE, obstacle(optimizer, replicated))), None)
         if not self._must_stay_equal:
             problem = "the communication hook may give each rank a different gradient"
-        if wish is True and problem:
+        if option is True and problem:
             raise ConfigurationError(f"shard_optimizer=True cannot be used: {problem}. Pass shard_optimizer='auto'.")
         # Plain SGD is one pass over the weights, which is what fetching the other ranks' parts would cost.
         stateless = type(optimizer) is torch.optim.SGD and not any(g["momentum"] for g in optimizer.param_groups)
-        if wish == "auto" and (problem or stateless or not self._state_can_be_shared()):
+        if option == "auto" and (problem or stateless or not self._state_can_be_shared()):
             return None
         assert self._drift is not None
         return ShardedUpdate(
@@ -286,7 +312,7 @@ class Replica:
             optimizer,
             replicated,
             shared=self._state_can_be_shared(),
-            required=wish is True,
+            required=option is True,
             cap_bytes=self._settings.caps_bytes[-1],
             gradients_may_be_edited=self.training.edits_gradients,
             resync=self._drift.after_mismatch,

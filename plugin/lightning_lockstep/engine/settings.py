@@ -1,4 +1,4 @@
-"""What the engine can be told. docs/options.md describes each."""
+"""The engine's settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from lightning_lockstep.gradients.buckets import DEFAULT_CAPS_BYTES
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The strategy's options, as the engine needs them. docs/options.md describes those."""
+
     transport: str = "auto"
     last_batch: str = "auto"
     unused_parameters: str = "report"
@@ -22,7 +24,8 @@ class Settings:
     sync_at_start: bool = True
     sync_buffers_at_start: bool = True
     sync_buffers: bool = True
-    awaits_sums: bool = False  # wait for the device before each update, so that aborted sums never reach the weights
+    # Wait for the device before each update, so that an aborted all-reduce never reaches the weights.
+    awaits_sums: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +39,15 @@ class Training:
     is_manual: bool = False
     # The engine hears of a step only after its forward, as under Fabric.
     begins_at_backward: bool = False
-    # Has all BatchNorm layers normalise by all ranks' samples. It is called again when layers may have been added.
+    # Makes all BatchNorm layers normalise by all ranks' samples. It is called again when layers may have been added.
     sync_batch_norm: Callable[[], None] | None = None
     # A loss scaler finds its own overflows, and leaves those steps out.
     has_scaler: bool = False
     # The loop may change `.grad` between backward and the update.
     edits_gradients: bool = True
-    # It may read `.grad` there, and so needs whole gradients and not only this rank's shard.
+    # The loop may read `.grad` before the update, and so needs whole gradients and not only this rank's shard.
     reads_gradients: bool = True
-    # A hook at the batch's end must get to see a loss that is not finite, so our error has to wait for it.
+    # A callback such as SpikeDetection must see a loss that is not finite, so our error waits until the batch's end.
     watches_loss: bool = False
-    # The user's code calls backward, and so may look at `.grad` before the sums are in it.
+    # The module overrides `backward`, and so may look at `.grad` before the all-reduce has finished.
     wraps_backward: bool = False

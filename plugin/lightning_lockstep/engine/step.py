@@ -47,15 +47,19 @@ from lightning_lockstep.timing.step_times import StepTimes, pool
 _RANDOM = "the common random stream"
 _TRAINABLE = "trainable"
 
-# Takes a tensor and the function that runs its backward, and does all that must go around that.
+# Takes a rank's share and a function that differentiates it. It calls that function and averages the gradients.
 Backward = Callable[[torch.Tensor, Callable[[torch.Tensor], object]], None]
 
 
 class Engine:
-    """All ranks make one together.
+    """Runs this rank's batches, and makes their exchanges with the other ranks. All ranks make one together.
 
-    `committed_step` is the number of updates that this rank has finished. Whatever is in `contributors` rides in every
-    exchange that the engine makes.
+    Attributes:
+        batch: The latest batch, which is still running if `in_batch` is set.
+        part: The plan of the part that is running, while `on_oom="split"` runs a batch in parts.
+        trains: Whether there is a `replica`, which is from `train` to `stop_training`.
+        committed_step: The number of updates that this rank has finished.
+        contributors: Each adds its fields to every exchange that the engine makes, and reads the ranks' sums.
     """
 
     replica: Replica
@@ -63,8 +67,8 @@ class Engine:
     def __init__(self, agreement: Agreement, settings: Settings, notices: Notices) -> None:
         self.agreement = agreement
         self.phase = Phase.LOAD
-        self.batch = Batch(Stage.TRAINING, BatchPlan.even(agreement.size))  # the latest
-        self.part: BatchPlan | None = None  # while a batch runs in parts
+        self.batch = Batch(Stage.TRAINING, BatchPlan.even(agreement.size))
+        self.part: BatchPlan | None = None
         self.in_batch = False
         self.trains = False
         self.is_updating = False
@@ -76,7 +80,7 @@ class Engine:
         self.shrunk_rows = ShrunkRows(agreement)
         self.statistics = RunningStatistics(agreement, self._running_samples)
         self.contributors: list[RecordContributor] = [self.statistics]
-        self._outer_clock = agreement.clock  # A hook may call another Trainer.
+        self._outer_clock = agreement.clock  # It is put back in `close`, since a hook may call another Trainer.
         self.clock = StepClock(agreement.world.device)
         agreement.clock = self.clock
         self.collectives = UserCollectives(
@@ -100,9 +104,10 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
+        # What `set_phase` must undo when an update ends.
         self._update_is_within_step = False
         self._update_has_paused_recorder = False
-        self._before_update: Activity | None = None
+        self._activity_before_update: Activity | None = None
 
     def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0, needs_everyone: bool = False) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
@@ -121,9 +126,10 @@ class Engine:
         zero_grad: Callable[[], None],
         backward: Callable[[torch.Tensor, Totals, Backward], None],
     ) -> Totals:
-        """All ranks call this. At the end of a window, `.grad` is then one process's.
+        """All ranks call this to run a step and its backward. At the end of a window, `.grad` is one process's.
 
-        `backward` is the loop's. It gets the tensor to differentiate, and runs its hooks around our `backward`.
+        `backward` is the loop's own. It gets this rank's share of the loss, the totals and a `Backward`, and runs the
+        user's hooks around its call of that.
         """
         before = self.clock.switch(Part.OTHER)
         self.begin_step(accumulation.is_first)
@@ -152,7 +158,7 @@ class Engine:
 
     @contextmanager
     def update(self) -> Iterator[None]:
-        """Around `optimizer.step`, whose hooks leave out a step that is not finite and run the sharded update."""
+        """Wrap `optimizer.step`. The optimizer's hooks skip a step that is not finite, and run the sharded update."""
         self.replica.hook_new_optimizers()
         before = self.clock.switch(Part.UPDATE)
         try:
@@ -171,12 +177,14 @@ class Engine:
         trains = batch.stage is Stage.TRAINING
         fields = {**self.collectives.finish(batch)}
         self.history.note(batch.stage, batch.loader, batch.plan, batch.is_standing_in)
-        self.is_updating = False  # for an optimizer that was stepped outside `update`
+        self.is_updating = False  # in case an optimizer was stepped outside `update`
         self.phase = phase = Phase.TRAINING_END if trains else Phase.EVALUATION_END
         if trains:
             fields.update(self.replica.outgoing(batch))
 
-        votes, parts = self._exchange(self._end_records[phase], phase, votes, fields, contributors, reads_random=True)
+        votes, parts = self._exchange(
+            self._end_records[phase], phase, votes, fields, contributors, compares_random=True
+        )
 
         self.collectives.learn(batch, parts)
         if trains:
@@ -200,7 +208,7 @@ class Engine:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """Around the user's step."""
+        """Wrap the user's step, which runs on this rank's own random stream."""
         before = self.clock.switch(Part.FORWARD)
         self.statistics.begin_step()
         with self.random.own(), self.replica.graphs_split_at_buckets():
@@ -212,11 +220,12 @@ class Engine:
         """All ranks call this before a backward. It adds up their weights and losses, and merges logged values."""
         self.batch.can_restart = False
         self.replica.reducer.guard.note_samples([part.indices for part in self.batch.plan.parts or (self.batch.plan,)])
-        counts, is_on_device = bool(loss.parts), isinstance(loss.weight, torch.Tensor)
+        has_loss = bool(loss.parts)
+        is_on_device = isinstance(loss.weight, torch.Tensor)
         own = StepResults(
-            with_loss=counts,
-            with_weight=counts and loss.is_by_weight,
-            with_extras=counts and loss.has_extras,
+            with_loss=has_loss,
+            with_weight=has_loss and loss.is_by_weight,
+            with_extras=has_loss and loss.has_extras,
             without_result=not loss.was_returned,
             with_weight_on_device=is_on_device,
             weight=0 if is_on_device else float(loss.weight),
@@ -230,7 +239,10 @@ class Engine:
         return Totals(results, joined, divisor, self.agreement.size, any_ranks_flags(parts, _TRAINABLE), parts)
 
     def share_of(self, loss: LocalLoss, totals: Totals, parts: int = 1) -> torch.Tensor:
-        """The tensor that this rank differentiates, or one of so many `parts` of its batch. Its value is the loss."""
+        """The tensor that this rank differentiates. Its value is one process's loss.
+
+        For a batch that was split, `loss` is that of one of its `parts`.
+        """
         assert totals.loss is not None
         if loss.tensor is None:
             loss = replace(loss, tensor=self.zero_loss())
@@ -259,20 +271,25 @@ class Engine:
             self.replica.add_back_unoptimized_gradients()
 
     def _differentiate(self, share: torch.Tensor, differentiate: Callable[[torch.Tensor], object]) -> None:
-        replica, calls = self.replica, self.collectives.calls
+        replica = self.replica
+        calls_before = self.collectives.calls
+        # A stand-in that has made a collective may get real gradients from the other ranks through it.
         is_idle = self.is_standing_in and not self.batch.calls
         with replica.failures.watching(), replica.keeping_only_injected_gradients() if is_idle else nullcontext():
             differentiate(share)
-        replica.rounds.note_backward(self.collectives.calls > calls or replica.backward_calls.surprises > 0)
+        has_communicated = self.collectives.calls > calls_before or replica.backward_calls.surprises > 0
+        replica.rounds.note_backward(has_communicated)
 
     def zero_loss(self) -> torch.Tensor:
-        """For a rank without a loss. Its backward still joins the collectives in the other ranks' backward."""
+        """A loss of 0 for a rank that has none. Its backward still joins the collectives in the others' backward."""
         zero = torch.zeros((), device=self.agreement.world.device, requires_grad=True)
         return sum((output.sum() * 0 for output in self.batch.collective_outputs), zero)
 
     def reducing(self, totals: Totals, factor: Scalar = 1.0, contributes: bool = True) -> AbstractContextManager[None]:
-        """All ranks enter this. Afterwards `.grad` is `factor` times the mean of those that contributed."""
+        """All ranks wrap their backward in this. Afterwards `.grad` is `factor` times the contributing ranks' mean."""
         replica, batch = self.replica, self.batch
+        # Buckets must not be launched in between other collectives. Those of sync BatchNorm are expected, and allowed
+        # for.
         backward_communicates = len(batch.collective_outputs) > replica.backward_calls.expected
         step_communicates = self.collectives.may_communicate(batch)
         if replica.training.is_manual:  # Its backwards differ, so an earlier one says nothing about this one.
@@ -308,7 +325,7 @@ class Engine:
 
     def vote(self, phase: Phase, votes: Votes = Votes()) -> Votes:
         """All ranks call this. It counts their votes in an exchange of its own, and merges logged values too."""
-        votes, _ = self._exchange(self._step_records, phase, votes, {}, reads_random=True)
+        votes, _ = self._exchange(self._step_records, phase, votes, {}, compares_random=True)
         if self.random.have_parted:
             self._check_after_uneven_draws("the end of a hook")
         return votes
@@ -347,7 +364,7 @@ class Engine:
 
     @property
     def running_plan(self) -> BatchPlan:
-        """That of the batch, or of the part of it that is being run."""
+        """The plan of the batch, or of the part of it that is being run."""
         return self.part or self.batch.plan
 
     def replan(self, plan: BatchPlan, stage: Stage | None = None) -> None:
@@ -365,24 +382,31 @@ class Engine:
     def set_phase(self, phase: Phase) -> None:
         """The optimizers' hooks call this when the weights are about to change, and when they have.
 
-        In between the common random stream is in use, since a manual step may call a bare optimizer that draws.
+        In between, the common random stream is in use and the recorder is paused. `update` does that too, but a manual
+        step may call a bare optimizer without it, and that optimizer may draw random numbers.
         """
         self.phase = phase
         if phase is Phase.UPDATE:
-            before = self.clock.switch(Part.UPDATE)
-            self._before_update = self._before_update or before
-            if self._settings.awaits_sums:
-                self.agreement.world.wait_for_device()
-            self.is_updating = True
-            self._updates_begun += 1
-            self.agreement.world.note_input()
-            self._update_is_within_step |= self.random.is_own
-            self._update_has_paused_recorder |= self.losses.recorder.pause()
-            self.random.use(own=False)
-            return
-        if self._before_update is not None:
-            self.clock.switch(self._before_update)
-            self._before_update = None
+            self._enter_update()
+        else:
+            self._leave_update()
+
+    def _enter_update(self) -> None:
+        before = self.clock.switch(Part.UPDATE)
+        self._activity_before_update = self._activity_before_update or before
+        if self._settings.awaits_sums:
+            self.agreement.world.wait_for_device()
+        self.is_updating = True
+        self._updates_begun += 1
+        self.agreement.world.note_input()
+        self._update_is_within_step |= self.random.is_own
+        self._update_has_paused_recorder |= self.losses.recorder.pause()
+        self.random.use(own=False)
+
+    def _leave_update(self) -> None:
+        if self._activity_before_update is not None:
+            self.clock.switch(self._activity_before_update)
+            self._activity_before_update = None
         if self._update_is_within_step:
             self._update_is_within_step = False
             self.random.use(own=True)
@@ -397,14 +421,18 @@ class Engine:
         header: Header,
         fields: dict[Field, Any],
         more: Sequence[RecordContributor] = (),
-        reads_random: bool = False,
+        compares_random: bool = False,
     ) -> tuple[Header, Parts]:
+        """Add up the ranks' records, with the contributors' fields in them.
+
+        Ranks that find their copies of the common random stream to differ all take rank 0's.
+        """
         if self.trains:
             self.replica.failures.settle()
         contributors = [*self.contributors, *more]
         for contributor in contributors:
             fields.update(contributor.outgoing())
-        if reads_random:
+        if compares_random:
             fields.update(checksum_field(_RANDOM, self.random.checksum()))
         header, parts = records.exchange(phase, header, fields)
         if checksums_differ(parts, _RANDOM):
@@ -419,7 +447,10 @@ class Engine:
         self.random.have_parted = False
 
     def _catch_up(self) -> bool:
-        """Before weights are compared. Returns whether the ranks have drawn unevenly since they last were."""
+        """Share what is still pending before the ranks' weights are compared.
+
+        Returns whether some ranks have drawn more from the common random stream than others since the last comparison.
+        """
         self.shrunk_rows.share()
         self.random.agree()
         have_parted = self.random.have_parted

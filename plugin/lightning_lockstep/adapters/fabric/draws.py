@@ -1,7 +1,8 @@
 """How the ranks draw the same order from a sampler under Fabric, where they share no random stream.
 
-Rank 0 posts its random state as it begins a pass, and the others read their samplers from that. It never needs them to
-come, so it may peek at a loader alone. The exchange before each backward checks that the orders are the same.
+Rank 0 posts its random state on a `Board` as it begins a pass, and the others read their samplers from that state. Rank
+0 does not wait for them, so it may peek at a loader alone. The exchange before each backward checks that the orders are
+the same.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from lightning_lockstep.adapters.fabric.held_batches import Held
+from lightning_lockstep.adapters.fabric.held_batches import HeldBatch
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.board import Board
 from lightning_lockstep.comm.records import Fields, Parts, checksum_field, checksums_differ
@@ -29,22 +30,25 @@ _PATIENCE_S = 5.0
 
 
 class LoaderDraws:
-    """All ranks make one together for each loader. It `is_needed` unless each rank has a sampler of its own."""
+    """All ranks make one together for each loader. Clear `is_needed` if each rank has a sampler of its own."""
 
     def __init__(self, agreement: Agreement, notices: Notices, number: int) -> None:
         self.is_needed = True
-        self._states = _FirstRanks(agreement, notices, number)
-        self._epochs = _FirstRanks(agreement, notices, number)
+        self._states = _RankZeroValues(agreement, notices, number)
+        self._epochs = _RankZeroValues(agreement, notices, number)
 
     def epoch_for(self, shard: Shard, own: int) -> int:
-        """What to pass to `set_epoch`. Fabric counts a rank's passes for that, and so also those that it made alone."""
+        """The epoch to pass to the sampler's `set_epoch`, which is rank 0's if the ranks must shuffle alike.
+
+        Fabric would pass `own`, the number of this rank's passes, which also counts those that it has made alone.
+        """
         samplers = (each for each in (shard.source, shard.sampler) if hasattr(each, "set_epoch"))
         is_shared = self.is_needed or shard.has_distributed_sampler
         shuffles = any(getattr(each, "shuffle", True) for each in samplers)
         return self._epochs.take(own, is_in_loop=True) if is_shared and shuffles else own
 
     def draws_for(self, sampler: Any, is_in_loop: bool = False) -> Draws:
-        """A pass that is not in the loop is one that another thread reads."""
+        """The random numbers for one pass. `is_in_loop` is False if another thread than the user's loop reads it."""
         if not self.is_needed or type(sampler) in (SequentialSampler, range, list):
             return Draws(sampler)
         if type(sampler) is RandomSampler and sampler.generator is None:
@@ -54,8 +58,8 @@ class LoaderDraws:
         return Draws(sampler, _SamplerStream(state, generators).reading)
 
 
-class _FirstRanks:
-    """A value of rank 0's for each pass over a loader."""
+class _RankZeroValues:
+    """Gives all ranks a value of rank 0's for each pass over a loader."""
 
     def __init__(self, agreement: Agreement, notices: Notices, number: int) -> None:
         self._agreement = agreement
@@ -63,15 +67,15 @@ class _FirstRanks:
         self._number = number
         self._board = Board(agreement)
         self._passes_in_threads = count()
-        self._meetings = -1
-        self._keys: list[str] = []  # of the passes since the ranks last met
+        self._exchanges_at_last_pass = -1
+        self._keys: list[str] = []  # those of the passes since the last exchange
         self._latest: Any = None
 
     def take(self, own: T, is_in_loop: bool) -> T:
-        """Rank 0's value for the pass that begins now, which is named by its place since the ranks last met.
+        """Rank 0's value for the pass that begins now. Passes are matched by their count since the last exchange.
 
-        If there is an earlier one, rank 0 may have made that alone. The others are then in it and will not ask for
-        this one, so rank 0 repeats its value.
+        If rank 0 has begun an earlier pass since then, that may have been a peek that it made alone. The others have
+        then taken the peek's value for their real pass and will not ask for another, so rank 0 repeats it.
         """
         board = self._board
         key = self._next_key() if is_in_loop else f"thread/{next(self._passes_in_threads)}"
@@ -91,19 +95,21 @@ class _FirstRanks:
         return own
 
     def _next_key(self) -> str:
-        if self._meetings != self._agreement.meetings:
-            self._meetings = self._agreement.meetings
-            for key in self._keys if self._agreement.rank == 0 else ():
-                self._board.remove(key)
+        if self._exchanges_at_last_pass != self._agreement.meetings:
+            self._exchanges_at_last_pass = self._agreement.meetings
+            if self._agreement.rank == 0:
+                for key in self._keys:
+                    self._board.remove(key)
             self._keys = []
-        self._keys.append(f"{self._meetings}/{len(self._keys)}")
+        self._keys.append(f"{self._exchanges_at_last_pass}/{len(self._keys)}")
         return self._keys[-1]
 
 
 class _SamplerStream:
-    """Random numbers that begin at `state`, and take the generators' place while the sampler is read.
+    """A random stream that begins at rank 0's `state`, and replaces this rank's own while the sampler is read.
 
-    A generator that was in step with them stays so, as it would in one process.
+    A generator whose state was equal to the stream's moves on with it, as it would in one process. Any other gets its
+    own state back.
     """
 
     def __init__(self, state: randomness.RandomState, generators: Sequence[Any]) -> None:
@@ -127,18 +133,18 @@ class _SamplerStream:
 class OrderCheck:
     """Compares the global batches that the ranks have drawn for a step, in the step's records."""
 
-    def __init__(self, batches_in_step: Callable[[], Sequence[Held]]) -> None:
+    def __init__(self, batches_in_step: Callable[[], Sequence[HeldBatch]]) -> None:
         self._batches_in_step = batches_in_step
 
     def outgoing(self) -> Fields:
         fields: dict[Any, Any] = {}
         for held in self._batches_in_step():
             if held.order_checksum is not None:
-                fields |= checksum_field(("order", held.origin.source.number), held.order_checksum)
+                fields |= checksum_field(("order", held.origin.loader_number), held.order_checksum)
         return fields
 
     def incoming(self, parts: Parts) -> None:
-        for number in (held.origin.source.number for held in self._batches_in_step()):
+        for number in (held.origin.loader_number for held in self._batches_in_step()):
             if checksums_differ(parts, ("order", number)):
                 raise PartedWaysError(
                     f"The ranks parted ways: they are at different global batches of loader {number} of "

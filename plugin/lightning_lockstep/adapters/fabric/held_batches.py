@@ -17,25 +17,25 @@ _DROP_LAST = "drop_last=True avoids this."
 
 
 @dataclass(eq=False)
-class Source:
-    """One of the user's loaders."""
-
-    number: int
-
-
-@dataclass(eq=False)
 class Pass:
     """One iteration over a loader."""
 
-    source: Source
+    loader_number: int  # the loader's place among those given to `setup_dataloaders`, from 1
     is_stream: bool
-    has_gone_on: bool = False  # past its first batch. Until then it may be a peek that one rank takes alone.
+    is_past_first_batch: bool = False  # Until then it may be a peek that one rank takes alone.
     has_trained: bool = False
 
 
 @dataclass(eq=False)
-class Held:
-    """A batch that the loop has been given. It `follows_unused` if the one before it had no backward by then."""
+class HeldBatch:
+    """A batch that the user's loop has been given.
+
+    Attributes:
+        looks_like_training: Gradients were on when it was fetched.
+        follows_unused: The pass's previous batch had had no backward by then, so the loop may be reading ahead.
+        is_used: It has had a backward.
+        was_sat_out: Some rank had no samples in it, and has skipped it.
+    """
 
     origin: Pass
     batch: Any
@@ -48,18 +48,22 @@ class Held:
 
 
 class HeldBatches:
-    """Nothing here communicates. Ranks that run the same loop come to the same answers."""
+    """The latest batch of each pass. It needs no exchange, since ranks that run one loop get the same answers."""
 
     def __init__(self, notices: Notices, on_pass_end: Callable[[Pass], None]) -> None:
         self._notices = notices
         self._on_pass_end = on_pass_end
-        self._latest: dict[Pass, Held] = {}  # of each open pass, in the order of their fetching
-        self._from_closed_pass: Held | None = None  # as from `next(iter(loader))`
+        self._latest: dict[Pass, HeldBatch] = {}  # by open pass, in the order in which they were fetched
+        self._from_closed_pass: HeldBatch | None = None  # such as the result of `next(iter(loader))`
         self._has_been_ragged = False
 
     @property
-    def current(self) -> list[Held]:
-        """The batches that are new since the last backward, or else those that it had."""
+    def current(self) -> list[HeldBatch]:
+        """The batches that a backward would belong to now.
+
+        Those are the first of these that exist: the unused batches that were fetched with gradients on, the latest
+        unused one, one that has outlasted its pass, and the batches of the last backward.
+        """
         latest = list(self._latest.values())
         new = [held for held in latest if not held.is_used]
         closed = [] if self._from_closed_pass is None else [self._from_closed_pass]
@@ -72,23 +76,25 @@ class HeldBatches:
     def is_open(self, origin: Pass) -> bool:
         return origin in self._latest
 
-    def add(self, origin: Pass, batch: Any, plan: BatchPlan, order_checksum: int | None) -> Held:
+    def add(self, origin: Pass, batch: Any, plan: BatchPlan, order_checksum: int | None) -> HeldBatch:
         before = self._latest.pop(origin, None)
         follows_unused = before is not None and not before.is_used
-        held = self._latest[origin] = Held(origin, batch, plan, order_checksum, torch.is_grad_enabled(), follows_unused)
+        held = self._latest[origin] = HeldBatch(
+            origin, batch, plan, order_checksum, torch.is_grad_enabled(), follows_unused
+        )
         if held.looks_like_training:
             self._from_closed_pass = None
             self._has_been_ragged |= plan.is_ragged
         return held
 
     def end_pass(self, origin: Pass, is_exhausted: bool) -> None:
-        """An unused batch outlasts a pass that was left early."""
+        """If the pass was left early, its unused batch is kept, since the loop may still train on it."""
         held = self._latest.pop(origin, None)
         if held is not None and held.looks_like_training and not (is_exhausted or held.is_used):
             self._from_closed_pass = held
         self._on_pass_end(origin)
 
-    def take_for_backward(self) -> list[Held]:
+    def take_for_backward(self) -> list[HeldBatch]:
         """One batch for each loader that has a part in the loss. There is none in a loop without a loader."""
         used = self.current
         for held in used:
@@ -97,7 +103,7 @@ class HeldBatches:
         self._check(used)
         return used
 
-    def _check(self, used: list[Held]) -> None:
+    def _check(self, used: list[HeldBatch]) -> None:
         if any(held.was_sat_out for held in used):
             raise LockstepError(
                 "A rank without samples skipped this batch, since nothing needed that rank before the next one was "

@@ -14,20 +14,20 @@ from lightning_lockstep.launch.worker_processes import Origin, WorkerProcesses
 
 class FabricLauncher(Launcher):
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`function` is Fabric's wrapper, whose first argument is the user's."""
+        """`function` is Fabric's partial of a wrapper, whose first argument is the user's function."""
         work = partial(function, *args, **kwargs)
         if is_within_call():
             return work()
-        users = getattr(function, "args", (function,))[0]
+        users_function = getattr(function, "args", (function,))[0]
         with only_call():
             ranks = self._existing_ranks()
-            if ranks is None and users is namespace_of(self._strategy).fabric.fabric._do_nothing:
+            if ranks is None and users_function is namespace_of(self._strategy).fabric.fabric._do_nothing:
                 ranks = self._ranks_without_function()
-            roots = {"function": users, "args": args, "kwargs": kwargs}
+            roots = {"function": users_function, "args": args, "kwargs": kwargs}
             return LaunchedCall(ranks or self._start_ranks(partial(_serve, work), roots)).run(work)
 
     def _ranks_without_function(self) -> WorkerProcesses | None:
-        """Only copies of the script can run the lines that follow `fabric.launch()`. None means: start those."""
+        """Only copies of the script can run the lines after `fabric.launch()`. None tells the caller to start those."""
         if worker_processes.choose_origin(self._start_method) == "script":
             return None
         if self._strategy.num_processes == 1:
@@ -40,7 +40,7 @@ class FabricLauncher(Launcher):
 
 
 def calling_fabric(strategy: object) -> Any:
-    """The Fabric whose method is on the stack. It gives its strategy no reference to itself."""
+    """The Fabric that has called this strategy. It is found on the stack, since a strategy has no reference to it."""
     kind = namespace_of(strategy).fabric.Fabric
     for frame in callers.frames():
         if isinstance(fabric := frame.f_locals.get("self"), kind) and fabric.strategy is strategy:

@@ -11,7 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.fabric.draws import LoaderDraws
-from lightning_lockstep.adapters.fabric.held_batches import Pass, Source
+from lightning_lockstep.adapters.fabric.held_batches import Pass
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.collectives.batch import Stage
@@ -39,14 +39,16 @@ if TYPE_CHECKING:
 
     from lightning_lockstep.adapters.fabric.run import FabricRun
 else:
-    _FabricDataLoader = object  # `combine` adds that of the Fabric's namespace
+    _FabricDataLoader = object  # `combine` adds the real base class, from the package that the Fabric is of.
 
 
 class ShardedLoader(_FabricDataLoader):
     """All ranks make one together. They must iterate together only over a stream, whose counts they exchange."""
 
     def __init__(self, run: "FabricRun", loader: DataLoader[Any], number: int, partition: bool, device: Any) -> None:
-        agreement, options, lightning = run.engine.agreement, run.options, namespace_of(self)
+        agreement = run.engine.agreement
+        options = run.options
+        lightning = namespace_of(self)
         check_same_kinds(agreement, [loader], "setup_dataloaders")
         lightning.auto_add_worker_init_fn(loader, agreement.rank)
         lengths = run.engine.balancer.lengths_of(loader, f"loader {number} of setup_dataloaders")
@@ -70,12 +72,12 @@ class ShardedLoader(_FabricDataLoader):
             )
         super().__init__(loader, device)
         self._run = run
-        self._source = Source(number)
+        self._number = number
         self._partition = partition
         self._thread = threading.get_ident()
         self._lightning = lightning
         self._idle_readers: list[Reader] = []
-        # Evaluating on a loader that is not sharded is each rank's own affair, and may be left to one rank.
+        # Without `partition`, each rank evaluates on the loader by itself, so the user may leave that to one rank.
         self._may_be_read_alone = not (partition or options.shard_iterables or options.last_batch == "pad")
 
     def __len__(self) -> int:
@@ -87,16 +89,20 @@ class ShardedLoader(_FabricDataLoader):
         return self._read()
 
     def _read(self) -> Iterator[Any]:
-        """It takes the first `next` to tell which thread reads. Another than the loop's must leave the engine alone."""
-        is_walkable = shard_of(self._sharded) is not None or self._stream_rule().kind == "own"
-        if threading.get_ident() == self._thread or not is_walkable:
-            yield from self._for_the_loop()
+        """This is a generator, since only the first `next` shows which thread reads the loader.
+
+        Any other thread than that of the user's loop, such as a prefetcher's, must leave the engine alone.
+        """
+        needs_no_exchange = shard_of(self._sharded) is not None or self._stream_rule().kind == "own"
+        if threading.get_ident() == self._thread or not needs_no_exchange:
+            yield from self._read_in_loop()
             return
         if self._run.options.balance_by is not None:
             self._run.notices.once("thread", "balance_by leaves a loader unbalanced while another thread reads it.")
         yield from super().__iter__()
 
-    def _for_the_loop(self) -> Iterator[Any]:
+    def _read_in_loop(self) -> Iterator[Any]:
+        """One pass, which tells `Steps` where each batch begins and ends."""
         steps, engine = self._run.steps, self._run.engine
         self._run.require("A loader from `setup_dataloaders`")
         steps.end_batch()
@@ -108,14 +114,15 @@ class ShardedLoader(_FabricDataLoader):
         padding = engine.collectives.padding(stage)
         if shard is not None and shard.drops_repeats:
             engine.collectives.note_dropped_repeats(Stage.VALIDATION)
-        engine.history.begin_pass(Stage.VALIDATION)  # a loop may evaluate with gradients on
+        engine.history.begin_pass(Stage.VALIDATION)  # Any pass may turn out to evaluate, even with gradients on.
         if stage is Stage.TRAINING:
             engine.history.begin_pass(stage)
         # A loop may evaluate on the very loader that it trains on, so each pass that is open has its own reader.
         reader = self._idle_readers.pop() if self._idle_readers else self._new_reader(padding)
         reader.padding = padding
-        reader.balancing = engine.balancer.for_stage(stage, self._run.models.modules, tries_first=True)
-        this_pass = Pass(self._source, is_stream=not isinstance(reader, SamplerReader))
+        has_lengths = shard is not None and shard.lengths is not None
+        reader.balancing = engine.balancer.for_stage(stage, has_lengths, self._run.models.modules, tries_first=True)
+        this_pass = Pass(self._number, is_stream=not isinstance(reader, SamplerReader))
         is_exhausted = False
         is_nested = steps.held.is_reading
         if stage is Stage.VALIDATION:
@@ -125,7 +132,7 @@ class ShardedLoader(_FabricDataLoader):
         try:
             items = self._items(reader)
             while True:
-                # Another loader's batch may have begun the step.
+                # Another loader's batch may have begun the step, and with it the recording.
                 with engine.losses.recorder.paused(), engine.clock.during(Part.DATA):
                     if (item := next(items, None)) is None:
                         break
@@ -133,14 +140,15 @@ class ShardedLoader(_FabricDataLoader):
                     batch = item.batch if self._device is None else move_data_to_device(item.batch, self._device)
                 if steps.begin_batch(steps.held.add(this_pass, batch, plan, item.order_checksum)):
                     yield batch
-                this_pass.has_gone_on = True
+                this_pass.is_past_first_batch = True
                 steps.end_batch(this_pass)
             is_exhausted = True
             engine.history.return_to(Stage.TRAINING if this_pass.has_trained else Stage.VALIDATION)
             if this_pass.has_trained:
-                steps.take_stock("the end of an epoch")
+                steps.check_replicas("the end of an epoch")
         except GeneratorExit:
-            # The loop was left. Python would print an error from here and go on, and the next call raises it anyway.
+            # The loop has left the pass early. Python would only print an error raised here, and the next call raises
+            # it anyway.
             with suppress(LockstepError):
                 if self._thread == threading.get_ident() and not engine.agreement.world.failed:
                     steps.wake(this_pass)
@@ -150,7 +158,7 @@ class ShardedLoader(_FabricDataLoader):
         finally:
             steps.held.end_pass(this_pass, is_exhausted)
             if (is_exhausted and not this_pass.has_trained) or stage is Stage.VALIDATION:
-                engine.clock.start(Part.OTHER)  # Nor is an evaluation.
+                engine.clock.start(Part.OTHER)  # An evaluation is no part of a step either.
             if not steps.held.is_reading:
                 steps.stop_recording()
             if not self._dataloader.persistent_workers:
@@ -162,12 +170,17 @@ class ShardedLoader(_FabricDataLoader):
             reader.shard.measure_if_changed(reader.agreement)
             reader.rule = reader.shard.rule
         elif reader.rule.kind != "own":
-            return self._dealt_items(reader)
+            return self._items_from_rank_zero(reader)
         return iter(reader)
 
-    def _dealt_items(self, reader: Reader) -> Iterator[Item]:
-        """Only rank 0 reads the stream. Generators that were equal on all ranks stay so, as they would under ddp."""
-        agreement, name = reader.agreement, f"starting loader {self._source.number}"
+    def _items_from_rank_zero(self, reader: Reader) -> Iterator[Item]:
+        """The batches of a stream that only rank 0 reads.
+
+        Starting the stream draws random numbers on rank 0 alone. Generators that were equal on all ranks take rank 0's
+        new state, so that they stay equal as they would under ddp.
+        """
+        agreement = reader.agreement
+        name = f"starting loader {self._number}"
         device = agreement.world.device
         digests = {kind: randomness.digest(state) for kind, state in randomness.capture(device).items()}
         everyone = agreement.exchange(name, digests)
@@ -184,7 +197,8 @@ class ShardedLoader(_FabricDataLoader):
         return stream_rule(self._sharded, self._run.options, self._run.engine.agreement, self._partition)
 
     def _new_reader(self, padding: Padding) -> Reader:
-        loader, agreement = self._sharded, self._run.engine.agreement
+        loader = self._sharded
+        agreement = self._run.engine.agreement
         ranks = Ranks(agreement, self._run.engine.random, self._run.notices)
         if (shard := shard_of(loader)) is not None:
             draws_for = partial(self._draws.draws_for, is_in_loop=True)

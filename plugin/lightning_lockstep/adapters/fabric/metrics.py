@@ -1,7 +1,7 @@
-"""Which batch a Metric is being given. The user's loop does not say, and it may go on with a batch after its step.
+"""Which batch a Metric is being given. The user's loop does not say, and may update metrics after the batch's step.
 
-It is the latest batch of the loader that was last read and is still open. An evaluation on other data can interrupt
-it, which shows when the loop puts a model into evaluation mode after the step.
+It is taken to be the latest batch of the open loader that was read last. If the loop puts a model into evaluation mode
+after the step, it is taken to be evaluating on other data, and that batch no longer applies.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from torch import nn
 from torchmetrics import Metric
 from typing_extensions import override
 
-from lightning_lockstep.adapters.fabric.held_batches import Held, Pass
+from lightning_lockstep.adapters.fabric.held_batches import HeldBatch, Pass
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.adapters.metrics.padding import own_rows
 from lightning_lockstep.adapters.metrics.run import RunMetrics
@@ -27,19 +27,19 @@ class FabricMetrics(RunMetrics):
 
     def __init__(self, fabric: Any, engine: Engine, models: Models, patches: Patches) -> None:
         super().__init__(engine, patches)
-        self.batches: list[Held] = []
+        self.batches: list[HeldBatch] = []
         self._fabric = fabric
         self._models = models
         self._no_plan = BatchPlan.even(engine.agreement.size)
         self._plan = self._no_plan
-        self._by_pass: dict[Pass, list[Held]] = {}  # in the order in which the passes were last read
-        self._interrupted: list[Held] = []
+        self._by_pass: dict[Pass, list[HeldBatch]] = {}  # in the order in which the passes were last read
+        self._interrupted: list[HeldBatch] = []  # the batches that an evaluation on other data has interrupted
         self._after_step = Patches()
         patches.defer(self._after_step.undo)
 
     @property
-    def needs_record(self) -> bool:
-        """Whether what the loop gives to Metrics must be followed from the batch."""
+    def needs_recording(self) -> bool:
+        """Whether the loss's recorder must follow what the loop gives to Metrics, even outside a training step."""
         return bool(self.batches) and (self.means.are_in_use or bool(own_rows(self._plan)))
 
     @override
@@ -50,7 +50,7 @@ class FabricMetrics(RunMetrics):
     def paths(self) -> Iterator[tuple[str, Metric]]:
         return metric_paths({"models": self._models.modules()}, barrier=self._fabric)
 
-    def take_batch(self, held: Held, for_training: list[Held]) -> None:
+    def take_batch(self, held: HeldBatch, for_training: list[HeldBatch]) -> None:
         """All ranks call this as the loop fetches a batch. `for_training` are those that a backward would have."""
         self._by_pass.pop(held.origin, None)
         if held.looks_like_training:
@@ -63,11 +63,12 @@ class FabricMetrics(RunMetrics):
             self._by_pass[held.origin] = [*others, held]
         if 0 in held.plan.counts or held.was_sat_out:
             self.forget_computed()
-        if held.origin.has_gone_on:
+        if held.origin.is_past_first_batch:
             self._count_batch()
         self._follow_latest()
 
     def end_step(self) -> None:
+        """After a ragged step, watch for `model.eval()`, since metrics must not treat other data as that batch."""
         self._after_step.undo()
         if self._plan.is_ragged or self._plan.count == 0:
             for module in self._models.modules():
@@ -76,7 +77,7 @@ class FabricMetrics(RunMetrics):
 
     def end_pass(self, origin: Pass) -> None:
         if self._by_pass.pop(origin, None) is self.batches:
-            if origin.has_gone_on or origin.has_trained:
+            if origin.is_past_first_batch or origin.has_trained:
                 self._count_batch()
             self._follow_latest()
         if not self._by_pass:
@@ -84,7 +85,7 @@ class FabricMetrics(RunMetrics):
             self._interrupted = []
 
     def _count_batch(self) -> None:
-        """The ranks' updates are matched by these counts, so a peek must leave them alone."""
+        """Move on to the next batch's number. The ranks match their updates by it, so a peek must not count."""
         windows.advance_time()
         self.means.next_batch()
 

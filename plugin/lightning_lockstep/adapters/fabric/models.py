@@ -21,8 +21,9 @@ T = TypeVar("T")
 
 
 class Models:
-    """Fabric has no call that ends a model's life. Those that a script has dropped, as in cross-validation, are let go
-    when the next is set up.
+    """Holds the models weakly, since Fabric has no call that ends a model's life.
+
+    Those that a script has dropped, as in cross-validation, are let go when the next one is set up.
     """
 
     def __init__(self, engine: Engine, options: Options, has_scaler: bool) -> None:
@@ -44,7 +45,8 @@ class Models:
         self._note_shapes(module.parameters())
         self._known_modules.append(weakref.ref(module))
         self._engine.losses.recorder.watch(module)
-        if self._options.sync_buffers and self._agreement.size > 1:  # The first forward comes before any other chance.
+        # The first forward runs before the engine trains, so BatchNorm's statistics are watched from here.
+        if self._options.sync_buffers and self._agreement.size > 1:
             statistics = self._engine.statistics
             statistics.watch(list(statistics.poolable(_as_one(self._alive(self._known_modules))).values()))
 
@@ -66,8 +68,9 @@ class Models:
     def start_training(self) -> None:
         """All ranks call this."""
         if self._has_trained:
-            gc.collect()
-        self._modules, self.optimizers = self._alive(self._known_modules), self._alive(self._known_optimizers)
+            gc.collect()  # A dropped model may be kept alive by a reference cycle.
+        self._modules = self._alive(self._known_modules)
+        self.optimizers = self._alive(self._known_optimizers)
         if not self._modules:
             raise LockstepError("No model has been set up, so no gradients can be averaged. Call `fabric.setup` first.")
         optimizers = self.optimizers
@@ -81,8 +84,10 @@ class Models:
 
     @contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> Iterator[None]:
+        """Fabric calls this for `fabric.no_backward_sync`, since we are the strategy's `_backward_sync_control`."""
         before = self._blocked
-        self._blocked = [*self._blocked, *[module] * enabled]
+        if enabled:
+            self._blocked = [*before, module]
         try:
             yield
         finally:
@@ -94,7 +99,10 @@ class Models:
 
     @property
     def blocks_sync(self) -> bool:
-        """All models' gradients are averaged together. Doing so needlessly costs time, but changes no result."""
+        """Whether every model that trains is in `no_backward_sync`.
+
+        All models' gradients are averaged together. Doing so needlessly costs time, but changes no result.
+        """
         others = (module for module in self._modules if module not in self._blocked)
         return bool(self._blocked) and not any(p.requires_grad for module in others for p in module.parameters())
 
@@ -111,6 +119,7 @@ class Models:
 
 
 def _as_one(modules: list[nn.Module]) -> nn.Module:
+    """One module that holds all these, and ignores the parameters and buffers that they ignore."""
     if len(modules) == 1:
         return modules[0]
     whole: Any = nn.ModuleList(modules)

@@ -40,7 +40,7 @@ def open_run(fabric: Any, options: Options, agreement: Agreement) -> None:
 
 
 class FabricRun:
-    """It lasts until the ranks part, or launch another Fabric."""
+    """It lasts until the process group is closed, or another Fabric is launched."""
 
     def __init__(self, fabric: Any, options: Options, agreement: Agreement) -> None:
         strategy = fabric.strategy
@@ -61,7 +61,9 @@ class FabricRun:
         self._loader_numbers = count(1)
 
     def patch(self) -> None:
-        patches, fabric, strategy = self._patches, self._fabric, self._fabric.strategy
+        patches = self._patches
+        fabric = self._fabric
+        strategy = self._fabric.strategy
         patches.defer(self.engine.close)
         self._metrics.discover()
         strategy._peers.attach(self.engine)
@@ -89,7 +91,7 @@ class FabricRun:
         if not engine.agreement.world.failed:
             self.steps.wake()
             engine.agreement.exchange("fabric.save")
-            self.steps.take_stock("fabric.save")
+            self.steps.check_replicas("fabric.save")
         elif engine.trains and (reason := engine.why_not_committed()):
             # Raising here would hide the failure that the script is handling.
             log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", path, reason)
@@ -97,6 +99,7 @@ class FabricRun:
         return True
 
     def require(self, name: str) -> None:
+        """Raise if the run has been closed. `name` is what the user has called, for the message."""
         if not self.is_open:
             raise not_running(name)
 

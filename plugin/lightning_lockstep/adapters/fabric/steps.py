@@ -1,10 +1,10 @@
 """Cutting the user's loop into the engine's batches, which it runs as manual optimization.
 
 A batch begins when it is fetched, and becomes a training step at its first backward. It ends when the optimizers have
-stepped, or else at the next fetch. So after `optimizer.step()` no rank owes the others anything, and may `break`.
+stepped, or else at the next fetch. So after `optimizer.step()` no exchange is pending, and the loop may `break`.
 
-A step's loss is recorded from the fetch of its batch, or in a loop without one from the next forward of a model.
-Where a MeanMetric or a padded batch needs it, the record goes on after the step, and evaluation is recorded too.
+The loss's recorder starts when a batch is fetched or, in a loop without a loader, at the next forward of a model. If a
+MeanMetric or a padded batch needs it, the recorder goes on after the step, and records evaluation too.
 """
 
 import threading
@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.fabric.draws import OrderCheck
-from lightning_lockstep.adapters.fabric.held_batches import Held, HeldBatches, Pass
+from lightning_lockstep.adapters.fabric.held_batches import HeldBatch, HeldBatches, Pass
 from lightning_lockstep.adapters.fabric.metrics import FabricMetrics
 from lightning_lockstep.adapters.fabric.models import Models
 from lightning_lockstep.adapters.fabric.times import PostedTimes
@@ -41,17 +41,17 @@ class Steps:
         self._thread = threading.get_ident()
         self._reads_ahead = False
         self.held = HeldBatches(notices, on_pass_end=metrics.end_pass)
-        engine.contributors.append(OrderCheck(lambda: self._in_step or ()))
+        engine.contributors.append(OrderCheck(lambda: self._step_batches or ()))
         self.times = PostedTimes(engine)
         self._manual: ManualStep | None = None
-        self._fetched: Held | None = None  # the engine's batch, until it ends or becomes a step
-        self._in_step: list[Held] | None = None
+        self._fetched: HeldBatch | None = None  # the engine's batch, until it ends or becomes a step
+        self._step_batches: list[HeldBatch] | None = None  # those of the training step that is under way, if any
         # The ids of the optimizers that have stepped in this step, in the last step, and since the last backward.
         self._stepped: set[int] = set()
         self._stepped_before: set[int] = set()
         self._stepped_since_backward: set[int] | None = None
 
-    def begin_batch(self, held: Held) -> bool:
+    def begin_batch(self, held: HeldBatch) -> bool:
         """Returns whether the loop gets the batch.
 
         With gradients off, a rank without samples waits to see whether the others need it.
@@ -71,14 +71,14 @@ class Steps:
                 self._recorder.tape.add_batch(held.batch, held.plan)
         elif runs and held.looks_like_training:
             self._record(is_batch_known=not self._reads_ahead)
-        elif runs and self._metrics.needs_record and threading.get_ident() == self._thread:
+        elif runs and self._metrics.needs_recording and threading.get_ident() == self._thread:
             self._recorder.start(Stage.VALIDATION, [(each.batch, each.plan) for each in self._metrics.batches])
             self._recorder.go_on_provisionally()
         return runs
 
     def end_batch(self, finished: Pass | None = None) -> None:
-        """`finished` is the pass that is asked for its next batch, so that the loop has done with its last."""
-        if self._in_step is not None or self._recorder.is_provisional:
+        """End the engine's batch. `finished` is a pass that is being asked for its next batch, so its last is done."""
+        if self._step_batches is not None or self._recorder.is_provisional:
             self.stop_recording()
         self._end_batch(finished)
 
@@ -104,7 +104,7 @@ class Steps:
     @torch.compiler.disable
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], object]) -> None:
         with self._recorder.paused():
-            manual = self._step_on(self.held.take_for_backward())
+            manual = self._begin_step_on(self.held.take_for_backward())
             share, backward = manual.begin_backward(loss, syncs=not self._models.blocks_sync)
             backward(share, run)
         self._stepped_since_backward = set()
@@ -113,40 +113,43 @@ class Steps:
 
     @torch.compiler.disable
     def average(self, optimizer: Optimizer, loss: Any = None) -> Any:
-        """Before `optimizer`'s gradients are used. Returns the ranks' mean of a closure's `loss`."""
-        batches = self._in_step or []
+        """Average `optimizer`'s gradients before they are used. Returns a closure's `loss` as one process's."""
+        batches = self._step_batches or []
         if self._stepped_since_backward is None or id(optimizer) in self._stepped_since_backward:
             batches = batches or self.held.take_for_backward()
             self._mention_own_backward(optimizer)
         with self._recorder.paused():
-            return self._step_on(batches).before_update(optimizer, loss)
+            return self._begin_step_on(batches).before_update(optimizer, loss)
 
     @torch.compiler.disable
     def update(self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
+        """Run the optimizer's `step` on averaged gradients, and end the training step if it was the last to come."""
+
         def averaging_closure() -> Any:
             assert closure is not None
             with self._recorder.resumed(), self._engine.clock.during(Part.FORWARD):
                 loss = closure()
             return self.average(optimizer, loss)
 
-        self._started()  # so that the optimizer has its hooks
+        self._manual_step()  # so that the optimizer has its hooks
         with self._engine.update():
             if closure is None:
                 self.average(optimizer)
                 result = step()
             else:
                 result = step(closure=averaging_closure)
-        self._started().after_update(optimizer)
+        self._manual_step().after_update(optimizer)
         if self._stepped_since_backward is not None:
             self._stepped_since_backward.add(id(optimizer))
         is_repeated = id(optimizer) in self._stepped
         self._stepped.add(id(optimizer))
+        # The step is over once the optimizers of the last step have stepped again, or in the first step all of them.
         if is_repeated or self._stepped >= (self._stepped_before or set(map(id, self._models.optimizers))):
             self._end_step()
         return result
 
-    def take_stock(self, when: str) -> None:
-        """Compare the ranks' weights, and post their step times."""
+    def check_replicas(self, when: str) -> None:
+        """Sync the ranks' buffers, compare their weights, and post their step times."""
         self.wake()
         if self._manual is not None:
             self._engine.replica.sync_buffers()
@@ -160,6 +163,7 @@ class Steps:
                 self._recorder.tape.sizes.has_loose_data = True
 
     def _record_from_forward(self, module: torch.nn.Module) -> None:
+        """Called when a model runs while no step is being recorded. That may begin a step that has fetched no batch."""
         may_train = module.training and torch.is_grad_enabled() and self._models.may_train
         if may_train and self._engine.phase is not Phase.BACKWARD:
             self._engine.clock.switch(Part.FORWARD)
@@ -168,32 +172,36 @@ class Steps:
         elif self._fetched is None and not module.training and self._recorder.is_provisional:
             self.stop_recording()  # The step is over, and an evaluation has begun.
 
-    def _started(self) -> ManualStep:
+    def _manual_step(self) -> ManualStep:
+        """The `ManualStep`. The first call after a setup has the engine begin training."""
         self.wake()
         if self._manual is None:
             self._models.start_training()
             self._manual = ManualStep(self._engine)
         return self._manual
 
-    def _step_on(self, batches: list[Held]) -> ManualStep:
-        engine, manual = self._engine, self._started()
-        if self._in_step not in (None, batches):
+    def _begin_step_on(self, batches: list[HeldBatch]) -> ManualStep:
+        """Begin a training step on these batches, unless it is under way. A step on other batches is ended first."""
+        engine = self._engine
+        manual = self._manual_step()
+        if self._step_batches not in (None, batches):
             self.end_batch()
-        if self._in_step is None:
+        if self._step_batches is None:
             plan = (
                 BatchPlan.joined([held.plan for held in batches]) if batches else BatchPlan.even(engine.agreement.size)
             )
             if not engine.in_batch:
                 engine.begin_batch(Stage.TRAINING, plan)
             self._fetched = None
-            self._in_step = batches
+            self._step_batches = batches
             engine.replan(plan, Stage.TRAINING)
             manual.begin()
         return manual
 
     def _end_batch(self, finished: Pass | None) -> None:
-        engine, held = self._engine, self._fetched
-        if self._in_step is not None:
+        engine = self._engine
+        held = self._fetched
+        if self._step_batches is not None:
             assert self._manual is not None
             self._manual.end(self._models.optimizers)
             self._stepped_before = self._stepped or self._stepped_before
@@ -207,8 +215,9 @@ class Steps:
             if 0 in held.plan.counts and not (held.was_sat_out or held.plan.is_padded):
                 self._mention_stand_in(held)
             engine.replan(engine.batch.plan, Stage.VALIDATION)
-        was_a_step = self._in_step is not None
-        self._fetched = self._in_step = None
+        was_a_step = self._step_batches is not None
+        self._fetched = None
+        self._step_batches = None
         engine.clock.switch(Part.OTHER)
         with self._recorder.paused():
             if was_a_step or self._needs_exchange(held, finished):
@@ -219,8 +228,11 @@ class Steps:
             engine.clock.finish()
             engine.clock.start(Part.OTHER)
 
-    def _needs_exchange(self, held: Held | None, finished: Pass | None) -> bool:
-        """Whether all ranks must have had this batch without a backward, and have something to settle."""
+    def _needs_exchange(self, held: HeldBatch | None, finished: Pass | None) -> bool:
+        """Whether a batch that had no backward must end with an exchange.
+
+        That takes something to share, and proof that all ranks have had the batch and it was no peek.
+        """
         if held is None or finished is None or not self.held.is_open(held.origin):
             return False
         engine = self._engine
@@ -228,7 +240,7 @@ class Steps:
         return has_communicated or engine.statistics.is_pending or self._metrics.means.are_in_use
 
     def _end_step(self) -> None:
-        if self._metrics.needs_record and threading.get_ident() == self._thread:
+        if self._metrics.needs_recording and threading.get_ident() == self._thread:
             self._recorder.stop()
             self._end_batch(None)
             self._recorder.go_on_provisionally()
@@ -238,10 +250,10 @@ class Steps:
         self._await_backward(self._engine.batch.plan)
 
     def _await_backward(self, plan: BatchPlan) -> None:
-        """A step may follow with no fetch, and the engine must see its forward's collectives. This costs nothing."""
+        """Begin a batch in case a step follows with no fetch, so that the engine sees its forward's collectives."""
         self._engine.begin_batch(Stage.TRAINING, plan)
 
-    def _mention_stand_in(self, held: Held) -> None:
+    def _mention_stand_in(self, held: HeldBatch) -> None:
         if not held.origin.has_trained:
             self._notices.once(
                 "padding",

@@ -1,4 +1,4 @@
-"""Step times under Fabric, whose loop may be left at any point and so has no place for an exchange of them."""
+"""Step times under Fabric. The ranks post them, since a loop that may be left anywhere has no place to exchange."""
 
 from lightning_lockstep.comm.board import Board
 from lightning_lockstep.engine.step import Engine
@@ -23,7 +23,8 @@ class PostedTimes:
 
     def read(self) -> StepTimes:
         """The times as of this rank's latest post. It waits for the other ranks' as long as those may still come."""
-        world, keys = self._agreement.world, [f"{self._posts}/{rank}" for rank in range(self._agreement.size)]
+        world = self._agreement.world
+        keys = [f"{self._posts}/{rank}" for rank in range(self._agreement.size)]
         if self._posts_read < self._posts and not world.failed and (not world.closed or self._board.has(keys)):
             self._times = pool([self._board.take(key, "step_times") for key in keys])
             self._posts_read = self._posts

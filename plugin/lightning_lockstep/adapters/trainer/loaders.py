@@ -175,7 +175,10 @@ class Loaders:
             if shard.drops_repeats and not training:
                 context.engine.collectives.note_dropped_repeats(stage)
             tries_first = context.options.balance_by is not None and needs_plain_trial(context, stage)
-            reader.balancing = context.engine.balancer.for_stage(stage, lambda: [context.module], tries_first)
+            has_lengths = shard.lengths is not None
+            reader.balancing = context.engine.balancer.for_stage(
+                stage, has_lengths, lambda: [context.module], tries_first
+            )
         elif rule.kind == "own" or is_reloaded or keeps_iterator(loader):
             # The ranks' copies cannot be compared if only rank 0's has moved on, or if reading them uses them up.
             expects_shards = self._partitions and stage in (Stage.TRAINING, Stage.PREDICTION)
