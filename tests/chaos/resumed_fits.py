@@ -181,6 +181,10 @@ class Thawing(stock.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze([module.body, module.norm], train_bn=False)
 
+    def load_state_dict(self, state):
+        if state["internal_optimizer_metadata"]:  # Lightning 2.5 fails on a state from before the first epoch.
+            super().load_state_dict(state)
+
     def finetune_function(self, module, epoch, optimizer):
         if epoch == 1:
             self.make_trainable([module.body, module.norm])

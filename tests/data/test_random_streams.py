@@ -96,7 +96,7 @@ def test_a_captured_state_goes_on_alike(hook_has_seeded):
     own_draw(streams), draw()
     if hook_has_seeded:
         seed_everything(3, verbose=False)
-    common, own = streams.capture()
+    common, own = streams.freeze().states()
     expected = [own_draw(streams), draw(), own_draw(streams)]
     resumed = streams_of(2, seed=9)
     resumed.restore(common, own, own["tags"])

@@ -73,7 +73,7 @@ class Engine:
         self.trains = False
         self.is_updating = False
         self.committed_step = 0
-        self._updates_begun = 0
+        self._optimizer_steps = 0  # Unlike `committed_step`, this counts those of a bare optimizer too.
         self.window = Window()
         self.random = RandomStreams(agreement)
         self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
@@ -359,8 +359,8 @@ class Engine:
 
     @property
     def weights_version(self) -> int:
-        """A number that changes as soon as an optimizer begins to change the weights."""
-        return self.committed_step + self._updates_begun
+        """A number that changes as soon as an optimizer has changed the weights."""
+        return self.committed_step + self._optimizer_steps
 
     @property
     def running_plan(self) -> BatchPlan:
@@ -397,7 +397,6 @@ class Engine:
         if self._settings.awaits_sums:
             self.agreement.world.wait_for_device()
         self.is_updating = True
-        self._updates_begun += 1
         self.agreement.world.note_input()
         self._update_is_within_step |= self.random.is_own
         self._update_has_paused_recorder |= self.losses.recorder.pause()
@@ -407,6 +406,7 @@ class Engine:
         if self._activity_before_update is not None:
             self.clock.switch(self._activity_before_update)
             self._activity_before_update = None
+            self._optimizer_steps += 1
         if self._update_is_within_step:
             self._update_is_within_step = False
             self.random.use(own=True)

@@ -111,7 +111,7 @@ class Rescue:
         if point in (Point.FIT_START, Point.VALIDATION):
             return False
         if point is Point.BATCH and self._marks.batch is not None:
-            return window is not None and window.weights_version != engine.weights_version
+            return engine.is_updating or (window is not None and window.weights_version != engine.weights_version)
         return True
 
     def _obstacle(self) -> str | None:

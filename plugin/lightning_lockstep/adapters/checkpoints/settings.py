@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 from torchmetrics import Metric
 
+from lightning_lockstep.adapters.namespaces import is_lightnings
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.loaders import shard_of
 
@@ -37,9 +38,10 @@ class HookSettings:
     *Settings* are the Trainer's, and the layers' modes and `requires_grad`. They are saved if anything has changed
     them since training began, and restored unless the user now begins with another value.
 
-    *Attributes* are the numbers, flags and strings of the layers, the data module, the data sets and the samplers.
-    They are saved once an `on_train_epoch_start` has changed them, for the epoch whose start a resumed fit leaves out.
-    Otherwise that hook must find them as new, since it may go by them in building what no checkpoint holds.
+    *Attributes* are the numbers, flags and strings of the layers, the user's callbacks, the data module, the data sets
+    and the samplers. They are saved once an `on_train_epoch_start` has changed them, for the epoch whose start a
+    resumed fit leaves out. Otherwise that hook must find them as new, since it may go by them in building what no
+    checkpoint holds.
     """
 
     def __init__(self, context: Context) -> None:
@@ -134,6 +136,8 @@ class HookSettings:
         trainer = self._context.trainer
         owners: dict[str, Any] = {f"module.{path}": layer for path, layer in self._context.module.named_modules()}
         owners["datamodule"] = trainer.datamodule
+        own_callbacks = (each for each in trainer.callbacks if not is_lightnings(type(each).__module__))
+        owners.update({f"callback {callback.state_key}": callback for callback in own_callbacks})
         combined = trainer.fit_loop._combined_loader
         for index, loader in enumerate(() if combined is None else combined.flattened):
             if (shard := shard_of(loader)) is not None:
