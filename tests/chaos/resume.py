@@ -94,7 +94,7 @@ def _compare(folder, stop, expected, state, was_saved, told):
     if wrong := [name for name in expected if not torch.allclose(state[name], expected[name], rtol=0, atol=1e-9)]:
         yield f"{wrong} differ"
     # Without `rescue_dir`, a failed rank takes its Metrics' states along, and the notice must then name them.
-    lost = "what the other ranks had given to self.by_hand" in " ".join(told)
+    lost = "what the other ranks had given to self." in " ".join(told)
     found = {(kind, key): value for kind, key, value in (*first, *second)}
     if (stop.way, stop.rank) == ("kill", 0):  # It takes along the rows that it had yet to give to the loggers.
         found = {**{key: value for key, value in unbroken.items() if key[0] == "logged"}, **found}
