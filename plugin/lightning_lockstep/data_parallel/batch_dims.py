@@ -15,7 +15,11 @@ _FEATURES_LAST = {
 
 
 class Choices:
-    """What the user has said: a batch dimension by name, or None for a value that goes whole."""
+    """The options `batch_dim` and `unbatched`.
+
+    `by_name` has the batch dimension for each name in them, or None for a value that every replica gets whole. `unused`
+    has the names that have matched nothing so far.
+    """
 
     def __init__(self, batch_dim: int | Mapping[str, int] = 0, unbatched: Iterable[str] = ()) -> None:
         named = dict(batch_dim) if isinstance(batch_dim, Mapping) else {}
@@ -46,7 +50,14 @@ class Choices:
 class BatchDims:
     """One module's batch dimensions: what the user said, what torch's layers define, and what earlier calls showed.
 
-    Shapes alone are ambiguous when a size happens to equal the batch size, as a last short batch's often does.
+    Shapes alone are ambiguous when a size happens to equal the batch size, as a last short batch's often does. So
+    `Scatter` and `Gather` keep here what they have learnt, by the path of each argument or output.
+
+    Attributes:
+        fixed_shapes: The shape that a value had when it did not follow the batch size. With it, the value is not cut.
+        sample_lists: The lists that have one item for each sample.
+        output_dims: The dimension along which an output is joined, or None if none follows the chunks' sizes.
+        counts_samples: Whether an integer output is its chunk's size.
     """
 
     def __init__(self, name: str, module: nn.Module, choices: Choices) -> None:

@@ -46,7 +46,8 @@ def intercepting_batch_norm() -> Iterator[None]:
         normalise = getattr(_thread, "normalise", None)
         return normalise(call) if normalise is not None and call.training else call.run()
 
-    before, torch.batch_norm = torch.batch_norm, batch_norm
+    before = torch.batch_norm
+    torch.batch_norm = batch_norm
     try:
         yield
     finally:
@@ -95,7 +96,7 @@ class ChunkMoments:
         running_var = self._replica.source_of(call.running_var)
         if running_mean is None or running_var is None or not call.input.numel():
             return call.run()
-        # With a momentum of 1 the kernel hands over the moments that it computes anyway.
+        # With a momentum of 1, the kernel writes this chunk's own moments into the running statistics that it is given.
         mean, variance = self._zeros_like(call.running_mean), self._zeros_like(call.running_var)
         size = call.input.numel() // call.input.shape[1]
         self.noted.append(Moments(mean, variance, size, call.momentum, running_mean, running_var))
@@ -107,10 +108,10 @@ class ChunkMoments:
 
 def update_running_statistics(chunks: Sequence[ChunkMoments]) -> None:
     """Update each layer as often as it was called, with the moments of all the chunks that reached it."""
-    by_call = defaultdict[tuple[int, int], list[Moments]](list)
+    by_call = defaultdict[tuple[int, int], list[Moments]](list)  # by the number of the layer's call, and the layer
     for chunk in chunks:
         calls = Counter[int]()
-        for moments in _beside_their_buffers(chunk.noted):
+        for moments in _on_buffers_device(chunk.noted):
             layer = id(moments.running_mean)
             by_call[calls[layer], layer].append(moments)
             calls[layer] += 1
@@ -122,7 +123,7 @@ def update_running_statistics(chunks: Sequence[ChunkMoments]) -> None:
         _update(layers)
 
 
-def _beside_their_buffers(noted: list[Moments]) -> list[Moments]:
+def _on_buffers_device(noted: list[Moments]) -> list[Moments]:
     if not noted or noted[0].mean.device == noted[0].running_mean.device:
         return noted
     tensors = [tensor for moments in noted for tensor in (moments.mean, moments.variance)]
@@ -131,7 +132,10 @@ def _beside_their_buffers(noted: list[Moments]) -> list[Moments]:
 
 
 def _update(layers: list[list[Moments]]) -> None:
-    """Each layer comes with the same number of chunks. They are merged one by one, by Chan's formula."""
+    """Update these layers, which all have the same number of chunks.
+
+    The chunks are merged one by one, by Chan's formula. `n` values are merged already, and the next chunk has `m`.
+    """
     first, *others = zip(*layers, strict=True)
     mean, variance = [each.mean for each in first], [each.variance for each in first]
     sizes = [each.size for each in first]
@@ -144,6 +148,6 @@ def _update(layers: list[list[Moments]]) -> None:
         torch._foreach_add_(variance, own)
         torch._foreach_addcmul_(variance, gap, gap, [n * m / (n + m) / (n + m - 1) for n, m in pairs])
         mean = list(torch._foreach_lerp(mean, [each.mean for each in chunk], [m / (n + m) for n, m in pairs]))
-    # Like BatchNorm's kernel, this counts no version, since an earlier call may have saved the buffers for backward.
+    # Like BatchNorm's kernel, this leaves `_version` alone. An earlier call may have saved the buffers for backward.
     buffers = [each.running_mean.data for each in first] + [each.running_var.data for each in first]
     torch._foreach_lerp_(buffers, mean + variance, [each.momentum for each in first] * 2)

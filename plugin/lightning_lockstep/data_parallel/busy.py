@@ -21,7 +21,9 @@ class BusyMeter:
     """
 
     def __init__(self, devices: Sequence[torch.device], root_index: int, *, enabled: bool) -> None:
-        self._devices, self._root_index, self._enabled = devices, root_index, enabled
+        self._devices = devices
+        self._root_index = root_index
+        self._enabled = enabled
         self._root_since: Any = None
         self.reset()
 
@@ -57,7 +59,10 @@ class BusyMeter:
             self._switch_root(before)
 
     def claim_graph(self, value: Any, index: int | None = None) -> None:
-        """Time the unclaimed nodes behind the tensors in `value` for a device, by default the root."""
+        """Count the backward of the tensors in `value` for a device, by default the root.
+
+        Each node of the graph counts for the first device that claims it.
+        """
         if not self._enabled:
             return
         nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(value)]

@@ -81,9 +81,12 @@ class ReplicaRunner:
     ) -> None:
         self.syncs_batch_norm = syncs_batch_norm
         self.root = devices[output or 0]
+        # The output device, if there is one, is the root and runs no replica. Otherwise the first device does both.
         self._indices = [index for index in range(len(devices)) if index != output]
         self.devices = [devices[index] for index in self._indices]
-        self.meter, self.notices, self.adapt = meter, notices, adapt
+        self.meter = meter
+        self.notices = notices
+        self.adapt = adapt
         self._clock = clock
         self._device_threads: DeviceThreads | None = None
         self._merger = ChangeMerger(notices)
@@ -100,7 +103,7 @@ class ReplicaRunner:
 
     def call(self, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]) -> Any:
         """Run the module's `forward` on chunks of these sizes. The first `positional` arguments go by position."""
-        before = self._clock.switch(Part.EXCHANGE)
+        callers_part = self._clock.switch(Part.EXCHANGE)
         devices = self.devices[: len(sizes)]
         self.meter.claim_graph(arguments)
         scatter = Scatter(arguments, dims, sizes, self.root, devices)
@@ -109,7 +112,7 @@ class ReplicaRunner:
             for index, device in enumerate(devices)
         ]
         changes = [ReplicaChanges(replica, chunk) for replica, chunk in zip(replicas, scatter.chunks, strict=True)]
-        seeds = None if has_queue(self.root) else Seeds()
+        seeds = None if has_queue(self.root) else Seeds()  # Each GPU has a generator of its own already.
         if seeds is None:
             separate_device_seeds(self.devices)
         moments = [ChunkMoments(replica) for replica in replicas]
@@ -124,7 +127,7 @@ class ReplicaRunner:
 
         jobs = [functools.partial(run, index) for index in range(len(sizes))]
         with (
-            self._clock.during(before),
+            self._clock.during(callers_part),
             self.meter.root(working=False),
             replica_rng_state() if seeds else nullcontext(),
             intercepting_batch_norm(),
@@ -135,7 +138,7 @@ class ReplicaRunner:
             where = f"replica {failed} of '{dims.name}' on {devices[failed]}"
             how = "; ".join(scatter.descriptions)
             detail = f"It had {sizes[failed]} of {sum(sizes)} samples. The call was split: {how}."
-            raise _named(results[failed].error, where, detail)
+            raise _with_location(results[failed].error, where, detail)
         self._merger.merge(dims.name, changes, scatter.cuts)
         update_running_statistics(moments)
         for replica in replicas:
@@ -145,7 +148,7 @@ class ReplicaRunner:
         shared = {id(tensor) for tensor in (*scatter.whole, *replicas[0].tensors.values())}
         gather = Gather(dims, sizes, self.root, devices, self.notices, shared)
         output = gather([result.value for result in results])
-        self._clock.switch(before)
+        self._clock.switch(callers_part)
         return output
 
     def _serve(
@@ -190,10 +193,11 @@ def _with_originals(value: Any, replica: ModuleReplica) -> Any:
     return value
 
 
-def _named(error: Any, where: str, detail: str) -> BaseException:
+def _with_location(error: Any, where: str, detail: str) -> BaseException:
     """The replica's own exception, so that handlers for its type still work, saying where it was raised."""
     if isinstance(error, StopIteration):  # a training loop would take it for the end of the data
-        cause, error = error, LockstepError(f"StopIteration was raised in {where}.")
+        cause = error
+        error = LockstepError(f"StopIteration was raised in {where}.")
         error.__cause__ = cause
     elif len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError | SystemExit):
         error.args = (f"In {where}: {error.args[0]}",)

@@ -13,6 +13,8 @@ from lightning_lockstep.data_parallel.replicate import ModuleReplica
 from lightning_lockstep.data_parallel.scatter import Cut
 from lightning_lockstep.job.notices import Notices
 
+_ABSENT = object()
+
 
 class ReplicaChanges:
     """Made before a replica's call, and asked after it what the call changed."""
@@ -37,7 +39,7 @@ class ReplicaChanges:
         """The attributes that were set or deleted."""
         for (path, _, twin), before in zip(self.replica.pairs, self._contents, strict=True):
             after = _contents(twin)
-            changed = [name for name in before | after if before.get(name, before) is not after.get(name, after)]
+            changed = [name for name in before | after if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
             if changed:
                 # The hooks of weight_norm, spectral_norm and pruning compute their attribute anew at every call.
                 hooks = twin._forward_pre_hooks.values()
@@ -106,7 +108,8 @@ class ChangeMerger:
 
     def _keep_buffers(self, first: ReplicaChanges, others: list[ModuleReplica]) -> None:
         """The first replica's values become the original's."""
-        originals, values = {}, []
+        originals = {}
+        values = []
         for name, owner, buffer in first.replica.buffers():
             kept = first.replica.tensors[id(buffer)]
             if name not in self._compared_buffers and not isinstance(owner, _NormBase) and first.wrote(kept):
@@ -117,7 +120,7 @@ class ChangeMerger:
                         f"The replicas wrote different values to the buffer '{name}'. The first replica's is kept "
                         "and the others are lost. Update it in the step to count the whole batch.",
                     )
-            # A normalisation's kernel updates its statistics without counting a version.
+            # BatchNorm's kernel leaves `_version` alone, so in training every buffer is copied back.
             if kept is not buffer and (owner.training or first.wrote(kept)):
                 values.append(kept.detach())
                 originals[id(values[-1])] = buffer
@@ -126,7 +129,7 @@ class ChangeMerger:
 
 
 def _keep_arguments(changes: Sequence[ReplicaChanges], cuts: Sequence[Cut]) -> set[int]:
-    """Give the step's tensors what was done in place to their pieces, and return the ids of those pieces."""
+    """Copy the replicas' in-place edits of their pieces back to the step's tensors. Returns those pieces' ids."""
     kept: set[int] = set()
     for tensor, dim, pieces in cuts:
         pairs = list(zip(changes, pieces, strict=True))

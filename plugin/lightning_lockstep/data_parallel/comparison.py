@@ -14,7 +14,8 @@ def first_difference(expected: Any, found: Any, path: Path, dims: BatchDims, dev
     """Where two nests differ, if they do. What the user has named in `unbatched` is not compared."""
     if expected is found or (path and dims.is_unbatched(path)):
         return None
-    items, found_items = parts(expected), parts(found)
+    items = parts(expected)
+    found_items = parts(found)
     if items is None or found_items is None:
         return None if items is found_items and _same_leaf(expected, found, device) else path
     if items.keys() != found_items.keys():
@@ -44,7 +45,8 @@ def _same_tensor(expected: torch.Tensor, found: torch.Tensor, device: torch.devi
     differs = (expected != found) & ~(expected.isnan() & found.isnan())
     if not differs.any():
         return True
-    # A new network's outputs are nearly alike, so the error is held against how much the samples differ.
+    # An untrained network gives nearly the same output for every sample, so mixing them up would be a tiny error beside
+    # the values' size. The tolerance therefore goes mainly by how much the samples differ from each other.
     deviations = (expected - expected.mean(0)).abs()
     spread = deviations[deviations > 0].median().nan_to_num(0, 0)
     error, magnitude = ((values[differs].square().mean().sqrt()) for values in (expected - found, expected))

@@ -13,7 +13,7 @@ BUCKET_BYTES = 4 << 20
 
 
 def copies_on(device: torch.device, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
-    """The id of each of the tensors, which are all on one other device, with what `tensor.to(device)` would give."""
+    """Yield `id(tensor)` and `tensor.to(device)` for each tensor. They must all be on the same device."""
     for bucket in _buckets(tensors):
         copied = _CopyBucket.apply(device, *bucket) if len(bucket) > 1 else [bucket[0].to(device)]
         yield from zip(map(id, bucket), copied, strict=True)
@@ -32,7 +32,8 @@ def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         bucket, size_bytes = filling.get(kind, ([], 0))
         if size_bytes + tensor.nbytes > BUCKET_BYTES:
             yield bucket
-            bucket, size_bytes = [], 0
+            bucket = []
+            size_bytes = 0
         bucket.append(tensor)
         filling[kind] = bucket, size_bytes + tensor.nbytes
     yield from (bucket for bucket, _ in filling.values())

@@ -45,8 +45,12 @@ class Gather:
         notices: Notices,
         shared: Collection[int] = (),
     ) -> None:
-        self._dims, self._sizes, self._root, self._devices = dims, list(sizes), root, devices
-        self._notices, self._shared = notices, shared
+        self._dims = dims
+        self._sizes = list(sizes)
+        self._root = root
+        self._devices = devices
+        self._notices = notices
+        self._shared = shared
         self._uneven = len(set(sizes)) > 1
 
     def __call__(self, values: Sequence[Any], path: Path = ("output",)) -> Any:
@@ -79,7 +83,8 @@ class Gather:
     def _are_sample_lists(self, values: Sequence[Any], path: Path) -> bool:
         if not all(could_be_samples(value) or (isinstance(value, list) and not value) for value in values):
             return False
-        dims, lengths = self._dims, [len(value) for value in values]
+        dims = self._dims
+        lengths = [len(value) for value in values]
         if len(set(lengths)) > 1:
             dims.sample_lists.add(path)
             return True
@@ -96,7 +101,8 @@ class Gather:
     def _tensors(self, values: Sequence[torch.Tensor], path: Path) -> torch.Tensor:
         if len({value.dim() for value in values}) > 1:
             raise self._refuse(path, f"its shapes are {[tuple(value.shape) for value in values]}")
-        first, shapes = values[0], [tuple(value.shape) for value in values]
+        first = values[0]
+        shapes = [tuple(value.shape) for value in values]
         if first.dim() == 0:
             return self._scalars(values, path)
         dim = self._find_dim(shapes, path)
@@ -120,10 +126,12 @@ class Gather:
 
     def _find_dim(self, shapes: list[tuple[int, ...]], path: Path) -> int | None:
         """The dimension to join along, or None if no dimension follows the chunks' sizes."""
-        dims, ndim = self._dims, len(shapes[0])
+        dims = self._dims
+        ndim = len(shapes[0])
         usual = dims.dim(path, ndim) or 0
         varying = [dim for dim in range(ndim) if len({shape[dim] for shape in shapes}) > 1]
         matching = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == self._sizes]
+        # Chunks of different sizes settle the question, and the answer is kept for calls whose chunks are all equal.
         if len(varying) > 1 or (varying and varying[0] not in matching and usual in matching):
             raise self._refuse(path, f"its shapes are {shapes}, which differ in more than the batch dimension")
         if varying:
@@ -146,7 +154,7 @@ class Gather:
             return False
         if self._uneven or first.shape[dim] % self._sizes[0] or self._dims.output_dims.get(path, dim) is None:
             return True
-        # Flattened samples can be all alike, as after a layer that starts at zero.
+        # If all its rows are alike too, they may be flattened samples after a layer that starts at zero.
         return first.numel() > 0 and not torch.equal(first, first.narrow(dim, 0, 1).expand_as(first))
 
     def _scalars(self, values: Sequence[Any], path: Path) -> Any:
@@ -166,7 +174,10 @@ class Gather:
         return sum(value * (size / sum(self._sizes)) for value, size in zip(moved, self._sizes, strict=True))
 
     def _integers(self, values: Sequence[Any], path: Path) -> Any:
-        """Each chunk's size, as from `len(x)`, becomes the batch's. Equal chunks cannot tell it from a constant."""
+        """If each replica returns its chunk's size, as from `len(x)`, give the batch's size.
+
+        With equal chunks that looks like a constant, so it is decided by what an earlier call with unequal ones showed.
+        """
         follows = self._dims.counts_samples
         if list(values) != self._sizes:
             follows[path] = False
@@ -175,6 +186,7 @@ class Gather:
         return sum(values) if follows.get(path) else self._constant(values, path)
 
     def _constant(self, values: Sequence[Any], path: Path) -> Any:
+        """Join values that have no batch dimension. They must be equal, or else be numbers, which are averaged."""
         first = values[0]
         if all(value is first for value in values):
             return first
@@ -197,7 +209,8 @@ class Gather:
             f"a row a sample, keep the first replica's with unbatched=['{dotted(path)}'], or choose other modules "
             "with parallelize=[...]."
         )
-        error.path, error.reason = path, reason
+        error.path = path
+        error.reason = reason
         return error
 
 
@@ -210,7 +223,9 @@ class _Concatenate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, target: torch.device, dim: int, *pieces: torch.Tensor) -> torch.Tensor:
-        ctx.dim, ctx.lengths, ctx.devices = dim, [p.shape[dim] for p in pieces], [p.device for p in pieces]
+        ctx.dim = dim
+        ctx.lengths = [p.shape[dim] for p in pieces]
+        ctx.devices = [p.device for p in pieces]
         shape = list(pieces[0].shape)
         shape[dim] = sum(ctx.lengths)
         joined = torch.empty(shape, dtype=pieces[0].dtype, device=target)

@@ -26,9 +26,10 @@ from lightning_lockstep.devices import generator_of
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _COPIED_DEPTH = 3
-# Nearly every mask that is made by comparing this with a probability keeps its input.
+# Every random float in a trial has this value. It is above the usual dropout rates and below the usual rates of
+# keeping, so a mask that is made by comparing it with either keeps its input.
 _DRAWN = 0.6
-# After so many draws chance returns, so that a loop which draws until it is content still ends.
+# After this many draws the numbers are random again, so that a loop such as rejection sampling still ends.
 _FIXED_DRAWS = 10_000
 
 
@@ -51,7 +52,7 @@ class IsolatedReplica(ModuleReplica):
             vars(twin).clear()
 
     def _copy_in_buckets(self) -> None:
-        """Nothing travels in buckets, which would pass gradients on to the original."""
+        """Do nothing, since a copy from a bucket would pass its gradient on to the original."""
 
     def _copy_tensor(self, tensor: torch.Tensor, private: bool) -> torch.Tensor:
         copied = private_copy(tensor, self.root, self.device)
@@ -65,7 +66,7 @@ class IsolatedReplica(ModuleReplica):
         super()._carry_attributes(path, twin)
         for table in _HOOK_TABLES:
             hooks = vars(twin)[table]
-            # Torch's own hooks compute a weight, as that of `weight_norm` does.
+            # Torch's own hooks stay, since they compute a weight, as that of `weight_norm` does.
             for key in [key for key, hook in hooks.items() if not type(hook).__module__.startswith("torch.nn.utils")]:
                 del hooks[key]
         if isinstance(twin, nn.RNNBase):
@@ -100,7 +101,7 @@ def is_plain_float(tensor: torch.Tensor) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether an object is nothing but its attributes, as a running average is, and unlike the owner of a file."""
+    """Whether an object can be copied by copying its attributes. A running average can, and a file's owner cannot."""
     cls: Any = type(value)
     has_more = hasattr(cls, "__del__") or bool(getattr(cls, "__slots__", None))
     return cls.__new__ is object.__new__ and not has_more and bool(getattr(value, "__dict__", None))
@@ -108,8 +109,13 @@ def _is_plain_object(value: Any) -> bool:
 
 @contextmanager
 def process_left_alone(device: torch.device) -> Iterator[None]:
-    """Keep this block from the generators, global hooks, the cache of parametrized weights, and the ends of files."""
-    thread, plain_open = threading.get_ident(), builtins.open
+    """Keep a trial from leaving traces in the process.
+
+    The random generators are put back afterwards. Global module hooks are not called, the cache of parametrized weights
+    is not filled, and nothing is appended to files.
+    """
+    thread = threading.get_ident()
+    plain_open = builtins.open
 
     def open_without_appending(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         # A file that is written anew needs no care, since the real call follows and writes it again.
@@ -186,7 +192,10 @@ def _call(op: Any, given: dict[str, Any], positional: int) -> Any:
 
 
 class FixedStatistics:
-    """Has each BatchNorm layer normalise with the statistics of the first input that it gets, in all trials."""
+    """Has each BatchNorm layer normalise with the statistics of the first input that it gets, in all trials.
+
+    Replicas are meant to normalise their own chunks, so that must not count as a difference.
+    """
 
     def __init__(self) -> None:
         self._by_layer: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}

@@ -42,7 +42,7 @@ def layer_dim(module: nn.Module, sequence_dim: int, first_argument: str, path: P
         return 1 if isinstance(module, nn.RNNBase) else 0
     if path[0] in ("output", first_argument):
         return sequence_dim if ndim == 3 else 0
-    if "mask" in path[0] and "padding" not in path[0]:
+    if "mask" in path[0] and "padding" not in path[0]:  # An attention mask of two dimensions serves all samples.
         return 0 if ndim == 3 else None
     if ndim < 3:
         return 0

@@ -35,7 +35,7 @@ _HOST = torch.device("cpu")
 
 
 class Objection(NamedTuple):
-    """Why a call must not be split. A side effect leaves the call's own result right."""
+    """Why a call must not be split. With `is_side_effect`, its result would be right, but a change would be lost."""
 
     reason: str
     is_side_effect: bool = False
@@ -52,7 +52,7 @@ class Trial:
 
 
 class TrialFailed(Exception):
-    """The message is the objection."""
+    """A trial could not be run. The message becomes the reason of an `Objection`."""
 
 
 class Proof:
@@ -61,39 +61,44 @@ class Proof:
     def __init__(
         self, runner: ReplicaRunner, dims: BatchDims, arguments: dict[str, Any], positional: int, sizes: list[int]
     ) -> None:
-        self._runner, self._dims, self._arguments, self._positional = runner, dims, arguments, positional
+        self._runner = runner
+        self._dims = dims
+        self._arguments = arguments
+        self._positional = positional
         self._samples = sum(sizes)
         self._in_chunks = len(sizes) > 1
-        # A device whose chunk is smaller than the trial may lack the memory. The root holds the whole batch anyway.
+        # If the real chunks are smaller than the trial, their devices may lack the memory for it. The root has room.
         self._device = runner.root if self._in_chunks and sizes[0] < sum(_CHUNK_SIZES) else runner.devices[0]
         self._statistics = FixedStatistics()
-        self._unheard = Notices(rank=1)  # Only rank 0's notices are shown, and the real call gives its own.
+        # Only rank 0's notices are shown. The trials need none, since the real call gives its own.
+        self._silent_notices = Notices(rank=1)
 
     def objection(self) -> Objection | None:
         """What speaks against running the call in replicas, if anything does."""
         count = sum(_CHUNK_SIZES) if self._in_chunks else min(self._samples, sum(_CHUNK_SIZES))
-        # Of four samples the first is taken twice, so that the two chunks have none in common.
+        # The samples are spread over the batch. If it has only four, the first is picked twice, within one chunk.
         picks = np.linspace(0, self._samples - 1, count).astype(int).tolist()
-        groups = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if self._in_chunks else []
-        # A graph could take more memory than a real chunk, and half precision would round away how little a new
-        # network's samples differ. So the caller's own modes apply only to a module that fails without them.
+        picks_by_chunk = [picks[: _CHUNK_SIZES[0]], picks[_CHUNK_SIZES[0] :]] if self._in_chunks else []
+        # Try it first without gradients and autocast. A graph could take more memory than a real chunk does, and half
+        # precision would hide the small differences between an untrained network's outputs. The caller's own modes
+        # apply only to a module that fails without them.
         with suppress(TrialFailed), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            return self._judge(picks, groups)
+            return self._judge(picks, picks_by_chunk)
         try:
-            return self._judge(picks, groups)
+            return self._judge(picks, picks_by_chunk)
         except TrialFailed as failure:
             return Objection(str(failure))
 
-    def _judge(self, picks: list[int], groups: list[list[int]]) -> Objection | None:
+    def _judge(self, picks: list[int], picks_by_chunk: list[list[int]]) -> Objection | None:
         self._statistics = FixedStatistics()
         with self._replica() as replica:
             whole = self._try(replica, picks)
             if whole.lost_changes:  # What only a first call sets is a cache, which each replica can fill itself.
                 whole.lost_changes = self._try(replica, picks).lost_changes
         chunks = []
-        for group in groups:
+        for chunk_picks in picks_by_chunk:
             with self._replica() as replica:
-                chunks.append(self._try(replica, group))
+                chunks.append(self._try(replica, chunk_picks))
         try:
             if chunks and (difference := self._compare(whole, chunks)):
                 return Objection(difference)
@@ -106,21 +111,25 @@ class Proof:
         return None
 
     def _compare(self, whole: Trial, chunks: list[Trial]) -> str | None:
-        dims, device, hosts = self._dims, self._device, [_HOST] * len(chunks)
-        joined = Gather(dims, _CHUNK_SIZES, _HOST, hosts, self._unheard)([chunk.output for chunk in chunks])
+        """Say how the chunks' joined results differ from those of the whole, if they do."""
+        dims = self._dims
+        device = self._device
+        hosts = [_HOST] * len(chunks)
+        joined = Gather(dims, _CHUNK_SIZES, _HOST, hosts, self._silent_notices)([chunk.output for chunk in chunks])
         if path := first_difference(whole.output, joined, ("output",), dims, device):
             return f"'{dotted(path)}' is not the same when it is computed in chunks and joined"
         if any(len(chunk.requests) != len(whole.requests) for chunk in chunks):
             return "how often it logs or calls a metric depends on the samples"
         for expected, *calls in zip(whole.requests, *(chunk.requests for chunk in chunks), strict=True):
-            joined = join_arguments(calls, dims, _CHUNK_SIZES, _HOST, hosts, self._unheard)
+            joined = join_arguments(calls, dims, _CHUNK_SIZES, _HOST, hosts, self._silent_notices)
             if first_difference(expected, joined, ("argument",), dims, device):
                 return "what it logs or gives to a metric is not the same when it is computed in chunks and joined"
         return None
 
     @contextmanager
     def _replica(self) -> Iterator[IsolatedReplica]:
-        dims, runner = self._dims, self._runner
+        dims = self._dims
+        runner = self._runner
         replica = IsolatedReplica(dims.name, dims.module, runner.root, self._device, first=False, adapt=runner.adapt)
         try:
             yield replica
@@ -128,7 +137,7 @@ class Proof:
             replica.release()
 
     def _try(self, replica: IsolatedReplica, picks: list[int]) -> Trial:
-        """Run the replica on these samples. On a device's thread, no mode or hook of the caller's sees it."""
+        """Run the replica on these samples. It runs on a device's thread, where no mode of the caller's sees it."""
         excerpt = Excerpt(self._arguments, self._dims, self._samples, picks, self._runner.root, self._device)
         arguments = _with_own_containers(excerpt.chunks[0])
         given = list(tensors_in(arguments))
@@ -147,7 +156,7 @@ class Proof:
                 return run_forward(replica, arguments, self._positional)
 
         def note(asked: dict[int, Request]) -> list[None]:
-            requests.append(map_tensors(_kept, arguments_of(asked[0], replica)))
+            requests.append(map_tensors(_host_copy, arguments_of(asked[0], replica)))
             return [None]
 
         with intercepting_batch_norm():
@@ -159,23 +168,29 @@ class Proof:
 
         copied_back = {id(cut.pieces[0]) for cut in excerpt.cuts if not changes.reshaped(cut.pieces[0])}
         known_to_the_step = {id(tensor) for tensor in (*given, *tensors_in(result.value))}
+        changed_weights = [name for name, total in _sums_of_weights(replica) if total != sums.get(name)]
+        # A replica has put tensors into these lists or dicts among its arguments, and the step would not get them.
+        filled = [name for name, value in arguments.items() if set(map(id, tensors_in(value))) - known_to_the_step]
         return Trial(
-            output=map_tensors(_kept, result.value),
+            output=map_tensors(_host_copy, result.value),
             requests=requests,
-            buffers={name: _kept(replica.tensors[id(buffer)]) for name, _, buffer in replica.buffers()},
+            buffers={name: _host_copy(replica.tensors[id(buffer)]) for name, _, buffer in replica.buffers()},
             lost_changes=[
                 *changes.set_attributes(),
                 *changes.written_tensors(),
                 *changes.filled_containers(),
                 *changes.written_arguments(but=copied_back),
-                *(name for name, total in _sums_of_weights(replica) if total != sums.get(name)),
-                *(name for name, value in arguments.items() if {*map(id, tensors_in(value))} - known_to_the_step),
+                *changed_weights,
+                *filled,
             ],
         )
 
 
 class Excerpt(Scatter):
-    """Private copies of some of a call's samples, as one chunk. It cuts the very arguments that the real call will."""
+    """Private copies of the samples in `picks`, as one chunk.
+
+    It is a `Scatter`, so that it cuts the same arguments as the real call will.
+    """
 
     def __init__(
         self,
@@ -207,12 +222,13 @@ class Excerpt(Scatter):
         return [value.copy() if isinstance(value, np.ndarray) else map_tensors(self._private, value)]
 
 
-def _kept(tensor: torch.Tensor) -> torch.Tensor:
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A trial's results wait on the host, so that they take no memory from the next trial."""
     return tensor.detach().to(_HOST, copy=True)
 
 
 def _with_own_containers(value: Any) -> Any:
+    """Copy the lists, tuples and dicts in `value`, so that a trial cannot add to the caller's."""
     items = parts(value)
     if items is None or not isinstance(value, list | tuple | dict):
         return value
@@ -220,7 +236,7 @@ def _with_own_containers(value: Any) -> Any:
 
 
 def _sums_of_weights(replica: IsolatedReplica) -> Iterator[tuple[str, float]]:
-    """A change through `.data` counts no version, so only the values show it."""
+    """A checksum of each weight. An edit through `.data` leaves `_version` as it is, so only the values show it."""
     for path, _, twin in replica.pairs:
         for name, weight in twin._parameters.items():
             if weight is not None and is_plain_float(weight):

@@ -13,6 +13,7 @@ from lightning_lockstep.devices import generator_of
 
 _default_generator_lock = threading.RLock()
 _thread = threading.local()
+# A random operator draws nothing if one of these arguments is 0 or False.
 _SWITCHES = ("train", "dropout", "dropout_p")
 
 
@@ -67,7 +68,10 @@ def replica_rng_state() -> Iterator[None]:
 
     def set_own(new_state: torch.Tensor) -> None:
         mode = getattr(_thread, "mode", None)
-        set_state(new_state) if mode is None else mode.generator().set_state(new_state)
+        if mode is None:
+            set_state(new_state)
+        else:
+            mode.generator().set_state(new_state)
 
     torch.get_rng_state, torch.set_rng_state = get_own, set_own
     try:
@@ -81,7 +85,8 @@ class _OwnGenerator(TorchDispatchMode):
 
     def __init__(self, seeds: Seeds, replica: int) -> None:
         super().__init__()
-        self._seeds, self._replica = seeds, replica
+        self._seeds = seeds
+        self._replica = replica
         self._generator: torch.Generator | None = None
 
     @classmethod
@@ -118,6 +123,7 @@ class _OwnGenerator(TorchDispatchMode):
 
 @functools.cache
 def arguments_if_random(op: Any) -> dict[str, Any] | None:
+    """If the operator draws random numbers, the default of each of its arguments by name, in order."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return None
     return {argument.name: argument.default_value for argument in op._schema.arguments}

@@ -29,7 +29,9 @@ class ForwardWrapper:
     """Takes the place of one module's `forward`, so that `module(x)` and `module.forward(x)` both go to `handle`."""
 
     def __init__(self, handle: Callable[..., Any], name: str, module: nn.Module) -> None:
-        self._handle, self.name, self.module = handle, name, module
+        self._handle = handle
+        self.name = name
+        self.module = module
         self.own_forward = vars(module).get("forward")
         self.plain = module.forward
         functools.update_wrapper(self, self.plain, updated=())  # libraries read forward's signature
@@ -61,7 +63,12 @@ class ModuleReplica:
     On the original's device it uses the very same parameters. Buffers are written to, so only the first replica, whose
     updates are the ones kept, may use the original's.
 
-    `twins` and `tensors` give the copies by their originals' ids, and `originals` the reverse for modules.
+    Attributes:
+        twins: The copy of each module, by the original's id. `originals` is the reverse.
+        tensors: The copy of each tensor, by the original's id.
+        pairs: The path, the original and the copy of each module, except for metrics.
+        plain_tensors: By path, the tensors that are plain attributes, and neither parameters nor buffers.
+        plain_containers: By path, the lists and dicts that are plain attributes.
     """
 
     def __init__(
@@ -75,7 +82,8 @@ class ModuleReplica:
         self.plain_containers: dict[str, list | dict] = {}
         self.pairs: list[tuple[str, nn.Module, nn.Module]] = []
         self._sources: dict[int, torch.Tensor] = {}
-        self.root, self._first = root, first
+        self.root = root
+        self._first = first
         self.module = self._copy(name, module)
         with counting_versions():
             self._copy_weights()
@@ -99,7 +107,11 @@ class ModuleReplica:
                     yield f"{path}.{name}", original, buffer
 
     def release(self) -> None:
-        """End the call. Activation checkpointing may repeat a part of it, which must not count this chunk again."""
+        """End the call.
+
+        Activation checkpointing may repeat a part of it in backward. With a momentum of 0, that leaves BatchNorm's
+        running statistics alone, which have counted this chunk already.
+        """
         for _, _, twin in self.pairs:
             if isinstance(twin, _BatchNorm):
                 vars(twin)["momentum"] = 0.0
@@ -118,7 +130,7 @@ class ModuleReplica:
         state.update(vars(module))
         if isinstance(wrapper := state.get("forward"), ForwardWrapper):
             wrapper.remove_from(twin)
-        if isinstance(module, METRICS):
+        if isinstance(module, METRICS):  # A metric's copy only passes calls on to the original.
             for method in ("forward", "update", "compute", "reset"):
                 state[method] = functools.partial(call_on_root, getattr(module, method))
             if isinstance(module, MetricCollection):
@@ -140,11 +152,11 @@ class ModuleReplica:
             self._copy_in_buckets()
         for _, module, twin in self.pairs:
             vars(twin).update(
-                _parameters={name: self._tensor(tensor) for name, tensor in module._parameters.items()},
-                _buffers={name: self._tensor(tensor, not self._first) for name, tensor in module._buffers.items()},
+                _parameters={name: self._copy_once(tensor) for name, tensor in module._parameters.items()},
+                _buffers={name: self._copy_once(tensor, not self._first) for name, tensor in module._buffers.items()},
             )
 
-    def _tensor(self, tensor: Any, private: bool = False) -> Any:
+    def _copy_once(self, tensor: Any, private: bool = False) -> Any:
         if tensor is None:
             return None
         if id(tensor) not in self.tensors:
@@ -170,7 +182,7 @@ class ModuleReplica:
     def _carry(self, value: Any) -> Any:
         """A plain attribute as the copy should see it: tensors on its device, methods bound to it."""
         if isinstance(value, torch.Tensor):
-            return self._tensor(value)
+            return self._copy_once(value)
         if isinstance(value, types.MethodType) and id(value.__self__) in self.twins:
             return types.MethodType(value.__func__, self.twins[id(value.__self__)])
         if type(value) is functools.partial:

@@ -1,6 +1,7 @@
-"""Cutting a call's arguments into one chunk a device."""
+"""Cutting a call's arguments into one chunk for each device."""
 
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -38,10 +39,20 @@ class Cut(NamedTuple):
     pieces: list[torch.Tensor]
 
 
-def chunk_sizes(samples: int, devices: int) -> list[int]:
-    """Sizes as equal as can be, the larger first.
+class _Evidence(IntEnum):
+    """Where a size that could be the batch size was found. The best evidence comes first."""
 
-    A device rather stays idle than gets a single sample, which BatchNorm refuses and `squeeze()` mistakes.
+    NAMED_TENSOR = 0  # The user has named it in `batch_dim`.
+    TENSOR = 1
+    SAMPLE_LIST = 2  # This is the length of a list whose items cannot each be a batch.
+    TENSOR_IN_LIST = 3
+    UNCERTAIN_LIST = 4
+
+
+def chunk_sizes(samples: int, devices: int) -> list[int]:
+    """The chunks' sizes, which are as equal as they can be, with the larger first.
+
+    A device stays idle instead of getting a single sample. BatchNorm refuses one, and `squeeze()` drops its dimension.
     """
     count = max(1, min(samples // 2, devices))
     return [samples // count + (index < samples % count) for index in range(count)]
@@ -61,13 +72,15 @@ def count_samples(arguments: dict[str, Any], dims: BatchDims, expected: int | No
         raise CannotSplit("no argument has a batch dimension")
     if any(size == expected for _, size in found):
         return expected or 0
-    best = min(priority for priority, _ in found)
-    sizes = [size for priority, size in found if priority == best]
+    best = min(evidence for evidence, _ in found)
+    sizes = [size for evidence, size in found if evidence == best]
     return next((size for size in sizes if size != 1), 1)  # a size of 1 beside larger ones is there to broadcast
 
 
-def _sizes(value: Any, path: Path, dims: BatchDims, priority: int = 1) -> Iterator[tuple[int, int]]:
-    """Yield a priority and a size for each size that could be the batch size. Better evidence has a lower number."""
+def _sizes(
+    value: Any, path: Path, dims: BatchDims, evidence: _Evidence = _Evidence.TENSOR
+) -> Iterator[tuple[_Evidence, int]]:
+    """Yield each size in `value` that could be the batch size. `evidence` is what a tensor at this place counts as."""
     if dims.is_unbatched(path):
         return
     if isinstance(value, PackedSequence) or is_cache(value):
@@ -76,15 +89,15 @@ def _sizes(value: Any, path: Path, dims: BatchDims, priority: int = 1) -> Iterat
         if isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided):
             raise CannotSplit(f"'{dotted(path)}' is a sparse or nested tensor, which cannot be cut by sample")
         if (dim := dims.dim(path, value.ndim)) is not None:
-            yield (0 if dims.is_named(path) else priority), value.shape[dim]
+            yield (_Evidence.NAMED_TENSOR if dims.is_named(path) else evidence), value.shape[dim]
     elif (items := parts(value)) is not None:
         if could_be_samples(value):
             leading = {tensor.shape[:1] for tensor in tensors_in(value)}
-            evident = len(leading) != 1 or leading == {()} or path in dims.sample_lists
-            yield (2 if evident else 4), len(value)
-            priority = 3
+            is_certain = len(leading) != 1 or leading == {()} or path in dims.sample_lists
+            yield (_Evidence.SAMPLE_LIST if is_certain else _Evidence.UNCERTAIN_LIST), len(value)
+            evidence = _Evidence.TENSOR_IN_LIST
         for key, item in items.items():
-            yield from _sizes(item, (*path, str(key)), dims, priority)
+            yield from _sizes(item, (*path, str(key)), dims, evidence)
     elif hides_tensors(value):
         raise CannotSplit(
             f"'{dotted(path)}' is a {type(value).__name__}, whose tensors are out of reach. Make it a dataclass or "
@@ -113,7 +126,10 @@ def holds_batches(value: Sequence, samples: int, path: Path, dims: BatchDims) ->
 
 
 class Scatter:
-    """One call's arguments, cut up. `chunks[i]` goes to `devices[i]`, and `descriptions` says what was cut where."""
+    """One call's arguments, cut up. `chunks[i]` goes to `devices[i]`, and `descriptions` says what was cut where.
+
+    `cuts` has the tensors that were cut, and `whole` has the first replica's copies of those that were not.
+    """
 
     def __init__(
         self,
@@ -123,9 +139,12 @@ class Scatter:
         root: torch.device,
         devices: Sequence[torch.device],
     ) -> None:
-        self._dims, self._sizes, self._root, self._devices = dims, sizes, root, devices
+        self._dims = dims
+        self._sizes = sizes
+        self._root = root
+        self._devices = devices
         self._samples = sum(sizes)
-        self._done: dict[tuple[int, int], list] = {}
+        self._pieces_by_tensor: dict[tuple[int, int], list] = {}
         self.descriptions: list[str] = []
         self.cuts: list[Cut] = []
         self.whole: list[torch.Tensor] = []
@@ -138,6 +157,7 @@ class Scatter:
         self.chunks = [{name: column[i] for name, column in columns.items()} for i in range(len(sizes))]
 
     def _split(self, value: Any, path: Path) -> list:
+        """What each replica gets of `value`."""
         if self._dims.is_unbatched(path):
             return self._copy(value)
         if isinstance(value, Array):
@@ -169,7 +189,8 @@ class Scatter:
         return self._dims.fixed_shapes.get(path) == shape
 
     def _split_array(self, value: Array, path: Path) -> list:
-        dims, shape = self._dims, tuple(value.shape)
+        dims = self._dims
+        shape = tuple(value.shape)
         dim = dims.dim(path, value.ndim)
         if dim is None:
             return self._copy(value)
@@ -184,9 +205,12 @@ class Scatter:
                 f"hold the call's {self._samples} samples. Correct batch_dim, or name the argument in unbatched."
             )
         self.descriptions.append(f"'{dotted(path)}' {shape} along dimension {dim}")
-        if (id(value), dim) not in self._done:  # attention takes a faster path when query, key and value are one
-            self._done[id(value), dim] = self._cut(value, dim, shape[dim] // self._samples)
-        return self._done[id(value), dim]
+        if (
+            id(value),
+            dim,
+        ) not in self._pieces_by_tensor:  # attention takes a faster path when query, key and value are one
+            self._pieces_by_tensor[id(value), dim] = self._cut(value, dim, shape[dim] // self._samples)
+        return self._pieces_by_tensor[id(value), dim]
 
     def _cut_list(self, value: Any) -> list:
         pieces = [sequence_like(value, list(value[start:end])) for start, end in self._bounds()]

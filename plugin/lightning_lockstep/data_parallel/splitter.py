@@ -28,17 +28,22 @@ class Splitter:
     def __init__(
         self, model: nn.Module, runner: ReplicaRunner, choices: Choices, parallelize: Sequence[str] | None
     ) -> None:
-        self._model, self._runner, self._choices, self._parallelize = model, runner, choices, parallelize
+        self._model = model
+        self._runner = runner
+        self._choices = choices
+        self._parallelize = parallelize
         self._dims_by_module: dict[int, BatchDims] = {}
         self._dims_of_batch = BatchDims("batch", nn.Module(), Choices(choices.default))
         self._objections: dict[Hashable, Objection | None] = {}  # The outcome of each kind of call's proof.
-        self._opened: dict[str, nn.Module] = {}  # The modules whose submodules are split in their place.
+        # A module is *opened* if its call cannot be split. It runs on the root, and its submodules' calls are split.
+        self._opened: dict[str, nn.Module] = {}
         self._wrappers: dict[int, ForwardWrapper] = {}
         self._lock = threading.RLock()  # on CUDA, checkpointed calls are repeated from autograd's threads
-        self._intercepting = self._in_call = False
+        self._intercepting = False
+        self._in_call = False
         self._step_samples: int | None = None
         self._split_calls = 0
-        self._whole_calls: dict[str, str] = {}
+        self._whole_calls: dict[str, str] = {}  # by module, why its call in this step had no batch to split
         self._opened_calls = 0
         find_targets(model, parallelize)  # a wrong name should fail before any data is loaded
 
@@ -50,7 +55,8 @@ class Splitter:
         before = self._split_calls + self._opened_calls
         with self.intercepting(), self._runner.meter.root(working=True):
             yield
-        root, warn = self._runner.root, self._runner.notices.once
+        root = self._runner.root
+        warn = self._runner.notices.once
         if self._split_calls + self._opened_calls == before:
             warn(("unsplit", name), f"Nothing was split in {name}, so it all ran on {root}: {self._why_unsplit()}.")
         else:
@@ -108,7 +114,7 @@ class Splitter:
             self._open(wrapper)
         opened_calls = self._opened_calls
         output = wrapper.plain(*args, **kwargs)
-        # The notice follows the call. One that fails needs none, and one that opens a submodule leaves it to that.
+        # Warn only now. A call that raises needs no warning, and if a submodule was opened too, it has given one.
         if objection is not _SYNCS_BATCH_NORM and self._opened_calls == opened_calls:
             self._runner.notices.once(("opened", dims.name), _explain(dims, objection, self._runner.root))
         return output
@@ -184,7 +190,10 @@ class Splitter:
 
 
 def _form(value: Any) -> Hashable:
-    """What in an argument may send `forward` down another path. Sizes and counters are left out."""
+    """The part of an argument that may send `forward` down another path, so that the call needs a new proof.
+
+    Names and small integers count, since they may choose a mode. Sizes and counters would need a proof at every step.
+    """
     if isinstance(value, torch.Tensor):
         return "tensor", value.dim()
     if isinstance(value, Mapping):

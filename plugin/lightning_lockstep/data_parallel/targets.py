@@ -15,7 +15,11 @@ SELF = "self"
 def find_targets(
     model: nn.Module, parallelize: Sequence[str] | None, opened: Iterable[tuple[str, nn.Module]] = ()
 ) -> list[tuple[str, nn.Module]]:
-    """Each target with its name. The submodules of an `opened` module count even where `parallelize` omits them."""
+    """Each target with its name.
+
+    `opened` are the modules whose own calls could not be split. Their submodules are targets in their place, even where
+    `parallelize` omits them.
+    """
     found: dict[int, tuple[str, nn.Module]] = {}
     if parallelize is None:
         _find_weighted(SELF, model, found)

@@ -1,4 +1,4 @@
-"""A thread a device, and the caller's thread-local torch settings carried over to them."""
+"""One thread for each device, which runs its replica under the caller's thread-local torch settings."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -137,6 +137,7 @@ def _do_next(inbox: SimpleQueue) -> bool:
         return False
     job, modes, index, to_caller = task
     _thread.send_request = lambda request: to_caller.put((index, request))
+    # The result is in a list so that it can be handed over without leaving a reference on this thread.
     result = [ThreadResult()]
     try:
         with ExitStack() as stack:
@@ -152,7 +153,7 @@ def _do_next(inbox: SimpleQueue) -> bool:
 
 
 def _callers_modes(device: torch.device) -> list[Callable[[], AbstractContextManager]]:
-    """What torch keeps by thread, as the calling thread has it. The device's thread enters these in order."""
+    """The calling thread's thread-local torch settings, as contexts for the device's thread to enter in order."""
     modes: list[Callable[[], AbstractContextManager]] = [
         partial(torch.inference_mode, torch.is_inference_mode_enabled()),
         partial(torch.set_grad_enabled, torch.is_grad_enabled()),
