@@ -7,7 +7,7 @@ from types import FrameType
 
 def frames() -> Iterator[FrameType]:
     """The frame of the function that calls this, and then those of its callers."""
-    return _outwards(sys._getframe(1))
+    return outwards_from(sys._getframe(1))
 
 
 def nearest_caller(*skipped_packages: str) -> FrameType:
@@ -19,7 +19,7 @@ def nearest_caller(*skipped_packages: str) -> FrameType:
 
 
 def module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def package_of(frame: FrameType) -> str:
@@ -27,7 +27,8 @@ def package_of(frame: FrameType) -> str:
     return module_of(frame).partition(".")[0]
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame`, which may be of another thread, and then those of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back

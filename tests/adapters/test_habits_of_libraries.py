@@ -79,5 +79,5 @@ def test_a_stream_that_comes_in_another_order_after_a_resume_is_mentioned(tmp_pa
 def test_a_script_is_not_run_again_from_within_a_search(monkeypatch, caller, expected):
     monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)
     monkeypatch.setattr(situation.threading, "current_thread", threading.main_thread)
-    monkeypatch.setattr(situation, "_HOSTS", situation._HOSTS - {"_pytest"})
+    monkeypatch.setattr(situation, "_HOST_PROGRAMS", situation._HOST_PROGRAMS - {"_pytest"})
     assert eval("is_plain_script()", {"__package__": caller, "is_plain_script": situation.is_plain_script}) is expected

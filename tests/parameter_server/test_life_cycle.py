@@ -171,11 +171,11 @@ def test_a_failure_that_arrives_during_a_failed_join_does_not_stop_the_clean_up(
             join(*args)
             raise TimeoutError("joining")
 
-        def close_interrupted(session, *, sound):
+        def close_interrupted(session, *, together):
             Session.close = close
             current_world().report(Cause("died", None, "The parameter server is gone."))
             signal.raise_signal(signal.SIGURG)
-            close(session, sound=sound)
+            close(session, together=together)
 
         wire.join, Session.close = join_and_fail, close_interrupted
         with pytest.raises((TimeoutError, RankFailedError)):

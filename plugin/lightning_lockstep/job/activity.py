@@ -74,7 +74,7 @@ class Activity:
             if collective.is_new or self._collective[0] != collective.handle:
                 self._collective = (collective.handle, now)
             status.wait, status.waited_s = collective.name, now - self._collective[1]
-            status.suits_threads = collective.suits_threads
+            status.is_open_to_threads = collective.is_open_to_threads
             status.channels[collective.operation] = collective.members
             status.progress += f" {self._collective}"
         else:

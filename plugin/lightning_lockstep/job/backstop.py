@@ -1,10 +1,10 @@
-"""A small process that kills the ranks which outlive the rank that started them.
+"""A small process that kills the ranks which outlive their leader, the rank that started them.
 
 A rank learns of that death from its heartbeat, and prints the cause. But it has no heartbeat before the ranks have met,
 and cannot listen while it is stopped or in native code that holds the GIL. The kernel's parent-death signal would leave
 the others no time to say anything.
 
-The starter holds the backstop's standard input, so its death ends that input. This file is also the backstop's program,
+The leader holds the backstop's standard input, so its death ends that input. This file is also the backstop's program,
 and so imports nothing from the package.
 """
 
@@ -46,7 +46,7 @@ def watch(pid: int) -> None:
 
 
 def allow(grace_s: float) -> None:
-    """Give the ranks so long to end by themselves, should this process die. At first they have no time."""
+    """If this process dies, give the ranks `grace_s` to end by themselves. Until this is called, they get no time."""
     _tell(f"allow {grace_s}")
 
 
@@ -55,11 +55,11 @@ def dismiss() -> None:
     if (process := _process) is not None:
         process.kill()
         process.wait()
-        _let_go()
+        _close_pipe()
 
 
 def kill_descendants(parent: psutil.Process, and_itself: bool) -> None:
-    """A resource tracker is spared: it removes the named semaphores and segments of the dead, and then exits."""
+    """Kill all that `parent` has started, except resource trackers, which remove shared memory and then exit."""
     with suppress(psutil.Error):
         descendants = [process for process in parent.children(recursive=True) if not _is_resource_tracker(process)]
         for process in [parent, *descendants] if and_itself else descendants:
@@ -76,14 +76,14 @@ def _is_resource_tracker(process: psutil.Process) -> bool:
 
 
 def _tell(line: str) -> None:
-    """A process that has started no ranks has no backstop."""
+    """Send a command to the backstop. A process that has started no ranks has none, and then this does nothing."""
     if _process is not None and _process.stdin is not None:
         with suppress(BrokenPipeError):
             _process.stdin.write(f"{line}\n".encode())
 
 
-def _let_go() -> None:
-    """A fork must do this too, since its copy of the pipe would hide the starter's death."""
+def _close_pipe() -> None:
+    """A fork must do this too, since its copy of the pipe would hide the leader's death."""
     global _process
     process, _process = _process, None
     if process is not None and process.stdin is not None:
@@ -97,8 +97,9 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _main(starter_pid: str) -> None:
-    ranks, grace_s = [], 0.0
+def _main(leader_pid: str) -> None:
+    ranks = []
+    grace_s = 0.0
     for line in sys.stdin:
         command, value = line.split()
         if command == "allow":
@@ -112,10 +113,10 @@ def _main(starter_pid: str) -> None:
     for rank in ranks:
         kill_descendants(rank, and_itself=True)
     if ranks:
-        print(f"\nRank 0 of this machine (process {starter_pid}) is gone.", file=sys.stderr)
+        print(f"\nRank 0 of this machine (process {leader_pid}) is gone.", file=sys.stderr)
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_pipe)
 
 if __name__ == "__main__":
     _main(sys.argv[-1])

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from lightning_lockstep.job.causes import name_ranks
 
-USERS = 0  # the signature of all the user's calls, since different ones can pair up
+# Calls that pair up have the same signature. The user's all have this one, since a send pairs with a receive, say.
+USERS = 0
 _REMEMBERED = 256
-_MODULUS = 1_048_573  # a prime so small that the ranks' squares add up exactly
+# The ranks compare digests by adding up their squares. This prime is small enough for that sum to be exact.
+_MODULUS = 1_048_573
 
 
 class QueuedCall(NamedTuple):
@@ -26,7 +28,10 @@ class QueuedCall(NamedTuple):
 
 
 class GroupReport(NamedTuple):
-    """A rank has `made` so many calls on a group. The main thread's latest blocking one was number `blocking_count`."""
+    """A rank's calls on one group. `made` counts them, and `recent` has the last few.
+
+    `blocking_count` is what `made` was after the main thread's latest blocking call, which `blocking_name` describes.
+    """
 
     members: list[int] | None  # None for all ranks
     made: int
@@ -40,15 +45,20 @@ Reports = Mapping[int, Mapping[str, GroupReport]]  # by rank, then by the group'
 
 class _Group:
     def __init__(self, members: list[int] | None) -> None:
-        self.members, self.count, self.is_on_device = members, 0, True
+        self.members = members
+        self.count = 0
+        self.is_on_device = True
         self.recent = deque[QueuedCall](maxlen=_REMEMBERED)
-        self.blocking = (0, "")
-        self.has_finished: Callable[[], bool] = bool
+        self.blocking = (0, "")  # the number and the name of the latest blocking call
+        self.has_finished: Callable[[], bool] = _not_yet
         self.digest = 0
 
 
 class DeviceCalls:
-    """`digest` stands for the default group's calls up to Lockstep's latest, which must be the same on all ranks."""
+    """This rank's queued collectives, by group.
+
+    `digest` is a hash of the default group's calls, up to Lockstep's latest one. It must be the same on all ranks.
+    """
 
     def __init__(self) -> None:
         self.count = self.digest = 0
@@ -62,10 +72,12 @@ class DeviceCalls:
         with self._lock:
             self.count += 1
             log.recent.append(call)
-            log.count, log.is_on_device = log.count + 1, True
+            log.count = log.count + 1
+            log.is_on_device = True
             log.digest = (log.digest * 31 + call.signature + 1) % _MODULUS
             if blocks:
-                log.blocking, log.has_finished = (log.count, str(call)), bool
+                log.blocking = (log.count, str(call))
+                log.has_finished = _not_yet
             if is_default and call.signature != USERS:
                 self.digest = log.digest
 
@@ -95,6 +107,10 @@ class DeviceCalls:
                 )
                 for name, log in self._groups.copy().items()
             }
+
+
+def _not_yet() -> bool:
+    return False
 
 
 def _ask(has_finished: Callable[[], bool]) -> bool:

@@ -1,4 +1,7 @@
-"""How a process whose world lasts for the whole job ends: with the first cause printed last, and a true exit code."""
+"""How a rank's process ends: with the first cause printed last, and an exit code that tells of a failure.
+
+This applies only where the process ends with its job, as under a script or a launcher. A notebook's must live on.
+"""
 
 import json
 import os
@@ -22,14 +25,15 @@ if TYPE_CHECKING:
 class Ending:
     """Takes over `sys.excepthook` until `uninstall`.
 
-    `leader_pid` is the rank that started this one. They share a terminal, so while it lives only it prints.
+    `leader_pid` is the rank that started this one. They share a terminal, so while the leader lives, only it prints.
     """
 
     def __init__(self, world: "World", leader_pid: int | None) -> None:
         self._world = world
         self._leader_pid = leader_pid
         self._late_cause: Cause | None = None  # an error after the world closed
-        self._previous_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+        self._previous_hook = sys.excepthook
+        sys.excepthook = self._on_uncaught
 
     def uninstall(self) -> None:
         if sys.excepthook == self._on_uncaught:
@@ -37,13 +41,15 @@ class Ending:
 
     def at_exit(self) -> None:
         """Call it after the world has closed."""
-        cause, known = self._world.cause or self._late_cause, self._world.delivered
+        cause = self._world.cause or self._late_cause
+        was_raised = cause is not None and self._world.delivered
         if cause is None:
-            cause, known = self._wait_for_children(), False
+            cause = self._wait_for_children()
         processes.end_children(self._world.children.values(), deadlines.EXIT_S)
         if cause is None:
             return
-        if not known or cause.kind == "terminated" or self._world.device_is_stuck:
+        # Python's own exit would give the wrong code in the first two cases, and would hang in the third.
+        if not was_raised or cause.kind == "terminated" or self._world.device_is_stuck:
             self.abort(cause)
         _tell_torchrun(cause)
         if self._world.size > 1 and self._prints_cause():
@@ -52,10 +58,10 @@ class Ending:
                 print(f"\n{cause.summary}", file=sys.stderr, flush=True)
 
     def end_silent_leader(self, has_answered: Callable[[], bool]) -> None:
-        """After a failure, kill the rank that started this one unless its heartbeat answers in time.
+        """After a failure, kill this rank's leader unless its heartbeat answers in time.
 
-        A rank that is stuck with the GIL cannot end itself, and whoever started the job is waiting for it. The backstop
-        could not tell it from one that has caught the error and goes on with its script.
+        A leader that is stuck while holding the GIL cannot end itself, and whoever started the job is waiting for it.
+        The backstop could not tell such a leader from one that has caught the error and goes on with its script.
         """
         if self._leader_pid is None:
             return
@@ -72,6 +78,7 @@ class Ending:
         return self._leader_pid is None or os.getppid() != self._leader_pid
 
     def _wait_for_children(self) -> Cause | None:
+        """Wait until all children have exited, or return the cause as soon as one has failed."""
         accepted = (None, 0, causes.TERMINATED_EXIT_CODE) if self._world.preempted else (None, 0)
         try:
             while True:

@@ -17,7 +17,7 @@ _MOST_MESSAGE_BYTES = 16 << 20
 
 
 class Heartbeat:
-    """Carries JSON messages, one a line. A line that outgrows all reason ends the heartbeat."""
+    """Carries JSON messages, one on each line. A line of more than `_MOST_MESSAGE_BYTES` ends the heartbeat."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SEND_TIMEOUT_S)
@@ -34,7 +34,7 @@ class Heartbeat:
         return self.connection.fileno()
 
     def send(self, **message: Any) -> None:
-        """A failure shows in `receive`, after the other side's last messages have been read."""
+        """It never raises. A broken connection shows in `receive`, once the other side's last messages are read."""
         try:
             self.connection.sendall(json.dumps(message).encode() + b"\n")
         except OSError as error:
@@ -45,10 +45,12 @@ class Heartbeat:
         try:
             data = self.connection.recv(1 << 16)
         except OSError as error:
-            data, self.error = b"", self.error or error
+            data = b""
+            self.error = self.error or error
         *lines, self._unread = (self._unread + data).split(b"\n")
         if len(self._unread) > _MOST_MESSAGE_BYTES:
-            data, self._unread = b"", b""
+            data = b""
+            self._unread = b""
             self.error = OSError(errno.EMSGSIZE, "it sent a message that is too long")
         self.ended = not data
         return [json.loads(line) for line in lines]

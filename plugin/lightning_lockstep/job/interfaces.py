@@ -17,10 +17,10 @@ def chosen() -> str | None:
 
 
 def loopback() -> str:
-    return holding(LOOPBACK) or "lo"
+    return with_address(LOOPBACK) or "lo"
 
 
-def holding(address: str) -> str | None:
+def with_address(address: str) -> str | None:
     """The interface that has `address`, if this machine has it."""
     address = address.removeprefix("::ffff:")
     return next((name for name, held in _addresses().items() if address in held), None)
@@ -31,7 +31,7 @@ def towards(host: str) -> str | None:
     family, *_, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # This picks a route, and sends nothing.
-        return holding(probe.getsockname()[0])
+        return with_address(probe.getsockname()[0])
 
 
 def address_of(interface: str) -> str:
@@ -45,7 +45,7 @@ def address_of(interface: str) -> str:
 
 
 def listening_address(host: str) -> str:
-    """Where to listen for other machines that know this one as `host`, and can be told of another address.
+    """The address for a listener whose callers are told where it is. `host` is this machine's name among them.
 
     It is "", for every interface, only if the user has chosen none and `host` does not tell which one is meant.
     """
@@ -54,9 +54,10 @@ def listening_address(host: str) -> str:
 
 
 def meeting_address(host: str) -> str:
-    """Like `listening_address`, for a listener that others can only look for at `host`.
+    """The address for a listener whose callers know nothing but `host`, as the store's do.
 
-    A name may lead elsewhere on other machines, so it counts only if it leads to the chosen interface.
+    A name may resolve differently on other machines. So this is "", for every interface, unless `host` is itself an
+    address of this machine's or resolves to the chosen interface.
     """
     address = _resolved(host)
     is_certain = address in _chosen_addresses() or public_address(host) == host
@@ -69,7 +70,7 @@ def public_address(host: str) -> str | None:
     A machine's own name often leads to loopback instead, as on Debian and in containers.
     """
     address = _resolved(host)
-    return address if holding(address) and not is_loopback(address) else None
+    return address if with_address(address) and not is_loopback(address) else None
 
 
 def backend_settings(one_machine: bool, own_address: str | None) -> dict[str, str]:
@@ -83,17 +84,18 @@ def backend_settings(one_machine: bool, own_address: str | None) -> dict[str, st
         interface = chosen()
         # Left to itself, gloo listens wherever the host name leads.
         if interface is None and own_address and not public_address(socket.gethostname()):
-            interface = holding(own_address)
+            interface = with_address(own_address)
         settings = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
     return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 def on_loopback(address: str) -> str:
+    """Keep a loopback address, such as 127.0.0.2, and replace any other address or name by 127.0.0.1."""
     return address if is_loopback(address) else LOOPBACK
 
 
 def is_loopback(address: str) -> bool:
-    """False for a name."""
+    """Whether this is a loopback address in numbers. Names, even "localhost", are not resolved."""
     try:
         return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:
@@ -101,7 +103,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _resolved(host: str) -> str:
-    """Its first IPv4 address, or else its first of any kind, or else empty text."""
+    """The host's first IPv4 address, or else its first of any kind, or "" if it cannot be resolved."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

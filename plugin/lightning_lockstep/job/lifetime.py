@@ -20,6 +20,7 @@ from lightning_lockstep.job.world import World
 
 _world: World | None = None
 _latest: World | None = None  # the world that is open, or else the last one that was
+# In a fork, these must never be freed, since a group's destructor joins threads that only the parent has.
 _inherited: list[object] = []
 
 
@@ -70,8 +71,8 @@ def open_world(
         init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        carrier = torch.device("cpu") if devices.backend_for(backend, torch.device("cpu")) else device
-        membership = rendezvous.through_group(address, carrier)
+        takes_cpu_tensors = devices.backend_for(backend, torch.device("cpu"))
+        membership = rendezvous.through_group(address, torch.device("cpu") if takes_cpu_tensors else device)
     else:
         membership = rendezvous.through_store(
             stores.parse_init_method(init_method, address, port, one_machine), listener
@@ -139,7 +140,7 @@ def _after_fork() -> None:
         _world.disown()
     if _latest and _latest.ending:
         _latest.ending.uninstall()
-    _inherited.extend((_latest, *groups_alive))  # a group's destructor joins threads that the child lacks
+    _inherited.extend((_latest, *groups_alive))
     _world = _latest = None
 
 

@@ -23,7 +23,7 @@ from lightning_lockstep.job.interfaces import LOOPBACK
 _NAME_PREFIX = "\0lockstep-"
 _TOKEN_CHARS = 32
 _BACKLOG = 4096
-_MOST_STRANGERS = 256
+_MOST_STRANGERS = 256  # A stranger is a caller that has yet to show the token.
 _CREDENTIALS = struct.Struct("iII")  # a process, a user and a group
 
 _kept_from_forks: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()

@@ -27,14 +27,15 @@ def of(rank: int, size: int) -> set[int]:
 
 
 def interface_count() -> int:
-    """A gloo group has its own connections on each interface, and takes them in turn."""
+    """The number of interfaces that gloo uses. A group has connections on each, and its calls take them in turn."""
     return os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
 
 
 @contextmanager
 def unconnected() -> Iterator[None]:
     """Gloo groups that are made in here connect two ranks only when one first sends to the other."""
-    before, os.environ[_LAZY] = os.environ.get(_LAZY), "1"
+    before = os.environ.get(_LAZY)
+    os.environ[_LAZY] = "1"
     try:
         yield
     finally:
@@ -53,14 +54,18 @@ def connect(group: dist.ProcessGroup) -> None:
 
 
 def add_up(group: dist.ProcessGroup, flat: torch.Tensor) -> None:
-    """Sum in place in about log2(N) swaps, where gloo's ring takes 2(N - 1) hops. All members call this.
+    """All-reduce in place by recursive doubling. All members call this.
+
+    That takes about log2(N) swaps, where gloo's ring takes 2(N - 1) hops.
 
     Both sides of a swap add the same two terms, so all ranks end with the same bits. The ranks beyond the largest power
     of two hand their terms to a neighbour first, and get the sum from it.
     """
-    rank, size, theirs = group.rank(), group.size(), torch.empty_like(flat)
+    rank = group.rank()
+    size = group.size()
+    theirs = torch.empty_like(flat)
     gloo: Any = group._get_backend(flat.device)
-    swapping = 1 << (size.bit_length() - 1)
+    swapping = 1 << (size.bit_length() - 1)  # the number of ranks that swap
     if rank >= swapping:
         gloo.send([flat], rank - swapping, 0).wait()
         gloo.recv([flat], rank - swapping, 0).wait()

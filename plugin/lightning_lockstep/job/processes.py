@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol
 
 import psutil
 
+from lightning_lockstep.job import deadlines
 from lightning_lockstep.job.backstop import kill_descendants
 
 
@@ -23,7 +24,9 @@ class Child(Protocol):
 
 
 def wait_for(children: Iterable[Child], timeout_s: float) -> bool:
-    children, deadline = list(children), time.monotonic() + timeout_s
+    """Returns whether all the children have ended in time."""
+    children = list(children)
+    deadline = time.monotonic() + timeout_s
     while any(child.poll() is None for child in children):
         if time.monotonic() > deadline:
             return False
@@ -41,7 +44,7 @@ def end_children(children: Iterable[Child], grace_s: float) -> None:
             if child.poll() is None:
                 with suppress(psutil.Error):
                     kill_descendants(psutil.Process(child.pid), and_itself=True)
-        wait_for(children, 5)
+        wait_for(children, deadlines.KILL_S)
 
 
 def exit_now(code: int, message: str = "") -> NoReturn:
@@ -51,7 +54,7 @@ def exit_now(code: int, message: str = "") -> NoReturn:
     flusher = threading.Thread(target=_flush, daemon=True)
     with suppress(RuntimeError):
         flusher.start()
-        flusher.join(0.5)
+        flusher.join(deadlines.FLUSH_S)
     if message:
         with suppress(OSError):
             os.write(2, f"\n{message}\n".encode(errors="replace"))

@@ -36,7 +36,11 @@ _INVITATION_BYTES = 256
 
 @dataclass(frozen=True)
 class Member:
-    """One rank's process. Ranks with the same `machine` can share memory, and those with the same `kernel` cores."""
+    """One rank's process, which `process` names for the user.
+
+    Ranks with the same `kernel` compete for the same cores, even from different containers. Those with the same
+    `machine` also have one network namespace and one node rank, and can share memory.
+    """
 
     rank: int
     size: int
@@ -47,7 +51,8 @@ class Member:
 
     @classmethod
     def this_process(cls, rank: int, size: int, node_rank: int) -> "Member":
-        kernel, network = socket.gethostname(), 0
+        kernel = socket.gethostname()
+        network = 0
         with suppress(OSError):
             kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             network = os.stat("/proc/self/ns/net").st_ino
@@ -69,8 +74,8 @@ class Membership:
     signing_key: bytes
     store: dist.Store | None = None
     store_address: tuple[str, int] | None = None  # where this process serves the store
-    early_messages: list[Message] = field(default_factory=list)
-    own_address: str | None = None  # at which other machines reach this one
+    early_messages: list[Message] = field(default_factory=list)  # those that arrived together with the welcome
+    own_address: str | None = None  # where other machines reach this one
 
 
 class Rendezvous:
@@ -119,12 +124,13 @@ class Rendezvous:
 
     def _welcome_ranks(self, listener: Listener) -> Membership:
         """Rank 0's side: wait until all ranks have called, and tell each who the others are."""
-        members, heartbeats = {0: self._me}, dict[int, Heartbeat]()
+        members = {0: self._me}
+        heartbeats = dict[int, Heartbeat]()
         with selectors.DefaultSelector() as selector:
             selector.register(listener, selectors.EVENT_READ)
             try:
                 while len(members) < self._me.size:
-                    self._keep_waiting(lambda: causes.name_ranks(set(range(self._me.size)) - set(members)))
+                    self._check_wait(lambda: causes.name_ranks(set(range(self._me.size)) - set(members)))
                     for key, _ in selector.select(_POLL_S):
                         if key.fileobj is listener:
                             if caller := listener.accept(0):
@@ -142,11 +148,13 @@ class Rendezvous:
                 accepted = {key.data for key in selector.get_map().values() if key.data}
                 for unregistered in accepted.difference(heartbeats.values()):
                     unregistered.close()
-        by_machine, on_kernel = defaultdict(list), defaultdict(list)
+        by_machine = defaultdict(list)
+        on_kernel = defaultdict(list)
         for rank in sorted(members):
             by_machine[members[rank].machine].append(rank)
             on_kernel[members[rank].kernel].append(asdict(members[rank]))
-        machines, signing_key = list(by_machine.values()), secrets.token_bytes()
+        machines = list(by_machine.values())
+        signing_key = secrets.token_bytes()
         for rank, heartbeat in heartbeats.items():
             known = [asdict(self._me), *on_kernel[members[rank].kernel]]
             heartbeat.send(members=known, machines=machines, signing_key=signing_key.hex())
@@ -166,20 +174,21 @@ class Rendezvous:
                 )
                 heartbeat.send(failed=asdict(causes.from_exception(0, error)))
                 raise error
-            members[member.rank], heartbeats[member.rank] = member, heartbeat
-        if (
-            heartbeat.ended
-            and (rank := next((r for r, known in heartbeats.items() if known is heartbeat), None)) is not None
-        ):
-            time.sleep(deadlines.EXIT_CODE_S)
-            self._check_children()
-            raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
-        return not heartbeat.ended
+            members[member.rank] = member
+            heartbeats[member.rank] = heartbeat
+        if not heartbeat.ended:
+            return True
+        rank = next((rank for rank, known in heartbeats.items() if known is heartbeat), None)
+        if rank is None:
+            return False
+        time.sleep(deadlines.EXIT_CODE_S)  # If the rank is our child, its exit code says more.
+        self._check_children()
+        raise causes.from_disconnect(rank, members[rank].process, heartbeat.error).error()
 
     def _find_rank_zero(self, location: stores.StoreLocation) -> tuple[dist.Store, Membership, Invitation]:
         found = None
         while True:
-            self._keep_waiting(lambda: f"rank 0 at {location.path or f'{location.address}:{location.port}'}")
+            self._check_wait(lambda: f"rank 0 at {location.path or f'{location.address}:{location.port}'}")
             try:
                 found = found or stores.find_store(location, self._timeout)
                 if found and found[0].check([_INVITATION_KEY]):
@@ -210,7 +219,7 @@ class Rendezvous:
             selector.register(heartbeat, selectors.EVENT_READ)
             heartbeat.send(member=asdict(self._me))
             while not heartbeat.ended:
-                self._keep_waiting(lambda: "the other ranks")
+                self._check_wait(lambda: "the other ranks")
                 if selector.select(_POLL_S) and (messages := heartbeat.receive()):
                     welcome, *later = messages
                     if "failed" in welcome:
@@ -229,7 +238,8 @@ class Rendezvous:
     def _own_address(self, heartbeat: Heartbeat) -> str | None:
         return None if self._one_machine else heartbeat.connection.getsockname()[0]
 
-    def _keep_waiting(self, whom: Callable[[], str]) -> None:
+    def _check_wait(self, whom: Callable[[], str]) -> None:
+        """Raise if a child has died or the time is up, and warn once of a long wait. `whom` names the missing ranks."""
         self._check_children()
         waited_s = time.monotonic() - self._began
         # Start-up takes seconds however short a timeout the collectives were given.
@@ -249,7 +259,7 @@ class Rendezvous:
 
 
 def _broadcast_text(text: str, device: torch.device) -> str:
-    """Rank 0's text. `broadcast_object_list` would unpickle whatever came."""
+    """Give rank 0's text to all ranks. `broadcast_object_list` will not do, since it unpickles whatever arrives."""
     padded = torch.tensor(list(text.encode().ljust(_INVITATION_BYTES)), dtype=torch.uint8, device=device)
     dist.broadcast(padded, src=0)
     return bytes(padded.tolist()).decode()

@@ -29,7 +29,7 @@ class Traffic:
         self._inodes = self._inodes | {fd: inode for fd, inode in _socket_inodes().items() if inode not in before}
 
     def progress(self) -> int:
-        """Grows while a large collective is under way, and hardly ever from keep-alives."""
+        """A number that grows while a large collective is under way, and hardly ever from keep-alives alone."""
         total = 0
         for connection in _connections(self._inodes) if sys.platform == "linux" else ():
             with suppress(OSError, struct.error):
@@ -58,7 +58,7 @@ def _socket_inodes() -> dict[int, int]:
 
 
 def _connections(inodes: Mapping[int, int]) -> Iterator[socket.socket]:
-    """Short-lived duplicates of those that are still open, and are connected over IP."""
+    """Yield a short-lived duplicate of each of these sockets that is still open, and is connected over IP."""
     # Told that a socket does not block, Python leaves its mode alone whatever `socket.setdefaulttimeout` says.
     kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
     for fd, inode in inodes.items():

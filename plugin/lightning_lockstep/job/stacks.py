@@ -22,6 +22,8 @@ from types import CodeType, FrameType
 
 import torch.distributed as dist
 
+from lightning_lockstep.callers import module_of, outwards_from, package_of
+
 _LIBRARIES = {
     *("torch", "torchmetrics", "typing_extensions", "lightning_lockstep"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
@@ -39,9 +41,14 @@ Stack = list[tuple[FrameType, int]]  # frames with their lines, the innermost fi
 
 @dataclass(frozen=True)
 class Collective:
-    """A call into torch.distributed. `members` is None for all ranks, and `handle` identifies an asynchronous one.
+    """A call into torch.distributed.
 
-    `suits_threads` is false for a collective on the default group, which under ddp only the main thread can use.
+    Attributes:
+        operation: The group's name and the function's, which ranks share if they are in the same collective.
+        members: The group's ranks, or None for all.
+        is_new: Whether no earlier sample has seen the thread in this very call.
+        handle: The id of the `Work` that is waited for, if the call is asynchronous.
+        is_open_to_threads: False for a collective on the default group, which under ddp only the main thread can use.
     """
 
     operation: str
@@ -49,7 +56,7 @@ class Collective:
     members: list[int] | None
     is_new: bool = False
     handle: int = 0
-    suits_threads: bool = True
+    is_open_to_threads: bool = True
 
 
 @contextmanager
@@ -69,8 +76,11 @@ def collector_paused() -> Iterator[None]:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    """The stack from `frame` outwards. A tensor subclass's handler stands for native code, so it is left out."""
-    stack = list(traceback.walk_stack(frame)) if frame else []
+    """The stack from `frame` outwards.
+
+    What runs inside `__torch_dispatch__` is left out, since for a plain tensor that would be native code.
+    """
+    stack = [(each, each.f_lineno) for each in outwards_from(frame)]
     handlers = [index for index, (frame, _) in enumerate(stack) if frame.f_code.co_name == "__torch_dispatch__"]
     return stack[handlers[-1] + 1 :] if handlers else stack
 
@@ -81,10 +91,11 @@ def stack_of_error(error: BaseException) -> Stack:
 
 
 def user_location(stack: Stack) -> str:
-    """The innermost line that belongs neither to Python nor to the training libraries."""
-    for frame, line in itertools.chain((entry for entry in stack if is_users(entry[0])), stack):
-        return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
-    return "an unknown place"
+    """The innermost line that belongs neither to Python nor to the training libraries, or else the innermost of all."""
+    if not stack:
+        return "an unknown place"
+    frame, line = next((entry for entry in stack if is_users(entry[0])), stack[0])
+    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 
 
 def call_name(stack: Stack) -> str | None:
@@ -93,7 +104,7 @@ def call_name(stack: Stack) -> str | None:
     if (entry := _c10d_entry(library)) is None:
         return None
     name = f"torch.distributed.{entry.f_code.co_name}"
-    metrics = [frame for frame in library if _module(frame).startswith("torchmetrics.")]
+    metrics = [frame for frame in library if module_of(frame).startswith("torchmetrics.")]
     if metrics and (metric := metrics[-1].f_locals.get("self")) is not None:
         return f"{type(metric).__name__}.compute() ({name})"
     return name
@@ -119,7 +130,7 @@ def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
             continue
         stack = stack_of(frames[thread.ident or 0])
         is_own = any(is_users(frame) and "-packages" not in frame.f_code.co_filename for frame, _ in stack)
-        is_idle = not stack or _module(stack[0][0]) == "concurrent.futures.thread"
+        is_idle = not stack or module_of(stack[0][0]) == "concurrent.futures.thread"
         if is_own or not (thread.daemon or is_idle or thread is threading.main_thread()):
             found.append(user_location(stack))
     return found
@@ -127,23 +138,30 @@ def busy_threads(frames: Mapping[int, FrameType], main: int) -> list[str]:
 
 def awaits_our_thread(stack: Stack) -> bool:
     """Whether Lockstep's own code is blocked on the result of another thread."""
-    callers = (_module(frame) for frame, _ in stack if _module(frame) not in ("threading", "concurrent.futures._base"))
-    return bool(stack) and _module(stack[0][0]) == "threading" and next(callers, "").startswith("lightning_lockstep.")
+    callers = (
+        module_of(frame) for frame, _ in stack if module_of(frame) not in ("threading", "concurrent.futures._base")
+    )
+    return bool(stack) and module_of(stack[0][0]) == "threading" and next(callers, "").startswith("lightning_lockstep.")
 
 
 def sample_collective(stack: Stack) -> Collective | None:
-    """The collective that a thread is in, and whether an earlier sample saw it there. The thread pays nothing."""
+    """The collective that a thread is in, if any. It is read off the stack, so collectives need no slow wrapper."""
     library = _library_part(stack)
     entry = _c10d_entry(library)
     if entry is None:
         return _wait_on_handle(stack[0][0]) if stack else None
     if any(frame.f_code.co_name in _PICKLING for frame in library):
         return None  # Pickling is no wait, and can go on long after the other ranks have left `gather_object`.
-    # Holding the frame would keep its tensors alive, and its address is reused, so it is marked instead.
-    is_new, entry.f_trace_lines = entry.f_trace_lines, False
+    # To know this call again, we clear a flag of its frame that only debuggers read. Holding the frame would keep its
+    # tensors alive, and its id is no use, since the next call's frame may get the same one.
+    is_new = entry.f_trace_lines
+    entry.f_trace_lines = False
     operation = f"{getattr(_group(stack) or dist.group.WORLD, 'group_name', '')}:{entry.f_code.co_name}"
-    suits_threads = _group(stack) not in (None, dist.group.WORLD) or entry.f_code.co_name.startswith(("send", "recv"))
-    return Collective(operation, call_name(stack) or operation, group_members(stack), is_new, 0, suits_threads)
+    is_open_to_threads = _group(stack) not in (None, dist.group.WORLD) or entry.f_code.co_name.startswith(
+        ("send", "recv")
+    )
+    name = call_name(stack) or operation
+    return Collective(operation, name, group_members(stack), is_new=is_new, is_open_to_threads=is_open_to_threads)
 
 
 def _group(stack: Stack) -> dist.ProcessGroup | None:
@@ -180,26 +198,26 @@ def _variable_waited_on(code: CodeType, offset: int) -> str | None:
 
 
 def _library_part(stack: Stack) -> list[FrameType]:
+    """The frames inside the user's innermost one."""
     return list(itertools.takewhile(lambda frame: not is_users(frame), (frame for frame, _ in stack)))
 
 
 def _c10d_entry(frames: Iterable[FrameType]) -> FrameType | None:
-    found = [frame for frame in frames if _module(frame) == _C10D and frame.f_code.co_name.startswith(_BLOCKING)]
+    """The outermost call to a function of torch.distributed that can block."""
+    found = [frame for frame in frames if module_of(frame) == _C10D and frame.f_code.co_name.startswith(_BLOCKING)]
     return found[-1] if found else None
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def other_library_of(instance: object) -> str | None:
     """The installed package that defines its class, unless that is torch, Lightning or the like."""
     module = type(instance).__module__
-    package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    package = module.partition(".")[0]
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
     return package if f"-packages{os.sep}" in path and package not in _LIBRARIES else None
 
 
 def is_users(frame: FrameType) -> bool:
+    """Whether the frame's code belongs neither to Python nor to torch, Lightning, Lockstep or the like."""
     path = frame.f_code.co_filename
     standard = path.startswith("<frozen") or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
-    return not (standard or path.startswith(_PACKAGE)) and _module(frame).partition(".")[0] not in _LIBRARIES
+    return not (standard or path.startswith(_PACKAGE)) and package_of(frame) not in _LIBRARIES

@@ -21,13 +21,18 @@ from lightning_lockstep.job.interfaces import LOOPBACK
 
 _CONNECT_TIMEOUT_S = 8
 
-_hosted_ports: dict[int, str] = {}  # each with the address that it was bound to
-_used_files: set[str] = set()
+# The ports on which this process has served a store, each with the address that it was bound to.
+_hosted_ports: dict[int, str] = {}
+# A rendezvous file with one of these contents is from an earlier world, and rank 0 has yet to remove it.
+_used_file_contents: set[str] = set()
 
 
 @dataclass(frozen=True)
 class StoreLocation:
-    """Either an address and a port (0 for any free one), or a file in which rank 0 writes them."""
+    """Either an address and a port (0 for any free one), or a file in which rank 0 writes them.
+
+    `setting` is how the user chose the port, for error messages.
+    """
 
     address: str
     port: int
@@ -86,11 +91,13 @@ def host_store(
 
 def find_store(location: StoreLocation, timeout: timedelta) -> tuple[dist.Store, str] | None:
     """Another rank's side: the store and its address, or None if rank 0 is not there yet."""
-    address, port, text = location.address, location.port, ""
+    address = location.address
+    port = location.port
+    text = ""
     if location.path:
         with suppress(FileNotFoundError):
             text = location.path.read_text(errors="replace")
-        if not text or text in _used_files:
+        if not text or text in _used_file_contents:
             return None
         try:
             address, port = json.loads(text)["lockstep"]
@@ -105,7 +112,7 @@ def find_store(location: StoreLocation, timeout: timedelta) -> tuple[dist.Store,
         return None
     store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=_CONNECT_TIMEOUT_S))
     store.set_timeout(timeout)
-    _used_files.add(text)
+    _used_file_contents.add(text)
     return store, address
 
 

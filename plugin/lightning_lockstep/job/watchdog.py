@@ -18,7 +18,7 @@ from dataclasses import asdict
 from lightning_lockstep.job import causes, deadlines
 from lightning_lockstep.job.activity import Activity
 from lightning_lockstep.job.causes import Cause
-from lightning_lockstep.job.deadlock_detector import LOST, PARTED, DeadlockDetector, Status
+from lightning_lockstep.job.deadlock_detector import DeadlockDetector, Status
 from lightning_lockstep.job.heartbeat import Heartbeat, Message
 from lightning_lockstep.job.listeners import keep_from_forks
 from lightning_lockstep.job.processes import Child
@@ -49,8 +49,9 @@ class Watchdog:
         self.failed_at = 0.0
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
         self.barriers_passed = 0
-        self.lookouts: list[Callable[[], None]] = []  # called at each tick
-        self._rank, self._size = rank, size
+        self.tick_callbacks: list[Callable[[], None]] = []
+        self._rank = rank
+        self._size = size
         self._process_names = process_names
         self._heartbeats = dict(heartbeats)
         self._timeout_s = timeout_s
@@ -59,10 +60,12 @@ class Watchdog:
         self._children = children
 
         self._detector = DeadlockDetector(size, timeout_s)
-        self._asked: set[int] = set()
-        self._arrivals = Counter[int]()
-        self._lost: tuple[Cause, float] | None = None
-        self._reported = ""
+        self._asked_for_status: set[int] = set()  # the ranks that have yet to answer
+        self._barrier_arrivals = Counter[int]()
+        # Rank 0 holds back the cause of a lost heartbeat for a moment, since the rank's exit code would say more.
+        self._disconnect: Cause | None = None
+        self._disconnect_deadline = 0.0
+        self._reported_progress = ""
         self._announced = False
         self._stopping = False
 
@@ -80,7 +83,7 @@ class Watchdog:
     @property
     def alone(self) -> bool:
         """Whether every heartbeat has ended with a goodbye."""
-        return not self._heartbeats and not self._lost
+        return not self._heartbeats and not self._disconnect
 
     def start(self, after_failure: Callable[[Cause], None]) -> None:
         """`after_failure` is called in the thread, many times a second, once there is a cause."""
@@ -90,7 +93,8 @@ class Watchdog:
     def fail(self, cause: Cause) -> None:
         """Record `cause` unless there is one already, and tell the other ranks."""
         if self.cause is None:
-            self.failed_at, self.cause = time.monotonic(), cause
+            self.failed_at = time.monotonic()
+            self.cause = cause
             self._schedule(self._announce_failure)
 
     def arrive(self, barrier: int) -> None:
@@ -98,6 +102,7 @@ class Watchdog:
         self._schedule(lambda: self._send_to_rank_zero(arrived=barrier))
 
     def report(self) -> None:
+        """Send this rank's status to rank 0."""
         self._schedule(lambda: self._send_to_rank_zero(status=asdict(self._status())))
 
     def stop(self) -> None:
@@ -133,7 +138,8 @@ class Watchdog:
             if key.fileobj is self._wakeup_reader:
                 self._wakeup_reader.recv(4096)
                 continue
-            peer, heartbeat = key.data, self._heartbeats[key.data]
+            peer = key.data
+            heartbeat = self._heartbeats[key.data]
             for message in heartbeat.receive():
                 self._handle(peer, message)
             if heartbeat.ended:
@@ -146,19 +152,21 @@ class Watchdog:
         ((subject, body),) = message.items()
         if subject == "failed":
             self.fail(Cause(**body))
-            if self._rank:  # rank 0 heard of every failure, so it knows which came first
-                self.cause, self._announced, self.confirmed = Cause(**body), True, True
+            if self._rank:  # Rank 0 hears of every failure, so its choice of the first replaces this rank's own.
+                self.cause = Cause(**body)
+                self._announced = True
+                self.confirmed = True
         elif subject == "ask":
             self.report()
         elif subject == "status":
-            self._asked.discard(peer)
+            self._asked_for_status.discard(peer)
             self._detector.record(peer, Status.from_json(body), time.monotonic())
         elif subject == "goodbye":
             self._detector.record(peer, Status.from_json(body), time.monotonic())
             self._drop(peer)
         elif subject == "arrived":
-            self._arrivals[body] += 1
-            if self._arrivals[body] == self._size:
+            self._barrier_arrivals[body] += 1
+            if self._barrier_arrivals[body] == self._size:
                 self._send(passed=body)
                 self.barriers_passed = body
         elif subject == "passed":
@@ -166,41 +174,40 @@ class Watchdog:
 
     def _tick(self) -> bool:
         """Look at the children and at this rank's waits. Returns whether the next tick should come early."""
-        for look in self.lookouts:
-            look()
+        for callback in self.tick_callbacks:
+            callback()
         now = time.monotonic()
         for rank, child in self._children.items():
             # An exit with 0 or with SIGTERM's code is a failure only without a goodbye, which the heartbeat shows.
             if (code := child.poll()) and code != causes.TERMINATED_EXIT_CODE:
                 self._listen(0)  # a cause that it has sent comes first
                 self.fail(causes.from_exit(rank, code))
-        if self._lost and now > self._lost[1]:
-            self._fail_for(self._lost[0])
+        if self._disconnect and now > self._disconnect_deadline:
+            self._fail_for(self._disconnect)
         if self.cause:
             self._after_failure(self.cause)
             return True
-        if self._lost:
+        if self._disconnect:
             return True
         status = self._status()
-        certain = PARTED in status.channels or LOST in status.channels
         if self._rank == 0:
             self._detect_deadlock(status, now)
         elif status.waited_s > self._timeout_s + _RANK_ZERO_SILENCE_S:
             summary = f"Timed out after {self._timeout_s:g} s in {status.wait}: rank 0 is not answering."
             self.fail(Cause("timeout", 0, summary))
-        elif (status.waited_s > _REPORT_WAIT_AFTER_S or status.is_still) and status.progress != self._reported:
-            self._reported = status.progress
+        elif (status.waited_s > _REPORT_WAIT_AFTER_S or status.is_still) and status.progress != self._reported_progress:
+            self._reported_progress = status.progress
             self.report()
-        return certain
+        return status.awaits_cause
 
     def _detect_deadlock(self, own: Status, now: float) -> None:
-        if own.waited_s < _REPORT_WAIT_AFTER_S and not {PARTED, LOST} & set(own.channels):
-            own.wait = None  # a healthy run sends no messages at all
+        if own.waited_s < _REPORT_WAIT_AFTER_S and not own.awaits_cause:
+            own.wait = None  # Short waits are ignored, so that a healthy run sends no messages at all.
         self._detector.record(0, own, now)
         if self._detector.anyone_waits:
-            for peer in self._heartbeats.keys() - self._asked:
+            for peer in self._heartbeats.keys() - self._asked_for_status:
                 self._heartbeats[peer].send(ask=True)
-                self._asked.add(peer)
+                self._asked_for_status.add(peer)
         if cause := self._detector.diagnose(now):
             self.fail(cause)
 
@@ -215,8 +222,9 @@ class Watchdog:
         if self._rank:
             self.confirmed = True
             self.fail(cause)
-        else:
-            self._lost = self._lost or (cause, time.monotonic() + deadlines.EXIT_CODE_S)
+        elif self._disconnect is None:
+            self._disconnect_deadline = time.monotonic() + deadlines.EXIT_CODE_S
+            self._disconnect = cause
 
     def _fail_for(self, disconnect: Cause) -> None:
         rank = disconnect.rank or 0

@@ -26,7 +26,7 @@ from lightning_lockstep import callers
 
 CAN_IGNORE_SIGTERM = hasattr(signal, "sigtimedwait")  # macOS lacks it
 
-# multiprocessing names a process after its class.
+# Multiprocessing names a process after its class, so these are the names that a DataLoader's workers get.
 _WORKER_NAME = re.compile(r"(Fork|Spawn|_GuardedSpawn|ForkServer)?Process-")
 _POLL_S = 0.25
 
@@ -35,14 +35,14 @@ _job_signals: list[int] = [signal.SIGTERM]
 
 
 def add_job_signal(number: int) -> Callable[[], None]:
-    """Workers that start from now on have it blocked. Returns the way to undo that."""
+    """Block this signal in the workers that start from now on. Returns a function that undoes it."""
     _job_signals.append(number)
     return partial(_job_signals.remove, number)
 
 
 @contextmanager
 def job_signals_blocked() -> Iterator[None]:
-    """A process that this thread starts meanwhile has them blocked from birth."""
+    """Block the job's signals in this thread, so that a process which it starts has them blocked from birth."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals)
     try:
         yield
@@ -51,7 +51,10 @@ def job_signals_blocked() -> Iterator[None]:
 
 
 def start_resource_tracker() -> None:
-    """Start the tracker with the job's signals blocked. One that a loader starts ignores only SIGINT and SIGTERM."""
+    """Start multiprocessing's resource tracker with the job's signals blocked.
+
+    Left to itself, it ignores only SIGINT and SIGTERM, and so would die of SLURM's requeue signal.
+    """
     with job_signals_blocked():
         resource_tracker.ensure_running()
 
@@ -65,12 +68,12 @@ def guard_forked_worker(rank_pid: int) -> None:
     functions = (frame.f_code.co_qualname for frame in callers.frames())
     if CAN_IGNORE_SIGTERM and any(name.endswith("MultiProcessingDataLoaderIter.__init__") for name in functions):
         signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals)
-        _follow(rank_pid)
+        _exit_with_rank(rank_pid)
 
 
 def follow_rank(rank_pid: int, worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
     """A `worker_init_fn` for workers that cannot ignore SIGTERM, so that they at least end with the rank."""
-    _follow(rank_pid)
+    _exit_with_rank(rank_pid)
     if worker_init_fn is not None:
         worker_init_fn(worker_id)
 
@@ -84,7 +87,7 @@ class _GuardedSpawnProcess(context.SpawnProcess):
             super().start()
 
     def run(self) -> None:
-        _follow(self._rank_pid)
+        _exit_with_rank(self._rank_pid)
         super().run()
 
 
@@ -95,7 +98,9 @@ class _GuardedSpawnContext(context.SpawnContext):
 GUARDED_SPAWN_CONTEXT = _GuardedSpawnContext()  # it needs `CAN_IGNORE_SIGTERM`
 
 
-def _follow(rank_pid: int) -> None:
+def _exit_with_rank(rank_pid: int) -> None:
+    """Start a thread that ends this process when the rank dies or sends it SIGTERM."""
+
     def watch() -> None:
         while _lives(rank_pid) and _wait_for_sigterm() != rank_pid:
             pass

@@ -127,8 +127,8 @@ class World:
 
     def watch(self, look: Callable[[], None]) -> Callable[[], None]:
         """Have the watchdog's thread call `look` several times a second, until the function returned is called."""
-        self._watchdog.lookouts.append(look)
-        return partial(self._watchdog.lookouts.remove, look)
+        self._watchdog.tick_callbacks.append(look)
+        return partial(self._watchdog.tick_callbacks.remove, look)
 
     def check(self) -> None:
         """Raise the first cause if the world has failed, or an error if it has closed."""

@@ -8,7 +8,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 
 
 def reduce(obj: Any) -> tuple[Any, ...] | None:
-    """`obj`'s reduce value, or None if its own will do.
+    """How to pickle PowerSGD's state, in the form of `__reduce__`. It is None for any other object.
 
     PowerSGD's state looks up the default process group as it is unpickled, which is before a rank has one.
     """
@@ -23,8 +23,10 @@ def forget_ranks(state: object) -> None:
         state.process_group = state.subgroup = None
     elif isinstance(state, PowerSGDState):
         # The ranks' compression errors largely cancel, so rank 0's on every rank would be a large false gradient.
-        # The rest fits the last call's buckets, which a new fit lays out during PowerSGD's uncompressed steps.
-        state.process_group, state.iter = None, 0
+        # P and Q have the shapes of the last call's buckets. A new fit lays its buckets out anew, which it must do
+        # during PowerSGD's first, uncompressed steps, so the count of steps starts again.
+        state.process_group = None
+        state.iter = 0
         for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
             memory.clear()
 

@@ -1,4 +1,4 @@
-"""Clean interpreters that run functions for the caller, each time on a new copy of one object."""
+"""Clean interpreters that run functions for the caller. Each call gets a new copy of one object, the *subject*."""
 
 import multiprocessing
 import os
@@ -56,7 +56,9 @@ class Pool(Generic[S]):
             connection.close()
         for log in self._logs:
             log.close()
-        self._processes, self._connections, self._logs = [], [], []
+        self._processes = []
+        self._connections = []
+        self._logs = []
 
     def _add_process(self) -> None:
         ours, theirs = multiprocessing.Pipe()
@@ -74,13 +76,13 @@ class Pool(Generic[S]):
 
     def _collect(self, count: int) -> list[Any]:
         results: dict[int, Any] = {}
-        secondhand_error: Exception | None = None
+        peer_error: Exception | None = None
         deadline = float("inf")
         while len(results) < count and time.monotonic() < deadline:
             waiting = {self._connections[index]: index for index in range(count) if index not in results}
             ready = wait(list(waiting), _POLL_S)
             for connection, index in waiting.items():
-                # A loader's workers hold a dead process's connection open, so its end is no sure sign.
+                # A loader's workers can hold a dead process's connection open, so the process is polled as well.
                 if connection not in ready and self._processes[index].poll() is None:
                     continue
                 try:
@@ -89,17 +91,20 @@ class Pool(Generic[S]):
                     results[index], error = objects.unpack(connection.recv_bytes())
                 except (EOFError, OSError):
                     raise self._death(index) from None
-                if isinstance(error, errors.RankFailedError):  # wait a little for the failed rank's own error
-                    secondhand_error, deadline = error, min(deadline, time.monotonic() + deadlines.CAUSE_S)
+                # This error only says that another rank has failed, so wait a little for that rank's own.
+                if isinstance(error, errors.RankFailedError):
+                    peer_error = error
+                    deadline = min(deadline, time.monotonic() + deadlines.CAUSE_S)
                 elif error is not None:
                     raise error
-        if secondhand_error is not None:
-            raise secondhand_error
+        if peer_error is not None:
+            raise peer_error
         return [results[index] for index in range(count)]
 
     def _death(self, index: int) -> errors.RankFailedError:
-        process, log = self._processes[index], self._logs[index]
-        processes.end_children([process], 1)
+        process = self._processes[index]
+        log = self._logs[index]
+        processes.end_children([process], 2 * deadlines.EXIT_CODE_S)
         log.seek(0)
         output = log.read().decode(errors="replace")[-2000:]
         return errors.RankFailedError(f"Process {index} ended with code {process.poll()}. It printed:\n{output}")
@@ -107,7 +112,10 @@ class Pool(Generic[S]):
 
 @contextmanager
 def pool_for(subject: S, roots: dict[str, object]) -> Iterator[Pool[S]]:
-    """Each copy of `subject` comes with the caller's present settings and random state."""
+    """A pool whose copies of `subject` come with the caller's present settings and random state.
+
+    `roots` names parts of the subject, so that an error can say where something unpicklable is.
+    """
     fresh.warm_up()
     with payload.pack(partial(_itself, subject), roots, None) as descriptors:
         pool = Pool[S](descriptors)
@@ -119,6 +127,7 @@ def pool_for(subject: S, roots: dict[str, object]) -> Iterator[Pool[S]]:
 
 
 def _itself(subject: S) -> S:
+    """A payload holds a function, so the subject travels as one that returns it."""
     return subject
 
 
@@ -129,13 +138,18 @@ def _serve(socket: int, log: int, *subject_files: int) -> None:
         while True:
             function = objects.unpack(connection.recv_bytes())
             try:
-                answer = objects.pack((function(payload.unpack(list(subject_files), None)()), None))
+                answer = objects.pack((function(_new_copy(subject_files)), None))
             except Exception as error:
-                answer = objects.pack((None, _portable(error)))
+                answer = objects.pack((None, _picklable_error(error)))
             connection.send_bytes(answer)
 
 
-def _portable(error: Exception) -> Exception:
+def _new_copy(subject_files: Sequence[int]) -> Any:
+    get_subject = payload.unpack(list(subject_files), None)
+    return get_subject()
+
+
+def _picklable_error(error: Exception) -> Exception:
     """Keep the class of our own errors. Any other may not survive pickling, so it travels as its traceback."""
     if type(error).__module__ == errors.__name__:
         return type(error)(str(error))

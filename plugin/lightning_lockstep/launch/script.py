@@ -13,7 +13,8 @@ leader_pid = int(os.environ.pop(_LEADER_VARIABLE, 0)) or None
 
 
 def start_copy(environment: dict[str, str], rank: int) -> subprocess.Popen[bytes]:
-    module, folder = main_module(), start_folder()
+    module = main_module()
+    folder = start_folder()
     target = ["-m", module] if module else [_script_path(folder)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.__stdout__, "write_through", False):

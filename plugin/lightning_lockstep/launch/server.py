@@ -22,16 +22,18 @@ from lightning_lockstep.parameter_server import wire
 from lightning_lockstep.parameter_server.control_connection import ControlConnection
 from lightning_lockstep.parameter_server.server import serve
 
-_STORE_TIMEOUT = timedelta(seconds=10)
-
 # Rank 0's connection to a server that the job's launcher started. It lasts as long as the job.
 _lasting_connection: ControlConnection | None = None
-_announced = False
+_has_posted_invitation = False
 
 
 @dataclass(frozen=True)
 class Site:
-    """`point` is where the trainers meet. `extra_rank` says that the launcher started one process more."""
+    """Where the server is. `point` is the trainers' store, through which a launcher's server finds rank 0.
+
+    `extra_rank` says that the launcher started one process more than there are trainers, to be the server. Otherwise
+    rank 0 starts a server for each Trainer call.
+    """
 
     point: stores.StoreLocation
     extra_rank: bool
@@ -42,7 +44,8 @@ class Session:
     """RPC among the trainers and the server, for one Trainer call. All trainers make it and close it."""
 
     def __init__(self, agreement: Agreement, site: Site) -> None:
-        self._agreement, self._world = agreement, agreement.world
+        self._agreement = agreement
+        self._world = agreement.world
         self._connection: ControlConnection | None = None
         self._store: dist.Store | None = None
         wire.require_rpc()
@@ -59,19 +62,19 @@ class Session:
         """After a failure, tell whether this trainer can still ask the server for its weights."""
         return self._connection is not None and self._connection.answers()
 
-    def close(self, *, sound: bool) -> None:
-        """If `sound`, all trainers are here, and RPC is shut down by agreement."""
+    def close(self, *, together: bool) -> None:
+        """With `together`, all trainers call this, and RPC shuts down in order. Without, the server is told to exit."""
         with self._world.uninterrupted(), ExitStack() as stack:
             connection, self._connection = self._connection, None
             if connection is not None:
                 if connection.child is not None:
                     stack.callback(processes.end_children, [connection.child], deadlines.EXIT_S)
-                if connection.child is not None or not sound:
+                if connection.child is not None or not together:
                     stack.callback(connection.close)
-                connection.end(sound=sound)
+                connection.end(together=together)
             stack.callback(setattr, self, "_store", None)
-            wire.leave(together=sound)
-            if sound:  # the others need rank 0's store to the very end
+            wire.leave(together=together)
+            if together:  # the others need rank 0's store to the very end
                 self._agreement.exchange("leaving the parameter server")
                 if connection is not None:
                     connection.wait_until_left()
@@ -81,7 +84,7 @@ class Session:
         try:
             yield
         except BaseException:
-            self.close(sound=False)
+            self.close(together=False)
             raise
 
     def _open(self, site: Site) -> wire.RpcGroup:
@@ -117,18 +120,18 @@ def prepare(site: Site) -> None:
 def serve_as_extra_rank(site: Site, timeout: timedelta) -> None:
     """Serve every Trainer call of this job. Returns when the trainers have ended."""
     deadline = time.monotonic() + timeout.total_seconds()
-    while (found := stores.find_store(site.point, timeout)) is None or not _appears(found[0], deadline):
+    while (found := stores.find_store(site.point, timeout)) is None or not _wait_for_invitation(found[0], deadline):
         if time.monotonic() > deadline:
             raise RankFailedError(f"This rank is the parameter server, and rank 0 has not called it within {timeout}.")
         time.sleep(0.05)
-    invitation = json.loads(found[0].get(_key()))
+    invitation = json.loads(found[0].get(_invitation_key()))
     del found
     if invitation is not None:
         serve(listeners.Invitation(*invitation), None if site.one_machine else site.point.address)
 
 
-def _appears(store: dist.Store, deadline: float) -> bool:
-    while not store.check([_key()]):  # the store's own wait cannot be interrupted
+def _wait_for_invitation(store: dist.Store, deadline: float) -> bool:
+    while not store.check([_invitation_key()]):  # the store's own wait cannot be interrupted
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
@@ -153,7 +156,7 @@ def _start_server(world: World) -> ControlConnection:
 
 def _call_extra_rank(site: Site, world: World) -> ControlConnection:
     with listeners.Listener(None if site.one_machine else _own_address(site)) as listener:
-        _announce(site, listener.invitation)
+        _post_invitation(site, listener.invitation)
         return ControlConnection(listener, world, None)
 
 
@@ -166,19 +169,20 @@ def _own_address(site: Site) -> str:
     return interfaces.public_address(site.point.address) or ""
 
 
-def _announce(site: Site, invitation: listeners.Invitation | None) -> None:
-    global _announced
-    _announced = True
-    if (found := stores.find_store(site.point, _STORE_TIMEOUT)) is not None:
-        found[0].set(_key(), json.dumps(invitation))
+def _post_invitation(site: Site, invitation: listeners.Invitation | None) -> None:
+    """Tell the extra rank where to call rank 0, or with None that it is not needed."""
+    global _has_posted_invitation
+    _has_posted_invitation = True
+    if (found := stores.find_store(site.point, timedelta(seconds=deadlines.SERVER_INVITATION_S))) is not None:
+        found[0].set(_invitation_key(), json.dumps(invitation))
 
 
 def _release_unused_server(site: Site) -> None:
     """A job that ends without ever needing its server must not leave it waiting."""
-    if not _announced:
+    if not _has_posted_invitation:
         with suppress(RuntimeError):
-            _announce(site, None)
+            _post_invitation(site, None)
 
 
-def _key() -> str:
+def _invitation_key() -> str:
     return f"lockstep/parameter server/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

@@ -10,9 +10,10 @@ from typing import Any
 from lightning_lockstep import callers
 
 # Programs that run the user's code among much else, which a second run would repeat.
-_HOSTS = {"_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"}
-# In a second run, a search would draw other trials.
-_HOSTS |= {"optuna"}
+_HOST_PROGRAMS = {
+    *("_pytest", "unittest", "doctest", "IPython", "ipykernel", "marimo", "submitit", "streamlit", "code"),
+    "optuna",  # In a second run, a search would draw other trials.
+}
 
 
 def is_plain_script() -> bool:
@@ -26,9 +27,9 @@ def is_plain_script() -> bool:
         return False
     if (hydra := hydra_settings()) and hydra.mode and hydra.mode.name == "MULTIRUN":
         return False
-    # A host that runs by `python -m` has the module name `__main__`, and only its `__package__` tells.
+    # A program that is run by `python -m` has the module name `__main__`, so it is known by its `__package__`.
     names = (str(frame.f_globals.get("__package__") or callers.module_of(frame)) for frame in callers.frames())
-    return not any(name.partition(".")[0] in _HOSTS for name in names)
+    return not any(name.partition(".")[0] in _HOST_PROGRAMS for name in names)
 
 
 def main_module() -> str | None:
@@ -42,15 +43,16 @@ def start_folder() -> str:
 
     The folder at our own import would not do: LightningCLI imports each `class_path` inside its config file's folder.
     """
-    script, typed = getattr(sys.modules["__main__"], "__file__", ""), sys.argv[0]
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    typed = sys.argv[0]
     if typed in sys.orig_argv and script.endswith(os.sep + typed):
         return script.removesuffix(typed)  # Python put the folder before a relative path as it started
-    # Python keeps no other record. The earliest sight of the folder is from the import of multiprocessing, by torch.
+    # Python keeps no other record of that folder. The earliest is from when torch imported multiprocessing.
     present = hydra.runtime.cwd if (hydra := hydra_settings()) else os.getcwd()
     earliest = multiprocessing.process.ORIGINAL_DIR or present  # type: ignore[attr-defined]
     # A shell leaves its folder in PWD. Any other parent leaves an old value, so PWD may only choose between the two.
-    if "PWD" in os.environ and (shells := os.path.realpath(os.environ["PWD"])) in (earliest, present):
-        return shells
+    if "PWD" in os.environ and (shell_folder := os.path.realpath(os.environ["PWD"])) in (earliest, present):
+        return shell_folder
     # A script that has gone down into a folder will do so again. Otherwise copies start where `ddp` starts them.
     return earliest if Path(present).is_relative_to(earliest) else present
 

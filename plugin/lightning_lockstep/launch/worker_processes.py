@@ -45,6 +45,7 @@ class WorkerProcesses:
     """What one rank knows of the ranks' processes.
 
     `children` are the ranks that it started, and `variables` the environment variables that it sets while they work.
+    `listener` is the socket that it has reserved for the store, and `leader_pid` is the rank that started it.
     """
 
     origin: Origin
@@ -77,7 +78,10 @@ class WorkerProcesses:
         return listener
 
     def shut_down(self, *, joined: bool, failed: bool) -> None:
-        """Call it once the world has closed. A script's copies that had joined are left to end their script."""
+        """End the children. Call it once the world has closed. `joined` says whether the ranks ever met.
+
+        A script's copies that did meet are not ended, since they have the rest of their script to run.
+        """
         global _script_ranks
         if self is _script_ranks:
             _script_ranks = None
@@ -93,9 +97,11 @@ class WorkerProcesses:
             fresh.replenish()
 
 
+# A script's copies outlive a Trainer call, and serve the next one too.
 _script_ranks: WorkerProcesses | None = None
+# Copies from a world that has been shut down. They are killed before new ranks start.
 _earlier_children: list[processes.Child] = []
-_first_call = True
+_is_first_call = True
 
 
 def check_start_method(start_method: str) -> None:
@@ -110,7 +116,7 @@ def has_group() -> bool:
 
 def existing_ranks(local_size: int, started_externally: Callable[[], bool]) -> WorkerProcesses | None:
     """The ranks that are there already, or None if this process has to start them."""
-    global _script_ranks, _first_call
+    global _script_ranks, _is_first_call
     if (world := current_world()) and world.failed:
         if not world.delivered:
             world.check()
@@ -118,9 +124,11 @@ def existing_ranks(local_size: int, started_externally: Callable[[], bool]) -> W
         if _script_ranks:
             _script_ranks.shut_down(joined=True, failed=True)
     if script.leader_pid and _script_ranks is None:
-        if not _first_call:
-            raise SystemExit(1)  # the script goes on after a failure, and rank 0 will start new ranks
-        _script_ranks, _first_call = WorkerProcesses("script", local_size, leader_pid=script.leader_pid), False
+        if not _is_first_call:
+            # This copy's script has gone on after a failure. The leader will start new ranks, so this one must go.
+            raise SystemExit(1)
+        _script_ranks = WorkerProcesses("script", local_size, leader_pid=script.leader_pid)
+        _is_first_call = False
     if (ranks := _script_ranks) and ranks.local_size != local_size:
         if ranks.local_size > 1:
             raise ConfigurationError(
@@ -141,13 +149,14 @@ def start_local_ranks(
     start_method: str, topology: Topology, work: Callable[[Origin], object], roots: dict[str, object]
 ) -> WorkerProcesses:
     """Start this machine's other ranks. Unless they are copies of the script, each calls `work` and exits."""
-    global _script_ranks, _first_call
+    global _script_ranks, _is_first_call
     origin = choose_origin(start_method)
-    _first_call = False
+    _is_first_call = False
     _end(_earlier_children, 0)
     _earlier_children.clear()
 
-    ranks, port = WorkerProcesses(origin, topology.local_size), topology.port
+    ranks = WorkerProcesses(origin, topology.local_size)
+    port = topology.port
     if not port and topology.nodes == 1:
         # The socket stays open from here to the store, so no other job can be given the same port.
         ranks.listener = listeners.open_port(interfaces.on_loopback(topology.address))
@@ -191,7 +200,7 @@ def choose_origin(start_method: str) -> Origin:
     if start_method == "fork":
         return "fork"
     # A copy started for a later call would run the script from its top, and take an earlier call for that one.
-    rerunnable = _first_call and situation.is_plain_script()
+    rerunnable = _is_first_call and situation.is_plain_script()
     if start_method == "popen" and not rerunnable:
         raise ConfigurationError(
             "start_method='popen' runs the script again, which works only from the first Trainer call of a plain "

@@ -1,9 +1,14 @@
 """Values on their way between a trainer and the server, in a graph that Distributed Autograd can always finish.
 
+The sender calls `seal` to make a `Message` of a value, and the receiver calls `unseal`.
+
 Distributed Autograd expects a gradient for every tensor that was sent, and waits out its timeout for one that the loss
-does not use: an LSTM's last state, say. So each message's tensors are tied to an anchor, and backward starts from all
-anchors as well as from the loss. What is unused would then get zeros, which weight decay and momentum would act on.
-So a vector, `marks`, travels with the tensors. Its gradient tells the sender which of them really got a gradient.
+does not use, such as an LSTM's last state. So `unseal` also returns an *anchor*, a scalar that depends on all of the
+message's tensors, and backward starts from all anchors as well as from the loss.
+
+An unused tensor would then get a gradient of zeros, which weight decay and momentum would act on. So a vector, `marks`,
+travels with the tensors. Its gradient is 1 for each tensor that really got a gradient, and 0 for the others. It has
+one spare element, so that it is never empty.
 """
 
 import io
@@ -36,15 +41,16 @@ def seal(
 ) -> Message:
     """Turn `value` into a message. Without `graph`, no gradient comes back.
 
-    `after` is an anchor that backward must reach by way of this message. A tensor for which `name_of` gives a name is
-    sent as that name. `on_backward` is called when gradients come back.
+    For a reply, `after` is the request's anchor, which backward then reaches by way of the reply. A tensor for which
+    `name_of` gives a name is sent as that name. `on_backward` is called when gradients come back.
     """
     buffer = io.BytesIO()
     pickler = SkeletonPickler(buffer, name_of)
     pickler.dump(value)
     tensors = [tensor.cpu() for tensor in pickler.tensors]
     tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
-    sent, marks = [tensor.detach() for tensor in tensors], None
+    sent = [tensor.detach() for tensor in tensors]
+    marks = None
     if graph and (tracked or after is not None):
         marks, *sealed = _Seal.apply(on_backward, after, *(tensors[index] for index in tracked))
         for index, tensor in zip(tracked, sealed, strict=True):
@@ -59,7 +65,9 @@ def unseal(
     on_backward: Callable[[], None] | None = None,
 ) -> tuple[Any, Tensor | None]:
     """The value, and the anchor from which backward must start if the message is part of a distributed graph."""
-    tensors, marks, anchor = list(message.tensors), message.marks, None
+    tensors = list(message.tensors)
+    marks = message.marks
+    anchor = None
     if marks is None and message.tracked:  # they require gradients as they would in one process, but lead nowhere
         marks = torch.zeros(len(message.tracked) + 1, requires_grad=True)
     if marks is not None:
@@ -93,7 +101,8 @@ class _Unseal(Function):
         ctx: Any, on_backward: Callable[[], None] | None, marks: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.on_backward, ctx.marks_dtype = on_backward, marks.dtype
+        ctx.on_backward = on_backward
+        ctx.marks_dtype = marks.dtype
         return torch.zeros(()), *(tensor.detach() for tensor in tensors)
 
     @staticmethod

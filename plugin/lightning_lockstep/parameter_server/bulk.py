@@ -1,6 +1,7 @@
 """Moving values that hold whole tables between processes, so that neither side needs room for a second copy.
 
-The taker asks for a large tensor slice by slice.
+One side makes an `offer` and sends it in a request or a reply. The other side calls `take`, which fetches each large
+tensor slice by slice.
 """
 
 import io

@@ -20,7 +20,15 @@ _CPU = torch.device("cpu")
 
 
 class CallContext(NamedTuple):
-    """`context` is that of the distributed graph, if the call is part of one. `attributes` are those newly set."""
+    """The state in which a trainer makes one remote call.
+
+    Attributes:
+        context: The id of Distributed Autograd's context, if the call is part of a graph.
+        training: A flag for the module and for each of its descendants.
+        trainable: A flag for each of the module's parameters.
+        attributes: The modules' plain attributes that were set since the last call.
+        generator: The state of the CPU's random generator.
+    """
 
     rank: int
     context: int | None
@@ -37,7 +45,8 @@ class CallRecorder:
     """The trainer's side. `modules` are all that are remote, by name, and already hold placeholders."""
 
     def __init__(self, modules: Mapping[str, nn.Module], rank: int, device: torch.device) -> None:
-        self._rank, self._device_type = rank, device.type
+        self._rank = rank
+        self._device_type = device.type
         self._attributes = {id(module): dict(vars(module)) for module in modules.values()}
         self._parts = {id(module): _parts(module) for module in modules.values()}
 
@@ -70,7 +79,8 @@ class CallRecorder:
         return {(name, key): value for key, value in changed.items() if key not in _STAY_ON_THE_TRAINER}
 
     def _require_same_parts(self, name: str, module: nn.Module) -> None:
-        before, now = self._parts[id(module)], _parts(module)
+        before = self._parts[id(module)]
+        now = _parts(module)
         for key in before.keys() | now.keys():
             if before.get(key) is not now.get(key):
                 raise ConfigurationError(
@@ -102,7 +112,7 @@ class CallReplayer:
         # For each attribute that a trainer has set: its value by trainer, and under None the one it began with.
         self._attributes: dict[Place, dict[int | None, Any]] = {}
         self._rank = 0
-        self._in_graphs: set[Tensor] = set()
+        self._in_graphs: set[Tensor] = set()  # the parameters that have been trainable in a graph since the last update
 
     @contextmanager
     def set_for(self, name: str, call: CallContext, named: TensorByName) -> Iterator[None]:
@@ -134,6 +144,7 @@ class CallReplayer:
         self._in_graphs.clear()
 
     def _switch_to(self, rank: int) -> None:
+        """Put the previous trainer's attributes away, and give the modules this trainer's."""
         for (name, key), values in self._attributes.items():
             attributes = vars(self._modules[name])
             values[self._rank] = attributes.pop(key, _ABSENT)

@@ -31,25 +31,30 @@ class _Graph:
         self.thread = threading.get_ident()
         self.context: int | None = None
         self.anchors: list[Tensor] = []
-        self.broken = False
+        self.broken = False  # A remote call has raised, so Distributed Autograd would wait for its gradient in vain.
         self.in_backward = False
 
 
 class Client:
     def __init__(self, world: World, server: str, barrier: Callable[[], None]) -> None:
-        self.rank, self.device = world.rank, world.device
+        self.rank = world.rank
+        self.device = world.device
         self.gradients_are_ready = False
         self.fetches_for_state_dict = True
-        self._world, self._server, self._barrier = world, server, barrier
+        self._world = world
+        self._server = server
+        self._barrier = barrier
         self._notices = Notices(world.rank)
-        self._steps = 0
+        self._steps = 0  # the updates that this trainer has asked for
         self._graph: _Graph | None = None
         self._context = ExitStack()
         self._server_has_gradients = False
+        # The copies of remote weights that were handed out, each with its name and its version at that time.
         self._copies: list[tuple[str, Tensor, int]] = []
         host.not_finite.clear()
 
     def ask(self, request: str, *arguments: Any) -> Any:
+        """Call the method of `Host` that `request` names, once the server has made all updates asked for so far."""
         with self.explained():
             return _checked(rpc.rpc_sync(self._server, host.answer, (request, self._steps, *arguments)))
 
@@ -62,7 +67,7 @@ class Client:
         self, name: str, members: dict[str, nn.Module], recorder: CallRecorder, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Run the module `name` on the server. `members` are it and its descendants."""
-        graph = self._recording()
+        graph = self._joined_graph()
         call = recorder.describe(name, members, graph.context if graph else None)
         message = boundary.seal((args, kwargs), graph=graph is not None, name_of=remote_tensor.name_of)
         try:
@@ -79,16 +84,16 @@ class Client:
                 f"'{name}' changes its input in place, but on the parameter server it has a copy. The trainer's tensor "
                 "stays as it was, which matters if it is used again. Use `inplace=False`, or return the new value.",
             )
-        return self._open(name, reply.result, graph)
+        return self._unseal(name, reply.result, graph)
 
     def read(self, name: str, differentiable: bool) -> Tensor:
         """A copy of a remote weight. Its gradient goes back to the server."""
         differentiable = differentiable and torch.is_grad_enabled()
-        graph = self._recording() if differentiable else None
+        graph = self._joined_graph() if differentiable else None
         if self._graph is None:  # evaluation never calls `end_batch`, which would release the earlier copies
             self._check_copies()
         message = self.ask("read", name, differentiable, self.rank, graph.context if graph else None)
-        copy = self._open(name, message, graph)
+        copy = self._unseal(name, message, graph)
         if copy.nbytes > _NOTICE_FROM_BYTES:
             self._notices.once(
                 name,
@@ -140,7 +145,8 @@ class Client:
                 "Autograd keeps neither its text nor its traceback. Run with strategy='lockstep' to see them."
             ) from None
         finally:
-            graph.in_backward, graph.anchors = False, []
+            graph.in_backward = False
+            graph.anchors = []
         self._server_has_gradients = True
         return dist_autograd.get_gradients(graph.context)
 
@@ -151,12 +157,12 @@ class Client:
         self._check_copies()
 
     def zero_grad(self) -> None:
-        """The server drops its gradients at each update, so it has to be asked only if an update was left out."""
+        """Drop this trainer's gradients on the server. Each update does that too, so usually no request is needed."""
         self.gradients_are_ready = False
         if self._server_has_gradients:
             self._server_has_gradients = False
             host.not_finite.clear()
-            self.ask("forget", self.rank)
+            self.ask("drop_gradients", self.rank)
 
     def take_not_finite(self) -> str | None:
         """After an update's last backward, name a remote gradient of this trainer that is not finite, if any."""
@@ -165,7 +171,10 @@ class Client:
         return not_finite_name
 
     def step(self, step: StepRequest) -> None:
-        """Returns at once, so the two sides update side by side. An error is the answer to the next request."""
+        """Ask for an update, and return at once so that both sides update in parallel.
+
+        If the server's update fails, the next request raises its error.
+        """
         self.gradients_are_ready = False
         self.end_batch()
         with self.explained():
@@ -174,6 +183,7 @@ class Client:
         self._server_has_gradients = False
 
     def abandon(self) -> None:
+        """Like `end_batch`, for when the Trainer call ends. It does not check for edits to the copies of weights."""
         self._copies.clear()
         self.end_batch()
 
@@ -193,12 +203,14 @@ class Client:
             raise RankFailedError(f"The parameter server does not answer: {error}") from None
 
     def _check_copies(self) -> None:
+        """Raise if a copy of a remote weight was edited in place, since the user meant to edit the weight."""
         copies, self._copies = self._copies, []
         for name, copy, version in copies:
             if copy._version != version:
                 raise remote_tensor.edit_refused(name)
 
-    def _recording(self) -> _Graph | None:
+    def _joined_graph(self) -> _Graph | None:
+        """The graph that a remote call would join now, if any. The first such call opens its context."""
         graph = self._graph
         if graph is None or not torch.is_grad_enabled() or graph.thread != threading.get_ident():
             return None
@@ -206,7 +218,7 @@ class Client:
             graph.context = self._context.enter_context(dist_autograd.context())
         return graph
 
-    def _open(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:
+    def _unseal(self, name: str, reply: boundary.Message, graph: _Graph | None) -> Any:
         value, anchor = boundary.unseal(reply, self.device, None, partial(_require_backward, name, graph))
         if graph is not None and anchor is not None:
             graph.anchors.append(anchor)

@@ -16,10 +16,6 @@ from lightning_lockstep.job.world import World
 from lightning_lockstep.parameter_server.wire import RpcGroup
 
 _POLL_S = 0.05
-_LEAVE_S = 8
-_RELEASE_S = deadlines.LEAVE_S - 2  # The trainers must still have time to leave by themselves.
-# A scheduler's SIGTERM reaches every process within this time. Only one that came to the server alone is passed on.
-_SIGTERM_DELAY_S = 1.0
 
 
 class ControlConnection:
@@ -38,7 +34,7 @@ class ControlConnection:
         # The address at which the server has reached rank 0, unless it called within this machine.
         self.own_address = connection.getsockname()[0].removeprefix("::ffff:") if listener.invitation.port else None
         self._heartbeat = Heartbeat(connection)
-        self._who = ""
+        self._server_name = "The parameter server"
         self._world: World | None = None  # that of the Trainer call under way
         self._watching = ExitStack()
         self._lock = threading.Lock()
@@ -55,7 +51,7 @@ class ControlConnection:
         self._in_rpc = True
         self._pass_sigterm_on_at = None
         self._world = world
-        self._watching.callback(world.watch(self._look))
+        self._watching.callback(world.watch(self._on_tick))
 
     def answers(self) -> bool:
         """After a failure, tell whether the server still takes requests."""
@@ -65,15 +61,18 @@ class ControlConnection:
                 self._read(_POLL_S)
             return not self._heartbeat.ended
 
-    def end(self, *, sound: bool) -> None:
-        """End the Trainer call. If `sound`, the server leaves RPC with the trainers, and otherwise it exits."""
+    def end(self, *, together: bool) -> None:
+        """End the Trainer call. With `together`, the server leaves RPC with the trainers, and without, it exits."""
         self._watching.close()
-        with self._lock:  # The watchdog may be in its last look.
+        with self._lock:  # The watchdog may still be in `_on_tick`.
             self._world = None
-        self._heartbeat.send(**{"end" if sound else "quit": True})
+        if together:
+            self._heartbeat.send(end=True)
+        else:
+            self._heartbeat.send(quit=True)
 
     def wait_until_left(self) -> None:
-        deadline = time.monotonic() + _LEAVE_S
+        deadline = time.monotonic() + deadlines.RPC_SHUTDOWN_S
         while self._in_rpc and not self._heartbeat.ended and time.monotonic() < deadline:
             self._read(_POLL_S)
 
@@ -81,8 +80,8 @@ class ControlConnection:
         self._heartbeat.close()
         self._heartbeat.ended = True
 
-    def _look(self) -> None:
-        """In the watchdog's thread, which must not wait for the main one."""
+    def _on_tick(self) -> None:
+        """Read the server's messages and act on them. It runs in the watchdog's thread, which must never block."""
         if not self._lock.acquire(blocking=False):
             return
         try:
@@ -99,13 +98,13 @@ class ControlConnection:
             self._release()
         elif self._pass_sigterm_on_at is not None and time.monotonic() > self._pass_sigterm_on_at:
             self._pass_sigterm_on_at = None
-            if not world.preempted:
+            if not world.preempted:  # The server alone got the signal, so stop the job as if this rank had.
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def _release(self) -> None:
         """Have the server answer without waiting for updates that will not come. If it does not in time, end it."""
         if self._release_by is None:
-            self._release_by = time.monotonic() + _RELEASE_S
+            self._release_by = time.monotonic() + deadlines.SERVER_RELEASE_S
             self._heartbeat.send(release=True)
         elif not self._is_released and time.monotonic() > self._release_by:
             # Only the server's end can wake a trainer that waits in RPC's native code.
@@ -122,13 +121,11 @@ class ControlConnection:
                 elif "released" in message:
                     self._is_released = True
                 elif "terminated" in message:
-                    self._pass_sigterm_on_at = time.monotonic() + _SIGTERM_DELAY_S
+                    self._pass_sigterm_on_at = time.monotonic() + deadlines.SIGTERM_SPREAD_S
                 elif "pid" in message:
-                    self._who = f" (pid {message['pid']} on {message['host']})"
+                    self._server_name = f"The parameter server (pid {message['pid']} on {message['host']})"
 
     def _describe_exit(self) -> str:
         if self.child is not None and processes.wait_for([self.child], deadlines.EXIT_CODE_S):
-            summary = causes.from_exit(0, self.child.poll() or 0).summary.split(" Every rank")[0]
-        else:
-            summary = causes.from_disconnect(0, "", self._heartbeat.error).summary.replace(" ()", "")
-        return summary.replace("Rank 0", f"The parameter server{self._who}", 1)
+            return causes.describe_exit(self._server_name, self.child.poll() or 0)
+        return causes.describe_disconnect(self._server_name, self._heartbeat.error)

@@ -28,7 +28,10 @@ _POLL_S = 0.1
 
 
 class ServerError(NamedTuple):
-    """An error on the server, as the answer to a request. RPC's own way garbles the text and prints it twice."""
+    """An error on the server, as the answer to a request. RPC's own way garbles the text and prints it twice.
+
+    `is_refusal` says that it was a ConfigurationError, which the trainer raises as such.
+    """
 
     text: str
     is_refusal: bool
@@ -43,17 +46,20 @@ class Reply(NamedTuple):
 
 
 class Host:
+    """A request names one of the methods from `install` to `load_optimizer_state`, and `answer` calls it."""
+
     def __init__(self, trainers: int) -> None:
         self._trainers = trainers
         self._modules: dict[str, nn.Module] = {}
         self._replayer = CallReplayer(self._modules)
         self._updater: Updater | None = None
         self._steps = 0
-        self._asked: dict[int, StepRequest] = {}
-        self._collected: dict[int, int] = {}
+        self._step_requests: dict[int, StepRequest] = {}  # by rank, for the next update
+        self._collected_contexts: dict[int, int] = {}  # by rank, the latest whose gradients were taken
         self._failure: ServerError | None = None
-        self._released = self._updating = False
-        # One request at a time, since they share the modules' modes and the random generator.
+        self._released = False
+        self._updating = False
+        # Requests run one at a time, since they share the modules' modes and the random generator.
         self._lock = threading.Condition()
 
     def answer(self, request: str, steps: int, arguments: tuple[Any, ...]) -> Any:
@@ -74,7 +80,7 @@ class Host:
     def release(self) -> None:
         """Stop requests from waiting for a step, which may never come once a trainer has failed.
 
-        It returns once requests are sure to be answered, which a module's endless `forward` prevents.
+        It returns once requests are sure to be answered. So it does not return while a module's `forward` hangs.
         """
         self._released = True
         while not self._lock.acquire(timeout=_POLL_S):
@@ -125,8 +131,8 @@ class Host:
                 parameters.setdefault(id(parameter), (name, parameter))
         self._updater = Updater(dict(parameters.values()), spec)
 
-    def forget(self, rank: int) -> None:
-        self._update.forget(rank)
+    def drop_gradients(self, rank: int) -> None:
+        self._update.drop_gradients(rank)
 
     def accumulated(self) -> bulk.Offer:
         return bulk.offer({name: total / self._trainers for name, total in self._update.accumulated().items()})
@@ -138,9 +144,10 @@ class Host:
         return self._update.squared_norm(groups, scale, clips)
 
     def step(self, rank: int, step: StepRequest) -> None:
-        self._asked[rank] = step
-        if len(self._asked) == self._trainers:
-            step, self._asked = self._asked[0], {}
+        self._step_requests[rank] = step
+        if len(self._step_requests) == self._trainers:
+            step = self._step_requests[0]  # Rank 0's learning rates count.
+            self._step_requests = {}
             self._updating = True
             try:
                 self._update.step(step)
@@ -165,13 +172,13 @@ class Host:
     def _collect(self, rank: int, context: int) -> None:
         """Take the gradients out of their context, as the last act of the server's part of a backward.
 
-        The trainer's backward has not returned yet. So it needs no request to hand them over, and none to learn that
-        they are finite: it is told if they are not.
+        The trainer's backward has not returned yet, so this saves it two requests. It need not hand the gradients over,
+        and it need not ask whether they are finite, since it is told if they are not.
         """
         with self._lock:
-            if self._collected.get(rank) == context:  # each of the graph's messages leads here
+            if self._collected_contexts.get(rank) == context:  # each of the graph's messages leads here
                 return
-            self._collected[rank] = context
+            self._collected_contexts[rank] = context
             not_finite_name = self._update.add(rank, dist_autograd.get_gradients(context))
         if not_finite_name is not None:
             rpc.rpc_sync(rank, _note_not_finite, (not_finite_name,))
@@ -198,13 +205,15 @@ def hosting(trainers: int) -> Iterator[Callable[[], None]]:
     """Answer requests during the block. Yields the host's `release`."""
     global _host
     _host = host = Host(trainers)
-    # The trainers' backwards run side by side. Activation checkpointing replays dropout in them, under this function.
+    # The trainers' backwards run side by side, outside the lock. Activation checkpointing sets the random state in
+    # them, inside `fork_rng`, so that function must take the lock.
     fork_rng = torch.random.fork_rng
     torch.random.fork_rng = lambda *args, **kwargs: host.locked(fork_rng(*args, **kwargs))  # type: ignore[assignment]
     try:
         yield host.release
     finally:
-        _host, torch.random.fork_rng = None, fork_rng
+        _host = None
+        torch.random.fork_rng = fork_rng
 
 
 def answer(request: str, steps: int, *arguments: Any) -> Any:

@@ -28,7 +28,7 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def from_slices(slices: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, *, in_file: bool) -> Tensor:
-    """A tensor with these values in a row. With `in_file`, it maps a nameless temporary file, if one has room."""
+    """Join flat slices into one tensor. With `in_file`, it is a map of a temporary file, if the disk has room."""
     size_bytes = math.prod(shape) * dtype.itemsize
     file = _reserve(size_bytes) if in_file else None
     if file is None:

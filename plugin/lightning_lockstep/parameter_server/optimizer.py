@@ -31,9 +31,10 @@ def take_remote_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 class SplitOptimizer:
-    """Hooks into the user's optimizer, whose groups keep the placeholders. It skips them, as they have no gradient.
+    """Hooks into the user's optimizer, and has the server's copy follow it.
 
-    Schedulers therefore work as always, and `state_dict()` numbers the parameters as one process would.
+    The user's groups keep the placeholders, which the optimizer skips since they have no gradient. Schedulers therefore
+    work as always, and `state_dict()` numbers the parameters as one process would.
     """
 
     def __init__(
@@ -55,8 +56,8 @@ class SplitOptimizer:
         self._on_nonfinite = on_nonfinite
         self._guard = engine.replica.reducer.guard
         self._clips: list[Clip] = []
-        self._skip: bool | None = None
-        self._skipped_locally = self._guard.skipped_steps
+        self._is_skipped: bool | None = None  # whether the present update is left out, once the trainers have agreed
+        self._skipped_steps_seen = self._guard.skipped_steps  # the guard's count as of the previous update
         self._steps_begun = 0  # the optimizer's steps that have begun and are not yet sent to the server
         state = {**early_state, **take_remote_state(optimizer)}
         if client.rank == 0:
@@ -101,7 +102,7 @@ class SplitOptimizer:
 
     def zero_grad(self) -> None:
         self._clips = []
-        self._skip = None
+        self._is_skipped = None
         self._client.zero_grad()
 
     def fetch_state(self) -> dict[str, Any]:
@@ -137,18 +138,15 @@ class SplitOptimizer:
 
     def _agree_on_skipping(self) -> bool:
         """All trainers call it. Returns, once the server has every gradient, whether this update is left out."""
-        if self._skip is None:
+        if self._is_skipped is None:
             not_finite = self._engine.agreement.exchange("the server's gradients", self._client.take_not_finite())
             self._guard.settle()
-            if (
-                any(not_finite)
-                and self._guard.skipped_steps == self._skipped_locally
-                and self._on_nonfinite != "ignore"
-            ):
+            is_rejected_already = self._guard.skipped_steps != self._skipped_steps_seen  # for a local gradient
+            if any(not_finite) and not is_rejected_already and self._on_nonfinite != "ignore":
                 self._guard.reject(self._engine.committed_step, not_finite)
-            self._skip = self._guard.skipped_steps > self._skipped_locally
-            self._skipped_locally = self._guard.skipped_steps
-        return self._skip
+            self._is_skipped = self._guard.skipped_steps > self._skipped_steps_seen
+            self._skipped_steps_seen = self._guard.skipped_steps
+        return self._is_skipped
 
     def _on_phase(self, phase: Phase) -> None:
         if phase is Phase.UPDATE:
@@ -166,7 +164,7 @@ class SplitOptimizer:
         scale = float(self._engine.replica.rounds.scale)
         self._client.step(StepRequest(self._groups(), scale, self._clips, skip, torch.get_default_dtype()))
         self._clips = []
-        self._skip = None
+        self._is_skipped = None
         for parameter in self._local_parameters() if skip else ():
             parameter.grad = None
 
@@ -191,4 +189,5 @@ class SplitOptimizer:
             state = {name: saved["state"][index] for index, name in names.items() if index in saved["state"]}
             self._client.ask("load_optimizer_state", self._groups(), bulk.offer(state))
         local = {index: entry for index, entry in saved["state"].items() if index not in names}
-        return {**saved, "state": copy.deepcopy(local)}  # or it would stay a map of a file that may be written over
+        # Without a copy, the state would remain a map of the checkpoint's file, which may be written over.
+        return {**saved, "state": copy.deepcopy(local)}

@@ -12,7 +12,10 @@ TensorByName = Callable[[str], Tensor]
 
 
 class SkeletonPickler(cloudpickle.Pickler):
-    """Collects tensors in `tensors`, and writes their positions. One that `name_of` names is written as that name."""
+    """Writes a value's *skeleton*, which has an index into `tensors` in the place of each tensor.
+
+    A tensor for which `name_of` gives a name is written as that name, and is not collected.
+    """
 
     def __init__(self, file: io.BytesIO, name_of: Callable[[Tensor], str | None] = lambda _: None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -35,7 +38,8 @@ class SkeletonPickler(cloudpickle.Pickler):
 class SkeletonUnpickler(pickle.Unpickler):
     def __init__(self, skeleton: bytes, tensors: Sequence[Tensor], named: TensorByName | None = None) -> None:
         super().__init__(io.BytesIO(skeleton))
-        self._tensors, self._named = tensors, named
+        self._tensors = tensors
+        self._named = named
 
     def persistent_load(self, key: int | str) -> Tensor:
         if isinstance(key, int):

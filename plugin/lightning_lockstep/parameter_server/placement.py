@@ -21,10 +21,12 @@ class Placement:
     """The modules stay in the model, but their calls go to the server and their weights are placeholders."""
 
     def __init__(self, roots: dict[str, nn.Module], client: Client) -> None:
-        self._roots, self._client = roots, client
+        self._roots = roots
+        self._client = client
         self._undo = ExitStack()
         self._modules = members_of(roots)
-        # A tied weight has several places, and goes by the first one's name.
+        # For each full name of a tensor: its module, its attribute there, and the name by which the server knows it.
+        # A tied weight has several places, and the server knows it by the first one's name.
         self._places: dict[str, tuple[nn.Module, str, str]] = {}
         self._originals: dict[str, Tensor] = {}
         self._name_of: dict[int, str] = {}
@@ -60,18 +62,21 @@ class Placement:
         self._client.ask("install", offered, list(on_meta.values()), generator_state())
 
     def vacate(self) -> None:
-        """Every trainer calls it once the server has the weights. It frees them here."""
+        """Free the weights here, and send the modules' calls to the server. Every trainer calls it after `send`."""
         with torch.inference_mode(False):
             self._placeholders = {name: RemoteTensor.of(t, name, self._client) for name, t in self._originals.items()}
             for module, key, name in self._places.values():
                 setattr(module, key, self._placeholders[name])
             for original in self._originals.values():
                 if isinstance(original, nn.Parameter) and not original.is_meta:  # free it even if others refer to it
-                    original.grad, original.data = None, original.new_empty(0)
+                    original.grad = None
+                    original.data = original.new_empty(0)
         self._originals = {n: t if isinstance(t, nn.Parameter) else t.new_empty(0) for n, t in self._originals.items()}
         self._name_of = {id(t): name for name, t in self._originals.items()}
         recorder = CallRecorder(self._modules, self._client.rank, self._client.device)
-        for name, module in {id(m): (n, m) for n, m in reversed(self._modules.items())}.values():
+        # A module that has several names is redirected once, under the first.
+        by_id = {id(module): (name, module) for name, module in reversed(self._modules.items())}
+        for name, module in by_id.values():
             self._redirect(name, module, recorder)
 
     def fetch(self) -> dict[str, Tensor]:
@@ -116,8 +121,12 @@ class Placement:
             own[key] = value
 
     def _state_dict(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """A module calls its children's, and only the outermost call fetches, so that tied weights come once."""
-        outermost, self._in_state_dict = not self._in_state_dict, True
+        """A remote module's `state_dict`, with the weights fetched from the server.
+
+        It calls its children's too. Only the outermost call fetches, so that tied weights travel once.
+        """
+        outermost = not self._in_state_dict
+        self._in_state_dict = True
         try:
             state = original(*args, **kwargs)
         finally:

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from lightning_lockstep.errors import ConfigurationError
 
-_DESCRIBE = {
+_NEED_NO_VALUES = {
     *("__get__", "__set__", "__hash__", "__len__", "__dir__", "size", "dim", "ndimension", "numel", "nelement"),
     *("stride", "storage_offset", "element_size", "is_floating_point", "is_complex", "is_contiguous", "is_inference"),
     *("get_device", "untyped_storage", "data_ptr", "requires_grad_"),
@@ -53,7 +53,9 @@ class RemoteTensor(Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        # Reading `tensor.grad`, say, arrives as the `__get__` of a descriptor that has the attribute's name.
         attribute = getattr(getattr(function, "__self__", None), "__name__", None)
         first = args[0] if args and isinstance(args[0], RemoteTensor) else None
         with torch._C.DisableTorchFunctionSubclass():
@@ -68,7 +70,7 @@ class RemoteTensor(Tensor):
                     return first
                 if name in _HOOKS:
                     raise hook_refused(first.remote_name)
-                if name in _DESCRIBE and attribute not in _VIEWS:
+                if name in _NEED_NO_VALUES and attribute not in _VIEWS:
                     return function(*args, **kwargs)
                 if name == "new" or name.startswith("new_"):
                     return function(torch.empty(0, dtype=first.dtype, device=first.source.device), *args[1:], **kwargs)

@@ -63,22 +63,26 @@ def _not_a_module(model: nn.Module, name: str, known: list[str]) -> str:
 
 
 def _refuse_ties(model: nn.Module, roots: list[str]) -> None:
-    sides: dict[object, dict[bool, str]] = {}
+    # Each of these has the first tensor that was found in a piece of memory.
+    remote_names: dict[object, str] = {}
+    local_names: dict[object, str] = {}
     holders: dict[object, tuple[str, Tensor]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for key, tensor in own_tensors(module):
             name = f"{prefix}.{key}" if prefix else key
-            users = sides.setdefault(_memory_of(tensor), {})
-            users.setdefault(is_inside(prefix, roots), name)
-            if len(users) == 2:
-                holder = users[False].rpartition(".")[0]
+            memory = _memory_of(tensor)
+            (remote_names if is_inside(prefix, roots) else local_names).setdefault(memory, name)
+            if memory in remote_names and memory in local_names:
+                remote = remote_names[memory]
+                local = local_names[memory]
+                holder = local.rpartition(".")[0]
                 fix = f"Add {holder!r} to remote" if holder else "Move it into a remote submodule"
                 raise ConfigurationError(
-                    f"'{users[True]}' would be on the parameter server, but it is tied to '{users[False]}', which "
+                    f"'{remote}' would be on the parameter server, but it is tied to '{local}', which "
                     f"stays on the trainers, so the two would drift apart. {fix}, or untie them."
                 )
-            first, twin = holders.setdefault(_memory_of(tensor), (name, tensor))
-            if True in users and twin is not tensor:
+            first, twin = holders.setdefault(memory, (name, tensor))
+            if memory in remote_names and twin is not tensor:
                 raise ConfigurationError(
                     f"'{name}' and '{first}' share their memory, which would not survive the way to the parameter "
                     "server. Tie them by assigning the Parameter itself, not its `.data`."
@@ -86,7 +90,7 @@ def _refuse_ties(model: nn.Module, roots: list[str]) -> None:
 
 
 def _memory_of(tensor: Tensor) -> object:
-    """Two Parameters can be tied through `.data` too."""
+    """A key that tied tensors share. It goes by address, since two Parameters can be tied through `.data` too."""
     if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr()

@@ -41,19 +41,19 @@ class _ServerLoop:
             rpc_group = wire.RpcGroup(*command["begin"])
             with host.hosting(rpc_group.trainers) as self._release:
                 wire.join(rpc_group, rpc_group.trainers)
-                self._commands.get()
+                self._commands.get()  # RPC's threads answer the requests until rank 0 sends "end".
                 wire.leave(together=True)
             self._heartbeat.send(left=True)
         self._heartbeat.close()
 
     def _on_sigterm(self, *_: object) -> None:
-        """A scheduler sends it to every process, and the trainers still need us for their last checkpoint."""
+        """During a call, only tell rank 0. The trainers need the server for their last checkpoint."""
         if not self._in_call:
             processes.exit_now(causes.TERMINATED_EXIT_CODE)
         self._heartbeat.send(terminated=True)
 
     def _on_ctrl_c(self, *_: object) -> None:
-        """A launcher passes it to every rank, and rank 0 will want its weights back."""
+        """During a call, ignore it. A launcher passes it to every rank, and rank 0 will want its weights back."""
         if not self._in_call:
             raise KeyboardInterrupt
 

@@ -16,7 +16,7 @@ Clip = tuple[Literal["scale", "clamp"], float]
 
 
 class OptimizerSpec(NamedTuple):
-    """How to build the trainers' optimizer again."""
+    """What the server needs to build an optimizer like the trainers'."""
 
     kind: type[torch.optim.Optimizer]
     defaults: dict[str, Any]
@@ -38,7 +38,7 @@ class Updater:
     def __init__(self, parameters: Mapping[str, nn.Parameter], spec: OptimizerSpec) -> None:
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._pending: dict[int, dict[str, Tensor]] = {}
+        self._pending: dict[int, dict[str, Tensor]] = {}  # the gradients that are not yet in `.grad`, by rank and name
         accepted = inspect.signature(spec.kind).parameters
         arguments = {key: value for key, value in spec.defaults.items() if key in accepted}
         try:
@@ -53,7 +53,8 @@ class Updater:
 
     def add(self, rank: int, gradients: Mapping[Tensor, Tensor]) -> str | None:
         """Keep one backward's gradients. Returns the name of the first that is not finite."""
-        pending, not_finite_name = self._pending.setdefault(rank, {}), None
+        pending = self._pending.setdefault(rank, {})
+        not_finite_name = None
         for parameter, gradient in gradients.items():
             if (name := self._names.get(id(parameter))) is not None:
                 if gradient.is_sparse:  # its values may be another gradient's too, and are scaled in place later
@@ -74,13 +75,13 @@ class Updater:
     def resume(self, total: Mapping[str, Tensor]) -> None:
         self._pending = {0: dict(total)}
 
-    def forget(self, rank: int) -> None:
+    def drop_gradients(self, rank: int) -> None:
         self._pending.pop(rank, None)
-        self._drop_sums()
+        self._clear_grads()
 
     def squared_norm(self, groups: list[Group], scale: float, clips: list[Clip]) -> float:
         """Give the squared norm of the averaged gradient after `clips`. Every trainer's must have been added."""
-        self._sum(scale)
+        self._sum_into_grads(scale)
         total = 0.0
         for name in (name for group in groups for name in group["params"]):
             if (gradient := self._parameters[name].grad) is not None:
@@ -92,7 +93,7 @@ class Updater:
         try:
             if not step.skip:
                 self._set_groups(step.groups)
-                self._sum(step.scale)
+                self._sum_into_grads(step.scale)
                 for parameter in self._parameters.values() if step.clips else ():
                     if (gradient := parameter.grad) is not None:
                         parameter.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
@@ -101,7 +102,7 @@ class Updater:
                 self.optimizer.step()
         finally:
             self._pending.clear()
-            self._drop_sums()
+            self._clear_grads()
 
     def state(self) -> dict[str, Any]:
         state = self.optimizer.state
@@ -122,7 +123,7 @@ class Updater:
         """Take on the trainers' learning rates, and any group that they have added."""
         self.optimizer.param_groups[:] = map(self._resolve, groups)
 
-    def _sum(self, scale: float) -> None:
+    def _sum_into_grads(self, scale: float) -> None:
         """Sum the trainers' gradients in rank order, so that a run can be repeated bit for bit."""
         if not self._pending:  # they have been summed for a norm
             return
@@ -133,7 +134,7 @@ class Updater:
             if parameter.grad is not None:
                 sparse.values_of(parameter.grad).mul_(scale)
 
-    def _drop_sums(self) -> None:
+    def _clear_grads(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
 

@@ -16,15 +16,14 @@ import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
-from lightning_lockstep.job import interfaces
+from lightning_lockstep.job import deadlines, interfaces
 from lightning_lockstep.parameter_server import bulk
 
-_SHUTDOWN_S = 8
 _JOIN_S = 60
 _POLL_S = 0.005
 _INTERFACE = "TP_SOCKET_IFNAME"
 
-_joined: tuple[dist.Store, int] | None = None
+_joined: tuple[dist.Store, int] | None = None  # the store and the size of the RPC group that this process is in
 
 
 class RpcGroup(NamedTuple):
@@ -55,7 +54,10 @@ def require_rpc() -> None:
 
 
 def chosen_interface() -> str | None:
-    """The interface for a job of several machines. The trainers of one machine choose loopback among themselves."""
+    """The interface that the user has chosen for a job of several machines, if any.
+
+    Loopback does not count, since Lockstep itself sets that when all the trainers are on one machine.
+    """
     named = (os.environ.get(_INTERFACE), interfaces.chosen())
     return next((name for name in named if name and name != interfaces.loopback()), None)
 
@@ -68,10 +70,11 @@ def join(rpc_group: RpcGroup, rank: int, check: Callable[[], None] = lambda: Non
     global _joined
     store = dist.TCPStore(rpc_group.address, rpc_group.port, is_master=False, timeout=timedelta(seconds=_JOIN_S))
     size = rpc_group.trainers + 1
-    # Neither `init_rpc` nor a group of fixed size will do. Their barriers are numbered by how many the process has been
-    # through, and a kernel has been through more than its new server. Nor will torch's way into a group of open size:
-    # its greetings change the agents' unlocked tables while messages use them, and a greeting that fails keeps the
-    # group's token for good. So agents start in rank order and learn of each other before any message is sent.
+    # The agents start in rank order, and learn of each other before any message is sent. Torch's two ways do not work:
+    # - `init_rpc` and any group of fixed size number their barriers by how many the process has been through. A
+    #   notebook's kernel has been through more than its new server has.
+    # - In a group of open size, a new member greets the others, which changes their tables without a lock while
+    #   messages use them. A greeting that fails also keeps the group's token for good.
     try:
         if rank > 0:
             _await_start(store, rpc_group, rank - 1, check)
@@ -85,7 +88,7 @@ def join(rpc_group: RpcGroup, rank: int, check: Callable[[], None] = lambda: Non
         leave(together=False)
         raise
     _joined = store, size
-    store.set_timeout(timedelta(seconds=_SHUTDOWN_S))
+    store.set_timeout(timedelta(seconds=deadlines.RPC_SHUTDOWN_S))
 
 
 def leave(*, together: bool) -> None:

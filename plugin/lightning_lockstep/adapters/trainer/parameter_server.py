@@ -145,7 +145,7 @@ class RemoteRun:
         finally:
             with ExitStack() as always:
                 always.callback(lambda: self._restore(weights, state))
-                always.callback(self._session.close, sound=sound)
+                always.callback(self._session.close, together=sound)
                 if self._placement is not None and weights is None and not sound and self._session.salvageable():
                     with suppress(RuntimeError):
                         weights, state = self._fetch()

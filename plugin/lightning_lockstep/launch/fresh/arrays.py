@@ -25,12 +25,12 @@ class ArrayPickler:
         self._weights: set[int] = set()
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
-        """`obj`'s reduce value, or None if its own will do."""
+        """How to pickle `obj`, in the form of `__reduce__`, or None if the usual way will do."""
         kind = type(obj)
         if kind is torch.nn.Parameter and obj.layout == torch.strided:
             self._weights.add(obj.untyped_storage().data_ptr())
         elif kind is torch.TypedStorage:
-            # Each tensor wraps the storage anew. Pickle's memo knows only the one inside.
+            # Each tensor makes a new TypedStorage. Pickling the untyped one inside lets pickle see that it is shared.
             return partial(torch.TypedStorage, wrap_storage=obj._untyped_storage, dtype=obj.dtype, _internal=True), ()
         elif kind is torch.UntypedStorage:
             return self._reduce_storage(obj)

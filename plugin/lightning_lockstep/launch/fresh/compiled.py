@@ -18,8 +18,9 @@ _EVAL_FRAME = "torch._dynamo.eval_frame"
 
 
 def reduce(obj: Any) -> tuple[Any, ...] | None:
-    """`obj`'s reduce value, or None if it is not one of Dynamo's objects."""
-    dynamo, kind = sys.modules.get(_EVAL_FRAME), type(obj)
+    """How to pickle `obj`, in the form of `__reduce__`. It is None unless `obj` is one of Dynamo's objects."""
+    dynamo = sys.modules.get(_EVAL_FRAME)
+    kind = type(obj)
     if dynamo is None:
         return None
     if kind is types.FunctionType and obj.__code__.co_filename == dynamo.__file__:
@@ -35,7 +36,10 @@ def reduce(obj: Any) -> tuple[Any, ...] | None:
 
 
 def with_compiled_call(module: torch.nn.Module, reduced: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-    """The module's reduce value with what `module.compile()` has made. None stands for its own reduce value."""
+    """Add what `module.compile()` has made to `reduced`, which says how to pickle the module.
+
+    Both `reduced` and the result are in the form of `__reduce__`, or None for the module's usual way.
+    """
     call = vars(module).get("_compiled_call_impl")
     if call is None:
         return reduced

@@ -28,7 +28,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-CHECK, FORK = b"c", b"f"
+CHECK = b"c"
+FORK = b"f"
 STOP = signal.SIGHUP  # SIGTERM is what a scheduler sends to every process of a job
 MAX_DESCRIPTORS = 250  # the kernel passes at most 253 in a message
 
@@ -76,8 +77,8 @@ class _ForkServer:
     def __init__(self, control: socket.socket, parent: int) -> None:
         self.control: socket.socket | None = control
         self.parent = parent
-        self.connections: dict[int, Connection] = {}
-        self.stamps: dict[str, tuple[int, int] | None] = {}
+        self.connections: dict[int, Connection] = {}  # By a rank's process id. Each takes that rank's exit code back.
+        self.file_stamps: dict[str, tuple[int, int] | None] = {}  # each imported file's time and size
 
     def preload(self) -> None:
         # A timer watches the parent, because PR_SET_PDEATHSIG would fire as soon as the parent's *thread* ends.
@@ -94,7 +95,7 @@ class _ForkServer:
         gc.enable()
         signal.setitimer(signal.ITIMER_REAL, 0)
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        self.stamps = {file: _stamp(file) for file in files if isinstance(file, str) and os.path.isabs(file)}
+        self.file_stamps = {file: _stamp(file) for file in files if isinstance(file, str) and os.path.isabs(file)}
 
     def check_parent(self, *_: Any) -> None:
         if os.getppid() != self.parent:
@@ -137,6 +138,7 @@ class _ForkServer:
         os._exit(0)
 
     def reap(self, pid: int, abandoned: bool) -> None:
+        """If the rank has ended, send its exit code. One that the caller has abandoned is killed first."""
         if abandoned:
             _kill_group(pid)
         ended, status = os.waitpid(pid, 0 if abandoned else os.WNOHANG)
@@ -146,6 +148,7 @@ class _ForkServer:
                 _reply(connection, os.waitstatus_to_exitcode(status))
 
     def answer(self) -> list[int] | None:
+        """Answer one question. In a rank that this has forked, it returns the rank's descriptors, and else None."""
         assert self.control is not None
         question, descriptors, _, _ = socket.recv_fds(self.control, 1, MAX_DESCRIPTORS)
         if not question:
@@ -154,10 +157,11 @@ class _ForkServer:
         connection = Connection(descriptors.pop(0))
         if question == CHECK:
             with connection:
-                _reply(connection, all(_stamp(file) == stamp for file, stamp in self.stamps.items()))
+                _reply(connection, all(_stamp(file) == stamp for file, stamp in self.file_stamps.items()))
             return None
         server = os.getpid()
-        with warnings.catch_warnings(action="ignore"):  # about OpenBLAS's idle threads, which it stops at a fork
+        # Python warns of a fork beside other threads. Those are OpenBLAS's idle ones, which it stops before a fork.
+        with warnings.catch_warnings(action="ignore"):
             pid = os.fork()
         if pid == 0:
             connection.close()
@@ -185,7 +189,8 @@ def _become_rank(request_file: int, stdout: int, stderr: int, *descriptors: int)
     os.environ.clear()
     os.environ.update(request["environment"])
     os.chdir(request["cwd"])
-    sys.path[:], sys.argv[:] = request["path"], request["argv"]
+    sys.path[:] = request["path"]
+    sys.argv[:] = request["argv"]
     sys.path_importer_cache.clear()
     importlib.invalidate_caches()
 

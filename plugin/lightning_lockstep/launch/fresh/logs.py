@@ -1,7 +1,7 @@
 """The caller's logging levels, filters and warning filters, set again in a rank.
 
-Levels and filters alone do not suffice: a rank without handlers drops all below WARNING, and its `rank_N.log` stayed
-empty. So a plain handler writes to each file and stream that the caller logs to. No handler is copied.
+Levels and filters alone do not suffice, since a rank without handlers drops every record below WARNING. So the rank
+gets a plain handler for each file and stream that the caller logs to. The caller's handlers are not copied.
 """
 
 import io
@@ -21,7 +21,10 @@ import cloudpickle
 
 @dataclass
 class _Output:
-    """Where one of the caller's handlers writes, and what. `target` is "stdout", "stderr" or a file."""
+    """Where one of the caller's handlers writes, and what. `target` is "stdout", "stderr" or a file.
+
+    `in_job_folder` says that the file is a Hydra job's log. A rank writes to its own `rank_N.log` in place of that.
+    """
 
     target: str | Path
     level: int
@@ -48,7 +51,7 @@ class _Logger:
     propagate: bool
     disabled: bool
     filters: list[Any]
-    outputs: list[_Output] | None
+    outputs: list[_Output] | None  # With None, the rank keeps the handlers and filters that it has.
 
 
 @dataclass
@@ -81,7 +84,9 @@ class LogSettings:
                 logging.addLevelName(level, name)
         for name, described in self.loggers.items():
             logger = logging.getLogger(name)
-            logger.level, logger.propagate, logger.disabled = described.level, described.propagate, described.disabled
+            logger.level = described.level
+            logger.propagate = described.propagate
+            logger.disabled = described.disabled
             if described.outputs is not None:
                 logger.filters = described.filters
                 logger.handlers = [output.open(log) for output in described.outputs]
@@ -113,7 +118,7 @@ def _describe(logger: logging.Logger, log_dir: Path | None) -> _Logger:
 
 
 def _output_of(handler: logging.Handler, log_dir: Path | None) -> _Output:
-    """What any other kind of handler would get is printed, so that it is not lost."""
+    """A handler that writes neither to a file nor to memory becomes one that prints, so that no record is lost."""
     stream = getattr(handler, "stream", None)
     target: str | Path = "stdout" if stream in (sys.stdout, sys.__stdout__) else "stderr"
     if isinstance(handler, logging.FileHandler):

@@ -41,7 +41,7 @@ class MappedFiles:
         """The map that holds all of the buffer, if another process that opens its path would read the same values."""
         region = self._around(address, size_bytes)
         if region and not region.is_still_mapped():  # its addresses may now hold other data
-            vars(self).clear()
+            vars(self).clear()  # This empties the cached properties.
             region = self._around(address, size_bytes)
         return region if region and region.has_name() and (region.shared or region.start in self._unedited) else None
 

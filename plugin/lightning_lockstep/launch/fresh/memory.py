@@ -17,20 +17,23 @@ from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh.mapped_files import MappedFiles
 
 _OWN_FILE_FROM_BYTES = 32 << 20
-_MAX_FILES = 200  # they all go to a rank in one message
+_MAX_FILES = 200  # Their descriptors go to a rank in one message, which holds at most 253.
 _ALIGNMENT = 64
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # or a private map of a file larger than memory is refused
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where a rank finds a buffer. `file` is a path, or an index into the descriptors that it was sent."""
+    """Where a rank finds a buffer. `file` is a path, or an index into the descriptors that it was sent.
+
+    With `write_through`, the rank's edits reach the file, as the caller's own do. `inode` is what the path led to.
+    """
 
     file: int | str
     offset: int
     size_bytes: int
     write_through: bool = False
-    inode: int | None = None  # that of the file which had the path
+    inode: int | None = None
 
 
 def anonymous_file() -> IO[bytes]:
@@ -68,6 +71,7 @@ class BlockWriter:
 
     def _in_mapped_file(self, address: int, size_bytes: int, will_change: bool) -> Block | None:
         region = self._mapped_files.find(address, size_bytes)
+        # Ranks that trained on one shared map would each apply their update to the same weights.
         if region is None or (will_change and region.shared):
             return None
         offset = region.offset + address - region.start

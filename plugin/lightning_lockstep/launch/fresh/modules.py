@@ -44,14 +44,14 @@ class Modules:
         return cls(getattr(main, "__file__", None), spec and spec.name, files, cells)
 
     def restore(self) -> None:
-        # DataLoader workers that are spawned import the script by these, as they do in the caller.
+        # A spawned DataLoader worker imports the script by `__main__`'s file or name, as it does in the caller.
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         if self.main_file:
             main.__file__ = self.main_file
         if self.main_name:
             main.__spec__ = ModuleSpec(self.main_name, None)
         linecache.cache.update(self.cells)
-        sys.meta_path.append(_ByPath(self.files))
+        sys.meta_path.append(_PathFinder(self.files))
 
 
 def _own_source(module: object) -> str | None:
@@ -64,7 +64,7 @@ def _own_source(module: object) -> str | None:
 
 
 def warn_of_edits(definitions: list[Any]) -> None:
-    """Ranks import these definitions' modules from disk, so they run an edit that the caller has not loaded."""
+    """Warn if a class or function that is sent has been edited on disk, where the ranks import it from."""
     classes = [base for item in definitions if isinstance(item, type) for base in item.__mro__]
     for name in {item.__module__ for item in (*definitions, *classes)} - {"__main__"}:
         module = sys.modules.get(name)
@@ -78,9 +78,13 @@ def warn_of_edits(definitions: list[Any]) -> None:
 
 
 def _was_edited(module: Any, file: str) -> bool:
-    """Python keeps no time of import, so this takes that of the .pyc file, and notes it before a rank rewrites that."""
+    """Whether the file is newer than the module's import.
+
+    Python keeps no time of import, so that of the .pyc file serves. It is noted once, since a rank rewrites that file.
+    """
     with suppress(OSError):  # if the file is gone, the ranks' import reports it
-        modified_at, spec = os.path.getmtime(file), module.__spec__
+        modified_at = os.path.getmtime(file)
+        spec = module.__spec__
         if module.__name__ not in _load_times or _load_times[module.__name__][0] is not spec:
             cached = spec and not sys.dont_write_bytecode and spec.cached
             compiled_at = os.path.getmtime(cached) if cached and os.path.exists(cached) else modified_at
@@ -89,7 +93,7 @@ def _was_edited(module: Any, file: str) -> bool:
     return False
 
 
-class _ByPath:
+class _PathFinder:
     """The last finder to be asked, for modules that the caller loaded from outside `sys.path`."""
 
     def __init__(self, files: dict[str, str]) -> None:
@@ -107,10 +111,10 @@ def in_main(definitions: list[Any]) -> list[tuple[str, Any]]:
     """The names under which the caller's `__main__` holds these classes and functions."""
     main = vars(sys.modules["__main__"])
     own = [item for item in definitions if item.__module__ == "__main__"]
-    return [(item.__qualname__, item) for item in own if _follow(main, item.__qualname__) is item]
+    return [(item.__qualname__, item) for item in own if _look_up(main, item.__qualname__) is item]
 
 
-def _follow(namespace: dict[str, Any], qualified_name: str) -> Any:
+def _look_up(namespace: dict[str, Any], qualified_name: str) -> Any:
     first, *rest = qualified_name.split(".")
     found = namespace.get(first)
     for name in rest:

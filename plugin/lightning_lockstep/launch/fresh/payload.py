@@ -76,7 +76,7 @@ def unpack(descriptors: list[int], log: Path | None) -> Callable[..., object]:
         with warnings.catch_warnings(action="ignore"):  # the caller has shown the same warnings already
             work, state, logs = unpickler.load()
         bind_to_main(unpickler.load())
-    # Last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
+    # These come last, because unpickling imports modules, and those may seed, add handlers or register resolvers.
     logs.restore(log)
     state.restore()
     return work
@@ -88,7 +88,8 @@ class _PayloadPickler(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], blocks: BlockWriter | None, left_out: dict[int, Unpicklable]) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.definitions: list[Any] = []
-        self._arrays, self._left_out = arrays.ArrayPickler(blocks), left_out
+        self._arrays = arrays.ArrayPickler(blocks)
+        self._left_out = left_out
 
     def reducer_override(self, obj: Any) -> Any:
         if failure := self._left_out.get(id(obj)):
@@ -123,6 +124,7 @@ def _is_module_with_own_class(obj: Any) -> bool:
 
 
 def _map_block(*_: Any) -> memoryview:
+    """A name for the pickle to hold. `_PayloadUnpickler` puts its own `BlockReader.map` in its place."""
     raise pickle.UnpicklingError("A block can be mapped only by the rank that was sent its file.")
 
 

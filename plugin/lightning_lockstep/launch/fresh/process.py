@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 
 class Relay:
-    """Copies a pipe to the caller's stream of that name, which in a kernel is the cell and not a descriptor."""
+    """Copies a pipe to `sys.stdout` or `sys.stderr`. In a notebook those lead to the cell, and descriptors do not."""
 
     def __init__(self, pipe: int, stream: str, log: BinaryIO | None) -> None:
         os.set_blocking(pipe, False)
@@ -47,7 +47,7 @@ class RankProcess:
         self.pid = pid
         self.returncode: int | None = None
         self._ended = threading.Event()
-        # A kernel tells by the context which cell the output belongs to.
+        # A notebook's kernel tells by context variables which cell the output belongs to, so the thread gets a copy.
         threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._follow, connection, relays, owned),

@@ -14,10 +14,8 @@ from typing import Any, NoReturn
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_lockstep.job import deadlines
 from lightning_lockstep.launch.fresh.payload import unpack
-
-_THREAD_GRACE_S = 2.0
-_EXIT_LIMIT_S = 10
 
 
 def run(request: dict[str, Any], descriptors: list[int]) -> NoReturn:
@@ -47,7 +45,7 @@ def _rank() -> int:
 
 
 def _prepare(request: dict[str, Any]) -> None:
-    # Whole lines, so that two ranks' prints do not mix.
+    # Output is written in whole lines, so that two ranks' prints do not mix.
     sys.stdout, sys.stderr = (
         open(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for descriptor in (1, 2)
@@ -64,8 +62,8 @@ def _exit(code: int) -> NoReturn:
     """Python's own exit without the teardown of modules, which takes a second with torch loaded."""
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_EXIT_LIMIT_S)
-        deadline = time.monotonic() + (_THREAD_GRACE_S if code == 0 else 0)
+        signal.alarm(deadlines.FRESH_EXIT_S)
+        deadline = time.monotonic() + (deadlines.THREADS_S if code == 0 else 0)
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))

@@ -33,8 +33,8 @@ def start_ranks(
     connection that no other process can reach.
 
     A rank exits with 0, or with 1 after printing its traceback, and dies with the calling process. What it prints goes
-    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. The path to something unpicklable
-    is spelled out from one of the named `roots`.
+    to the caller's `sys.stdout` and `sys.stderr`, and to `rank_N.log` in `log_dir`. `roots` names objects that `work`
+    holds, so that an error can say where something unpicklable is, as in `model.lock`.
     """
     if not environments:
         return []
@@ -44,7 +44,7 @@ def start_ranks(
         try:
             _current_interpreter()  # a cold one imports while we pickle
             with pack(work, roots, log_dir) as payload:
-                interpreter = _ready_interpreter()
+                interpreter = _up_to_date_interpreter()
                 for index, added in enumerate(environments):
                     name = added.get("RANK", added.get("LOCAL_RANK", str(index + 1)))
                     request = {
@@ -77,7 +77,7 @@ def warm_up() -> None:
 
 
 def replenish() -> None:
-    """Between calls, replace a warm interpreter that has died or no longer fits. It does not wait for it."""
+    """Between calls, replace a warm interpreter that is no longer usable. It does not wait for the new one."""
     with _lock:
         if not _keeps_warm():
             _retire()
@@ -105,17 +105,17 @@ def _keeps_warm() -> bool:
 
 def _current_interpreter() -> WarmInterpreter:
     global _interpreter
-    if _interpreter is not None and not _interpreter.fits():
+    if _interpreter is not None and not _interpreter.is_usable():
         _retire()
     if _interpreter is None:
         _interpreter = WarmInterpreter()
     return _interpreter
 
 
-def _ready_interpreter() -> WarmInterpreter:
+def _up_to_date_interpreter() -> WarmInterpreter:
     if not _current_interpreter().is_up_to_date():
         _retire()
-        _current_interpreter().is_up_to_date()
+        _current_interpreter().is_up_to_date()  # This only waits for the new one's imports.
     return _current_interpreter()
 
 
@@ -131,7 +131,8 @@ def _disown() -> None:
     global _lock, _interpreter
     if _interpreter is not None:
         _interpreter.disown()
-    _lock, _interpreter = threading.RLock(), None
+    _lock = threading.RLock()
+    _interpreter = None
 
 
 atexit.register(_stop)

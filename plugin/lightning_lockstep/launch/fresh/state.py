@@ -18,7 +18,7 @@ import torch
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.launch.fresh import compiled
 
-# Attributes under `torch`. In this order: a coarse precision switch overwrites the finer ones below it.
+# Attributes under `torch`. Their order matters, since setting a coarse precision switch overwrites the finer ones.
 _FLAGS = (
     "backends.cudnn.enabled",
     "backends.cudnn.benchmark",
@@ -86,8 +86,8 @@ class ProcessState:
             ),
             recursion_limit=sys.getrecursionlimit(),
             worker_start_method=multiprocessing.get_start_method(allow_none=True),
-            resolvers={name: _portable(name, resolver) for name, resolver in resolvers.items()},
-            resolver_modules=[module for resolver in resolvers.values() if (module := _home(resolver))],
+            resolvers={name: _picklable_resolver(name, resolver) for name, resolver in resolvers.items()},
+            resolver_modules=[module for resolver in resolvers.values() if (module := _defining_module(resolver))],
             hydra_config=_hydra_config(),
         )
 
@@ -155,15 +155,15 @@ def _resolvers() -> dict[str, Callable[..., Any]]:
     return {name: resolver for name, resolver in registered.items() if not name.startswith("oc.")}
 
 
-def _home(resolver: Callable[..., Any]) -> str | None:
+def _defining_module(resolver: Callable[..., Any]) -> str | None:
     """The importable module that defines the function inside OmegaConf's wrapper."""
     function = inspect.getclosurevars(resolver).nonlocals.get("resolver") if inspect.isfunction(resolver) else None
     module = getattr(function, "__module__", None)
     return module if module != "__main__" and getattr(sys.modules.get(module or ""), "__file__", None) else None
 
 
-def _portable(name: str, resolver: Callable[..., Any]) -> Callable[..., Any]:
-    """A resolver that cannot be pickled is an error only for a rank that uses it."""
+def _picklable_resolver(name: str, resolver: Callable[..., Any]) -> Callable[..., Any]:
+    """The resolver, or if it cannot be pickled, a function that raises when a rank uses it."""
     try:
         cloudpickle.dumps(resolver)
     except Exception as error:

@@ -42,7 +42,10 @@ class Unpicklable:
         return f"`{self.path}` ({kind.__module__}.{kind.__qualname__})"
 
     def dispensable_part(self) -> "Unpicklable | None":
-        """What the other ranks may never use: a progress bar, a writer or a log file, or else a global variable."""
+        """The object on the trail, if any, that can be left out because the other ranks may well not use it.
+
+        That is a progress bar, a writer or a log file, or else a global variable that a function refers to.
+        """
         if _is_output(self.value):
             return self
         end = len(self.trail)
@@ -54,7 +57,8 @@ class Unpicklable:
 
     def refusal(self) -> ConfigurationError:
         return ConfigurationError(
-            f"{self.name} cannot be pickled, so it cannot be sent to the other ranks: {self.error}. {_fix(self.value)}"
+            f"{self.name} cannot be pickled, so it cannot be sent to the other ranks: {self.error}. "
+            f"{_advice(self.value)}"
         )
 
 
@@ -74,14 +78,16 @@ def find_unpicklable(roots: dict[str, object], new_pickler: Callable[[Any], pick
                 return found
         return None
 
-    failure, parts = None, iter(roots.items())
+    failure = None
+    parts = iter(roots.items())
     while len(trail) < _MAX_DEPTH:
         for step, part in parts:
             if (error := error_of(part)) is not None:
                 trail.append((step, part))
-                failure, parts = Unpicklable(trail, error), iter(()) if _is_output(part) else _parts(part)
+                failure = Unpicklable(trail, error)
+                parts = iter(()) if _is_output(part) else _parts(part)
                 break
-        else:
+        else:  # Every part can be pickled, so the fault is in the last object on the trail.
             break
     return failure
 
@@ -92,7 +98,7 @@ def _is_output(value: object) -> bool:
     return any(base.__name__ in _OUTPUTS for base in type(value).__mro__)
 
 
-def _fix(value: object) -> str:
+def _advice(value: object) -> str:
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return "Pass a list or an IterableDataset instead, or create the iterator in `train_dataloader()`."
     return "Create it in `setup()` or on first use, which every rank does for itself, or drop it in `__getstate__`."
@@ -112,7 +118,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(value, functools.partial):
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif isinstance(value, type):
-        yield from ((f".{name}", part) for name, part in vars(value).items() if _is_own(name, part))
+        yield from ((f".{name}", part) for name, part in vars(value).items() if _is_pickled_with_class(name, part))
         yield from (("", base) for base in value.__bases__)
     else:
         if isinstance(value, Mapping):
@@ -124,7 +130,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield "", type(value)
 
 
-def _is_own(name: str, part: object) -> bool:
+def _is_pickled_with_class(name: str, part: object) -> bool:
     return name != "_abc_impl" and not isinstance(part, (types.GetSetDescriptorType, types.MemberDescriptorType))
 
 

@@ -51,7 +51,7 @@ class WarmInterpreter:
                 start_new_session=True,  # Ctrl-C is for the caller, which then ends its ranks
             )
 
-    def fits(self) -> bool:
+    def is_usable(self) -> bool:
         """Whether it is alive, and was started with the variables that a new one would get."""
         return self._process.poll() is None and self._settings == _import_settings()
 
@@ -71,7 +71,8 @@ class WarmInterpreter:
             if log := request["log"]:
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log_file = ours.enter_context(open(log, "ab", buffering=0))
-            relays, writers = [], []
+            relays = []
+            writers = []
             for stream in ("stdout", "stderr"):
                 reader, writer = os.pipe()
                 ours.callback(os.close, reader)
@@ -95,7 +96,7 @@ class WarmInterpreter:
         self._process.wait()
 
     def disown(self) -> None:
-        """Close this process's ends."""
+        """Close this process's descriptors for it, and leave it running."""
         self._control.close()
         self._output.close()
 
