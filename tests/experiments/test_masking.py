@@ -24,6 +24,17 @@ class LogsIn(Regression):
             raise ValueError(f"{api_key} and {password} were refused")
 
 
+class IsRefusedOnRank1(Regression):
+    def __init__(self, api_key):
+        super().__init__()
+        self.api_key = api_key
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == batch_idx == 1:
+            raise ValueError(f"{self.api_key} was refused")
+        return super().training_step(batch, batch_idx)
+
+
 @pytest.mark.parametrize(
     ("text", "masked"),
     [
@@ -76,3 +87,17 @@ def test_only_hydras_own_files_keep_a_secret(tmp_path, monkeypatch):
     assert "hunter" not in sweep.stdout + sweep.stderr
     files = [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
     assert {file.name for file in files if file.parent.name != ".hydra"} == {"multirun.yaml"}
+
+
+@pytest.mark.timeout(360)
+@pytest.mark.parametrize("job", ["strategy=ddp", "-m strategy=lightning_ddp"])
+def test_a_secret_in_another_ranks_error_is_not_printed(tmp_path, monkeypatch, job):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
+    done = lockstep(
+        tmp_path,
+        f"{job} replicas=2 hardware=cpu simulate_memory=false {OWN_DATA} batch_size=4 "
+        f"model._target_={__name__}.IsRefusedOnRank1 +model.api_key=hunter-typed",
+    )
+    assert done.returncode == 1
+    assert "ValueError: *** was refused" in done.stderr
+    assert "hunter" not in done.stdout + done.stderr

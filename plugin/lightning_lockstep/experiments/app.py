@@ -14,6 +14,7 @@ from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.extra import require_extra
 from lightning_lockstep.experiments.job import is_first_rank
 from lightning_lockstep.experiments.masking import mask
+from lightning_lockstep.job import causes
 
 
 def main() -> None:
@@ -28,6 +29,7 @@ def task(config: DictConfig) -> float | None:
     from lightning_lockstep.experiments.run import WorkerError, run_job
     from lightning_lockstep.experiments.sweep import run_in_sweep
 
+    causes.mask_secrets_with(mask)  # A job of several ranks prints the cause of its failure as it exits.
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
     if settings.mode == RunMode.MULTIRUN:

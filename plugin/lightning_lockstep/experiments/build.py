@@ -20,7 +20,7 @@ from lightning_lockstep.experiments.job import Job, locate
 from lightning_lockstep.experiments.quiet import quiet_lightning
 
 # The arguments that a model can get from the DataModule, each with the kind of data that has it.
-_FACTS = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
+_SIZES_FROM_DATA = {"input_shape": "images", "classes": "images", "vocabulary": "text", "context": "text"}
 _ADVICE = {"images": "data=digits or data=idx", "text": "data=text"}
 _BATCHES_TO_INSPECT = 1000
 
@@ -115,17 +115,17 @@ def _fit_to_data(node: Any, key: str, job: Job, data: LightningDataModule) -> An
     if "_target_" not in node:
         return node
     target = locate(node["_target_"], key)
-    wanted = [name for name in inspect.signature(target).parameters if name in _FACTS]
+    wanted = [name for name in inspect.signature(target).parameters if name in _SIZES_FROM_DATA]
     facts = {name: getattr(data, name) for name in wanted if hasattr(data, name)}
     unknown = [name for name in wanted if name not in facts and node.get(name) is None]
     if unknown and _is_ours(target):
-        kind = _FACTS[unknown[0]]
+        kind = _SIZES_FROM_DATA[unknown[0]]
         if _is_ours(type(data)):
             raise ConfigurationError(
                 f"model={job.names['model']} takes {kind}, which data={job.names['data']} does not give. "
                 f"Use {_ADVICE[kind]}, or another model."
             )
-        facts = _inspect(job, key, unknown) | facts
+        facts = _infer_from_batches(job, key, unknown) | facts
     for name, fact in facts.items():
         given = node.get(name)
         if given is None:
@@ -139,7 +139,7 @@ def _is_ours(target: Any) -> bool:
     return getattr(target, "__module__", "").startswith("lightning_lockstep.")
 
 
-def _inspect(job: Job, key: str, names: list[str]) -> dict[str, Any]:
+def _infer_from_batches(job: Job, key: str, names: list[str]) -> dict[str, Any]:
     """Infer these arguments from the batches of a user's DataModule. It builds a new one, as `setup` may edit it."""
     data = build_data(job, job.config["batch_size"])
     with quiet_lightning():  # The DataModule may ask its Trainer for the world size.
@@ -163,7 +163,7 @@ def _inspect(job: Job, key: str, names: list[str]) -> dict[str, Any]:
     for name in names:
         if name not in facts:
             raise ConfigurationError(
-                f"model={job.names['model']} takes batches of ({_FACTS[name]}, whole-number labels), and its "
+                f"model={job.names['model']} takes batches of ({_SIZES_FROM_DATA[name]}, whole-number labels), and its "
                 f"{key}.{name} cannot be read off those of {job.names['data']}. Name a model that fits the data."
             )
     return {name: facts[name] for name in names}

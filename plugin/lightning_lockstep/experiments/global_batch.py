@@ -1,4 +1,7 @@
-"""The config's `batch_size` is of all replicas together: what to give the data for that, and checking what it made."""
+"""The config's `batch_size` counts the samples of all replicas together.
+
+This works out the DataModule's own argument from it, and checks that the loaders then make such a batch.
+"""
 
 from fractions import Fraction
 from typing import Any
@@ -36,35 +39,39 @@ class BatchCheck(Callback):
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.is_asked = takes_batch_size(job) or "batch_size" in job.written
-        self._is_settled = not self.is_asked
+        # A DataModule with a batch size of its own may keep it, unless the user has asked for another.
+        self.applies = takes_batch_size(job) or "batch_size" in job.written
+        self._is_checked = not self.applies
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """All ranks call this, and all or none of them raise."""
-        if self._is_settled:
+        if self._is_checked:
             return
         combined: Any = trainer.fit_loop._combined_loader
         by_rank = from_all_ranks(trainer, _own_parts(trainer, combined))
         if any(None in parts for parts in by_rank):
             return
-        self._is_settled = True
+        self._is_checked = True
         asked = self.job.config["batch_size"]
         sizes = [int(sum(parts)) for parts in zip(*by_rank, strict=True)]
-        # Several loaders may each make such a batch, or make one together. A small data set is one batch either way.
-        if asked in (*sizes, sum(sizes)):
+        if asked in (*sizes, sum(sizes)):  # Several loaders may each make such a batch, or make one together.
             return
+        # A smaller batch is fine if it holds the whole data set.
         samples = length_of(getattr(combined.flattened[0], "dataset", None)) if asked > sizes[0] else None
         if not all(from_all_ranks(trainer, samples is not None and samples <= sizes[0])):
             raise self._refusal(sizes[0])
 
     def notes_after_fit(self, largest_batch: int | None) -> list[str]:
-        """For a loader that states no size, go by its batches. Raises if the devices' number explains their size."""
+        """Check a loader that states no size by its largest batch.
+
+        It raises if that is off by a factor of the number of replicas. Any other gap only gets a note.
+        """
         asked = self.job.config["batch_size"]
-        if self._is_settled or largest_batch is None or largest_batch == asked:
+        if self._is_checked or largest_batch is None or largest_batch == asked:
             return []
         replicas = self.job.replicas
-        if largest_batch == asked * replicas or _is_divided(asked, replicas, largest_batch):
+        if largest_batch == asked * replicas or _is_divided_twice(asked, replicas, largest_batch):
             raise self._refusal(largest_batch)
         return [f"The loader states no batch size, and its largest batch had {largest_batch} rows, not {asked}."]
 
@@ -74,7 +81,7 @@ class BatchCheck(Callback):
         ranks = _world_size(job)
         if not takes_batch_size(job):
             fix = "Give it a batch_size argument, or leave batch_size out."
-        elif _is_divided(asked, ranks, found) and not job.config.get("data_divides_batch"):
+        elif _is_divided_twice(asked, ranks, found) and not job.config.get("data_divides_batch"):
             fix = "If it divides its batch_size by the world size, add data_divides_batch=true."
         elif found == asked * ranks and job.config.get("data_divides_batch"):
             fix = "If it does not divide its batch_size by the world size, leave data_divides_batch out."
@@ -88,7 +95,7 @@ class BatchCheck(Callback):
         )
 
 
-def _is_divided(asked: int, ranks: int, found: int) -> bool:
+def _is_divided_twice(asked: int, ranks: int, found: int) -> bool:
     """Whether `found` is what remains of `asked` if the global batch, or each rank's part, is divided once more."""
     return ranks > 1 and found in (asked // ranks, asked // ranks // ranks * ranks)
 

@@ -62,7 +62,7 @@ class Job:
                 if node.get(key):
                     node[key] = str(start / Path(str(node[key])).expanduser())
         job._choose_batch_size(written)
-        job._lift_default_epochs()
+        job._remove_default_epochs()
         job._check()
         keys.check_numbers(config, written)
         job.ignored = keys.without_effect(config, hydra, written)
@@ -73,7 +73,10 @@ class Job:
         return cls(**json.loads((folder / FILE).read_bytes()), folder=folder)
 
     def write(self) -> None:
-        """Workers need the real config, so only its owner may read the file. `mask_stored_job` follows them."""
+        """Write the job for its workers. They need its secrets, so only the file's owner may read it.
+
+        Call `mask_stored_job` once the workers have finished.
+        """
         (self.folder / FILE).unlink(missing_ok=True)
         (self.folder / FILE).touch(0o600)
         content = {name: value for name, value in vars(self).items() if name != "folder"}
@@ -152,20 +155,20 @@ class Job:
 
     def _choose_batch_size(self, written: dict[KeyPath, Setting]) -> None:
         """`batch_size` and `data.batch_size` set one thing, so take the one that the user wrote last."""
-        of_data = self.config["data"].get("batch_size")
-        if of_data is None or of_data == self.config["batch_size"]:
+        data_batch_size = self.config["data"].get("batch_size")
+        if data_batch_size is None or data_batch_size == self.config["batch_size"]:
             return
         paths = [("batch_size",), ("data", "batch_size")]
-        precedence, precedence_of_data = (written[path].precedence if path in written else -1 for path in paths)
-        if precedence == precedence_of_data >= 0:
+        precedence, data_precedence = (written[path].precedence if path in written else -1 for path in paths)
+        if precedence == data_precedence >= 0:
             raise ConfigurationError(
-                f"data.batch_size={of_data} contradicts batch_size={self.config['batch_size']}. Give only one."
+                f"data.batch_size={data_batch_size} contradicts batch_size={self.config['batch_size']}. Give only one."
             )
-        if precedence_of_data >= precedence:
-            self.config["batch_size"] = of_data
+        if data_precedence >= precedence:
+            self.config["batch_size"] = data_batch_size
 
-    def _lift_default_epochs(self) -> None:
-        """A limit on steps or time that the user wrote is not cut short by a number of epochs that we did."""
+    def _remove_default_epochs(self) -> None:
+        """If the user has set a limit on steps or time, keep our default number of epochs from cutting it short."""
         trainer = self.config["trainer"]
         limits = [trainer.get(key) for key in ("max_steps", "max_time") if self._has_written(f"trainer.{key}")]
         if any(limit not in (None, -1) for limit in limits) and not self._has_written("trainer.max_epochs"):

@@ -18,6 +18,7 @@ _REQUIRED = (
     *("replicas", "batch_size", "seed", "warmup_steps", "ckpt_path", "memory_budget", "simulate_memory"),
     *("trainer", "hardware.accelerator", "comm_hook.hook"),
 )
+# These are the keys that a job reads. Any other has an effect only if one of these interpolates it.
 _READ = (*_ARGUMENTS, *_REQUIRED, "comm_hook.state", "monitor", "monitor_mode", "verify", "data_divides_batch")
 
 
@@ -50,8 +51,8 @@ def without_effect(config: DictConfig, hydra: Any, written: dict[KeyPath, Settin
 
     Raises ConfigurationError for an experiment's file that is left without any effect for want of a `# @package` line.
     """
-    launching = OmegaConf.to_yaml({name: hydra.get(name) for name in ("run", "sweep", "launcher")})
-    unread = {path: setting for path, setting in written.items() if not _is_read(path, config, launching)}
+    hydra_settings = OmegaConf.to_yaml({name: hydra.get(name) for name in ("run", "sweep", "launcher")})
+    unread = {path: setting for path, setting in written.items() if not _is_read(path, config, hydra_settings)}
     files_in_use = {setting.file for path, setting in written.items() if path not in unread}
     notes = {}
     for path, setting in unread.items():
@@ -74,7 +75,7 @@ def without_effect(config: DictConfig, hydra: Any, written: dict[KeyPath, Settin
 
 
 def check_numbers(config: DictConfig, written: dict[KeyPath, Setting]) -> None:
-    """Raise for text where our own file has a number. It often passes the constructor, and fails far from its key."""
+    """Raise if the user has put text in the place of one of our numbers, which would otherwise fail much later."""
     for path, setting in written.items():
         is_for_users_class = (*path[:-1], "_target_") in written
         if path[0] in _ARGUMENTS and type(setting.shipped) in (int, float) and not is_for_users_class:
@@ -88,17 +89,18 @@ def _what_is_read(config: DictConfig) -> Any:
     return [OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node for node in nodes]
 
 
-def _is_read(path: KeyPath, config: DictConfig, launching: str) -> bool:
+def _is_read(path: KeyPath, config: DictConfig, hydra_settings: str) -> bool:
     for read in _READ:
         if all(own == name for own, name in zip(path, read.split("."), strict=False)):
             return True
     if any("." in name for name in path):  # no interpolation can name such a key
         return False
     key = ".".join(path)
-    return _is_interpolated(config, key) or bool(re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", launching))
+    return _is_interpolated(config, key) or bool(re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", hydra_settings))
 
 
 def _is_interpolated(config: DictConfig, key: str) -> bool:
+    """Whether changing this key changes a value that the job reads."""
     changed = copy.deepcopy(config)
     try:
         OmegaConf.update(changed, key, "another value", merge=False, force_add=True)

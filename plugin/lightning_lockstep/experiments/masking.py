@@ -1,7 +1,7 @@
 """Keeping passwords and API keys out of results, reports and messages.
 
-A secret is known by its setting's name, as in `logger.api_key`, or by its form, as in a URL. An error can repeat it
-without either, so this process remembers each that it has seen in a job's settings.
+A secret is known by its setting's name, as in `logger.api_key`, or by its form, as with a password in a URL. An error
+message can repeat the bare value, so this process also remembers each secret that it has seen in a job's settings.
 """
 
 import logging
@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(auth|authorization|bearer|cookie|dsn|pass|pat|pwd|sas|sig|signature)$"
 )
 _KEY_OR_TOKEN = re.compile(r"(key|token)$")
-# These keys are of a dict, and these tokens of a vocabulary.
+# These names end in "key" or "token", but mean a dict's key or a vocabulary's token.
 _HARMLESS_NAME = re.compile(
     r"(^|_)(batch|column|feature|full|group|image|input|label|loss|mask|metric|monitor|output|sort|target|text)_key$"
     r"|(^|_)(blank|bos|class|cls|end|eos|mask|pad|padding|per|sep|special|start|stop|unk|unknown)_token$"

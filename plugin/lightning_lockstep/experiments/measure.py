@@ -21,7 +21,7 @@ from lightning_lockstep.strategies.data_parallel import DataParallelStrategy
 T = TypeVar("T")
 
 _STRETCHES = 10
-_LOSSES_ON_DEVICE = 1000
+_LOSSES_ON_DEVICE = 1000  # Losses are fetched this many at a time, since each fetch makes the host wait for a GPU.
 
 
 @dataclass
@@ -37,7 +37,8 @@ class MeasuredBatch:
 
     def fetch(self) -> None:
         """Turn tensors into numbers, which makes the host wait for a GPU."""
-        self.weight, self.loss = float(self.weight), None if self.loss is None else float(self.loss)
+        self.weight = float(self.weight)
+        self.loss = None if self.loss is None else float(self.loss)
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Meter(Callback):
         self.ranks: list[RankFigures] = []
         self.first_batch: str | None = None
         self.logged_loss: float | None = None
-        self._started: tuple[float, list[float]] | None = None
+        self._started: tuple[float, list[float]] | None = None  # what `_read_clocks` gave, while the clock runs
         self._last_s = 0.0
 
     @override
@@ -95,39 +96,39 @@ class Meter(Callback):
             MeasuredBatch(trainer.current_epoch, batch_idx, samples, outputs.get("weight", samples), loss, seconds)
         )
         if len(steps) % _LOSSES_ON_DEVICE == 0:
-            self._fetch()
-        self._resume(trainer)
+            self._fetch_losses()
+        self._start_clock(trainer)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._resume(trainer)
+        self._start_clock(trainer)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pause(trainer)
+        self._stop_clock(trainer)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pause(trainer)
+        self._stop_clock(trainer)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fetch()
+        self._fetch_losses()
         if (logged := trainer.callback_metrics.get("train_loss")) is not None:
             self.logged_loss = float(logged)
         self.own.peak_bytes = [torch.cuda.max_memory_allocated(device) for device in _gpus(trainer)]
         self.ranks = from_all_ranks(trainer, self.own)
 
-    def _fetch(self) -> None:
+    def _fetch_losses(self) -> None:
         for step in self.own.steps[-_LOSSES_ON_DEVICE:]:
             step.fetch()
 
-    def _resume(self, trainer: Trainer) -> None:
+    def _start_clock(self, trainer: Trainer) -> None:
         if self._started is None and len(self.own.steps) >= self.warmup_steps:
             self._started = _read_clocks(trainer)
             self._last_s = self._started[0]
 
-    def _pause(self, trainer: Trainer) -> None:
+    def _stop_clock(self, trainer: Trainer) -> None:
         if self._started is None:
             return
         (start_s, busy_before), (end_s, busy_after) = self._started, _read_clocks(trainer)
@@ -156,10 +157,11 @@ def fill_in(result: Result, ranks: list[RankFigures], timed: bool) -> None:
     last_epoch = ordered[-1][0].epoch
     result.train_loss = _mean_loss([step for parts in ordered for step in parts if step.epoch == last_epoch])
     if peaks := [peak for rank in ranks for peak in rank.peak_bytes]:
-        result.peak_bytes, result.memory_source = peaks, "cuda"
+        result.peak_bytes = peaks
+        result.memory_source = "cuda"
     if not timed:
         return
-    rates = _rates([(sum(s.samples for s in parts), parts[0].seconds) for parts in ordered if parts[0].seconds])
+    rates = _rates([(sum(step.samples for step in parts), parts[0].seconds) for parts in ordered if parts[0].seconds])
     if not any(rates):
         return
     result.samples_per_second = statistics.median(rates)
@@ -184,10 +186,14 @@ def _mean_loss(steps: list[MeasuredBatch]) -> float | None:
 
 
 def _rates(steps: list[tuple[int, float]]) -> list[float]:
-    """Samples a second in each of a few equal stretches of the run, since single steps are too noisy."""
+    """The samples per second in each of a few equal stretches of the run, since single steps are too noisy.
+
+    `steps` has each step's samples and seconds.
+    """
     count = min(_STRETCHES, len(steps))
     edges = [math.ceil(len(steps) * i / count) for i in range(count + 1)] if count else []
-    return [sum(n for n, _ in steps[a:b]) / sum(s for _, s in steps[a:b]) for a, b in pairwise(edges)]
+    stretches = [steps[start:stop] for start, stop in pairwise(edges)]
+    return [sum(samples for samples, _ in each) / sum(seconds for _, seconds in each) for each in stretches]
 
 
 def _read_clocks(trainer: Trainer) -> tuple[float, list[float]]:

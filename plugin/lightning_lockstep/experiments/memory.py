@@ -62,21 +62,21 @@ class Probe:
         self.job = job
         self.simulated = job.hardware != "cuda"
         target = job.target("strategy")
-        self.by_rank = target in (DDPStrategy, LockstepStrategy, ParameterServerStrategy)
-        self.devices = 1 if self.by_rank else job.devices
-        if not self.by_rank and target not in (SingleDeviceStrategy, DataParallelStrategy):
+        self.stands_for_all_ranks = target in (DDPStrategy, LockstepStrategy, ParameterServerStrategy)
+        self.devices = 1 if self.stands_for_all_ranks else job.devices
+        if not self.stands_for_all_ranks and target not in (SingleDeviceStrategy, DataParallelStrategy):
             raise ConfigurationError(f"strategy={job.names['strategy']} cannot be simulated. Use hardware=cuda.")
         if job.config["strategy"].get("shard_optimizer") is True:
             raise ConfigurationError("A sharded optimizer cannot be simulated with one rank. Use hardware=cuda.")
         precision = str(job.config["trainer"].get("precision"))
         if self.simulated and (precision.endswith("mixed") or precision in ("16", "bf16")):
             raise ConfigurationError(f"Simulated devices cannot autocast, as {precision} needs. Use hardware=cuda.")
-        if not takes_batch_size(job) and (self.by_rank or job.memory_budget_bytes):
+        if not takes_batch_size(job) and (self.stands_for_all_ranks or job.memory_budget_bytes):
             raise ConfigurationError(f"The batch size must be varied. Give {job.names['data']} a batch_size argument.")
 
     def __call__(self, batch_size: int) -> tuple[list[int], bool]:
         """Each device's peak in bytes, and whether the data was enough to fill the batch."""
-        loader_batch = math.ceil(batch_size / self.job.replicas) if self.by_rank else batch_size
+        loader_batch = math.ceil(batch_size / self.job.replicas) if self.stands_for_all_ranks else batch_size
         if self.simulated:
             simulated.enable(self.devices)
             simulated.reset_peaks()
@@ -88,7 +88,7 @@ class Probe:
             meter = self._fit(loader_batch, "cuda")
             peaks = meter.own.peak_bytes
         filled = any(step.samples >= loader_batch for step in meter.own.steps)
-        return peaks * self.job.replicas if self.by_rank else peaks, filled
+        return peaks * self.job.replicas if self.stands_for_all_ranks else peaks, filled
 
     def _fit(self, loader_batch: int, accelerator: Any) -> Meter:
         job = self.job
@@ -96,7 +96,7 @@ class Probe:
         model = build_model(job, data)
         first = torch.device("sim:0" if self.simulated else "cuda:0")
         strategy = build_strategy(job, first)
-        if self.by_rank:
+        if self.stands_for_all_ranks:
             strategy = LoneRank(first, strategy)
         meter = Meter(warmup_steps=1)
         batches = job.config["trainer"].get("accumulate_grad_batches", 1)
@@ -112,7 +112,8 @@ def measure_memory(job: Job, result: Result) -> None:
     """Fill in the result's simulated peaks and its largest batch, whichever apply."""
     probe = Probe(job)
     if probe.simulated:
-        result.peak_bytes, result.memory_source = probe(job.config["batch_size"])[0], "simulated"
+        result.peak_bytes = probe(job.config["batch_size"])[0]
+        result.memory_source = "simulated"
     if (budget := job.memory_budget_bytes) is None:
         return
     too_few_samples = set()

@@ -102,7 +102,8 @@ def _finite(value: Any) -> Any:
 
 
 def _is_a(value: Any, kind: Any) -> bool:
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin is UnionType:
         return any(_is_a(value, argument) for argument in arguments)
     if origin in (list, dict):

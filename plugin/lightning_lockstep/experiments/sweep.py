@@ -27,8 +27,9 @@ def compare(*overrides: str, folder: str | Path) -> report.Comparison:
     """Do what `lockstep -m OVERRIDES` does, in this process, and return the comparison that is written to `folder`."""
     with initialize_config_module("lightning_lockstep.conf", version_base="1.3"):
         fixed = [text for text in overrides if len(_choices(text)) == 1]
-        ready = compose("config", fixed, return_hydra_config=True).hydra.sweeper.params or {}
-        swept = {text.partition("=")[0]: text for text in [*(f"{k}={v}" for k, v in ready.items()), *overrides]}
+        # An experiment's file may hold a sweep of its own. The caller's overrides win over it.
+        from_file = compose("config", fixed, return_hydra_config=True).hydra.sweeper.params or {}
+        swept = {text.partition("=")[0]: text for text in [*(f"{k}={v}" for k, v in from_file.items()), *overrides]}
         configs = [
             compose("config", list(choice), return_hydra_config=True)
             for choice in itertools.product(*map(_choices, swept.values()))
@@ -59,7 +60,7 @@ class ReportCallback(Callback):
 
     @override
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        """Hydra's launcher lists each job's overrides, on the terminal and in its log."""
+        """Mask the secrets in the overrides that Hydra's launcher lists, on the terminal and in its log."""
         launcher = config.hydra.launcher._target_.rpartition(".")[0]
         logging.getLogger(launcher).addFilter(masking.mask_record)
 

@@ -78,7 +78,7 @@ def train(job: Job, tests: bool = True) -> Result:
     if is_timed:
         step_timer.fill_in(result, strategy)
     result.notes += batch_check.notes_after_fit(result.batch_size)
-    global_batch = job.config["batch_size"] if batch_check.is_asked else result.batch_size
+    global_batch = job.config["batch_size"] if batch_check.applies else result.batch_size
     result.training_hash = training_hash(job.config, str(job.folder), global_batch)
     result.split_dependent_layers = split_dependent_layers(model, bool(job.config["trainer"].get("sync_batchnorm")))
     result.test_accuracy = next((result.test_metrics[n] for n in _ACCURACY_NAMES if n in result.test_metrics), None)

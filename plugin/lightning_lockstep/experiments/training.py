@@ -1,4 +1,4 @@
-"""Which jobs train the same thing, and what can part their results all the same."""
+"""Which jobs train the same thing, and which layers can make their results differ even so."""
 
 import hashlib
 from typing import Any
@@ -32,7 +32,10 @@ def changes_training(key: str) -> bool:
 
 
 def training_hash(config: dict[str, Any], folder: str, batch_size: int | None) -> str:
-    """A hash of the settings that decide what is trained, but for the seed. A path into the job's `folder` is none."""
+    """A hash of the settings that decide what is trained, except for the seed.
+
+    The job's `folder` is taken out of any path, since it differs from job to job.
+    """
     read = {group: config[group] for group in ("model", "data", "trainer", "strategy", "ckpt_path")}
     settings = {".".join(path): value for path, value in leaves(read) if value is not None}
     decisive = sorted((key, value) for key, value in settings.items() if changes_training(key))

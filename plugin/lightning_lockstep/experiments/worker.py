@@ -1,4 +1,4 @@
-"""Work that changes its process for good runs in a new one: `python -m ...worker train|memory|speed FOLDER...`.
+"""A new process for work that would change its own for good: `python -m ...worker train|memory|speed FOLDER...`.
 
 Lightning's `ddp` runs the whole command again for each rank and never lets go of the process group, and simulated
 devices cannot be unregistered. Jobs come in, and results go out, as files in the jobs' folders.
@@ -9,12 +9,14 @@ import os
 import subprocess
 import sys
 import threading
+import traceback
 import warnings
 from pathlib import Path
 
 from lightning_lockstep.errors import ConfigurationError
 from lightning_lockstep.experiments.failures import reason, record_failure
 from lightning_lockstep.experiments.job import Job, is_first_rank, own_rank
+from lightning_lockstep.experiments.masking import mask
 from lightning_lockstep.experiments.memory import measure_memory
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.train import is_lightning_ddp, speed_at, train
@@ -36,18 +38,18 @@ def in_worker(task: str, jobs: list[Job]) -> int:
 def time_largest_batches(jobs: list[Job]) -> None:
     """Time each job at its largest batch, if it has one. Every job under Lightning's `ddp` needs its own worker."""
     jobs = [job for job in jobs if Result.read(job.folder).largest_batch]
-    for group in (
-        [job for job in jobs if not is_lightning_ddp(job)],
-        *([job] for job in filter(is_lightning_ddp, jobs)),
-    ):
+    together = [job for job in jobs if not is_lightning_ddp(job)]
+    alone = [[job] for job in jobs if is_lightning_ddp(job)]
+    for group in (together, *alone):
         if group and (exit_code := in_worker("speed", group)):
             print(f"The process that times the largest batch ended with code {exit_code}.", file=sys.stderr)
 
 
 def _exit_with_caller() -> None:
-    """The caller holds our standard input open until it or the worker ends.
+    """Exit when standard input ends, which the caller holds open until either it or the worker has ended.
 
-    The backstop cannot do this. Lightning's ranks inherit the pipe, but nobody knows their ids once the worker is dead.
+    The ranks of Lightning's `ddp` inherit that pipe, and so end too. The backstop could not end them, since nobody
+    knows their ids once the worker is dead.
     """
     os.read(0, 1)
     processes.exit_now(1)
@@ -62,7 +64,7 @@ def _train(job: Job) -> None:
             processes.exit_now(1)  # an orderly exit would wait for the other ranks
         if isinstance(error, ConfigurationError):  # Its text says what to do, and a traceback adds nothing.
             sys.exit(f"Error on rank {own_rank()}: {reason(error)}")
-        raise
+        sys.exit(mask(traceback.format_exc().rstrip()))
     if is_first_rank():
         result.write(job.folder)
 

@@ -29,7 +29,8 @@ class AllReduce:
     device_type: str
 
     def __call__(self, controller: Connection) -> None:
-        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank = int(os.environ["RANK"])
+        ranks = int(os.environ["WORLD_SIZE"])
         device = torch.device("cuda", rank) if self.device_type == "cuda" else torch.device("cpu")
         if self.peer == "lockstep":
             _time_sizes(controller, _lockstep(rank, ranks, device), self.sizes_bytes, rank, ranks, device)

@@ -57,7 +57,8 @@ class PaddedText(Calls):
             strategy = LockstepStrategy(balance_by=lambda _: lengths)
         devices = 1 if self.peer == "single" else self.ranks
         splits = self.peer in ("balanced", "lockstep")
-        trainer, task = self._trainer(strategy=strategy, devices=devices, use_distributed_sampler=splits), _Task()
+        trainer = self._trainer(strategy=strategy, devices=devices, use_distributed_sampler=splits)
+        task = _Task()
 
         loader = partial(DataLoader, rows, collate_fn=_collate)
         if self.peer in ("ddp", "rebalance"):
@@ -67,7 +68,8 @@ class PaddedText(Calls):
         return (task.ended - task.started) / (size - _WARM_UP_STEPS), {}
 
     def _own_batches(self, lengths: list[int]) -> list[list[int]]:
-        rank, size = int(os.environ["RANK"]), BATCH_PER_RANK * self.ranks
+        rank = int(os.environ["RANK"])
+        size = BATCH_PER_RANK * self.ranks
         if self.peer == "ddp":
             return [list(range(start + rank, start + size, self.ranks)) for start in range(0, len(lengths), size)]
         from transformers.trainer_pt_utils import BatchRebalanceSampler

@@ -60,7 +60,7 @@ class Contender:
         return [answers[rank] for rank in self._ranks]
 
     def turn(self, steps: int) -> list[Any]:
-        """Each rank's seconds a step over this many steps. With 0, the series ends and the ranks give their facts."""
+        """Run this many steps, and return each rank's seconds per step. With 0, the race ends and they give facts."""
         for rank in self._ranks:
             with suppress(OSError):  # reading tells of a dead rank
                 rank.send(steps)
@@ -104,7 +104,7 @@ class Forked(Contender):
             self._processes.append(psutil.Process(process.pid))
 
     def _reserve_port(self) -> int:
-        """Linux lets rank 0 listen on a port that is only bound here, and gives it to nobody else meanwhile."""
+        """Bind a free port without listening. On Linux, rank 0 can still listen on it, and nobody else is given it."""
         reservation = self._cleanup.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))

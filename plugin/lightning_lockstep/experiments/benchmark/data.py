@@ -24,7 +24,10 @@ _ROW_BYTES = 4096
 
 @dataclass(frozen=True)
 class Calls:
-    """A turn's step is one Trainer call. Always on the CPU, where the samplers and the predictions are."""
+    """The work of a contender for which one step is a whole Trainer call. A subclass defines `measure`.
+
+    It always runs on the CPU, where the samplers and the predictions are.
+    """
 
     peer: str
     ranks: int
@@ -33,7 +36,8 @@ class Calls:
 
     def __call__(self, controller: Connection) -> None:
         self.measure(self.warm_up_size)  # the first call also connects the ranks
-        calls, facts = 1, dict[str, Any]()
+        calls = 1
+        facts = dict[str, Any]()
         while calls:
             results = [self.measure(self.size) for _ in range(calls)]
             facts = facts or results[0][1]
@@ -64,7 +68,9 @@ class FirstStep(Calls):
     """From `fit` to the first batch of `size` shuffled samples, at batch size 1."""
 
     def measure(self, size: int) -> tuple[float, dict[str, Any]]:
-        trainer, task, started = self._trainer(), _Task(), time.perf_counter()
+        trainer = self._trainer()
+        task = _Task()
+        started = time.perf_counter()
         trainer.fit(task, DataLoader(range(size), batch_size=1, shuffle=True))  # type: ignore[arg-type]
         return task.first_batch_at - started, {}
 
@@ -75,7 +81,8 @@ class Predict(Calls):
     def measure(self, size: int) -> tuple[float, dict[str, Any]]:
         samples: Any = torch.arange(size)
         sampler: Any = DistributedSampler(samples, self.ranks, int(os.environ["RANK"]), shuffle=False)
-        trainer, started = self._trainer(), time.perf_counter()
+        trainer = self._trainer()
+        started = time.perf_counter()
         trainer.predict(_Task(), DataLoader(samples, _BATCH_SIZE, sampler=sampler))
         return time.perf_counter() - started, {}
 
@@ -86,7 +93,8 @@ class HoldPredictions(Calls):
     def measure(self, size: int) -> tuple[float, dict[str, Any]]:
         samples: Any = torch.arange(max(self.ranks, size // _ROW_BYTES))
         trainer = self._trainer()
-        before, started = _restart_peak(), time.perf_counter()
+        before = _restart_peak()
+        started = time.perf_counter()
         trainer.predict(_Task(width=_ROW_BYTES // 4), DataLoader(samples, _BATCH_SIZE))
         return time.perf_counter() - started, {"memory_bytes": None if before is None else _peak_bytes() - before}
 
@@ -102,7 +110,8 @@ class _Task(pl.LightningModule):
         return self.layer(ids.float().unsqueeze(1))
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self.first_batch_at, self.trainer.should_stop = time.perf_counter(), True
+        self.first_batch_at = time.perf_counter()
+        self.trainer.should_stop = True
 
     def training_step(self, ids: Tensor, batch_idx: int) -> Tensor:
         return self(ids).mean()

@@ -68,7 +68,8 @@ def plain_loop(
 
     loopback = interfaces.loopback()
     os.environ.update(TP_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback)
-    rank, weights = int(os.environ["RANK"]), None
+    rank = int(os.environ["RANK"])
+    weights = None
     options = rpc.TensorPipeRpcBackendOptions(**rpc_options)
     rpc.init_rpc(("trainer", "server")[rank], rank=rank, world_size=2, rpc_backend_options=options)
     if rank == 0:

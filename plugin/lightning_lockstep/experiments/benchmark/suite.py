@@ -60,14 +60,14 @@ class Suite:
             "all used": self._training("lockstep", "mlp"),
             "with an unused layer": self._training("lockstep", "mlp_unused"),
         }
-        yield "unused parameters", self._close_race(entries)
+        yield "unused parameters", self._precise_race(entries)
 
     def guards(self) -> Races:
         entries = {
             "guards off": self._training("lockstep", "lenet", guarded=False),
             "guards on": self._training("lockstep", "lenet"),
         }
-        yield "guards", self._close_race(entries)
+        yield "guards", self._precise_race(entries)
 
     def losses(self) -> Races:
         for workload in ("small", "deep", "lenet", "lenet_three_terms", "transformer_padded"):
@@ -75,7 +75,7 @@ class Suite:
                 "by samples": self._training("lockstep", workload, records_losses=False),
                 "recorded": self._training("lockstep", workload),
             }
-            yield f"loss, {workload}", self._close_race(entries)
+            yield f"loss, {workload}", self._precise_race(entries)
 
     def growth(self) -> Races:
         for title, pair in _GROWTH.items():
@@ -124,7 +124,8 @@ class Suite:
 
     def _network_race(self, workload: str, hosts: tuple[Host, ...] = ()) -> Race:
         """Always on the CPU, since NCCL would go around the network on one machine."""
-        ranks, peers = len(hosts) or self.ranks, self._among("lockstep", "ddp", "tuned")
+        ranks = len(hosts) or self.ranks
+        peers = self._among("lockstep", "ddp", "tuned")
         return self._race({peer: NetworkTraining(peer, workload, ranks, "cpu", hosts=hosts) for peer in peers})
 
     def _among(self, *peers: str) -> list[str]:
@@ -140,8 +141,11 @@ class Suite:
         starters = {name: self._forked(training, training.processes) for name, training in entries.items()}
         return run_races(starters, rounds or self.rounds, self.turn_s)[0]
 
-    def _close_race(self, entries: Mapping[str, Training]) -> Race:
-        """For a difference of a few percent. Equal processes can differ by that much, so several sets of them run."""
+    def _precise_race(self, entries: Mapping[str, Training]) -> Race:
+        """A race that can show a gap of a few percent.
+
+        Two sets of identical processes can differ by that much, so several sets are started, and their rounds pooled.
+        """
         starters = {name: self._forked(training, training.processes) for name, training in entries.items()}
         pooled = Race()
         for _ in range((self.rounds + 1) // 2):

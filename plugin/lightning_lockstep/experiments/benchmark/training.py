@@ -182,7 +182,7 @@ class Task(pl.LightningModule):
 
 @contextmanager
 def _without_guards() -> Iterator[None]:
-    """No option turns off the watchdog's sampling or the checksums, since only this measurement has a reason to."""
+    """Patch out the watchdog's sampling and the checksums. They have no option, since only this race wants them off."""
     with (
         mock.patch.object(Watchdog, "_tick", lambda _: False),
         mock.patch.object(drift, "checksums", lambda tensors: [0] * len(tensors)),

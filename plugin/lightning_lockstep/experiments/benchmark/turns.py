@@ -22,8 +22,12 @@ class Turns:
         device: torch.device,
         facts: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        self._controller, self._device, self._facts = controller, device, facts
-        self._steps, self._done = 1, 1 - WARM_UP_STEPS
+        self._controller = controller
+        self._device = device
+        self._facts = facts
+        # The first turn is the warm-up and then one timed step, from which the controller sizes the later turns.
+        self._timed_steps = 1
+        self._done = 1 - WARM_UP_STEPS
         self._started = 0.0
 
     def step_done(self) -> bool:
@@ -32,11 +36,12 @@ class Turns:
         if self._done == 1:  # a turn's first step is not timed: caches are cold, and the ranks wake at different times
             self._synchronize()
             self._started = time.perf_counter()
-        elif self._done > self._steps:
+        elif self._done > self._timed_steps:
             self._synchronize()
-            self._controller.send((time.perf_counter() - self._started) / self._steps)
-            self._steps, self._done = self._controller.recv(), 0
-            if not self._steps:
+            self._controller.send((time.perf_counter() - self._started) / self._timed_steps)
+            self._timed_steps = self._controller.recv()
+            self._done = 0
+            if not self._timed_steps:
                 self._controller.send(self._facts())
                 return False
         return True

@@ -58,8 +58,10 @@ def cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
 
 def three_terms(scores: Tensor, labels: Tensor) -> Tensor:
     """A cross-entropy, the root of a masked mean, and a Dice loss of the whole batch by class."""
-    predicted, wanted = scores.softmax(1), nn.functional.one_hot(labels, scores.shape[1])
-    errors, mask = (predicted - wanted).square().sum(1), labels % 2
+    predicted = scores.softmax(1)
+    wanted = nn.functional.one_hot(labels, scores.shape[1])
+    errors = (predicted - wanted).square().sum(1)
+    mask = labels % 2
     dice = (2 * (predicted * wanted).sum(0) + 1) / (predicted.sum(0) + wanted.sum(0) + 1)
     return cross_entropy(scores, labels) + ((errors * mask).sum() / mask.sum()).sqrt() - dice.mean()
 
@@ -93,7 +95,10 @@ MAIN_WORKLOADS = ("mlp", "lenet", "transformer")
 
 
 class _Repeated(Dataset):
-    """Long enough that no epoch ends during a race. Too varied to learn by heart, which would breed slow denormals."""
+    """Random samples, repeated so often that no epoch ends during a race.
+
+    There are too many to learn by heart. That would make the gradients denormal numbers, which are slow on a CPU.
+    """
 
     def __init__(self, workload: Workload, length: int) -> None:
         shape = (2048, *workload.sample_shape)

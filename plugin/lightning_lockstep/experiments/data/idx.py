@@ -42,7 +42,8 @@ def read_idx(file: Path, dimensions: int) -> np.ndarray:
         )
     if len(content) < start:
         raise ConfigurationError(f"{file} is truncated: its {len(content)} bytes are less than a header. {_FIX}")
-    shape, dtype = struct.unpack_from(f">{dimensions}I", content, 4), np.dtype(_TYPES[content[2]])
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    dtype = np.dtype(_TYPES[content[2]])
     expected = start + math.prod(shape) * dtype.itemsize
     if len(content) != expected:
         fault = "truncated" if len(content) < expected else "too long"

@@ -17,7 +17,8 @@ class Images(InMemory):
     """Grey images, scaled to the training set's mean and deviation."""
 
     def __init__(self, train: Split, test: Split, batch_size: int, seed: int):
-        mean, deviation = float(train[0].mean()), float(train[0].std(dtype=np.float32)) or 1.0
+        mean = float(train[0].mean())
+        deviation = float(train[0].std(dtype=np.float32)) or 1.0
 
         def tensors(images: np.ndarray, labels: np.ndarray) -> TensorDataset:
             scaled = torch.from_numpy(images.astype(np.float32)).sub_(mean).div_(deviation)

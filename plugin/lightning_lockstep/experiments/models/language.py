@@ -41,7 +41,7 @@ class LanguageModel(LightningModule):
         self._remote = getattr(self.trainer.strategy, "remote", ())
 
     def configure_model(self) -> None:
-        """`load_from_checkpoint` calls this too, without a Trainer."""
+        """Give the tables that stay local their weights. `load_from_checkpoint` calls this too, without a Trainer."""
         self._fill_tables(but=self._remote)
 
     def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,8 @@ class _Table(nn.Module):
 
     def __init__(self, vocabulary: int, width: int, spread: float):
         super().__init__()
-        self.seed, self.spread = int(torch.randint(2**31, ())), spread
+        self.seed = int(torch.randint(2**31, ()))
+        self.spread = spread
         self.weight = nn.Parameter(torch.empty(vocabulary, width, device="meta"))
 
     def reset_parameters(self) -> None:

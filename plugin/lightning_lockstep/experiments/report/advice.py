@@ -49,7 +49,8 @@ def _best_by_result(trainings: Trainings) -> tuple[list[Row], str]:
 
 
 def _by_speed_and_memory(comparison: Comparison) -> str:
-    choices, chosen = [], None
+    choices = []
+    chosen = None
     if len(timed := by_speed(comparison)) > 1:
         if len(level := list(takewhile(partial(too_close, timed[0]), timed))) > 1:
             choices.append(f"use {listed(level, 'or')} for speed, as this run cannot tell them apart")

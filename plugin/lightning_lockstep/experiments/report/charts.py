@@ -83,7 +83,8 @@ def _chart(comparison: Comparison, drawings: list[Callable[[Axes, Comparison], N
     columns = min(columns, len(drawings))
     lines = math.ceil(len(drawings) / columns)
     jobs = len(comparison.finished)
-    width, height = max(_PANEL_INCHES[0], min(jobs, 60) * 0.25), max(_PANEL_INCHES[1], min(jobs, 60) * 0.25)
+    width = max(_PANEL_INCHES[0], min(jobs, 60) * 0.25)
+    height = max(_PANEL_INCHES[1], min(jobs, 60) * 0.25)
     with matplotlib.rc_context(_STYLE):
         layout = ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1)
         chart = Chart(figsize=(width * columns, height * lines), layout=layout)
@@ -134,7 +135,8 @@ def _by_device(axes: Axes, comparison: Comparison, figure: str, scale: float, te
     most = max(len(getattr(row.result, figure)) for row in rows)
     width = 0.85 / max(most, 2)
     for place, row in enumerate(rows):
-        values, colour = np.array(getattr(row.result, figure)) * scale, _colour(comparison, row)
+        values = np.array(getattr(row.result, figure)) * scale
+        colour = _colour(comparison, row)
         offsets = (np.arange(len(values)) - (len(values) - 1) / 2) * width
         bars = axes.bar(place + offsets, values, width * 0.9, color=colour, edgecolor=colour)
         for index, bar in enumerate(bars):
@@ -184,7 +186,7 @@ def _step_times(axes: Axes, comparison: Comparison) -> None:
             left_ms += widths_ms
         total = f"{left_ms.max():,.{0 if left_ms.max() >= 100 else 1}f}"
         axes.annotate(total, (left_ms.max(), place), xytext=(5, 0), textcoords="offset points", va="center")
-    # A job with step times and no busy share is one whose waits are not told from its computing.
+    # A job of several ranks has no busy share if its waits cannot be told from its computing.
     hides_waits = [row.result.busy_share is None and len(row.result.step_times or []) > 1 for row in rows]
     labels = [_short(row.label, 30) + " *" * hides for row, hides in zip(rows, hides_waits, strict=True)]
     axes.set_yticks(range(len(rows)), labels)

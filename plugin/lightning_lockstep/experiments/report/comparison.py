@@ -101,5 +101,6 @@ def rate(row: Row) -> float:
 
 
 def too_close(faster: Row, slower: Row) -> bool:
+    """Whether the two jobs' speeds cannot be told apart, since their quartiles overlap."""
     lowest = min(faster.result.samples_per_second_quartiles or [rate(faster)])
     return lowest <= max(slower.result.samples_per_second_quartiles or [rate(slower)])

@@ -34,7 +34,7 @@ def result_gaps(comparison: Comparison) -> list[str]:
 
 
 def unequal_batches(comparison: Comparison) -> str:
-    """A DataModule with a batch size of its own gives each strategy another global batch."""
+    """Warn if like jobs had different global batches, as when a DataModule has a batch size of its own."""
     rows = comparison.having("batch_size")
     for row in rows:
         for other in rows:

@@ -61,7 +61,11 @@ def distinct(names: Collection[str]) -> list[str]:
 
 def speed_at_largest(result: Result) -> str | None:
     speed = result.largest_batch_samples_per_second
-    return None if speed is None else f"{speed:,.{0 if speed >= 100 else 1}f}"
+    return None if speed is None else _speed_text(speed)
+
+
+def _speed_text(speed: float) -> str:
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}"
 
 
 def _devices(result: Result) -> str | None:
@@ -73,10 +77,9 @@ def _devices(result: Result) -> str | None:
 def _throughput(result: Result) -> str | None:
     if result.samples_per_second is None:
         return None
+    median = _speed_text(result.samples_per_second)
     spread = " to ".join(f"{rate:,.0f}" for rate in result.samples_per_second_quartiles or [])
-    return f"{result.samples_per_second:,.{0 if result.samples_per_second >= 100 else 1}f}" + (
-        spread and f" ({spread})"
-    )
+    return f"{median} ({spread})" if spread else median
 
 
 def _peaks(source: str) -> Callable[[Result], str | None]:
@@ -97,7 +100,7 @@ def _largest_batch(result: Result) -> str | None:
 
 def _speed_at_largest(result: Result) -> str | None:
     speed = speed_at_largest(result)
-    return speed and speed + " (CPU)" * (result.memory_source == "simulated")
+    return f"{speed} (CPU)" if speed and result.memory_source == "simulated" else speed
 
 
 _COLUMNS: dict[str, Callable[[Result], str | None]] = {

@@ -9,7 +9,8 @@ from lightning_lockstep.experiments.report.comparison import Comparison, Row, de
 from lightning_lockstep.experiments.result import Result
 from lightning_lockstep.experiments.training import changes_training
 
-# Two results count as level if their gap is below this share of the best, this least gap, or that of repeated jobs.
+# Two results are *level*, or tied, if their gap is at most this share of the best result. They are also level if it is
+# at most the least gap, or no more than the gap between repeats of one job.
 _RESULT_MARGIN = 0.02
 _LEAST_RESULT_GAP = 1e-3
 
@@ -31,7 +32,7 @@ class Option:
 
 @dataclass
 class Training:
-    """Options that differ only in how they run, such as in strategy, replicas or hardware."""
+    """The options that train the same thing, and differ only in how they run, as in strategy, replicas or hardware."""
 
     options: list[Option]
 

@@ -12,7 +12,8 @@ from lightning_lockstep.experiments.sizes import format_bytes
 
 _CURVE_TOLERANCE = 1e-3
 # Curves that stay this near for this many batches differ by rounding alone.
-_ROUNDING, _LONG_TOGETHER = 1e-5, 20
+_ROUNDING = 1e-5
+_LONG_TOGETHER = 20
 _MOST_OUTPUT_DEVICES = 3  # the table has the others' figures
 
 
@@ -66,12 +67,12 @@ def _curves(comparison: Comparison) -> str:
     trains_the_same = first.result.training_hash and first.result.training_hash == other.result.training_hash
     if not explanation and trains_the_same and not remarks.result_gaps(comparison):  # which would give the cause too
         explanation = f" The likely cause is {remarks.likely_cause(first.result, other.result)}."
-    explanation += _coinciding(groups[0]) if len(groups) == 1 else ""
+    explanation += _name_those_that_coincide(groups[0]) if len(groups) == 1 else ""
     return f"The loss curves{among} do not coincide: {first.label} and {other.label} differ {amount}.{explanation}"
 
 
-def _coinciding(rows: list[Row]) -> str:
-    """One job that goes its own way must not hide that the others agree."""
+def _name_those_that_coincide(rows: list[Row]) -> str:
+    """A sentence on the largest set of jobs whose curves agree, so that one odd job does not hide them."""
     agreeing = max(([row for row in rows if _gap(one, row) <= _CURVE_TOLERANCE] for one in rows), key=len)
     return f" The curves of {listed(agreeing, 'and')} do coincide." if len(agreeing) > 1 else ""
 
@@ -148,11 +149,14 @@ def _memory(comparison: Comparison) -> str:
 
 def _output_device(row: Row) -> str:
     """Say how much memory the output device took off the others, and how long it was idle."""
-    result, index = row.result, row.result.output_device
+    result = row.result
+    index = row.result.output_device
     parts = []
-    peaks, shares = dict(enumerate(result.peak_bytes or [])), dict(enumerate(result.busy_share or []))
+    peaks = dict(enumerate(result.peak_bytes or []))
+    shares = dict(enumerate(result.busy_share or []))
     if index in peaks and len(peaks) > 1:
-        output, computing = format_bytes(peaks.pop(index)), format_bytes(max(peaks.values()))
+        output = format_bytes(peaks.pop(index))
+        computing = format_bytes(max(peaks.values()))
         parts.append(f"held {output}{_label_simulated([result])}, leaving {computing} on each computing device")
     if index in shares:
         parts.append(f"was idle {1 - shares[index]:.0%} of the time")
