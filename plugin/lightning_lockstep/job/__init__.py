@@ -8,8 +8,8 @@ machine, if it has started that machine's other ranks. Those are its *children*.
   `signatures`.
 - Groups. `groups` makes them on one of the `backends`, and connects large ones only to their `neighbours`. `sockets`
   looks at the connections that torch holds for them.
-- Watching. Each rank's `watchdog` reports its `activity`, which is read from its `stacks` and its `device_calls`. On
-  rank 0, the `deadlock_detector` judges the reports. A failure of any kind becomes one of the `causes`.
+- Watching. Each rank's `watchdog` reports its `activity`, which is read from our own `waits`, its `stacks` and its
+  `device_calls`. On rank 0, the `deadlock_detector` judges the reports. Any failure becomes one of the `causes`.
 - Ending. `delivery` decides when the cause is raised in the main thread, `interrupts` sends the signal for that, and
   `device_queue` frees the device. `ending` prints the cause and sets the exit code, and `processes` ends what lingers.
   If a leader is killed, the `backstop` ends its children. A dead rank's DataLoader `workers` end themselves.

@@ -33,7 +33,7 @@ class Activity:
         self.waits: list[Wait] = []
         self.calls_begun = 0
         self.calls_ended = 0
-        self.last_call = ""
+        self.last_call = ""  # the place in the user's code of the latest Trainer call
         self.finished = False
         self.reason_to_part: str | None = None
         self.device_calls = DeviceCalls()
@@ -43,7 +43,8 @@ class Activity:
     @stacks.collector_paused()
     def status(self) -> Status:
         status = Status(calls_begun=self.calls_begun, calls_ended=self.calls_ended, finished=self.finished)
-        status.device, status.groups_made = self.device_calls.report(), dist.distributed_c10d._world.group_count
+        status.device = self.device_calls.report()
+        status.groups_made = dist.distributed_c10d._world.group_count
         status.reason_to_part = self.reason_to_part
         if self.finished:
             status.where = self.last_call
@@ -68,12 +69,14 @@ class Activity:
         }
         status.progress = " ".join(str(wait.since) for wait in waits)
         if own := [wait for wait in waits if wait.thread == self.thread or stacks.awaits_our_thread(stack)]:
-            status.wait, status.waited_s = own[-1].name, now - own[-1].since
+            status.wait = own[-1].name
+            status.waited_s = now - own[-1].since
             status.where = own[-1].where or status.where
         elif (collective := stacks.sample_collective(stack)) and not self._is_on_device(collective):
             if collective.is_new or self._collective[0] != collective.handle:
                 self._collective = (collective.handle, now)
-            status.wait, status.waited_s = collective.name, now - self._collective[1]
+            status.wait = collective.name
+            status.waited_s = now - self._collective[1]
             status.is_open_to_threads = collective.is_open_to_threads
             status.channels[collective.operation] = collective.members
             status.progress += f" {self._collective}"
@@ -86,5 +89,5 @@ class Activity:
         return status
 
     def _is_on_device(self, collective: stacks.Collective) -> bool:
-        """A call on the device may only be waiting for a slow device, so the lists of calls judge it instead."""
+        """Such a call may only be waiting for a slow device, so `device_calls` judges it, and not the stack."""
         return self.device_calls.is_on_device(collective.operation.partition(":")[0])

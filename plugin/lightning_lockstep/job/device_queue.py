@@ -13,8 +13,9 @@ _ABORT_S = 3.0
 
 
 class DeviceQueue:
-    """The device of a world whose collectives are deferred. An abort lets pending ones end with only some terms.
+    """The device of a world whose collectives are queued, as on NCCL.
 
+    An abort releases the pending sums with only some ranks' terms in them. If those reach the model, it is *spoiled*.
     `is_stuck` says that the communicators could not be ended, so that only the process's exit frees the device.
     """
 

@@ -55,7 +55,7 @@ class Groups:
             if is_large and isinstance(group, dist.ProcessGroup):
                 self._keep(group)
                 neighbours.connect(group)
-                # Any earlier, an abort would itself wait for a connection, and keep the watchdog from ending the rank.
+                # It can be aborted only now. Before, the abort would wait for a connection and so block the watchdog.
                 self._to_abort.append((group, neighbours.of(group.rank(), group.size())))
             else:
                 self.own(group)
@@ -86,7 +86,10 @@ class Groups:
 
     @contextmanager
     def _making(self) -> Iterator[None]:
-        """Torch waits in the store for every member's address, and no signal ends that wait."""
+        """Mark the making of a group, so that `break_waits` can end it.
+
+        Torch waits in the store for every member's address, and no signal ends that wait.
+        """
         self._in_store = True
         try:
             with self.traffic.recording():

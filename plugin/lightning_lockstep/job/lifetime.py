@@ -78,7 +78,7 @@ def open_world(
             stores.parse_init_method(init_method, address, port, one_machine), listener
         )
 
-    world = World(rank, membership, device, backend, timeout, children)
+    world = World(rank, membership, device, backend, timeout, children, lasts_for_job)
     if _latest and _latest.ending:
         _latest.ending.uninstall()
     _world = _latest = world

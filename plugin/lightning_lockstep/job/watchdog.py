@@ -48,6 +48,7 @@ class Watchdog:
         self.cause: Cause | None = None
         self.failed_at = 0.0
         self.confirmed = False  # whether rank 0 has answered with the first cause, or is gone
+        self.has_stopped = False
         self.barriers_passed = 0
         self.tick_callbacks: list[Callable[[], None]] = []
         self._rank = rank
@@ -108,6 +109,7 @@ class Watchdog:
     def stop(self) -> None:
         self._schedule(lambda: setattr(self, "_stopping", True))
         self._thread.join()
+        self.has_stopped = True
 
     def _schedule(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)

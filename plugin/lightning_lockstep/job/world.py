@@ -1,4 +1,8 @@
-"""The ranks of a job as one of them sees them: who they are, and whether all is still well."""
+"""One rank's handle on its job, through which the rest of the package uses it.
+
+It says who the ranks are, and starts and stops the parts that do the work: `Groups`, `Watchdog`, `Waits`, `Delivery`
+and, on an accelerator, `DeviceQueue`.
+"""
 
 import os
 import sys
@@ -14,21 +18,28 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.errors import LockstepError, PartedWaysError
-from lightning_lockstep.job import backends, backstop, causes, deadlines, interfaces, processes, stacks, workers
+from lightning_lockstep.job import backstop, causes, deadlines, interfaces, processes, stacks, workers
 from lightning_lockstep.job.activity import Activity, Wait
 from lightning_lockstep.job.causes import Cause
-from lightning_lockstep.job.deadlock_detector import LOST, PARTED
+from lightning_lockstep.job.delivery import Delivery
 from lightning_lockstep.job.device_queue import DeviceQueue
 from lightning_lockstep.job.ending import Ending
 from lightning_lockstep.job.groups import Groups
-from lightning_lockstep.job.interrupts import Interrupts
 from lightning_lockstep.job.rendezvous import Membership
+from lightning_lockstep.job.waits import Waits
 from lightning_lockstep.job.watchdog import Watchdog
 
 
 class World:
-    """Made by `open_world`. `ending` is set if the process ends with its job. Only then may a failure force an exit."""
+    """Made by `open_world`.
+
+    Attributes:
+        machines: The ranks of each machine.
+        defers_collectives: Whether a collective is only queued on the device and returns at once, as on NCCL.
+        resources: What other packages keep for as long as this world lasts, by name.
+        preempted: Whether the job is stopping because of a scheduler's signal.
+        ending: It is set if the process ends with its job. Only then may a failure force the process to exit.
+    """
 
     def __init__(
         self,
@@ -38,6 +49,7 @@ class World:
         backend: str,
         timeout: timedelta,
         children: Mapping[int, processes.Child],
+        lasts_for_job: bool,
     ) -> None:
         self.rank = rank
         self.size = membership.members[rank].size
@@ -45,21 +57,16 @@ class World:
         self.backend = backend
         self.defers_collectives = devices.defers_collectives(backend, device)
         self.timeout_s = timeout.total_seconds()
-        self.members, self.machines = membership.members, membership.machines
+        self.members = membership.members
+        self.machines = membership.machines
         self.signing_key = membership.signing_key
         self.resources: dict[str, object] = {}
-        self.closed = False
         self.preempted = False
         self.children = children
-        self.delivered = False  # whether the failure has been raised in the main thread
         self.ending: Ending | None = None
 
-        self._postpone_conditions: list[Callable[[], bool]] = []
         self._pid = os.getpid()
         self._cleanup = ExitStack()
-        self._barriers = 0
-        self._saves = 0
-        self._grace_from = 0.0
         self._activity = Activity()
         self.device_calls = self._activity.device_calls
         self._device_queue = DeviceQueue(device) if self.defers_collectives else None
@@ -75,8 +82,8 @@ class World:
             traffic=self._groups.traffic.progress,
             children=children,
         )
-        self._ctrl_c = causes.from_exception(rank, KeyboardInterrupt())
-        self._interrupts = Interrupts(self._raise_once, lambda: self._watchdog.fail(self._ctrl_c))
+        self._delivery = Delivery(rank, self._watchdog, self._activity, lasts_for_job)
+        self._waits = Waits(rank, self._watchdog, self._activity, self._delivery)
 
     @property
     def cause(self) -> Cause | None:
@@ -92,16 +99,28 @@ class World:
         return self._watchdog.failed_at
 
     @property
+    def delivered(self) -> bool:
+        """Whether the failure has been raised in the main thread."""
+        return self._delivery.is_done
+
+    @property
+    def closed(self) -> bool:
+        return self._watchdog.has_stopped
+
+    @property
     def device_is_stuck(self) -> bool:
         return self._device_queue is not None and self._device_queue.is_stuck
 
     def note_input(self) -> None:
-        """Say that the collectives that are queued on the device may flow into weights or buffers."""
+        """Say that the model takes the results of the collectives queued so far, so that aborting them spoils it."""
         if self._device_queue is not None:
             self._device_queue.note_input()
 
     def device_ended_well(self) -> bool:
-        """After a failure: whether what the device holds can be trusted. Calls that were paired wrongly may finish."""
+        """After a failure: whether what the device holds can be trusted.
+
+        It cannot if the ranks parted ways, since calls that were paired wrongly may have finished all the same.
+        """
         has_parted = self.cause is not None and self.cause.kind == "parted"
         return self._device_queue is None or (not has_parted and self._device_queue.has_ended_well())
 
@@ -117,7 +136,7 @@ class World:
 
     def new_group(self, backend: str | None = "gloo", ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
         """All ranks call it, members or not. None means the world's backend. The group ends with the world."""
-        self._barrier("new_group")  # torch's own wait for a missing rank cannot be broken
+        self._waits.barrier("new_group")  # Torch's own wait for a missing rank cannot be broken.
         with self._connecting("new_group"):
             return self._groups.make(backend, ranks)
 
@@ -132,13 +151,7 @@ class World:
 
     def check(self) -> None:
         """Raise the first cause if the world has failed, or an error if it has closed."""
-        cause = self._watchdog.cause
-        if cause is None:
-            if self.closed:
-                raise LockstepError("The other ranks are gone: collectives work only while their group exists.")
-        # An uninterrupted block gets a moment to reach its end.
-        elif not self._interrupts.depth or time.monotonic() - self._watchdog.failed_at >= deadlines.SETTLE_S:
-            raise self._deliver(cause)
+        self._delivery.check()
 
     def waiting(self, channel: str, name: str, ranks: Sequence[int] | None = None) -> AbstractContextManager[None]:
         """Mark this thread as blocked in the call `name`. Ranks that wait on the same `channel` can free each other.
@@ -146,11 +159,11 @@ class World:
         `ranks` are those that the wait needs. By default they are the group of the torch.distributed function on the
         stack, or else all ranks. So pass them when you wait on a subgroup's `Work`.
         """
-        return self._waiting(Wait(channel, name, ranks))
+        return self._waits.waiting(Wait(channel, name, ranks))
 
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Defer Ctrl-C and other ranks' failures to the end of the block. For the main thread."""
-        return self._interrupts
+        return self._delivery.interrupts
 
     def postpone_failures_while(self, condition: Callable[[], bool]) -> Callable[[], None]:
         """While `condition` holds, another rank's failure waits some seconds before it interrupts this rank.
@@ -158,22 +171,15 @@ class World:
         It replaces any earlier condition, until the function that it returns is called.
         """
         backstop.allow(deadlines.ORPHAN_WITH_RESCUE_S)
-        self._postpone_conditions.append(condition)
-        return partial(self._postpone_conditions.remove, condition)
+        return self._delivery.postpone_while(condition)
 
-    @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self) -> AbstractContextManager[None]:
         """Let a checkpoint be written to its end, however long that takes and whatever happens to other ranks."""
-        self._saves += 1
-        try:
-            yield
-        finally:
-            self._grace_from = time.monotonic()  # The time to leave the Trainer call starts anew.
-            self._saves -= 1
+        return self._delivery.saving()
 
     @contextmanager
     def trainer_call(self) -> Iterator[None]:
-        """A rank that has left the block counts as finished for ranks that still wait inside it."""
+        """Mark a Trainer call. Ranks that still wait inside it know that one which has left it will not come."""
         self._activity.thread = threading.get_ident()
         self._activity.last_call = stacks.user_location(stacks.stack_of(sys._getframe()))
         self._activity.calls_begun += 1
@@ -184,11 +190,7 @@ class World:
 
     def part_ways(self, name: str) -> NoReturn:
         """All ranks call it on learning that they came from different calls. It raises with each rank's place."""
-        self._await_cause(PARTED, name, stacks.user_location(stacks.stack_of(sys._getframe())))
-        summary = f"The ranks parted ways: rank {self.rank} is in {name}, and rank 0 is not answering."
-        self.report(Cause("parted", None, summary, error_name=PartedWaysError.__name__))
-        assert self.cause is not None
-        raise self._deliver(self.cause)
+        self._waits.part_ways(name)
 
     def explain_parting_by(self, reason: str | None) -> None:
         """Say why this rank may be about to part ways with the others. If it does, the error ends with `reason`."""
@@ -201,35 +203,20 @@ class World:
 
     def fail(self, error: BaseException) -> BaseException:
         """End the world because this rank raised `error`. Returns the error to show, which may be an earlier one."""
-        self.delivered = True
-        shown = self.explain(error)
+        self._delivery.is_done = True
+        shown = self._waits.explain(error)
         self.report(causes.from_exception(self.rank, shown))
         return shown
 
-    def explain(self, error: BaseException, name: str | None = None) -> BaseException:
-        """The first cause if `error` only says that a peer hung up, or else `error`."""
-        if not backends.is_lost_peer(error):
-            return error
-        if not self.closed:
-            stack = stacks.stack_of_error(error)
-            self._await_cause(LOST, name or stacks.call_name(stack) or "a collective", stacks.user_location(stack))
-        return error if self.cause is None else self._deliver(self.cause)
-
-    @contextmanager
-    def explaining(self, name: str) -> Iterator[None]:
+    def explaining(self, name: str) -> AbstractContextManager[None]:
         """Raise the first cause in place of an error from the call `name` that only says that a peer hung up."""
-        try:
-            yield
-        except RuntimeError as error:
-            if (shown := self.explain(error, name)) is error:
-                raise
-            raise shown from None
+        return self._waits.explaining(name)
 
     def start(self, membership: Membership, one_machine: bool, owns_default_group: bool) -> None:
         """For `open_world`: begin to watch the ranks, and make the default group if there is none."""
         backstop.allow(deadlines.ORPHAN_S)
         self._watchdog.start(after_failure=self._escalate)
-        self._interrupts.install()
+        self._delivery.interrupts.install()
         for name, value in interfaces.backend_settings(one_machine, membership.own_address).items():
             os.environ[name] = value
             self._cleanup.callback(os.environ.pop, name, None)
@@ -237,13 +224,13 @@ class World:
             if membership.store is not None:
                 with self._connecting("init_process_group"):
                     self._groups.make_default(membership.store, self.rank, self.size, self.device)
-        finally:  # a group that an interrupt left behind would pass for the user's in the next call
+        finally:  # A group that an interrupt left behind would otherwise pass for the user's in the next call.
             if owns_default_group:
                 self._groups.own(dist.group.WORLD)
 
     def disown(self) -> None:
         """In a forked child: give the signals back, and tie a DataLoader worker to this rank."""
-        self._interrupts.uninstall()
+        self._delivery.interrupts.uninstall()
         workers.guard_forked_worker(self._pid)
 
     def leave(self, timeout_s: float) -> None:
@@ -262,11 +249,10 @@ class World:
             if self.failed and self.ending and self.rank in self.machines[0]:
                 self.ending.end_silent_leader(lambda: self._watchdog.confirmed)
         except KeyboardInterrupt:
-            self.report(self._ctrl_c)
+            self._delivery.report_ctrl_c()
         finally:
             self._watchdog.stop()
-            self.closed = True
-            self._interrupts.uninstall()
+            self._delivery.interrupts.uninstall()
             if self.failed:
                 self._break_waits()
             else:
@@ -289,71 +275,13 @@ class World:
             self._device_queue.abort()
         self._groups.break_waits()
 
-    def _deliver(self, cause: Cause) -> BaseException:
-        """The error for the calling thread to raise."""
-        if threading.get_ident() == self._activity.thread:
-            self.delivered = True
-        if cause == self._ctrl_c:
-            return KeyboardInterrupt()
-        if cause.kind == "terminated" and self.ending:
-            return SystemExit(cause.exit_code)
-        error = cause.error()
-        error.__suppress_context__ = True
-        return error
-
     def _escalate(self, cause: Cause) -> None:
         """In the watchdog's thread: get the main thread out of whatever it is in, by ever harder means."""
-        now, failed_at = time.monotonic(), self._watchdog.failed_at
-        if now - failed_at < deadlines.SETTLE_S:
+        if time.monotonic() - self.failed_at < deadlines.SETTLE_S:
             return
         self._break_waits()
-        if self._postpones_failure():
-            self._grace_from = now  # The time to leave the Trainer call has yet to start.
-        elif not self.delivered:
-            self._interrupts.interrupt()
-        in_call = self._activity.calls_begun > self._activity.calls_ended
-        overdue = not self._saves and now - max(failed_at, self._grace_from) > deadlines.LEAVE_S
-        if overdue and (in_call or not self.delivered):
+        self._delivery.interrupt_main_thread()
+        if self._delivery.is_overdue():
             if self.ending and self.size > 1:
                 self.ending.abort(cause)
             processes.end_children(self.children.values(), 0)
-
-    def _postpones_failure(self) -> bool:
-        cause, waited_s = self._watchdog.cause, time.monotonic() - self._watchdog.failed_at
-        is_anothers = cause is not None and cause.kind != "interrupted" and cause.rank not in (None, self.rank)
-        may_wait = is_anothers and not self.delivered and waited_s < deadlines.POSTPONE_S
-        return may_wait and any(holds() for holds in self._postpone_conditions[-1:])
-
-    def _raise_once(self) -> None:
-        """In the main thread: raise the first cause, unless it has been raised already or has to wait."""
-        if self._postpones_failure():
-            return
-        if (error := sys.exception()) and backends.is_lost_peer(error):
-            return  # a broken collective is on its way to `explain`, and a second error would land in its handler
-        if (cause := self._watchdog.cause) and not (self.delivered or self._activity.finished or self._saves):
-            raise self._deliver(cause)
-
-    @contextmanager
-    def _waiting(self, wait: Wait) -> Iterator[None]:
-        with self.explaining(wait.name):
-            self._activity.waits.append(wait)
-            try:
-                yield
-            finally:
-                self._activity.waits.remove(wait)  # first, since explaining is a wait of its own
-
-    def _await_cause(self, channel: str, name: str, where: str) -> None:
-        with self._waiting(Wait(channel, name, where=where)):
-            self._watchdog.report()
-            deadline = time.monotonic() + deadlines.CAUSE_S
-            while not self.failed and time.monotonic() < deadline:
-                time.sleep(0.01)
-
-    def _barrier(self, name: str) -> None:
-        self.check()
-        self._barriers += 1
-        self._watchdog.arrive(self._barriers)
-        with self.waiting("heartbeat barrier", name):
-            while self._watchdog.barriers_passed < self._barriers:
-                time.sleep(0.001)
-                self.check()
