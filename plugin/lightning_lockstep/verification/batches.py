@@ -28,7 +28,10 @@ class LocalBatch:
 
 
 class KeepingCollate:
-    """Leaves the samples of each batch in a file, since it may run in a worker, or on another rank than the step."""
+    """A collate function that also saves each batch's samples, in a file that is named by the batch's hash.
+
+    It takes a file, since collating may happen in a worker, or on another rank than the step.
+    """
 
     def __init__(self, collate: Callable[[Any], Any], folder: Path) -> None:
         self._collate = collate
@@ -66,7 +69,9 @@ def local_batch(item: Item | None, folder: Path) -> LocalBatch | None:
     """Keep what a loader gave this rank. Returns None if the loader has ended, or has no samples for this rank."""
     if item is None or item.plan is None or not item.plan.count:
         return None
-    batch, count, file = item.batch, item.plan.count, _samples_file(folder, item.batch)
+    batch = item.batch
+    count = item.plan.count
+    file = _samples_file(folder, item.batch)
     samples = file.read_bytes() if file.exists() else None
     if item.plan.rows > count:  # One process does not pad.
         batch = rows.take_rows(batch, item.plan.rows, range(count))

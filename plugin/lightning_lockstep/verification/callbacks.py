@@ -85,7 +85,7 @@ class FitCallback:
         self.conditions = conditions
         self.observer = Observer(inputs.module)
         self.batches = 0
-        self.real_validation_batches: list[float] = []
+        self.real_validation_batches: list[float] = []  # for each loader, the number that the real run would take
         self._steps = 0
         self._ended_batches = Counter[Moment]()
 
@@ -104,7 +104,7 @@ class FitCallback:
         return self._under_conditions(step, *args)
 
     def start_batch(self, moment: Moment) -> None:
-        """It is called before the user's hooks of each batch that this process runs."""
+        """Called for each batch that this process runs, before the user's hooks."""
 
     def this_pass(self, loader: int | None = None) -> Moment:
         trainer = self.inputs.module.trainer
@@ -178,7 +178,10 @@ class RankCallback(FitCallback):
         verifying.watch_steps(trainer, self._cut_if_last, self._note_step)
 
     def _cut_if_last(self, step: verifying.NextStep) -> None:
-        """Make the last batch that is run of a longer pass ragged. A first batch stays whole, to have one that is."""
+        """If this is the last batch that we run of a pass, make it as ragged as the real pass's last would be.
+
+        A pass's first batch is never cut, so that a full batch is tried too.
+        """
         trainer = self.inputs.module.trainer
         if trainer.validating:
             last = _VALIDATION_BATCHES - 1
@@ -211,7 +214,7 @@ class ReplayCallback(FitCallback):
     def __init__(self, inputs: Inputs, conditions: Conditions, reports: list[RankReport]) -> None:
         super().__init__(inputs, conditions)
         self.reports = reports
-        self._loaders: dict[Moment, list[Any]] = {}  # by the pass that they were made for
+        self._loaders: dict[Moment, list[Any]] = {}  # the user's loaders, by the pass that they were made for
 
     @property
     def training_loaders(self) -> list[Any]:

@@ -20,12 +20,13 @@ from lightning_lockstep.verification.logged import Logs, Moment
 
 _EPS = torch.finfo(torch.float32).eps  # it applies to float64 too, since many modules compute their loss in float32
 _RELATIVE = 1e-5
-_TIMES_NOISE = 8
-_MOST_NOISE = 0.05  # Noise beyond this share of an update's whole gradient is not rounding.
+# The *noise* is the gap between the reference and its jittered twin. This many times that gap is tolerated.
+_NOISE_FACTOR = 8
+_MOST_NOISE = 0.05  # If that tolerance were over this share of an update's whole gradient, it would hide real faults.
 
 
 class Quantity(NamedTuple):
-    """`update` counts from 0. Weights and buffers are observed at the end, and have -1 there."""
+    """A gradient, a learning rate, a weight or a buffer. `update` counts from 0, and is -1 for the fit's end."""
 
     kind: str
     name: str
@@ -69,8 +70,10 @@ class Observer:
         self._observed.logs.values.setdefault(name, {})[moment] = value
 
     def note_update(self, optimizer: Any, step: int) -> None:
-        observed, names = self._observed, {parameter: name for name, parameter in self._module.named_parameters()}
-        update, self._latest = len(observed.steps), {}
+        observed = self._observed
+        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        update = len(observed.steps)
+        self._latest = {}
         observed.steps.append(step)
         for index, group in enumerate(optimizer.param_groups):
             if group.get("lr") is not None:
@@ -81,7 +84,8 @@ class Observer:
                     key = Quantity(
                         "gradient", names.get(parameter, f"param_groups[{index}]['params'][{place}]"), update
                     )
-                    observed.values[key], self._latest[key] = _cpu_copy(parameter.grad), parameter.grad
+                    observed.values[key] = _cpu_copy(parameter.grad)
+                    self._latest[key] = parameter.grad
 
     def take_gradients(self, other: Observations) -> None:
         """Put `other`'s gradients in the place of those that were last noted."""
@@ -123,17 +127,19 @@ def first_difference(
     gradients = [key for key in keys if key.kind == "gradient"]
     sizes = {key: _gap(expected.values.get(key), None) for key in keys}
     noise = {key: _gap(expected.values.get(key), jittered.values.get(key)) if jittered else 0 for key in keys}
-    wholes = _by_update(gradients, sizes)
-    if not all(total <= _MOST_NOISE * wholes[at] / _TIMES_NOISE for at, total in _by_update(gradients, noise).items()):
+    update_norms = _by_update(gradients, sizes)
+    update_noise = _by_update(gradients, noise)
+    if not all(total <= _MOST_NOISE * update_norms[at] / _NOISE_FACTOR for at, total in update_noise.items()):
         noise = dict.fromkeys(keys, 0)
     for key in keys:
-        value, size = expected.values.get(key), sizes[key]
+        value = expected.values.get(key)
+        size = sizes[key]
         eps = max(_EPS, torch.finfo(value.dtype).eps) if value is not None and value.is_floating_point() else _EPS
         if key.kind == "weight":
             tolerance = _RELATIVE * expected.moves.get(key, 0) + eps * size
         else:
-            tolerance = max(_RELATIVE, 2 * eps) * size + _TIMES_NOISE * noise[key]
-            tolerance += eps * wholes[key.update] if key.kind == "gradient" else 0
+            tolerance = max(_RELATIVE, 2 * eps) * size + _NOISE_FACTOR * noise[key]
+            tolerance += eps * update_norms[key.update] if key.kind == "gradient" else 0
         if not (gap := _gap(found.values.get(key), value)) <= tolerance:
             words = f"{expected.describe(key)}, by {gap:.2g} at a size of {size:.2g}"
             return Difference(words, key.kind == "gradient")
@@ -165,6 +171,7 @@ def has_trained(observed: Observations) -> bool:
 
 
 def _by_update(keys: Iterable[Quantity], norms: dict[Quantity, float]) -> dict[int, float]:
+    """For each update, the norm of all its quantities together."""
     totals: dict[int, float] = {}
     for key in keys:
         totals[key.update] = math.hypot(totals.get(key.update, 0), norms[key])

@@ -29,7 +29,13 @@ class LossTerm(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """`detached_terms` are terms of the loss that keep their value and give no gradient."""
+    """The causes of a difference that are switched off in a fit.
+
+    Attributes:
+        replaces_draws: Torch's random functions return constants during the steps.
+        freezes_batch_norm: BatchNorm uses fixed statistics, and not the batch's.
+        detached_terms: These terms of the loss keep their value and give no gradient.
+    """
 
     replaces_draws: bool = False
     freezes_batch_norm: bool = False
@@ -39,7 +45,8 @@ class Conditions:
 @functools.cache
 def switch_off_dropout() -> torch.library.Library:
     """Switch dropout off for good at the dispatcher, which every layer, function, thread and compiler goes through."""
-    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+    aten = torch.ops.aten
+    library = torch.library.Library("aten", "IMPL")
     operators = [getattr(aten, name + suffix).default for name in _DROPOUTS for suffix in ("", "_")]
     operators += [getattr(getattr(aten, name), overload) for name in _RECURRENT for overload in ("input", "data")]
     for operator in (*operators, aten.scaled_dot_product_attention.default):

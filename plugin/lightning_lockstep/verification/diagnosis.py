@@ -1,10 +1,10 @@
 """The experiments, in order. A cause is looked for only while the ranks really differ from one process.
 
-To see past one cause to the next, the fits are repeated with batch statistics frozen, torch's draws held constant, and
-the other terms' gradients set to zero. Draws from NumPy or Python, `randperm` and `multinomial` cannot be held, and
-then hide causes in the loss.
+To see past one cause to the next, the fits are repeated with that cause switched off. BatchNorm's statistics are
+frozen, torch's random numbers are replaced by constants, and terms of the loss are detached. Random numbers from NumPy,
+Python, `randperm` and `multinomial` cannot be replaced, and so they hide any causes in the loss.
 
-That makes 2 short fits for a sound module, or 4 if it logs a value such as a time, and 8 to about 30 for another.
+A module that matches takes 2 short fits, or 4 if it logs a value such as a time. One that differs takes 8 to about 30.
 """
 
 from contextlib import suppress
@@ -27,8 +27,7 @@ class Diagnosis:
         self._runner = runner
         self._causes: dict[str, list[LossTerm]] = {}
         self._remarks: list[str] = []
-        # The difference in training that no cause accounts for, and the causes of each logged name that differs.
-        self._rest: Difference | None = None
+        self._unexplained: Difference | None = None  # the difference in training that no cause accounts for
         self._causes_of_logs: dict[str, list[str]] = {}
 
     def run(self) -> Verdict:
@@ -42,7 +41,7 @@ class Diagnosis:
             return Verdict(False, float("nan"), summary, [], True, [f"unexplained: {error}"])
         if reason := _why_not_shared(trial.reports):
             return not_compared(reason)
-        for observed, where in ((trial.on_ranks, "on the ranks"), (trial.alone, "in one process")):
+        for observed, where in ((trial.on_ranks, "on the ranks"), (trial.reference, "in one process")):
             if found := comparison.not_finite(observed):
                 return not_compared(f"{found} holds NaN or infinity {where}.")
         steps = max(trial.on_ranks.steps, default=len(trial.reports[0].steps_of(TRAINING)))
@@ -56,7 +55,7 @@ class Diagnosis:
             gap = comparison.max_difference(trial.on_ranks, plain)
             summary = f"Not ok: {size} ranks differ from one process, after {span} by up to {gap:.2g} in a weight."
             return self._explained(trial, logs, gap, summary)
-        gap = comparison.max_difference(trial.on_ranks, trial.alone)
+        gap = comparison.max_difference(trial.on_ranks, trial.reference)
         if logs:
             summary = f"Not ok: {size} ranks train as one process does in {span}, but log other values."
             return self._explained(trial, logs, gap, summary)
@@ -64,12 +63,12 @@ class Diagnosis:
         return Verdict(True, gap, summary, details=self._remarks)
 
     def _comparable_logs(self, trial: Trial) -> set[str]:
-        """The names that differ at first sight, less those that tell of the run and not of the model or the data.
+        """The logged names that differ, except those that describe the run itself and not the model or the data.
 
-        Such a value either stays the same with other weights and samples, as the world size does, or
-        changes between two identical fits, as a time does.
+        Such a value either stays the same with other weights and samples, as the world size does, or changes between
+        two identical fits, as a time does.
         """
-        alone = trial.alone.logs
+        alone = trial.reference.logs
         differing = set(logged.differences(trial.on_ranks.logs, alone))
         names = set(differing)
         if names:
@@ -85,7 +84,7 @@ class Diagnosis:
         return names
 
     def _explained(self, trial: Trial, logs: dict[str, list[Moment]], gap: float, summary: str) -> Verdict:
-        self._rest = trial.difference
+        self._unexplained = trial.difference
         self._causes_of_logs = {name: [] for name in logs}
         try:
             self._find_causes(trial)
@@ -94,21 +93,21 @@ class Diagnosis:
 
         causes = [cause for cause in ADVICE if cause in self._causes]
         details = [f"{cause}: {ADVICE[cause]}{_places(self._causes[cause])}" for cause in causes]
-        if self._rest is not None:
-            details.append(f"unexplained: They differ first in {self._rest.words}.")
+        if self._unexplained is not None:
+            details.append(f"unexplained: They differ first in {self._unexplained.words}.")
         for name, its_causes in self._causes_of_logs.items():
-            words = logged.describe(name, logs[name][0], trial.on_ranks.logs, trial.alone.logs)
+            words = logged.describe(name, logs[name][0], trial.on_ranks.logs, trial.reference.logs)
             details.append(f"{words} See {' and '.join(its_causes)}." if its_causes else f"unexplained: {words}")
         details += self._remarks
         if trial.has_padded_batch:
             details.append(PADDED)
-        is_unexplained = self._rest is not None or not all(self._causes_of_logs.values())
+        is_unexplained = self._unexplained is not None or not all(self._causes_of_logs.values())
         if is_unexplained:
             details += [f"The ranks warned: {warning}" for warning in trial.reports[0].warnings]
         return Verdict(False, gap, summary, causes, is_unexplained, details)
 
     def _find_causes(self, trial: Trial) -> None:
-        """Take one cause away after another."""
+        """Look for random numbers and BatchNorm first. Then switch both off, and look in the loss and the logs."""
         names = set(self._causes_of_logs)
         random_logs = trial.logs_that_depend_on_seed(names)
         is_random = bool(random_logs) or (trial.difference is not None and trial.training_depends_on_seed())
@@ -127,13 +126,13 @@ class Diagnosis:
             hides_loss = is_random and trial.difference is not None and trial.training_depends_on_seed()
             if still_random or hides_loss:
                 self._remarks.append("These draws cannot be held still, so they may hide other causes.")
-            self._rest = None if hides_loss else trial.difference
+            self._unexplained = None if hides_loss else trial.difference
             names -= still_random
             for name in self._causes_of_logs.keys() - names:
                 self._causes_of_logs[name] = ["random"] if name in random_logs else list(self._causes)
 
-        loss_causes = self._find_causes_in_loss(trial, conditions) if self._rest is not None else []
-        # Repeated samples change a value of any kind, so that nothing more can be learnt from it.
+        loss_causes = self._find_causes_in_loss(trial, conditions) if self._unexplained is not None else []
+        # The repeated samples of a padded batch change every kind of logged value, so the kind cannot be told.
         if names and not trial.has_padded_batch:
             self._find_causes_in_logs(trial, names, loss_causes)
 
@@ -150,18 +149,18 @@ class Diagnosis:
         # if the gradients differ while all other terms are detached.
         rest = without({term for term in kinds if kinds[term]})
         if _in_gradient(rest) and _in_gradient(without(set(kinds))):
-            return []  # it is not in the loss, so every term would seem to cause it
+            return []  # The gradients differ even with all terms detached, so the cause is not in the loss.
         for kind, terms in suspects.items():
             if (len(suspects) == 1 and rest is None) or _in_gradient(without(set(kinds) - terms)):
                 self._causes[kind] = sorted(terms)
-                self._rest = rest
+                self._unexplained = rest
         return [cause for cause in ADVICE if cause in suspects and cause in self._causes]
 
     def _find_causes_in_logs(self, trial: Trial, names: set[str], loss_causes: list[str]) -> None:
         """Fit on each rank's samples alone, and see how those values make up the value for all samples."""
         parts = [trial.vary(Variation(only_rank=rank)).logs for rank in range(self._runner.size)]
         for name, moments in trial.differing_logs(names).items():
-            kind = logged.kind_of(name, moments, trial.alone.logs, parts, trial.counts_at)
+            kind = logged.kind_of(name, moments, trial.reference.logs, parts, trial.counts_at)
             # A logged loss looks coupled if it has terms of several kinds, and a wrong "weight" is applied to it too.
             may_be_the_loss = kind == "couples_samples" or (kind is None and "other_weights" in loss_causes)
             if may_be_the_loss and loss_causes and kind not in loss_causes:
@@ -172,6 +171,7 @@ class Diagnosis:
 
 
 def _what_else(report: RankReport) -> str:
+    """Words for what was compared besides the training steps."""
     validation = " and a validation" if report.steps_of(VALIDATION) else ""
     ragged = sum(step.is_ragged for step in report.steps)
     return f"{validation} ({ragged} ragged batch{'es' * (ragged > 1)})" if ragged else validation
@@ -185,7 +185,7 @@ def _why_not_shared(reports: list[RankReport]) -> str | None:
         [step.parts for step in ranks if step.count]
         for ranks in zip(*(report.steps_of(TRAINING) for report in reports), strict=True)
     ]
-    shared = [ranks for ranks in steps if len(ranks) > 1]
+    shared = [ranks for ranks in steps if len(ranks) > 1]  # the steps in which several ranks had samples
     if not shared:
         return "no step had samples on more than one rank. Give it more data."
     for loader in range(len(shared[0][0])):

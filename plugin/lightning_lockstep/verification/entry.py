@@ -20,7 +20,7 @@ from lightning_lockstep.verification.diagnosis import Diagnosis
 from lightning_lockstep.verification.trials import Runner
 from lightning_lockstep.verification.verdict import Verdict, not_compared
 
-# These override the user's arguments, so that the fits leave no files, and validate and end after their steps.
+# These override the user's arguments, so that a fit writes and shows nothing, validates once, and stops when told to.
 _FIXED = {
     **SHORT_FIT,
     "barebones": False,
@@ -59,7 +59,7 @@ def verify(
     """
     _check(module, steps, trainer_arguments)
     strategy = _strategy(module, trainer_arguments.pop("strategy", "lockstep"))
-    # A schedule may go by the length of the run, so the user's limits stay.
+    # A learning rate schedule may depend on the length of the run, so the user's limits stay. A callback stops the fit.
     length = {} if {"max_epochs", "max_steps"} & trainer_arguments.keys() else {"max_epochs": steps}
     accelerator = "auto" if torch.cuda.device_count() > 1 else "cpu"
     arguments = {"accelerator": accelerator, "devices": 2, **length, **trainer_arguments, **_FIXED}

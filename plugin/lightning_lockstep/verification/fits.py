@@ -62,10 +62,10 @@ def fit_alone(inputs: Inputs, callback: ReplayCallback) -> None:
         _fit(inputs, callback, strategy="auto", devices=list(devices[:1]) if isinstance(devices, list | tuple) else 1)
 
 
-def _fit(inputs: Inputs, callback: FitCallback, **own: Any) -> list[float]:
+def _fit(inputs: Inputs, callback: FitCallback, **overrides: Any) -> list[float]:
     switch_off_dropout()
     batch_norm_inputs = watch_batch_norm(callback.conditions.freezes_batch_norm)
-    arguments = _arguments(inputs) | own
+    arguments = _arguments(inputs) | overrides
     arguments["callbacks"] = [callback, *arguments["callbacks"]]
     trainer = namespace_of(inputs.module).pl.Trainer(**arguments)
     trainer.fit(inputs.module, inputs.train_dataloaders, inputs.val_dataloaders, datamodule=inputs.datamodule)
@@ -73,7 +73,8 @@ def _fit(inputs: Inputs, callback: FitCallback, **own: Any) -> list[float]:
 
 
 def _arguments(inputs: Inputs) -> dict[str, Any]:
-    arguments, lightning = dict(inputs.arguments), namespace_of(inputs.module)
+    arguments = dict(inputs.arguments)
+    lightning = namespace_of(inputs.module)
     arguments["callbacks"] = without_needless(inputs.module, _listed(arguments.get("callbacks")))
     plugins = _listed(arguments.get("plugins"))
     arguments["plugins"] = [each for each in plugins if not isinstance(each, lightning.environments.ClusterEnvironment)]
@@ -102,7 +103,8 @@ def _group_of_one() -> Iterator[None]:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces.loopback())
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     forward = torch.nn.SyncBatchNorm.forward
-    torch.nn.SyncBatchNorm.forward = _BatchNorm.forward  # type: ignore[method-assign]  # in a group it refuses the CPU
+    # Once a process group exists, SyncBatchNorm refuses CPU tensors.
+    torch.nn.SyncBatchNorm.forward = _BatchNorm.forward  # type: ignore[method-assign]
     try:
         yield
     finally:

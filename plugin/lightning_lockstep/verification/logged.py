@@ -9,11 +9,14 @@ import torch
 
 _EPS = torch.finfo(torch.float32).eps
 _RELATIVE = 1e-5
-_TIMES_NOISE = 8
+_NOISE_FACTOR = 8
 
 
 class Moment(NamedTuple):
-    """`batch` counts within the pass, and is None at its end. `loader` is set if several are read one by one."""
+    """A point in a fit. A *pass* is one epoch's training or validation.
+
+    `batch` counts within the pass, and is None at its end. `loader` is set if several loaders are read one by one.
+    """
 
     stage: str
     epoch: int
@@ -68,9 +71,10 @@ def describe(name: str, moment: Moment, on_ranks: Logs, alone: Logs) -> str:
 def kind_of(
     name: str, moments: Sequence[Moment], whole: Logs, parts: Sequence[Logs], counts_at: Callable[[Moment], list[int]]
 ) -> str | None:
-    """The cause for which the mean of the ranks' values is not the whole batch's, or None if it is.
+    """Why the mean of the ranks' values is not the whole batch's value, or None if it is.
 
-    `parts` are the fits in one process on each rank's samples alone, and `counts_at` gives the numbers of those.
+    `parts` are the logs of fits in one process on each rank's samples alone. `counts_at` gives each rank's number of
+    samples.
     """
     is_mean = True
     is_sum = True
@@ -100,4 +104,4 @@ def _is_close(found: float | None, expected: float | None, eps: float, noise: fl
         return found is expected
     if math.isnan(found) and math.isnan(expected):
         return True
-    return math.isclose(found, expected, rel_tol=max(_RELATIVE, 2 * eps), abs_tol=eps + _TIMES_NOISE * noise)
+    return math.isclose(found, expected, rel_tol=max(_RELATIVE, 2 * eps), abs_tol=eps + _NOISE_FACTOR * noise)

@@ -26,7 +26,8 @@ from lightning_lockstep.verification.logged import Moment
 
 _JITTER = 4 * torch.finfo(torch.float32).eps
 _PERTURBATION = 0.3  # of a parameter's size
-# Solving for a term's factors takes one setting of the weights for each rank. These further settings test the solution.
+# A *setting* is one random perturbation of the model's weights. Each gives one equation for a term's factors, of which
+# there is one for each rank. These further settings test the solution.
 _SPARE_SETTINGS = 4
 
 
@@ -35,15 +36,16 @@ class Variation:
     """How a fit departs from a plain one.
 
     Args:
-        follows: The ranks' observations. Once its own gradients are noted, the fit updates with theirs. So every step
-            is compared at the same weights, and Adam cannot blow up the rounding of a gradient that should be zero.
+        gradients_from: The file of the ranks' observations. Once its own gradients are noted, the fit updates with
+            theirs. So every step is compared at the same weights, and Adam cannot blow up the rounding of a gradient
+            that should be zero.
         jitters: It starts from weights whose last bits are changed, which shows what rounding alone can do.
         reseeds: It draws other random numbers.
         changes_inputs: It has other weights and other samples, in batches of the same sizes.
         only_rank: It has the samples of this rank alone.
     """
 
-    follows: Path | None = None
+    gradients_from: Path | None = None
     jitters: bool = False
     reseeds: bool = False
     changes_inputs: bool = False
@@ -54,8 +56,8 @@ class _Reference(ReplayCallback):
     def __init__(self, inputs: Inputs, conditions: Conditions, reports: list[RankReport], variation: Variation) -> None:
         super().__init__(inputs, conditions, reports)
         self._variation = variation
-        self._followed = variation.follows and comparison.load(variation.follows)
-        self._weights: list[float] = []
+        self._ranks_observations = variation.gradients_from and comparison.load(variation.gradients_from)
+        self._loss_weights: list[float] = []
         self._muted = Patches()
 
     def parts(self, stage: str, loader: int, epoch: int | None = None) -> list[list[LocalBatch | None]]:
@@ -90,7 +92,7 @@ class _Reference(ReplayCallback):
         rank = self._variation.only_rank
         steps = [] if rank is None else self.reports[rank].steps_of(TRAINING)
         if any(step.moment == moment and not step.count for step in steps):
-            self._muted.set(module, "log", lambda *_, **__: None)  # as on the rank, which stood in
+            self._muted.set(module, "log", lambda *_, **__: None)  # The rank had no samples, and logged nothing.
 
     def on_train_batch_end(self, *args: Any) -> None:
         self._muted.undo()
@@ -103,18 +105,19 @@ class _Reference(ReplayCallback):
             return output
         if (weight := self.inputs.weight_of(args[0], output)) is None:
             return output
-        self._weights.append(weight)
+        self._loss_weights.append(weight)
         result = output if isinstance(output, dict) else {"loss": output}
         return {**result, "loss": result["loss"] * weight} if weight else None
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        total, self._weights = sum(self._weights), []
+        total = sum(self._loss_weights)
+        self._loss_weights = []
         for parameter in module.parameters() if total else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(trainer.accumulate_grad_batches / total)
         super().on_before_optimizer_step(trainer, module, optimizer)
-        if self._followed:
-            self.observer.take_gradients(self._followed)
+        if self._ranks_observations:
+            self.observer.take_gradients(self._ranks_observations)
 
 
 class _TermClassifier(ReplayCallback):
@@ -162,7 +165,8 @@ class _TermClassifier(ReplayCallback):
         _restore(module, start)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any) -> Any:
-        self._mode, self._values = terms.StepMode(self.conditions), defaultdict(float)
+        self._mode = terms.StepMode(self.conditions)
+        self._values = defaultdict(float)
         freeze_layers(self.inputs.module)
         with torch.compiler.set_stance("force_eager"), self._mode:
             output = step(*args)

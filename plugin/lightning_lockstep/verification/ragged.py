@@ -33,7 +33,8 @@ def cut_like_last_batch(step: verifying.NextStep, index: int, real_batches: floa
         if are_sizes_known and isinstance(reader, SamplerReader):
             wanted = min(count, _real_count(reader, int(min(ends)) - 1))
         elif is_last_rank:
-            # BatchNorm refuses a single sample, and halves of several loaders' batches may be out of proportion.
+            # The real sizes are unknown, so the last rank keeps half of its samples. It keeps none if half would be a
+            # single sample, which BatchNorm refuses, or if several loaders' halves could be out of proportion.
             wanted = count // 2 if count >= 4 and len(loaded) == 1 else 0
         else:
             wanted = count

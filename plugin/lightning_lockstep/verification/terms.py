@@ -1,7 +1,8 @@
 """Taking a loss apart into terms, and telling from a batch whole and in parts what kind each term is.
 
-A term is what a reduction of a tensor to one number adds to the loss. If it is a mean or a sum, its value for the whole
-batch is a combination of its values for the parts, with factors that do not depend on the weights.
+A *term* is what one reduction of a tensor to a number adds to the loss, and a *part* is one rank's samples. If a term
+is a mean or a sum, its value for the whole batch is a linear combination of its values for the parts, with factors
+that do not depend on the model's weights. Those factors tell its *kind*, which is one of the causes in `verdict`.
 """
 
 from collections import Counter, defaultdict
@@ -41,6 +42,7 @@ class StepMode(TorchFunctionMode):
             return result
         if self._conditions.replaces_draws:
             result = with_constant_draw(function, args, kwargs, result)
+        # A reduction makes one differentiable number out of several.
         if result.grad_fn is None or result.numel() != 1:
             return result
         if not any(each.requires_grad and each.numel() > 1 for each in tensors_in((args, kwargs))):
@@ -49,11 +51,15 @@ class StepMode(TorchFunctionMode):
         term = LossTerm(site, self._turns[site])
         self._turns[site] += 1
         self._reductions[result.grad_fn] = term, result.detach().clone()
-        return result * 0 + result.detach() if {term, LossTerm(site)} & self._conditions.detached_terms else result
+        if {term, LossTerm(site)} & self._conditions.detached_terms:
+            return result * 0 + result.detach()  # It stays in the graph, so backward runs even if all are detached.
+        return result
 
     def values(self, loss: torch.Tensor) -> Values:
         """What each outermost reduction adds to `loss`."""
-        found, seen, nodes = [], set(), [loss.grad_fn]
+        found = []
+        seen = set()
+        nodes = [loss.grad_fn]
         while nodes:
             if (node := nodes.pop()) is None or node in seen:
                 continue
@@ -96,13 +102,14 @@ def kinds_of(
     """
     in_parts = {term for row in parts for values in row for term in values}
     in_wholes = {term for values in wholes for term in values}
-    in_loops = {term.site for term in in_wholes - in_parts}  # a loop over the samples is one term
+    # A call that the whole batch makes more often than any part is in a loop over the samples, and is one term.
+    in_loops = {term.site for term in in_wholes - in_parts}
     total = max((sum(map(abs, whole.values())) for whole in wholes), default=0)
     kinds = {}
     for term in {LossTerm(term.site) if term.site in in_loops else term for term in in_wholes | in_parts}:
         whole = np.array([_value(values, term) for values in wholes])
         columns = np.array([[_value(values, term) for values in row] for row in parts])
-        columns[:, np.isnan(columns).all(axis=0)] = 0  # a mean over nothing
+        columns[:, np.isnan(columns).all(axis=0)] = 0  # This part's is a mean over no elements.
         if np.isfinite(whole).all() and np.isfinite(columns).all():
             kinds[term] = _kind(whole, columns, np.array(shares) / sum(shares), total)
     return kinds

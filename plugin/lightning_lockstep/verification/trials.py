@@ -49,31 +49,31 @@ class Trial:
         self._file = file
 
     def vary(self, variation: Variation) -> Observations:
-        """Fit in one process, with the ranks' gradients in each update."""
-        return self._runner.fit_alone(self.conditions, self.reports, replace(variation, follows=self._file))
+        """Fit in one process. Its own gradients are noted, and then it updates with the ranks'."""
+        return self._runner.fit_alone(self.conditions, self.reports, replace(variation, gradients_from=self._file))
 
     @cached_property
-    def alone(self) -> Observations:
+    def reference(self) -> Observations:
         return self.vary(Variation())
 
     @cached_property
     def difference(self) -> Difference | None:
-        """The first difference in training, whatever was logged."""
-        return self._first_difference(self.on_ranks)
+        """The first difference in a gradient, a learning rate, a weight or a buffer. Logged values do not count."""
+        return self._difference_from_reference(self.on_ranks)
 
     @property
     def has_padded_batch(self) -> bool:
         return any(step.is_padded and step.is_ragged for step in self.reports[0].steps)
 
     def differing_logs(self, names: Collection[str]) -> dict[str, list[Moment]]:
-        """Those of `names` that the ranks log otherwise than one process, with the moments at which they do."""
-        return self._differing_logs(self.on_ranks, names)
+        """Those of `names` whose values differ between the ranks and one process, with the moments at which they do."""
+        return self._logs_that_differ_from_reference(self.on_ranks, names)
 
     def training_depends_on_seed(self) -> bool:
-        return self._first_difference(self._reseeded) is not None
+        return self._difference_from_reference(self._reseeded) is not None
 
     def logs_that_depend_on_seed(self, names: Collection[str]) -> set[str]:
-        return set(self._differing_logs(self._reseeded, names)) if names else set()
+        return set(self._logs_that_differ_from_reference(self._reseeded, names)) if names else set()
 
     def counts_at(self, moment: Moment) -> list[int]:
         """Each rank's number of samples that go into a value logged at `moment`."""
@@ -87,13 +87,14 @@ class Trial:
     def _reseeded(self) -> Observations:
         return self.vary(Variation(reseeds=True))
 
-    def _first_difference(self, found: Observations) -> Difference | None:
-        if comparison.first_difference(found, self.alone) is None:
+    def _difference_from_reference(self, found: Observations) -> Difference | None:
+        # The jittered fit widens the tolerance, so it is run only if there is a difference without it.
+        if comparison.first_difference(found, self.reference) is None:
             return None
-        return comparison.first_difference(found, self.alone, self._jittered)
+        return comparison.first_difference(found, self.reference, self._jittered)
 
-    def _differing_logs(self, found: Observations, names: Collection[str]) -> dict[str, list[Moment]]:
-        if logged.differences(found.logs, self.alone.logs).keys().isdisjoint(names):
+    def _logs_that_differ_from_reference(self, found: Observations, names: Collection[str]) -> dict[str, list[Moment]]:
+        if logged.differences(found.logs, self.reference.logs).keys().isdisjoint(names):
             return {}
-        differing = logged.differences(found.logs, self.alone.logs, self._jittered.logs)
+        differing = logged.differences(found.logs, self.reference.logs, self._jittered.logs)
         return {name: moments for name, moments in differing.items() if name in names}

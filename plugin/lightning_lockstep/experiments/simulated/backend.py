@@ -58,7 +58,7 @@ def _register() -> tuple[torch.library.Library, ...]:
 
 
 def _copy_from(source: torch.Tensor, target: SimulatedTensor, non_blocking: bool = False) -> torch.Tensor:
-    """`torch.tensor(..., device=...)` comes here, past `__torch_dispatch__`."""
+    """`torch.tensor(..., device=...)` calls this, and bypasses `__torch_dispatch__`."""
     Devices.runtime.synchronize()
     target.host.copy_(source)
     return target

@@ -3,8 +3,16 @@
 import threading
 import weakref
 from collections import Counter
+from dataclasses import dataclass
 
 import torch
+
+
+@dataclass
+class _Entry:
+    reference: weakref.ref  # It is kept for its callback.
+    device_index: int
+    size_bytes: int = 0
 
 
 class Ledger:
@@ -13,20 +21,20 @@ class Ledger:
     def __init__(self) -> None:
         self.live: Counter[int] = Counter()
         self.peak: Counter[int] = Counter()
-        self._storages: dict[int, tuple[weakref.ref, int, int]] = {}
+        self._storages: dict[int, _Entry] = {}  # by the storage's id
         self._lock = threading.RLock()  # the garbage collector can release a storage while `add` holds the lock
 
     def add(self, storage: torch.UntypedStorage, index: int) -> None:
         """Count a storage until it is freed, or count it again after it was resized."""
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size_bytes = storage.nbytes()
         with self._lock:
-            watch, index, before = self._storages.get(key) or (
-                weakref.ref(storage, lambda _: self._release(key)),
-                index,
-                0,
-            )
-            self._storages[key] = (watch, index, size)
-            self.live[index] += size - before
+            if key not in self._storages:
+                self._storages[key] = _Entry(weakref.ref(storage, lambda _: self._release(key)), index)
+            entry = self._storages[key]
+            index = entry.device_index
+            self.live[index] += size_bytes - entry.size_bytes
+            entry.size_bytes = size_bytes
             self.peak[index] = max(self.peak[index], self.live[index])
 
     def reset_peaks(self) -> None:
@@ -35,8 +43,8 @@ class Ledger:
 
     def _release(self, key: int) -> None:
         with self._lock:
-            _, index, size = self._storages.pop(key)
-            self.live[index] -= size
+            entry = self._storages.pop(key)
+            self.live[entry.device_index] -= entry.size_bytes
 
 
 LEDGER = Ledger()

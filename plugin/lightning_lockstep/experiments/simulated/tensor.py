@@ -15,7 +15,7 @@ DEVICE_TYPE = "sim"
 _CPU = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.data
 
-# Under inference mode these arrive whole, and the device that they move to is not a keyword.
+# Under inference mode these arrive undecomposed, without a `device` keyword for `run` to read. So it decomposes them.
 _MOVES = {aten.to, aten.type_as}
 _CROSS_DEVICE = {aten.copy_, aten._foreach_copy_, aten.is_same_size, aten._has_compatible_shallow_copy_type}
 # As on CUDA, these take indices or lengths from the CPU.
@@ -152,9 +152,9 @@ def run(op: Any, args: tuple, kwargs: dict[str, Any], execute: Execute) -> Any:
 
 
 def _result_device(op: Any, tensors: list[torch.Tensor], asked: torch.device | None) -> torch.device:
-    lenient = op.overloadpacket in _CPU_INDICES
-    devices = {t.device for t in tensors if isinstance(t, SimulatedTensor) or (t.dim() and not lenient)}
-    if lenient:
+    takes_cpu_indices = op.overloadpacket in _CPU_INDICES
+    devices = {t.device for t in tensors if isinstance(t, SimulatedTensor) or (t.dim() and not takes_cpu_indices)}
+    if takes_cpu_indices:
         devices.add(tensors[0].device)
     if len(devices) > 1 and op.overloadpacket not in _CROSS_DEVICE:
         found = " and ".join(sorted(map(str, devices)))
