@@ -71,7 +71,7 @@ def run_job(config: DictConfig, hydra: Any, folder: Path, *, in_sweep: bool) -> 
 def _verify(job: Job) -> str:
     """Run `verify`, and return its verdict as a note. Jobs share one if their module, data and Trainer are alike."""
     arguments = {key: value for key, value in job.config["trainer"].items() if key in _VERIFIED_ARGUMENTS}
-    # Floats such as the learning rate do not change the verdict, so a sweep over them is verified once.
+    # Floats are left out, so that a sweep over the learning rate, say, is verified only once.
     model = {key: value for key, value in job.config["model"].items() if not isinstance(value, float)}
     if (key := repr((model, job.config["data"], arguments))) not in _verify_notes:
         data = build_data(job, job.config["batch_size"])
