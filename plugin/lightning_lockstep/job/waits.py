@@ -30,6 +30,7 @@ class Waits:
     @contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
         with self.explaining(wait.name):
+            self._activity.note_caller()
             self._activity.waits.append(wait)
             try:
                 yield

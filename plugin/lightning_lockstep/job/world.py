@@ -69,6 +69,7 @@ class World:
         self._cleanup = ExitStack()
         self._activity = Activity()
         self.device_calls = self._activity.device_calls
+        self.note_caller = self._activity.note_caller
         self._device_queue = DeviceQueue(device) if self.defers_collectives else None
         self._groups = Groups(backend, timeout, membership.store_address)
         self._watchdog = Watchdog(
@@ -80,6 +81,7 @@ class World:
             timeout_s=self.timeout_s,
             activity=self._activity,
             traffic=self._groups.traffic.progress,
+            device_failure=lambda: None if self._device_queue is None else self._device_queue.failure(rank),
             children=children,
         )
         self._delivery = Delivery(rank, self._watchdog, self._activity, lasts_for_job)
