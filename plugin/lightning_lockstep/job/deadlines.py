@@ -32,6 +32,12 @@ EXIT_CODE_S = 0.5
 FLUSH_S = 0.5
 KILL_S = 5.0
 
+# A device that is merely behind its host gets this long to finish its collectives. Their abort gets its own time.
+DEVICE_DRAIN_S = 1.5
+DEVICE_ABORT_S = 3.0
+# How long an error of NCCL's is held back. NCCL also fails when a peer has, and then that peer's own cause says more.
+NCCL_ERROR_S = 2.0
+
 # A fresh rank that has done its work waits `THREADS_S` for the user's threads. An alarm ends it after `FRESH_EXIT_S`,
 # whatever its exit handlers do. Its leader waits a little longer than that before it kills the rank.
 THREADS_S = 2.0

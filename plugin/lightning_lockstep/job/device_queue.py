@@ -8,11 +8,8 @@ from contextlib import suppress
 import torch
 
 from lightning_lockstep import devices
+from lightning_lockstep.job import deadlines
 from lightning_lockstep.job.causes import Cause
-
-_DRAIN_S = 1.5  # for a device that is merely behind its host
-_ABORT_S = 3.0
-_BETTER_CAUSE_S = 2.0  # NCCL also fails when a peer has, and then that peer's own cause says more
 
 
 class DeviceQueue:
@@ -43,7 +40,7 @@ class DeviceQueue:
             self._error_seen_at = None
             return None
         self._error_seen_at = self._error_seen_at or time.monotonic()
-        if time.monotonic() - self._error_seen_at < _BETTER_CAUSE_S:
+        if time.monotonic() - self._error_seen_at < deadlines.NCCL_ERROR_S:
             return None
         if error == "TIMEOUT":
             summary = (
@@ -69,7 +66,7 @@ class DeviceQueue:
 
     def comes_to_rest(self) -> bool:
         with suppress(RuntimeError):
-            return devices.Marker(self._device).is_reached(_DRAIN_S + _ABORT_S)
+            return devices.Marker(self._device).is_reached(deadlines.DEVICE_DRAIN_S + deadlines.DEVICE_ABORT_S)
         return False
 
     def close(self, destroy_groups: Callable[[], None]) -> None:
@@ -81,11 +78,11 @@ class DeviceQueue:
 
         finisher = threading.Thread(target=finish, name="lockstep-abort", daemon=True)
         finisher.start()
-        finisher.join(_DRAIN_S + _ABORT_S)
+        finisher.join(deadlines.DEVICE_DRAIN_S + deadlines.DEVICE_ABORT_S)
         self.is_stuck = finisher.is_alive()
 
     def _drain_and_abort(self) -> None:
-        self._is_drained(_DRAIN_S)
+        self._is_drained(deadlines.DEVICE_DRAIN_S)
         self._is_aborting = True  # first, so that an input that is noted from here on counts as spoiled
         if not self._is_drained(0):
             self._is_spoiled = True
