@@ -4,6 +4,7 @@ import pytest
 
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.board import Board
+from lightning_lockstep.comm.records import Part, object_field, object_in
 from lightning_lockstep.errors import LockstepError
 from tests.ranks import run_ranks
 from tests.worlds import open_world_from_env
@@ -34,3 +35,13 @@ def test_a_message_under_another_key_is_not_unpickled(tmp_path):
 
     run_ranks(work)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_object_in_a_record_under_another_key_is_not_unpickled(tmp_path):
+    field, numbers = object_field("order", Marker(tmp_path / "by a sum"), 0, b"the sender's")
+    part = Part(field, None, numbers.astype(float), 1)
+    with pytest.raises(LockstepError, match="not signed"):
+        object_in(part, b"the job's")
+    assert not list(tmp_path.iterdir())
+    object_in(part, b"the sender's")
+    assert (tmp_path / "by a sum").exists()

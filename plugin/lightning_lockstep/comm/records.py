@@ -15,6 +15,7 @@ from lightning_lockstep.comm import device_numbers, objects
 from lightning_lockstep.comm.agreement import Agreement
 from lightning_lockstep.comm.all_reduce import AllReduce
 from lightning_lockstep.comm.phases import Phase
+from lightning_lockstep.job import signatures
 
 Header = TypeVar("Header", bound=tuple[float, ...])
 
@@ -82,15 +83,16 @@ def checksums_differ(parts: Parts, name: Hashable) -> bool:
     return total * total != squares * ranks
 
 
-def object_field(name: Hashable, value: Any, least_size: int) -> tuple[Field, np.ndarray]:
+def object_field(name: Hashable, value: Any, least_size: int, signing_key: bytes) -> tuple[Field, np.ndarray]:
     """A small object that one rank alone gives, as numbers. With their latest count, the field keeps its place."""
     packed = objects.pack(value)
-    size = max(least_size, 1 << (len(packed) // 2).bit_length())
-    return Field(name, size), np.frombuffer(packed.ljust(4 * size), np.uint32)
+    size = max(least_size, 1 << ((len(packed) + signatures.SIGNATURE_BYTES) // 2).bit_length())
+    padded = packed.ljust(4 * size - signatures.SIGNATURE_BYTES)  # A pickle knows where it ends.
+    return Field(name, size), np.frombuffer(signatures.sign(signing_key, padded), np.uint32)
 
 
-def object_in(part: Part) -> Any:
-    return objects.unpack(np.asarray(part.value).astype(np.uint32).tobytes())  # A pickle knows where it ends.
+def object_in(part: Part, signing_key: bytes) -> Any:
+    return objects.unpack(signatures.verified(signing_key, np.asarray(part.value).astype(np.uint32).tobytes()))
 
 
 class RecordChannel:

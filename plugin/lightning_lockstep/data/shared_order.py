@@ -66,7 +66,7 @@ class SharedOrder:
             return {Field(name, 1, per_rank=True): self._sizes(groups)} if groups else {}
         if self._reader.rule.rank or not groups:
             return {}
-        field, numbers = object_field(name, groups, least_size=self._field_size)
+        field, numbers = object_field(name, groups, self._field_size, self._reader.agreement.world.signing_key)
         self._field_size = len(numbers)
         return {field: numbers}
 
@@ -74,7 +74,8 @@ class SharedOrder:
         if name not in parts:
             return self._numbered([], None, True)
         if not self._is_own:
-            groups = object_in(parts[name][0]) if self._reader.rule.rank else self._under_way
+            signing_key = self._reader.agreement.world.signing_key
+            groups = object_in(parts[name][0], signing_key) if self._reader.rule.rank else self._under_way
             return self._numbered(groups, None, False)
         by_rank = {part.rank: int(part.value[0]) for part in parts[name]}
         return self._numbered(

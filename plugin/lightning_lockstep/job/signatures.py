@@ -8,7 +8,7 @@ import hmac
 
 from lightning_lockstep.errors import LockstepError
 
-_SIGNATURE_BYTES = 16
+SIGNATURE_BYTES = 16
 
 
 def sign(key: bytes, message: bytes) -> bytes:
@@ -17,7 +17,7 @@ def sign(key: bytes, message: bytes) -> bytes:
 
 def verified(key: bytes, signed: bytes) -> bytes:
     """The message that was given to `sign`."""
-    message, signature = signed[:-_SIGNATURE_BYTES], signed[-_SIGNATURE_BYTES:]
+    message, signature = signed[:-SIGNATURE_BYTES], signed[-SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _signature(key, message)):
         raise LockstepError(
             "A message between the ranks was not signed by any of them, so it was not read. It was damaged on its "
@@ -27,4 +27,4 @@ def verified(key: bytes, signed: bytes) -> bytes:
 
 
 def _signature(key: bytes, message: bytes) -> bytes:
-    return hmac.digest(key, message, "sha256")[:_SIGNATURE_BYTES]
+    return hmac.digest(key, message, "sha256")[:SIGNATURE_BYTES]
