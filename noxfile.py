@@ -20,7 +20,7 @@ from packaging.utils import canonicalize_name
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "tests", "wheel"]
+nox.options.sessions = ["lint", "docs", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
 OLDEST_LIGHTNING = "2.5.0"
@@ -131,6 +131,13 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", env={"PYTHONPATH": "plugin"})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into `site/`. A broken link, or a docstring that does not fit its signature, is an error."""
+    session.install(*nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("mkdocs", "build", "--strict")
 
 
 @nox.session(python=False)
@@ -244,7 +251,7 @@ def slurm(session: nox.Session) -> None:
 
 @nox.session
 def libraries(session: nox.Session) -> None:
-    """A short job in each library of docs/libraries.md, on two ranks and in one process."""
+    """A short job in each library of docs/switching.md, on two ranks and in one process."""
     wanted = [TORCH, *PROJECT["project"]["dependencies"], *nox.project.dependency_groups(PROJECT, "libraries")]
     session.install("--no-compile", *wanted)
     # It requires torchvision, which it needs only for images. The group holds the rest of what it requires.

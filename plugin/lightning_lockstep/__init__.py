@@ -13,6 +13,8 @@ from lightning_lockstep.strategies.lockstep import LockstepStrategy
 from lightning_lockstep.strategies.parameter_server import ParameterServerStrategy
 from lightning_lockstep.verification.entry import verify
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DataParallelStrategy",
     "LockstepError",

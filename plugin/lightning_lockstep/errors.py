@@ -14,7 +14,7 @@ class RankFailedError(LockstepError):
 
 
 class PartedWaysError(LockstepError):
-    """The ranks wait in different collectives, so none of them can go on."""
+    """The ranks are in a deadlock: they wait in different collective calls, so none of them can go on."""
 
 
 class NonFiniteGradientError(LockstepError):

@@ -8,7 +8,12 @@ __all__ = ["LockstepStrategy"]
 
 
 class LockstepStrategy(FabricMixin, DDPStrategy):
-    __doc__ = FabricMixin.__doc__
+    """Runs a Fabric loop on N ranks. After `fabric.backward`, the gradients are those of one process.
+
+    `Fabric(strategy="lockstep")` is this class with its defaults. It takes the arguments of Fabric's `DDPStrategy`, and
+    those of the Trainer's `lightning_lockstep.LockstepStrategy` except `loss_weight`, `on_oom`, `rescue_dir`,
+    `gather_predictions` and `shard_optimizer=True`.
+    """
 
 
 LockstepStrategy.register_strategies(STRATEGY_REGISTRY)

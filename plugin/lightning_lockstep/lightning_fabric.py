@@ -11,7 +11,7 @@ __all__ = ["LockstepStrategy"]
 
 
 class LockstepStrategy(FabricMixin, DDPStrategy):
-    __doc__ = FabricMixin.__doc__
+    """`lightning_lockstep.fabric.LockstepStrategy` for the stand-alone package `lightning_fabric`."""
 
 
 LockstepStrategy.register_strategies(STRATEGY_REGISTRY)

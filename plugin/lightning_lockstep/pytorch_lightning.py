@@ -13,15 +13,15 @@ __all__ = ["DataParallelStrategy", "LockstepStrategy", "ParameterServerStrategy"
 
 
 class LockstepStrategy(LockstepMixin, DDPStrategy):
-    __doc__ = LockstepMixin.__doc__
+    """`lightning_lockstep.LockstepStrategy` for the stand-alone package `pytorch_lightning`."""
 
 
 class DataParallelStrategy(DataParallelMixin, ParallelStrategy):
-    __doc__ = DataParallelMixin.__doc__
+    """`lightning_lockstep.DataParallelStrategy` for the stand-alone package `pytorch_lightning`."""
 
 
 class ParameterServerStrategy(ParameterServerMixin, LockstepStrategy):
-    __doc__ = ParameterServerMixin.__doc__
+    """`lightning_lockstep.ParameterServerStrategy` for the stand-alone package `pytorch_lightning`."""
 
 
 DataParallelStrategy.register_strategies(StrategyRegistry)

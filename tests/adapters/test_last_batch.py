@@ -43,6 +43,19 @@ def ring(ids):
     return theirs
 
 
+def sent_by(sender):
+    """A message from one of two ranks to the other. Unlike in a ring, only one rank can find fault with it."""
+
+    def call(ids):
+        if rank() == sender:
+            dist.send(ids, 1 - sender)
+            return ids
+        dist.recv(theirs := torch.full_like(ids, -1), sender)
+        return theirs
+
+    return call
+
+
 def reduce_rows(ids):
     dist.all_reduce(total := ids.clone())
     return total
@@ -133,8 +146,18 @@ def test_a_first_call_on_the_last_batch_finds_a_rank_without_samples_standing_in
 
 
 @pytest.mark.parametrize("hook", ["training_step", "on_validation_batch_end"])
-@pytest.mark.parametrize("call", [gather, gather_into_tensor, ring, reduce_rows])
-def test_a_first_call_with_unequal_shapes_names_the_fix_which_works(call, hook):
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (gather, "(4,) on rank 0, (3,) on rank 1"),
+        (gather_into_tensor, "(4,) on rank 0, (3,) on rank 1"),
+        (reduce_rows, "(4,) on rank 0, (3,) on rank 1"),
+        (sent_by(0), "(3,) on rank 1, which was sent a longer one"),
+        (sent_by(1), "(4,) on rank 0, which was sent a shorter one"),
+    ],
+    ids=["gather", "gather_into_tensor", "reduce_rows", "longer_message", "shorter_message"],
+)
+def test_a_first_call_with_unequal_shapes_names_the_fix_which_works(call, shapes, hook):
     def work(**strategy):
         trainer(strategy).fit(model := calling(call, hook, last_only=True), loader(23, 4), loader(23, 4))
         return model.seen
@@ -142,7 +165,7 @@ def test_a_first_call_with_unequal_shapes_names_the_fix_which_works(call, hook):
     for outcome in try_ranks(work):
         assert outcome.exit_code == 1
         assert 'last_batch="pad"' in outcome.error
-        assert "(4,) on rank 0" in outcome.error or "(3,) on rank 1" in outcome.error
+        assert f"shapes that differ ({shapes})" in outcome.error
     assert all(len(seen) == 1 and -1 not in seen[0] for seen in run_ranks(lambda: work(last_batch="pad")))
 
 

@@ -220,10 +220,11 @@ def test_a_contrastive_loss_survives_ragged_batches_by_padding_and_says_so_once(
             results.append((weights(built), texts, built.count.update_count))
         return results
 
-    for first, *others in zip(*run_ranks(train, 3), strict=True):
+    for count, first, *others in zip(counts, *run_ranks(train, 3), strict=True):
         assert all(torch.equal(first[0], other[0]) for other in others)
         assert ["padded" in text for text in first[1]] == [True]
-        assert first[2] in (4, 8), "a step ran twice"
+        # Two epochs of training and validation make four passes over the data, in global batches of six.
+        assert first[2] == 4 * len(loader(count, 6)), "a step ran twice"
 
 
 def test_gathering_an_epoch_s_outputs_survives_unequal_lengths():

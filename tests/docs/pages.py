@@ -18,11 +18,17 @@ class Example:
     code: str
     output: str = ""
 
+    @property
+    def file_name(self):
+        """From a first line such as `# train.py`, or None."""
+        named = re.match(r"# (\w+\.(?:py|yaml))\n", self.code)
+        return named and named[1]
+
 
 def examples(page):
     found = []
     for language, code in _FENCED.findall(page.read_text(encoding="utf-8")):
-        if language == "text" and found and found[-1].language == "python" and not found[-1].output:
+        if language == "text" and found and not found[-1].output:
             found[-1].output = code
         else:
             found.append(Example(language, code))
@@ -30,9 +36,11 @@ def examples(page):
 
 
 def commands(example):
-    """Each command of a shell example, as a list of words."""
-    parts = re.split(r"\n|&&", example.code.replace("\\\n", " "))
-    return [words for part in parts if (words := shlex.split(part, comments=True))]
+    """Each command of a shell example as a list of words, with the exit code that a comment gives it, or 0."""
+    for line in re.split(r"\n|&&", example.code.replace("\\\n", " ")):
+        if words := shlex.split(line, comments=True):
+            stated = re.search(r"# exits with (\d+)", line)
+            yield words, int(stated[1]) if stated else 0
 
 
 def prose(page):

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import sys
 import sysconfig
 from functools import partial
 from pathlib import Path
@@ -22,10 +23,13 @@ from tests.ranks import try_ranks
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
-# A new interpreter spends seconds on imports, so a program runs on two forked ranks, as if under torchrun. These pages'
-# programs run otherwise: as `python example.py` with this exit code, or in one forked process that is no rank.
-SCRIPTS = {"README": 0, "troubleshooting": 1}
-ONE_PROCESS = {"architecture", "choosing", "data-parallel", "notebooks", "sweeps", "verify"}
+# The other pages' examples import the first program of this one.
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+# A new interpreter spends seconds on imports, so a program runs on two forked ranks, as if under torchrun. These run
+# otherwise: in a new interpreter with this exit code, or in one forked process that is no rank.
+SCRIPTS = {"digits.py": 0, "faulty.py": 1}
+ONE_PROCESS = {"language_model.py", "one_device.py", "check.py", "threads.py", "read_sweep.py"}
 
 # This page's examples read a sweep's results, so tests/experiments/test_command.py runs them after its own sweep.
 SWEEPS_PAGE = ROOT / "docs/sweeps.md"
@@ -68,61 +72,92 @@ def test_what_runs_the_other_commands_exists():
 
 @pytest.mark.interpreters
 @pytest.mark.timeout(360)
-@pytest.mark.parametrize("page", [page for page in PAGES if page != SWEEPS_PAGE], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", sorted(set(PAGES) - {SWEEPS_PAGE, TUTORIAL}), ids=lambda page: page.stem)
 def test_a_pages_examples_run(page, tmp_path):
+    save(examples(TUTORIAL)[0], tmp_path)
     run_examples(page, tmp_path)
 
 
+@pytest.mark.interpreters
+@pytest.mark.timeout(360)
+def test_the_tutorial_runs_and_its_fits_end_on_one_loss(tmp_path):
+    printed = run_examples(TUTORIAL, tmp_path)
+    one_device, *others = map(float, re.findall(r"Validation loss: ([\d.]+)", printed))
+    assert others == pytest.approx([one_device] * 3, abs=1.1e-4)  # The last printed digit may be rounded either way.
+    assert (tmp_path / "sweep/report.html").is_file()
+
+
 def run_examples(page, folder):
+    """Returns all that they printed."""
     assert not re.search("```|~~~", prose(page)), "a fence that is indented or left open hides an example"
-    for example in examples(page):
-        if example.language == "python":
-            run_program(page.stem, example, folder)
-        elif example.language == "bash":
-            for words in commands(example):
-                run_command(words, folder)
-        elif example.language == "yaml":
-            run_config(example, folder)
+    found = examples(page)
+    shell = [example for example in found if example.language == "bash"]
+    named_in_commands = {word for example in shell for words, _ in commands(example) for word in words}
+    printed = []
+    for example in found:
+        if example.language == "bash":
+            output = "".join(run_command(words, exit_code, folder) for words, exit_code in commands(example))
+        elif example.language == "python" and example.file_name not in named_in_commands:
+            output = run_program(save(example, folder))
         else:
-            pytest.fail(f"Nothing runs this block:\n{example.code}")
+            assert example.file_name, f"Nothing runs this block:\n{example.code}"
+            save(example, folder)
+            output = ""
+        assert_shows(output, example.output)
+        printed.append(output)
+    return "".join(printed)
 
 
-def run_program(page_name, example, folder):
-    named = re.match(r"# (\w+\.py)\n", example.code)
-    file = folder / (named[1] if named else "example.py")
+def save(example, folder):
+    file = folder / (example.file_name or "example.py")
     file.write_text(example.code, encoding="utf-8")
-    if page_name in SCRIPTS:
-        code, output = run_python(folder, file.name)
-        assert code == SCRIPTS[page_name], output
-        assert output.endswith(example.output)
-        return
-    is_rank = page_name not in ONE_PROCESS
+    return file
+
+
+def assert_shows(output, shown):
+    """Lightning's own lines stand between those that a page shows. Times and losses depend on the machine."""
+
+    def words(line):
+        return re.sub(r"\d+\.\d+", "NUMBER", line).split()
+
+    printed = map(words, output.splitlines())
+    assert all(words(line) in printed for line in shown.splitlines()), output
+
+
+def run_program(file):
+    if file.name in SCRIPTS:
+        code, output = run_python(file.parent, file.name)
+        assert code == SCRIPTS[file.name], output
+        return output.splitlines()[-1] if code else output  # A failure's cause must be the last line.
+    is_rank = file.name not in ONE_PROCESS
     outcomes = try_ranks(partial(execute, file, is_rank), size=2 if is_rank else 1)
     for outcome in outcomes:
         assert outcome.exit_code == 0, f"{outcome.output}\n{outcome.error}"
-    # Lightning's own lines, and its progress bar, stand between those that the page shows.
-    printed = iter(line.strip() for line in outcomes[0].output.splitlines())
-    assert all(line in printed for line in example.output.splitlines()), outcomes[0].output
+    return outcomes[0].output
 
 
 def execute(file, is_rank):
     os.chdir(file.parent)
+    sys.path.insert(0, str(file.parent))
     if not is_rank:
         for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK"):
             del os.environ[name]
     runpy.run_path(str(file), run_name="__main__")
 
 
-def run_command(words, folder):
+def run_command(words, exit_code, folder):
     if any(words[: len(start.split())] == start.split() for start in RUN_ELSEWHERE):
         check_arguments(words)
-        return
-    is_ours = words[0] in ("lockstep", "lockstep-report") or words[-1].endswith(".py")
+        return ""
+    is_ours = words[0] in ("lockstep", "lockstep-report") or any(word.endswith(".py") for word in words)
     assert is_ours, f"Nothing runs `{shlex.join(words)}`. Add it to RUN_ELSEWHERE."
     program = Path(sysconfig.get_path("scripts"), words[0])
     # Torchrun would otherwise go by the host's name. One thread each keeps the jobs quick on a busy machine.
     with running([program, *words[1:]], folder, env={"PET_LOCAL_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}) as process:
-        assert process.wait(240) == 0, (folder / "log.txt").read_text()
+        code = process.wait(240)
+    output = (folder / "log.txt").read_text()
+    assert code == exit_code, output
+    return output
 
 
 def check_arguments(words):
@@ -141,9 +176,11 @@ def check_arguments(words):
                             compose("config", [*fixed, f"{override.key_or_group}={value}"])
 
 
-def run_config(example, folder):
-    (folder / "app.yaml").write_text(example.code, encoding="utf-8")
-    with initialize_config_dir(str(folder), version_base="1.3"):
+def test_another_hydra_app_can_use_the_commands_config_groups(tmp_path):
+    assert "`pkg://lightning_lockstep.conf`" in prose(SWEEPS_PAGE)
+    config = "defaults: [{strategy: lockstep}, _self_]\nhydra: {searchpath: ['pkg://lightning_lockstep.conf']}"
+    (tmp_path / "app.yaml").write_text(config)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert isinstance(instantiate(compose("app").strategy), LockstepStrategy)
 
 

@@ -39,12 +39,14 @@ MODULES = [
     "lightning_lockstep.experiments.models.language",
     "lightning_lockstep.experiments.sweep",
 ]
+MAINTAINERS_PAGES = {"architecture", "benchmark", "edge-cases", "formats"}
 
 
 def shown_words(checkout):
     """The words that users see as code: in the manual, the notebooks' cells and the configs."""
-    pages = [checkout / "README.md", *(page for page in checkout.glob("docs/*.md") if page.stem != "architecture")]
-    code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)]
+    manual = [page for page in checkout.glob("docs/*.md") if page.stem not in MAINTAINERS_PAGES]
+    pages = [checkout / "README.md", *manual]
+    code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`|:::.*?\n\n", page.read_text(), re.DOTALL)]
     code += [file.read_text() for file in checkout.glob("conf/**/*.yaml")]
     for notebook in checkout.glob("notebooks/*.ipynb"):
         code += ["".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"] if "outputs" in cell]

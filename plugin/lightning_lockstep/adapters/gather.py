@@ -17,18 +17,19 @@ T = TypeVar("T")
 
 @torch.compiler.disable
 def gather(x: T, *, dataloader_idx: int | None = None) -> T:
-    """What `x` would be in one process. All ranks call this, and all get the same.
+    """Return what `x` would be in one process, by joining all ranks' rows. All ranks must call this.
 
-    During a batch, `x` is a tensor or a nest of tensors. Each comes back with all ranks' rows, in the batch's order,
-    and passes gradients to the ranks that they came from. A stand-in gives no rows.
-
-    Between batches, `x` is a list with an output for each batch or each sample, such a list concatenated, or a dict or
-    tuple of those. It comes back detached, with each sample once, in the data's order.
-
-    Outside a Trainer, on one device and under DataParallel, this returns `x`.
+    Outside a Trainer or Fabric, on one device and under DataParallel, this returns `x`. Under `ddp` it raises.
 
     Args:
-        dataloader_idx: the loader that the outputs are of, for when their number fits several.
+        x: During a batch, a tensor, or a dict, list or tuple of tensors. Each comes back with all ranks' rows in the
+            batch's order, and gradients flow back to the rank that each row came from. Between batches, a list with an
+            output for each batch or each sample, such a list concatenated, or a dict or tuple of those. That comes
+            back detached, with each sample once, in the order of the data.
+        dataloader_idx: The loader that the outputs came from, if there are several.
+
+    Returns:
+        The joined rows, which are the same on every rank.
     """
     trainer, gatherer = _running_trainer(), innermost_gatherer()
     if trainer is None and gatherer is None:

@@ -16,7 +16,7 @@ FORMAT = 3
 
 @dataclass(kw_only=True)
 class Result:
-    """A figure that was not measured is None. Lists by device are in the Trainer's order. See docs/sweeps.md."""
+    """A figure that was not measured is None. Lists by device are in the Trainer's order. See docs/formats.md."""
 
     format: int = FORMAT
     strategy: str

@@ -36,21 +36,7 @@ else:
 
 
 class DataParallelMixin(_Base):
-    """Runs each step once, on the root device, and splits the forward calls inside it over the devices.
-
-    Args:
-        output_device: The position, among the Trainer's devices, of one that runs no forward call and holds the batch,
-            outputs, loss, weights and optimizer state. Negative counts from the end. By default all devices compute,
-            and the first holds those too.
-        parallelize: The submodules whose calls are split, with `"self"` for the LightningModule's own `forward`. By
-            default that `forward` and every submodule with parameters. The outermost call wins, unless a trial on a few
-            samples shows that splitting it would change its result. Then its submodules are split.
-        batch_dim: The dimension that holds the samples, or a dict that gives it for named arguments, outputs or
-            modules. Torch's recurrent and attention layers need no entry when the step calls them itself.
-        unbatched: Arguments that go whole to every replica, and outputs that are taken from the first.
-        measure_busy: Fill `busy_seconds`, at the cost of two hooks on every node of the backward graph.
-        print_step_times: Print `step_times` as a table at the end of a fit.
-    """
+    """The code of `DataParallelStrategy`, which the classes for both of Lightning's namespaces share."""
 
     strategy_name = "lockstep_dp"
 
@@ -114,6 +100,7 @@ class DataParallelMixin(_Base):
         return self._busy.seconds()
 
     def reset_busy(self) -> None:
+        """Start `busy_seconds` again from zero."""
         self._busy.reset()
 
     @property
@@ -258,4 +245,24 @@ class DataParallelMixin(_Base):
 
 
 class DataParallelStrategy(DataParallelMixin, ParallelStrategy):
-    __doc__ = DataParallelMixin.__doc__
+    """Runs each step once, in one process and on the whole batch, and splits its forward calls over the devices.
+
+    `strategy="lockstep_dp"` is this class with its defaults, and `"lockstep_dp_output"` adds `output_device=-1`.
+
+    A name in `batch_dim` or `unbatched` is a parameter of `forward` (`"mask"`), a field of one (`"batch.mask"`) or an
+    output (`"output.1"`). It may begin with a module's name.
+
+    Args:
+        output_device: The position, among the Trainer's devices, of one that runs no forward call and holds the batch,
+            outputs, loss, weights and optimizer state. A negative number counts from the end. By default all devices
+            compute, and the first holds those too.
+        parallelize: The submodules whose calls are split, such as `["encoder", "heads.0"]`. `"self"` is the
+            LightningModule's own `forward`, and a `ModuleList` stands for its members. By default the outermost call
+            is split, unless a trial on a few samples shows that this changes its result. Then its submodules are.
+        batch_dim: The dimension that holds the samples, or a dict that gives it for named arguments, outputs or
+            modules, such as `{"decoder": 1}`. Torch's recurrent and attention layers need no entry when the step calls
+            them itself.
+        unbatched: The arguments that go whole to every replica, and the outputs that are taken from the first replica.
+        measure_busy: Fill `busy_seconds`, which slows each step a little.
+        print_step_times: Print `step_times` as a table at the end of a fit.
+    """

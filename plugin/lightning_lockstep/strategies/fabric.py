@@ -38,11 +38,7 @@ else:
 
 
 class FabricMixin(_Base):
-    """N ranks at batch size B compute what one process computes at batch size N times B.
-
-    It takes the arguments of Fabric's `DDPStrategy` and of `DistributedDataParallel`. Its own mean what they do for
-    the Trainer's `lightning_lockstep.LockstepStrategy`.
-    """
+    """The code of Fabric's `LockstepStrategy`, which the classes for both of Lightning's namespaces share."""
 
     def __init__(
         self,
@@ -111,7 +107,7 @@ class FabricMixin(_Base):
 
     @property
     def is_standing_in(self) -> bool:
-        """Whether this rank has no samples in the batch in hand, and runs another rank's only to keep step."""
+        """Whether this rank has no samples in the current batch, and runs the step on a copy of another rank's."""
         held = self._run.steps.held.current if self._run else []
         return bool(held) and not any(each.plan.count for each in held)
 
@@ -129,12 +125,12 @@ class FabricMixin(_Base):
         return (self._run.steps.times.read() if self._run else self._step_times).as_list()
 
     def gather_objects(self, value: T) -> list[T]:
-        """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
+        """Return a list of every rank's `value`. All ranks must call this. Tensors arrive on the CPU."""
         agreement = self._peers.agreement_for("gather_objects")
         return agreement.gather_objects("gather_objects", value) if agreement else [value]
 
     def close(self) -> None:
-        """All ranks call this to end the process group now, rather than at exit."""
+        """End the process group now, rather than at exit. All ranks must call this."""
         self._launcher.close()
 
     @classmethod

@@ -44,30 +44,7 @@ else:
 
 
 class LockstepMixin(_Base):
-    """N ranks at batch size B compute what one process computes at batch size N times B.
-
-    It takes the arguments of `DDPStrategy` and `DistributedDataParallel`, and these of its own.
-
-    Args:
-        start_method: "auto" runs a script again, and elsewhere sends the work to clean interpreters.
-        init_method: "env://", "tcp://host:port" or "file://path".
-        last_batch: "pad" gives all ranks batches of one size in every stage. "auto" pads only for collectives.
-        transport: "shared_memory" for CPU ranks, or "distributed" for torch.distributed's own collectives.
-        unused_parameters: what to do about trainable parameters that get no gradient on any rank.
-        split_batches: take the loader's batch as the global one, so that `devices` does not change the result.
-        shard_iterables: have rank 0 read a stream and deal out its batches.
-        gather_predictions: have `predict` return all ranks' predictions, in order.
-        on_nonfinite: what to do about a gradient that holds NaN or infinity.
-        on_drift: what to do about weights that differ by rank. "resync" takes rank 0's, with a warning.
-        shard_optimizer: have each rank update 1/N of the weights. "auto" does so where it makes no visible difference.
-        loss_weight: takes the batch, and returns the number of units that the loss is a mean of, such as tokens.
-        on_oom: "split" has a rank that runs out of memory run its batch again in parts.
-        rescue_dir: where the survivors of a lost rank save the last step, and where a fit looks first.
-        balance_by: the samples' lengths, as a function of the data set or the name of its attribute or column. Each
-            global batch is then divided among the ranks by work, and not by count.
-        batch_cost: a rank's work is its "padded" batch, or the "sum" of its lengths, as for graphs.
-        print_step_times: print `step_times` as a table at the end of a fit.
-    """
+    """The code of `LockstepStrategy`, which the classes for both of Lightning's namespaces share."""
 
     strategy_name = "lockstep"
 
@@ -149,31 +126,34 @@ class LockstepMixin(_Base):
 
     @property
     def unused_parameter_names(self) -> list[str]:
-        """The trainable parameters that, in some step of the latest fit, no rank had a gradient for."""
+        """The trainable parameters that got no gradient on any rank in some step of the latest fit."""
         return list(self._unused_names)
 
     @property
     def step_times(self) -> list[dict[str, float]]:
-        """After a fit, a dict for each rank of the mean seconds that a training step spent in each of its parts."""
+        """After a fit, a dict for each rank with the mean seconds that a training step spent in each of its parts.
+
+        The keys are `data`, `forward`, `backward`, `update`, `exchange`, `waiting` and `other`.
+        """
         return self._step_times.as_list()
 
     @property
     def waited_s(self) -> float:
-        """The time that this rank has spent waiting for the others."""
+        """The seconds that this rank has spent waiting for the others."""
         return self._peers.waited_s
 
     @property
     def is_standing_in(self) -> bool:
-        """Whether this rank has no samples in the batch in hand, and runs another rank's only to keep step."""
+        """Whether this rank has no samples in the current batch, and runs the step on a copy of another rank's."""
         return self._run is not None and self._run.engine.is_standing_in
 
     def gather_objects(self, value: T) -> list[T]:
-        """All ranks call this, and all get every rank's value. Sizes may differ, and tensors arrive on the CPU."""
+        """Return a list of every rank's `value`. All ranks must call this. Tensors arrive on the CPU."""
         agreement = self._peers.agreement_for("gather_objects")
         return agreement.gather_objects("gather_objects", value) if agreement else [value]
 
     def close(self) -> None:
-        """All ranks call this to end the process group now, rather than at exit."""
+        """End the process group now, rather than at exit. All ranks must call this."""
         self._launcher.close()
 
     @classmethod
@@ -348,4 +328,43 @@ class LockstepMixin(_Base):
 
 
 class LockstepStrategy(LockstepMixin, DDPStrategy):
-    __doc__ = LockstepMixin.__doc__
+    """Runs a process for each device. N ranks at batch size B compute what one process does at batch size N times B.
+
+    `strategy="lockstep"` is this class with its defaults. It takes the arguments of Lightning's `DDPStrategy`, most of
+    those of torch's `DistributedDataParallel`, and the ones below.
+
+    Args:
+        timeout: How long the ranks wait for a rank that is still working.
+        start_method: How the other ranks are started if no launcher has done so. `"auto"` is `"popen"` in a script,
+            which runs the script again. In a notebook, a test or a sweep it is `"spawn"`, which sends the work to new
+            interpreters.
+        init_method: Where the ranks meet: `"env://"`, `"tcp://host:port"` or `"file:///shared/path"`.
+        last_batch: `"pad"` repeats samples so that all ranks get batches of one size. `"auto"` does so only if your
+            own collective calls are seen to need it.
+        transport: `"shared_memory"` sums gradients in memory that the CPU ranks of one machine share, and
+            `"distributed"` uses torch's collectives. `"auto"` takes shared memory where it can.
+        unused_parameters: What to do about trainable parameters that get no gradient on any rank. `"report"` names
+            them once.
+        split_batches: Treat the loader's batch size as that of all ranks together, so that the result does not depend
+            on the number of devices.
+        shard_iterables: Have rank 0 read an `IterableDataset` and hand out its batches. Leave it off for a stream that
+            shards itself.
+        gather_predictions: Have `predict` return all ranks' predictions, in the order of the data. With `False`, each
+            rank gets only its own.
+        on_nonfinite: What to do when a gradient holds NaN or infinity. `"skip"` leaves out that update. Under
+            `precision="16-mixed"` the loss scaler decides instead.
+        on_drift: What to do when the ranks' weights differ. `"warn"` leaves them apart, and `"resync"` gives all ranks
+            the weights and optimizer state of rank 0.
+        shard_optimizer: Have each rank update 1/N of the weights and hold 1/N of the optimizer's state. `"auto"` does
+            so among the CPU ranks of one machine. `True` also does so on GPUs and networks, and raises where it cannot.
+        loss_weight: A function that takes the batch and returns the number of units, such as tokens, that the loss is
+            a mean over. It is needed only for a loss whose divisor Lockstep cannot see.
+        on_oom: With `"split"`, a rank that runs out of memory runs its batch again in smaller parts.
+        rescue_dir: A folder or URL that all ranks share. When a rank is lost, a survivor saves the last finished step
+            there, and the next fit resumes from it.
+        balance_by: The samples' lengths, by which each global batch is divided so that the ranks have equal work. Give
+            a function that takes the data set and returns them, or the name of its attribute or column that has them.
+        batch_cost: How `balance_by` estimates a rank's work. `"padded"` is its number of samples times its longest
+            one. `"sum"` is the sum of its lengths, which suits graphs and packed sequences.
+        print_step_times: Print `step_times` as a table at the end of a fit.
+    """

@@ -20,13 +20,7 @@ from lightning_lockstep.strategies.lockstep import LockstepMixin, LockstepStrate
 
 
 class ParameterServerMixin(LockstepMixin):
-    """The submodules named in `remote` live on a server, which runs and updates them for all trainers.
-
-    The Trainer's `devices` are the trainers. The other arguments are those of `LockstepStrategy`.
-
-    Args:
-        remote: names as in `model.named_modules()`, such as `["embedding", "decoder"]`.
-    """
+    """The code of `ParameterServerStrategy`, which the classes for both of Lightning's namespaces share."""
 
     strategy_name = "parameter_server"
 
@@ -137,4 +131,13 @@ class ParameterServerMixin(LockstepMixin):
 
 
 class ParameterServerStrategy(ParameterServerMixin, LockstepStrategy):
-    __doc__ = ParameterServerMixin.__doc__
+    """Keeps the named submodules in one server process, which runs and updates them for all trainers.
+
+    The Trainer's `devices` are the trainers. The server and the trainers run the code of any caller that can reach
+    them, so use this only where you trust the network and the machine's other users.
+
+    Args:
+        remote: The submodules' names as in `model.named_modules()`, such as `["embedding", "decoder"]`.
+        **options: The arguments of `LockstepStrategy`, except `shard_optimizer=True`, `on_oom="split"` and
+            `rescue_dir`.
+    """

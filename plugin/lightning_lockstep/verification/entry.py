@@ -41,21 +41,24 @@ def verify(
     steps: int = 3,
     **trainer_arguments: Any,
 ) -> Verdict:
-    """Train copies of `module` on N ranks and in one process at the joint batch, and say whether and why they differ.
+    """Train copies of `module` on N ranks and in one process on the same samples, and say whether and why they differ.
 
-    It compares the updates, a short validation pass and the logged values. If the real run would have a ragged last
-    batch, the last batch that is tried of each pass is cut to be like it.
+    It compares each update, the weights and buffers, a short validation pass and the logged values. If the real run's
+    last batch would not divide evenly among the ranks, the last batch that is tried is cut to be like it.
 
     The copies train in other processes, so the module, the data and this process stay as they are. Dropout is off.
 
     Args:
-        module: A LightningModule of either namespace.
-        train_dataloaders: As for `Trainer.fit`. Without it and `datamodule`, the module's own are used.
+        module: A LightningModule, of `lightning` or of `pytorch_lightning`.
+        train_dataloaders: As for `Trainer.fit`. Without this and `datamodule`, the module's own are used.
         val_dataloaders: As for `Trainer.fit`. At most three batches of each are run.
         datamodule: As for `Trainer.fit`.
-        steps: The number of updates, or under manual optimization of batches.
-        trainer_arguments: Those of the real run. `devices` is 2 by default, and `strategy` is "lockstep" or a
-            LockstepStrategy.
+        steps: The number of updates to compare, or the number of batches under manual optimization.
+        **trainer_arguments: The Trainer's arguments in your real run. `devices` is 2 by default, `strategy` is
+            `"lockstep"` or a `LockstepStrategy`, and `limit_val_batches=0` leaves validation out.
+
+    Returns:
+        A verdict that is true if the two agree. Print it to see each cause of a difference, with its fix.
     """
     _check(module, steps, trainer_arguments)
     strategy = _strategy(module, trainer_arguments.pop("strategy", "lockstep"))

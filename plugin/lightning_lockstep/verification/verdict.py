@@ -25,13 +25,13 @@ PADDED = (
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether N ranks computed what one process did. It is true if `ok`.
+    """The result of `verify`. It is true if `ok` is, and printing it shows each cause with its fix.
 
     Attributes:
-        ok: They were compared, and agree to rounding, also in what they logged.
+        ok: Whether the ranks and one process were compared and agree to rounding, also in what they logged.
         max_difference: The largest gap in a weight or buffer after the steps, or NaN if there was none to measure.
-        causes: Why they differ, by the names in the printed result.
-        unexplained: They differ in a way that `causes` does not account for.
+        causes: Why they differ: `summed_loss`, `batch_norm`, `other_weights`, `couples_samples` or `random`.
+        unexplained: Whether they also differ in a way that `causes` does not account for.
     """
 
     ok: bool

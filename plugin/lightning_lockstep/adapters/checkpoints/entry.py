@@ -1,4 +1,4 @@
-"""The checkpoint's `lockstep` entry. docs/checkpoints.md lists the fields, whose names stored checkpoints fix."""
+"""The checkpoint's `lockstep` entry. docs/formats.md lists the fields, whose names stored checkpoints fix."""
 
 from typing import Any, TypedDict
 
