@@ -29,7 +29,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 # A new interpreter spends seconds on imports, so a program runs on two forked ranks, as if under torchrun. These run
 # otherwise: in a new interpreter with this exit code, or in one forked process that is no rank.
 SCRIPTS = {"digits.py": 0, "faulty.py": 1}
-ONE_PROCESS = {"language_model.py", "one_device.py", "check.py", "threads.py", "read_sweep.py"}
+ONE_PROCESS = {"language_model.py", "one_device.py", "check.py", "threads.py", "memory.py", "read_sweep.py"}
 
 # This page's examples read a sweep's results, so tests/experiments/test_command.py runs them after its own sweep.
 SWEEPS_PAGE = ROOT / "docs/sweeps.md"
