@@ -46,7 +46,8 @@ def verify(
     It compares each update, the weights and buffers, a short validation pass and the logged values. If the real run's
     last batch would not divide evenly among the ranks, the last batch that is tried is cut to be like it.
 
-    The copies train in other processes, so the module, the data and this process stay as they are. Dropout is off.
+    The copies train in other processes, so the module, the data and this process stay as they are. Dropout and
+    TF32 are off.
 
     Args:
         module: A LightningModule, of `lightning` or of `pytorch_lightning`.

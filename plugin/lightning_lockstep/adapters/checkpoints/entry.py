@@ -4,16 +4,21 @@ from typing import Any, TypedDict
 
 import torch
 
+from lightning_lockstep.adapters.checkpoints.cut import BeforeCut
+from lightning_lockstep.adapters.checkpoints.reloads import Load
 from lightning_lockstep.adapters.checkpoints.settings import SavedSettings
 from lightning_lockstep.adapters.checkpoints.unapplied import SavedWindow
 from lightning_lockstep.data.random_streams import OwnStream
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.data.readers import LoaderState
 from lightning_lockstep.data.stateful_source import Place
+from lightning_lockstep.data.structures import leaves
 from lightning_lockstep.metrics.metric_states import MetricState
 
 KEY = "lockstep"
 FORMAT = 3
+
+_PLAIN = (bool, int, float, str, bytes)
 
 Bookmarks = list[LoaderState | None]  # one for each training loader, or None for one that has ended
 
@@ -53,7 +58,10 @@ class Entry(TypedDict):
     is_cut_short: bool
     should_stop: bool
     loaders: list[dict[str, Any]]
-    loaded_in_epoch: int | None
+    loads: dict[str, Load]
+    before_cut: BeforeCut | None
+    stopped_by: list[str]
+    extremes: dict[str, dict[str, torch.Tensor]]
     ranks: list[RankEntry]
     window: SavedWindow | None
     callback_metrics: dict[str, torch.Tensor]
@@ -73,4 +81,8 @@ def storable(value: Any) -> Any:
         return {key: storable(item) for key, item in value.items() if type(key) in (str, int)}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(storable, value))
-    return value if type(value) in (bool, int, float, str) else None
+    return value if type(value) in _PLAIN else None
+
+
+def is_storable(value: Any) -> bool:
+    return all(leaf is None or type(leaf) in _PLAIN or isinstance(leaf, torch.Tensor) for leaf in leaves(value))
