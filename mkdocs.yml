@@ -49,7 +49,6 @@ plugins:
           options:
             allow_inspection: false # The source is read and never imported, so the build needs no torch.
             heading_level: 3
-            inherited_members: true
             members: false
             merge_init_into_class: true
             separate_signature: true
