@@ -16,10 +16,11 @@ from tests.docs.pages import ROOT, prose
 
 PUBLIC_MODULES = ["", ".fabric", ".lightning_fabric", ".pytorch_lightning", ".experiments.data", ".experiments.models"]
 
-# Each name in the reference, with the members that are shown for it.
+# Each name in the reference, with the members that are shown for it. A strategy inherits them all from its mixin.
+_ENTRY = re.compile(r"^::: (\S+)(?:\s+options:\s+inherited_members: (.+))?", re.M)
 REFERENCE = {
     resolve_name(name): set(re.findall(r"\w+", members))
-    for name, members in re.findall(r"^::: (\S+)(?:\s+options:\s+members: (.+))?", prose(ROOT / "docs/api.md"), re.M)
+    for name, members in _ENTRY.findall(prose(ROOT / "docs/api.md"))
 }
 
 
