@@ -1,6 +1,7 @@
 """Whoever asks for a checkpoint and whenever, a resume does all that comes after its point, and nothing before it."""
 
 import logging
+import random
 import signal
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader, Dataset
 
+from tests.adapters.test_resume import Augmented
 from tests.chaos.resume import WAYS, sweep
 from tests.chaos.resumed_fits import RECIPES
 from tests.moments import saving_at
@@ -112,6 +114,20 @@ def test_weights_that_the_user_s_hooks_have_swapped_for_a_validation_are_not_sav
         return weights(model)
 
     assert_all_equal(run_ranks(work), plain(Toy(), [*loader(11, 4)] * 2))
+
+
+def test_a_checkpoint_from_a_batch_s_start_has_the_random_state_from_before_it_was_loaded(tmp_path):
+    def train(seed, path=None, callbacks=None):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        trainer(max_epochs=2, callbacks=callbacks).fit(model := Toy(), DataLoader(Augmented(), 2, True), ckpt_path=path)
+        return model.seen
+
+    def work():
+        path = tmp_path / "saved.ckpt"
+        return [train(0, callbacks=saving_at("on_train_batch_start", n, path))[n:] == train(1, path) for n in (0, 1, 3)]
+
+    assert run_ranks(work) == [[True] * 3] * 2
 
 
 def test_what_a_hook_has_set_on_the_data_set_and_the_trainer_comes_back(tmp_path):

@@ -48,6 +48,9 @@ class _Generators:
     numpy_bits: np.random.BitGenerator
     numpy: dict[str, Any] | None
 
+    def with_numpy_state(self) -> "_Generators":
+        return replace(self, numpy=self.numpy or {**self.numpy_bits.state, "has_gauss": 0, "gauss": 0.0})
+
     def first_words(self) -> list[int | None]:
         """They hold the tags. NumPy has none if the user has installed another kind of bit generator."""
         assert self.numpy is not None
@@ -96,7 +99,8 @@ class RandomStreams:
     """
 
     _aside: _Generators  # the stream that is not in use
-    _before_step: _Generators
+    _before_step: _Generators  # the common stream as it last made way for the own one
+    _own_before_step: _Generators  # the own stream at that moment
 
     def __init__(self, agreement: Agreement) -> None:
         self.is_split = False
@@ -142,6 +146,7 @@ class RandomStreams:
             if present.first_words() != self._tags:
                 present = self._seed_own(present)
             self._before_step = present
+            self._own_before_step = self._aside
         self._swap(present)
 
     def checksum(self) -> int:
@@ -187,10 +192,19 @@ class RandomStreams:
         present = self._read()
         if not self.is_split:
             return FrozenStreams(present, None, None, self._device.type)
-        numpy = self._aside.numpy or {**self._aside.numpy_bits.state, "has_gauss": 0, "gauss": 0.0}
-        other = replace(self._aside, numpy=numpy)
+        other = self._aside.with_numpy_state()
         common, own = (other, present) if self.is_own else (present, other)
         return FrozenStreams(common, own, self._tags, self._device.type)
+
+    def freeze_before_loading(self) -> FrozenStreams:
+        """For the hooks that follow the loading of a batch: the streams as that began, which costs a step nothing.
+
+        The rank's own NumPy generator is swapped without a copy, so it stays as it is now. So do all on a single rank.
+        """
+        if not self.is_split:
+            return self.freeze()
+        own = self._own_before_step.with_numpy_state()
+        return FrozenStreams(self._before_step, own, self._tags, self._device.type)
 
     def restore(self, common: RandomState, own: OwnStream | None, tags: Tags | None) -> None:
         """Call this between steps. Without `own`, this rank gets a new stream. All ranks must pass the same `tags`."""

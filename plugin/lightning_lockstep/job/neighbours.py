@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_lockstep.job import environment
+
 # Up to this size nearly all ranks are neighbours, and gloo's ring is short.
 MOST_IN_SMALL_GROUP = 8
 _LAZY = "TORCH_GLOO_LAZY_INIT"
@@ -34,14 +36,8 @@ def interface_count() -> int:
 @contextmanager
 def unconnected() -> Iterator[None]:
     """Gloo groups that are made in here connect two ranks only when one first sends to the other."""
-    before = os.environ.get(_LAZY)
-    os.environ[_LAZY] = "1"
-    try:
+    with environment.variables({_LAZY: "1"}):
         yield
-    finally:
-        del os.environ[_LAZY]
-        if before is not None:
-            os.environ[_LAZY] = before
 
 
 def connect(group: dist.ProcessGroup) -> None:

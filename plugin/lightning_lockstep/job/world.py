@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import devices
-from lightning_lockstep.job import backstop, causes, deadlines, interfaces, processes, stacks, workers
+from lightning_lockstep.job import backstop, causes, deadlines, environment, interfaces, processes, stacks, workers
 from lightning_lockstep.job.activity import Activity, Wait
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.delivery import Delivery
@@ -219,9 +219,8 @@ class World:
         backstop.allow(deadlines.ORPHAN_S)
         self._watchdog.start(after_failure=self._escalate)
         self._delivery.interrupts.install()
-        for name, value in interfaces.backend_settings(one_machine, membership.own_address).items():
-            os.environ[name] = value
-            self._cleanup.callback(os.environ.pop, name, None)
+        settings = interfaces.backend_settings(one_machine, membership.own_address)
+        self._cleanup.enter_context(environment.variables(settings))
         try:
             if membership.store is not None:
                 with self._connecting("init_process_group"):

@@ -113,6 +113,7 @@ class _Plan:
             for piece in self._pieces:
                 piece.weights = span(self.parameters[piece.parameter].detach(), piece.start, piece.stop)
             self.piece_states = defaultdict(dict, {p.weights: p.state for pieces in self.chunks for p in pieces})
+            self.words = {id(p): words(p).numpy() for p in self.parameters if p.is_cpu}
             self.addresses = _addresses(optimizer)
 
 

@@ -16,7 +16,7 @@ import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
 
 from lightning_lockstep.errors import ConfigurationError, RankFailedError
-from lightning_lockstep.job import deadlines, interfaces
+from lightning_lockstep.job import deadlines, environment, interfaces
 from lightning_lockstep.parameter_server import bulk
 
 _JOIN_S = 60
@@ -159,12 +159,5 @@ def _listening_on(rpc_group: RpcGroup) -> Iterator[None]:
     interface = None if rpc_group.one_machine else chosen_interface() or interfaces.towards(rpc_group.address)
     interface = interface or interfaces.loopback()
     interfaces.address_of(interface)  # This raises if it has none, where TensorPipe would fall back on loopback.
-    before = os.environ.get(_INTERFACE)
-    os.environ[_INTERFACE] = interface
-    try:
+    with environment.variables({_INTERFACE: interface}):
         yield
-    finally:
-        if before is None:
-            del os.environ[_INTERFACE]
-        else:
-            os.environ[_INTERFACE] = before

@@ -104,7 +104,6 @@ class Marks:
 
         self.saves_when_stopped = False
         self.keeps_everything = False
-        self._keeps_generators = False
         self._context = context
         self._fit = context.trainer.fit_loop
         self._tensors = copies.StepTensors(context)
@@ -119,7 +118,6 @@ class Marks:
         self.saves_when_stopped = may_requeue or context.options.rescue_dir is not None or _saves_on_exception(context)
         has_hooks_in_step = any(users_hooks(context, name) for name in _HOOKS_IN_STEP)
         self.keeps_everything = self.saves_when_stopped or has_hooks_in_step or _step_saves(context.module)
-        self._keeps_generators = bool(users_hooks(context, "on_train_batch_start"))
 
     def begin_epoch(self) -> None:
         self.window = None
@@ -136,11 +134,11 @@ class Marks:
         self._go_on_training()
         engine, window = self._context.engine, self.window
         if window is not None and window.weights_version == engine.weights_version and self.gradients.exist():
-            self.batch = self.take(generators=self._keeps_generators or self.keeps_everything, totals=False)
+            self.batch = self.take(generators=False, totals=False)
             return
         self.window = None  # Its copies are about to be overwritten.
         everything = self.keeps_everything
-        mark = self.take(generators=self._keeps_generators or everything, totals=everything, searches=window is None)
+        mark = self.take(generators=everything, totals=everything, searches=window is None)
         mark.gradients = self.gradients.restored
         if everything:
             if self._context.options.rescue_dir is not None and (window is None or window.tensors):
@@ -246,6 +244,15 @@ class Marks:
             self._context.engine.random.freeze(), next(filter(None, earlier), None), take_loaders(self._fit)
         )
 
+    def before_start_hooks(self) -> Mark:
+        """For a checkpoint from a batch that has been fetched, or is being, and whose step has not begun."""
+        assert self.batch is not None
+        batches = self._fit.epoch_loop.batch_progress.current
+        if self.batch.generators is not None or batches.ready == batches.processed:
+            return self.batch
+        streams = self._context.engine.random.freeze_before_loading()
+        return replace(self.batch, generators=self.take_generators()._replace(streams=streams))
+
     def take_totals(self, searches: bool = True) -> Totals:
         return Totals(
             logged=take_totals(self._fit.epoch_loop._results),
@@ -260,7 +267,8 @@ def _saves_on_exception(context: Context) -> bool:
     """Whether anything has an `on_exception` that may save a checkpoint."""
     trainer, lightning = context.trainer, context.lightning
     for owner in (*trainer.callbacks, trainer.datamodule):
-        if owner is None or isinstance(owner, lightning.callbacks.ProgressBar):
+        is_ours = type(owner).__module__.startswith("lightning_lockstep.")
+        if owner is None or is_ours or isinstance(owner, lightning.callbacks.ProgressBar):
             continue
         is_model_checkpoints = (
             getattr(type(owner), "on_exception", None) is lightning.callbacks.ModelCheckpoint.on_exception

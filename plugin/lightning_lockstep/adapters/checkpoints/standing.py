@@ -56,7 +56,7 @@ def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is
         mark = validation if is_stopping else replace(validation, weights=None)
         return Choice(Point.VALIDATION, mark)
     if point is Point.BATCH and marks.batch is not None:
-        return Choice(point, marks.batch)
+        return Choice(point, marks.before_start_hooks())
     return Choice(point, marks.take(), to_come)
 
 
