@@ -1,9 +1,12 @@
 """Loaders with a state of their own, each a small likeness of a library's, go on as if the run were unbroken."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from lightning_lockstep.adapters.checkpoints.migrations import read_entry
 from lightning_lockstep.data.stateful_source import StatefulSource
 from tests.adapters.test_resume import SavesEverywhere
 from tests.ranks import run_ranks
@@ -121,6 +124,13 @@ def test_a_resumed_pass_that_is_cut_short_is_reported(tmp_path):
         return seen(RewindsAtItsEnd(4), saver.paths[1], limit_train_batches=3)[1]
 
     assert ["ended before its last batch" in text for text in run_ranks(work, 1)[0]] == [True]
+
+
+def test_a_loader_s_state_in_format_1_becomes_a_place():
+    checkpoint = torch.load(Path(__file__).parents[1] / "released" / "e7205ea" / "on_train_batch_end.ckpt")
+    checkpoint["lockstep"]["ranks"][0]["bookmarks"][0]["loader"] = {"at": 2}
+    (bookmark,) = read_entry(checkpoint, Toy())["ranks"][0]["bookmarks"]
+    assert (bookmark["loader"], bookmark["samples"]) == ({"state": {"at": 2}, "batches": 2, "reads": [0]}, [8])
 
 
 @pytest.mark.parametrize("persistent", [False, True])

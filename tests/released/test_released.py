@@ -8,6 +8,8 @@ from pkgutil import resolve_name
 import pytest
 
 from lightning_lockstep.experiments.result import Result
+from tests.ranks import run_ranks
+from tests.released import points
 from tests.released.record import BySamples, ByWeight, WithoutDropout, describe, fit, settings
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
@@ -47,6 +49,14 @@ def test_a_checkpoint_from_mid_window_finishes_its_epoch_as_in_the_release(relea
     # The second release logged a loss by its weight even if that was not its divisor, which the changelog lists.
     if (release.name, kind) != ("ae0dc63", ByWeight):
         assert ending["loss"] == pytest.approx(expected["loss"])
+
+
+def test_a_checkpoint_from_each_kind_of_place_ends_as_an_unbroken_run(release):
+    def work():
+        return points.fit(), [points.fit(ckpt_path=release / f"{hook}.ckpt") for hook in points.PLACES]
+
+    unbroken, resumed = run_ranks(work)[0]
+    assert resumed == [pytest.approx(unbroken, abs=1e-12)] * len(points.PLACES)
 
 
 def test_a_seeded_run_without_dropout_is_the_release_s(release):

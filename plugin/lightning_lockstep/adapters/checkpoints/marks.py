@@ -265,21 +265,20 @@ class Marks:
 
 def _saves_on_exception(context: Context) -> bool:
     """Whether anything has an `on_exception` that may save a checkpoint."""
-    trainer, lightning = context.trainer, context.lightning
-    for owner in (*trainer.callbacks, trainer.datamodule):
-        is_ours = type(owner).__module__.startswith("lightning_lockstep.")
-        if owner is None or is_ours or isinstance(owner, lightning.callbacks.ProgressBar):
-            continue
-        is_model_checkpoints = (
-            getattr(type(owner), "on_exception", None) is lightning.callbacks.ModelCheckpoint.on_exception
-        )
-        if (
-            getattr(owner, "save_on_exception", False)
-            if is_model_checkpoints
-            else lightning.is_overridden("on_exception", owner)
-        ):
-            return True
-    return False
+    trainer, callbacks = context.trainer, context.lightning.callbacks
+
+    def may_save(owner: Any) -> bool:
+        if isinstance(owner, callbacks.ProgressBar) or type(owner).__module__.startswith("lightning_lockstep."):
+            return False
+        if isinstance(owner, callbacks.ModelCheckpoint) and not _overrides(owner, callbacks.ModelCheckpoint):
+            return getattr(owner, "save_on_exception", False)  # Lightning 2.5.0 lacks it.
+        return bool(context.lightning.is_overridden("on_exception", owner))
+
+    return any(map(may_save, (*trainer.callbacks, trainer.datamodule)))
+
+
+def _overrides(callback: Any, base: Any) -> bool:
+    return type(callback).on_exception is not base.on_exception
 
 
 def _step_saves(module: Any) -> bool:

@@ -63,7 +63,9 @@ class Resuming:
         self.goal = goal = find_goal(saved, trainer)
         for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
             tracker.ready = tracker.started = tracker.processed = tracker.completed = goal.epoch
-        for tracker in (epoch_loop.batch_progress.total, epoch_loop.batch_progress.current):
+        batches = epoch_loop.batch_progress
+        batches.is_last_batch &= batches.current.ready == batches.current.processed
+        for tracker in (batches.total, batches.current):
             tracker.ready = tracker.started = tracker.completed = tracker.processed
         epoch_loop.automatic_optimization.optim_progress.reset_on_restart()
         if self._is_before_first_batch():
