@@ -71,7 +71,7 @@ def open_world(
         init_default_group("mpi", timeout)
     if dist.is_initialized():
         _require_place("The existing process group has", dist.get_rank(), dist.get_world_size(), rank, size)
-        takes_cpu_tensors = devices.backend_for(backend, torch.device("cpu"))
+        takes_cpu_tensors = torch.device("cpu") in dist.distributed_c10d._get_default_group()._device_types
         membership = rendezvous.through_group(address, torch.device("cpu") if takes_cpu_tensors else device)
     else:
         membership = rendezvous.through_store(

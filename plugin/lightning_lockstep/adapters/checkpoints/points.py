@@ -7,7 +7,7 @@ come, and a resumed fit makes only those.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from typing import Any
@@ -60,6 +60,7 @@ class Cursor:
         self._logs = logs
         self._settings = settings
         self._receivers: dict[Point, dict[str, Any]] = {point: {} for point in Point}  # those that have its hook
+        self._names: dict[int, str] = {}  # by the receiver's id
         self._done: set[str] = set()
         self._running: str | None = None
         self._goal: tuple[Point, list[str] | None] | None = None
@@ -69,10 +70,15 @@ class Cursor:
     def watch_calls(self) -> None:
         context = self._context
         for name, receiver in named_receivers(context).items():
+            self._names[id(receiver)] = name
             for point, hook in _HOOKS.items():
                 if context.lightning.is_overridden(hook, receiver):
                     self._receivers[point][name] = receiver
-                    context.patches.wrap(receiver, hook, partial(self._call_hook, point, name))
+        for point, hook in _HOOKS.items():
+            if MODULE in self._receivers[point]:
+                context.patches.wrap(context.module, hook, partial(self._call_module, point))
+        # The callbacks themselves stay as they are, since one may save its `vars` as its state.
+        context.patches.wrap(context.lightning.call, "_call_callback_hooks", self._call_callbacks)
         context.patches.wrap(context.module, "lr_scheduler_step", self._step_scheduler)
 
     def enter(self, point: Point) -> None:
@@ -96,7 +102,8 @@ class Cursor:
     def to_come(self, running_is_done: bool) -> list[str] | None:
         """A call that asks for a checkpoint counts as done, and one that raises does not."""
         done = self._done | ({self._running} if running_is_done and self._running else set())
-        return [name for name in self._calls() if name not in done] if done else None
+        calls = self._calls()
+        return [name for name in calls if name not in done] if done.intersection(calls) else None
 
     def any_reads_batch(self, to_come: list[str] | None) -> bool:
         """Whether one of these calls after a batch may need that batch and its outputs."""
@@ -138,32 +145,58 @@ class Cursor:
         elif not goal.is_in_epoch:  # The fit's limits have changed, so it will not come to that point.
             self._goal = None
 
-    def _call_hook(self, point: Point, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_callbacks(
+        self,
+        lightnings: Callable[..., None],
+        trainer: Any,
+        hook: str,
+        *args: Any,
+        monitoring_callbacks: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Lightning's function, except that it ticks off the calls that follow the present point."""
+        is_in_series = hook == _HOOKS.get(self.point) and trainer is self._context.trainer and self._running is None
+        if not is_in_series:
+            return lightnings(trainer, hook, *args, monitoring_callbacks=monitoring_callbacks, **kwargs)
+        module, kinds = self._context.module, self._context.lightning.callbacks
+        outer_hook, module._current_fx_name = module._current_fx_name, hook
+        for callback in trainer.callbacks:
+            is_monitoring = isinstance(callback, (kinds.EarlyStopping, kinds.Checkpoint))
+            if monitoring_callbacks not in (None, is_monitoring) or not callable(method := getattr(callback, hook)):
+                continue
+            if not self._waits_for_module(callback):
+                name = self._names.get(id(callback)) or callback.state_key  # A hook may have added it.
+                with trainer.profiler.profile(f"[Callback]{callback.state_key}.{hook}"):
+                    self._call_hook(name, partial(method, trainer, module, *args, **kwargs))
+        module._current_fx_name = outer_hook
+
+    def _call_module(self, point: Point, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.point is not point or self._running is not None:  # It is a sanity check's, or the user's own call.
             return hook(*args, **kwargs)
-        if point is Point.BATCH_END and self._waits_for_module(name):
-            return None
-        was_done = name in self._done
-        is_watched = point is Point.EPOCH_START and not (was_done or self._only_reports(name))
-        with self._settings.watching(name) if is_watched else nullcontext():
-            self._once(name, partial(hook, *args, **kwargs))
-        if point is Point.BATCH_END and name == MODULE and not was_done:
+        was_done = MODULE in self._done
+        self._call_hook(MODULE, partial(hook, *args, **kwargs))
+        if point is Point.BATCH_END and not was_done:  # Now for the callbacks that have waited.
             call = self._context.lightning.call._call_callback_hooks
             call(self._context.trainer, _HOOKS[point], *args, monitoring_callbacks=True, **kwargs)
         return None
 
-    def _only_reports(self, name: str) -> bool:
-        callbacks = self._context.lightning.callbacks
-        return isinstance(self._receivers[self.point][name], callbacks.ProgressBar | callbacks.LearningRateMonitor)
+    def _call_hook(self, name: str, call: Callable[[], Any]) -> None:
+        if self.point is Point.EPOCH_START and name not in self._done and self._may_set_values(name):
+            with self._settings.watching(name):
+                return self._once(name, call)
+        self._once(name, call)
 
-    def _waits_for_module(self, name: str) -> bool:
-        """Checkpoint callbacks come after the module, as Lightning has them at an epoch's end.
+    def _may_set_values(self, name: str) -> bool:
+        callbacks, receiver = self._context.lightning.callbacks, self._receivers[Point.EPOCH_START].get(name)
+        return receiver is not None and not isinstance(receiver, callbacks.ProgressBar | callbacks.LearningRateMonitor)
+
+    def _waits_for_module(self, callback: Any) -> bool:
+        """After a batch, checkpoint callbacks come after the module, as Lightning has them at an epoch's end.
 
         Their files then hold what its hook does, and need not hold the step's outputs for it.
         """
-        receivers = self._receivers[Point.BATCH_END]
-        is_checkpoint = isinstance(receivers[name], self._context.lightning.callbacks.Checkpoint)
-        return is_checkpoint and MODULE in receivers and MODULE not in self._done
+        is_to_come = self.point is Point.BATCH_END and MODULE in self._receivers[self.point].keys() - self._done
+        return is_to_come and isinstance(callback, self._context.lightning.callbacks.Checkpoint)
 
     def _step_scheduler(self, step: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> None:
         configs = self._context.trainer.lr_scheduler_configs
