@@ -25,6 +25,10 @@ def test_a_part_of_the_sweep_over_all_hooks(way, recipe):
     assert rounds >= 4 and problems == []
 
 
+def test_a_hook_that_saves_as_the_first_epoch_starts_keeps_what_it_has_set():
+    assert sweep("accumulation", "checkpoint", each=2, only="the module's on_train_epoch_start") == (2, [])
+
+
 class Counting(Toy):
     def build(self):
         self.by_hand, self.ended = torchmetrics.SumMetric(), []

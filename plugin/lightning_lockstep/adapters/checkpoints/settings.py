@@ -49,6 +49,7 @@ class HookSettings:
         self._initial: Values = {}
         self._watched: dict[Key, Any] = {}  # with their owners
         self._authors: dict[Key, str] = {}
+        self._running: tuple[str, Values] | None = None  # whose hook is being watched, and the values before it
 
     def begin_training(self) -> None:
         """Call this after `on_train_start`, which a resumed fit runs again."""
@@ -57,18 +58,16 @@ class HookSettings:
     @contextmanager
     def watching(self, author: str) -> Iterator[None]:
         """Around one callback's or the module's `on_train_epoch_start`."""
-        before = {**self._settings(), **self._all_attributes(self._owners())}
-        yield
-        owners = self._owners()
-        settings, attributes = self._settings(), self._all_attributes(owners)
-        changed = {
-            key for key, value in {**settings, **attributes}.items() if key not in before or before[key] != value
-        }
-        self._authors.update(dict.fromkeys(changed, author))
-        self._watched.update({key: owners[key[0]] for key in attributes if key in changed or key in self._watched})
+        self._running = author, {**self._settings(), **self._all_attributes(self._owners())}
+        try:
+            yield
+            self._note_changes()
+        finally:
+            self._running = None
 
     def attributes(self) -> Values:
         """This is quick enough for every step."""
+        self._note_changes()  # The hook that is being watched may be the one that saves.
         return _plain({key: getattr(owner, key[1], None) for key, owner in self._watched.items()})
 
     def save(self, attributes: Values) -> SavedSettings:
@@ -102,6 +101,17 @@ class HookSettings:
                 owner.set_epoch(value)
             else:
                 setattr(owner, key[1], value)
+
+    def _note_changes(self) -> None:
+        if self._running is None:
+            return
+        author, before = self._running
+        owners = self._owners()
+        attributes = self._all_attributes(owners)
+        now = {**self._settings(), **attributes}
+        changed = {key for key, value in now.items() if key not in before or before[key] != value}
+        self._authors.update(dict.fromkeys(changed, author))
+        self._watched.update({key: owners[key[0]] for key in attributes if key in changed or key in self._watched})
 
     def _settings(self) -> Values:
         trainer, module = self._context.trainer, self._context.module
