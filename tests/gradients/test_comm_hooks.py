@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,6 +52,9 @@ def test_power_sgd_is_ddp_s():
         ours = fitted(Wide(), loader(24), {**options, "ddp_comm_state": power_state()})
         many = fitted(Wide(), loader(24), {**options, "ddp_comm_state": power_state(), **ONE_PARAMETER_A_BUCKET})
 
+        # DDP's last callback holds the group, and lets go of it on gloo's own thread. If that is the last reference,
+        # the thread joins itself and the process aborts. So one stays for the rest of this process.
+        sys.modules[__name__].kept_group = torch.distributed.group.WORLD
         theirs = Wide()
         theirs.forward = theirs.loss
         wrapped, optimizer = DistributedDataParallel(theirs), theirs.configure_optimizers()
