@@ -24,7 +24,7 @@ nox.options.sessions = ["lint", "docs", "tests", "wheel"]
 
 TORCH = "torch==2.13.0"
 OLDEST_TORCH = "torch==2.11.0"
-OLDEST_LIGHTNING = "2.5.0"
+OLDEST_LIGHTNING = ("lightning==2.5.0", "pytorch-lightning==2.5.0")
 LITDATA = "litdata==0.2.78"
 PROJECT = nox.project.load_toml("pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
@@ -33,10 +33,6 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 IN_PARALLEL = (f"--numprocesses={min(CORES + 1, 8)}",)
 SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "ip", "unshare", "nsenter")
 QUICK_FOLDERS = ("engine", "losses", "released", "adapters", "gradients", "metrics", "data", "programs")
-
-
-def install(session: nox.Session, *more: str, torch: str = TORCH) -> None:
-    session.install(torch, "--editable", ".[experiments]", *more)
 
 
 def folder_of(environment: Path, kind: str) -> Path:
@@ -80,18 +76,22 @@ def fastest_python() -> str:
     return system if can_make_environments else sys.executable
 
 
-def use_tests_environment(session: nox.Session) -> Path:
-    """Activate the one environment that sessions share, since torch is slow to install. It is renewed when stale."""
-    environment = session.cache_dir.parent.resolve() / "tests"
+def use_tests_environment(session: nox.Session, name: str = "tests", versions: tuple[str, ...] = (TORCH,)) -> Path:
+    """Activate an environment for the tests, which is made anew when it is stale.
+
+    Most sessions share the default one, since torch is slow to install.
+    """
+    environment = session.cache_dir.parent.resolve() / name
     stamp = environment / "installed.json"
     python = fastest_python()
     version = subprocess.check_output([python, "-VV"], text=True)
-    wanted = json.dumps([version, str(Path.cwd()), TORCH, TEST_TOOLS, PROJECT["project"]])
+    wanted = json.dumps([version, str(Path.cwd()), *versions, TEST_TOOLS, PROJECT["project"]])
     activate(session, environment)
     if not stamp.exists() or stamp.read_text() != wanted:
         session.run(python, "-m", "venv", "--clear", str(environment))
         # Most of the installed files are never imported, and compiling them all takes longer than installing them.
-        run(session, "pip", "install", "--no-compile", TORCH, "--editable", ".[experiments]", *TEST_TOOLS, silent=True)
+        requirements = (*versions, "--editable", ".[experiments]", *TEST_TOOLS)
+        run(session, "pip", "install", "--no-compile", *requirements, silent=True)
         set_transformers_apart(folder_of(environment, "purelib"))
         stamp.write_text(wanted)
     return environment
@@ -202,31 +202,32 @@ def install_wheel(session: nox.Session, folder: Path, lender: Path) -> None:
         session.error(f"The package should come from the wheel, but comes from {origin}.")
 
 
-@nox.session(reuse_venv=False)
+@nox.session(python=False)
 def newest_torch(session: nox.Session) -> None:
     """The tests on the newest torch."""
-    install(session, *TEST_TOOLS, torch="torch")
-    session.run("pytest", *(session.posargs or IN_PARALLEL))
+    use_tests_environment(session, "newest_torch", ("torch",))
+    run(session, "pip", "install", "--no-compile", "--upgrade", "torch", silent=True)
+    run(session, "pytest", *(session.posargs or IN_PARALLEL))
 
 
-@nox.session
+@nox.session(python=False)
 def oldest_torch(session: nox.Session) -> None:
     """The tests on the oldest torch that pyproject.toml allows."""
-    install(session, *TEST_TOOLS, torch=OLDEST_TORCH)
-    session.run("pytest", *(session.posargs or IN_PARALLEL))
+    use_tests_environment(session, "oldest_torch", (OLDEST_TORCH,))
+    run(session, "pytest", *(session.posargs or IN_PARALLEL))
 
 
-@nox.session
+@nox.session(python=False)
 def oldest_lightning(session: nox.Session) -> None:
-    """The tests on the oldest Lightning that pyproject.toml allows."""
-    install(session, *TEST_TOOLS, f"lightning=={OLDEST_LIGHTNING}", f"pytorch-lightning=={OLDEST_LIGHTNING}")
-    session.run("pytest", *(session.posargs or IN_PARALLEL))
+    """The tests on the oldest Lightning that pyproject.toml allows, with the oldest torch, which is nearest in age."""
+    use_tests_environment(session, "oldest_lightning", (OLDEST_TORCH, *OLDEST_LIGHTNING))
+    run(session, "pytest", *(session.posargs or IN_PARALLEL))
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """The benchmark, with all its peers. Run nothing else meanwhile."""
-    install(session, "accelerate", "mpi4py", "mpich", "transformers")
+    session.install(TORCH, "--editable", ".[experiments]", "accelerate", "mpi4py", "mpich", "transformers")
     session.run("python", "-m", "lightning_lockstep.experiments.benchmark", *session.posargs)
 
 
