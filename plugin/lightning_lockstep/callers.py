@@ -1,8 +1,8 @@
-"""Finding a caller on this thread's stack."""
+"""Finding a caller on this thread's stack, and the names that its code uses."""
 
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 
 def frames() -> Iterator[FrameType]:
@@ -32,3 +32,11 @@ def outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The global names and attributes that `code` uses, also in the functions and comprehensions within it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)

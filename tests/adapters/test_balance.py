@@ -13,7 +13,7 @@ from lightning_lockstep import LockstepStrategy, gather
 from lightning_lockstep.errors import ConfigurationError, LockstepError
 from tests.ranks import run_ranks
 from tests.sequences import BALANCED, Sequences, Tagger, collate, length_of, sequences
-from tests.toys import Stream, Toy, assert_all_equal, notices, rank, trainer, weights
+from tests.toys import LIGHTNING, Stream, Toy, assert_all_equal, notices, rank, trainer, weights
 
 
 def results(model, make_loader, strategy, **options):
@@ -32,6 +32,9 @@ def largest_padded(seen_by_rank):
 
 
 class UnevenBatches:
+    if LIGHTNING < (2, 6):  # It reads this of any loader that validates, under every strategy.
+        sampler = None
+
     def __init__(self, joined):
         self.batches = [list(range(start, start + 2 + start % 3)) for start in range(0, 24, 4)]
         if joined:

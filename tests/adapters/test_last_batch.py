@@ -202,11 +202,15 @@ def test_a_collate_function_may_make_collectives(count):
     assert run_ranks(work) == [(6, last, last)] * 2
 
 
+class Batches(list):
+    sampler = None  # Lightning 2.5 reads this of any loader that validates, under every strategy.
+
+
 LOADERS = {
     "a sampler": lambda: loader(14, 4),
     "one sample": lambda: loader(1, 4),
     "workers": lambda: loader(14, 4, num_workers=1),
-    "a batch sampler": lambda: DataLoader(torch.arange(14), batch_sampler=[[0], [1, 2, 3], [4, 5], [6, 7]]),
+    "a batch sampler": lambda: DataLoader(torch.arange(14), batch_sampler=Batches([[0], [1, 2, 3], [4, 5], [6, 7]])),
     "a stream": lambda: DataLoader(Stream([5, 0, 2]), batch_size=3),
     "whole batches": lambda: DataLoader(list(torch.arange(14).split(4)), batch_size=None),
 }

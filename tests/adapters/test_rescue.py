@@ -1,5 +1,7 @@
 """`rescue_dir`: what survivors save, and which fits go on from it."""
 
+import gzip
+import io
 import os
 import resource
 import signal
@@ -7,13 +9,18 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from omegaconf import OmegaConf
 from torch import nn
 
 from lightning_lockstep import LockstepStrategy
+from lightning_lockstep.adapters.checkpoints.rescue_folder import model_digest
+from lightning_lockstep.adapters.checkpoints.writing import has_torchs_format
 from lightning_lockstep.errors import ConfigurationError
 from tests.adapters.test_budget import Ordinary, costs, samples
 from tests.chaos.survival import Plan, play
@@ -60,6 +67,32 @@ def fit(folder, model, ckpt_path=None, **options):
 
 def steps_in(folder):
     return [torch.load(path)["global_step"] for path in folder.glob("*.ckpt")]
+
+
+class Gzipped(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        torch.save(checkpoint, content := io.BytesIO())
+        Path(path).write_bytes(gzip.compress(content.getvalue()))
+
+    def load_checkpoint(self, path, *_, **__):
+        return torch.load(io.BytesIO(gzip.decompress(Path(path).read_bytes())))
+
+
+def test_a_writer_of_the_users_own_writes_the_rescue_also_from_behind_a_background_writer(tmp_path):
+    try_ranks(lambda: fit(tmp_path, Mortal(4), plugins=AsyncCheckpointIO(Gzipped())))
+    results = run_ranks(lambda: fit(tmp_path, Mortal(), plugins=AsyncCheckpointIO(Gzipped())))
+    assert [first_step for first_step, _ in results] == [4, 4]
+    assert not has_torchs_format(AsyncCheckpointIO(Gzipped()))  # or its errors would call a sound file corrupt
+
+
+@pytest.mark.parametrize("kind", [dict, OmegaConf.create])
+def test_nested_hyperparameters_tell_models_apart(kind):
+    def digest(rate, batch_size):
+        model = Toy()
+        model.save_hyperparameters({"config": kind({"rates": [rate], "batch_size": batch_size})})
+        return model_digest(model)
+
+    assert digest(0.1, 4) == digest(0.1, 8) != digest(0.001, 4)
 
 
 def test_one_survivor_saves_and_the_next_fit_says_so_and_clears_the_folder(tmp_path):

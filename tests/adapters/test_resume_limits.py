@@ -57,17 +57,38 @@ def test_what_ran_only_because_the_epoch_was_cut_short_is_taken_back(tmp_path, l
     assert (unbroken[0], cut_at) == (12, 4) and resumed == unbroken
 
 
-def test_the_epoch_in_which_early_stopping_fired_is_the_last_unless_it_is_left_out(tmp_path):
+@pytest.mark.parametrize(("options", "epochs"), [({"patience": 1}, 2), ({"stopping_threshold": 2.0}, 1)])
+def test_the_epoch_in_which_early_stopping_fired_is_the_last_unless_it_is_left_out(tmp_path, options, epochs):
     def steps(callbacks, path=None):
         run = trainer(max_epochs=3, callbacks=callbacks, enable_checkpointing=path is None)
         run.fit(EndsEpochsByHand(), loader(4), loader(4), ckpt_path=path)
         return run.global_step
 
     def work():
-        first = steps([EarlyStopping("val", patience=1), ModelCheckpoint(tmp_path, "last")])
+        first = steps([EarlyStopping("val", **options), ModelCheckpoint(tmp_path, "last")])
         return first, steps([EarlyStopping("val")], tmp_path / "last.ckpt"), steps([], tmp_path / "last.ckpt")
 
-    assert run_ranks(work) == [(2, 2, 3)] * 2
+    assert run_ranks(work) == [(epochs, epochs, 3)] * 2
+
+
+def test_callbacks_of_one_class_that_a_hook_adds_are_all_called():
+    class Counts(Callback):
+        batches = 0
+
+        def on_train_batch_end(self, *_):
+            self.batches += 1
+
+    class Adds(Toy):
+        def on_train_start(self):
+            self.trainer.callbacks += [Counts(), Counts()]
+
+    def work():
+        run = trainer(max_epochs=1)
+        run.fit(Adds(), loader(12, 2))
+        return [callback.batches for callback in run.callbacks[-2:]], run.global_step
+
+    for counts, steps in run_ranks(work):
+        assert counts == [steps, steps] and steps > 0
 
 
 def test_reloaded_loaders_are_built_as_the_unbroken_run_built_them(tmp_path):

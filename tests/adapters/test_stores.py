@@ -17,7 +17,7 @@ from lightning.fabric.plugins.io import torch_io
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lockstep.adapters.checkpoints import shared_folder
-from lightning_lockstep.adapters.checkpoints.damage import is_cut_short, is_damaged
+from lightning_lockstep.adapters.checkpoints.damage import is_damaged, is_truncated
 from lightning_lockstep.adapters.checkpoints.mapped_io import MappedCheckpointIO
 from lightning_lockstep.adapters.checkpoints.rescue_folder import RescueFolder, model_digest
 from lightning_lockstep.adapters.checkpoints.writing import write_whole
@@ -153,7 +153,7 @@ def test_a_stores_own_error_is_raised_and_is_no_damage():
     register()
     assert not is_damaged("failing://x.ckpt")
     with pytest.raises(TimeoutError):
-        is_cut_short("failing://x.ckpt")
+        is_truncated("failing://x.ckpt")
     with pytest.raises(PermissionError):
         write_whole({}, "failing://x.ckpt")
     with pytest.raises(ConfigurationError, match="nowhere://rescue cannot be used"):
@@ -165,9 +165,9 @@ def test_only_a_files_own_bytes_show_damage(tmp_path):
     flipped = whole[:2000] + b"?" + whole[2001:]
     for content, is_bad, is_cut in ((whole, False, False), (flipped, True, False), (whole[:-1], True, True)):
         file.write_bytes(content)
-        assert (is_damaged(str(file)), is_cut_short(str(file))) == (is_bad, is_cut)
+        assert (is_damaged(str(file)), is_truncated(str(file))) == (is_bad, is_cut)
     torch.save({}, file, _use_new_zipfile_serialization=False)
-    assert (is_damaged(str(file)), is_cut_short(str(file))) == (False, False)
+    assert (is_damaged(str(file)), is_truncated(str(file))) == (False, False)
 
 
 def test_of_many_survivors_one_writes_however_long_it_takes(tmp_path, monkeypatch):

@@ -45,6 +45,8 @@ def test_bad_options_are_refused():
         LockstepStrategy(last_batches="pad")
     with pytest.raises(ConfigurationError, match="cannot be used with Fabric"):
         LockstepStrategy(shard_optimizer=True)
+    with pytest.raises(ConfigurationError, match="has no option `gather_predictions`"):
+        LockstepStrategy(gather_predictions=False)
     with pytest.raises(ConfigurationError, match=r"call `fabric\.launch\(train\)`"):
         L.Fabric(strategy="lockstep", accelerator="cpu", devices=2).launch()
 

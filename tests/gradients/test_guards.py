@@ -1,9 +1,13 @@
 """Non-finite gradients, and replicas that drift."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from lightning_lockstep.errors import ConfigurationError
+from lightning_lockstep.gradients.nonfinite import NonFiniteGuard
+from lightning_lockstep.job.notices import Notices
 from tests.gradients.wrappers import Bare, Handmade
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import TRANSPORTS, Toy, assert_all_equal, fitted, loader, notices, plain, rank, trainer, weights
@@ -86,6 +90,18 @@ def test_skip_is_refused_where_no_update_can_be_reached():
 
     first, second = run_ranks(train)
     assert torch.equal(first, second) and not torch.equal(first, weights(Toy()))
+
+
+@pytest.mark.parametrize("runs_step_hooks", [True, False])
+def test_an_error_that_is_put_off_spoils_the_weights_of_an_optimizer_without_hooks(runs_step_hooks):
+    world = SimpleNamespace(defers_collectives=False, failed=False)
+    agreement = SimpleNamespace(world=world, exchange=lambda name, value: [value])
+    guard = NonFiniteGuard("raise", agreement, Notices(), lossy=False, raises_late=True)
+    if not runs_step_hooks:
+        guard.note_unguarded(object())
+    assert not guard.has_spoiled_weights()
+    guard.reject(step=0, findings=["weight"])
+    assert guard.has_spoiled_weights() == (not runs_step_hooks)
 
 
 def test_ignore_lets_it_through():

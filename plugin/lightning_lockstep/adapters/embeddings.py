@@ -14,7 +14,7 @@ from lightning_lockstep.job.notices import Notices
 
 
 def watch_embeddings(module: nn.Module, engine: Engine, patches: Patches, notices: Notices) -> None:
-    """Have the rows that `max_norm` shrinks on one rank shrunk on all."""
+    """Wrap the layers that have a `max_norm`, so that a row which one rank shrinks changes on all."""
 
     @torch.compiler.disable
     def forward(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

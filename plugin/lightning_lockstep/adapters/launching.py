@@ -24,7 +24,10 @@ _one_call = threading.Lock()
 
 
 class Launcher:
-    """The caller is always a rank, so it holds the run's whole state afterwards."""
+    """The base of the Trainer's and Fabric's launchers, which find the other ranks or start them.
+
+    The process that makes the call is always a rank itself, so it holds the run's whole state afterwards.
+    """
 
     def __init__(self, strategy: Any, start_method: str) -> None:
         worker_processes.check_start_method(start_method)
@@ -52,7 +55,7 @@ class Launcher:
 
 
 class LaunchedCall:
-    """One rank's part in the call."""
+    """One rank's part in the call. The Trainer's subclass overrides `_invoke`, `_is_failure` and `_announce`."""
 
     def __init__(self, ranks: WorkerProcesses) -> None:
         self.ranks = ranks
@@ -63,7 +66,8 @@ class LaunchedCall:
 
     def run(self, work: Callable[[], Any]) -> Any:
         global _call
-        _call, completed = self, False
+        _call = self
+        completed = False
         try:
             self.ranks.set_variables()
             with self._inside:
@@ -81,7 +85,8 @@ class LaunchedCall:
 
     def serve(self, work: Callable[[], Any]) -> None:
         """Run the call on a rank that was started for it alone, and leave it to the caller to show an error."""
-        self.ranks.leader_pid, local_rank = os.getppid(), int(os.environ["LOCAL_RANK"])
+        self.ranks.leader_pid = os.getppid()
+        local_rank = int(os.environ["LOCAL_RANK"])
         try:
             self.run(work)
         except Exception:
@@ -93,6 +98,7 @@ class LaunchedCall:
             raise SystemExit(str(cause) if orphaned else 1) from None
 
     def enter(self, world: World) -> None:
+        """Note that the ranks have met. From here on, an error in the call is told to all of them."""
         if self.world is None:
             self.world = world
             self._inside.enter_context(world.trainer_call())

@@ -57,13 +57,14 @@ class Options(Settings):
     init_method: str | None
     split_batches: bool
     shard_iterables: bool
-    gather_predictions: bool
+    gather_predictions: bool = True
     loss_weight: Callable[[Any], Any] | None = None
     rescue_dir: str | None = None
     print_step_times: bool = False
 
     @classmethod
     def checked(cls, ddp: Mapping[str, Any], **own: Any) -> "Options":
+        """Refuse what is not valid. `own` has Lockstep's options, and `ddp` all other keyword arguments."""
         for name, choices in _CHOICES.items():
             if name in own and not any(type(own[name]) is type(choice) and own[name] == choice for choice in choices):
                 listed = ", ".join(map(repr, choices))
@@ -84,21 +85,28 @@ class Options(Settings):
             raise ConfigurationError(
                 f"init_method={method!r} is not valid: use 'env://', 'tcp://host:port' or 'file://path'."
             )
-        for name, value in ddp.items():
-            if name in _REFUSED and value is not None and (name, value) != ("dim", 0):
-                raise ConfigurationError(f"LockstepStrategy cannot honour `{name}`: {_REFUSED[name]}.")
-            if name not in (known := (*_HONOURED, *_NEEDLESS, *_REFUSED, *own)):
-                guess = "".join(f"; did you mean `{close}`?" for close in difflib.get_close_matches(name, known, 1))
-                raise ConfigurationError(f"LockstepStrategy has no option `{name}`{guess or '.'}")
-        buffers = ddp.get("broadcast_buffers") in (None, True)
-        forward = ddp.get("forward_sync_buffers")
+        _check_ddp_options(ddp, own)
+        # As in DistributedDataParallel, `forward_sync_buffers` overrides `broadcast_buffers` if it is given. Buffers
+        # are then synced at the start whatever it says.
+        broadcast_buffers = ddp.get("broadcast_buffers") in (None, True)
+        forward_sync_buffers = ddp.get("forward_sync_buffers")
         return cls(
             **own,
             caps_bytes=_caps_bytes(ddp),
             sync_at_start=bool(ddp.get("init_sync", True)),
-            sync_buffers_at_start=buffers or forward is not None,
-            sync_buffers=buffers if forward is None else bool(forward),
+            sync_buffers_at_start=broadcast_buffers or forward_sync_buffers is not None,
+            sync_buffers=broadcast_buffers if forward_sync_buffers is None else bool(forward_sync_buffers),
         )
+
+
+def _check_ddp_options(ddp: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    known = (*_HONOURED, *_NEEDLESS, *_REFUSED, *own)
+    for name, value in ddp.items():
+        if name in _REFUSED and value is not None and (name, value) != ("dim", 0):
+            raise ConfigurationError(f"LockstepStrategy cannot honour `{name}`: {_REFUSED[name]}.")
+        if name not in known:
+            guess = "".join(f"; did you mean `{close}`?" for close in difflib.get_close_matches(name, known, 1))
+            raise ConfigurationError(f"LockstepStrategy has no option `{name}`{guess or '.'}")
 
 
 def check_ddp_strategy_arguments(

@@ -33,7 +33,8 @@ class Subclass:
     the middle of a call, along with the Trainer, becomes Lightning's own again.
     """
 
-    # Whether it has a method that takes the place of Lightning's without calling it, which would skip a user's too.
+    # Set this if a method of the mixin does not call Lightning's. The mixin then goes beneath a subclass of the user's,
+    # whose own version of that method would otherwise never run.
     replaces_a_method = False
 
     _plain_class: type
@@ -51,7 +52,10 @@ class Subclass:
 
 
 class Patches:
-    """Changes to instances, never to classes, so that another Trainer in the process is unaffected."""
+    """Changes to instances, never to classes, so that another Trainer in the process is unaffected.
+
+    `Cursor` and `without_running_code` also replace a function in one of Lightning's modules, for the whole process.
+    """
 
     def __init__(self) -> None:
         self._undo = ExitStack()

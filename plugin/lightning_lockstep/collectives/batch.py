@@ -36,7 +36,7 @@ class Batch:
     needs_everyone: bool = False  # No rank may sit it out.
     is_standing_in: bool = False  # This rank has no samples, and runs borrowed ones that do not count.
     has_idle_ranks: bool = False  # Some rank waits to hear whether it may sit this batch out.
-    can_restart: bool = False  # The loop can still take back what the batch has done, and begin it again.
+    can_retry: bool = False  # The loop can still take back what the batch has done, and begin it again.
     calls: int = 0  # how many collectives it has made
     gathers: int = 0  # how many times it has called `gather`
     sent_values: bool = False  # The user's code has called torch.distributed for more than a barrier.

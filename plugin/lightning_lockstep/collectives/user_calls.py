@@ -163,7 +163,7 @@ class UserCollectives(StageNeeds):
                 self.request_equal_batches(batch.stage)
         elif any(self._agreement.exchange("a collective of the user's", counts_on_equal_batches)):
             self.unbalance_from_now_on([batch.stage])
-            if batch.can_restart:
+            if batch.can_retry:
                 raise NeedsEqualBatches
 
     def note_output(self, tensor: torch.Tensor) -> None:

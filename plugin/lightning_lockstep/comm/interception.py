@@ -49,6 +49,7 @@ class Call(NamedTuple):
 
     @property
     def is_reduction(self) -> bool:
+        """Whether it combines the ranks' tensors instead of listing them. A broadcast counts, as it keeps just one."""
         return self.name == "broadcast_" or "reduce_op" in _argument_names(self.name)
 
     @property
@@ -69,7 +70,9 @@ class Interception:
     """Hands each call to `handler`, which must run it. It lasts until `close`, and costs other operators nothing."""
 
     def __init__(self, agreement: Agreement, handler: Callable[[Call], Any]) -> None:
-        self._agreement, self._handler, self._thread = agreement, handler, threading.get_ident()
+        self._agreement = agreement
+        self._handler = handler
+        self._thread = threading.get_ident()
         self._receives: list[_CheckedReceive] = []  # Torch keeps only their C++ objects alive.
         self._library = torch.library.Library("c10d", "IMPL")
         if not _open:
@@ -104,8 +107,10 @@ class Interception:
         self._library._destroy()
 
     def handle(self, name: str, arguments: tuple[Any, ...], run: Callable[..., Any]) -> Any:
+        """The dispatcher's kernels call this. Lockstep's own calls run at once, and the user's go to the handler."""
         group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
-        is_own, world = self._agreement.owns(group), self._agreement.world
+        is_own = self._agreement.owns(group)
+        world = self._agreement.world
         world.note_caller()
         if world.defers_collectives and not name.startswith(("send", "recv_")):
             run = partial(self._run_counted, name, group, is_own, run)
@@ -137,15 +142,17 @@ class Interception:
             world.device_calls.note_on_host(group.group_name)
             return run(*arguments)
         if is_own:
-            call = QueuedCall(zlib.crc32(f"{name} {tensors[0].nbytes}".encode()) | 1, "one of Lockstep's own")
+            signature = zlib.crc32(f"{name} {tensors[0].nbytes}".encode()) | 1  # It is odd, and so never `USERS`.
+            call = QueuedCall(signature, "one of Lockstep's own")
         else:
             stack = stacks.stack_of(sys._getframe())
             call = QueuedCall(USERS, stacks.call_name(stack) or name.strip("_"), stacks.user_location(stack))
-        blocks, members = _blocks(name, arguments), partial(dist.get_process_group_ranks, group)
-        holds_us = blocks and devices.works_for(self._thread)
-        world.device_calls.note(group.group_name, members, call, holds_us, group is dist.group.WORLD)
+        members = partial(dist.get_process_group_ranks, group)
+        blocks = _blocks(name, arguments)
+        blocks_main_thread = blocks and devices.works_for(self._thread)
+        world.device_calls.note(group.group_name, members, call, blocks_main_thread, group is dist.group.WORLD)
         result = run(*arguments)
-        if holds_us:
+        if blocks_main_thread:
             world.device_calls.note_queued(group.group_name, devices.Marker(world.device).is_reached)
         if blocks and not is_own:
             world.note_input()
@@ -198,15 +205,19 @@ class _CheckedReceive(dist.Work):
     def __init__(self, call: Call, refusal: Refusal, counts: Sequence[int]) -> None:
         super().__init__()
         self.is_checked = False
-        self._target, self._refusal, size_bytes = call.tensors[0], refusal, call.tensors[0].nbytes
+        self._target = call.tensors[0]
+        self._refusal = refusal
+        size_bytes = self._target.nbytes
         self._row_bytes = max(1, size_bytes // max(counts))
+        # The sender may have `growth` times as many samples, and two of its tensor's dimensions may follow that number.
         growth = -(-max(counts) // min(count for count in counts if count))
         self._buffer = torch.full((size_bytes * growth**2 + 64,), _MARK, dtype=torch.uint8)
         self._work = dist.Work.unbox(call.run_with([self._buffer], *call.arguments[1:]))
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if not self.is_checked and self._work.wait(timeout):
-            self.is_checked, size_bytes = True, self._target.nbytes
+            self.is_checked = True
+            size_bytes = self._target.nbytes
             is_short = size_bytes and self._buffer[size_bytes - self._row_bytes : size_bytes].eq(_MARK).all()
             if is_short or self._buffer[size_bytes:].ne(_MARK).any():
                 sent = "a shorter one" if is_short else "a longer one"

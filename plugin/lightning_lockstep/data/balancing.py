@@ -75,7 +75,8 @@ class Balancing(NamedTuple):
     """How the batches of one stage are balanced. All ranks get the same answers from its functions.
 
     `obstacle` says why the stage must be left unbalanced from now on, if it must. `tries_first` says to leave the next
-    pass's first batch so, to see whether there is one. `least_samples` is the fewest that a rank should have.
+    pass's first batch unbalanced, since only running a step shows whether there is an obstacle. `least_samples` is the
+    fewest samples that a rank should have.
     """
 
     cost: str

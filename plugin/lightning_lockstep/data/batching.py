@@ -13,7 +13,8 @@ class Batching(NamedTuple):
     """One rank's loader. It `is_regular` if it cuts its sampler's order into runs of `batch_size`.
 
     `samples` and `batches` are the lengths of its sampler and its batch sampler, and `sampler_rank` is the rank that
-    either of them keeps as an attribute.
+    either of them keeps as an attribute. A rank `keeps_own` if it loads what its own sampler yields, and not a part of
+    rank 0's order.
     """
 
     keeps_own: bool

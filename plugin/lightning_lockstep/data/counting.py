@@ -16,7 +16,8 @@ class Counted(NamedTuple):
 def collate_and_count(collate: Callable[[Any], Any], samples: Any) -> Counted:
     """A sample that is None does not count, unless the collate function has put another in its place."""
     is_list = isinstance(samples, list)  # a data set's `__getitems__` may return anything
-    given, missing = (len(samples), sum(sample is None for sample in samples)) if is_list else (-1, 0)
+    given = len(samples) if is_list else -1
+    missing = sum(sample is None for sample in samples) if is_list else 0
     batch = collate(samples)
     if batch is None:
         return Counted(None, 0)

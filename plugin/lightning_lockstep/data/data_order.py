@@ -38,7 +38,7 @@ def outputs_in_data_order(batches: Sequence[BatchOutputs], mention: Callable[[Or
         return regrouped
     evidence: _Evidence = {}
     for batch in batches:
-        _collect(evidence, batch.outputs, _ROOT, batch.counts, batch.division if _is_complete(batch) else None)
+        _narrow_readings(evidence, batch.outputs, _ROOT, batch.counts, batch.division if _is_complete(batch) else None)
     for number, batch in enumerate(batches):
         try:
             regrouped[number] = _regroup(batch, evidence)
@@ -52,15 +52,17 @@ def _is_complete(batch: BatchOutputs) -> bool:
     return batch.division is not None and batch.counts == [count for count in batch.division.counts(0) if count]
 
 
-def _collect(evidence: _Evidence, values: list[Any], path: str, counts: list[int], division: Division | None) -> None:
+def _narrow_readings(
+    evidence: _Evidence, values: list[Any], path: str, counts: list[int], division: Division | None
+) -> None:
     """Walk the ranks' outputs of one batch together, and strike out the readings that their lengths refute."""
     if (rows := _lengths(values)) is not None:
         fitting = fitting_readings(rows, counts, division)
         evidence[path] = evidence.get(path, fitting) & fitting
         if all(reading.per is not Per.BATCH for reading in evidence[path]):
-            return  # Its items are no fields.
+            return  # Its items are rows, so there are no fields to look into.
     for key, column in (_fields(values) or {}).items():
-        _collect(evidence, column, f"{path}[{key!r}]", counts, division)
+        _narrow_readings(evidence, column, f"{path}[{key!r}]", counts, division)
 
 
 def _lengths(values: list[Any]) -> list[int] | None:
@@ -85,7 +87,9 @@ def _fields(values: list[Any]) -> dict[Any, list[Any]] | None:
 
 
 def _regroup(batch: BatchOutputs, evidence: _Evidence) -> list[Any]:
-    """The new outputs have so many samples as the ranks would have had without balancing, where that is known.
+    """One batch's outputs, with their rows in the data's order.
+
+    The new outputs have as many samples as the ranks would have had without balancing, where that is known.
 
     If they hold values of a rank's whole batch, such as its loss, each keeps those and its number of samples. Rows that
     the ranks have padded to different widths cannot be joined, so there each run of samples from one rank becomes an
@@ -93,15 +97,15 @@ def _regroup(batch: BatchOutputs, evidence: _Evidence) -> list[Any]:
     """
     if batch.division is None:
         return batch.outputs
-    leaves: list[_Rows | _Whole] = []
-    plan = _read(evidence, batch.outputs, _ROOT, batch.counts, leaves)
+    leaves: list[_Rows | _BatchValue] = []
+    layout = _layout_of(evidence, batch.outputs, _ROOT, batch.counts, leaves)
     if not any(isinstance(leaf, _Rows) for leaf in leaves):
         return batch.outputs
     if not _is_complete(batch):
         raise OrderError(f"the collate function dropped samples, and it is not known which. {_RETURN_INDICES}")
     # Only ranks with samples have an output.
     division = batch.division._replace(owners=np.unique(batch.division.owners, return_inverse=True)[1])
-    has_own_values = any(isinstance(leaf, _Whole) and not leaf.is_shared for leaf in leaves)
+    has_own_values = any(isinstance(leaf, _BatchValue) and not leaf.is_shared for leaf in leaves)
     if all(leaf.is_joinable for leaf in leaves if isinstance(leaf, _Rows)):
         sizes = batch.counts if has_own_values else division.plain_counts or batch.counts
         edges = np.cumsum([size for size in sizes if size])[:-1]
@@ -110,7 +114,7 @@ def _regroup(batch: BatchOutputs, evidence: _Evidence) -> list[Any]:
     else:
         edges = np.flatnonzero(np.diff(division.owners)) + 1
     groups = np.split(np.arange(len(division.owners)), edges)
-    return [_build(plan, division, samples, number) for number, samples in enumerate(groups)]
+    return [_build(layout, division, samples, number) for number, samples in enumerate(groups)]
 
 
 class _Rows(NamedTuple):
@@ -124,7 +128,7 @@ class _Rows(NamedTuple):
         return len({getattr(value, "shape", ())[1:] for value in self.values}) == 1
 
 
-class _Whole(NamedTuple):
+class _BatchValue(NamedTuple):
     """The ranks' values of a part that has no rows."""
 
     values: list[Any]
@@ -136,12 +140,16 @@ class _Whole(NamedTuple):
 
 
 class _Nest(NamedTuple):
+    """A container in the outputs: one rank's, to make new ones `like`, and the layout of each of its parts."""
+
     like: Any
     parts: dict[Any, Any]
 
 
-def _read(evidence: _Evidence, values: list[Any], path: str, counts: list[int], leaves: list[_Rows | _Whole]) -> Any:
-    """Walk the ranks' outputs of one batch together, and list their `leaves`."""
+def _layout_of(
+    evidence: _Evidence, values: list[Any], path: str, counts: list[int], leaves: list[_Rows | _BatchValue]
+) -> Any:
+    """The ranks' outputs of one batch as a tree of _Nest, _Rows and _BatchValue. Its leaves are added to `leaves`."""
     if (rows := _lengths(values)) is not None:
         is_array = isinstance(values[0], ARRAYS)
         reading = choose(evidence[path], path, is_column=is_array)
@@ -156,25 +164,28 @@ def _read(evidence: _Evidence, values: list[Any], path: str, counts: list[int], 
                 f"rows vary. {_RETURN_INDICES}"
             )
     if (fields := _fields(values)) is not None:
-        parts = {key: _read(evidence, column, f"{path}[{key!r}]", counts, leaves) for key, column in fields.items()}
+        parts = {
+            key: _layout_of(evidence, column, f"{path}[{key!r}]", counts, leaves) for key, column in fields.items()
+        }
         return _Nest(values[0], parts)
     if rows is None and any(structures.parts(value) is not None or getattr(value, "ndim", 0) for value in values):
         raise OrderError(f"{path} has other parts on one rank than on another")
-    leaves.append(_Whole(values))
+    leaves.append(_BatchValue(values))
     return leaves[-1]
 
 
-def _build(plan: Any, division: Division, samples: np.ndarray, number: int) -> Any:
-    if isinstance(plan, _Nest):
-        parts = {key: _build(part, division, samples, number) for key, part in plan.parts.items()}
-        return structures.rebuild(plan.like, parts)
-    if isinstance(plan, _Whole):
-        return plan.values[0 if plan.is_shared else number]
-    rows = rows_in_data_order(division, plan.reading, samples)
-    if plan.is_joinable:
-        whole = concatenate(plan.values)
+def _build(layout: Any, division: Division, samples: np.ndarray, number: int) -> Any:
+    """The batch's new output of this `number`, which has the rows of these `samples`."""
+    if isinstance(layout, _Nest):
+        parts = {key: _build(part, division, samples, number) for key, part in layout.parts.items()}
+        return structures.rebuild(layout.like, parts)
+    if isinstance(layout, _BatchValue):
+        return layout.values[0 if layout.is_shared else number]
+    rows = rows_in_data_order(division, layout.reading, samples)
+    if layout.is_joinable:
+        whole = concatenate(layout.values)
     else:
         owner = division.owners[samples[0]]
-        whole = plan.values[owner]
-        rows = rows - sum(map(len, plan.values[:owner]))
+        whole = layout.values[owner]
+        rows = rows - sum(map(len, layout.values[:owner]))
     return pick_rows(whole, rows)

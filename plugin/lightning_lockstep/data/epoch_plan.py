@@ -1,7 +1,6 @@
 """One pass over a sampler: its order, partitioned step by step for the loop and for the loader, which reads ahead."""
 
 import threading
-import zlib
 from collections import deque
 from collections.abc import Hashable, Iterator
 from itertools import chain, cycle, islice
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lightning_lockstep.comm.records import Fields, Parts
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.division import Division
+from lightning_lockstep.data.indices import checksum_of
 from lightning_lockstep.data.order import Order
 from lightning_lockstep.data.order_notes import OrderNotes, noted_groups
 from lightning_lockstep.data.readers import LoaderState
@@ -18,9 +18,9 @@ from lightning_lockstep.data.shared_order import OrderedStep, SharedOrder
 if TYPE_CHECKING:
     from lightning_lockstep.data.sampler_reader import SamplerReader
 
-_STEPS_PER_BLOCK = 1024
-_STEPS_AHEAD = 256
-_SPARES = 16
+_STEPS_PER_BLOCK = 1024  # Rank 0 sends the order of so many steps at once.
+_STEPS_AHEAD = 256  # Unless the sampler is lazy, the order is known so much further than the loader's workers need.
+_SPARES = 16  # A rank with a sampler of its own keeps so many of its first batches as spares.
 _INDICES_COMPARED = 64
 
 
@@ -71,6 +71,10 @@ class EpochPlan:
     """All ranks make one together, and ask it for the same steps. Only `loads` may be read by another thread.
 
     A lazy sampler is read as late as in one process, which is as far ahead as the loader's workers need.
+
+    A step waits in `_unpartitioned` until the loop or the loader needs it. It then goes to `_steps` for the loop, and
+    its indices go to `_loads` for the loader. `origin` is what a checkpoint needs to begin this pass again, and is
+    empty until `begin`. The sampler starts from the RNG state `rewind` or that in `state`, if there is one.
     """
 
     _order: SharedOrder
@@ -94,7 +98,7 @@ class EpochPlan:
         self._steps_ahead = reader.loader.num_workers * (reader.loader.prefetch_factor or 0)
         self._balancing = reader.balancing if reader.shard.lengths is not None and self._rule.size > 1 else None
         self._least_samples = reader.balancing.least_samples() if reader.balancing else 1
-        self._trial_step: int | None = None
+        self._trial_step: int | None = None  # the step that is left unbalanced for `Balancing.tries_first`
 
     @property
     def has_loads(self) -> bool:
@@ -103,7 +107,7 @@ class EpochPlan:
     @property
     def needs_next_step(self) -> bool:
         """Whether `next_step` would read a lazy sampler, and so need an exchange."""
-        return self._is_lazy and self._falls_short(self.position + 1)
+        return self._is_lazy and self._needs_more_order(self.position + 1)
 
     def loads(self) -> Iterator[Any]:
         """For the loader: the indices of the batches that this rank loads, as far as they are known."""
@@ -165,7 +169,9 @@ class EpochPlan:
         self._loads = deque()
 
     def _order_from_position(self, notes: OrderNotes | None) -> Order:
-        reader, shard = self._reader, self._reader.shard
+        """The sampler's order, less what the pass had before it was resumed."""
+        reader = self._reader
+        shard = reader.shard
         done = reader.samples_done if reader.is_regrouped else None
         order = Order(
             shard.batches, self._rule, reader.draws_for, notes, is_batched=shard.is_batched, samples_done=done
@@ -178,16 +184,20 @@ class EpochPlan:
         return order
 
     def _new_notes(self) -> OrderNotes | None:
-        reader, saved = self._reader, self._state.get("noted")
+        reader = self._reader
         if not reader.sends_order:
             return None
+        saved = self._state.get("noted")
         if groups := self._state.get("order"):
-            # Of these older formats, only regular batches that were split can be regrouped.
-            depth = 1 if reader.is_regrouped else (self._rule.kind != "split") + reader.shard.is_regular
+            # Formats 1 and 2 stored whole groups. A group holds batches unless it is split, and a regular sampler's
+            # units lie one level further down, in those batches. Only regular, split batches can have been regrouped.
+            holds_batches = self._rule.kind != "split"
+            depth = 1 if reader.is_regrouped else int(holds_batches) + int(reader.shard.is_regular)
             saved = noted_groups(groups, depth)
-        return OrderNotes(saved, self._rule.kind == "own" or self._rule.rank == 0, reader.notices)
+        is_used = self._rule.kind == "own" or self._rule.rank == 0
+        return OrderNotes(saved, is_used, reader.notices)
 
-    def _falls_short(self, steps: int) -> bool:
+    def _needs_more_order(self, steps: int) -> bool:
         """Whether more of the order must be known before the loop can have had so many steps."""
         most = self._reader.most_steps
         wanted = steps + self._steps_ahead
@@ -196,8 +206,10 @@ class EpochPlan:
         return not self._order.is_exhausted and self._order.drawn < wanted
 
     def _read_for(self, steps: int) -> None:
-        while self._falls_short(steps):
-            drawn, most, length = self._order.drawn, self._reader.most_steps, self._reader.steps
+        while self._needs_more_order(steps):
+            drawn = self._order.drawn
+            most = self._reader.most_steps
+            length = self._reader.steps
             # A resumed run's blocks end where the unbroken run's do, so both finish the sampler at the same step.
             count = _STEPS_PER_BLOCK - drawn % _STEPS_PER_BLOCK
             if self._is_lazy:
@@ -221,23 +233,32 @@ class EpochPlan:
             counts = [sum(map(reader.size_of, part)) for part in parts]
         else:
             counts = self._without_repeats(sizes, number)
-        count, most = counts[rule.rank], max(counts)
-        own = load = parts[rule.rank] if count else []
-        if sizes is not None and count < sizes[rule.rank]:  # The repeat is left out, or serves to stand in on.
-            own = [group[0][:count]] if count else []
-            load = own or group
-        elif reader.counts_ahead and most and not own:
-            load = self._cut_to_own_size(parts[counts.index(most)])
-        if reader.counts_ahead and own and count < most and reader.padding.is_wanted():
-            load = [list(islice(cycle(own[0]), most))]
+        count = counts[rule.rank]
+        own = parts[rule.rank] if count else []
+        drops_repeat = sizes is not None and count < sizes[rule.rank]
+        if drops_repeat and count:
+            own = [group[0][:count]]
+        if not reader.counts_ahead:
+            load = own
+        elif own:
+            load = self._padded_if_wanted(own, count, max(counts))
+        elif drops_repeat:  # The repeat was this rank's only sample, so it stands in on that.
+            load = group
+        else:  # It stands in on the fullest rank's batch.
+            load = self._cut_to_own_size(parts[counts.index(max(counts))]) if any(counts) else []
 
         spares = self._own_batches if rule.kind == "own" else self._spares(parts, own)
-        step = PlannedStep(counts, own, load if reader.counts_ahead else own, spares, number, lends=0 in (sizes or ()))
+        step = PlannedStep(counts, own, load, spares, number, lends=sizes is not None and 0 in sizes)
         if not reader.sends_order and rule.kind != "own":
-            step = step._replace(order_checksum=zlib.crc32(repr(group[:_INDICES_COMPARED]).encode()))
+            step = step._replace(order_checksum=checksum_of(group[:_INDICES_COMPARED]))
         step = self._balanced(step, parts)
         self._steps.append(step)
         self._loads.extend(self._loads_of(step))
+
+    def _padded_if_wanted(self, own: list[Any], count: int, most: int) -> list[Any]:
+        if count < most and self._reader.padding.is_wanted():
+            return [list(islice(cycle(own[0]), most))]
+        return own
 
     def _without_repeats(self, sizes: list[int], number: int) -> list[int]:
         """The ranks' counts, less the samples with which a DistributedSampler pads its last batch."""
@@ -253,9 +274,17 @@ class EpochPlan:
         return counts
 
     def _balanced(self, plain: PlannedStep, parts: list[list[Any]]) -> PlannedStep:
-        """Ranks may plan a step before or after an obstacle is known, so the reader asks again when it is due."""
+        """The step divided by work, or `plain` if that gains nothing or is not allowed.
+
+        Ranks may plan a step before or after an obstacle is known, so `Reader.make_ready` asks again when it is due.
+        """
         balancing, lengths, rule = self._balancing, self._reader.shard.lengths, self._rule
-        if balancing is None or lengths is None or plain.number == self._trial_step or self._reader.is_held_back():
+        if (
+            balancing is None
+            or lengths is None
+            or plain.number == self._trial_step
+            or self._reader.must_stay_unbalanced()
+        ):
             return plain
         samples = [index for part in parts for batch in part for index in batch]
         division = balancing.divide(lengths.of(samples), plain.counts, self._least_samples) if samples else None

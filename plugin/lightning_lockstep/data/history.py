@@ -46,6 +46,7 @@ class History:
         self._passes[stage] = self._passes.pop(stage, deque([Pass(array("i"), {})], _PASSES_KEPT))
 
     def note(self, stage: str, loader: int, plan: BatchPlan, is_standing_in: bool) -> None:
+        """Add a batch that has ended to the stage's latest pass."""
         if stage not in self._passes:
             self.return_to(stage)
         count = 0 if is_standing_in else plan.count
@@ -64,8 +65,8 @@ class History:
 class Span(NamedTuple):
     """Batches that a list of outputs may cover. `rows` and `counts` are by batch and rank, as in a `BatchPlan`.
 
-    `stage` is a place in `Passes`, and `passes` says how many of its latest passes these are. `divisions` has for
-    each batch None, or what `Pass.divisions` has.
+    `stage` is 0 for the stage that ran last, 1 for the one before it, and so on. `passes` says how many of its latest
+    passes these are. `divisions` has for each batch None, or what `Pass.divisions` has.
     """
 
     stage: int
@@ -127,7 +128,10 @@ def spans(everyone: Sequence[Passes], loader: int | None) -> Iterator[Span]:
 
 
 def multiple(held: np.ndarray, lengths: Sequence[int]) -> int:
-    """How many times the ranks' `lengths` are their totals of `held`, or 0 if there is no such number."""
+    """The whole number by which each rank's total of `held` must be multiplied to give its length, or else 0.
+
+    `held` is by batch and rank, and `lengths` is by rank.
+    """
     totals = held.sum(axis=0)
     factor = sum(lengths) // max(1, int(totals.sum()))
     return factor if (totals * factor).tolist() == list(lengths) else 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-_MOST_PARTS = 256
+_MOST_PARTS = 256  # A longer list or dict is taken to hold samples, and is not searched for streams.
 
 
 def loses_buffer(loader: Any) -> bool:
@@ -22,11 +22,11 @@ def forget_state(loader: Any) -> None:
 
 
 def _streams_in(owner: Any, depth: int = 4) -> Iterator[Any]:
-    """Those that a loader reads, also through data sets that wrap them."""
+    """The Hugging Face streams that a loader reads, also through data sets that wrap them."""
     if "_starting_state_dict" in getattr(owner, "__dict__", ()):
         yield owner
     elif depth:
-        for part in _parts(owner)[:_MOST_PARTS]:
+        for part in _parts(owner):
             yield from _streams_in(part, depth - 1)
 
 

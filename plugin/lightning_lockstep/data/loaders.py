@@ -21,7 +21,7 @@ from lightning_lockstep.job.stacks import other_library_of
 
 
 class Stream:
-    """An iterable whose length on some rank is not the number of steps that the ranks will make."""
+    """Wraps a stream whose own length is not the number of steps on some rank, and gives that number as its length."""
 
     def __init__(self, source: Any, length: int | None) -> None:
         vars(self).update(source=source, length=length, _unsharded=source)
@@ -56,8 +56,10 @@ def has_sampler(loader: Any) -> bool:
 def keeps_iterator(loader: Any) -> bool:
     """A subclass may start one iterator in its constructor and keep it for ever, so that its workers live on."""
     loader = loader.source if isinstance(loader, Stream) else loader
-    torchs = ("_iterator", "dataset", "sampler", "batch_sampler")
-    return _is_indexed(loader) and any(isinstance(v, Iterator) for k, v in vars(loader).items() if k not in torchs)
+    if not _is_indexed(loader):
+        return False
+    set_by_torch = ("_iterator", "dataset", "sampler", "batch_sampler")
+    return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name not in set_by_torch)
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -97,16 +99,18 @@ def shard_loader(
         batch_sampler.drop_last = False
         vars(sharded).update(batch_sampler=batch_sampler, drop_last=False)
     shard = Shard(sharded, lengths, walks, partition=partition, split_batches=split_batches, stage=stage)
-    everyone, rule = shard.measure(agreement), shard.rule
+    shard.measure(agreement)
+    rule = shard.rule
     if partition or shard.has_distributed_sampler:
         check_same_data(agreement, loader.dataset, stage)
     if rule.kind != "own":
-        check_samplers(everyone, stage, notices)
+        check_samplers(shard.everyone, stage, notices)
     elif rule.size > 1:
         _mention_a_librarys_sampler(shard, notices)
         if stage != "predict" and has_hidden_repeats(shard.source):
             _mention_repeats(notices)
 
+    # A DataLoader refuses new samplers once it is made, so they go straight into its attributes.
     own = {} if rule.kind == "own" or shard.sampler is None else {"sampler": RankSampler(shard, loader.dataset)}
     vars(sharded).update(own, _iterator=None, _unsharded=loader)
     if shard.is_batched:
@@ -145,8 +149,8 @@ def stream_loader(loader: Any, agreement: Agreement, notices: Notices, rule: Rul
     loader = loader.source if isinstance(loader, Stream) else loader
     if any(map(pads, distributed_samplers_in(loader))):
         _mention_repeats(notices)
-    length, batch_size = length_of(loader), loader.batch_size if isinstance(loader, DataLoader) else None
-    own = (length, batch_size, rule.kind != "own" and _is_known_to_shard(loader))
+    batch_size = loader.batch_size if isinstance(loader, DataLoader) else None
+    own = (length_of(loader), batch_size, rule.kind != "own" and _is_known_to_shard(loader))
     lengths, batch_sizes, sharded = zip(*agreement.exchange("measuring a loader", own), strict=True)
     if any(sharded):
         raise ConfigurationError(

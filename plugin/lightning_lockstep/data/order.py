@@ -20,7 +20,7 @@ from lightning_lockstep.data.order_notes import OrderNotes
 from lightning_lockstep.data.partition import Rule
 
 # Their order follows from their random state, and from nothing that happens while they are read.
-_TORCHS = (SequentialSampler, RandomSampler, DistributedSampler, SubsetRandomSampler, WeightedRandomSampler)
+_TORCH_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, SubsetRandomSampler, WeightedRandomSampler)
 _LIST_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
@@ -63,13 +63,13 @@ class Order:
         with self._reading():
             # The units are single indices where the batches can be made later, and otherwise batches.
             self._units: Iterator[Any] = iter(sampler)
-            is_torchs = type(sampler) in _TORCHS
-            self.is_lazy = not (is_torchs or isinstance(self._units, _LIST_ITERATORS))
+            is_torch_sampler = type(sampler) in _TORCH_SAMPLERS
+            self.is_lazy = not (is_torch_sampler or isinstance(self._units, _LIST_ITERATORS))
             if self._regular is None:  # A batch sampler may fill one list again.
                 self._units = (batch.copy() if isinstance(batch, list) else batch for batch in self._units)
             if notes is None:
                 return
-            notes.describe(is_torchs, gives_indices=self._regular is not None, is_batched=is_batched)
+            notes.describe(is_torch_sampler, gives_indices=self._regular is not None, is_batched=is_batched)
             if samples_done is None:
                 self._units = notes.begin(self._units, self.is_lazy)
             else:
@@ -81,7 +81,8 @@ class Order:
 
     def steps_left(self, samples_left: int | None) -> int:
         """Call this only for a sampler that ends. Unless it gives single indices of a known number, it is read out."""
-        regular, count = self._regular, samples_left
+        regular = self._regular
+        count = samples_left
         if regular is None or count is None:
             with self._reading():
                 units = list(self._units)
@@ -93,7 +94,8 @@ class Order:
 
     def read(self, steps: int) -> list[list[Any]]:
         """The groups of so many steps, or of those that are left."""
-        regular, units = self._regular, self._take(steps)
+        regular = self._regular
+        units = self._take(steps)
         batches = units if regular is None else BatchSampler(units, regular.batch_size, regular.drop_last)
         return list(self._rule.groups(batches))
 

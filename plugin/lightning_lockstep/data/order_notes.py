@@ -6,7 +6,7 @@ The order is a series of *units*, which are indices or batches.
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import Any, NotRequired, TypedDict
 
 import torch
@@ -16,7 +16,8 @@ from lightning_lockstep.data.remainder import as_json, split_off, without
 from lightning_lockstep.job.notices import Notices
 
 _MOST_INDICES = 1 << 20
-_INDICES_OF_TORCHS = 64  # Torch's samplers do repeat, unless the user has changed them. These are enough to see that.
+# Torch's samplers repeat their order unless the user has changed them, and so few indices are enough to see that.
+_TORCH_INDICES = 64
 
 
 class Noted(TypedDict):
@@ -43,37 +44,40 @@ class OrderNotes:
         self._saved = saved
         self._is_used = is_used
         self._notices = notices
-        self._room = _MOST_INDICES if is_used else 0
+        self._room = _MOST_INDICES if is_used else 0  # how many more indices `noted` may keep
         self._handed_out = 0
-        self._is_torchs = False
+        self._is_torch_sampler = False
         self._is_batch: Callable[[Any], bool] = lambda _: False
 
-    def describe(self, is_torchs: bool, gives_indices: bool, is_batched: bool) -> None:
+    def describe(self, is_torch_sampler: bool, gives_indices: bool, is_batched: bool) -> None:
         """Call this first. The sampler of a loader that does not batch may give its data set lists of indices."""
-        self._is_torchs = is_torchs
+        self._is_torch_sampler = is_torch_sampler
         self._is_batch = lambda unit: not gives_indices and (is_batched or isinstance(unit, list))
-        if is_torchs:
-            self._room = min(self._room, _INDICES_OF_TORCHS)
+        if is_torch_sampler:
+            self._room = min(self._room, _TORCH_INDICES)
 
     def begin(self, units: Iterator[Any], is_lazy: bool) -> Iterator[Any]:
         """The units that this pass is to have. When it resumes, the sampler is read again as far as it had been."""
         if self._saved is not None:
             known, units = self._resume(self._saved, units)
         else:  # A sampler that has made a list can be noted to its end.
-            known = [] if is_lazy or self._is_torchs else list(islice(units, self._room))
+            known = [] if is_lazy or self._is_torch_sampler else list(islice(units, self._room))
         self._note(known)
         return chain(known, units)
 
     def begin_after(self, units: Iterator[Any], samples: int) -> Iterator[Any]:
         """As `begin`, for a pass whose first `samples` were taken in other batches. Those are left out."""
-        first, stored = list(islice(units, 1)), self._stored_indices()[:samples]
+        stored = self._stored_indices()[:samples]
+        first = list(islice(units, 1))
         are_batches = any(map(self._is_batch, first))
-        seen, first_units, units = split_off(chain(first, units), samples, are_batches)
+        units, from_the_start = tee(chain(first, units))
+        seen, units = split_off(units, samples, are_batches)
         if stored and as_json(seen[: len(stored)]) != as_json(stored):
             if len(stored) < samples:
                 self._tell_of_another_order()
             seen = stored + seen[len(stored) :]
-            units = without(chain(first_units, units), seen, are_batches)
+            # No batch is cut in two here, since the rest of the pass must fit into the loader's length.
+            units = without(from_the_start, seen, are_batches)
         self._note([seen[: self._room]] if are_batches else seen)
         self._handed_out = self.noted["count"]
         return units
@@ -82,7 +86,7 @@ class OrderNotes:
         """Call this with all units that are read."""
         self._handed_out += len(units)
         if (count := self._handed_out - self.noted["count"]) > 0:
-            self._note(units[-count:][: self._room] if self._is_torchs else units[-count:])
+            self._note(units[-count:][: self._room] if self._is_torch_sampler else units[-count:])
 
     def _note(self, units: list[Any]) -> None:
         self.noted["count"] += len(units)
@@ -97,11 +101,16 @@ class OrderNotes:
             self._room = 0
 
     def _resume(self, saved: Noted, units: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+        """The units that were read before the checkpoint, and those that follow.
+
+        The sampler is read again that far. Where it now gives other units, the saved ones hold, and the user is told
+        unless the difference has a harmless cause.
+        """
         parts = [json.loads(part) for part in saved["parts"]] if self._is_used else []
         again = list(islice(units, len(parts[0]) if parts else 0))
-        random_state = _random_state()
+        random_state = _random_state_digest()
         again += islice(units, saved["count"] - len(again))
-        draws_as_it_goes = _random_state() != random_state
+        draws_as_it_goes = _random_state_digest() != random_state
 
         stored = list(chain.from_iterable(parts))
         if as_json(again[: len(stored)]) == as_json(stored):
@@ -144,5 +153,5 @@ def _without_repeats(units: Iterator[Any], had: list[Any], skipped: list[Any]) -
         yield missed.popleft() if missed and was_had(unit) else unit
 
 
-def _random_state() -> int:
+def _random_state_digest() -> int:
     return randomness.digest(randomness.capture(torch.device("cpu")))

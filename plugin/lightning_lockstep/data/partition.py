@@ -62,7 +62,7 @@ class BatchPlan:
     counts: list[int]
     count: int
     rows: int
-    is_ragged: bool
+    is_ragged: bool  # The ranks' counts differ.
     is_padded: bool = False
     parts: tuple["BatchPlan", ...] = ()  # those that it was `joined` from
     # Who has which samples, if the batch is balanced. Otherwise each rank has the next run of them.

@@ -37,7 +37,7 @@ _ADVICE = (
 )
 
 
-class Leaf(NamedTuple):
+class LeafChecksum(NamedTuple):
     """The checksum of one value in a sample. It `may_be_id` if it is a string or one whole number."""
 
     place: int
@@ -45,7 +45,7 @@ class Leaf(NamedTuple):
     may_be_id: bool
 
 
-Sample = tuple[Leaf, ...]
+Sample = tuple[LeafChecksum, ...]
 
 
 class Presence(Enum):
@@ -54,7 +54,7 @@ class Presence(Enum):
     MISSING = auto()
 
 
-class Search:
+class SampleSearch:
     """Looks for the samples that each of the other ranks has read."""
 
     def __init__(self, by_rank: list[list[Sample]]) -> None:
@@ -75,10 +75,13 @@ class Search:
         return worst, presences.index(worst)
 
     def _judge(self, samples: list[Sample]) -> Presence:
+        """Whether rank 0's stream has had the samples that one other rank has read."""
         if not samples or 2 * sum(sample in self._missing for sample in samples) < len(samples):
             return Presence.FOUND
-        for found in zip(*samples, strict=False):
-            if len(set(found)) == len(found) and all(self._hits[leaf] == 1 for leaf in found):
+        # Augmentation may have changed the samples. A value that differs in each of them, and that rank 0 has had
+        # exactly once for each, is taken for their id.
+        for column in zip(*samples, strict=False):
+            if len(set(column)) == len(column) and all(self._hits[leaf] == 1 for leaf in column):
                 return Presence.ALTERED
         return Presence.MISSING
 
@@ -86,7 +89,7 @@ class Search:
 def samples_of(batches: Iterable[Counted]) -> list[Sample]:
     """Checksums for each sample. If a batch cannot be taken apart, each of its samples gets that of the whole."""
     rows = (take_rows(batch, size, [row]) for batch, size in batches for row in range(size))
-    return [tuple(map(Leaf, count(), batch_checksums(row), map(_may_be_id, leaves(row)))) for row in rows]
+    return [tuple(map(LeafChecksum, count(), batch_checksums(row), map(_may_be_id, leaves(row)))) for row in rows]
 
 
 def _may_be_id(leaf: Any) -> bool:
@@ -100,7 +103,7 @@ class PartitionedStreamReader(StreamReader):
     def __init__(self, loader: Any, rule: Rule, ranks: Ranks, padding: Padding, first_ranks_init: Any) -> None:
         super().__init__(loader, rule, ranks, padding, expect_shards=False)
         self._first_ranks_init = first_ranks_init
-        self._search: Search | None = None
+        self._search: SampleSearch | None = None
         self._is_searching = True
         self._unsearched: list[Counted] = []
 
@@ -121,32 +124,35 @@ class PartitionedStreamReader(StreamReader):
         return batch
 
     def _searched(self, items: Iterator[Item], own: Iterator[Counted]) -> Iterator[Item]:
+        """Yield `items`, and search rank 0's batches as they go by. `own` is this rank's copy of the stream."""
         mine = None
         if self._search is None:
             mine = self._as_first_rank(partial(samples_of, islice(own, self.rule.batches_per_step)))
         del own  # This ends its workers.
-        steps, notice_step = self.steps, min(_STEPS_BEFORE_NOTICE, self.most_steps or _STEPS_BEFORE_NOTICE)
+        steps = self.steps
+        notice_step = min(_STEPS_BEFORE_NOTICE, self.most_steps or _STEPS_BEFORE_NOTICE)
         for step in count(1):
             item = next(items, None)
             if self._search is None:
-                self._search = Search(self.agreement.exchange(Phase.LOAD, mine or []))
+                self._search = SampleSearch(self.agreement.exchange(Phase.LOAD, mine or []))
             self._search.look_in(self._unsearched)
             self._unsearched.clear()
             has_ended = item is None or step == steps
             if self._is_searching and (has_ended or step in (1, notice_step)):
-                self._conclude(self._search, has_ended, has_ended or step == notice_step)
+                self._conclude(self._search, has_ended, may_warn=has_ended or step == notice_step)
             if item is None:
                 return
             yield item
 
-    def _conclude(self, search: Search, has_ended: bool, tells: bool) -> None:
+    def _conclude(self, search: SampleSearch, has_ended: bool, may_warn: bool) -> None:
+        """All ranks call this to learn what rank 0 has found. Samples that are missing are an error only at the end."""
         presence, rank = self.agreement.exchange(Phase.LOAD, search.presence())[0]
         if presence is Presence.MISSING and has_ended:
             raise ConfigurationError(
                 f"With shard_iterables=True only rank 0's stream is read, and it ended without the samples with which "
                 f"rank {rank}'s begins, so those would be lost. {_ADVICE}"
             )
-        if presence is not Presence.FOUND and tells:
+        if presence is not Presence.FOUND and may_warn:
             self.notices.once(
                 "sharded twice",
                 f"With shard_iterables=True only rank 0's stream is read, and so far it has not had the samples with "

@@ -68,7 +68,12 @@ def restore(state: RandomState, device: torch.device, generators: Sequence[Any] 
     _write(np.random, state["numpy"])
     if device.type in state and (own := devices.generator_of(device)):
         own.set_state(state[device.type])
-    for generator, (kind, value) in zip(generators, state["generators"], strict=False):
+    restore_generators(generators, state["generators"])
+
+
+def restore_generators(generators: Sequence[Any], states: Sequence[tuple[str, Any]]) -> None:
+    """The reverse of `states_of`. A generator that is no longer of its saved kind stays as it is."""
+    for generator, (kind, value) in zip(generators, states, strict=False):
         if kind == _read(generator)[0]:
             _write(generator, (kind, value))
 

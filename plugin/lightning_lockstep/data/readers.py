@@ -34,7 +34,7 @@ class Item:
     """One loader's part of one step. `before` and `after` are where a resumed run would go on.
 
     A rank with no samples holds another rank's batch. Where the counts are known only from loading, the ranks have yet
-    to exchange them while `plan` is None.
+    to exchange them while `plan` is None. `count` is what this rank gives to that exchange.
     """
 
     batch: Any
@@ -45,7 +45,7 @@ class Item:
     after: LoaderState
     reload_plainly: Callable[["Item"], None] | None = None  # It puts the plain batch in the place of a balanced one.
     order_checksum: int | None = None
-    taken: list[int] | None = None  # by rank, what it took from the order, if that may differ from the plan's counts
+    taken: list[int] | None = None  # how many samples each rank took from the order, whatever collating dropped
 
 
 class Padding(NamedTuple):
@@ -82,21 +82,22 @@ class Reader(ABC):
         self.generators = randomness.generators_of(loader)
         self.epoch = 0
         self.follows_training = False  # whether the fit has had batches before this pass, perhaps of this very loader
-        self.cycle = -1
+        self.cycle = -1  # the number of this pass within the epoch, which a state calls its "lap"
         self.most_steps: int | None = None
         # Persistent workers draw their seed only when they first start, which a resumed run must not do again.
         self.ran_before_resume = False
         self.has_run = False
-        self._resumed: Iterator[Item] | None = None
-        self._loaded: Iterator[Item] | None = None
+        self._resumed: Iterator[Item] | None = None  # the pass that `resume` has begun, until `iter` hands it out
+        self._loaded: Iterator[Item] | None = None  # this rank's items in the open pass, before any exchange of counts
         self.position = 0
         self.is_regrouped = False
-        self._samples = [0]
+        self._samples = [0]  # as "samples" in a LoaderState, or empty if the checkpoint did not have them
+        # The item that `outgoing` has read ahead, the RNG state before that, and the ranks' counts for it.
         self._ahead: Item | None = None
         self._state_before_ahead: randomness.RandomState | None = None
         self._counts_of_ahead: list[int] | None = None
         self._counts_have_differed = False
-        self._workers: Any = None
+        self._workers: Any = None  # the DataLoader iterator that holds the persistent workers which `_open` started
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -202,10 +203,6 @@ class Reader(ABC):
         if state is not None:
             randomness.restore(state, self.agreement.world.device, self.generators)
 
-    def restore_generators(self, states: list[Any]) -> None:
-        """Only the loader's own."""
-        self.restore({**self.capture(), "generators": states})
-
     @abstractmethod
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         """This rank's items. Without `counts_ahead` they never end: past the source's end their count is ENDED."""
@@ -219,8 +216,11 @@ class Reader(ABC):
         self._workers = private._iterator
         return batches
 
-    def _state_before_restart(self) -> randomness.RandomState | None:
-        """The random state to restore after starting persistent workers that an unbroken run would have running."""
+    def _take_state_to_rewind(self) -> randomness.RandomState | None:
+        """The random state to restore after starting persistent workers that an unbroken run would have running.
+
+        Only the first call after a resume can return one.
+        """
         again = self.ran_before_resume
         self.ran_before_resume = False
         return self.capture() if again and getattr(self.loader, "persistent_workers", False) else None
@@ -234,9 +234,10 @@ class Reader(ABC):
             # The shards were made for another number of ranks, so each new one is taken to have had its share.
             self._samples = [sum(self._samples) // self.rule.size] * self.rule.size
         self._loaded = self._start(state)
-        return self._agreed(self._loaded)
+        return self._with_plans(self._loaded)
 
-    def _agreed(self, loaded: Iterator[Item]) -> Iterator[Item]:
+    def _with_plans(self, loaded: Iterator[Item]) -> Iterator[Item]:
+        """Yield the items until all ranks have ended, and exchange the counts for each one that has no plan yet."""
         while (item := self._ahead or self._load(loaded)) is not None:
             counts = self._counts_of_ahead
             self._ahead = None
@@ -246,13 +247,15 @@ class Reader(ABC):
                 if max(counts) == ENDED:
                     break
                 self._share_out(item, [max(0, count) for count in counts])
-            self._count(item)
+            self._advance_past(item)
             yield item
         self.end_pass()
 
-    def _count(self, item: Item) -> None:
+    def _advance_past(self, item: Item) -> None:
+        """Move the position on by this step, and note in the item how many samples come before and after it."""
         assert item.plan is not None
-        counts, before = item.taken or item.plan.counts, self._samples
+        counts = item.taken or item.plan.counts
+        before = self._samples
         if before:  # An older checkpoint may not have said how many came before it.
             self._samples = list(map(add, before, counts)) if self.rule.kind == "own" else [sum(before) + sum(counts)]
         self.position += 1
@@ -275,7 +278,7 @@ class Reader(ABC):
             lent = self.agreement.broadcast_object(Phase.LOAD, item.batch, counts.index(max(counts)))
             item.batch = item.batch if item.plan.count else lent
 
-    def is_held_back(self) -> bool:
+    def must_stay_unbalanced(self) -> bool:
         """Whether batches must be left unbalanced, which the user is then told."""
         obstacle = self.balancing.obstacle() if self.balancing else None
         if obstacle is not None:
@@ -284,7 +287,7 @@ class Reader(ABC):
 
     def make_ready(self, item: Item) -> BatchPlan:
         """Give the item's batch the size that the step needs by now, and return its plan."""
-        if item.reload_plainly is not None and self.is_held_back():
+        if item.reload_plainly is not None and self.must_stay_unbalanced():
             item.reload_plainly(item)
         plan = item.plan
         assert plan is not None

@@ -15,22 +15,16 @@ def as_json(value: Any) -> str:
     return json.dumps(value, default=lambda array: array.tolist())
 
 
-def split_off(units: Iterator[Any], count: int, are_batches: bool) -> tuple[list[Any], list[Any], Iterator[Any]]:
-    """The first `count` indices, the units that they are in, and the rest, which may begin with a part of a batch."""
+def split_off(units: Iterator[Any], count: int, are_batches: bool) -> tuple[list[Any], Iterator[Any]]:
+    """The first `count` indices, and the units that follow them, which may begin with a part of a batch."""
     if not are_batches:
-        indices = list(islice(units, count))
-        return indices, indices, units
-    indices, batches = [], []
+        return list(islice(units, count)), units
+    indices: list[Any] = []
     while len(indices) < count and (batch := next(units, None)) is not None:
         indices.extend(batch)
-        batches.append(batch)
     if len(indices) > count:
-        return (
-            indices[:count],
-            [*batches[:-1], list(batches[-1])[: count - len(indices)]],
-            chain([indices[count:]], units),
-        )
-    return indices, batches, units
+        return indices[:count], chain([indices[count:]], units)
+    return indices, units
 
 
 def without(units: Iterator[Any], seen: list[Any], are_batches: bool) -> Iterator[Any]:

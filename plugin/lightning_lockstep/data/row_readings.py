@@ -1,5 +1,7 @@
 """Telling from an output's length which samples of a balanced batch its rows belong to.
 
+A *reading* is one way to explain that length, such as "two rows for each sample".
+
 One batch may not tell. On ranks with 4 samples each, 8 rows can be 2 for each sample, or the batch's 8 class counts.
 So each batch gives the set of readings that fit it, and only those that fit all batches remain.
 """

@@ -53,6 +53,7 @@ def copied(batch: Any) -> Any:
 
 def has_rows(batch: Any, rows: int) -> bool:
     """Whether `take_rows` finds any part with one entry for each of `rows` samples."""
+    # Taking no rows replaces or empties exactly those parts, and leaves all others the same objects.
     return list(map(id, leaves(take_rows(batch, rows, [])))) != list(map(id, leaves(batch)))
 
 
@@ -86,7 +87,8 @@ def regroup_rows(batches: Sequence[Any], rows: Sequence[int], groups: Sequence[n
 
 def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     """A step's output for a whole batch, from those for its parts of `rows` samples. Single numbers are means."""
-    first, children = outputs[0], [structures.parts(output) for output in outputs]
+    first = outputs[0]
+    children = [structures.parts(output) for output in outputs]
     if isinstance(first, ARRAYS) and first.ndim:
         outputs = [output[None] if output.ndim < first.ndim else output for output in outputs]  # one sample, squeezed
         if len({output.shape[1:] for output in outputs}) > 1:

@@ -48,7 +48,7 @@ class SamplerReader(Reader):
         self.shard = shard
         self.counts_ahead = loader._auto_collation
         self.draws_for = draws_for
-        self.sends_order = sends_order
+        self.sends_order = sends_order  # Otherwise each rank reads the order for itself, as `shared_order` explains.
         # A subclass's own `__iter__` may read any number of batches ahead.
         self.can_wait_for_sampler = self.counts_ahead and type(loader).__iter__ is DataLoader.__iter__
         self.seeds_workers = training and loader.num_workers > 0
@@ -102,7 +102,7 @@ class SamplerReader(Reader):
     def close(self) -> None:
         super().close()
         self._replace_plan(None)
-        self.shard.plan = None
+        self.shard.planned_loads = None
         self._batches = iter(())
 
     def _replace_plan(self, plan: EpochPlan | None) -> None:
@@ -113,7 +113,7 @@ class SamplerReader(Reader):
     def _start(self, state: LoaderState | None) -> Iterator[Item]:
         loader = self.loader
         with self.streams.common():
-            plan = EpochPlan(self, state, self._state_before_restart())
+            plan = EpochPlan(self, state, self._take_state_to_rewind())
             self._replace_plan(plan)
             workers_live_on = loader.persistent_workers and (self._workers or loader._iterator) is not None
             if loader.num_workers and not workers_live_on:
@@ -130,7 +130,7 @@ class SamplerReader(Reader):
 
     def _restart(self, plan: EpochPlan) -> None:
         loader = self.loader
-        self.shard.plan = plan.loads()
+        self.shard.planned_loads = plan.loads()
         # A subclass's own `__iter__` would see the counts that come with the batches.
         if self._may_drop_samples and type(loader).__iter__ is DataLoader.__iter__:
             self._batches = self._open(loader, partial(collate_and_count, loader.collate_fn))
@@ -144,7 +144,8 @@ class SamplerReader(Reader):
     def _items(self, plan: EpochPlan) -> Iterator[Item]:
         while True:
             plan.begin()
-            before, step = {**plan.origin, "position": plan.position}, plan.next_step()
+            before = {**plan.origin, "position": plan.position}
+            step = plan.next_step()
             after = {**plan.origin, "position": plan.position}
             if step is None and self.counts_ahead:
                 return
@@ -163,13 +164,15 @@ class SamplerReader(Reader):
             yield item
 
     def _load_planned(self, plan: EpochPlan, step: PlannedStep, item: Item) -> None:
-        counts, size = step.counts, len(step.load[0]) if step.load else 0
-        planned, is_ragged = counts[self.rule.rank], min(counts) != max(counts)
+        counts = step.counts
+        size = len(step.load[0]) if step.load else 0
+        planned = counts[self.rule.rank]
+        is_ragged = min(counts) != max(counts)
         with self.padding.loading(BatchPlan(counts, planned, size, is_ragged, is_padded=self.padding.is_wanted())):
             item.batch, rows = _counted(self._next(plan), size) if step.load else (None, 0)
         # If the collate function dropped rows, some of those may have been padding, so the count falls in proportion.
         count = -(-rows * planned // size) if rows < size else planned
-        if step.lends:  # A rank's indices mean nothing to another.
+        if step.lends:  # A rank's indices mean nothing to another, so the loaded batch is sent.
             own = item.batch
             self._share_out(item, counts)
             rows = rows if item.batch is own else max(counts)
@@ -193,7 +196,8 @@ class SamplerReader(Reader):
         if batch is _NO_MORE and plan.has_loads:  # the loader's workers ran ahead of what had been drawn
             self._restart(plan)
             batch = next(self._batches, _NO_MORE)
-        if self.shard.plan is not None and self.rule.kind != "own" and self.agreement.size > 1:
+        ignores_our_sampler = self.shard.planned_loads is not None
+        if ignores_our_sampler and self.rule.kind != "own" and self.agreement.size > 1:
             raise ConfigurationError(
                 f"{type(self.loader).__name__} does not take its indices from `sampler` or `batch_sampler`, so every "
                 "rank would get all of its data. Wrap it in a plain iterable and pass shard_iterables=True, or shard "
@@ -205,7 +209,8 @@ class SamplerReader(Reader):
         """Load another batch for a rank whose samples were all dropped, since the others expect it to run the step."""
         if self.agreement.size == 1:
             return None
-        loader, random_state = self.loader, self.capture()
+        loader = self.loader
+        random_state = self.capture()
         spares = DataLoader(
             loader.dataset,
             batch_sampler=step.spares,
@@ -221,6 +226,7 @@ class SamplerReader(Reader):
 
 
 def _counted(batch: Any, indices: int) -> Counted:
+    """The batch with its number of rows. If collating did not count them, it has one for each of so many `indices`."""
     if isinstance(batch, Counted):
         return batch if batch.rows >= 0 else Counted(batch.batch, indices)
     return Counted(batch, 0 if batch is None else indices)

@@ -31,7 +31,8 @@ def longest(lengths: list[int | None]) -> int | None:
 class Shard:
     """`source` is the user's batch sampler, or the sampler of a loader that does not batch.
 
-    A reader sets `plan` before it starts the loader. Anyone else who iterates over the loader gets one of the `walks`.
+    A reader sets `planned_loads` before it starts the loader, which takes them and leaves None. Anyone else who
+    iterates over the loader finds None, and gets one of the `walks`.
     """
 
     # `measure` sets these, alike on all ranks. `rule` makes steps of `batches`, and `samples` is the sampler's length.
@@ -40,6 +41,7 @@ class Shard:
     everyone: list[Batching]
     steps: int | None
     samples: int | None
+    _as_measured: Batching  # what this rank last told the others of its loader
 
     def __init__(
         self,
@@ -56,9 +58,11 @@ class Shard:
         self.source: Any = loader._index_sampler
         self._dataset = loader.dataset
         self.is_batched = loader._auto_collation
-        self.plan: Iterator[Any] | None = None
+        self.planned_loads: Iterator[Any] | None = None
         self._has_batch_size = loader.batch_size is not None
-        self._partition, self._split_batches, self._stage = partition, split_batches, stage
+        self._partition = partition
+        self._split_batches = split_batches
+        self._stage = stage
 
     @property
     def sampler(self) -> Any:
@@ -67,11 +71,12 @@ class Shard:
 
     @property
     def has_distributed_sampler(self) -> bool:
-        return any(isinstance(each, DistributedSampler) for each in (self.source, getattr(self.source, "sampler", 0)))
+        samplers = (self.source, getattr(self.source, "sampler", None))
+        return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
     @property
     def is_regular(self) -> bool:
-        """Whether the groups are made from single indices."""
+        """Whether `batches` only cuts the sampler's order into runs of one size."""
         return type(self.batches) is BatchSampler
 
     @property
@@ -79,8 +84,13 @@ class Shard:
         """Whether the ranks may come to have different numbers of samples."""
         if self.rule.kind == "own":
             return any(each.ends_in_repeat or each.samples != self.samples for each in self.everyone)
-        is_even = self.rule.kind == "split" and self.is_regular and not self.rule.batch_sizes
-        return not is_even or self.samples is None or self.samples % self.rule.size > 0
+        batches = self.batches
+        if self.rule.kind != "split" or type(batches) is not BatchSampler or self.rule.batch_sizes:
+            return True
+        if self.samples is None:
+            return True
+        counts = (batches.batch_size, self.samples % batches.batch_size)  # of a full global batch, and of the last
+        return any(len(set(map(len, self.rule.runs(count)))) > 1 for count in counts if count)
 
     @property
     def drops_repeats(self) -> bool:
@@ -98,45 +108,56 @@ class Shard:
 
     def measure_if_changed(self, agreement: Agreement) -> None:
         """For a loop that one rank may run alone. All ranks must have changed their loaders, or none."""
-        now, before = self._describe(), self.everyone[self.rule.rank]
+        now = self._describe()
+        before = self._as_measured
+        # The sampler's generator moves on with every pass, which is no change of the loader.
         if now._replace(generator_checksum=before.generator_checksum) != before:
             self.measure(agreement)
 
-    def measure(self, agreement: Agreement) -> list[Batching]:
+    def measure(self, agreement: Agreement) -> None:
         """All ranks call this before each epoch. Nothing else calls the user's `__len__`, which may communicate."""
-        everyone = self.everyone = agreement.exchange("measuring a loader", self._describe())
+        self._as_measured = self._describe()
+        everyone = agreement.exchange("measuring a loader", self._as_measured)
         if are_shards(everyone):
             everyone = [each._replace(keeps_own=True) for each in everyone]
+        self.everyone = everyone
         check_batches(everyone, self._split_batches, self._stage)
         if self.lengths is not None:
             self.lengths.check(everyone)
-        first, rank, size = everyone[0], agreement.rank, agreement.size
-        self.batches, self.samples, sizes = self.source, first.samples, tuple(each.batch_size or 0 for each in everyone)
+        self._choose_rule(agreement.rank, agreement.size)
+
+    def _choose_rule(self, rank: int, size: int) -> None:
+        first = self.everyone[0]
+        sizes = tuple(each.batch_size or 0 for each in self.everyone)
+        sizes_differ = len(set(sizes)) > 1
+        self.batches = self.source
+        self.samples = first.samples
         if first.keeps_own:
-            self.rule, self.steps = Rule("own", rank, size), longest([each.batches for each in everyone])
-        elif len(set(sizes)) > 1 or (self._has_batch_size and type(self.source) is BatchSampler):
+            self.rule = Rule("own", rank, size)
+            self.steps = longest([each.batches for each in self.everyone])
+        elif sizes_differ or (self._has_batch_size and type(self.source) is BatchSampler):
+            # The global batches are made anew from the sampler's indices, and each is then cut among the ranks.
             joint_size = sizes[0] if self._split_batches else sum(sizes)
             self.batches = BatchSampler(self.sampler, joint_size, first.drop_last)
             self.steps = self.samples and (self.samples + (0 if first.drop_last else joint_size - 1)) // joint_size
             # With a single step, a rank that sat it out would reach its epoch-end hooks with nothing at all.
             most_per_rank = None if self.steps == 1 else -(-joint_size // size)
-            self.rule = Rule("split", rank, size, most_per_rank, sizes if len(set(sizes)) > 1 else None)
+            self.rule = Rule("split", rank, size, most_per_rank, sizes if sizes_differ else None)
         else:
             self.rule = Rule("split" if self._split_batches and self.is_batched else "whole", rank, size)
             self.steps = first.batches and self.rule.steps(first.batches)
-        return everyone
 
     def loads(self, stands_in: bool = True) -> Iterator[Any]:
         """This rank's batches of indices, or its indices if the loader does not batch."""
-        plan = self.plan
-        self.plan = None
-        if plan is None:
+        loads = self.planned_loads
+        self.planned_loads = None
+        if loads is None:
             generators_differ = len({each.generator_checksum for each in self.everyone}) > 1
-            plan = self.walks.walk(self.batches, self.rule, generators_differ, stands_in)
-        yield from plan
+            loads = self.walks.walk(self.batches, self.rule, generators_differ, stands_in)
+        yield from loads
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "plan": None, "_dataset": None, "walks": Walks()}
+        return {**vars(self), "planned_loads": None, "_dataset": None, "walks": Walks()}
 
     def _describe(self) -> Batching:
         source = self.source
@@ -146,6 +167,7 @@ class Shard:
         batch_size = getattr(source, "batch_size", None) if self.is_batched else None
         is_regular = self.is_batched and (self._has_batch_size or type(source) is BatchSampler)
         generator = getattr(self.sampler, "generator", None)
+        generator_checksum = randomness.digest(generator.get_state()) if isinstance(generator, torch.Generator) else 0
         return Batching(
             keeps_own=self.has_distributed_sampler or not self._partition,
             is_regular=is_regular,
@@ -157,14 +179,15 @@ class Shard:
             data_length=None if sampler_rank is None else length_of(self._dataset),
             lengths_checksum=0 if self.lengths is None else self.lengths.refresh(),
             ends_in_repeat=ends_in_repeat(source),
-            generator_checksum=randomness.digest(generator.get_state())
-            if isinstance(generator, torch.Generator)
-            else 0,
+            generator_checksum=generator_checksum,
         )
 
 
 class ShardView:
-    """Takes the place of one of the user's samplers, whose attributes it reads and writes as its own."""
+    """Takes the place of one of the user's samplers, whose attributes it reads and writes as its own.
+
+    The attributes in `own` are the exception: they belong to the view, and hide the sampler's.
+    """
 
     _sampler: Any
     _shard: Shard
@@ -203,7 +226,8 @@ class RankSampler(ShardView, DistributedSampler[Any]):
     """
 
     def __init__(self, shard: Shard, dataset: Any) -> None:
-        sampler, seed = shard.sampler, int(os.environ.get("PL_GLOBAL_SEED", 0))
+        sampler = shard.sampler
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         usual = {"dataset": dataset, "epoch": 0, "seed": seed, "shuffle": isinstance(sampler, RandomSampler)}
         usual.update(drop_last=False, rank=shard.rule.rank, num_replicas=shard.rule.size)
         super().__init__(sampler, shard, **{name: value for name, value in usual.items() if not hasattr(sampler, name)})
@@ -221,11 +245,11 @@ class RankSampler(ShardView, DistributedSampler[Any]):
             set_epoch(epoch, *args, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._shard.plan is not None and self._shard.lengths is not None:
+        if self._shard.planned_loads is not None and self._shard.lengths is not None:
             raise self._shard.lengths.refusal("its class reads `sampler` and makes batches of one size by itself")
-        return (
-            chain.from_iterable(self._shard.loads(stands_in=False)) if self._shard.is_batched else self._shard.loads()
-        )
+        if self._shard.is_batched:
+            return chain.from_iterable(self._shard.loads(stands_in=False))
+        return self._shard.loads()
 
     def __len__(self) -> int:
         shard, rule = self._shard, self._shard.rule

@@ -46,7 +46,8 @@ class SharedOrder:
 
     def read(self, steps: int) -> list[OrderedStep]:
         """So many further steps, or those that are left."""
-        reader, groups = self._reader, self._order.read(steps)
+        reader = self._reader
+        groups = self._order.read(steps)
         own_is_exhausted = self._order.is_exhausted
         if not self._is_own:
             if reader.sends_order:
@@ -78,20 +79,18 @@ class SharedOrder:
             groups = object_in(parts[name][0], signing_key) if self._reader.rule.rank else self._under_way
             return self._numbered(groups, None, False)
         by_rank = {part.rank: int(part.value[0]) for part in parts[name]}
-        return self._numbered(
-            self._under_way, [[by_rank.get(rank, 0) for rank in range(self._reader.rule.size)]], False
-        )
+        sizes = [by_rank.get(rank, 0) for rank in range(self._reader.rule.size)]
+        return self._numbered(self._under_way, [sizes], False)
 
     def _sizes(self, groups: list[list[Any]]) -> np.ndarray:
         return np.array([self._reader.size_of(group[0]) for group in groups], np.int32)
 
     def _numbered(self, groups: list[list[Any]], table: list[list[int]] | None, is_last: bool) -> list[OrderedStep]:
-        steps = [
-            OrderedStep(
-                self.drawn + place, groups[place] if place < len(groups) else [], table[place] if table else None
-            )
-            for place in range(len(groups if table is None else table))
-        ]
+        """The next steps. By the rule "own", `table` has each step's sizes by rank, and may go on after `groups`."""
+        steps = []
+        for place in range(len(groups if table is None else table)):
+            group = groups[place] if place < len(groups) else []
+            steps.append(OrderedStep(self.drawn + place, group, None if table is None else table[place]))
         self.drawn += len(steps)
         self.is_exhausted = is_last
         return steps

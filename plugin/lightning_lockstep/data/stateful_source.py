@@ -39,9 +39,9 @@ class StatefulSource:
         self._loader = loader
         self._place = Place(state=None, batches=0, reads=[])
         self._batches: Iterator[Any] | None = None
-        self._given = 0
+        self._given = 0  # the batches of this pass so far, with those from before a state that was loaded
         self._latest_state: Any = None
-        self._loaded_at: int | None = None
+        self._loaded_at: int | None = None  # the batches before a loaded state, until the next pass begins from it
         self._is_new = False
         self.is_in_restored_pass = False
 
@@ -52,13 +52,17 @@ class StatefulSource:
     def load(self, state: Any, batches: int) -> None:
         """Have the next pass go on from a state that was taken after so many batches."""
         self._loader.load_state_dict(copy.deepcopy(state))
-        self._place, self._loaded_at = Place(state=state, batches=batches, reads=[]), batches
+        self._place = Place(state=state, batches=batches, reads=[])
+        self._loaded_at = batches
 
     def begin_pass(self, is_new: bool = False) -> Self:
         """`is_new` says that the loader is as the program made it, and as a resumed program will make it again."""
         self._is_new |= is_new
-        self._given, self.is_in_restored_pass = self._loaded_at or 0, self._loaded_at is not None
-        self._batches, self._latest_state, self._loaded_at = iter(self._loader), None, None
+        self._given = self._loaded_at or 0
+        self.is_in_restored_pass = self._loaded_at is not None
+        self._batches = iter(self._loader)
+        self._latest_state = None
+        self._loaded_at = None
         self._place["reads"].append(0)
         return self
 
@@ -74,12 +78,15 @@ class StatefulSource:
         except StopIteration:
             self._batches = None
             raise
-        earlier, self._latest_state = self._latest_state, copy.deepcopy(self._loader.state_dict())
+        earlier = self._latest_state
+        self._latest_state = copy.deepcopy(self._loader.state_dict())
         self._given += 1
         # Until each worker has given a batch, the state may still hold its place in the previous pass.
         if earlier is not None and self._given > getattr(self._loader, "num_workers", 0):
             self._place = Place(state=earlier, batches=self._given - 1, reads=[1])
         elif self._place["state"] is None and not self._is_new and length_of(self._loader) != 1:
+            # This loader may have been read before we got it, so repeating our reads on a new one would not do. The
+            # state from after this batch serves instead, unless it is the only batch and so the last.
             self._place = Place(state=self._latest_state, batches=self._given, reads=[0])
         return batch
 
@@ -99,7 +106,8 @@ class StatefulSource:
         Lightning stops at a loader's length, and some loaders, such as litdata's, let go only when they are asked for
         a batch beyond that.
         """
-        batches, self.is_in_restored_pass = self._batches, False
+        self.is_in_restored_pass = False
+        batches = self._batches
         length = length_of(self._loader)
         if batches is not None and self._given == length:
             next(batches, None)

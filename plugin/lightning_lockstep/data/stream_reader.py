@@ -81,14 +81,19 @@ class StreamReader(Reader):
 
     def _draw_seed_as_one_process(self) -> None:
         """The loader takes its workers' seed from the own stream, but later shuffles must follow that draw too."""
-        source, has_run = self._source, self._has_started or self.ran_before_resume
+        source = self._source
+        has_run = self._has_started or self.ran_before_resume
         self._has_started = True
         if isinstance(source, DataLoader) and source.generator is None and not (source.persistent_workers and has_run):
             with self.streams.common():
                 randomness.draw_loader_seed()
 
     def _begin_reading(self, state: LoaderState | None) -> Iterator[Item]:
-        """A bookmark has a stateful loader's place as `loader`, and as `start` that from before the pass."""
+        """Begin a pass, or go on with it from `state`.
+
+        A stream's LoaderState has three more entries: a stateful loader's place as `loader`, its place before the pass
+        as `start`, and the `checksum` of the pass's first batch.
+        """
         self.restore(state["random"] if state else None)
         origin: LoaderState = {"lap": self.cycle, "random": self.capture(), "checksum": None}
         if state is None:
@@ -102,7 +107,7 @@ class StreamReader(Reader):
         return self._items(groups, {**origin, "position": self.position, "loader": self.place})
 
     def _new_pass(self) -> Iterator[Counted]:
-        rewind = self._state_before_restart()
+        rewind = self._take_state_to_rewind()
         batches = self._counted_batches() if self._reads else iter(())
         self.restore(rewind)
         return batches
@@ -186,11 +191,13 @@ class StreamReader(Reader):
 
     def _my_part(self, group: list[Counted]) -> tuple[Any, BatchPlan]:
         """This rank's batch, or if it has none the fullest rank's."""
-        rule, (batch, rows) = self.rule, group[0]
+        rule = self.rule
+        batch, rows = group[0]
         runs = split(rows, rule.size, rule.size)
         sizes = [len(run) for run in runs] if rule.kind == "split" else [counted.rows for counted in group]
         counts = sizes + [0] * (rule.size - len(sizes))
-        plan, owner = BatchPlan.of(counts, rule.rank), rule.rank if counts[rule.rank] else counts.index(max(counts))
+        plan = BatchPlan.of(counts, rule.rank)
+        owner = rule.rank if counts[rule.rank] else counts.index(max(counts))
         if not any(counts):
             return None, plan
         if rule.kind != "split":

@@ -35,13 +35,14 @@ from lightning_lockstep.engine.balancer import Balancer
 from lightning_lockstep.engine.records import Accumulation, StepResults, Totals, Votes
 from lightning_lockstep.engine.replica import Replica
 from lightning_lockstep.engine.settings import Settings, Training
+from lightning_lockstep.engine.update_scope import UpdateScope
 from lightning_lockstep.gradients.max_norm import ShrunkRows
 from lightning_lockstep.gradients.rounds import any_ranks_flags, flags_field
 from lightning_lockstep.gradients.running_statistics import RunningStatistics, Samples
 from lightning_lockstep.job.notices import Notices
 from lightning_lockstep.losses.step_loss import LocalLoss, StepLosses
 from lightning_lockstep.losses.weighting import Window
-from lightning_lockstep.timing.clock import Activity, Part, StepClock
+from lightning_lockstep.timing.clock import Part, StepClock
 from lightning_lockstep.timing.step_times import StepTimes, pool
 
 _RANDOM = "the common random stream"
@@ -73,7 +74,6 @@ class Engine:
         self.trains = False
         self.is_updating = False
         self.committed_step = 0
-        self._optimizer_steps = 0  # Unlike `committed_step`, this counts those of a bare optimizer too.
         self.window = Window()
         self.random = RandomStreams(agreement)
         self.losses = StepLosses(agreement, notices, settings.on_oom == "split", lambda: self.collectives.has_summed)
@@ -104,10 +104,7 @@ class Engine:
             Phase.TRAINING_END: RecordChannel(agreement, "training records"),
             Phase.EVALUATION_END: RecordChannel(agreement, "evaluation records"),
         }
-        # What `set_phase` must undo when an update ends.
-        self._update_is_within_step = False
-        self._update_has_paused_recorder = False
-        self._activity_before_update: Activity | None = None
+        self._update_scope = UpdateScope(self.clock, self.random, self.losses)
 
     def begin_batch(self, stage: Stage, plan: BatchPlan, loader: int = 0, needs_everyone: bool = False) -> bool:
         """Returns whether this rank runs the batch. It always does in training, if only to keep step."""
@@ -218,7 +215,7 @@ class Engine:
 
     def exchange_totals(self, loss: LocalLoss, window: Window, fields: Fields, phase: Phase = Phase.TOTALS) -> Totals:
         """All ranks call this before a backward. It adds up their weights and losses, and merges logged values."""
-        self.batch.can_restart = False
+        self.batch.can_retry = False
         self.replica.reducer.guard.note_samples([part.indices for part in self.batch.plan.parts or (self.batch.plan,)])
         has_loss = bool(loss.parts)
         is_on_device = isinstance(loss.weight, torch.Tensor)
@@ -360,7 +357,7 @@ class Engine:
     @property
     def weights_version(self) -> int:
         """A number that changes as soon as an optimizer has changed the weights."""
-        return self.committed_step + self._optimizer_steps
+        return self.committed_step + self._update_scope.count
 
     @property
     def running_plan(self) -> BatchPlan:
@@ -386,33 +383,14 @@ class Engine:
         step may call a bare optimizer without it, and that optimizer may draw random numbers.
         """
         self.phase = phase
-        if phase is Phase.UPDATE:
-            self._enter_update()
-        else:
-            self._leave_update()
-
-    def _enter_update(self) -> None:
-        before = self.clock.switch(Part.UPDATE)
-        self._activity_before_update = self._activity_before_update or before
+        if phase is not Phase.UPDATE:
+            self._update_scope.leave()
+            return
+        self._update_scope.enter()
         if self._settings.awaits_sums:
             self.agreement.world.wait_for_device()
         self.is_updating = True
         self.agreement.world.note_input()
-        self._update_is_within_step |= self.random.is_own
-        self._update_has_paused_recorder |= self.losses.recorder.pause()
-        self.random.use(own=False)
-
-    def _leave_update(self) -> None:
-        if self._activity_before_update is not None:
-            self.clock.switch(self._activity_before_update)
-            self._activity_before_update = None
-            self._optimizer_steps += 1
-        if self._update_is_within_step:
-            self._update_is_within_step = False
-            self.random.use(own=True)
-        if self._update_has_paused_recorder:
-            self._update_has_paused_recorder = False
-            self.losses.recorder.listen()
 
     def _exchange(
         self,

@@ -12,6 +12,10 @@ class Arrivals:
 
     Frozen parameters are hooked too, since `requires_grad` can change at any step. Flags about all parameters are
     bytes with one entry each, which are cheap to send and to compare.
+
+    Attributes:
+        index_of: A parameter's place in `parameters` and `names`, by its `id`.
+        unreduced: Flags the parameters that have received a gradient since the last round.
     """
 
     def __init__(self, listener: Callable[[int], None]) -> None:
@@ -37,7 +41,7 @@ class Arrivals:
         self.unreduced = bytearray(identity in unreduced for identity in self.index_of)
 
     def renumbering(self, earlier: Sequence[torch.Tensor]) -> dict[int, int]:
-        """For the `parameters` of before a `track`: the new index of each that has stayed, by its old one."""
+        """Map old indices to new ones. `earlier` is what `parameters` was before the latest `track`."""
         return {old: self.index_of[id(p)] for old, p in enumerate(earlier) if id(p) in self.index_of}
 
     def trainable(self) -> bytes:

@@ -16,7 +16,12 @@ from lightning_lockstep.gradients.reducer import Reducer
 
 
 class BackwardCalls:
-    """`expected` counts the calls that this step's forward has announced, and `surprises` any further ones."""
+    """Holds the reducer's buckets back until the collectives of sync BatchNorm's backward have been made.
+
+    Attributes:
+        expected: The number of such calls that this step's forward has announced.
+        surprises: The number of calls beyond those, as when backward runs through a layer for a second time.
+    """
 
     def __init__(self, agreement: Agreement, reducer: Reducer) -> None:
         self.expected = 0
@@ -43,8 +48,9 @@ class BackwardCalls:
     def _before(self, layer: nn.Module, _: object) -> None:
         if self._reducer.in_backward:
             self._to_come[layer] -= 1
-            self.surprises += self._to_come[layer] < 0
-            if self._to_come[layer] == 0:
+            if self._to_come[layer] < 0:
+                self.surprises += 1
+            elif self._to_come[layer] == 0:
                 del self._to_come[layer]
                 self._reducer.launch_before(layer.weight)
         self._agreement.mark_own_calls(True)

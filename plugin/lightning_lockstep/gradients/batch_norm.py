@@ -37,7 +37,7 @@ class Ranks(NamedTuple):
 
 
 class _StackRanks(torch.autograd.Function):
-    """Its backward is made of itself, so it has derivatives of any order, which `gather`'s ragged rows do not."""
+    """An all-gather whose backward calls it again, so that it has derivatives of any order. `gather` has not."""
 
     @staticmethod
     def forward(context: Any, ranks: Ranks, tensor: torch.Tensor) -> torch.Tensor:
@@ -56,13 +56,15 @@ def normalise(layer: _BatchNorm, x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     """`layer`'s forward in training, with the statistics of all ranks, which all call this."""
     layer._check_input_dim(x)
     everyone = stack_statistics(x, ranks)
-    if x.device.type == "cpu" and (total := everyone[:, 2, 0].sum()) <= 1:
-        raise too_few_values(int(total))
+    if x.device.type == "cpu":  # On an accelerator, the check would make the host wait.
+        total = int(counts_by_rank(everyone).sum().item())
+        if total <= 1:
+            raise too_few_values(total)
     return normalise_by(x, *pool_statistics(everyone, layer), layer.weight, layer.bias, layer.eps)
 
 
 def stack_statistics(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    """All ranks call this, and get each rank's means, variances and counts by channel."""
+    """All ranks call this. The result has the shape (ranks, 3, channels), and the 3 are mean, variance and count."""
     values = x.to(torch.promote_types(x.dtype, torch.float32))
     dimensions = [0, *range(2, x.dim())]
     count = x.numel() // x.shape[1]
@@ -73,6 +75,11 @@ def stack_statistics(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     everyone = _StackRanks.apply(ranks, torch.stack([mean, variance, torch.full_like(mean, count)]))
     ranks.note_output(everyone)
     return everyone
+
+
+def counts_by_rank(everyone: torch.Tensor) -> torch.Tensor:
+    """The number of values that each rank has for a channel, from what `stack_statistics` returns."""
+    return everyone[:, 2, 0]
 
 
 def normalise_by(

@@ -79,7 +79,7 @@ class LayerBuffers:
         return are_same and list(map(Tensor.numel, self._moments)) == self._lengths
 
     def versions(self) -> list[int]:
-        """They tell the host which counters have changed, without a look at the device."""
+        """Autograd's versions of the counters, which tell the host what has changed without a wait for the device."""
         return [counter._version for counter in self.counters]
 
     def read(self) -> Statistics:

@@ -23,7 +23,10 @@ class Statistics(NamedTuple):
 
 
 class Pooling:
-    """For layers with so many `channels` each. `size` is the length of a rank's `terms`."""
+    """Each rank computes its `terms`, the ranks add those up, and each passes the sum to `update`.
+
+    `channels` has each layer's number of channels, and `size` is the length of a rank's terms.
+    """
 
     def __init__(self, channels: Sequence[int], device: torch.device) -> None:
         self._device = device
@@ -36,7 +39,12 @@ class Pooling:
     def terms(
         self, before: Statistics, after: Statistics, counts: list[float], momenta: list[float]
     ) -> tuple[Array, Statistics]:
-        """What this rank adds to the sum, and its change. `counts` are the values that a layer's channels have seen."""
+        """Return what this rank adds to the ranks' sum, and the change from `before` to `after`.
+
+        `counts` has, for each layer, the number of values that one of its channels has seen. The terms are each
+        channel's sum and sum of squares, followed by each layer's count, weight and number of calls. The last two are
+        multiplied by the count, so that `update` gets their means over the ranks that had samples.
+        """
         where = self._library.where
         change = Statistics(after.moments - before.moments, after.counters - before.counters)
         count, momentum = self.on_device(np.array([counts, momenta]))

@@ -15,11 +15,18 @@ DEFAULT_CAPS_BYTES = (1 << 20, 25 << 20)
 
 @dataclass(eq=False)
 class Bucket:
-    """Parameters, by index, whose gradients are summed together, and how far this round has brought them.
+    """Parameters whose gradients are summed together, and how far this round has brought them.
 
-    Where the sum can lend a tensor, the bucket takes the parameter's `.grad` away until `deliver`, so that a gradient
-    which arrives late is not added to memory that is being sent. `set_aside` holds, by position, those that must come
-    back as the same tensors, and None for those that were freed.
+    A parameter has an *index* in `Arrivals`, and a *position* in its bucket. A `Sum` can *lend* a large gradient, which
+    makes `.grad` a view of the buffer that is sent. The bucket takes such a `.grad` away until `deliver`, so that a
+    gradient which arrives late is not added to memory that is being sent.
+
+    Attributes:
+        members: The parameters' indices, by position.
+        awaited: How many more gradients must arrive before the bucket is ready to launch.
+        changed_since_launch: A gradient has arrived too late on this rank, so the bucket must be summed again.
+        wanted: The positions that have a new gradient on any rank. Only those get a sum in `.grad`.
+        set_aside: By position, each `.grad` that was taken away. It is None unless the same tensor must come back.
     """
 
     members: list[int]
@@ -46,7 +53,11 @@ class Bucket:
             parameter.grad = self.sum.adopt(position, parameter.grad)
 
     def terms(self, contributes: bool, total_scale: Scalar) -> list[torch.Tensor | None]:
-        """This rank's gradients. In a second round, its equal part of the first sum stands for one that was taken."""
+        """What this rank adds to the sum, which is its gradients.
+
+        When the bucket is summed again, a gradient that `take` has removed survives only in the first sum. Each rank
+        then adds an equal part of that sum, for which `total_scale` is the round's scale times the number of ranks.
+        """
         gradients = [parameter.grad if contributes else None for parameter in self.layout.tensors]
         terms = [
             gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient for gradient in gradients
@@ -89,7 +100,7 @@ class Bucket:
 
 
 def _is_replaceable(gradient: torch.Tensor) -> bool:
-    """Whether a copy can take its place. None can if it has a graph, or is a view of a buffer that may be read."""
+    """Whether a copy can take its place. It cannot if the gradient has a graph, or is a view of a larger buffer."""
     if gradient.is_sparse or gradient.requires_grad:
         return False
     return gradient.untyped_storage().nbytes() == gradient.nbytes

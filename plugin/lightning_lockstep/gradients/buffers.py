@@ -1,6 +1,7 @@
 """Giving all ranks one rank's buffers before each step, as DDP does, except for what `RunningStatistics` pools."""
 
 import zlib
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -44,18 +45,19 @@ class BufferSync:
         self._module = module
         self._notices = notices
         self._ignored = replication.ignored_names(module)
+        # A *table* is one submodule's `_buffers`. Each is listed with the prefix of its buffers' names.
         self._tables: list[tuple[str, dict[str, torch.Tensor | None]]] = []
-        self._description: list[Any] = []
-        self._common: list[str] = []
-        self._in_hand: list[torch.Tensor] = []
+        self._description: list[Any] = []  # this rank's names, shapes and dtypes when the ranks last agreed
+        self._common: list[str] = []  # the buffers that all ranks have, and that travel after each batch
+        self._outgoing: list[torch.Tensor] = []  # their tensors, between `outgoing` and `incoming`
         self._batches_since_sync = 0
         self._reported: set[str] = set()
-        self._watched: list[int] = []  # the places in `_common` of the buffers that the checksum covers
+        self._checksummed: list[int] = []  # the places in `_common` of the buffers that the checksum covers
         # Small buffers on the CPU are copied through `_views` into `_words`, which go into the record as `_field`.
         self._field: Field | None = None
         self._words = np.zeros(0, np.int32)
         self._views: list[torch.Tensor] = []
-        self._is_word_watched = np.zeros(0, bool)
+        self._is_word_checksummed = np.zeros(0, bool)
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -69,7 +71,7 @@ class BufferSync:
     @torch.no_grad()
     def sync(self, source: int) -> None:
         """All ranks call this between batches. It looks for new layers too, and has exchanges of its own."""
-        self._agree(source)
+        self._agree_and_broadcast(source)
         self._batches_since_sync = 0
 
     @torch.no_grad()
@@ -80,11 +82,12 @@ class BufferSync:
             return {_CHANGED: ()}
         if not self._common:
             return {}
-        self._in_hand = [buffers[name] for name in self._common]
-        is_source, compares = self._agreement.rank == source, self._checksum_is_due() and not is_standing_in
+        self._outgoing = [buffers[name] for name in self._common]
+        is_source = self._agreement.rank == source
+        compares = self._checksum_is_due() and not is_standing_in
         fields: dict[Field, Any] = {}
         if self._field is not None and (is_source or compares):
-            copy_all(self._views, self._in_hand)
+            copy_all(self._views, self._outgoing)
             if is_source:
                 fields[self._field] = self._words
         if compares:
@@ -94,12 +97,12 @@ class BufferSync:
     @torch.no_grad()
     def incoming(self, source: int, is_standing_in: bool, parts: Parts) -> None:
         """All ranks call this with the record that `outgoing` went into."""
-        buffers = self._in_hand
-        self._in_hand = []
+        buffers = self._outgoing
+        self._outgoing = []
         self._batches_since_sync += 1
         if _CHANGED.name in parts or checksums_differ(parts, _CHECKSUM):
             self._report_lost_updates(is_standing_in)
-            self._agree(source)
+            self._agree_and_broadcast(source)
         elif not buffers:
             return
         elif self._field is None:
@@ -109,21 +112,23 @@ class BufferSync:
             replication.overwrite_all(buffers, self._views)
 
     def _checksum_is_due(self) -> bool:
-        if not self._watched or self._agreement.world.device.type == "cpu":
-            return bool(self._watched)
+        if not self._checksummed:
+            return False
+        if self._agreement.world.device.type == "cpu":
+            return True
         batches = self._batches_since_sync
         return batches < _FIRST_BATCHES or batches % _BATCHES_BETWEEN_CHECKSUMS == 0
 
     def _checksum(self) -> int:
         if self._field is not None:
-            return zlib.crc32(self._words[self._is_word_watched].data)
-        return hash(tuple(drift.checksums([self._in_hand[place] for place in self._watched])))
+            return zlib.crc32(self._words[self._is_word_checksummed].data)
+        return hash(tuple(drift.checksums([self._outgoing[place] for place in self._checksummed])))
 
     def _report_lost_updates(self, is_standing_in: bool) -> None:
         """All ranks call this. It names the buffers that differ among those that had samples."""
         self._find_tables()
-        quiet = self._reported | _batch_norm_statistics(self._module)
-        buffers = {name: buffer for name, buffer in self.buffers().items() if name not in quiet and _is_plain(buffer)}
+        may_differ = self._reported | _batch_norm_statistics(self._module)
+        buffers = {name: each for name, each in self.buffers().items() if name not in may_differ and _is_plain(each)}
         everyone = self._agreement.exchange(Phase.BUFFERS, None if is_standing_in else drift.describe(buffers))
         names = list(drift.differences([theirs for theirs in everyone if theirs is not None] or [{}]))
         if not names:
@@ -138,38 +143,45 @@ class BufferSync:
             "`_ddp_params_and_buffers_to_ignore` if each rank is to keep its own.",
         )
 
-    def _agree(self, source: int) -> None:
+    def _agree_and_broadcast(self, source: int) -> None:
+        """All ranks call this. They find the buffers that all have, take `source`'s, and choose which ones travel."""
         self._find_tables()
-        buffers, layers = self.buffers(), self._statistics.poolable(self._module)
-        own = _describe(buffers), {prefix: _is_always_pooled(layer) for prefix, layer in layers.items()}
-        descriptions, pooled, are_pending = zip(
-            *self._agreement.exchange(Phase.BUFFERS, (*own, self._statistics.is_pending)), strict=True
+        buffers = self.buffers()
+        layers = self._statistics.poolable(self._module)
+        always_pooled = {prefix: _is_always_pooled(layer) for prefix, layer in layers.items()}
+        everyone = self._agreement.exchange(
+            Phase.BUFFERS, (_describe(buffers), always_pooled, self._statistics.is_pending)
         )
-        first, *others = map(dict, descriptions)
-        common = dict.fromkeys(
-            name
-            for name, kind in first.items()
-            if kind is not None and all(theirs.get(name) == kind for theirs in others)
-        )
+        descriptions, always_pooled_by_rank, are_pending = zip(*everyone, strict=True)
+        common = _common_names(descriptions)
         statistics = _batch_norm_statistics(self._module)
         # Under Fabric the first sync of an epoch comes after a forward, whose statistics must not be overwritten.
-        unpooled = statistics if any(are_pending) else ()
-        sent = [buffers[name] for name in common if name not in unpooled]
+        not_yet_pooled = statistics if any(are_pending) else ()
+        sent = [buffers[name] for name in common if name not in not_yet_pooled]
         replication.broadcast(self._agreement, sent, source, Phase.BUFFERS)
 
-        prefixes = [p for p in pooled[0] if p + BUFFERS[0] in common and all(p in theirs for theirs in pooled)]
+        common_layers = {
+            prefix: layers[prefix]
+            for prefix in always_pooled_by_rank[0]
+            if prefix + "running_mean" in common and all(prefix in theirs for theirs in always_pooled_by_rank)
+        }
         if not any(are_pending):
-            self._statistics.watch([layers[prefix] for prefix in prefixes])
-        left_out = {p for p in prefixes if self._statistics.watches(layers[p]) and all(theirs[p] for theirs in pooled)}
-        self._tables = [(prefix, table) for prefix, table in self._tables if prefix not in left_out]
+            self._statistics.watch(list(common_layers.values()))
+        kept_equal_by_pooling = {
+            prefix
+            for prefix, layer in common_layers.items()
+            if self._statistics.watches(layer) and all(theirs[prefix] for theirs in always_pooled_by_rank)
+        }
+        self._tables = [(prefix, table) for prefix, table in self._tables if prefix not in kept_equal_by_pooling]
         buffers = self.buffers()
         self._description = _describe(buffers)
         self._common = [name for name in common if name in buffers]
-        quiet = self._reported | statistics
-        self._watched = [place for place, name in enumerate(self._common) if name not in quiet]
+        may_differ = self._reported | statistics
+        self._checksummed = [place for place, name in enumerate(self._common) if name not in may_differ]
         self._lay_out([buffers[name] for name in self._common])
 
     def _lay_out(self, buffers: list[torch.Tensor]) -> None:
+        """Make room for the buffers in the record. If they cannot travel there, `_field` stays None."""
         sizes_bytes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
         *offsets, total_bytes = accumulate(sizes_bytes, initial=0)
         self._field = None
@@ -182,8 +194,8 @@ class BufferSync:
                     for offset, buffer in zip(offsets, buffers, strict=True)
                 ]
             self._words = flat.numpy().view(np.int32)
-            is_watched = np.isin(np.arange(len(buffers)), self._watched)
-            self._is_word_watched = np.repeat(is_watched, np.array(sizes_bytes) // _WORD_BYTES)
+            is_checksummed = np.isin(np.arange(len(buffers)), self._checksummed)
+            self._is_word_checksummed = np.repeat(is_checksummed, np.array(sizes_bytes) // _WORD_BYTES)
             self._field = Field("buffers", len(self._words))
 
     def _find_tables(self) -> None:
@@ -192,10 +204,16 @@ class BufferSync:
 
 
 def _describe(buffers: dict[str, torch.Tensor]) -> list[Any]:
-    return [
-        (name, (buffer.shape, buffer.dtype) if buffer.layout is torch.strided and not buffer.is_meta else None)
-        for name, buffer in buffers.items()
-    ]
+    """Each buffer's name with its shape and dtype, or with None if it cannot be sent."""
+    return [(name, (buffer.shape, buffer.dtype) if _is_plain(buffer) else None) for name, buffer in buffers.items()]
+
+
+def _common_names(descriptions: Sequence[list[Any]]) -> dict[str, None]:
+    """The buffers that can be sent, and have one shape and dtype on all ranks, as a set in rank 0's order."""
+    first, *others = map(dict, descriptions)
+    return dict.fromkeys(
+        name for name, kind in first.items() if kind is not None and all(theirs.get(name) == kind for theirs in others)
+    )
 
 
 def _is_always_pooled(layer: _BatchNorm) -> bool:
@@ -208,7 +226,7 @@ def _is_plain(buffer: torch.Tensor) -> bool:
 
 
 def _batch_norm_statistics(module: nn.Module) -> set[str]:
-    """These differ by rank until they are pooled."""
+    """The names of BatchNorm's buffers, which differ by rank until they are pooled."""
     paths = (f"{path}." if path else "" for path, layer in module.named_modules() if isinstance(layer, _BatchNorm))
     return {path + name for path in paths for name in BUFFERS}
 

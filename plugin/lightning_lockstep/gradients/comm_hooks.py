@@ -26,7 +26,10 @@ class GradBucket:
     """What a hook receives. It has the methods of `torch.distributed.GradBucket`, which Python cannot construct."""
 
     def __init__(self, index: int, is_last: bool, flat: torch.Tensor, layout: FlatLayout) -> None:
-        self._index, self._is_last, self._flat, self._layout = index, is_last, flat, layout
+        self._index = index
+        self._is_last = is_last
+        self._flat = flat
+        self._layout = layout
 
     def index(self) -> int:
         return self._index
@@ -55,8 +58,12 @@ class HookTransport(Transport):
         self, agreement: Agreement, hook: CommHook, state: object, gives_equal_sums: bool, lends: bool
     ) -> None:
         self.name = f"{agreement.world.backend} through {getattr(hook, '__name__', 'a communication hook')}"
-        self.size, self.gives_equal_sums = agreement.size, gives_equal_sums
-        self._agreement, self._hook, self._state, self._lends = agreement, hook, state, lends
+        self.size = agreement.size
+        self.gives_equal_sums = gives_equal_sums
+        self._agreement = agreement
+        self._hook = hook
+        self._state = state
+        self._lends = lends
         self._in_flight: torch.futures.Future[torch.Tensor] | None = None
 
     def new_sum(self, layout: FlatLayout, tail_size: int = 0) -> Sum:
@@ -93,6 +100,7 @@ class HookedSum(TransientSum):
         self._transport = transport
 
     def fill(self, tensors: Tensors, scale: Scalar) -> Sequence[torch.Tensor]:
+        """The hook divides by the number of ranks, so the terms are multiplied by it first."""
         return super().fill(tensors, scale * self._transport.size)
 
     def launch(self, index: int = 0, is_last: bool = False) -> None:
@@ -100,7 +108,9 @@ class HookedSum(TransientSum):
         self._future = self._transport.run(GradBucket(index, is_last, self._allocate(), self._layout))
 
     def complete(self, wanted: list[int], check: bool) -> bool:
-        flat, future, self._future = self._allocate(), self._future, None
+        flat = self._allocate()
+        future = self._future
+        self._future = None
         assert future is not None
         if (result := self._transport.wait(future)) is not flat:
             flat.copy_(result.view(-1))

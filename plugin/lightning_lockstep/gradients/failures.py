@@ -19,7 +19,11 @@ class BackwardFailures:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the user's part of a backward. An error passes through at once, since nothing may catch it."""
+        """Wrap the user's part of a backward.
+
+        An error is noted and raised on at once. The ranks compare errors only in `settle`, since it is not yet known
+        whether the user's code will catch this one.
+        """
         try:
             yield
         except Exception as error:

@@ -10,7 +10,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_lockstep.gradients.batch_norm import NAME, Ranks, normalise_by, pool_statistics, stack_statistics
+from lightning_lockstep.gradients.batch_norm import (
+    NAME,
+    Ranks,
+    counts_by_rank,
+    normalise_by,
+    pool_statistics,
+    stack_statistics,
+)
 
 
 def normalise(layer: _BatchNorm, x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
@@ -34,7 +41,7 @@ class _Normalise(torch.autograd.Function):
         mean, variance = pool_statistics(everyone, layer)
         invstd = (variance + layer.eps).rsqrt()
 
-        context.save_for_backward(x, weight, mean, invstd, everyone[:, 2, 0].to(torch.int32))
+        context.save_for_backward(x, weight, mean, invstd, counts_by_rank(everyone).to(torch.int32))
         context.ranks = ranks
         context.eps = layer.eps
         return torch.batch_norm_elemt(x, weight, bias, mean, invstd, layer.eps) if x.numel() else torch.empty_like(x)

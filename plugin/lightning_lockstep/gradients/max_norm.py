@@ -29,7 +29,7 @@ class ShrunkRows:
         self._shrunk: dict[str, list[torch.Tensor]] = {}
 
     def watching(self, name: str, is_standing_in: bool) -> TorchFunctionMode:
-        """Around the forward of the table's layer, which in a subclass may compute the indices for itself."""
+        """Wrap the layer's forward. This watches the lookup itself, since a subclass may compute its own indices."""
 
         def look_up(indices: torch.Tensor, call: Callable[[], Any]) -> Any:
             table = self.layers[name].weight.data
@@ -72,7 +72,8 @@ class ShrunkRows:
 class _Lookups(TorchFunctionMode):
     def __init__(self, table: torch.Tensor, look_up: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
         super().__init__()
-        self._table, self._look_up = table, look_up
+        self._table = table
+        self._look_up = look_up
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (functional.embedding, functional.embedding_bag) and args[1] is self._table:

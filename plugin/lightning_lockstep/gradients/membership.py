@@ -14,10 +14,14 @@ _NAME = "comparing the models"
 
 
 class Membership:
-    """`parameters` are the module's, and those that an optimizer holds outside it if they came equal on all ranks.
+    """Keeps the list of the parameters that are replicated, and makes new ones equal on all ranks.
 
-    Those that the module has at first must be equal already. With `copies`, later ones get rank 0's values. With
-    `is_late`, the step's forward has run by the time that they are found.
+    `parameters` are the module's, and those that an optimizer holds outside it if they were equal on all ranks when
+    first seen. Those that the module has at the start must be equal already.
+
+    Args:
+        copies: Parameters that are found later get rank 0's values.
+        is_late: The step's forward has already run when they are found, as under Fabric.
     """
 
     def __init__(self, agreement: Agreement, notices: Notices, module: nn.Module, copies: bool, is_late: bool) -> None:
@@ -43,9 +47,13 @@ class Membership:
         )
 
     def has_lost_any(self) -> bool:
-        """All ranks call this. It walks the module, and so also finds a replaced parameter that no optimizer holds."""
+        """All ranks call this, and learn whether every one of them has lost a parameter from its module.
+
+        It walks the module, and so also finds a replaced parameter that no optimizer holds.
+        """
         present = {*map(id, self._module.parameters()), *self._outside}
-        return all(self._agreement.exchange(_NAME, not present.issuperset(map(id, self.parameters.values()))))
+        has_lost = not present.issuperset(map(id, self.parameters.values()))
+        return all(self._agreement.exchange(_NAME, has_lost))
 
     def update(self, optimizers: Sequence[Optimizer]) -> None:
         """All ranks call this. A resized parameter counts as a new one."""
@@ -56,13 +64,18 @@ class Membership:
         self._held = _held_ids(optimizers)
         held = {identity for groups in self._held for group in groups for identity in group}
 
-        # What no optimizer holds may be made by some ranks alone, as an average is on rank 0.
-        self.parameters, new = {}, {}
+        self.parameters = {}
+        new = {}
         for name, parameter in found.items():
-            if id(parameter) in held or all(name in theirs for theirs in everyone):
-                self.parameters[name] = parameter
-                if is_new[name] if id(parameter) in held else all(theirs[name] for theirs in everyone):
-                    new[name] = parameter
+            if id(parameter) in held:
+                must_be_made_equal = is_new[name]
+            elif all(name in theirs for theirs in everyone):
+                must_be_made_equal = all(theirs[name] for theirs in everyone)
+            else:
+                continue  # What no optimizer holds may be made by some ranks alone, as an average is on rank 0.
+            self.parameters[name] = parameter
+            if must_be_made_equal:
+                new[name] = parameter
         self._shapes = self._present_shapes()
         if self._is_late and self._copies:
             self._mention_unequal_forward(new)
@@ -72,8 +85,13 @@ class Membership:
         return list(map(torch.Tensor.size, self.parameters.values()))
 
     def _replicated_outside(self, optimizers: Sequence[Optimizer]) -> dict[str, torch.Tensor]:
-        """A parameter is judged once. One that differs then is each rank's own, as all such are under ddp."""
-        inside, replicated = set(map(id, self._module.parameters())), set(map(id, self.parameters.values()))
+        """All ranks call this, and get the replicated parameters that an optimizer holds outside the module.
+
+        The ranks compare such a parameter when they first see it. If it differs then, each rank keeps its own from
+        there on, as under ddp.
+        """
+        inside = set(map(id, self._module.parameters()))
+        replicated = set(map(id, self.parameters.values()))
         outside: dict[str, torch.Tensor] = {}
         for number, optimizer in enumerate(optimizers):
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -92,7 +110,9 @@ class Membership:
         return {name: p for name, p in outside.items() if id(p) in replicated or (name in unknown and name not in own)}
 
     def _mention_unequal_forward(self, new: dict[str, torch.Tensor]) -> None:
-        for name in list(drift.differences(self._agreement.exchange(_NAME, drift.describe(new))))[:1]:
+        everyone = self._agreement.exchange(_NAME, drift.describe(new))
+        if differing := drift.differences(everyone):
+            name = next(iter(differing))
             self._notices.once(
                 "late parameter",
                 f"'{name}' is new, and differed by rank in its first forward. All ranks now take rank 0's, but that "

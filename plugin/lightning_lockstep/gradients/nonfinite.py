@@ -35,6 +35,9 @@ class _PendingVerdict(NamedTuple):
 class NonFiniteGuard:
     """Applies `on_nonfinite`. All ranks reach the same verdict, so they raise or skip together.
 
+    A round calls `begin`, then `inspect` for each bucket, `reject` if the host has found a bad sum, and at last
+    `after_delivery`. The optimizer's hooks call `before_update` and `after_update`.
+
     Where scalars stay on the device, the verdict does too. A fused optimizer reads it there and leaves the step out.
     The host learns it one step later, except that "skip" with any other optimizer has to wait for it.
 
@@ -57,9 +60,10 @@ class NonFiniteGuard:
         self._own_largest: list[torch.Tensor] = []
         self._sum_is_bad = False
         # By the id of a parameter: one backward can serve several optimizers, and each must leave its step out.
-        # A tensor holds magnitudes that are still on the device.
-        self._bad: dict[int, bool | torch.Tensor] = {}
-        self._has_updated_unchecked = self._was_bad = False
+        # True means that its gradient is bad. A tensor holds magnitudes that are still on the device.
+        self._verdicts: dict[int, bool | torch.Tensor] = {}
+        self._has_updated_unchecked = False  # An optimizer may have stepped without regard to a verdict.
+        self._has_read_bad_verdict = False
         self._has_set_found_inf = False
         self._pending: list[_PendingVerdict] = []
         self._samples = deque[list[Any]](maxlen=_MOST_BATCHES)
@@ -82,6 +86,7 @@ class NonFiniteGuard:
             self.own_finding = _first_bad(arrivals) or "a bucket"
 
     def finding(self, arrivals: Arrivals) -> str | None:
+        """The name of the first parameter whose gradient is not finite on this rank."""
         return self.own_finding or _first_bad(arrivals)
 
     def reject(self, step: int, findings: Sequence[str | None]) -> None:
@@ -93,16 +98,17 @@ class NonFiniteGuard:
     def after_delivery(self, arrivals: Arrivals, used: bytes, step: int) -> None:
         """All ranks call this once the sums are in `.grad`. It notes for `before_update` which ones are bad."""
         bad = self._device_verdict(arrivals, step) if self._on_device else self._sum_is_bad
-        if self._bad or bad is not False:
-            self._bad.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)
+        if self._verdicts or bad is not False:
+            self._verdicts.update((id(p), bad) for p, flag in zip(arrivals.parameters, used, strict=True) if flag)
 
     def _device_verdict(self, arrivals: Arrivals, step: int) -> torch.Tensor:
+        """Start to all-reduce each rank's largest magnitudes, and queue their copy to the host for `settle`."""
         self.settle()
         agreement = self._agreement
         gradients = (p.grad for p in arrivals.parameters if p.grad is not None)
-        unseen = [sparse.values_of(gradient) for gradient in gradients if self._lossy or gradient.is_sparse]
+        unchecked_sums = [sparse.values_of(each) for each in gradients if self._lossy or each.is_sparse]
         largest = torch.zeros(agreement.size, 2, dtype=torch.float64, device=agreement.world.device)
-        for column, found in enumerate((self._own_largest, _largest(unseen))):
+        for column, found in enumerate((self._own_largest, _largest(unchecked_sums))):
             if found:
                 largest[agreement.rank, column] = found[0] if len(found) == 1 else torch.stack(found).max()
         all_reduce = AllReduce(agreement, agreement.group("scalars"), "scalars")
@@ -114,10 +120,10 @@ class NonFiniteGuard:
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Make the optimizer leave out this step, if a gradient since its last one was bad."""
-        if not self._bad:
+        if not self._verdicts:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        verdicts = {id(verdict): verdict for verdict in (self._bad.pop(id(p), False) for p in parameters)}
+        verdicts = {id(verdict): verdict for verdict in (self._verdicts.pop(id(p), False) for p in parameters)}
         on_device = [verdict for verdict in verdicts.values() if isinstance(verdict, torch.Tensor)]
         bad: bool | torch.Tensor = any(verdict is True for verdict in verdicts.values())
         if on_device:
@@ -132,8 +138,9 @@ class NonFiniteGuard:
                     vars(optimizer).update(found_inf=bad.float(), grad_scale=None)
                     self._has_set_found_inf = True
                 return
-        for parameter in parameters if bad else ():
-            parameter.grad = None
+        if bad:
+            for parameter in parameters:
+                parameter.grad = None
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._samples.clear()
@@ -160,13 +167,14 @@ class NonFiniteGuard:
             arrived.wait()
             is_finite = largest.isfinite()
             if not is_finite.all():
-                self._was_bad = True
+                self._has_read_bad_verdict = True
                 sources = {rank: f"rank {rank}" for rank, (own, _) in enumerate(is_finite.tolist()) if not own}
                 self._react(step, sources, samples)
 
     def has_spoiled_weights(self) -> bool:
         """After a failure, once the device is at rest: whether an update has run on a gradient that was not finite."""
-        is_bad = self._was_bad or not all(verdict.largest.isfinite().all() for verdict in self._pending)
+        is_pending_bad = not all(verdict.largest.isfinite().all() for verdict in self._pending)
+        is_bad = self._has_read_bad_verdict or is_pending_bad or self._error is not None
         return self._has_updated_unchecked and is_bad
 
     def _react(self, step: int, sources: dict[int, str], samples: list[list[Any]]) -> None:

@@ -26,7 +26,14 @@ _REMEMBERED_PATTERNS = 16
 
 
 class Report(NamedTuple):
-    """What was out of the ordinary in one rank's backward. Parameters go by index, and buckets by position."""
+    """What was out of the ordinary in one rank's backward. Parameters go by index, and buckets by position.
+
+    Attributes:
+        sparse_arrivals: The parameters that received a sparse gradient.
+        sparse_gradients: All sparse gradients that the rank holds.
+        changed_buckets: The buckets that received a gradient after their launch.
+        order: The order in which gradients arrived. It is sent only until the buckets have been laid out to match.
+    """
 
     sparse_arrivals: list[int]
     sparse_gradients: dict[int, sparse.Entries]
@@ -39,6 +46,10 @@ class Reducer:
 
     Every rank goes through a round, whether or not it has anything to differentiate. A backward outside a round only
     accumulates, and the next round includes what it left.
+
+    `Rounds` calls `begin`, `end_backward`, `complete`, `deliver` and `learn` in that order. The argument `dense` flags
+    the parameters that have a new dense gradient on any rank. If the transport allows it, the last bucket has a *tail*,
+    which is spare room for the ranks' record, so that the record needs no collective of its own.
 
     The first round shows which parameters get gradients and in what order, and the buckets are laid out again to
     match. After that they are only added to, since communication hooks keep state by a bucket's number. When the
@@ -56,21 +67,23 @@ class Reducer:
         self._size = size
         self._caps_bytes = caps_bytes
         self._bucket_of: dict[int, Bucket] = {}
-        self._sparse: set[int] = set()
-        self._trained: set[int] = set()
-        self._laid_out = False
+        self._sparse: set[int] = set()  # the parameters whose gradients are sparse, and so in no bucket
+        self._trained: set[int] = set()  # those that have ever had a dense gradient
+        self._laid_out = False  # whether a round has shown the order in which gradients arrive
         self._first_bucket_number = 0
         # For each pattern of `requires_grad` (a GAN has two), the parameters that have had gradients under it.
         self._used_under: dict[bytes, bytes] = {}
         # Reentrant checkpointing makes a gradient arrive several times in one backward.
         self._most_arrivals: dict[int, int] = {}
-        self._arrived: dict[int, int] | None = None
-        self._expected = b""
-        self._queue: list[Bucket] = []
+        # The rest belongs to the current round.
+        self._arrived: dict[int, int] | None = None  # how often each gradient has arrived, or None outside backward
+        self._expected = b""  # flags the parameters that the buckets wait for
+        self._queue: list[Bucket] = []  # the buckets that are yet to launch, with the next one last
         self._tail_bucket: Bucket | None = None
         self._streams: dict[torch.device, devices.HomeStream] = {}
         self._scale: Scalar = 1.0
-        self._overlap = self._contributes = True
+        self._overlap = True  # whether buckets may launch while backward runs
+        self._contributes = True  # False makes this rank add zeros.
 
     @property
     def in_backward(self) -> bool:
@@ -146,15 +159,16 @@ class Reducer:
             bucket.awaited = sum([most.get(index, 1) for index in bucket.members if expected[index]])
             bucket.launched = bucket.changed_since_launch = False
         self._queue = [bucket for bucket in reversed(self.buckets) if bucket.awaited]
-        can_hold_tail = self._queue and self._queue[0].layout.dtype in (torch.float32, torch.float64)
-        self._tail_bucket = self._queue[0] if can_hold_tail and self.transport.has_tails else None
+        last = self._queue[0] if self._queue else None
+        can_hold_tail = last is not None and last.layout.dtype in (torch.float32, torch.float64)
+        self._tail_bucket = last if can_hold_tail and self.transport.has_tails else None
         places = {bucket.layout.device for bucket in self.buckets}
         self._streams = {device: devices.HomeStream(device) for device in places if devices.has_queue(device)}
         self._arrived = {}
 
     @torch.no_grad()
     def launch_before(self, parameter: object) -> None:
-        """Launch the buckets that come before this parameter's. One that was not ready takes a second round."""
+        """Launch the buckets that come before this parameter's. One that was not ready is summed again later."""
         bucket = self._bucket_of.get(self.arrivals.index_of.get(id(parameter), -1))
         stream = None if bucket is None else self._streams.get(bucket.layout.device)
         with nullcontext() if stream is None else stream.entered():
@@ -177,8 +191,10 @@ class Reducer:
             if bucket is not self._tail_bucket:
                 self._launch(bucket)
                 continue
-            if len(bucket.sum.tail) < 2 * record_size:  # in float32 each number takes two places
-                bucket.sum = self.transport.new_sum(bucket.layout, 1 << (2 * record_size - 1).bit_length())
+            tail_size = 2 * record_size  # In float32, each number takes two places.
+            if len(bucket.sum.tail) < tail_size:
+                next_power_of_two = 1 << (tail_size - 1).bit_length()
+                bucket.sum = self.transport.new_sum(bucket.layout, next_power_of_two)
             self._fill(bucket)
         return self._report(arrived) if contributes else (bytes(len(self._expected)), None)
 
@@ -196,7 +212,7 @@ class Reducer:
     def complete(self, dense: bytes, reports: Sequence[Report]) -> tuple[bool, list[Bucket]]:
         """Finish the launched buckets, given which parameters have a new dense gradient on any rank.
 
-        Returns whether the sums are finite as far as this rank has seen, and the buckets that need a second round.
+        Returns whether the sums are finite as far as this rank has seen, and the buckets that must be summed again.
         """
         if not (self._sparse or reports) and dense == self._expected:
             return self._complete_buckets(dense, changed=())
@@ -208,14 +224,16 @@ class Reducer:
         return self._complete_buckets(dense, {position for report in reports for position in report.changed_buckets})
 
     def _complete_buckets(self, dense: bytes, changed: Container[int]) -> tuple[bool, list[Bucket]]:
-        finite, again = True, []
+        is_finite = True
+        stale_buckets = []
         for position, bucket in enumerate(self.buckets):
             bucket.wanted = bucket.positions(dense)
-            if is_stale := bool(bucket.wanted) and (position in changed or not bucket.launched):
-                again.append(bucket)
+            is_stale = bool(bucket.wanted) and (position in changed or not bucket.launched)
+            if is_stale:
+                stale_buckets.append(bucket)
             if bucket.launched:
-                finite &= bucket.sum.complete([] if is_stale else bucket.wanted, self.guard.checks_on_host)
-        return finite, again
+                is_finite &= bucket.sum.complete([] if is_stale else bucket.wanted, self.guard.checks_on_host)
+        return is_finite, stale_buckets
 
     @torch.no_grad()
     def launch_again(self, buckets: Sequence[Bucket]) -> None:
@@ -323,15 +341,21 @@ class Reducer:
         bucket.launched = True
 
     def _report(self, arrived: dict[int, int]) -> tuple[bytes, Report | None]:
-        parameters, dense = self.arrivals.parameters, self.arrivals.unreduced
+        """Return the flags of this rank's new dense gradients and its report, and clear `unreduced`."""
+        parameters = self.arrivals.parameters
+        dense = self.arrivals.unreduced
         self.arrivals.unreduced = bytearray(len(dense))
         taken = {bucket.members[position] for bucket in self.buckets for position in bucket.set_aside}
         sparse_arrivals = []
         for index, parameter in enumerate(parameters):
-            if ((gradient := parameter.grad) is None or gradient.is_sparse) and dense[index] and index not in taken:
+            if not dense[index] or index in taken:
+                continue
+            gradient = parameter.grad
+            if gradient is None:  # It arrived, and the user's code has dropped it since.
                 dense[index] = 0
-                if gradient is not None:
-                    sparse_arrivals.append(index)
+            elif gradient.is_sparse:
+                dense[index] = 0
+                sparse_arrivals.append(index)
         gradients = {index: parameters[index].grad for index in self._sparse.union(sparse_arrivals)}
         report = Report(
             sparse_arrivals,

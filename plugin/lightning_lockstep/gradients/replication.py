@@ -69,22 +69,29 @@ def start_equal(agreement: Agreement, tensors: Mapping[str, torch.Tensor], kind:
 @torch.no_grad()
 def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int, name: str) -> None:
     """All ranks call this with tensors of equal shapes, which then hold `source`'s values."""
-    runs: dict[torch.dtype, list[list[torch.Tensor]]] = {}
-    filled: dict[torch.dtype, int] = {}
-    for tensor in tensors:
-        if tensor.layout == torch.strided and not tensor.is_meta:
-            if filled.get(tensor.dtype, _BROADCAST_BYTES) >= _BROADCAST_BYTES:
-                runs.setdefault(tensor.dtype, []).append([])
-                filled[tensor.dtype] = 0
-            runs[tensor.dtype][-1].append(tensor)
-            filled[tensor.dtype] += tensor.numel() * tensor.element_size()
-    for run in chain.from_iterable(runs.values()):
-        flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in run])
+    for chunk in _chunks(tensors):
+        flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in chunk])
         with agreement.calling("weights", name) as group:
             dist.broadcast(flat.view(torch.uint8), source, group=group)
         if agreement.rank != source:
-            parts = zip(run, flat.split([tensor.numel() for tensor in run]), strict=True)
-            overwrite_all(run, [values.view(tensor.shape) for tensor, values in parts])
+            parts = zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True)
+            overwrite_all(chunk, [values.view(tensor.shape) for tensor, values in parts])
+
+
+def _chunks(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Group the tensors that can be sent by dtype, and begin a new chunk once one has `_BROADCAST_BYTES`."""
+    chunks: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+    last_chunk_bytes: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.is_meta:
+            continue
+        dtype = tensor.dtype
+        if dtype not in chunks or last_chunk_bytes[dtype] >= _BROADCAST_BYTES:
+            chunks.setdefault(dtype, []).append([])
+            last_chunk_bytes[dtype] = 0
+        chunks[dtype][-1].append(tensor)
+        last_chunk_bytes[dtype] += tensor.numel() * tensor.element_size()
+    return list(chain.from_iterable(chunks.values()))
 
 
 def overwrite_all(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""A round of the reducer, with the exchanges that complete it."""
+"""A round, which is one backward whose gradients are summed, with the exchanges that complete it."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -25,8 +25,11 @@ class _Record(NamedTuple):
 
 
 class Rounds:
-    """`scale` is the factor by which the last round multiplied the ranks' sum, and `used` flags the parameters that
-    any rank had a gradient for in it.
+    """Takes the `Reducer` through each round, and has the ranks agree on which sums count and whether they are finite.
+
+    Attributes:
+        scale: The factor by which the last round multiplied the ranks' sum.
+        used: Flags the parameters that any rank had a gradient for in that round.
     """
 
     def __init__(self, agreement: Agreement, reducer: Reducer, unused: UnusedParameters, has_comm_hook: bool) -> None:
@@ -37,7 +40,7 @@ class Rounds:
         self._unused = unused
         self._has_comm_hook = has_comm_hook
         self._records = RecordChannel(agreement, "gradient records")
-        self._backward_communicates: bool | None = None
+        self._backward_communicates: bool | None = None  # None until a backward has been seen
 
     @contextmanager
     def reducing(
@@ -68,8 +71,12 @@ class Rounds:
         """
         if not self._agreement.world.defers_collectives and not self._has_comm_hook:
             return True
-        seen = None if self._has_comm_hook else self._backward_communicates  # A hook's calls look like backward's.
-        return not (backward_will or (step_communicates if seen is None else seen))
+        if backward_will:
+            return False
+        # A hook's calls look like backward's own, so with a hook we go by the step's, as before the first backward.
+        if self._has_comm_hook or self._backward_communicates is None:
+            return not step_communicates
+        return not self._backward_communicates
 
     def _send(self, contributes: bool) -> tuple[_Record, Parts]:
         """Launch the remaining buckets and add up the ranks' records, in the last bucket if that can carry them."""
@@ -93,6 +100,7 @@ class Rounds:
         return records.unpack(Phase.BACKWARD, from_float32(total) if is_float32 else total.copy(), _Record, fields)
 
     def _finish(self, record: _Record, parts: Parts, trainable: bytes, step: int) -> None:
+        """Complete the sums, repeat those that missed a gradient, check them and leave them in `.grad`."""
         reducer, guard, arrivals = self._reducer, self._reducer.guard, self._reducer.arrivals
         dense = any_ranks_flags(parts, _DENSE)
         reports = [part.value for part in parts[_REPORT.name]] if _REPORT.name in parts else []

@@ -34,7 +34,7 @@ class Samples(NamedTuple):
     """What this rank is running."""
 
     rows: int
-    are_own: bool  # A stand-in's are another rank's.
+    are_own: bool  # False on a stand-in, whose samples are a copy of another rank's
 
 
 class RunningStatistics:
@@ -96,7 +96,7 @@ class RunningStatistics:
         if not (self._passes or self._calls):
             self.forget()
             if any(layer.training for layer in self._layers):
-                self._open()
+                self._read_start()
         self._unseen = self._per_sample.copy()
 
     def end_step(self) -> None:
@@ -115,8 +115,11 @@ class RunningStatistics:
 
     def forget(self) -> None:
         """Take the buffers as they are, with nothing to pool."""
-        self._start = self._latest = None
-        self._calls, self._unseen, self._passes = {}, {}, []
+        self._start = None
+        self._latest = None
+        self._calls = {}
+        self._unseen = {}
+        self._passes = []
         self._next_pass = 0
 
     def outgoing(self) -> Fields:
@@ -125,7 +128,7 @@ class RunningStatistics:
         return {self._field(number): self._for_record(terms) for number, (terms, _) in enumerate(self._passes)}
 
     def incoming(self, parts: Parts) -> None:
-        if (_NAME, 0) not in parts or (self._start is None and not self._open()):
+        if (_NAME, 0) not in parts or (self._start is None and not self._read_start()):
             return
         running, number = self._start, 0
         assert running is not None
@@ -137,16 +140,16 @@ class RunningStatistics:
         self._buffers.write(running)
         unseen = self._unseen
         self.forget()
-        if unseen and self._open():  # A manual step goes on after its backward.
+        if unseen and self._read_start():  # A manual step goes on after its backward.
             self._unseen = unseen
 
     def _note_call(self, index: int, layer: _BatchNorm, x: Tensor) -> None:
-        if self._start is None and (self._samples() is None or not self._open()):
+        if self._start is None and (self._samples() is None or not self._read_start()):
             return
         counter = layer._buffers["num_batches_tracked"]
         if counter is not self._buffers.counters[index]:  # `torch.func.functional_call` has put another there.
             return
-        if counter._version != self._versions[index]:
+        if counter._version != self._versions[index]:  # The layer has run in this pass already, so another begins.
             self._unseen.pop(index, None)
             most = max(_FEWEST_PASSES, min(_MOST_PASSES, 2 * MOST_NUMBERS // self._buffers.pooling.size))
             if self._next_pass + 1 < most:
@@ -156,8 +159,11 @@ class RunningStatistics:
     def _has_unseen_calls(self) -> bool:
         return bool(self._unseen) and self._start is not None and self._buffers.versions() != self._versions
 
-    def _open(self) -> bool:
-        """Returns False if there are no layers, or they have left the device or stopped tracking."""
+    def _read_start(self) -> bool:
+        """Read the buffers as they are before the first pass.
+
+        Returns False if there are no layers, or they have left the device or stopped tracking.
+        """
         if not self._layers:
             return False
         if not self._buffers.are_those_of(self._layers):
@@ -169,7 +175,10 @@ class RunningStatistics:
         return True
 
     def _end_pass(self) -> None:
-        samples, before, layers = self._samples() or Samples(rows=0, are_own=False), self._latest, self._layers
+        """Turn the change in the buffers since the pass began into this rank's terms for the record."""
+        samples = self._samples() or Samples(rows=0, are_own=False)
+        before = self._latest
+        layers = self._layers
         assert before is not None
         self._per_sample |= {index: count / (samples.rows or 1) for index, (count, _) in self._calls.items()}
         self._unseen = {index: n for index, n in self._unseen.items() if index not in self._calls}

@@ -17,29 +17,31 @@ class UnusedParameters:
 
     def __init__(self, mode: str, rank: int) -> None:
         self.names: list[str] = []
-        self._mode, self._rank = mode, rank
-        self._missed: set[str] = set()
-        self._notes: list[tuple[bytes, bytes]] = []
+        self._mode = mode
+        self._rank = rank
+        self._notes: list[tuple[bytes, bytes]] = []  # for each round of this step, what was trainable and what was used
         self._all_names: Sequence[str] = ()
         self._step = 0
-        self._settled: list[tuple[bytes, bytes]] = []
+        self._settled: list[tuple[bytes, bytes]] = []  # A step with the same notes can show nothing new.
 
     def note(self, names: Sequence[str], trainable: bytes, used: bytes | bytearray, step: int) -> None:
         if any(used):
             self._notes.append((trainable, bytes(used)))
-            self._all_names, self._step = names, step
+            self._all_names = names
+            self._step = step
 
     def end_step(self) -> None:
-        notes, self._notes = self._notes, []
+        notes = self._notes
+        self._notes = []
         if not notes or notes == self._settled:
             return
         self._settled = notes
-        wanted = {index for trainable, _ in notes for index, flag in enumerate(trainable) if flag}
-        wanted -= {index for _, used in notes for index, flag in enumerate(used) if flag}
-        new = [name for index in sorted(wanted) if (name := self._all_names[index]) not in self._missed]
+        unused = {index for trainable, _ in notes for index, flag in enumerate(trainable) if flag}
+        unused -= {index for _, used in notes for index, flag in enumerate(used) if flag}
+        known = set(self.names)
+        new = [name for index in sorted(unused) if (name := self._all_names[index]) not in known]
         if not new:
             return
-        self._missed.update(new)
         self.names.extend(new)
         shown = ", ".join(new[:_NAMES_SHOWN]) + (", ..." if len(new) > _NAMES_SHOWN else "")
         finding = f"No rank had a gradient for {len(new)} trainable parameter(s) in step {self._step}: {shown}."

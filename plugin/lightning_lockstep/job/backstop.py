@@ -68,6 +68,7 @@ def kill_descendants(parent: psutil.Process, and_itself: bool) -> None:
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:
+    """`launch/fresh/interpreter.py` spares the same processes, and has its own copy of these names."""
     with suppress(psutil.Error):
         return any(
             "multiprocessing.resource_tracker" in word or "torch_shm_manager" in word for word in process.cmdline()

@@ -28,13 +28,16 @@ def metric_paths(roots: Mapping[str, object], barrier: object) -> Iterator[tuple
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    """An object's items or attributes. This asks only its type, since a proxy would run code at the first look."""
+    """An object's items or attributes. This asks only its type, since a proxy would run code at the first look.
+
+    A dict is copied, because another thread or the garbage collector may change it during the search.
+    """
     kind = type(value)
     if issubclass(kind, dict):
-        return dict.items(value)
+        return dict.copy(value).items()
     if issubclass(kind, (list, tuple)):
         return enumerate(value)
     try:
-        return object.__getattribute__(value, "__dict__").items()
+        return object.__getattribute__(value, "__dict__").copy().items()
     except AttributeError:
         return ()

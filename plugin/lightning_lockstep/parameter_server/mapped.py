@@ -24,7 +24,8 @@ from lightning_lockstep.errors import LockstepWarning
 LARGE_BYTES = 4 << 20
 SLICE_BYTES = 1 << 20  # RPC allocates several buffers for each message, and glibc keeps dozens of them.
 
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+# Without this flag, Linux refuses a private map of a file that is larger than memory.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def from_slices(slices: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, *, in_file: bool) -> Tensor:
@@ -79,7 +80,7 @@ def _map(descriptor: int, size_bytes: int) -> ctypes.Array:
     descriptor open for each table.
     """
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size_bytes, access, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, 0)
+    address = _libc().mmap(None, size_bytes, access, mmap.MAP_PRIVATE | MAP_NORESERVE, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), f"Cannot map {size_bytes} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_ubyte * size_bytes).from_address(address)

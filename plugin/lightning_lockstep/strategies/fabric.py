@@ -74,7 +74,6 @@ class FabricMixin(_Base):
             unused_parameters=unused_parameters,
             split_batches=split_batches,
             shard_iterables=shard_iterables,
-            gather_predictions=True,
             on_nonfinite=on_nonfinite,
             on_drift=on_drift,
             shard_optimizer=shard_optimizer,
@@ -197,6 +196,7 @@ class FabricMixin(_Base):
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         """Once the other ranks are gone, the user's barrier raises, and the one in `fabric.save` is left out."""
+        # The user calls either this method, or `fabric.barrier`, which puts one frame in between.
         if is_users(sys._getframe(1)) or is_users(sys._getframe(2)):
             self._peers.require("barrier")
         self._peers.barrier(by_user=True)
@@ -227,6 +227,7 @@ class FabricMixin(_Base):
         return {**vars(self), "_run": None, "_backward_sync_control": None}
 
     def _join_run(self, run: FabricRun | None) -> None:
+        """`FabricRun` calls this with itself when it begins, and with None when it ends."""
         if self._run is not None:
             self._step_times = self._run.steps.times.read()
         self._run = run

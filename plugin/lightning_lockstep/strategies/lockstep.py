@@ -19,8 +19,8 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters import batch_norm, namespaces
 from lightning_lockstep.adapters.checkpoints import optimizer_state
+from lightning_lockstep.adapters.checkpoints.amendment import Amendment
 from lightning_lockstep.adapters.checkpoints.entry import KEY
-from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.checkpoints.writing import save_whole
 from lightning_lockstep.adapters.joining import follow_torchrun, join_world
 from lightning_lockstep.adapters.options import Options, check_ddp_strategy_arguments, refuse_mps
@@ -122,7 +122,8 @@ class LockstepMixin(_Base):
         self._peers = Peers()
         self._unused_names: list[str] = []
         self._step_times = StepTimes()
-        self._state_after_fit: Standing | None = None
+        # Where the latest fit stood at its end, for a `trainer.save_checkpoint` that comes after it.
+        self._state_after_fit: Amendment | None = None
 
     @property
     def unused_parameter_names(self) -> list[str]:
@@ -233,6 +234,7 @@ class LockstepMixin(_Base):
         return scaled
 
     def _run_backward(self, loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Run autograd itself. The parameter server's strategy runs Distributed Autograd instead."""
         assert self.lightning_module is not None
         self.precision_plugin.backward(loss, self.lightning_module, optimizer, *args, **kwargs)
 
@@ -276,7 +278,7 @@ class LockstepMixin(_Base):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         agreement = self._peers.agreement_for("reduce_boolean_decision")
         votes = agreement.exchange("reduce_boolean_decision", bool(decision)) if agreement else [bool(decision)]
-        return False not in votes if all else True in votes
+        return sum(votes) == len(votes) if all else any(votes)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

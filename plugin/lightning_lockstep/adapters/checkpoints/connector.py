@@ -53,7 +53,7 @@ class CheckpointConnector(Subclass, _CheckpointConnector):
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint, run = super().dump_checkpoint(weights_only), self._run
         if run.engine.trains and not weights_only:
-            run.saving.standing().apply_to(checkpoint)
+            run.saving.amendment().apply_to(checkpoint)
         return checkpoint
 
     def save_together(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +66,7 @@ class CheckpointConnector(Subclass, _CheckpointConnector):
                 # Raising here would hide the failure that Lightning is handling.
                 log.error("The checkpoint %s was not written, since %s. Earlier ones are intact.", filepath, reason)
                 return
-            if engine.trains and (shortfalls := self._run.saving.standing().entry["shortfalls"]):
+            if engine.trains and (shortfalls := self._run.saving.amendment().entry["shortfalls"]):
                 log.warning("The checkpoint %s lacks %s.", filepath, "; and ".join(shortfalls))
         elif engine.trains:
             engine.collectives.announce()  # A rank may be sitting this evaluation batch out.

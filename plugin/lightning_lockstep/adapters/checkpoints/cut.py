@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lockstep.adapters.checkpoints import copies
+from lightning_lockstep.adapters.checkpoints import rollback
 from lightning_lockstep.adapters.trainer.batches import users_hooks
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.data.structures import leaves
@@ -25,11 +25,11 @@ BeforeCut = dict[str, dict[Any, Any]]
 def copy_before_cut(context: Context) -> BeforeCut:
     averages = any(isinstance(each, context.lightning.weight_copying_callbacks) for each in context.trainer.callbacks)
     may_change_weights = averages or any(users_hooks(context, name) for name in _HOOKS)
-    return {**_small_parts(context), "tensors": copies.copy_weights(context).tensors if may_change_weights else {}}
+    return {**_small_parts(context), "tensors": rollback.copy_weights(context).tensors if may_change_weights else {}}
 
 
 def changed_since(context: Context, before: BeforeCut) -> BeforeCut:
-    now = {**_small_parts(context), "tensors": copies.named_tensors(context.module)}
+    now = {**_small_parts(context), "tensors": rollback.named_tensors(context.module)}
     return {
         kind: {name: value for name, value in values.items() if not _are_equal(value, now[kind].get(name))}
         for kind, values in before.items()
@@ -38,7 +38,7 @@ def changed_since(context: Context, before: BeforeCut) -> BeforeCut:
 
 def restore_before_cut(context: Context, before: BeforeCut) -> None:
     trainer = context.trainer
-    for name, tensor in copies.named_tensors(context.module).items():
+    for name, tensor in rollback.named_tensors(context.module).items():
         if name in before["tensors"]:
             tensor.data.copy_(before["tensors"][name])
     for index, optimizer in enumerate(trainer.optimizers):
@@ -55,9 +55,9 @@ def restore_before_cut(context: Context, before: BeforeCut) -> None:
 def _small_parts(context: Context) -> BeforeCut:
     schedulers = (copy.deepcopy(config.scheduler.state_dict()) for config in context.trainer.lr_scheduler_configs)
     return {
-        "groups": dict(enumerate(copies.copy_groups(context))),
+        "groups": dict(enumerate(rollback.copy_groups(context))),
         "schedulers": dict(enumerate(schedulers)),
-        "callbacks": copies.copy_callback_states(context, (*_HOOKS, *copies.VALIDATION_HOOKS)),
+        "callbacks": rollback.copy_callback_states(context, (*_HOOKS, *rollback.VALIDATION_HOOKS)),
     }
 
 

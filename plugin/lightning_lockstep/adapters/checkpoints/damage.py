@@ -20,7 +20,7 @@ def is_damaged(path: str) -> bool:
         return False
 
 
-def is_cut_short(path: str) -> bool:
+def is_truncated(path: str) -> bool:
     """Whether the file begins as an archive and lacks an archive's end. It raises if the store does."""
     filesystem, inner_path = fsspec.core.url_to_fs(path)
     if filesystem.isdir(inner_path):  # as a user's own CheckpointIO may write

@@ -14,7 +14,7 @@ from lightning_lockstep.data.stream_reader import StreamReader
 
 def readers_of(loop: Any) -> list[Reader]:
     loader = loop._combined_loader
-    return loader._readers or [] if isinstance(loader, CombinedReader) else []
+    return (loader._readers or []) if isinstance(loader, CombinedReader) else []
 
 
 def describe_batches(reader: Reader) -> dict[str, Any]:
@@ -36,7 +36,8 @@ def take_loaders(fit_loop: Any) -> RankLoaders:
 
     def generators(reader: Reader) -> tuple[list[Any], bool]:
         earlier = reader.random_state_before_read_ahead  # A batch that was read ahead will be loaded again.
-        return randomness.states_of(reader.generators) if earlier is None else earlier["generators"], reader.has_run
+        states = randomness.states_of(reader.generators) if earlier is None else earlier["generators"]
+        return states, reader.has_run
 
     training = readers_of(fit_loop)
     return RankLoaders(

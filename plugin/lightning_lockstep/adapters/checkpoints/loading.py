@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_lockstep.adapters.checkpoints.damage import is_damaged
-from lightning_lockstep.adapters.checkpoints.writing import WholeCheckpointIO
-from lightning_lockstep.adapters.namespaces import namespace_of
+from lightning_lockstep.adapters.checkpoints.writing import has_torchs_format
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError
@@ -67,7 +66,7 @@ def load_together(context: Context, load: Callable[..., None], checkpoint_path: 
         _compare(context, Found(path))
         raise
     except Exception as error:
-        if path and _reads_torchs_format(trainer.strategy.checkpoint_io) and is_damaged(path):
+        if path and has_torchs_format(trainer.strategy.checkpoint_io) and is_damaged(path):
             raise ConfigurationError(
                 f"The checkpoint {path} is truncated or corrupt, so rank {context.agreement.rank} cannot load it "
                 f"({type(error).__name__}: {error}). Copy it again, or delete it and resume from an earlier one."
@@ -107,10 +106,3 @@ def _identify(context: Context, path: str) -> Found:
             sample = weight.detach().flatten()[:: 1 + weight.numel() // _VALUES_COMPARED]
             content = zlib.crc32(repr(sample.tolist()).encode(), content)
     return Found(path, checkpoint.get("global_step", 0), content)
-
-
-def _reads_torchs_format(reader: Any) -> bool:
-    """A CheckpointIO of the user's own may have any format."""
-    plugins = namespace_of(reader).plugins
-    is_lightnings = type(reader) in (plugins.TorchCheckpointIO, plugins.AsyncCheckpointIO)
-    return is_lightnings or isinstance(reader, WholeCheckpointIO)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_lockstep.adapters.checkpoints import copies
+from lightning_lockstep.adapters.checkpoints import rollback
 from lightning_lockstep.adapters.checkpoints.cut import BeforeCut, copy_before_cut
 from lightning_lockstep.adapters.checkpoints.entry import Bookmarks, RankLoaders
 from lightning_lockstep.adapters.checkpoints.loader_states import SharedLoaders, readers_of, take_loaders
@@ -24,6 +24,7 @@ from lightning_lockstep.adapters.trainer.batches import users_hooks
 from lightning_lockstep.adapters.trainer.combined_reader import Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.metrics import Metrics
+from lightning_lockstep.callers import names_in
 from lightning_lockstep.data.random_streams import FrozenStreams
 from lightning_lockstep.data.randomness import RandomState
 from lightning_lockstep.metrics.metric_states import SavedMetric
@@ -49,7 +50,7 @@ class Totals(NamedTuple):
 
 @dataclass
 class Mark:
-    """The place is free to take. The other parts take time, so a batch's mark has them only if they may be needed."""
+    """Counters and loader positions are cheap, so every mark has them. The rest is filled if it may be needed."""
 
     weights_version: int
     batches: int
@@ -63,7 +64,7 @@ class Mark:
     loses_gradients: bool = False
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     callback_states: dict[str, Any] | None = None
-    weights: copies.Weights | None = None
+    weights: rollback.Weights | None = None
 
 
 class Marks:
@@ -71,13 +72,15 @@ class Marks:
 
     | Mark | Taken | Lasts until |
     |---|---|---|
-    | `window` | before the first batch after an update | the next such batch |
+    | `after_update` | before the first batch after an update | the next such batch |
     | `batch` | before each batch | its step has ended |
     | `validation` | before a validation | the next batch |
     | `cut` | where a limit ends an epoch early | training goes on |
     | `fit_end` | before `on_train_end`, on the ranks that might rescue rank 0 | the end |
 
-    Only a fit that `keeps_everything` gives `window` its totals and copies of its tensors.
+    Only a fit that `copies_for_rollback` gives `after_update` its totals and copies of its tensors.
+
+    It also owns the helpers that save and restore settings, reloaded loaders, gradients and Metrics.
     """
 
     def __init__(self, context: Context, metrics: Metrics) -> None:
@@ -91,7 +94,7 @@ class Marks:
             context.engine.contributors.append(self.mirrored)
 
         self.at_start: FrozenStreams | None = None
-        self.window: Mark | None = None
+        self.after_update: Mark | None = None
         self.batch: Mark | None = None
         self.validation: Mark | None = None
         self.cut: Mark | None = None
@@ -103,10 +106,10 @@ class Marks:
         self.outputs: Any = None  # of the latest step, until its batch ends
 
         self.saves_when_stopped = False
-        self.keeps_everything = False
+        self.copies_for_rollback = False
         self._context = context
         self._fit = context.trainer.fit_loop
-        self._tensors = copies.StepTensors(context)
+        self._tensors = rollback.StepTensors(context)
         self._steps: list[Fetched] = []
         self._others: list[SharedLoaders] | None = None
         self._shared_laps: list[int | None] | None = None
@@ -117,10 +120,10 @@ class Marks:
         self.at_start = context.engine.random.freeze()
         self.saves_when_stopped = may_requeue or context.options.rescue_dir is not None or _saves_on_exception(context)
         has_hooks_in_step = any(users_hooks(context, name) for name in _HOOKS_IN_STEP)
-        self.keeps_everything = self.saves_when_stopped or has_hooks_in_step or _step_saves(context.module)
+        self.copies_for_rollback = self.saves_when_stopped or has_hooks_in_step or _step_saves(context.module)
 
     def begin_epoch(self) -> None:
-        self.window = None
+        self.after_update = None
         self.batch = None
         self.bookmarks = None
         self._shared_laps = None
@@ -132,12 +135,12 @@ class Marks:
             return
         self._steps = []
         self._go_on_training()
-        engine, window = self._context.engine, self.window
+        engine, window = self._context.engine, self.after_update
         if window is not None and window.weights_version == engine.weights_version and self.gradients.exist():
             self.batch = self.take(generators=False, totals=False)
             return
-        self.window = None  # Its copies are about to be overwritten.
-        everything = self.keeps_everything
+        self.after_update = None  # Its copies are about to be overwritten.
+        everything = self.copies_for_rollback
         mark = self.take(generators=everything, totals=everything, searches=window is None)
         mark.gradients = self.gradients.restored
         if everything:
@@ -148,9 +151,9 @@ class Marks:
         mark.loses_gradients = (
             mark.gradients is None and self.gradients.exist() and not self._context.module.automatic_optimization
         )
-        self.window = self.batch = mark
+        self.after_update = self.batch = mark
 
-    def note(self, steps: list[Fetched]) -> None:
+    def set_fetched(self, steps: list[Fetched]) -> None:
         """`steps` has, or will have, what the batch fetches."""
         self._steps = steps
 
@@ -182,11 +185,11 @@ class Marks:
     def begin_validation(self) -> None:
         mark = self.take()
         if self.saves_when_stopped:
-            if copies.may_swap_for_validation(self._context):
-                mark.weights = copies.copy_weights(self._context)
-            mark.callback_states = copies.copy_callback_states(self._context)
-            if self.window is not None and self.window.callback_states is None:
-                self.window.callback_states = mark.callback_states
+            if rollback.may_swap_for_validation(self._context):
+                mark.weights = rollback.copy_weights(self._context)
+            mark.callback_states = rollback.copy_callback_states(self._context)
+            if self.after_update is not None and self.after_update.callback_states is None:
+                self.after_update.callback_states = mark.callback_states
         self.validation = mark
 
     def end_epoch(self) -> None:
@@ -210,7 +213,7 @@ class Marks:
         context = self._context
         self.final_settings = self.final_settings or self.settings.save(self.settings.attributes())
         if context.options.rescue_dir is not None and context.agreement.rank and users_hooks(context, "on_train_end"):
-            self.fit_end = replace(self.cut or self.take(), weights=copies.copy_weights(context))
+            self.fit_end = replace(self.cut or self.take(), weights=rollback.copy_weights(context))
 
     def _go_on_training(self) -> None:
         self.cut = None
@@ -284,4 +287,4 @@ def _overrides(callback: Any, base: Any) -> bool:
 def _step_saves(module: Any) -> bool:
     """Whether `training_step` is seen to save checkpoints. If it does so unseen, the first one says what it lacks."""
     code = getattr(inspect.unwrap(module.training_step), "__code__", None)
-    return code is not None and "save_checkpoint" in code.co_names
+    return code is not None and "save_checkpoint" in names_in(code)

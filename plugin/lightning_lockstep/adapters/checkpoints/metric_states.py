@@ -29,18 +29,18 @@ class NamedMetrics:
         self._context = context
         self._metrics = metrics
         self._found: dict[str, Metric] = {}
-        self._found_among: int | None = None
+        self._metrics_made_at_search: int | None = None
 
     def all(self, searches: bool = True) -> dict[str, Metric]:
         """A search is slow, so it is repeated only if Metrics have been made since."""
-        if self._found_among is None or (searches and self._found_among != self._metrics.made):
+        if self._metrics_made_at_search is None or (searches and self._metrics_made_at_search != self._metrics.made):
             context = self._context
             layers = context.module.named_modules()
             self._found = {layer_path(path): layer for path, layer in layers if isinstance(layer, Metric)}
             known = set(map(id, self._found.values()))
             roots = {**named_receivers(context), "the data module": context.trainer.datamodule}
             self._found.update(each for each in metric_paths(roots, context.trainer) if id(each[1]) not in known)
-            self._found_among = self._metrics.made
+            self._metrics_made_at_search = self._metrics.made
         return self._found
 
     def save(self, searches: bool = True) -> dict[str, SavedMetric]:
@@ -137,6 +137,7 @@ def _common_length(known: list[Any], items: list[Any]) -> int:
 def _stamps(metric: Metric) -> list[Any]:
     """Each state, and a number that changes when it is written to."""
     values = [getattr(metric, name) for name in metric._defaults]
+    # Inference tensors have no version counter, so only `_update_count` shows their changes.
     versions = [len(value) if isinstance(value, list) else value.is_inference() or value._version for value in values]
     return [values, [metric._update_count, *versions]]
 

@@ -21,7 +21,7 @@ MODULE = "the module"
 
 
 class Point(StrEnum):
-    """Each is named after what comes next. Checkpoints store the values."""
+    """Each is named after the hook or the work that runs next. Checkpoints store the values."""
 
     FIT_START = "fit start"
     EPOCH_START = "epoch start"
@@ -61,6 +61,7 @@ class Cursor:
         self._settings = settings
         self._receivers: dict[Point, dict[str, Any]] = {point: {} for point in Point}  # those that have its hook
         self._names: dict[int, str] = {}  # by the receiver's id
+        self._callbacks: list[Any] | None = None  # the Trainer's, when the receivers were last looked for
         self._done: set[str] = set()
         self._running: str | None = None
         self._goal: tuple[Point, list[str] | None] | None = None
@@ -69,19 +70,17 @@ class Cursor:
 
     def watch_calls(self) -> None:
         context = self._context
-        for name, receiver in named_receivers(context).items():
-            self._names[id(receiver)] = name
-            for point, hook in _HOOKS.items():
-                if context.lightning.is_overridden(hook, receiver):
-                    self._receivers[point][name] = receiver
+        self._find_receivers()
         for point, hook in _HOOKS.items():
             if MODULE in self._receivers[point]:
                 context.patches.wrap(context.module, hook, partial(self._call_module, point))
-        # The callbacks themselves stay as they are, since one may save its `vars` as its state.
+        # A callback may save its `vars` as its state, so its hooks cannot be wrapped. Lightning's function that calls
+        # them is wrapped instead, and passes on the calls of any other Trainer untouched.
         context.patches.wrap(context.lightning.call, "_call_callback_hooks", self._call_callbacks)
         context.patches.wrap(context.module, "lr_scheduler_step", self._step_scheduler)
 
     def enter(self, point: Point) -> None:
+        self._find_receivers()
         self.point = point
         self._running = None
         self._done = set()
@@ -91,9 +90,9 @@ class Cursor:
         if self._goal is not None:
             self._leave_out_done_calls(*self._goal)
 
-    def may_validate(self) -> bool:
-        """Whether a validation that begins now is the loop's own."""
-        return self.point in (Point.BATCH_END, Point.VALIDATION) and self._running is None
+    def is_at(self, *points: Point) -> bool:
+        """Whether the loop itself is at one of these points, and not within one of the calls that follow it."""
+        return self.point in points and self._running is None
 
     def skip_to(self, point: Point, to_come: list[str] | None) -> None:
         """For a resumed fit, which passes its epoch's start on the way. A `to_come` of None means all calls."""
@@ -117,12 +116,26 @@ class Cursor:
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """Around a fit within the fit, such as the learning rate finder's."""
-        before = self.point, self._done, self._running, self._goal
+        before = dict(vars(self))
         self._goal = None
         try:
             yield
         finally:
-            self.point, self._done, self._running, self._goal = before
+            vars(self).update(before)
+
+    def _find_receivers(self) -> None:
+        """A hook may have added callbacks or removed some."""
+        context = self._context
+        if self._callbacks is not None and list(map(id, self._callbacks)) == list(map(id, context.trainer.callbacks)):
+            return
+        self._callbacks = list(context.trainer.callbacks)
+        named = named_receivers(context)
+        self._names = {id(receiver): name for name, receiver in named.items()}
+        self._receivers = {point: {} for point in Point}
+        for name, receiver in named.items():
+            for point, hook in _HOOKS.items():
+                if context.lightning.is_overridden(hook, receiver):
+                    self._receivers[point][name] = receiver
 
     def _calls(self) -> list[str]:
         configs = self._context.trainer.lr_scheduler_configs
@@ -147,7 +160,7 @@ class Cursor:
 
     def _call_callbacks(
         self,
-        lightnings: Callable[..., None],
+        original: Callable[..., None],
         trainer: Any,
         hook: str,
         *args: Any,
@@ -157,7 +170,7 @@ class Cursor:
         """Lightning's function, except that it ticks off the calls that follow the present point."""
         is_in_series = hook == _HOOKS.get(self.point) and trainer is self._context.trainer and self._running is None
         if not is_in_series:
-            return lightnings(trainer, hook, *args, monitoring_callbacks=monitoring_callbacks, **kwargs)
+            return original(trainer, hook, *args, monitoring_callbacks=monitoring_callbacks, **kwargs)
         module, kinds = self._context.module, self._context.lightning.callbacks
         outer_hook, module._current_fx_name = module._current_fx_name, hook
         for callback in trainer.callbacks:
@@ -165,13 +178,14 @@ class Cursor:
             if monitoring_callbacks not in (None, is_monitoring) or not callable(method := getattr(callback, hook)):
                 continue
             if not self._waits_for_module(callback):
-                name = self._names.get(id(callback)) or callback.state_key  # A hook may have added it.
+                # It has no name yet if an earlier call of this series has added it.
+                name = self._names.get(id(callback)) or f"new callback {id(callback)}"
                 with trainer.profiler.profile(f"[Callback]{callback.state_key}.{hook}"):
                     self._call_hook(name, partial(method, trainer, module, *args, **kwargs))
         module._current_fx_name = outer_hook
 
     def _call_module(self, point: Point, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.point is not point or self._running is not None:  # It is a sanity check's, or the user's own call.
+        if not self.is_at(point):  # It is a sanity check's, or the user's own call.
             return hook(*args, **kwargs)
         was_done = MODULE in self._done
         self._call_hook(MODULE, partial(hook, *args, **kwargs))

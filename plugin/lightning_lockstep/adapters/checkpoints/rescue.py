@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 
 from lightning_lockstep.adapters.checkpoints import averaging
+from lightning_lockstep.adapters.checkpoints.choice import STEP_CUT_OFF
 from lightning_lockstep.adapters.checkpoints.entry import KEY
 from lightning_lockstep.adapters.checkpoints.marks import Marks
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.checkpoints.rescue_folder import RescueFolder, model_digest
 from lightning_lockstep.adapters.checkpoints.saving import Saving
-from lightning_lockstep.adapters.checkpoints.standing import STEP_CUT_OFF
 from lightning_lockstep.adapters.checkpoints.unpickling import without_running_code
-from lightning_lockstep.adapters.checkpoints.writing import write_whole
+from lightning_lockstep.adapters.checkpoints.writing import has_torchs_format, without_background, write_whole
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.errors import ConfigurationError, NonFiniteGradientError, ReplicaMismatchError
 
@@ -107,7 +107,7 @@ class Rescue:
 
     def _cannot_go_back(self) -> bool:
         """Whether a checkpoint would have to go on from here, so that no update or hook may be left half done."""
-        engine, point, window = self._context.engine, self._cursor.point, self._marks.window
+        engine, point, window = self._context.engine, self._cursor.point, self._marks.after_update
         if point in (Point.FIT_START, Point.VALIDATION):
             return False
         if point is Point.BATCH and self._marks.batch is not None:
@@ -117,20 +117,19 @@ class Rescue:
     def _obstacle(self) -> str | None:
         if not self._world.device_is_at_rest():
             return "its device has not come to rest"
-        if STEP_CUT_OFF in self._saving.standing().entry["shortfalls"]:
+        if STEP_CUT_OFF in self._saving.amendment().entry["shortfalls"]:
             return "the batch had made an update and was not finished"
         return self._context.engine.why_not_committed(sums_were_awaited=True)
 
     def _write(self, whole: dict[str, Any] | None, path: str) -> None:
         checkpoint, writer = whole or self._dump_alone(), self._trainer.strategy.checkpoint_io
-        lightning = self._context.lightning
-        if type(writer) is lightning.plugins.TorchCheckpointIO or isinstance(writer, lightning.WrappingCheckpointIO):
+        if has_torchs_format(writer):
             write_whole(checkpoint, path)
         else:  # it will be the one to read the file
-            writer.save_checkpoint(checkpoint, path)
+            without_background(writer).save_checkpoint(checkpoint, path)
 
     def _dump_alone(self) -> dict[str, Any]:
-        checkpoint, window = self._trainer._checkpoint_connector.dump_checkpoint(), self._marks.window
+        checkpoint, window = self._trainer._checkpoint_connector.dump_checkpoint(), self._marks.after_update
         is_after_update = checkpoint[KEY]["point"] != Point.BATCH or self._marks.batch is None
         if is_after_update and window is not None and window.tensors and not self._world.device_ended_well():
             log.warning("The buffers of the last step were lost on their way, so those from before it are saved.")

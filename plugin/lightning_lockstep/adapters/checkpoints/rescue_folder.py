@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.nn.parameter import is_lazy
 
-from lightning_lockstep.adapters.checkpoints.damage import is_cut_short
+from lightning_lockstep.adapters.checkpoints.damage import is_truncated
 from lightning_lockstep.adapters.checkpoints.shared_folder import SharedFolder
 
 log = logging.getLogger("lightning.pytorch.lockstep")
@@ -25,11 +26,25 @@ def model_digest(module: Any) -> str:
     """Of its class, its parameters' shapes and its plain hyperparameters. A batch size may follow the ranks."""
     shapes = [(name, None if is_lazy(weight) else tuple(weight.shape)) for name, weight in module.named_parameters()]
     settings = {
-        str(name): value
-        for name, value in dict(module.hparams_initial).items()
-        if isinstance(value, int | float | str) and "batch_size" not in str(name)
+        path: value
+        for name, setting in dict(module.hparams_initial).items()
+        for path, value in _plain_values(str(name), setting)
+        if "batch_size" not in path
     }
     return hashlib.sha256(repr((type(module).__qualname__, shapes, sorted(settings.items()))).encode()).hexdigest()[:12]
+
+
+def _plain_values(path: str, value: Any) -> Iterator[tuple[str, int | float | str]]:
+    """The numbers and strings in a hyperparameter, also those within its lists and dictionaries."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
+        value = omegaconf.OmegaConf.to_container(value, resolve=False)  # An interpolation may name this run's folder.
+    if isinstance(value, int | float | str):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if isinstance(key, int | str):
+                yield from _plain_values(f"{path}.{key}", item)
 
 
 class RescueFolder:
@@ -44,7 +59,7 @@ class RescueFolder:
         with self._folder.turn():
             for step, name in sorted(self._own().items(), reverse=True):
                 path = self._folder.path_of(name)
-                if not is_cut_short(path):
+                if not is_truncated(path):
                     return Rescued(step, path)
                 log.warning("%s is passed over, since it was not written to its end.", path)
         return None
@@ -71,7 +86,7 @@ class RescueFolder:
 
     def _has_reached(self, step: int) -> bool:
         names = (name for other, name in self._own().items() if other >= step)
-        return any(not is_cut_short(self._folder.path_of(name)) for name in names)
+        return any(not is_truncated(self._folder.path_of(name)) for name in names)
 
     def _own(self) -> dict[int, str]:
         """The names of this model's files, by step."""

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_lockstep.adapters.checkpoints import resumed_batch
+from lightning_lockstep.adapters.checkpoints.amendment import Amendment
 from lightning_lockstep.adapters.checkpoints.averaging import resume_stochastic_averaging
 from lightning_lockstep.adapters.checkpoints.cut import restore_before_cut
 from lightning_lockstep.adapters.checkpoints.entry import Entry, RankEntry
@@ -18,11 +20,12 @@ from lightning_lockstep.adapters.checkpoints.marks import Marks
 from lightning_lockstep.adapters.checkpoints.migrations import read_entry
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point, named_receivers
 from lightning_lockstep.adapters.checkpoints.resume_loaders import LoaderResume
-from lightning_lockstep.adapters.checkpoints.standing import Standing
+from lightning_lockstep.adapters.trainer.batches import Batches
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.collectives.batch import Stage
+from lightning_lockstep.data import randomness
 from lightning_lockstep.data.readers import Reader
 from lightning_lockstep.data.stream_reader import StreamReader
 
@@ -33,22 +36,23 @@ class Resuming:
     `goal` is where the fit has yet to be put, or None.
     """
 
-    def __init__(self, context: Context, cursor: Cursor, marks: Marks, logs: Logs) -> None:
+    def __init__(self, context: Context, cursor: Cursor, marks: Marks, logs: Logs, batches: Batches) -> None:
         self.goal: Goal | None = None
         self.is_in_trial = False
         self._context = context
         self._cursor = cursor
         self._marks = marks
         self._logs = logs
+        self._batches = batches
         self._fit = context.trainer.fit_loop
-        self._loaded: Standing | None = None
+        self._loaded: Amendment | None = None
         self._validation_generators: list[Any] | None = None
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         saved = None if self.is_in_trial else read_entry(checkpoint, self._context.module)
         self._forget()
         if saved is not None:
-            self._loaded = Standing(saved, loops=checkpoint["loops"]["fit_loop"], epoch=checkpoint.get("epoch"))
+            self._loaded = Amendment(saved, loops=checkpoint["loops"]["fit_loop"], epoch=checkpoint.get("epoch"))
             self._context.engine.collectives.pad_from_now_on(map(Stage, saved["padded_steps"]))
             self._context.engine.collectives.unbalance_from_now_on(map(Stage, saved["unbalanced_steps"]))
 
@@ -73,7 +77,8 @@ class Resuming:
             self._stop_restarting()
             self._restore_random([rank["random_at_start"] for rank in saved["ranks"]])
         else:
-            epoch_loop.val_loop._restarting = True  # so that there is no sanity check
+            # Lightning's restart flags stay on until `after_train_start`, so that there is no sanity check.
+            epoch_loop.val_loop._restarting = True
             self._marks.reloads.repeat(saved["loads"])
         if saved["shortfalls"]:
             self._context.notices.once(
@@ -141,7 +146,7 @@ class Resuming:
                 "The checkpoint was saved within on_train_batch_end on another number of ranks. The calls of that hook "
                 "which were still to come get the outputs of the old ranks, so some are left out or come twice.",
             )
-        batch = resumed.last_step and loop.move_to_device(resumed.last_step)
+        batch = resumed.last_step and resumed_batch.move_to_device(self._context, resumed.last_step)
         self._restore_loaders_generators()
         self._restore_state()
         self._context.trainer._logger_connector._first_loop_iter = False  # At a first batch Lightning resets totals.
@@ -149,13 +154,16 @@ class Resuming:
         self._cursor.enter(point)
         marks.share_loaders(marks.bookmarks)
         if point is Point.BATCH_END:
-            loop.finish_batch(batch, saved["step_logs"], steps_schedulers=loaders.is_same)
+            if loaders.is_same:
+                loop.step_schedulers()
+            resumed_batch.call_end_hooks(self._context, self._batches, batch, marks.outputs)
+            resumed_batch.log_step(self._context, saved["step_logs"])
         if point in (Point.BATCH_END, Point.VALIDATION, Point.VALIDATION_END):
-            loop.finish_validation(fetcher, point)
+            loop.on_advance_end(fetcher)  # This validates, if a validation is due or was under way.
 
     # At any time
 
-    def not_yet_resumed(self, is_stopping: bool) -> Standing | None:
+    def not_yet_resumed(self, is_stopping: bool) -> Amendment | None:
         """What a checkpoint stands for until the fit has been put back."""
         loaded, cursor = self._loaded, self._cursor
         if loaded is None or not self.has_calls_to_make or cursor.point not in (Point.FIT_END, Point.FINISHED):
@@ -163,10 +171,10 @@ class Resuming:
         entry = loaded.entry.copy()
         entry["point"] = cursor.point.value
         entry["to_come"] = cursor.to_come(running_is_done=not is_stopping)
-        return Standing(entry, loops=loaded.loops, epoch=loaded.epoch)
+        return Amendment(entry, loops=loaded.loops, epoch=loaded.epoch)
 
-    def watch(self, loader: CombinedReader, training: bool) -> None:
-        """Call this with each new loader."""
+    def watch_loader(self, loader: CombinedReader, training: bool) -> None:
+        """Call this with each new loader. A training loader is kept from starting until its place is restored."""
         if not training:
             loader.on_readers = lambda: self._restore_validation(loader.readers)
             return
@@ -258,5 +266,5 @@ class Resuming:
 
 def _restore_generators(readers: list[Reader], saved: list[tuple[list[Any], bool]]) -> None:
     for reader, (states, has_run) in zip(readers, saved, strict=False):
-        reader.restore_generators(states)
+        randomness.restore_generators(reader.generators, states)
         reader.ran_before_resume = has_run and not reader.has_run

@@ -91,8 +91,8 @@ class LoaderResume:
     def restore_streams(self, batches_done: int) -> None:
         """Where no pass resumes, still restore stateful streams, whose passes follow from earlier ones."""
         readers, places = self._loader.readers, self._own["streams"]
-        is_resharded = any(_shards(then) != now["shards"] for then, now in zip(self._then, self._now, strict=False))
-        if places and len(places) == len(readers) and (self.is_same or not is_resharded):
+        is_resharded = any(map(_is_resharded, self._then, self._now))
+        if places and len(places) == len(readers) and not is_resharded:
             for reader, place in zip(readers, places, strict=True):
                 if isinstance(reader, StreamReader) and place is not None:
                     reader.go_to(place)
@@ -109,21 +109,22 @@ class LoaderResume:
     def _can_regroup(self, bookmark: LoaderState | None, reader: Reader, then: Any, now: Any) -> bool:
         if bookmark is None or not _differ(then, now):
             return True
-        if isinstance(reader, StreamReader) and _shards(then) != now["shards"] and has_whole_state(reader.loader):
+        if isinstance(reader, StreamReader) and _is_resharded(then, now) and has_whole_state(reader.loader):
             return False
         return bool(bookmark["samples"])  # Older formats did not always count them.
 
     def _adapt(self, bookmark: LoaderState, reader: Reader, then: Any, now: Any) -> LoaderState:
+        if self._is_borrowed or _is_resharded(then, now):
+            bookmark = borrowed(bookmark)
         if not _differ(then, now):
-            return borrowed(bookmark) if self._is_borrowed else bookmark
-        if _shards(then) != now["shards"]:
+            return bookmark
+        if _is_resharded(then, now):
             self._tell(
                 f"You shard the training data yourself, and the checkpoint is from the middle of an epoch with "
                 f"{_shards(then)} shards, where there are now {now['shards']}. Each shard skips its share of the "
                 "samples that were done, so the rest of this epoch may repeat or miss some. Only the same number of "
                 "ranks resumes such data exactly."
             )
-            bookmark = borrowed(bookmark)
         elif (
             isinstance(reader, StreamReader)
             and getattr(reader.loader, "num_workers", 0) > 1
@@ -133,7 +134,7 @@ class LoaderResume:
                 "The checkpoint is from the middle of an epoch with another batch size. A stream's workers take turns "
                 "by the batch, so a few samples around its place may be repeated or missed."
             )
-        return {**(borrowed(bookmark) if self._is_borrowed else bookmark), "loader": None, "is_regrouped": True}
+        return {**bookmark, "loader": None, "is_regrouped": True}
 
     def _tell(self, message: str) -> None:
         self._context.notices.once(("resume", message), message)
@@ -142,6 +143,10 @@ class LoaderResume:
 def _differ(then: dict[str, Any], now: dict[str, Any]) -> bool:
     """Older formats have fewer keys."""
     return any(now[name] != value for name, value in then.items())
+
+
+def _is_resharded(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return _differ(then, now) and _shards(then) != now["shards"]
 
 
 def _shards(described: dict[str, Any]) -> int:

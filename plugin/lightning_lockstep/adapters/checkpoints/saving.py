@@ -1,18 +1,21 @@
 """Putting the entry together from the ranks' marks, or after a failure from this rank's alone."""
 
+import copy
+import math
 from typing import Any
 
 import torch
 
 from lightning_lockstep.adapters.checkpoints import logged_totals
+from lightning_lockstep.adapters.checkpoints.amendment import Amendment
 from lightning_lockstep.adapters.checkpoints.averaging import AverageSwaps
+from lightning_lockstep.adapters.checkpoints.choice import Choice, choose
 from lightning_lockstep.adapters.checkpoints.cut import changed_since
 from lightning_lockstep.adapters.checkpoints.entry import FORMAT, Entry, LastBatch, RankEntry, is_storable, storable
 from lightning_lockstep.adapters.checkpoints.loader_states import borrowed, describe_batches, readers_of
 from lightning_lockstep.adapters.checkpoints.marks import Marks, Totals
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.checkpoints.resume import Resuming
-from lightning_lockstep.adapters.checkpoints.standing import Choice, Standing, choose
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.collectives.batch import Stage
@@ -25,6 +28,7 @@ class Saving:
     """Lasts for one fit. Once that has stopped, all checkpoints stand for the same point."""
 
     def __init__(self, context: Context, cursor: Cursor, marks: Marks, resuming: Resuming, logs: Logs) -> None:
+        self.stopped: Amendment | None = None  # Set once a signal or a failure has stopped the fit.
         self._context = context
         self._cursor = cursor
         self._marks = marks
@@ -32,20 +36,19 @@ class Saving:
         self._logs = logs
         self._swaps = AverageSwaps(context)
         self._world = context.agreement.world
-        self._stopped: Standing | None = None
 
-    def standing(self) -> Standing:
+    def amendment(self) -> Amendment:
         """All ranks call this, unless the job has failed."""
-        if self._stopped is None and self._world.failed:
-            self._stopped = self._stand(is_stopping=True)
-        return self._stopped or self._stand(is_stopping=False)
+        if self.stopped is None and self._world.failed:
+            self.stopped = self._build_amendment(is_stopping=True)
+        return self.stopped or self._build_amendment(is_stopping=False)
 
     def stop_for_signal(self, keeps_should_stop: bool) -> None:
         """All ranks call this as they leave the fit."""
-        self._stopped = self._stand(is_stopping=True)
-        self._stopped.entry["should_stop"] &= keeps_should_stop
+        self.stopped = self._build_amendment(is_stopping=True)
+        self.stopped.entry["should_stop"] &= keeps_should_stop
 
-    def _stand(self, is_stopping: bool) -> Standing:
+    def _build_amendment(self, is_stopping: bool) -> Amendment:
         if (loaded := self._resuming.not_yet_resumed(is_stopping)) is not None:
             return loaded
         context, is_alone = self._context, self._world.failed
@@ -54,7 +57,7 @@ class Saving:
         mark, totals = choice.mark, choice.mark.totals or self._marks.take_totals()
         if unmerged and context.agreement.size > 1 and choice.point in (Point.BATCH_END, Point.EPOCH_END):
             choice.shortfalls.append(f"the other ranks' parts of the last values logged as {_listed(unmerged)}")
-        return Standing(
+        return Amendment(
             self._entry(choice, totals, is_stopping),
             loops=self._counters(choice),
             counts_update=choice.is_past_update and self._update_is_uncounted(),
@@ -72,10 +75,10 @@ class Saving:
         window = mark.gradients
         if not self._world.failed:
             ranks = agreement.gather_objects("save_checkpoint", own)
-            window = marks.gradients.save_together() if choice.takes_gradients else window
+            window = marks.gradients.save_together() if choice.saves_live_gradients else window
         else:
             ranks = self._ranks_from_own(own, choice, totals)
-            window = storable(marks.gradients.save_alone() if choice.takes_gradients else window)
+            window = storable(marks.gradients.save_alone() if choice.saves_live_gradients else window)
         if context.module.automatic_optimization and not (choice.point.is_in_epoch or marks.cut):
             window = None
 
@@ -131,12 +134,16 @@ class Saving:
             bookmarks=mark.bookmarks,
             last_batch=last_batch,
             logged=logged_totals.as_plain(totals.logged),
-            metrics=self._lasting(states, choice),
+            metrics=self._states_to_save(states, choice),
             settings=marks.final_settings or marks.settings.save(totals.attributes),
         )
 
-    def _lasting(self, states: dict[str, MetricState | None], choice: Choice) -> dict[str, MetricState]:
-        """Lightning resets a validation's logged Metrics after its last hook, which a resumed fit would not."""
+    def _states_to_save(self, states: dict[str, MetricState | None], choice: Choice) -> dict[str, MetricState]:
+        """Leave out the states that cannot be stored, and add a shortfall for them to `choice`.
+
+        Lightning resets a validation's logged Metrics after its last hook. A resumed fit would not, so they are saved
+        as reset.
+        """
         results = self._context.trainer.fit_loop.epoch_loop.val_loop._results
         logged = [entry.value for entry in results.values() if not entry.is_tensor]
         is_reset_next = choice.point is Point.VALIDATION_END
@@ -150,7 +157,7 @@ class Saving:
     def _early_stoppers(self) -> list[str]:
         trainer, kind = self._context.trainer, self._context.lightning.callbacks.EarlyStopping
         stoppers = (each for each in trainer.callbacks if isinstance(each, kind) and trainer.should_stop)
-        return [each.state_key for each in stoppers if each.stopped_epoch or each.wait_count >= max(1, each.patience)]
+        return [each.state_key for each in stoppers if _has_fired(each, trainer._logger_connector._callback_metrics)]
 
     def _ranks_from_own(self, own: RankEntry, choice: Choice, totals: Totals) -> list[RankEntry]:
         """All that is equal on all ranks, and what the others have told this one of their loaders and Metrics."""
@@ -187,7 +194,7 @@ class Saving:
         states = {
             path: by_rank.get(rank) for path, by_rank in mirrored if own["metrics"].get(path) or own_rank not in by_rank
         }
-        return self._lasting(states, choice)
+        return self._states_to_save(states, choice)
 
     def _counters(self, choice: Choice) -> dict[str, Any]:
         """Lightning's own, if they must go back or ahead, so that the checkpoint means the same under `ddp`."""
@@ -207,6 +214,18 @@ class Saving:
     def _update_is_uncounted(self) -> bool:
         steps = self._context.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.current
         return self._context.module.automatic_optimization and steps.ready > steps.completed
+
+
+def _has_fired(stopper: Any, metrics: dict[str, Any]) -> bool:
+    if stopper.stopped_epoch or stopper.wait_count >= max(1, stopper.patience):
+        return True
+    if stopper.monitor not in metrics:
+        return False
+    # In epoch 0, a threshold or a value that is not finite leaves no trace. So ask a copy with endless patience.
+    twin = copy.copy(stopper)
+    twin.patience = math.inf
+    should_stop, _ = twin._evaluate_stopping_criteria(metrics[stopper.monitor].squeeze())
+    return bool(should_stop)
 
 
 def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -51,6 +51,19 @@ def save_whole(strategy: Any, checkpoint: dict[str, Any], path: str | Path, stor
         writer.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
 
+def without_background(checkpoint_io: Any) -> Any:
+    """The CheckpointIO that does the work, if `checkpoint_io` only moves that to a thread."""
+    while isinstance(checkpoint_io, namespace_of(checkpoint_io).plugins.AsyncCheckpointIO):
+        checkpoint_io = checkpoint_io.checkpoint_io
+    return checkpoint_io
+
+
+def has_torchs_format(checkpoint_io: Any) -> bool:
+    """A CheckpointIO of the user's own may have any format."""
+    inner = without_background(checkpoint_io)
+    return type(inner) is namespace_of(inner).plugins.TorchCheckpointIO or isinstance(inner, WholeCheckpointIO)
+
+
 def write_whole(checkpoint: dict[str, Any], path: str | Path) -> None:
     """Write to a disk, a mounted object store or an fsspec URL."""
     filesystem, inner_path = fsspec.core.url_to_fs(str(path))

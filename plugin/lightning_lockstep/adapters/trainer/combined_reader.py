@@ -93,7 +93,8 @@ class CombinedReader(CombinedLoader):
         items = [items] if self._mode == "sequential" else items
         self._in_use = self.readers[dataloader_idx : dataloader_idx + 1] if self._mode == "sequential" else self.readers
         self._fetched.append((self._in_use, items))
-        return self._batch_of(items) if self._on_fetch is None else self._on_fetch(), batch_idx, dataloader_idx
+        batch = self._batch_of(items) if self._on_fetch is None else self._on_fetch()
+        return batch, batch_idx, dataloader_idx
 
     def take(self) -> Fetched:
         """The step that the loop runs now. It is padded only here, since it may have been fetched a step early."""

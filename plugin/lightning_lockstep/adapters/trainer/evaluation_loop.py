@@ -9,7 +9,7 @@ from typing_extensions import override
 from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import count_as_run, reader_to_read_ahead
-from lightning_lockstep.adapters.trainer.copies import Copies
+from lightning_lockstep.adapters.trainer.duplicate_evaluation import DuplicateEvaluation
 from lightning_lockstep.collectives.batch import Stage
 
 if TYPE_CHECKING:
@@ -27,20 +27,19 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     @override
     def attach(self, run: "TrainerRun") -> None:
         self._run = run
-        self.only_ends = False  # The next validation is one that a resumed run has made, but for its last hooks.
         self._is_in_fit_loop = False
-        self.copies = Copies(run.context, run.logs, run.metrics)
+        self.duplicates = DuplicateEvaluation(run.context, run.logs, run.metrics)
 
     @override
     def run(self) -> Any:
         run = self._run
         if not run.engine.trains:
             return super().run()
-        if self.only_ends:
+        if run.cursor.is_at(Point.VALIDATION_END):
             return self._end_resumed()
         # A hook may run a validation of its own, which is then a part of that hook.
         was_in_fit_loop = self._is_in_fit_loop
-        self._is_in_fit_loop = run.cursor.may_validate() and not self.trainer.sanity_checking
+        self._is_in_fit_loop = run.cursor.is_at(Point.BATCH_END, Point.VALIDATION) and not self.trainer.sanity_checking
         run.engine.history.begin_pass(Stage.VALIDATION)
         if self._is_in_fit_loop:
             run.marks.begin_validation()
@@ -55,7 +54,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
 
     @torch.no_grad()
     def _end_resumed(self) -> list[Any]:
-        self.only_ends = False
+        """A resumed run has made this validation already, except for its last hooks."""
         self._on_evaluation_model_eval()
         self._on_evaluation_end()
         self._on_evaluation_model_train()
@@ -75,7 +74,7 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
 
     @override
     def on_run_start(self) -> None:
-        self.copies = Copies(self._run.context, self._run.logs, self._run.metrics)
+        self.duplicates = DuplicateEvaluation(self._run.context, self._run.logs, self._run.metrics)
         self._results.start_epoch()
         self._combined_loader.draw_seeds()
         super().on_run_start()
@@ -93,16 +92,16 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
                     super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
                 run.batches.mention_borrowed_batch()
             else:
-                run.restarter.run(reader, partial(self._run_batch, stage, batch_idx, dataloader_idx))
+                run.unbalanced_retry.run(reader, partial(self._run_batch, stage, batch_idx, dataloader_idx))
         finally:
             run.batches.leave()
 
     def _run_batch(self, stage: Stage, batch_idx: int, dataloader_idx: int) -> None:
         run, step = self._run, self._combined_loader.take()
-        self.copies.compare(dataloader_idx, step)
+        self.duplicates.compare(dataloader_idx, step)
         # Under ddp every rank has a batch of each loader, so a hook may count on a list of outputs that is not empty.
         if run.batches.begin(stage, step.plan, dataloader_idx, needs_everyone=batch_idx == 0):
-            run.restarter.prepare(step, self.batch_progress)
+            run.unbalanced_retry.prepare(step, self.batch_progress)
             run.engine.random.use(own=True)  # for the batch-transfer hooks
             super()._evaluation_step(step.batch, batch_idx, dataloader_idx, None)
         else:
@@ -111,13 +110,13 @@ class EvaluationLoop(Subclass, _EvaluationLoop):
     def end_batch(self) -> None:
         """All ranks call this after the batch's hooks."""
         self._results.count_samples(self._run.engine.batch.plan)
-        self.copies.after_batch(self._run.engine.batch.loader)
+        self.duplicates.after_batch(self._run.engine.batch.loader)
         self._run.batches.end(reader_to_read_ahead(self))
 
     @override
     def _store_dataloader_outputs(self) -> None:
         """A loader has ended, and its logged Metrics are computed next."""
-        self.copies.count_metrics_once()
+        self.duplicates.count_metrics_once()
         super()._store_dataloader_outputs()
 
     @override

@@ -15,7 +15,7 @@ from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.streams import first_ranks_worker_init, stream_rule
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.restart import needs_plain_trial
+from lightning_lockstep.adapters.trainer.unbalanced_retry import needs_unbalanced_first_batch
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.data import randomness
 from lightning_lockstep.data.loaders import (
@@ -176,7 +176,7 @@ class Loaders:
             )
             if shard.drops_repeats and not training:
                 context.engine.collectives.note_dropped_repeats(stage)
-            tries_first = context.options.balance_by is not None and needs_plain_trial(context, stage)
+            tries_first = context.options.balance_by is not None and needs_unbalanced_first_batch(context, stage)
             has_lengths = shard.lengths is not None
             reader.balancing = context.engine.balancer.for_stage(
                 stage, has_lengths, lambda: [context.module], tries_first

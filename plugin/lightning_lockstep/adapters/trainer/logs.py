@@ -85,7 +85,7 @@ class Logs:
         return call
 
     def _weigh(self, call: LogCall, results: Any, plan: BatchPlan, batch_size: Any) -> Scalar:
-        """What cannot be followed counts by its `batch_size`, or else by the samples that this rank has had."""
+        """A value that the recorder could not trace is weighted by its `batch_size`, or else by this rank's samples."""
         settings = call.key.settings
         weight: Scalar = plan.count
         if batch_size is not None:
@@ -132,7 +132,7 @@ class Logs:
         if self._context.trainer._results is not None:
             if self._engine.collectives.balanced_stage is not None:
                 self._look_for_means_of_means()
-            self._engine.vote(Phase.LOGS)
+            self._engine.vote(Phase.LOGS)  # Every exchange calls `outgoing` and `incoming`, which merge the held calls.
 
     def _look_for_means_of_means(self) -> None:
         """At an epoch's end, a mean that differs by rank comes from the rank's own batches."""

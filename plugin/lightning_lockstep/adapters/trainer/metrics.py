@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_lockstep.adapters.metrics.run import RunMetrics, States
 from lightning_lockstep.adapters.trainer.context import Context
-from lightning_lockstep.adapters.trainer.metric_copies import MetricCopies
+from lightning_lockstep.adapters.trainer.inherited_metrics import InheritedMetrics
 from lightning_lockstep.data.partition import BatchPlan
 from lightning_lockstep.metrics.metric_paths import metric_paths
 from lightning_lockstep.metrics.metric_states import (
@@ -38,7 +38,7 @@ class Metrics(RunMetrics):
         self._context = context
         self._batch_states: Any = WeakIdKeyDictionary()
         self._fetched: dict[int, States] = {}
-        self._copies = MetricCopies(context, self._registry)
+        self._copies = InheritedMetrics(context, self._registry)
 
     @override
     def running_plan(self) -> BatchPlan:

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_lockstep.adapters.namespaces import namespace_of
 from lightning_lockstep.adapters.patches import Patches
 from lightning_lockstep.adapters.trainer.context import Context
+from lightning_lockstep.adapters.trainer.data_parallel import syncs_batch_norm
 from lightning_lockstep.adapters.trainer.run import TrainerRun
 from lightning_lockstep.errors import ConfigurationError, LockstepWarning
 from lightning_lockstep.gradients import replication
@@ -204,7 +205,7 @@ def _refuse_training(trainer: pl.Trainer, module: pl.LightningModule, roots: dic
                 f"{type(callback).__name__} keeps or edits a copy of all weights on each trainer, which is what a "
                 "parameter server is there to avoid. Remove the callback, or use strategy='lockstep'."
             )
-    for root, remote in roots.items() if trainer.strategy._layer_sync is not None else ():  # type: ignore[attr-defined]
+    for root, remote in roots.items() if syncs_batch_norm(trainer.strategy) else ():  # type: ignore[arg-type]
         if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in remote.modules()):
             raise ConfigurationError(
                 f"sync_batchnorm=True cannot reach the BatchNorm in '{root}', because the parameter server runs each "

@@ -41,9 +41,8 @@ class PredictionLoop(Subclass, _PredictionLoop):
     def attach(self, run: "TrainerRun") -> None:
         self._run = run
         self._indices: dict[int, Any] = {}  # of the batch in hand, under its number
-        # By loader: the number and the indices of each batch that this rank has kept, and the latest one's samples.
+        # By loader: the number, the count of samples and the indices of each batch that this rank has kept.
         self._places: dict[int, list[tuple[int, int, Any]]] = {}
-        self._last_count: dict[int, int] = {}
         self._divisions = defaultdict[int, dict[int, Division]](dict)  # by loader and batch, of the balanced ones
         self._comparisons = defaultdict[int, BatchComparison](partial(BatchComparison, run.context.agreement))
 
@@ -62,7 +61,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
                     super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
                 run.batches.mention_borrowed_batch()
             else:
-                run.restarter.run(reader, partial(self._run_batch, batch_idx, dataloader_idx))
+                run.unbalanced_retry.run(reader, partial(self._run_batch, batch_idx, dataloader_idx))
 
             plan = run.engine.batch.plan
             if self._gathers and plan.division is not None:
@@ -71,7 +70,6 @@ class PredictionLoop(Subclass, _PredictionLoop):
                 del predictions[kept_predictions:], batch_indices[kept_indices:]
             elif len(predictions) > kept_predictions:
                 self._places.setdefault(dataloader_idx, []).append((batch_idx, plan.count, plan.indices))
-                self._last_count[dataloader_idx] = plan.count
             run.batches.end(reader_to_read_ahead(self))
         finally:
             run.batches.leave()
@@ -81,7 +79,7 @@ class PredictionLoop(Subclass, _PredictionLoop):
         self._compare(dataloader_idx, step)
         self._indices = {batch_idx: step.items[0].indices if step.plan.count else []}
         if run.batches.begin(Stage.PREDICTION, step.plan, dataloader_idx):
-            run.restarter.prepare(step, self.batch_progress)
+            run.unbalanced_retry.prepare(step, self.batch_progress)
             run.engine.random.use(own=True)  # for the batch-transfer hooks
             super()._predict_step(step.batch, batch_idx, dataloader_idx, None)
         else:
@@ -155,7 +153,8 @@ class PredictionLoop(Subclass, _PredictionLoop):
         loader = self._combined_loader.flattened[index]
         is_unbatched = getattr(loader, "batch_sampler", True) is None
         has_one_sample = is_unbatched or getattr(loader, "batch_size", None) == 1
-        return empty_batch(self._predictions[index][-1], self._last_count[index], has_one_sample)
+        _, count, _ = self._places[index][-1]
+        return empty_batch(self._predictions[index][-1], count, has_one_sample)
 
     def _mention_lost_order(self, error: OrderError) -> None:
         self._run.context.notices.once(

@@ -193,6 +193,6 @@ class LoggerConnector(Subclass, _LoggerConnector):
     def on_epoch_end(self) -> None:
         trainer: Any = self.trainer
         if trainer.evaluating or trainer.sanity_checking:
-            trainer._evaluation_loop.copies.after_epoch_hooks()
+            trainer._evaluation_loop.duplicates.after_epoch_hooks()
         self._run.logs.merge()
         super().on_epoch_end()

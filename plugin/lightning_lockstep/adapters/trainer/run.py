@@ -10,13 +10,13 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_lockstep.adapters.batch_norm import sync_batch_norm
+from lightning_lockstep.adapters.checkpoints.amendment import Amendment
 from lightning_lockstep.adapters.checkpoints.connector import CheckpointConnector
 from lightning_lockstep.adapters.checkpoints.marks import Marks
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.checkpoints.rescue import Rescue
 from lightning_lockstep.adapters.checkpoints.resume import Resuming
 from lightning_lockstep.adapters.checkpoints.saving import Saving
-from lightning_lockstep.adapters.checkpoints.standing import Standing
 from lightning_lockstep.adapters.embeddings import watch_embeddings
 from lightning_lockstep.adapters.launching import ranks_end_with_call
 from lightning_lockstep.adapters.namespaces import namespace_of
@@ -32,13 +32,13 @@ from lightning_lockstep.adapters.trainer.logs import Logs
 from lightning_lockstep.adapters.trainer.manual_loop import ManualLoop
 from lightning_lockstep.adapters.trainer.metrics import Metrics
 from lightning_lockstep.adapters.trainer.prediction_loop import PredictionLoop
-from lightning_lockstep.adapters.trainer.restart import Restarter
 from lightning_lockstep.adapters.trainer.results import LoggerConnector, Results
 from lightning_lockstep.adapters.trainer.signals import SignalGuard
 from lightning_lockstep.adapters.trainer.snapshot import Snapshot
 from lightning_lockstep.adapters.trainer.splitting import Splitting
 from lightning_lockstep.adapters.trainer.training_loop import TrainingLoop
 from lightning_lockstep.adapters.trainer.tuning import Tuning, tuner_is_leaving
+from lightning_lockstep.adapters.trainer.unbalanced_retry import UnbalancedRetry
 from lightning_lockstep.collectives.all_gather import PaddedAllGather
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.agreement import Agreement
@@ -72,21 +72,22 @@ class TrainerRun:
         self.is_fit = trainer.state.fn == "fit"
         self.blocks_sync = False
         self.step_times = StepTimes()  # Set at the end of a fit.
-        self._is_short_lived = ranks_end_with_call()
+        self._ranks_end_with_call = ranks_end_with_call()
         self._has_finished = False
-        self._has_stopped = False
 
         self.metrics = Metrics(context)
         self.logs = Logs(context, self.metrics)
         engine.contributors += [self.metrics, self.logs]
         self.signals = SignalGuard(trainer, agreement.world, patches)
         self.batches = Batches(context, self.metrics, self.signals)
-        self.restarter = Restarter(context, self.batches, partial(Snapshot, context, self.metrics, self.logs))
+        self.unbalanced_retry = UnbalancedRetry(
+            context, self.batches, partial(Snapshot, context, self.metrics, self.logs)
+        )
         self.marks = Marks(context, self.metrics)
         self.cursor = Cursor(context, self.logs, self.marks.settings)
-        self.resuming = Resuming(context, self.cursor, self.marks, self.logs)
+        self.resuming = Resuming(context, self.cursor, self.marks, self.logs, self.batches)
         self.saving = Saving(context, self.cursor, self.marks, self.resuming, self.logs)
-        self.loaders = Loaders(context, self._describe_transport, self.marks.reloads.call, self.resuming.watch)
+        self.loaders = Loaders(context, self._describe_transport, self.marks.reloads.call, self.resuming.watch_loader)
         self.tuning = Tuning(context, self.resuming)
         self.all_gather = PaddedAllGather(
             agreement, engine.collectives, notices, lambda _: module._current_fx_name in tuple(Stage)
@@ -126,7 +127,7 @@ class TrainerRun:
         """Call this once the optimizers exist."""
         context = self.context
         self.metrics.discover(context.module)
-        if self._is_short_lived:
+        if self._ranks_end_with_call:
             self.metrics.drop_copies()
         if context.trainer.state.fn != "predict":
             self.engine.losses.recorder.watch(context.module)
@@ -143,21 +144,20 @@ class TrainerRun:
         if is_signal and self.engine.trains and not world.failed:
             # A handler of the user's may have set `should_stop` to end this job, and not the run.
             self.saving.stop_for_signal(keeps_should_stop=not self.signals.has_users_handler)
-            self._has_stopped = True
         if self.rescue is not None and (world.failed or is_signal):
             self.rescue.save()
 
-    def end(self) -> Standing | None:
+    def end(self) -> Amendment | None:
         """Undo every patch. After a fit, returns what a checkpoint that is saved later stands for."""
         try:
             if self.context.agreement.world.failed:
-                return self._standing_after_failure()
+                return self._amendment_after_failure()
             if not (self._has_finished or tuner_is_leaving(self.context)):
-                return self.saving.standing() if self._has_stopped else None
-            state = self.saving.standing() if self.is_fit and self._has_finished else None
+                return self.saving.stopped
+            state = self.saving.amendment() if self.is_fit and self._has_finished else None
             if self.rescue and self._has_finished:
                 self.rescue.finish()
-            if self._is_short_lived:
+            if self._ranks_end_with_call:
                 self.metrics.hand_to_first_rank()
             self.engine.random.join()
             return state
@@ -178,7 +178,7 @@ class TrainerRun:
             if self.engine.batch.plan.is_balanced and not isinstance(error, LockstepError):
                 error.add_note(_describe_balanced(self.engine.batch.plan))
             raise
-        self.engine.batch.can_restart = False
+        self.engine.batch.can_retry = False
         plan = self.engine.batch.plan
         has_padding = stage is Stage.PREDICTION and plan.count < plan.rows
         return take_rows(output, plan.rows, range(plan.count)) if has_padding else output
@@ -218,11 +218,11 @@ class TrainerRun:
         finally:
             recorder.stop()
 
-    def _standing_after_failure(self) -> Standing | None:
+    def _amendment_after_failure(self) -> Amendment | None:
         if not self.engine.trains or self.cursor.point is Point.FIT_START:
             return None
         try:
-            return None if self.engine.why_not_committed() else self.saving.standing()
+            return None if self.engine.why_not_committed() else self.saving.amendment()
         except Exception as error:  # A device that has failed cannot be read, and the first error is the one to show.
             log.warning("A checkpoint that is saved after this fit will resume as under ddp: %r", error)
             return None

@@ -68,7 +68,9 @@ def _launched_place(environment: ClusterEnvironment) -> tuple[int, int]:
         return 0, 0
     # Lightning's default environment only repeats what the strategy told it.
     if isinstance(environment, namespace_of(environment).environments.LightningEnvironment):
-        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 0)) if "RANK" in os.environ else 0
+        if "RANK" not in os.environ:
+            return 0, 0
+        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 0))
     return environment.global_rank(), type(environment).world_size(environment)
 
 

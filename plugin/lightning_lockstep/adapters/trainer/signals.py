@@ -24,7 +24,7 @@ from lightning_lockstep.job import workers
 from lightning_lockstep.job.causes import Cause
 from lightning_lockstep.job.world import World
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("lightning.pytorch.lockstep")
 
 TERMINATE = 1
 REQUEUE = 2
@@ -62,7 +62,7 @@ class SignalGuard:
 
     def act(self, flags: int) -> None:
         """All ranks call it at the same point, with the OR of their `pending`."""
-        if not flags or self._is_postponed:
+        if self._is_postponed:
             return
         if not self._agreed and self._world.rank == 0:
             name = "SLURM's requeue signal" if flags & REQUEUE else "SIGTERM"

@@ -131,27 +131,27 @@ class Splitting:
 
     def _until_it_fits(self, step: _Step, attempt: Callable[[_Step, list[range]], T]) -> T:
         while True:
-            held = self._engine.batch.plan.rows
-            most, runs = self._most_rows.get(step.stage, held), [range(held)]
-            if most < held and (self._is_repeating or not self._obstacle(step, held)):
+            batch_rows = self._engine.batch.plan.rows
+            most, ranges = self._most_rows.get(step.stage, batch_rows), [range(batch_rows)]
+            if most < batch_rows and (self._is_repeating or not self._obstacle(step, batch_rows)):
                 parts = -(-step.rows // most)
-                runs = split(step.rows, parts, parts)
+                ranges = split(step.rows, parts, parts)
             try:
-                if len(runs[0]) == held:
-                    return attempt(step, runs)
+                if len(ranges[0]) == batch_rows:
+                    return attempt(step, ranges)
                 with self._engine.collectives.refused(partial(self._refusal, step, _COMMUNICATES)):
-                    return attempt(step, runs)
+                    return attempt(step, ranges)
             except Exception as error:
-                self._halve(step, len(runs[0]), error)
+                self._halve(step, len(ranges[0]), error)
             self._free()  # here, where the error's traceback no longer holds the attempt's tensors
             step.before.restore()
 
-    def _attempt(self, step: _Step, runs: list[range]) -> Any:
+    def _attempt(self, step: _Step, ranges: list[range]) -> Any:
         """Returns the step's output."""
-        if len(runs[0]) == self._engine.batch.plan.rows:
+        if len(ranges[0]) == self._engine.batch.plan.rows:
             return step.run(step.batch, *step.more)
         with self._metrics.in_parts() as end_part:
-            parts = [self._run_part(step, end_part, run) for run in runs]
+            parts = [self._run_part(step, end_part, rows) for rows in ranges]
         self._join_logs(parts, step.rows)
 
         kept = [part for part in parts if part.output is not None]
@@ -165,17 +165,17 @@ class Splitting:
                 output["weight"] = sum(loss.weight for loss in step.losses)
         return output
 
-    def _run_part(self, step: _Step, end_part: Callable[[], None], run: range) -> _Part:
-        batch, logs = self._cut(step, run), self._logs
+    def _run_part(self, step: _Step, end_part: Callable[[], None], rows: range) -> _Part:
+        batch, logs = self._cut(step, rows), self._logs
         first_call = len(logs.held)
         local = LocalLoss()
-        with self._in_part(run):
+        with self._in_part(rows):
             output = step.run(batch, *step.more)
             end_part()
             self._engine.statistics.end_part()
             if step.stage is Stage.TRAINING:
                 self._context.lightning.ClosureResult.from_training_step_output(output)  # It refuses a malformed one.
-                loss, local = self._read_loss(output, batch, run)
+                loss, local = self._read_loss(output, batch, rows)
                 if loss is not None:
                     if local.is_by_weight:
                         logs.weigh_loss(logs.held[first_call:], loss, local)
@@ -184,7 +184,7 @@ class Splitting:
         del logs.held[first_call:]
         for call in calls:
             call.given = None
-        return _Part(structures.map_tensors(torch.Tensor.detach, output), len(run), local.parts, named(calls))
+        return _Part(structures.map_tensors(torch.Tensor.detach, output), len(rows), local.parts, named(calls))
 
     def _join_logs(self, parts: list[_Part], rows: int) -> None:
         """Hold the calls that the whole batch would have made. A Metric has seen all parts by itself."""
@@ -203,22 +203,22 @@ class Splitting:
         """Run the parts for their gradients alone. The batch's logs, metrics and buffers have counted already."""
         context = self._context
 
-        def run_part(run: range, parts: int) -> None:
-            batch = self._cut(step, run)
-            with self._in_part(run):
+        def run_part(rows: range, parts: int) -> None:
+            batch = self._cut(step, rows)
+            with self._in_part(rows):
                 output = context.lightning.call._call_strategy_hook(context.trainer, step.stage, batch, *step.more)
                 self._logs.held.clear()
-                _, local = self._read_loss(output, batch, run)
+                _, local = self._read_loss(output, batch, rows)
             if local.parts:
                 # As among ranks, the parts' shares average to 1, so a gradient that a layer injects is averaged too.
                 self._differentiate(self._engine.share_of(local, totals, parts))
 
-        def attempt(_: _Step, runs: list[range]) -> dict[torch.Tensor, torch.Tensor]:
+        def attempt(_: _Step, ranges: list[range]) -> dict[torch.Tensor, torch.Tensor]:
             with self._engine.replica.reducer.collecting(context.module.parameters()) as gradients:
-                for run in runs:
-                    run_part(run, len(runs))
+                for rows in ranges:
+                    run_part(rows, len(ranges))
             for gradient in gradients.values():
-                gradient.div_(len(runs))
+                gradient.div_(len(ranges))
             return gradients
 
         self._is_repeating = True
@@ -230,24 +230,24 @@ class Splitting:
             self._is_repeating = False
 
     @contextmanager
-    def _in_part(self, run: range) -> Iterator[None]:
-        self._engine.part = self._plan_of(run)
+    def _in_part(self, rows: range) -> Iterator[None]:
+        self._engine.part = self._plan_of(rows)
         try:
             yield
         finally:
             self._engine.part = None
             self._engine.losses.recorder.release()
 
-    def _cut(self, step: _Step, run: range) -> Any:
-        return take_rows(step.spare, self._engine.batch.plan.rows, run, keep=copied)
+    def _cut(self, step: _Step, rows: range) -> Any:
+        return take_rows(step.spare, self._engine.batch.plan.rows, rows, keep=copied)
 
-    def _plan_of(self, run: range) -> BatchPlan:
+    def _plan_of(self, rows: range) -> BatchPlan:
         """A rank's weight counts the samples of all its loaders."""
-        return BatchPlan.joined([BatchPlan.of([len(run)], 0)] * (len(self._engine.batch.plan.parts) or 1))
+        return BatchPlan.joined([BatchPlan.of([len(rows)], 0)] * (len(self._engine.batch.plan.parts) or 1))
 
-    def _read_loss(self, output: Any, batch: Any, run: range) -> tuple[torch.Tensor | None, LocalLoss]:
+    def _read_loss(self, output: Any, batch: Any, rows: range) -> tuple[torch.Tensor | None, LocalLoss]:
         loss, weight = loss_and_weight(self._context, output, batch)
-        return loss, self._engine.losses.read(loss, weight, self._plan_of(run))
+        return loss, self._engine.losses.read(loss, weight, self._plan_of(rows))
 
     def _differentiate(self, loss: torch.Tensor) -> None:
         trainer = self._context.trainer

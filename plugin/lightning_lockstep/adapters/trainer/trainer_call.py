@@ -78,6 +78,16 @@ class TrainerCall(LaunchedCall):
         if not self._handled:  # an `on_exception` callback raised, so Lightning skipped its teardown
             with suppress(Exception):
                 self.trainer._teardown()
+        self._close_progress_bars()
+
+    def _close_progress_bars(self) -> None:
+        """Lightning leaves tqdm's bars open, and they would draw themselves again below the error's last line."""
+        callback = self.trainer.progress_bar_callback
+        if not isinstance(callback, self._lightning.callbacks.TQDMProgressBar):
+            return
+        for stage in ("val", "train", "test", "predict"):
+            if (bar := getattr(callback, f"_{stage}_progress_bar", None)) is not None:
+                bar.close()
 
     @override
     def _end(self, completed: bool) -> None:

@@ -9,7 +9,6 @@ from typing_extensions import override
 from lightning_lockstep.adapters.checkpoints.points import Point
 from lightning_lockstep.adapters.patches import Subclass
 from lightning_lockstep.adapters.trainer.batches import reader_to_read_ahead
-from lightning_lockstep.adapters.trainer.combined_reader import Fetched
 from lightning_lockstep.collectives.batch import Stage
 from lightning_lockstep.comm.phases import Phase
 from lightning_lockstep.engine.records import Votes
@@ -34,7 +33,6 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         self._run = run
         self._validates_by_clock = context.lightning.validates_by_clock(self.trainer)
         self._validation_vote: bool | None = None
-        self._resumes_validation: bool | None = None
         self._may_end_epoch = context.lightning.is_overridden("on_train_batch_start", context.module)
         self._wants_to_end_epoch = False
         if self._may_end_epoch:
@@ -62,49 +60,11 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         if resumes:
             run.resuming.resume_epoch(data_fetcher)
 
-    def move_to_device(self, step: Fetched) -> Fetched:
-        """For a batch that a resumed run has loaded again."""
-        trainer, call = self.trainer, self._run.context.lightning.call
-        with self._run.engine.random.own():
-            batch = trainer.precision_plugin.convert_input(step.batch)
-            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-            return step._replace(batch=call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0))
-
-    def finish_batch(self, step: Fetched | None, step_logs: dict[str, Any], steps_schedulers: bool) -> None:
-        """For a resumed run: what `advance` does after an update. Without a `step`, no hook needs the batch."""
-        run, trainer = self._run, self.trainer
-        if steps_schedulers:
-            super().update_lr_schedulers("step", update_plateau_schedulers=False)
-            if self._num_ready_batches_reached():
-                super().update_lr_schedulers("epoch", update_plateau_schedulers=False)
-        batch = step and step.batch
-        if step is not None:
-            run.batches.begin(Stage.TRAINING, step.plan)
-            trainer._logger_connector.on_batch_start(batch)
-        try:
-            call = run.context.lightning.call
-            call._call_callback_hooks(trainer, "on_train_batch_end", run.marks.outputs, batch, self.batch_idx)
-            call._call_lightning_module_hook(trainer, "on_train_batch_end", run.marks.outputs, batch, self.batch_idx)
-            run.batches.vote()
-        finally:
-            run.batches.leave()
-        run.engine.replica.sync_buffers()
-        self._log_step(step_logs)
-
-    def finish_validation(self, fetcher: Any, point: Point) -> None:
-        """For a resumed run: what follows a batch, which includes a validation if one is due or was under way."""
-        if point is not Point.BATCH_END:
-            self._resumes_validation = self.trainer.enable_validation
-            self.val_loop.only_ends = point is Point.VALIDATION_END and self._resumes_validation  # type: ignore[attr-defined]
-        self.on_advance_end(fetcher)
-
-    def _log_step(self, earlier: dict[str, Any]) -> None:
-        connector = self.trainer._logger_connector
-        is_accumulating = self._should_accumulate() and self.trainer.lightning_module.automatic_optimization
-        latest = self._results.metrics(on_step=True)
-        connector._callback_metrics.update(latest["callback"])
-        if connector.should_update_logs and not is_accumulating:
-            connector.log_metrics({**latest["log"], **earlier})
+    def step_schedulers(self) -> None:
+        """Step the schedulers that follow an update, for a resumed run that is past that update already."""
+        super().update_lr_schedulers("step", update_plateau_schedulers=False)
+        if self._num_ready_batches_reached():
+            super().update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     @override
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
@@ -125,11 +85,11 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
         try:
             if isinstance(data_fetcher, run.context.lightning.DataLoaderIterDataFetcher):
                 with run.batches.fetched_by_step(Stage.TRAINING, data_fetcher.combined_loader) as steps:
-                    run.marks.note(steps)
+                    run.marks.set_fetched(steps)
                     super().advance(data_fetcher)
             else:
                 fetcher: Any = _Fetcher(data_fetcher, run, self)
-                run.restarter.run(data_fetcher.combined_loader, partial(super().advance, fetcher))
+                run.unbalanced_retry.run(data_fetcher.combined_loader, partial(super().advance, fetcher))
             # After a checkpoint without our entry, Lightning's restart may come here only to validate.
             if self.batch_progress.total.ready > begun:
                 run.engine.clock.finish()
@@ -191,9 +151,8 @@ class TrainingLoop(Subclass, _TrainingEpochLoop):
     @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """The ranks' clocks differ, so all validate when the time has come on any."""
-        if (is_due := self._resumes_validation) is not None:
-            self._resumes_validation = None
-            return is_due
+        if self._run.cursor.point in (Point.VALIDATION, Point.VALIDATION_END):  # A resumed run was validating.
+            return self.trainer.enable_validation
         if not self._validates_by_clock:
             return super()._should_check_val_fx(data_fetcher)
         vote = self._validation_vote
@@ -240,19 +199,19 @@ class _Fetcher:
         self._fetcher = fetcher
         self._run = run
         self._loop = loop
-        self._numbers: list[int] | None = None
+        self._batch_and_loader_idx: list[int] | None = None
 
     def __next__(self) -> Any:
         run, loop = self._run, self._loop
         run.engine.random.use(own=True)  # until the batch-transfer hooks have run too
-        if self._numbers is None:  # Otherwise the batch is beginning again.
-            _, *self._numbers = next(self._fetcher)
+        if self._batch_and_loader_idx is None:  # Otherwise the batch is beginning again.
+            _, *self._batch_and_loader_idx = next(self._fetcher)
         step = self._fetcher.combined_loader.take()
-        run.marks.note([step])
+        run.marks.set_fetched([step])
         run.batches.begin(Stage.TRAINING, step.plan)
         updates = loop.automatic_optimization.optim_progress.optimizer.step
-        run.restarter.prepare(step, loop.batch_progress, updates, loop.manual_optimization.optim_step_progress)
-        return step.batch, *self._numbers
+        run.unbalanced_retry.prepare(step, loop.batch_progress, updates, loop.manual_optimization.optim_step_progress)
+        return step.batch, *self._batch_and_loader_idx
 
     @property
     def done(self) -> bool:

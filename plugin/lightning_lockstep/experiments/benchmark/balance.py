@@ -3,7 +3,9 @@
 import os
 import random
 import time
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 import lightning.pytorch as pl
@@ -83,11 +85,16 @@ class Dividing(Calls):
     warm_up_size = 2
 
     def measure(self, size: int) -> tuple[float, dict[str, Any]]:
-        batches = np.array(text_lengths(16 * BATCH_PER_RANK * size), float).reshape(16, 1, -1)
+        lengths = next(_global_batches(size))
         started = time.perf_counter()
-        for lengths in batches:
-            divide(lengths, [BATCH_PER_RANK] * size, self.peer)
-        return (time.perf_counter() - started) / len(batches), {}
+        divide(lengths, [BATCH_PER_RANK] * size, self.peer)
+        return time.perf_counter() - started, {}
+
+
+@cache
+def _global_batches(ranks: int) -> Iterator[np.ndarray]:
+    """The lengths of 16 batches in turn. Drawing them takes much longer than dividing them."""
+    return cycle(np.array(text_lengths(16 * BATCH_PER_RANK * ranks), float).reshape(16, 1, -1))
 
 
 class _Task(pl.LightningModule):

@@ -65,6 +65,7 @@ def _kill_group(pid: int) -> None:
 
 
 def _group_but_trackers(group: int) -> Iterator[int]:
+    """`job/backstop.py` spares the same processes. Both files run without the package, so they cannot share this."""
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
             if os.getpgid(pid) == group:

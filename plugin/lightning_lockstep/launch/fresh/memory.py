@@ -8,18 +8,17 @@ that is a map of a file already is not written at all. The caller's own memory i
 import ctypes
 import mmap
 import os
-import sys
 import tempfile
 from dataclasses import dataclass
 from typing import IO, Any, Self
 
 from lightning_lockstep.errors import LockstepError
 from lightning_lockstep.launch.fresh.mapped_files import MappedFiles
+from lightning_lockstep.parameter_server.mapped import MAP_NORESERVE
 
 _OWN_FILE_FROM_BYTES = 32 << 20
 _MAX_FILES = 200  # Their descriptors go to a rank in one message, which holds at most 253.
 _ALIGNMENT = 64
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # or a private map of a file larger than memory is refused
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class BlockReader:
     def map(self, file: int | str, offset: int, size_bytes: int, write_through: bool, inode: int | None) -> memoryview:
         key = file, write_through
         if key not in self._maps:
-            flags = mmap.MAP_SHARED if write_through else mmap.MAP_PRIVATE | _MAP_NORESERVE
+            flags = mmap.MAP_SHARED if write_through else mmap.MAP_PRIVATE | MAP_NORESERVE
             if isinstance(file, int):
                 self._maps[key] = mmap.mmap(self._descriptors[file], 0, flags)
             else:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lightning_lockstep.callers import names_in
 from lightning_lockstep.errors import ConfigurationError
 
 _MAX_DEPTH = 60
@@ -140,19 +141,11 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             yield f".<closure {name}>", cell.cell_contents
-    for name in dict.fromkeys(_global_names(function.__code__)):
+    for name in dict.fromkeys(names_in(function.__code__)):
         if name in function.__globals__:
             yield f"{_GLOBAL}{name}>", function.__globals__[name]
     yield ".__defaults__", function.__defaults__
     yield ".__kwdefaults__", function.__kwdefaults__
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    """List the names that `code` and the functions nested in it use. Attributes are among them, which does no harm."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, object]]:

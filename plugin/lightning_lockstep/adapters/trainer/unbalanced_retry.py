@@ -12,13 +12,14 @@ from lightning_lockstep.adapters.trainer.batches import Batches, users_hooks
 from lightning_lockstep.adapters.trainer.combined_reader import CombinedReader, Fetched
 from lightning_lockstep.adapters.trainer.context import Context
 from lightning_lockstep.adapters.trainer.snapshot import Snapshot
+from lightning_lockstep.callers import names_in
 from lightning_lockstep.collectives.batch import NeedsEqualBatches, Stage
 
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce", "broadcast")
 
 
-def needs_plain_trial(context: Context, stage: Stage) -> bool:
-    """Whether a collective may come where it is too late to restart: in a batch-end hook or after a manual backward.
+def needs_unbalanced_first_batch(context: Context, stage: Stage) -> bool:
+    """Whether a collective may come where it is too late to retry: in a batch-end hook or after a manual backward.
 
     Only the names in those methods can tell. A wrong yes costs one plain batch, and a wrong no may end in an error.
     """
@@ -27,11 +28,11 @@ def needs_plain_trial(context: Context, stage: Stage) -> bool:
     late = users_hooks(context, end_hook)
     if stage is Stage.TRAINING and not context.module.automatic_optimization:
         late.append(inspect.unwrap(step))
-    names = (name for method in late if hasattr(method, "__code__") for name in method.__code__.co_names)
+    names = (name for method in late if hasattr(method, "__code__") for name in names_in(method.__code__))
     return "dataloader_iter" in inspect.signature(step).parameters or any(n.startswith(_COLLECTIVES) for n in names)
 
 
-class Restarter:
+class UnbalancedRetry:
     def __init__(self, context: Context, batches: Batches, take_snapshot: Callable[[], Snapshot]) -> None:
         self._context = context
         self._batches = batches
@@ -56,7 +57,7 @@ class Restarter:
         counters = [counter for progress in progresses for counter in (progress.total, progress.current)]
         owners = [self._context.module, *trainer.callbacks, trainer._logger_connector, *counters]
         self._saved = step, self._take_snapshot(), list(map(_PlainAttributes, owners))
-        self._context.engine.batch.can_restart = True
+        self._context.engine.batch.can_retry = True
 
     def _take_back(self, reader: CombinedReader) -> None:
         assert self._saved is not None

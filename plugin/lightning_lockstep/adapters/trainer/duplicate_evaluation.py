@@ -20,7 +20,7 @@ from lightning_lockstep.data.same_data import BatchComparison, batch_checksums
 from lightning_lockstep.metrics.metric_states import SavedMetric
 
 
-class Copies:
+class DuplicateEvaluation:
     """One run of an evaluation loop. All ranks make the same calls."""
 
     def __init__(self, context: Context, logs: Logs, metrics: Metrics) -> None:

@@ -12,9 +12,10 @@ from lightning_lockstep.metrics.metric_paths import metric_paths
 from lightning_lockstep.metrics.metric_states import MetricState, absorb, contribution, metrics_in
 
 
-class MetricCopies:
+class InheritedMetrics:
     def __init__(self, context: Context, registry: MetricRegistry) -> None:
-        self._context, self._registry = context, registry
+        self._context = context
+        self._registry = registry
         self._copies: list[weakref.ref[Metric]] = []
 
     def drop(self) -> None:

@@ -1,12 +1,7 @@
-"""Which point a checkpoint stands for, whoever asks for it, and the changes that make Lightning's dump stand for it."""
+"""Which point a checkpoint stands for, whoever asks for it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import torch
-
-from lightning_lockstep.adapters.checkpoints import averaging
-from lightning_lockstep.adapters.checkpoints.entry import KEY, Entry
 from lightning_lockstep.adapters.checkpoints.marks import Mark, Marks
 from lightning_lockstep.adapters.checkpoints.points import Cursor, Point
 from lightning_lockstep.adapters.trainer.context import Context
@@ -18,12 +13,12 @@ _GRADIENTS = "the gradients that manual optimization had accumulated before its 
 
 @dataclass
 class Choice:
-    """A point and the mark that holds its state. Without `takes_gradients`, the mark's own count."""
+    """A point and the mark that holds its state. If `saves_live_gradients` is false, the mark's gradients are saved."""
 
     point: Point
     mark: Mark
     to_come: list[str] | None = None
-    takes_gradients: bool = True
+    saves_live_gradients: bool = True
     repeats_batches: bool = False
     is_past_update: bool = False  # It is from within a step, which counts as done.
     shortfalls: list[str] = field(default_factory=list)
@@ -31,13 +26,13 @@ class Choice:
 
 def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is_alone: bool) -> Choice:
     """`is_stopping` is for an exception or a signal. A rank `is_alone` after a failure."""
-    point, window = cursor.point, marks.window
+    point, window = cursor.point, marks.after_update
     to_come = cursor.to_come(running_is_done=not is_stopping)
     cause = context.agreement.world.cause
     if marks.fit_end is not None and cause is not None and cause.rank == 0:
-        return Choice(Point.FIT_END, marks.fit_end, takes_gradients=False)
+        return Choice(Point.FIT_END, marks.fit_end, saves_live_gradients=False)
     if marks.cut is not None:
-        return Choice(point, marks.cut, to_come, takes_gradients=False)
+        return Choice(point, marks.cut, to_come, saves_live_gradients=False)
 
     batches = context.trainer.fit_loop.epoch_loop.batch_progress.current
     has_updated = window is not None and window.weights_version != context.engine.weights_version
@@ -70,46 +65,10 @@ def _past_update(marks: Marks, is_stopping: bool) -> Choice:
 
 def _back_to_update(marks: Marks, window: Mark, is_stopping: bool) -> Choice:
     weights = marks.validation.weights if is_stopping and marks.validation else None
-    choice = Choice(Point.BATCH, replace(window, weights=weights), takes_gradients=False, repeats_batches=True)
+    choice = Choice(Point.BATCH, replace(window, weights=weights), saves_live_gradients=False, repeats_batches=True)
     if window.totals is None:
-        marks.keeps_everything = True  # for the next time
+        marks.copies_for_rollback = True  # for the next time
         choice.shortfalls.append(_NOT_TAKEN_BACK)
     if window.loses_gradients:
         choice.shortfalls.append(_GRADIENTS)
     return choice
-
-
-@dataclass
-class Standing:
-    """Plain data, so it outlasts the fit for a checkpoint that the user saves afterwards."""
-
-    entry: Entry
-    loops: dict[str, Any] = field(default_factory=dict)  # parts of the fit loop's state, by Lightning's names
-    epoch: int | None = None
-    counts_update: bool = False  # Lightning has yet to count the latest one.
-    is_average_swapped: bool = False
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    optimizer_groups: list[list[dict[str, Any]]] = field(default_factory=list)
-    callback_states: dict[str, Any] = field(default_factory=dict)
-
-    def apply_to(self, checkpoint: dict[str, Any]) -> None:
-        """This changes nothing that the running fit uses."""
-        checkpoint[KEY] = self.entry
-        if self.is_average_swapped:
-            averaging.swap_back(checkpoint)
-        if self.tensors and "state_dict" in checkpoint:
-            weights = averaging.trained_weights(checkpoint)
-            weights.update({name: tensor.clone() for name, tensor in self.tensors.items() if name in weights})
-        for state, groups in zip(checkpoint.get("optimizer_states", ()), self.optimizer_groups, strict=False):
-            for saved, group in zip(state.get("param_groups", ()), groups, strict=False):
-                saved.update(group)
-        checkpoint.get("callbacks", {}).update(self.callback_states)
-        if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
-            return
-        loop.update(self.loops)
-        if self.epoch is not None:
-            checkpoint["epoch"] = self.epoch
-        if self.counts_update:
-            checkpoint["global_step"] += 1
-            for tracker in loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"].values():
-                tracker["completed"] += 1
