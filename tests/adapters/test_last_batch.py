@@ -9,6 +9,7 @@ from tests.adapters.test_results import Predicts, joined
 from tests.adapters.test_steps import RawContrastive
 from tests.ranks import run_ranks, try_ranks
 from tests.toys import (
+    LIGHTNING,
     TRANSPORTS,
     Stream,
     Toy,
@@ -203,7 +204,8 @@ def test_a_collate_function_may_make_collectives(count):
 
 
 class Batches(list):
-    sampler = None  # Lightning 2.5 reads this of any loader that validates, under every strategy.
+    if LIGHTNING < (2, 6):  # It reads this of any loader that validates, under every strategy.
+        sampler = None
 
 
 LOADERS = {

@@ -69,29 +69,29 @@ def start_equal(agreement: Agreement, tensors: Mapping[str, torch.Tensor], kind:
 @torch.no_grad()
 def broadcast(agreement: Agreement, tensors: Sequence[torch.Tensor], source: int, name: str) -> None:
     """All ranks call this with tensors of equal shapes, which then hold `source`'s values."""
-    for chunk in _chunks(tensors):
-        flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in chunk])
+    for message in _messages(tensors):
+        flat = torch.cat([tensor.reshape(-1).to(agreement.world.device) for tensor in message])
         with agreement.calling("weights", name) as group:
             dist.broadcast(flat.view(torch.uint8), source, group=group)
         if agreement.rank != source:
-            parts = zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True)
-            overwrite_all(chunk, [values.view(tensor.shape) for tensor, values in parts])
+            parts = zip(message, flat.split([tensor.numel() for tensor in message]), strict=True)
+            overwrite_all(message, [values.view(tensor.shape) for tensor, values in parts])
 
 
-def _chunks(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Group the tensors that can be sent by dtype, and begin a new chunk once one has `_BROADCAST_BYTES`."""
-    chunks: dict[torch.dtype, list[list[torch.Tensor]]] = {}
-    last_chunk_bytes: dict[torch.dtype, int] = {}
+def _messages(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Group the tensors that can be sent by dtype, and begin a new message once one has `_BROADCAST_BYTES`."""
+    messages: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+    last_message_bytes: dict[torch.dtype, int] = {}
     for tensor in tensors:
         if tensor.layout != torch.strided or tensor.is_meta:
             continue
         dtype = tensor.dtype
-        if dtype not in chunks or last_chunk_bytes[dtype] >= _BROADCAST_BYTES:
-            chunks.setdefault(dtype, []).append([])
-            last_chunk_bytes[dtype] = 0
-        chunks[dtype][-1].append(tensor)
-        last_chunk_bytes[dtype] += tensor.numel() * tensor.element_size()
-    return list(chain.from_iterable(chunks.values()))
+        if dtype not in messages or last_message_bytes[dtype] >= _BROADCAST_BYTES:
+            messages.setdefault(dtype, []).append([])
+            last_message_bytes[dtype] = 0
+        messages[dtype][-1].append(tensor)
+        last_message_bytes[dtype] += tensor.numel() * tensor.element_size()
+    return list(chain.from_iterable(messages.values()))
 
 
 def overwrite_all(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:

@@ -26,7 +26,7 @@ class Choice:
 
 def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is_alone: bool) -> Choice:
     """`is_stopping` is for an exception or a signal. A rank `is_alone` after a failure."""
-    point, window = cursor.point, marks.after_update
+    point, last_update = cursor.point, marks.after_update
     to_come = cursor.to_come(running_is_done=not is_stopping)
     cause = context.agreement.world.cause
     if marks.fit_end is not None and cause is not None and cause.rank == 0:
@@ -35,13 +35,13 @@ def choose(context: Context, cursor: Cursor, marks: Marks, is_stopping: bool, is
         return Choice(point, marks.cut, to_come, saves_live_gradients=False)
 
     batches = context.trainer.fit_loop.epoch_loop.batch_progress.current
-    has_updated = window is not None and window.weights_version != context.engine.weights_version
+    has_updated = last_update is not None and last_update.weights_version != context.engine.weights_version
     is_in_step = point is Point.BATCH and batches.started > batches.processed
     if is_in_step and has_updated:
         return _past_update(marks, is_stopping)
     is_in_window = point.is_in_epoch and point is not Point.EPOCH_END and not has_updated
-    if window is not None and (is_in_step or (is_alone and is_in_window and marks.gradients.differ_by_rank())):
-        return _back_to_update(marks, window, is_stopping)
+    if last_update is not None and (is_in_step or (is_alone and is_in_window and marks.gradients.differ_by_rank())):
+        return _back_to_update(marks, last_update, is_stopping)
 
     validation = marks.validation
     # The hooks that end a validation may have put back a part of what those at its start had swapped.
@@ -63,12 +63,13 @@ def _past_update(marks: Marks, is_stopping: bool) -> Choice:
     return Choice(Point.BATCH_END, mark, is_past_update=True, shortfalls=[STEP_CUT_OFF] if is_stopping else [])
 
 
-def _back_to_update(marks: Marks, window: Mark, is_stopping: bool) -> Choice:
+def _back_to_update(marks: Marks, last_update: Mark, is_stopping: bool) -> Choice:
     weights = marks.validation.weights if is_stopping and marks.validation else None
-    choice = Choice(Point.BATCH, replace(window, weights=weights), saves_live_gradients=False, repeats_batches=True)
-    if window.totals is None:
+    mark = replace(last_update, weights=weights)
+    choice = Choice(Point.BATCH, mark, saves_live_gradients=False, repeats_batches=True)
+    if last_update.totals is None:
         marks.copies_for_rollback = True  # for the next time
         choice.shortfalls.append(_NOT_TAKEN_BACK)
-    if window.loses_gradients:
+    if last_update.loses_gradients:
         choice.shortfalls.append(_GRADIENTS)
     return choice

@@ -135,18 +135,18 @@ class Marks:
             return
         self._steps = []
         self._go_on_training()
-        engine, window = self._context.engine, self.after_update
-        if window is not None and window.weights_version == engine.weights_version and self.gradients.exist():
+        engine, last_update = self._context.engine, self.after_update
+        if last_update is not None and last_update.weights_version == engine.weights_version and self.gradients.exist():
             self.batch = self.take(generators=False, totals=False)
             return
         self.after_update = None  # Its copies are about to be overwritten.
         everything = self.copies_for_rollback
-        mark = self.take(generators=everything, totals=everything, searches=window is None)
+        mark = self.take(generators=everything, totals=everything, searches=last_update is None)
         mark.gradients = self.gradients.restored
         if everything:
-            if self._context.options.rescue_dir is not None and (window is None or window.tensors):
+            if self._context.options.rescue_dir is not None and (last_update is None or last_update.tensors):
                 self._context.agreement.world.wait_for_device()  # The last batch's buffers may still be on their way.
-            mark.tensors = self._tensors.copy(follows_hooks=window is None)
+            mark.tensors = self._tensors.copy(follows_hooks=last_update is None)
             mark.gradients = self.gradients.save_alone()
         mark.loses_gradients = (
             mark.gradients is None and self.gradients.exist() and not self._context.module.automatic_optimization

@@ -107,11 +107,12 @@ class Rescue:
 
     def _cannot_go_back(self) -> bool:
         """Whether a checkpoint would have to go on from here, so that no update or hook may be left half done."""
-        engine, point, window = self._context.engine, self._cursor.point, self._marks.after_update
+        engine, point, last_update = self._context.engine, self._cursor.point, self._marks.after_update
         if point in (Point.FIT_START, Point.VALIDATION):
             return False
         if point is Point.BATCH and self._marks.batch is not None:
-            return engine.is_updating or (window is not None and window.weights_version != engine.weights_version)
+            has_updated = last_update is not None and last_update.weights_version != engine.weights_version
+            return engine.is_updating or has_updated
         return True
 
     def _obstacle(self) -> str | None:
@@ -129,12 +130,11 @@ class Rescue:
             without_background(writer).save_checkpoint(checkpoint, path)
 
     def _dump_alone(self) -> dict[str, Any]:
-        checkpoint, window = self._trainer._checkpoint_connector.dump_checkpoint(), self._marks.after_update
+        checkpoint, last_update = self._trainer._checkpoint_connector.dump_checkpoint(), self._marks.after_update
         is_after_update = checkpoint[KEY]["point"] != Point.BATCH or self._marks.batch is None
-        if is_after_update and window is not None and window.tensors and not self._world.device_ended_well():
+        if is_after_update and last_update is not None and last_update.tensors and not self._world.device_ended_well():
             log.warning("The buffers of the last step were lost on their way, so those from before it are saved.")
             weights, buffers = averaging.trained_weights(checkpoint), dict(self._context.module.named_buffers())
-            weights.update(
-                {name: window.tensors[name] for name in window.tensors.keys() & buffers.keys() & weights.keys()}
-            )
+            for name in last_update.tensors.keys() & buffers.keys() & weights.keys():
+                weights[name] = last_update.tensors[name]
         return checkpoint
