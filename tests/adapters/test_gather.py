@@ -265,3 +265,47 @@ def test_a_loaders_worker_is_refused():
         trainer().fit(Toy(), DataLoader(range(4), num_workers=1, collate_fn=gather))
 
     assert all("in a DataLoader's worker" in ended.error for ended in try_ranks(work))
+
+
+class SquaresInNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        ctx.save_for_backward(rows)
+        return torch.from_numpy(np.square(rows.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+
+
+class Kernel(nn.Module):
+    def forward(self, rows):
+        return SquaresInNumPy.apply(rows).flatten() + 1
+
+
+class SumsOutOfSight(Toy):
+    def __init__(self, kind):
+        super().__init__()
+        example = torch.ones(2, 4, dtype=torch.float64)
+        self.square = {
+            "a module": Kernel,
+            "a custom function": lambda: SquaresInNumPy.apply,
+            "a traced function": lambda: torch.jit.trace(lambda rows: rows.square(), example),
+        }[kind]()
+
+    def loss(self, ids):
+        return self.square(gather(self.hidden(ids))).sum() / 10 + self.errors(ids).mean()
+
+
+@pytest.mark.parametrize(("kind", "told"), [("a module", 0), ("a custom function", 1), ("a traced function", 1)])
+@pytest.mark.parametrize(("ranks", "count"), [(2, 9), (2, 11), (3, 14)])
+def test_gathered_rows_count_once_after_code_that_cannot_be_followed(kind, told, ranks, count):
+    def work():
+        model = SumsOutOfSight(kind)
+        with notices() as texts:
+            trainer().fit(model, loader(count))
+        return weights(model), texts
+
+    by_rank, texts = zip(*run_ranks(work, ranks), strict=True)
+    assert_all_equal(by_rank, plain(SumsOutOfSight(kind), loader(count, 2 * ranks)))
+    assert ["cannot be followed" in text for text in texts[0]] == [True] * told, texts[0]

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_lockstep import LockstepStrategy, gather
 from lightning_lockstep.errors import ConfigurationError
 from tests.adapters.test_budget import costs, samples
+from tests.adapters.test_gather import SquaresInNumPy
 from tests.entropies import ALONE, COMPOUND, LOSSES, Classifier, Manual, history
 from tests.ranks import run_ranks
 from tests.toys import assert_all_equal, fitted, loader, notices, plain, trainer, transports_in_turn
@@ -235,6 +236,13 @@ def test_a_loss_over_gathered_rows_stays_exact():
 
     kinds = {"contrastive": contrastive, "summed": summed, "unscaled": unscaled}
     assert assert_as_one_process(classifiers(kinds), count=12) == {}
+
+
+def test_rows_from_all_gather_count_once_after_code_that_cannot_be_followed():
+    def summed(model, ids):
+        return SquaresInNumPy.apply(model.all_gather(model.errors(ids), sync_grads=True).flatten()).sum() / 50
+
+    assert list(assert_as_one_process(classifiers({"summed": summed}), count=12)) == ["summed"]
 
 
 def test_a_checkpointed_loss_is_exact_and_runs_no_more_often():

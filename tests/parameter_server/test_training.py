@@ -48,8 +48,19 @@ class Contrastive(Rnn):
         return nn.functional.cross_entropy(similarities, torch.arange(len(left)))
 
 
-def test_a_loss_over_gathered_rows_equals_one_processs():
-    fit_both(Contrastive, devices=2, precision="64-true", max_epochs=1, samples=9)
+class SumsGathered(Rnn):
+    """The loss is a sum over a remote module's output, which has a row for each token of all ranks."""
+
+    def loss(self, batch):
+        states = gather(self.lstm(self.embedding(batch[0]))[0])
+        tokens = states.flatten(0, 1)
+        return (self.decoder(tokens) * self.decoder(tokens.tanh())).sum() / 100
+
+
+@pytest.mark.parametrize("kind", [Contrastive, SumsGathered])
+def test_a_loss_over_gathered_rows_equals_one_processs(kind, recwarn):
+    fit_both(kind, devices=2, precision="64-true", max_epochs=1, samples=9)
+    assert not [str(each.message) for each in recwarn if each.category is LockstepWarning]
 
 
 def test_one_trainer_equals_one_process_bit_for_bit():

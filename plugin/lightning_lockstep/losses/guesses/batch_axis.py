@@ -20,6 +20,7 @@ class BatchSizes:
             real_fractions` asks whether a length is a batch size.
         real_fraction: The fraction of all the step's samples that is not padding.
         lengths: The lengths of the batch's other axes that belong to samples, such as a graph's number of nodes.
+        gathered_lengths: The numbers of rows that the step has gathered from all ranks.
         counts: The integers that came with the batch, and the lengths of selections from it.
         has_loose_data: Some of the batch is not in tagged tensors, so a tensor without a tag may be made of it.
     """
@@ -28,6 +29,7 @@ class BatchSizes:
         self.real_fractions: dict[int, float] = {}
         self.real_fraction = 1.0
         self.lengths: set[int] = set()
+        self.gathered_lengths: set[int] = set()
         self.counts: set[float] = set()
         self.has_loose_data = False
         self._own_rows = 0
@@ -111,6 +113,10 @@ class BatchSizes:
             if shape[0] in self.lengths or is_flattened
             else None
         )
+
+    def may_be_gathered(self, tensor: Tensor) -> bool:
+        """Whether a tensor is as long as all ranks' rows, where this rank's own are fewer."""
+        return any(length in self.gathered_lengths and length not in self.real_fractions for length in tensor.shape[:1])
 
     def _rows_in_batch(self, column: Tensor, has_graphs: bool) -> Rows:
         shape = column.shape

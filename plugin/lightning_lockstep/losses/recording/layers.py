@@ -158,8 +158,8 @@ class Layers:
         visit = _Visit(gate, tuple(kinds) if are_plain else None, main_input)
         if gate.known.get(visit.key) is not None:
             return visit
-        if visit.key in gate.known:
-            return None
+        if visit.key in gate.known and not tape.is_given_gathered_rows(main_input.tag):
+            return None  # A call on gathered rows is always a scope, since the tape's guesses go by its input.
         if outputs.is_always_skipped(gate.module):
             return visit
 
@@ -194,7 +194,8 @@ class Layers:
         before = visit.clues_before
         assert before is not None
         is_hidden = tape.calls == visit.calls_before  # It ran where the recorder cannot see, as TorchScript does.
-        may_skip = visit.key is not None and clues.checksum == before.checksum
+        is_first = visit.key not in visit.gate.known
+        may_skip = is_first and visit.key is not None and clues.checksum == before.checksum
         tape.scope = visit.outer
         known = []
         for result in results:

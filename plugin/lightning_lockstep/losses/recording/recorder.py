@@ -125,6 +125,7 @@ class Recorder(TorchFunctionMode):
                 for leaf in leaves_in(result):
                     if isinstance(leaf, Tensor):
                         self.tape.put(leaf, Shared.CONSTANT)
+                        self.tape.sizes.gathered_lengths.update(leaf.shape[:1])
         return result
 
     def paused(self) -> AbstractContextManager[None]:

@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,10 @@ class Tape:
             self.put(tensor, tag)
         return tag
 
+    def is_given_gathered_rows(self, main_input: Tag) -> TypeGuard[Shared]:
+        """Whether a module with this main input has none of this rank's own rows, in a step that has gathered some."""
+        return isinstance(main_input, Shared) and bool(self.sizes.gathered_lengths)
+
     def _guess(self, tensor: Tensor) -> Tag:
         """The tag for a tensor that was made before the step, or where the recorder could not see."""
         if isinstance(tensor, nn.Parameter):
@@ -125,9 +129,7 @@ class Tape:
         if tensor.is_nested:
             return None
         if tensor.grad_fn is not None:
-            rows = self.sizes.rows_by_size(tensor, comes_from_model=True)
-            self.is_surprised |= rows is None or not self.has_compiled_code
-            self.put(tensor, tag := rows or Opaque(Remark(Reason.HIDDEN, calling_site().place)))
+            self.put(tensor, tag := self._guess_computed(tensor))
             return tag
         if self.sizes.has_loose_data or self.has_compiled_code:
             rows = self.sizes.rows_by_size(tensor, comes_from_model=self.has_compiled_code and tensor.dim() > 1)
@@ -137,6 +139,18 @@ class Tape:
         # A scalar on a device cannot be read to see whether it is a count, but a buffer is known not to be one.
         is_scalar_on_device = not tensor.is_cpu and tensor.dim() == 0
         return Shared.CONSTANT if is_scalar_on_device and self._is_buffer(tensor) else None
+
+    def _guess_computed(self, tensor: Tensor) -> Tag:
+        """The tag for what TorchScript, a kernel or the parameter server has computed out of the recorder's sight.
+
+        Gathered rows must not pass for this rank's own, or a sum over them would count once for each rank.
+        """
+        given = self.scope.main_input.tag if self.scope is not None else None
+        if self.is_given_gathered_rows(given):
+            return max(given, Shared.CONSTANT)
+        rows = None if self.sizes.may_be_gathered(tensor) else self.sizes.rows_by_size(tensor, comes_from_model=True)
+        self.is_surprised |= rows is None or not self.has_compiled_code
+        return rows or Opaque(Remark(Reason.HIDDEN, calling_site().place))
 
     # Calls
 
@@ -235,6 +249,8 @@ class Tape:
         is_average |= isinstance(before, Operation) and getattr(before.inputs[-1], "is_world_size", False)
         if call.name in ("send", "isend"):
             return
+        if "gather" in call.name:
+            self.sizes.gathered_lengths.update(size * self.clues.ranks for size in self.sizes.real_fractions)
         for tensor in leaves_in(call.args[:1]):
             # Autograd does not see a collective in place. A loss that is all-reduced only to be shown still has its own
             # gradient, so it keeps its tag.
