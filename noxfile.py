@@ -91,7 +91,8 @@ def use_tests_environment(session: nox.Session, name: str = "tests", versions: t
         session.run(python, "-m", "venv", "--clear", str(environment))
         # Most of the installed files are never imported, and compiling them all takes longer than installing them.
         requirements = (*versions, "--editable", ".[experiments]", *TEST_TOOLS)
-        run(session, "pip", "install", "--no-compile", *requirements, silent=True)
+        # Without --use-pep517, an old pip installs a source archive with no RECORD, which `link_dependencies` reads.
+        run(session, "pip", "install", "--no-compile", "--use-pep517", *requirements, silent=True)
         set_transformers_apart(folder_of(environment, "purelib"))
         stamp.write_text(wanted)
     return environment
